@@ -1,0 +1,1 @@
+"""Types, views, errors and settings."""

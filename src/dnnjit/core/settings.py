@@ -1,0 +1,116 @@
+"""Process-wide settings, from the environment and from `config`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
+
+MAX_THREADS = 1024
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
+
+# oneDNN's names for a cap, and the widest of our levels that each allows.
+ISA_CAPS = {
+    **dict.fromkeys(("sse41", "avx"), "sse41"),
+    **dict.fromkeys(("avx2", "avx2_vnni", "avx2_vnni_2"), "avx2"),
+    **{f"avx512{suffix}": "avx512" for suffix in ("", "_core", "_core_vnni", "_core_bf16", "_core_fp16")},
+    **dict.fromkeys(("avx512_core_amx", "avx512_core_amx_fp16", "avx10_2", "avx10_2_512"), "avx512"),
+    **{f"avx10_1_512{suffix}": "avx512" for suffix in ("", "_amx", "_amx_fp16")},
+    **dict.fromkeys(("avx10_2_amx_2", "avx10_2_512_amx_2"), "avx512"),
+    **dict.fromkeys(("neon", "asimd", "advanced_simd", "sve_128", "sve_256", "sve_512"), "neon"),
+    **dict.fromkeys(("all", "default"), "all"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int = 0  # 0: as many as the affinity mask and the cgroup quota allow
+    max_isa: str = "all"
+    runtime: str = "pool"
+    fpmath: str = "strict"
+    verbose: str = "none"
+    cache_dir: Path | bool = True  # True: the user's cache folder; False: no disk cache
+    cache_capacity: int = 1024
+    flush_subnormals: bool = False
+
+
+def _count(name: str, value: Any, most: int) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= most:
+        raise InvalidArguments(f"{name} is {value!r}; use a whole number from 0 to {most}")
+    return int(value)
+
+
+def _word(name: str, value: Any, choices: Any) -> str:
+    return one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
+
+
+def _switch(name: str, value: Any) -> bool:
+    return _word(name, str(value), ("0", "1", "false", "true")) in ("1", "true")
+
+
+def _runtime(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value.lower() in ("openmp", "tbb"):
+        raise Unimplemented(f"{name} is {value!r}; this version runs on 'pool' or 'sequential'")
+    return _word(name, value, ("pool", "sequential"))
+
+
+def _folder(name: str, value: Any) -> Path | bool:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InvalidArguments(f"{name} is {value!r}; use a folder's path, or False for no disk cache")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+# Each setting's checker, and the variables that set it, the strongest first.
+_FIELDS: dict[str, tuple[Callable[[str, Any], Any], tuple[str, ...]]] = {
+    "threads": (
+        lambda name, value: _count(name, value.split(",")[0] if isinstance(value, str) else value, MAX_THREADS),
+        ("DNNJIT_NUM_THREADS", "ONEDNN_NUM_THREADS", "OMP_NUM_THREADS"),
+    ),
+    "max_isa": (
+        lambda name, value: ISA_CAPS[_word(name, value, ISA_CAPS)],
+        ("DNNJIT_MAX_CPU_ISA", "ONEDNN_MAX_CPU_ISA"),
+    ),
+    "runtime": (_runtime, ("DNNJIT_RUNTIME",)),
+    "fpmath": (
+        lambda name, value: _word(name, value, FPMATH_MODES),
+        ("DNNJIT_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE"),
+    ),
+    "verbose": (lambda name, value: str(value).lower(), ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
+    "cache_dir": (_folder, ("DNNJIT_CACHE_DIR",)),
+    "cache_capacity": (
+        lambda name, value: _count(name, value, 2**31),
+        ("DNNJIT_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"),
+    ),
+    "flush_subnormals": (_switch, ("DNNJIT_FLUSH_SUBNORMALS",)),
+}
+
+_current: Settings | None = None
+
+
+def current() -> Settings:
+    """The settings in force. The environment is read on first need, so that a bad variable cannot break `import`."""
+    global _current
+    if _current is None:
+        found = {}
+        for field, (check, variables) in _FIELDS.items():
+            if variable := next((v for v in variables if os.environ.get(v)), None):
+                found[field] = check(variable, os.environ[variable])
+        _current = Settings(**found)
+    return _current
+
+
+def changed(**values: Any) -> Settings:
+    """The current settings with `values` checked and put in."""
+    return replace(current(), **{name: _FIELDS[name][0](name, value) for name, value in values.items()})
+
+
+def install(settings: Settings) -> None:
+    global _current
+    _current = settings

@@ -1,0 +1,121 @@
+"""Strided views of buffers: the operands of every operation while it is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from dnnjit.core.dtypes import DType
+
+Shape = tuple[int, ...]
+MAX_RANK = 12
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that a program names: an argument, a result, a temporary or a constant."""
+
+    nbytes: int = 0
+    constant: Any = None  # the `Packed` that this buffer stands for
+
+
+@dataclass(frozen=True)
+class View:
+    """Element `index` lies `offset + index . strides` bytes into `buffer`."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
+        """A fresh buffer. `order` lists the axes from the outermost to the innermost."""
+        strides, step = [0] * len(shape), dtype.size
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return View(Buffer(prod(shape) * dtype.size), dtype, tuple(shape), tuple(strides))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from the longest stride to the shortest. Broadcast axes and those of size 1 keep their place."""
+        moving = [i for i in range(self.rank) if self.shape[i] > 1 and self.strides[i]]
+        ranked = iter(sorted(moving, key=lambda i: -abs(self.strides[i])))
+        return tuple(next(ranked) if i in moving else i for i in range(self.rank))
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
+
+    def permute(self, axes: Sequence[int]) -> View:
+        return self.restride([self.shape[i] for i in axes], [self.strides[i] for i in axes])
+
+    def move(self, source: int, destination: int) -> View:
+        """With axis `source` moved to position `destination`."""
+        axes = list(range(self.rank))
+        axes.insert(destination % self.rank, axes.pop(source))
+        return self.permute(axes)
+
+    @property
+    def mT(self) -> View:
+        return self.move(-1, -2)
+
+    def insert(self, axis: int) -> View:
+        """With a new axis of size 1 at position `axis`."""
+        axis %= self.rank + 1
+        return self.restride(
+            (*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:])
+        )
+
+    def broadcast(self, shape: Sequence[int]) -> View:
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)]
+        return self.restride(shape, [0] * (len(shape) - self.rank) + own)
+
+    def slice(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return self.restride(shape, strides, start * self.strides[axis])
+
+    def at(self, axis: int, index: int) -> View:
+        """One index of `axis`, which is dropped."""
+        axis %= self.rank
+        return self.slice(axis, index, 1).permute([i for i in range(self.rank) if i != axis])
+
+    def split(self, axis: int, *extents: int) -> View:
+        """With `axis` written as digits of the given extents, the most significant first."""
+        axis %= self.rank
+        digits = [self.strides[axis] * prod(extents[i + 1 :]) for i in range(len(extents))]
+        return self.restride(
+            (*self.shape[:axis], *extents, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], *digits, *self.strides[axis + 1 :]),
+        )
+
+    def merge(self, start: int, stop: int) -> View | None:
+        """With axes `start` to `stop` as one, or None where no single stride steps through them."""
+        digits = [(n, s) for n, s in zip(self.shape[start:stop], self.strides[start:stop]) if n != 1]
+        if self.size and any(outer != n * inner for (_, outer), (n, inner) in zip(digits, digits[1:])):
+            return None
+        return self.restride(
+            (*self.shape[:start], prod(self.shape[start:stop]), *self.shape[stop:]),
+            (*self.strides[:start], digits[-1][1] if digits else 0, *self.strides[stop:]),
+        )
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """For non-negative `a`. Works on a kernel's run-time integers too."""
+    return (a + (b - 1)) // b
+
+
+def round_up(a: Any, multiple: int) -> Any:
+    return ceil_div(a, multiple) * multiple

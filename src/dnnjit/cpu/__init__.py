@@ -1,0 +1,1 @@
+"""Kernels for CPUs, and the planners that block and parallelize them."""

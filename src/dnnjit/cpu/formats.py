@@ -1,0 +1,85 @@
+"""Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
+
+from dnnjit.core.dtypes import BF16, BOOL, E8M0, F16, F32, F64, DType
+from dnnjit.isa.target import Target
+from dnnjit.jit.values import FLOAT, HALF, I32, I64, Type, Value, float_type
+
+
+def storage(dtype: DType) -> Type:
+    """How an element is loaded."""
+    return float_type(dtype.bits) if dtype in (F32, F64) else Type(f"i{8 * dtype.size}")
+
+
+def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
+    if dtype is BOOL:
+        return raw.ne(0).cast("uitofp", real)
+    if not dtype.is_float:
+        signed, whole = dtype.kind == "signed", I64 if dtype.bits == 64 else I32
+        integer = raw.resize(whole, signed)
+        if dtype.bits == 4:  # ml_dtypes ignores the byte's upper half
+            integer = integer << 28 >> 28 if signed else integer & 15
+        return integer.cast("sitofp", real)
+    if dtype is F16 and target.converts_f16:
+        raw = raw.bitcast(raw.type.of(HALF)).resize(FLOAT)
+    elif dtype not in (F32, F64):
+        raw = _widen(raw.resize(I32), dtype)
+    return raw.resize(real)
+
+
+def encode(target: Target, value: Value, dtype: DType) -> Value:
+    k = value.k
+    if dtype in (F32, F64):
+        return value.resize(storage(dtype))
+    if dtype is BOOL:
+        return value.ne(0).resize(storage(dtype))
+    if dtype is F16 and target.converts_f16 and value.type.bits == 32:
+        return value.resize(HALF).bitcast(value.type.of(storage(dtype)))
+    if dtype.is_float:
+        return _shorten(value, dtype).resize(storage(dtype))
+    # Integers saturate, and NaN gives 0. `high + 1` is a power of two, so every precision holds it exactly.
+    low, high = dtype.limits
+    whole = k.intrinsic("roundeven", k.select(value.ne(value), 0, k.select(value < low, low, value)))
+    if dtype.bits < 32:
+        integer = k.select(whole > high, high, whole).cast("fptosi", I32)
+    else:
+        integer = k.select(whole >= high + 1, high, whole.cast("fptosi", storage(dtype)))
+    return (integer & 15 if dtype.bits == 4 else integer).resize(storage(dtype))
+
+
+def _bias(dtype: DType) -> int:
+    return (1 << dtype.bits - dtype.mantissa - 2) - 1
+
+
+def _widen(code: Value, dtype: DType) -> Value:
+    """A short float's code, as f32. No step meets an f32 subnormal, which would be slow, or flushed."""
+    k, real, shift = code.k, code.type.of(FLOAT), F32.mantissa - dtype.mantissa
+    if dtype is BF16:
+        return (code << 16).bitcast(real)
+    if dtype is E8M0:
+        return k.select(code.eq(255), 0x7FC00000, k.select(code.eq(0), 1 << 22, code << 23)).bitcast(real)
+    top = (1 << dtype.bits - 1) - 1
+    magnitude = code & top
+    normal = (magnitude << shift) + (_bias(F32) - _bias(dtype) << F32.mantissa)
+    small = (magnitude.cast("sitofp", real) * 2.0 ** (1 - _bias(dtype) - dtype.mantissa)).bitcast(code.type)
+    result = k.select(magnitude < 1 << dtype.mantissa, small, normal)
+    if dtype.specials != "none":
+        first = top if dtype.specials == "nan" else top >> dtype.mantissa << dtype.mantissa
+        result = k.select(magnitude >= first, normal | 0x7F800000, result)
+    return (result | (code & top + 1) << 32 - dtype.bits).bitcast(real)
+
+
+def _shorten(value: Value, dtype: DType) -> Value:
+    """The code of the nearest short float. Overflow gives infinity, else NaN, else the largest: what the type has."""
+    k, wide = value.k, F32 if value.type.bits == 32 else F64
+    whole, shift, top = value.type.as_integer, wide.mantissa - dtype.mantissa, (1 << dtype.bits - 1) - 1
+    magnitude = abs(value).bitcast(whole)
+    rebias = _bias(wide) - _bias(dtype) << wide.mantissa
+    code = (magnitude + (magnitude >> shift & 1) + ((1 << shift - 1) - 1 - rebias)) >> shift
+    if rebias:  # adding a number whose last place is the least subnormal does the rounding
+        magic = value.like(2.0 ** (1 - _bias(dtype) + shift))
+        small = (abs(value) + magic).bitcast(whole) - magic.bitcast(whole)
+        code = k.select(abs(value) < 2.0 ** (1 - _bias(dtype)), small, code)
+    overflow = top >> dtype.mantissa << dtype.mantissa if dtype.specials == "ieee" else top
+    nan = {"ieee": overflow | 1 << dtype.mantissa - 1, "nan": top, "none": 0}[dtype.specials]
+    code = k.select(value.ne(value), nan, k.select(code > overflow, overflow, code))
+    return code | value.bitcast(whole).shift_down(wide.bits - dtype.bits) & top + 1

@@ -1,0 +1,116 @@
+"""Vectors of reals for one target: loads and stores of any type, stride and length, and moves between lanes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit.core.dtypes import DType
+from dnnjit.cpu import formats
+from dnnjit.isa.target import Target
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.values import I1, VOID, Int, Type, Value, float_type
+
+
+@dataclass(frozen=True)
+class Vectors:
+    k: Kernel
+    target: Target
+    real: DType  # f32 or f64: what all arithmetic is done in
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.real.size
+
+    @property
+    def type(self) -> Type:
+        return float_type(self.real.bits, self.lanes)
+
+    def constant(self, value: float) -> Value:
+        return self.k.constant(self.type, value)
+
+    def fma(self, a: Value, b: Any, c: Any) -> Value:
+        # On a CPU without the instruction, llvm.fma would be a library call.
+        return self.k.intrinsic("fma", a, b, c) if self.target.fused else a * b + c
+
+    def below(self, count: int) -> Value:
+        """True in the first `count` lanes."""
+        return self.k.constant(I1.times(self.lanes), [lane < count for lane in range(self.lanes)])
+
+    def broadcast(self, address: Value, dtype: DType | None = None) -> Value:
+        dtype = dtype or self.real
+        raw = self.k.load(formats.storage(dtype), address)
+        return formats.decode(self.target, raw, dtype, self.type.times(1)).splat(self.lanes)
+
+    def load(self, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None) -> Value:
+        """`count` elements (0: a whole vector), `stride` bytes apart. No other byte is read; other lanes are finite."""
+        k, dtype, count = self.k, dtype or self.real, count or self.lanes
+        element = formats.storage(dtype)
+        if isinstance(stride, int) and stride == 0:
+            return self.broadcast(address, dtype)
+        if not _adjacent(stride, dtype):
+            raw = k.vector([k.load(element, address + lane * stride) for lane in range(count)]).padded(self.lanes)
+        elif count < self.lanes and self.target.masks:
+            whole = element.times(self.lanes)
+            raw = k.call(f"llvm.masked.load.{whole.suffix}.p0", whole, address, self.below(count), k.constant(whole, 0))
+        else:
+            raw = k.load(element.times(count), address).padded(self.lanes)
+        return formats.decode(self.target, raw, dtype, self.type)
+
+    def store(
+        self, value: Value, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None
+    ) -> None:
+        """The first `count` lanes (0: all), each rounded once. No other byte is written."""
+        k, dtype, count = self.k, dtype or self.real, count or self.lanes
+        raw = formats.encode(self.target, value, dtype)
+        if not _adjacent(stride, dtype):
+            for lane in range(count):
+                k.store(raw.lane(lane), address + lane * stride)
+        elif count < self.lanes and self.target.masks:
+            k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
+        else:
+            k.store(raw.first(count), address)
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of up to `lanes` rows, in log2(lanes) rounds. Lanes of missing rows repeat a row."""
+        n, block = self.lanes, 16 // self.real.size
+        vectors = [*rows, *[rows[-1]] * (n - len(rows))]
+        # Zips inside each 128-bit block, then exchanges of whole blocks: single instructions on every target.
+        zipped = [(lane // block * block + lane % block // 2) + n * (lane % 2) for lane in range(n)]
+        for _ in range(block.bit_length() - 1):
+            vectors = [
+                vectors[base + i].shuffle([p + half for p in zipped], vectors[base + i + block // 2])
+                for base in range(0, n, block)
+                for i in range(block // 2)
+                for half in (0, block // 2)
+            ]
+        width = block
+        while width < n:
+            low = [lane if not lane & width else n + lane - width for lane in range(n)]
+            vectors = [
+                vectors[i & ~width].shuffle([p + (i & width) for p in low], vectors[i | width]) for i in range(n)
+            ]
+            width *= 2
+        return vectors
+
+    def across(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+        """The reduction of a vector's lanes, in every lane."""
+        width = self.lanes // 2
+        while width:
+            vector = combine(vector, vector.shuffle([lane ^ width for lane in range(self.lanes)]))
+            width //= 2
+        return vector
+
+    def each_across(self, combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> Value:
+        """Lane i is the reduction of the lanes of `vectors[i]`. Each round halves the number of vectors."""
+        n, level, width = self.lanes, list(vectors), 1
+        while width < n:
+            level += level[-1:] * (len(level) % 2)
+            own = [lane + n * bool(lane & width) for lane in range(n)]
+            other = [(lane ^ width) + n * bool(lane & width) for lane in range(n)]
+            level = [combine(a.shuffle(own, b), a.shuffle(other, b)) for a, b in zip(level[::2], level[1::2])]
+            width *= 2
+        return level[0]
+
+
+def _adjacent(stride: Int, dtype: DType) -> bool:
+    return stride is None or (isinstance(stride, int) and stride == dtype.size)

@@ -1,0 +1,1 @@
+"""One expression language for activations, post-ops, scales and masks."""

@@ -1,0 +1,84 @@
+"""The operations that every back end spells, beside `Expr`'s operators. Everything else is written in these."""
+
+from dnnjit.expr.node import Expr, Like, apply
+
+
+def select(condition: Expr, a: Like, b: Like) -> Expr:
+    """`a` where the condition holds, else `b`."""
+    return apply("select", condition, a, b)
+
+
+def equal(a: Like, b: Like) -> Expr:
+    return apply("eq", a, b)
+
+
+def not_equal(a: Like, b: Like) -> Expr:
+    """True where either side is NaN, as in IEEE 754."""
+    return apply("ne", a, b)
+
+
+def fma(a: Like, b: Like, c: Like) -> Expr:
+    """a * b + c: rounded once where the hardware fuses them, else twice."""
+    return apply("fma", a, b, c)
+
+
+def sqrt(x: Expr) -> Expr:
+    return apply("sqrt", x)
+
+
+def rint(x: Expr) -> Expr:
+    """The nearest whole number, ties to even."""
+    return apply("rint", x)
+
+
+def floor(x: Expr) -> Expr:
+    return apply("floor", x)
+
+
+def at_least(x: Like, bound: Like) -> Expr:
+    """max(x, bound) in one instruction: a NaN in `x` stays, one in `bound` is ignored."""
+    return select(apply("lt", x, bound), bound, x)
+
+
+def at_most(x: Like, bound: Like) -> Expr:
+    """min(x, bound) in one instruction: a NaN in `x` stays, one in `bound` is ignored."""
+    return select(apply("lt", bound, x), bound, x)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    """NaN where either side is NaN."""
+    return select(not_equal(b, b), b, at_least(a, b))
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    """NaN where either side is NaN."""
+    return select(not_equal(b, b), b, at_most(a, b))
+
+
+def bits(x: Expr) -> Expr:
+    """The integer, of the same width, that has a real's bits."""
+    return apply("bits", x)
+
+
+def from_bits(i: Expr) -> Expr:
+    return apply("from_bits", i)
+
+
+def to_real(i: Expr) -> Expr:
+    """A signed integer's value, or a condition as 1 and 0, in the kernel's precision."""
+    return apply("to_real", i)
+
+
+def to_integer(x: Expr, width: int) -> Expr:
+    """An integer of `width` bits: a real that is in range truncated, or another integer cut or zero-extended."""
+    return apply("to_integer", x, payload=width)
+
+
+def as_f64(x: Expr) -> Expr:
+    """A real widened to f64, whatever the kernel's precision. Arithmetic on it stays in f64 until `narrow`."""
+    return apply("as_f64", x)
+
+
+def narrow(x: Expr) -> Expr:
+    """A real rounded to the kernel's precision."""
+    return apply("narrow", x)

@@ -1,0 +1,1 @@
+"""The kernel families, as descriptions that know no machine."""

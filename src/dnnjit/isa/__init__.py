@@ -1,0 +1,1 @@
+"""Instruction sets and the host machine, as data."""

@@ -1,0 +1,65 @@
+"""What a kernel may know of a CPU."""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.jit.llvm import Machine
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Bytes of data cache: L1 and L2 for one core, L3 for all that share it."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+
+
+LINE = 64  # bytes of a cache line
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: Machine
+    vector_bytes: int
+    registers: int
+    tile: tuple[int, int]  # MR rows by so many vectors: the largest block of sums that leaves room for its operands
+    fused: bool = True  # has a fused multiply-add
+    converts_f16: bool = True
+    masks: bool = False  # loads and stores any lanes under a mask, at full speed
+    caches: Caches = Caches()  # noqa: RUF009 (frozen)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.machine.triple.startswith("x86_64")
+
+    @property
+    def features(self) -> set[str]:
+        return {f[1:] for f in self.machine.features.split(",") if f[0] == "+"}
+
+    @property
+    def attributes(self) -> str:
+        """For every function: without these, LLVM splits 512-bit vectors on some CPUs."""
+        bits = 8 * self.vector_bytes
+        return f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"' if self.is_x86 else ""
+
+    def on(self, triple: str, caches: Caches) -> "Target":
+        return replace(self, machine=replace(self.machine, triple=triple), caches=caches)
+
+
+def _x86(*features: str) -> Machine:
+    # Not one of LLVM's CPU names: those would bring in whatever else that CPU has.
+    return Machine("x86_64-unknown-linux-gnu", "x86-64", ",".join(f"+{f}" for f in features))
+
+
+_SSE = ("sse3", "ssse3", "sse4.1")
+_AVX2 = (*_SSE, "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+SSE41 = Target("sse41", _x86(*_SSE), 16, 16, (4, 2), fused=False, converts_f16=False)
+AVX2 = Target("avx2", _x86(*_AVX2), 32, 16, (6, 2))
+AVX512 = Target("avx512", _x86(*_AVX512), 64, 32, (6, 4), masks=True)
+NEON = Target("neon", Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, 32, (6, 4))
+
+# For each architecture, from the narrowest level to the widest.
+LEVELS = {"x86_64": (SSE41, AVX2, AVX512), "aarch64": (NEON,), "arm64": (NEON,)}

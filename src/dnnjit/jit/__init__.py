@@ -1,0 +1,1 @@
+"""The tracing layer over llvmlite, and the caches of compiled code."""

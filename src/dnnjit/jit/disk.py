@@ -1,0 +1,82 @@
+"""Object code on disk. The cache is disposable: whatever is missing, damaged or unwritable is compiled again."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from dnnjit.core import settings
+from dnnjit.jit import llvm
+
+MAX_BYTES = 512 << 20
+_SWEEP_EVERY = 256  # one write in so many, chosen by its key, checks the folder's size
+_DIGEST = hashlib.sha256().digest_size
+
+compiles = 0
+hits = 0
+
+
+def folder() -> Path | None:
+    chosen = settings.current().cache_dir
+    if chosen is False:
+        return None
+    return (platformdirs.user_cache_path("dnnjit") if chosen is True else chosen) / "kernels"
+
+
+def object_code(ir: str, machine: llvm.Machine) -> bytes:
+    """The compiled `ir`. The key is the IR itself with the machine and LLVM's version: all that shapes the code."""
+    global compiles, hits
+    key, where = hashlib.sha256(f"{llvm.VERSION} {machine}\n{ir}".encode()).digest(), folder()
+    if where and (code := _read(where / key.hex(), key)):
+        hits += 1
+        return code
+    code = llvm.compile_object(ir, machine)
+    compiles += 1
+    if where:
+        with suppress(OSError):
+            _write(where / key.hex(), _checksum(key, code) + code)
+            if key[0] % _SWEEP_EVERY == 0:
+                sweep(where, MAX_BYTES)
+    return code
+
+
+def _checksum(key: bytes, code: bytes) -> bytes:
+    return hashlib.sha256(key + code).digest()
+
+
+def _read(path: Path, key: bytes) -> bytes | None:
+    with suppress(OSError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o022:  # never run what another user could write
+            checksum, code = file.read(_DIGEST), file.read()
+            if checksum == _checksum(key, code):
+                return code
+    return None
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(prefix=path.name, dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def entries(where: Path) -> list[Path]:
+    """The cache's own files, named by their keys. Anything else in the folder is not ours."""
+    return list(where.glob("[0-9a-f]" * (2 * _DIGEST) + "*"))
+
+
+def sweep(where: Path, most: int) -> None:
+    """Delete the oldest entries until at most `most` bytes remain."""
+    found = sorted(((path.stat(), path) for path in entries(where)), key=lambda entry: -entry[0].st_mtime)
+    for status, path in found:
+        most -= status.st_size
+        if most < 0:
+            path.unlink(missing_ok=True)

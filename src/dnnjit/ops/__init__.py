@@ -1,0 +1,1 @@
+"""Operations: each checks its operands and describes itself as forms."""
