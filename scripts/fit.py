@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import mpmath as mp
+import mpmath as mp  # type: ignore[import-untyped]
 
 Real: TypeAlias = Any  # an mpmath number
 

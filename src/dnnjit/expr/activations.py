@@ -106,7 +106,7 @@ ACTIVATIONS: dict[str, Activation] = {
 def parameters(name: str, alpha: float | None = None, beta: float | None = None) -> dict[str, float]:
     """The parameters that the activation has, checked, with defaults for those that are None."""
     entry = ACTIVATIONS[one_of("the eltwise algorithm", name, ACTIVATIONS)]
-    values = {}
+    values: dict[str, float] = {}
     for key, given in (("alpha", alpha), ("beta", beta)):
         value = entry.defaults.get(key, 0.0) if given is None else given
         if value is None:

@@ -75,7 +75,7 @@ def exp(p: Precision, x: Expr) -> Expr:
 
 def exp_nonpositive(p: Precision, x: Expr) -> Expr:
     """At the clamp, 2^n has an exponent field of 0, and is 0."""
-    rounded, r = _reduce(p, at_least(x, -p.bias * LN2), p.bias)
+    rounded, r = _reduce(p, at_least(x, (0.25 - p.bias) * LN2), p.bias)
     return polynomial(r, EXP[p.width]) * from_bits(p.exponent_field(rounded))
 
 
@@ -154,7 +154,7 @@ def mish(p: Precision, x: Expr) -> Expr:
 
 
 def soft_relu(p: Precision, x: Expr, alpha: Expr) -> Expr:
-    """(max(y, 0) + log1p(e^-|y|)) / alpha with y = alpha x. Where log1p(e) is e, the division precedes the underflow."""
+    """(max(y, 0) + log1p(e^-|y|)) / alpha for y = alpha x. Where log1p(e) is e, it divides before it underflows."""
     if alpha is lift(1.0):
         value, scale = _exp_factors(p, at_least(-abs(x), _vanishing(p)))
         return at_least(x, 0.0) + log1p(p, value * scale)
