@@ -69,7 +69,7 @@ def hardsigmoid(x, alpha, beta):
 
 def power(x, y):
     """C's pow, which NumPy's `**` is not for a scalar exponent of 0.5."""
-    return np.power(x, np.full(x.shape, y, x.dtype))
+    return np.power(x * 1, np.full(x.shape, y, x.dtype))  # the product quiets a signalling NaN, which C leaves open
 
 
 @dataclass(frozen=True)
