@@ -1,1 +1,1 @@
-"""From a traced call to a native program, and the native code that runs it."""
+"""From traced forms to a native program."""

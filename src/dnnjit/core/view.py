@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import DType
+import numpy as np
+
+from dnnjit.core.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
 MAX_RANK = 12
@@ -30,6 +32,12 @@ class View:
     shape: Shape
     strides: Shape
     offset: int = 0
+
+    @staticmethod
+    def of(array: np.ndarray) -> View:
+        """A view with an array's type and layout, of a buffer that starts at its first element."""
+        strides = tuple(0 if n == 1 else stride for n, stride in zip(array.shape, array.strides))
+        return View(Buffer(), as_dtype(array.dtype, "an array"), array.shape, strides)
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:

@@ -1,9 +1,10 @@
 """How CPUs spell `Expr`'s primitives."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dnnjit.core.view import ceil_div
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, walk
 from dnnjit.jit.values import DOUBLE, Type, Value, float_type
@@ -47,26 +48,30 @@ def _typed(v: Vectors, args: list[Any]) -> list[Value]:
     return [model.like(arg) for arg in args]
 
 
-def evaluate(v: Vectors, roots: Iterable[Expr], known: Callable[[Expr], Value | None]) -> list[Value]:
-    """The vectors of `roots`. `known` is asked for each node, once, and must give the leaves."""
-    roots = list(roots)
-    values: dict[Expr, Any] = {}
+def _spell(v: Vectors, node: Expr, args: list[Any]) -> Value:
+    if node.op == "select":
+        return v.k.select(args[0], *_typed(v, args[1:]))  # type: ignore[no-any-return]
+    if node.op == "to_integer":
+        return _to_integer(_typed(v, args)[0], node.payload)
+    if node.op in _WITH_TARGET:
+        return _WITH_TARGET[node.op](v, *_typed(v, args))
+    return _OPERATORS[node.op](*_typed(v, args))
 
-    def settled(node: Expr) -> bool:
-        if node not in values:
-            values[node] = node.payload if node.op == "const" else known(node)
-        return values[node] is not None
 
-    for node in walk(roots, settled):
-        if settled(node):
-            continue
-        args = [values[arg] for arg in node.args]
-        if node.op == "select":
-            values[node] = v.k.select(args[0], *_typed(v, args[1:]))
-        elif node.op == "to_integer":
-            values[node] = _to_integer(_typed(v, args)[0], node.payload)
-        elif node.op in _WITH_TARGET:
-            values[node] = _WITH_TARGET[node.op](v, *_typed(v, args))
-        else:
-            values[node] = _OPERATORS[node.op](*_typed(v, args))
-    return [_typed(v, [values[root]])[0] for root in roots]
+def evaluate(v: Vectors, roots: Sequence[Expr], known: Mapping[Expr, Sequence[Value]], rows: int) -> list[list[Value]]:
+    """For each root, its vector in each row. `known` gives at least the leaves.
+
+    A formula is one long chain of latencies, so a few rows take each step together: as many as the registers hold.
+    """
+    nodes = [node for node in walk(roots, known.__contains__) if node not in known]
+    results: list[list[Value]] = [[] for _ in roots]
+    together = ceil_div(rows, ceil_div(rows, v.target.registers // 4))
+    for first in range(0, rows, together):
+        group = range(first, min(rows, first + together))
+        values: list[dict[Expr, Any]] = [{node: column[i] for node, column in known.items()} for i in group]
+        for node in nodes:
+            for row in values:
+                row[node] = node.payload if node.op == "const" else _spell(v, node, [row[arg] for arg in node.args])
+        for root, column in zip(roots, results):
+            column += [_typed(v, [row[root]])[0] for row in values]
+    return results

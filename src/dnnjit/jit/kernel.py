@@ -121,6 +121,23 @@ class Kernel:
     def store(self, value: Int, address: Value, align: int = 1) -> None:
         self.emit(VOID, f"store {self.index(value)}, {address}, align {align}")
 
+    def peek(self, address: Value) -> Value:
+        """An i64 that other threads write."""
+        return self.emit(I64, f"load atomic i64, {address} seq_cst, align 8")
+
+    def post(self, value: Int, address: Value) -> None:
+        """Store an i64, after every earlier write, for other threads to see."""
+        self.emit(VOID, f"store atomic {self.index(value)}, {address} release, align 8")
+
+    def atomic(self, operation: str, address: Value, value: Int) -> Value:
+        """LLVM's `atomicrmw` on an i64. Gives the old value."""
+        return self.emit(I64, f"atomicrmw {operation} {address}, {self.index(value)} seq_cst")
+
+    def swap_if(self, address: Value, old: Int, new: Int) -> Value:
+        """Compare and swap an i64. True where it was swapped."""
+        pair = self.emit(I1, f"cmpxchg {address}, {self.index(old)}, {self.index(new)} seq_cst seq_cst")
+        return self.emit(I1, f"extractvalue {{i64, i1}} {pair.text}, 1")
+
     def prefetch(self, address: Value, level: int = 1) -> None:
         """Into cache `level`. Any address will do: a prefetch never faults."""
         self.call("llvm.prefetch.p0", VOID, address, *(self.constant(I32, n) for n in (0, 4 - level, 1)))
@@ -233,7 +250,12 @@ class Kernel:
         leave = Exit(self, len(self._vars))
         with self.scope():
             yield leave
-        self._lines.append(f"br label %{head}")
+        if self._block == leave.onward and self._lines[-1] == f"{leave.onward}:":
+            # The body ends in its test: branch straight back, so that the loop has one jump and not two.
+            self._lines[-2:] = [self._lines[-2].removesuffix(leave.onward) + head]
+            self._block = leave.edges[-1][0]
+        else:
+            self._lines.append(f"br label %{head}")
         for i, (var, name, start) in enumerate(zip(self._vars, names, initial)):
             end = var.value.text
             while end in self._aliases:
@@ -283,9 +305,10 @@ class Exit:
     def __init__(self, k: Kernel, depth: int) -> None:
         self.k, self.depth, self.label = k, depth, k._fresh("b")
         self.edges: list[Edge] = []
+        self.onward = ""  # the block after the latest test
 
     def __call__(self, condition: Value | None = None) -> None:
-        k, onward = self.k, self.k._fresh("b")
+        k, self.onward = self.k, self.k._fresh("b")
         self.edges.append(k._edge(self.depth))
-        k._branch(k.constant(I1, 1) if condition is None else condition, self.label, onward)
-        k._start(onward)
+        k._branch(k.constant(I1, 1) if condition is None else condition, self.label, self.onward)
+        k._start(self.onward)

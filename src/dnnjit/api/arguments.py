@@ -1,0 +1,115 @@
+"""A call's arguments as operations see them, with a view in place of each array.
+
+The native entry point numbers a call's arrays as it meets them. `Arguments` walks in the same order, and fills the
+table of handlers through which the native walk reads every other type.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from dnnjit.api import arrays
+from dnnjit.compiler.constants import Packed
+from dnnjit.compiler.program import address_of
+from dnnjit.core.dtypes import DType
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr
+from dnnjit.ops.operands import Dropout, Quantized
+
+MAX_NESTING = 16
+HANDLERS: dict[type, Any] = {
+    Packed: attrgetter("_leaves"),
+    Quantized: attrgetter(*Quantized.__dataclass_fields__),
+    Dropout: attrgetter(*Dropout.__dataclass_fields__),
+}
+
+
+def _scalar(given: np.generic) -> Any:
+    return given.item()
+
+
+@dataclass
+class Arguments:
+    sources: list[tuple[View, np.ndarray] | Packed] = field(default_factory=list)  # in the order of the native walk
+    by_identity: list[Any] = field(default_factory=list)  # these must outlive a signature that holds their ids
+
+    def convert(self, given: Any, depth: int = 0) -> Any:
+        kind = type(given)
+        if given is None or kind in (bool, int, float, str):
+            return given
+        if depth > MAX_NESTING:
+            raise InvalidArguments(f"an argument is nested more than {MAX_NESTING} deep")
+        if kind in (list, tuple):
+            return kind(self.convert(item, depth + 1) for item in given)
+        if kind in (Quantized, Dropout):
+            return kind(*(self.convert(item, depth + 1) for item in HANDLERS[kind](given)))
+        if kind is Packed:
+            self.sources.append(given)
+            return given.view()
+        if isinstance(given, np.generic):
+            HANDLERS[kind] = _scalar
+            return given.item()
+        if isinstance(given, list | tuple) and type(given).__iter__ in (list.__iter__, tuple.__iter__):
+            HANDLERS[kind] = tuple  # such as torch.Size
+            return self.convert(tuple(given), depth + 1)
+        if isinstance(given, np.dtype):
+            HANDLERS[kind] = attrgetter("num", "byteorder")
+        elif isinstance(given, type | Expr | DType | Enum) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
+            HANDLERS[kind] = id
+            self.by_identity.append(given)
+        elif arrays.is_array(given):
+            array = arrays.as_numpy(given)
+            if kind not in HANDLERS and kind is not np.ndarray:
+                HANDLERS[kind] = arrays.tensor_handler(kind) if arrays.is_tensor(given) else arrays.as_numpy
+            self.sources.append((view := View.of(array), array))
+            return view
+        return given
+
+    def overlaps(self, written: list[View]) -> dict[View, View | None]:
+        """Checks the outputs. Gives each input that overlaps one, with that output if it is the very same elements."""
+        plain = dict(source for source in self.sources if not isinstance(source, Packed))
+        found: dict[View, View | None] = {}
+        for out in written:
+            if out not in plain or not plain[out].flags.writeable:
+                raise InvalidArguments("out is read-only; use a writeable array")
+            if _overlaps_itself(out):
+                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+            for view, array in plain.items():
+                if view is not out and _overlap(plain[out], array):
+                    if view in written:
+                        raise InvalidArguments("two outputs overlap; give each its own memory")
+                    same = (view.shape, view.strides, view.dtype.size) == (out.shape, out.strides, out.dtype.size)
+                    same = same and address_of(array) == address_of(plain[out]) and view not in found
+                    found[view] = out if same else None
+        return found
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    (low, high), (start, end) = byte_bounds(a), byte_bounds(b)
+    return bool(a.size and b.size and low < end and start < high)
+
+
+def _overlaps_itself(view: View) -> bool:
+    reach = view.dtype.size
+    for stride, n in sorted((abs(stride), n) for stride, n in zip(view.strides, view.shape) if n > 1):
+        if stride < reach:
+            return bool(view.size)
+        reach += stride * (n - 1)
+    return False
+
+
+def replace_views(given: Any, change: Callable[[View], View]) -> Any:
+    """Converted arguments, with each view changed."""
+    if isinstance(given, View):
+        return change(given)
+    if isinstance(given, list | tuple):
+        return type(given)(replace_views(item, change) for item in given)
+    if type(given) in (Quantized, Dropout):
+        return type(given)(*replace_views(HANDLERS[type(given)](given), change))
+    return given

@@ -1,0 +1,130 @@
+"""Other libraries' arrays as NumPy arrays over the same memory, and results in the caller's own kind."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core.dtypes import BF16, E4M3, E5M2, E8M0, as_dtype
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.memory import allocate, check_size
+from dnnjit.core.view import View
+
+ALIGNED_FROM = 64 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
+_DLTENSOR_FROM_OBJECT = 5  # the place of `dltensor_from_py_object_no_sync`, in words, in DLPack 1's exchange table
+_TYPE_CODE = {b"dltensor": 20, b"dltensor_versioned": 52}  # its offset in each kind of capsule
+_UNSIGNED, _SHORT_FLOATS = 1, {4: BF16, 10: E4M3, 12: E5M2, 14: E8M0}
+
+
+def is_tensor(given: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(given, torch.Tensor)
+
+
+def is_array(given: Any) -> bool:
+    if isinstance(given, np.ndarray) or hasattr(given, "__dlpack__"):
+        return not isinstance(given, type)
+    try:
+        memoryview(given).release()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def as_numpy(given: Any) -> np.ndarray:
+    if is_tensor(given):
+        return _from_torch(given)
+    if isinstance(given, np.ndarray):
+        if hasattr(given, "mask"):
+            raise InvalidArguments("an operand is a masked array, whose mask would be ignored; use its filled()")
+        return np.asarray(given)
+    try:
+        if not hasattr(given, "__dlpack__"):
+            return np.asarray(memoryview(given))
+        if given.__dlpack_device__()[0] != 1:
+            raise Unimplemented(f"a {type(given).__name__} is on another device; move it to the CPU")
+        return _from_dlpack(given)
+    except Unimplemented:
+        raise
+    except (BufferError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise InvalidArguments(f"a {type(given).__name__} cannot be read as an array: {error}") from error
+
+
+def _from_dlpack(producer: Any) -> np.ndarray:
+    """NumPy refuses DLPack's short floats, so those are relabelled as unsigned integers on the way in."""
+    found: list[np.dtype] = []
+
+    def export(**options: Any) -> Any:
+        capsule = producer.__dlpack__(**options)
+        name = b"dltensor_versioned" if "dltensor_versioned" in repr(capsule) else b"dltensor"
+        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE[name])
+        if code.value in _SHORT_FLOATS:
+            found.append(_SHORT_FLOATS[code.value].numpy)
+            code.value = _UNSIGNED
+        return capsule
+
+    array = np.from_dlpack(SimpleNamespace(__dlpack__=export, __dlpack_device__=producer.__dlpack_device__))
+    return array.view(found[0]) if found else array
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise InvalidArguments(
+            "a tensor records gradients, which would be dropped; call under torch.no_grad(), or train through "
+            "torch.compile(model, backend='dnnjit')"
+        )
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        raise Unimplemented(f"a tensor is {tensor.layout} on {tensor.device}; use a dense tensor on the CPU")
+    if tensor.is_neg():
+        raise InvalidArguments("a tensor is a lazily negated view; use its resolve_neg()")
+    dtype = as_dtype(tensor.dtype, "a tensor")
+    try:
+        return tensor.detach().view(getattr(torch, f"int{8 * dtype.size}")).numpy().view(dtype.numpy)  # type: ignore[no-any-return]
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArguments(f"a tensor has no memory of its own to read: {error}") from error
+
+
+def tensor_handler(kind: type) -> Any:
+    """For the native walk: DLPack's function that describes a tensor, and a test for those that it must not take."""
+    torch = sys.modules["torch"]
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if capsule is None or kind not in (torch.Tensor, torch.nn.Parameter):
+        return as_numpy
+    table = ctypes.cast(_capsule_pointer(capsule, b"dlpack_exchange_api"), ctypes.POINTER(ctypes.c_uint64))
+    if table[0] & 0xFFFFFFFF != 1 or not table[_DLTENSOR_FROM_OBJECT]:
+        return as_numpy
+    recording = torch.is_grad_enabled
+    return table[_DLTENSOR_FROM_OBJECT], lambda tensor: (tensor.requires_grad and recording()) or tensor.is_neg()
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
+    """Makes an uninitialised result."""
+    check_size(view.buffer.nbytes)
+    if as_tensor:
+        torch = sys.modules["torch"]
+        dtype = getattr(torch, view.dtype.numpy.name, None)
+        if dtype is None or view.dtype.bits == 4:
+            raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
+        strides = tuple(stride // view.dtype.size for stride in view.strides)
+        return partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
+    if view.buffer.nbytes >= ALIGNED_FROM:
+        return partial(allocate, view)
+    if view.order == tuple(range(view.rank)):
+        return partial(np.empty, view.shape, view.dtype.numpy)
+    return partial(np.ndarray, view.shape, view.dtype.numpy, None, 0, view.strides)
+
+
+def mark_written(given: Any) -> None:
+    """Tell autograd that a tensor has changed, as its own in-place operations do."""
+    if is_tensor(given) and not given.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(given)

@@ -1,0 +1,104 @@
+"""Constant weights. Laying them out is a node of the program that runs once, while planning."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from dnnjit.compiler.program import run_now
+from dnnjit.core.memory import aligned_bytes, allocate
+from dnnjit.core.view import Buffer, View
+from dnnjit.cpu.schedule import Layout
+from dnnjit.jit.llvm import LOCK
+
+_PLAIN = "plain"
+_tokens: dict[Hashable, int] = {}
+_next_token = count()
+MAX_TOKENS = 1 << 14
+
+
+class Packed:
+    """An immutable snapshot of weights, made by `pack`. It is laid out for each use on first need."""
+
+    __slots__ = ("__weakref__", "_copies", "_leaves", "_plain", "_sources")
+
+    def __init__(self, array: np.ndarray) -> None:
+        given = View.of(array)
+        self._plain = View.dense(given.shape, given.dtype, given.order)
+        snapshot = allocate(self._plain)
+        snapshot[...] = array
+        self._copies: dict[Hashable, tuple[View, np.ndarray]] = {}
+        self._sources: dict[Hashable, tuple[View, Layout]] = {}
+        self._hold({_PLAIN: (self._plain, snapshot)})
+
+    def _hold(self, copies: dict[Hashable, tuple[View, np.ndarray]]) -> None:
+        # Weights with equal tokens hold the same layouts in the same order, so they share their memo entries.
+        if len(_tokens) > MAX_TOKENS:
+            _tokens.clear()
+        key = (self._plain.dtype, self._plain.shape, self._plain.strides, *copies)
+        self._copies = copies
+        self._leaves = (_tokens.setdefault(key, next(_next_token)), *(array for _, array in copies.values()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._plain.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._plain.rank
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._plain.dtype.numpy
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds now."""
+        return sum(array.nbytes for _, array in self._copies.values())
+
+    def __repr__(self) -> str:
+        return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("packed weights can only be read through a copy")
+        with LOCK:
+            return np.array(self._unpacked(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (np.asarray(self),)
+
+    def _unpacked(self) -> np.ndarray:
+        if _PLAIN in self._copies:
+            return self._copies[_PLAIN][1]
+        key, (source, layout) = next(iter(self._sources.items()))
+        (laid, data), plain = self._copies[key], allocate(self._plain)
+        run_now(layout.restore(laid, source), {laid.buffer: data, self._plain.buffer: plain})
+        return plain
+
+    # For the compiler, which holds LOCK
+
+    def view(self) -> View:
+        return replace(self._plain, buffer=Buffer(self._plain.buffer.nbytes, self))
+
+    def laid_out(self, source: View, layout: Layout) -> View:
+        """`source`, a view of `view()`, in a layout. The first one to hold every element replaces the snapshot."""
+        key = (source.shape, source.strides, source.offset, layout)
+        if key not in self._copies:
+            source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
+            data = aligned_bytes(laid.buffer.nbytes)
+            run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
+            copies = {**self._copies, key: (laid, data)}
+            if not self._sources and source.size == self._plain.size:
+                self._sources[key] = source, layout
+                del copies[_PLAIN]
+            self._hold(copies)
+        return self._copies[key][0]
+
+    def buffers(self, stand_ins: list[Buffer]) -> list[tuple[list[Buffer], np.ndarray]]:
+        """Each array that a call passes, with the buffers that mean it. `stand_ins` are the `view()`s in use."""
+        if stand_ins and _PLAIN not in self._copies:
+            self._hold({**self._copies, _PLAIN: (self._plain, self._unpacked())})
+        return [(stand_ins if key is _PLAIN else [laid.buffer], data) for key, (laid, data) in self._copies.items()]

@@ -1,0 +1,83 @@
+"""The bounded cache of loaded kernels, and the choice of which sizes to compile in."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dnnjit.core import settings
+from dnnjit.cpu.schedule import KernelSpec
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.isa.target import Target
+from dnnjit.jit import disk, llvm
+from dnnjit.jit.kernel import Module
+from dnnjit.jit.specs import Argument, fill, outline
+from dnnjit.jit.values import I64, PTR, VOID
+
+EXACT_VARIANTS = 4  # after so many kernels that differ only in loose sizes, those sizes become arguments
+
+Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in
+
+
+@dataclass(eq=False)
+class Loaded:
+    library: llvm.Library
+    baked: Baked
+    on_eviction: dict[Hashable, Callable[[], Any]] = field(default_factory=dict)
+
+
+_variants: dict[Hashable, list[Loaded]] = {}
+_recent: OrderedDict[Loaded, Hashable] = OrderedDict()
+
+
+def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None]) -> Module:
+    """`void kernel(arguments, task, scratch)`, where `arguments` holds a word for each one that is not baked."""
+    module = Module(target.attributes)
+    k = module.function("kernel", VOID, PTR, I64, PTR)
+    words, task, scratch = k.parameters
+    values, places = iter(baked), iter(range(len(baked)))
+
+    def value_of(argument: Argument) -> Any:
+        value = next(values)
+        return k.load(PTR if argument.buffer else I64, words + 8 * next(places), 8) if value is None else value
+
+    fill(spec, value_of).emit(Vectors(k, target, spec.real), task, scratch)
+    return module
+
+
+def exact(arguments: Sequence[Argument]) -> Baked:
+    return tuple(argument.value if argument.eager else None for argument in arguments)
+
+
+def kernel_for(spec: KernelSpec, target: Target) -> tuple[Loaded, list[Argument]]:
+    """The kernel, and the arguments that it takes. The caller holds `llvm.LOCK`."""
+    arguments: list[Argument] = []
+    key, baked = (target.name, outline(spec, arguments)), exact(arguments)
+    variants = _variants.get(key, [])
+    kernel = next((v for v in variants if all(a is None or a == b for a, b in zip(v.baked, baked))), None)
+    if kernel is None:
+        if len(variants) >= EXACT_VARIANTS:
+            baked = tuple(
+                value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
+            )
+        code = disk.object_code(str(trace(spec, target, baked)), target.machine)
+        kernel = Loaded(llvm.Library(code, ["kernel"]), baked)
+        _variants.setdefault(key, []).append(kernel)
+    _recent[kernel] = key
+    _recent.move_to_end(kernel)
+    return kernel, [argument for argument, value in zip(arguments, kernel.baked) if value is None]
+
+
+def trim() -> None:
+    """Evict the least recently planned kernels. Their code is freed once no running call holds it."""
+    while len(_recent) > settings.current().cache_capacity:
+        kernel, key = _recent.popitem(last=False)
+        _variants[key].remove(kernel)
+        if not _variants[key]:
+            del _variants[key]
+        for forget in list(kernel.on_eviction.values()):
+            forget()
+
+
+def count() -> int:
+    return len(_recent)

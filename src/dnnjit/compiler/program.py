@@ -1,0 +1,122 @@
+"""Forms to launches, and launches to a program: kernels found, temporaries placed, arguments written out."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dnnjit.compiler import kernels
+from dnnjit.core import settings
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import Buffer, View, round_up
+from dnnjit.cpu.planners import PLANNERS
+from dnnjit.cpu.schedule import Layout, Schedule
+from dnnjit.forms.body import NOWHERE
+from dnnjit.forms.families import Form
+from dnnjit.isa import host
+from dnnjit.isa.target import LINE
+from dnnjit.runtime import pool
+from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
+from dnnjit.runtime.native import runtime
+
+LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
+
+
+@dataclass(frozen=True)
+class Program:
+    words: bytes
+    kernels: tuple[kernels.Loaded, ...]
+    embedded: tuple[np.ndarray, ...]  # arrays whose addresses are among the words
+
+    def run(self, arrays: Sequence[np.ndarray]) -> None:
+        runtime().execute(self.words, [address_of(array) for array in arrays])
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.ctypes.data)
+
+
+def thread_count() -> int:
+    now = settings.current()
+    return 1 if now.runtime == "sequential" else now.threads or host.usable_cpus()
+
+
+def _fold(source: View, layout: Layout) -> View:
+    return source.buffer.constant.laid_out(source, layout)  # type: ignore[no-any-return]
+
+
+def schedule(forms: Sequence[Form]) -> Schedule:
+    planned = Schedule(host.target(settings.current().max_isa), thread_count(), PLANNERS, _fold)
+    planned.add(*forms)
+    return planned
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A schedule with its kernels loaded."""
+
+    schedule: Schedule
+    calls: list[tuple[kernels.Loaded, list[Any]]]
+
+    @staticmethod
+    def of(planned: Schedule) -> "Bound":
+        return Bound(planned, [kernels.kernel_for(launch.spec, planned.target) for launch in planned.launches])
+
+    @property
+    def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
+        """The first and last launch to use each buffer."""
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for step, (_, arguments) in enumerate(self.calls):
+            for argument in arguments:
+                if argument.buffer not in (None, NOWHERE):
+                    spans[argument.buffer] = spans.get(argument.buffer, (step,))[0], step
+        return spans
+
+    def link(self, arrays: Mapping[Buffer, int], embedded: Mapping[Buffer, np.ndarray], flush: bool) -> Program:
+        """`arrays` numbers the buffers that a call passes. Those that are not `embedded` either are temporaries."""
+        places = {None: (ZERO_SLOT, 0), NOWHERE: (ZERO_SLOT, 0)}
+        places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
+        places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
+        offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b not in places})
+        places |= {buffer: (WORKSPACE_SLOT, offset) for buffer, offset in offsets.items()}
+
+        launches, body = self.schedule.launches, []
+        for launch, (kernel, arguments) in zip(launches, self.calls):
+            if len(arguments) > pool.MAX_ARGUMENTS or launch.tasks > pool.MAX_TASKS:
+                raise InvalidArguments("too many operands for one kernel; split the operation in two")
+            cycles = int(min(launch.cycles, 2**62))
+            body += Step(kernel.library["kernel"], launch.tasks, launch.threads, cycles, len(arguments))
+            for argument in arguments:
+                slot, offset = places[argument.buffer]
+                body += slot, offset + argument.value
+        stride = round_up(max((launch.scratch for launch in launches), default=0), 2 * LINE)
+        workspace = arena + stride * max((launch.threads for launch in launches if launch.scratch), default=0)
+        is_long = sum(launch.cycles for launch in launches) >= LONG_CYCLES
+        mode = pool.flush_bits(self.schedule.target) if flush else 0
+        words = [*Header(len(launches), min(workspace, 2**62), arena, stride, mode, is_long), *body]
+        loaded = tuple(kernel for kernel, _ in self.calls)
+        return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()))
+
+
+def _place(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Each temporary's offset, at the lowest gap among those still alive, and the bytes that they take in all."""
+    offsets: dict[Buffer, int] = {}
+    alive: list[tuple[int, int, int]] = []  # start, end and last step
+    total = 0
+    for buffer, (first, last) in lifetimes.items():
+        alive, start, size = sorted(span for span in alive if span[2] >= first), 0, round_up(buffer.nbytes, 2 * LINE)
+        for low, high, _ in alive:
+            if start + size <= low:
+                break
+            start = high
+        offsets[buffer], total = start, max(total, start + size)
+        alive.append((start, start + size, last))
+    return offsets, total
+
+
+def run_now(forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
+    """Plan forms and run them once. The caller holds `llvm.LOCK`."""
+    numbers = {buffer: number for number, buffer in enumerate(arrays)}
+    Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))

@@ -1,0 +1,42 @@
+"""NumPy arrays as the storage behind views."""
+
+import mmap
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import View
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_size(nbytes: int) -> None:
+    if nbytes > MACHINE_BYTES:
+        raise InvalidArguments(f"it needs {nbytes / 1e9:,.0f} GB, and this machine has {MACHINE_BYTES / 1e9:,.0f} GB")
+
+
+def aligned_bytes(nbytes: int) -> np.ndarray:
+    """Long-lived memory on a cache line. All its whole huge pages are asked for as such: weights outrun the TLB."""
+    check_size(nbytes)
+    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        raw, alignment = np.empty(nbytes + ALIGNMENT, np.uint8), ALIGNMENT
+        start = -raw.ctypes.data % alignment
+    else:
+        pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+        raw = np.frombuffer(pages, np.uint8)
+        start = -raw.ctypes.data % HUGE_PAGE
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes // HUGE_PAGE * HUGE_PAGE)
+    return raw[start : start + nbytes]
+
+
+def allocate(view: View) -> np.ndarray:
+    """An uninitialised array for a dense view, on a cache line."""
+    check_size(view.buffer.nbytes)
+    raw = np.empty(view.buffer.nbytes + ALIGNMENT, np.uint8)
+    start = -raw.__array_interface__["data"][0] % ALIGNMENT
+    return np.ndarray(view.shape, view.dtype.numpy, raw, start, view.strides)

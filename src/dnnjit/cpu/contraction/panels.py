@@ -1,0 +1,42 @@
+"""The packed layout of B: panels of NR columns, each read from top to bottom as one stream."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import F32
+from dnnjit.core.view import View, ceil_div
+from dnnjit.expr.node import lift
+from dnnjit.forms.body import Body
+from dnnjit.forms.families import Nest
+
+
+@dataclass(frozen=True)
+class Panels:
+    """(..., *depth, N) as (..., panels, *depth, width), in the same type. The last panel is padded with ones."""
+
+    width: int
+    depth_axes: int = 1
+
+    def allocate(self, source: View) -> View:
+        *above, columns = source.shape
+        above.insert(len(above) - self.depth_axes, ceil_div(columns, self.width))
+        return View.dense([*above, self.width], source.dtype)
+
+    def _by_column(self, laid: View) -> View:
+        return laid.move(-2 - self.depth_axes, -2)
+
+    def _pieces(self, source: View, laid: View) -> Iterator[tuple[View, View]]:
+        (whole, rest), laid = divmod(source.shape[-1], self.width), self._by_column(laid)
+        yield source.slice(-1, 0, whole * self.width).split(-1, whole, self.width), laid.slice(-2, 0, whole)
+        if rest:
+            yield source.slice(-1, whole * self.width, rest), laid.at(-2, whole).slice(-1, 0, rest)
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        forms = [Nest.copy(plain, packed) for plain, packed in self._pieces(source, laid)]
+        if rest := source.shape[-1] % self.width:  # never stored, but it must not be slow: every type has a 1
+            padding = self._by_column(laid).at(-2, source.shape[-1] // self.width).slice(-1, rest, self.width - rest)
+            forms.append(Nest(Body.of(padding.shape, [(padding, lift(1.0))]), F32))
+        return forms
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return [Nest.copy(packed, plain) for plain, packed in self._pieces(source, laid)]

@@ -1,0 +1,117 @@
+"""The micro-kernels: a block of sums, held in registers for a whole reduction, and the epilogue that stores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import DType
+from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.jit.kernel import Var
+from dnnjit.jit.values import Int, Value
+
+UNROLL = 4
+INLINE_EPILOGUE = 6  # a longer formula is a loop over the tile's vectors, not a copy for each
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Rows of A, or vectors of B's columns: where each starts, and the bytes from one k to the next."""
+
+    starts: Sequence[Value]
+    step: Int
+    dtype: DType
+    counts: Sequence[int] = ()  # lanes of each vector that may be read; all of them by default
+
+    def moved(self, offset: Int) -> "Lines":
+        return Lines([start + offset for start in self.starts], self.step, self.dtype, self.counts)
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Memory that a later tile will need. It is prefetched from `start`, `step` bytes for each k of this one."""
+
+    start: Value
+    step: Int
+    level: int = 2
+
+
+def lane_counts(v: Vectors, columns: int) -> list[int]:
+    return [min(v.lanes, columns - left) for left in range(0, columns, v.lanes)]
+
+
+class Tile:
+    """`rows` by `vectors` sums."""
+
+    def __init__(self, v: Vectors, rows: int, vectors: int) -> None:
+        self.v, self.rows, self.vectors = v, rows, vectors
+        self.sums: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
+
+    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Ahead | None = None) -> None:
+        """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
+        v = self.v
+        # The shorter side waits in registers while the other passes through one.
+        hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
+        pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
+        for copy, p in enumerate(v.k.loop(depth, unroll=UNROLL)):
+            if ahead and copy < UNROLL and copy % 2 == 0:
+                v.k.prefetch(ahead.start + p * ahead.step, ahead.level)
+            rows: dict[int, Value] = {}
+            columns: dict[int, Value] = {}
+            for i, j in pairs if hold_columns else sorted(pairs, key=lambda pair: pair[1]):
+                if j not in columns:
+                    columns[j] = v.load(b.starts[j] + p * b.step, b.dtype, b.counts[j] if b.counts else 0)
+                if i not in rows:
+                    rows[i] = v.broadcast(a.starts[i] + p * a.step, a.dtype)
+                self.sums[i][j].value = v.fma(rows[i], columns[j], self.sums[i][j].value)
+
+    def dot(self, a: Lines, b: Lines, vectors: Int, rest: int, ahead: Int = 0) -> list[list[Value]]:
+        """Dot products with k in the lanes: each of `b.starts` is one column. Gives one vector for each row."""
+        v = self.v
+
+        def step(p: Int, count: int) -> None:
+            rows = [v.load(start + p * v.lanes * a.step, a.dtype, count) for start in a.starts]
+            for j, start in enumerate(b.starts):
+                column = v.load(start + p * v.lanes * b.step, b.dtype, count)
+                for row, sums in zip(rows, self.sums):
+                    sums[j].value = v.fma(row, column, sums[j].value)
+
+        for copy, p in enumerate(v.k.loop(vectors, unroll=2)):
+            if copy == 0 and not isinstance(ahead, int | None) or copy == 0 and ahead:
+                for start in b.starts:
+                    v.k.prefetch(start + p * v.lanes * b.step + ahead, 2)
+            step(p, v.lanes)
+        if rest:
+            step(vectors, rest)  # the other lanes are zero on both sides
+        return [[v.each_across(Value.__add__, row)] for row in self.values()]
+
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in row] for row in self.sums]
+
+    def save(self, address: Value, down: Int = None) -> None:
+        for total, place in self._places(address, down):
+            self.v.store(total.value, place)
+
+    def restore(self, address: Value, down: Int = None) -> None:
+        for total, place in self._places(address, down):
+            total.value = self.v.load(place)
+
+    def _places(self, address: Value, down: Int) -> list[tuple[Var, Value]]:
+        size = self.v.target.vector_bytes
+        down = self.vectors * size if down is None else down
+        return [(t, address + i * down + j * size) for i, row in enumerate(self.sums) for j, t in enumerate(row)]
+
+
+def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], columns: int) -> None:
+    """Apply the epilogue, whose origin is the tile's, and store."""
+    rows, counts, size = len(results), lane_counts(v, columns), v.target.vector_bytes
+    simple = weight(formula.values) <= INLINE_EPILOGUE and not any(ref.is_transposed for ref in formula.refs)
+    looped = 0 if simple or columns < 2 * v.lanes else columns // v.lanes
+    if looped:
+        spill = v.k.local(rows * looped * size)
+        for i, row in enumerate(results):
+            for j in range(looped):
+                v.store(row[j], spill + (j * rows + i) * size)
+    for j in range(looped, len(counts)):
+        formula.moved(j * v.lanes).tile(v, rows, counts[j], [row[j] for row in results])
+    for j in v.k.loop(looped):
+        formula.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])

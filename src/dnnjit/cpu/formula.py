@@ -1,0 +1,192 @@
+"""A body inside a kernel: its operands as addresses, and its formulas evaluated a small tile at a time."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.cpu import formats
+from dnnjit.cpu.spelling import evaluate
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.expr import functions
+from dnnjit.expr.node import Expr, walk
+from dnnjit.forms.body import LEAVES, RESULT, Body
+from dnnjit.jit.specs import Argument, Spec, given, loose
+from dnnjit.jit.values import DOUBLE, I64, Int, Value
+
+Combine = Callable[[Value, Value], Value]
+
+
+def _greater(a: Value, b: Value) -> Value:
+    return a.k.select(a < b, b, a)  # type: ignore[no-any-return]
+
+
+# Each reduction's identity, and how it joins two partial results.
+REDUCERS: dict[str, tuple[float, Combine]] = {
+    "sum": (0.0, lambda a, b: a + b),
+    "product": (1.0, lambda a, b: a * b),
+    "max": (float("-inf"), lambda a, b: a.k.select(b.ne(b), b, _greater(a, b))),
+    "min": (float("inf"), lambda a, b: a.k.select(b.ne(b), b, a.k.select(b < a, b, a))),
+    "max_skipping_nan": (float("-inf"), _greater),
+}
+
+
+def tree(combine: Combine, values: Sequence[Value]) -> Value:
+    half = len(values) // 2
+    return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
+
+
+def is_(size: Int, value: int) -> bool:
+    """Whether a size is known, while generating, to be `value`."""
+    return isinstance(size, int) and size == value
+
+
+@dataclass(frozen=True)
+class Ref(Spec):
+    """A view without its shape."""
+
+    address: Int
+    dtype: DType
+    strides: tuple[Int, ...]
+
+    @staticmethod
+    def of(view: View, outer: int = 0) -> Ref:
+        """A stride of 0 or one element shapes the code. The `outer` first axes are too cold for any stride to."""
+        strides = [
+            given(stride) if axis < outer else stride if stride in (0, view.dtype.size) else loose(stride)
+            for axis, stride in enumerate(view.strides)
+        ]
+        return Ref(Argument(view.offset, view.buffer), view.dtype, tuple(strides))
+
+    def moved(self, *index: Int) -> Ref:
+        """With its origin at `index` of the last axes."""
+        strides = self.strides[len(self.strides) - len(index) :]
+        return replace(self, address=self.address + sum(i * stride for i, stride in zip(index, strides)))
+
+    def at(self, *index: Int) -> Ref:
+        """One index of the first axes, which are dropped."""
+        offset = sum(i * stride for i, stride in zip(index, self.strides))
+        return Ref(self.address + offset, self.dtype, self.strides[len(index) :])
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a tile's rows lie side by side in memory, and its lanes do not."""
+        rows, lanes = self.strides[-2:]
+        return is_(rows, self.dtype.size) and not is_(lanes, 0) and not is_(lanes, self.dtype.size)
+
+    def read(self, v: Vectors, rows: int, count: int) -> list[Value]:
+        """A tile of the last two axes: a vector of `count` lanes for each row."""
+        down, along = self.strides[-2:]
+        if is_(down, 0):
+            return [v.load(self.address, self.dtype, count, along)] * rows
+        if not self.is_transposed or rows == 1:
+            return [v.load(self.address + i * down, self.dtype, count, along) for i in range(rows)]
+        result: list[Value] = []
+        for top in range(0, rows, v.lanes):
+            widths = self._widths(v, rows, count, top)
+            columns = [v.load(self.moved(top, j).address, self.dtype, widths[j]) for j in range(count)]
+            result += v.transpose(columns)[: rows - top]
+        return result
+
+    def write(self, v: Vectors, vectors: Sequence[Value], count: int) -> None:
+        (down, along), rows = self.strides[-2:], len(vectors)
+        if not self.is_transposed or rows == 1:
+            for i, vector in enumerate(vectors[: 1 if is_(down, 0) else rows]):
+                v.store(vector, self.address + i * down, self.dtype, count, along)
+            return
+        # The last rows go first: what their wide stores spill into the next column is then written over.
+        for top in reversed(range(0, rows, v.lanes)):
+            widths = self._widths(v, rows, count, top)
+            for j, column in enumerate(v.transpose(vectors[top : top + v.lanes])[:count]):
+                v.store(column, self.moved(top, j).address, self.dtype, widths[j])
+
+    def _widths(self, v: Vectors, rows: int, count: int, top: int) -> list[int]:
+        """How many lanes to move for each column. In a gapless tile, a whole vector that stays inside it will do."""
+        gapless = is_(self.strides[-1], rows * self.dtype.size)
+        whole = [gapless and j * rows + top + v.lanes <= rows * count for j in range(count)]
+        return [v.lanes if fits else min(v.lanes, rows - top) for fits in whole]
+
+
+@lru_cache(maxsize=1024)
+def weight(values: tuple[Expr, ...]) -> int:
+    """About how many instructions the formulas take for a vector."""
+    return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
+
+
+@dataclass(frozen=True)
+class Formula(Spec):
+    refs: tuple[Ref, ...]
+    values: tuple[Expr, ...]
+    numbers: tuple[Int, ...] = ()  # the bits of f64s
+
+    @staticmethod
+    def of(body: Body, outer: int = 0) -> Formula:
+        numbers = tuple(given(struct.unpack("q", struct.pack("d", number))[0]) for number in body.numbers)
+        return Formula(tuple(Ref.of(view, outer) for view in body.views), body.values, numbers)
+
+    @staticmethod
+    def copy(source: Ref, destination: Ref) -> Formula:
+        return Formula((destination, source), (Expr("load", (), 1),))
+
+    def prepared(self, v: Vectors) -> Formula:
+        """In primitives, with its numbers in vectors. Call it once, outside every loop."""
+        numbers = tuple(bits.bitcast(DOUBLE).resize(v.type).splat(v.lanes) for bits in self.numbers)
+        return Formula(self.refs, functions.expand(self.values, v.real.bits, v.target.fused), numbers)
+
+    def map(self, change: Callable[[Ref], Ref]) -> Formula:
+        return replace(self, refs=tuple(map(change, self.refs)))
+
+    def moved(self, *index: Int) -> Formula:
+        return self.map(lambda ref: ref.moved(*index))
+
+    def at(self, *index: Int) -> Formula:
+        return self.map(lambda ref: ref.at(*index))
+
+    def folded(self, v: Vectors) -> Formula:
+        """The last axis as a tile whose rows are its successive vectors."""
+        return self.map(lambda ref: replace(ref, strides=(ref.strides[-1] * v.lanes, ref.strides[-1])))
+
+    def leaf(self, v: Vectors, node: Expr, rows: int, count: int) -> list[Value]:
+        """A leaf's vector for each row of a tile."""
+        if node.op == "number":
+            return [self.numbers[node.payload]] * rows
+        k, ref = v.k, self.refs[node.payload]
+        if node.op == "load":
+            return ref.read(v, rows, count)
+        addresses = [ref.moved(i, 0).address for i in range(rows)]
+        if node.op == "position":
+            steps = k.constant(I64.times(v.lanes), range(v.lanes)) * ref.strides[-1]
+            return [steps + address.cast("ptrtoint", I64) for address in addresses]
+        assert is_(ref.strides[-1], 0), "integer operands are scalars"
+        element, signed = formats.storage(ref.dtype), ref.dtype.kind == "signed"
+        return [k.load(element, address).resize(I64, signed).splat(v.lanes) for address in addresses]
+
+    def evaluate(
+        self,
+        v: Vectors,
+        roots: Sequence[Expr],
+        rows: int,
+        count: int,
+        known: Mapping[Expr, Sequence[Value]] | None = None,
+    ) -> list[list[Value]]:
+        """For each root, its vector in each row of the tile at the origin. A `reduce` node runs over those rows."""
+        found = dict(known or {})
+        for node in walk(roots, found.__contains__):
+            if node in found:
+                continue
+            if node.op in LEAVES or node.op == "number":
+                found[node] = self.leaf(v, node, rows, count)
+            elif node.op in ("keep", "reduce"):
+                (column,) = self.evaluate(v, node.args, rows, count, found)
+                found[node] = column if node.op == "keep" else [tree(REDUCERS[node.payload][1], column)] * rows
+        return evaluate(v, roots, found, rows)
+
+    def tile(self, v: Vectors, rows: int, count: int, results: Sequence[Value] = ()) -> None:
+        """Compute and store `rows` by `count` elements at the origin. Every load comes before any store."""
+        known = {RESULT: results} if results else {}
+        for ref, vectors in zip(self.refs, self.evaluate(v, self.values, rows, count, known)):
+            ref.write(v, vectors, count)

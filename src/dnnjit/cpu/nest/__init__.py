@@ -1,0 +1,1 @@
+"""Maps and reductions over any strides."""

@@ -1,0 +1,67 @@
+"""Element-wise kernels. They also serve reductions that are short enough to hold in registers."""
+
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.cpu.formula import Formula, is_
+from dnnjit.cpu.schedule import share
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Int, Value
+
+
+@dataclass(frozen=True)
+class Run(Spec):
+    """An axis as whole steps, which may be counted at run time, and a remainder that is compiled in."""
+
+    steps: Int
+    rest: int
+
+    @property
+    def total(self) -> Int:
+        return self.steps + bool(self.rest)
+
+
+@dataclass(frozen=True)
+class Map(Spec):
+    """The formula over outer axes, an axis of rows and an axis of lanes.
+
+    The plane of the last two is cut into blocks, and a task takes a share of all planes' blocks.
+    """
+
+    real: DType
+    formula: Formula
+    outer: tuple[Int, ...]
+    height: int  # rows of a tile: 1, or more where an operand is transposed or the rows are reduced
+    rows: Run  # in tiles
+    columns: Run  # in vectors
+    block: tuple[Int, Int]  # tiles by vectors
+    unroll: int
+    blocks: Int
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula = v.k, self.formula.prepared(v)
+        grid = [ceil_div(run.total, size) for run, size in zip((self.rows, self.columns), self.block)]
+        for block in k.loop(*share(task, self.tasks, self.blocks)):
+            *index, down, along = k.digits(block, [*self.outer, *grid])
+            plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
+            for tile in k.loop(top, k.min(top + self.block[0], self.rows.steps)):
+                self._sweep(v, plane.moved(tile * self.height, 0), self.height, left)
+            if self.rows.rest:
+                with k.when(top + self.block[0] > self.rows.steps):
+                    self._sweep(v, plane.moved(self.rows.steps * self.height, 0), self.rows.rest, left)
+
+    def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
+        k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]
+        start = row.moved(left * v.lanes)
+        count = k.min(right, steps) - left if not is_(steps, 0) else 0
+        grouped = count // self.unroll * self.unroll if self.unroll > 1 else 0
+        for j in k.loop(0, grouped, self.unroll):
+            start.moved(j * v.lanes).folded(v).tile(v, self.unroll, v.lanes)
+        for j in k.loop(grouped, count):
+            start.moved(j * v.lanes).tile(v, height, v.lanes)
+        if rest:
+            with k.when(right > steps):
+                row.moved(steps * v.lanes).tile(v, height, rest)

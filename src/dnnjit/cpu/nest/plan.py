@@ -1,0 +1,204 @@
+"""Chooses a nest's axis order, kernel and blocking."""
+
+from dataclasses import replace
+from math import prod
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.nest.maps import Map, Run
+from dnnjit.cpu.nest.passes import depths
+from dnnjit.cpu.nest.reductions import AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.forms.body import Body, load, merged, reduced
+from dnnjit.forms.families import Nest
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import given, loose
+
+SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
+# A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
+LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
+LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
+BYTES_PER_CYCLE = 24  # from the second level of cache
+UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
+
+
+def plan_nest(schedule: Schedule, nest: Nest) -> None:
+    body, is_reduced = _simplified(nest)
+    lanes, shape = schedule.lanes(nest.real), body.shape
+    inner = [axis for axis, flag in enumerate(is_reduced) if flag]
+    outer = [axis for axis, flag in enumerate(is_reduced) if not flag]
+    if not inner:
+        once = rewrite(body.values, lambda node: node.args[0] if node.op == "reduce" else None)
+        _plan_map(schedule, replace(body, values=once), nest.real)
+    elif len(inner) == 1 and outer and shape[inner[0]] <= SHORT_REDUCTION and shape[outer[-1]] >= lanes // 2:
+        _launch_map(schedule, _ordered(body, [*outer[:-1], *inner, outer[-1]]), nest.real, shape[inner[0]])
+    else:
+        along = is_reduced[-1]
+        body = _ordered(body, outer + inner if along else outer[:-1] + inner + outer[-1:])
+        axes = range(len(outer) - (not along), len(shape) - (not along))
+        if prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
+            _plan_in_pieces(schedule, body, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS)
+        else:
+            (_launch_along if along else _launch_across)(schedule, body, nest.real, axes)
+
+
+def _ordered(body: Body, axes: list[int]) -> Body:
+    return body.map(lambda view: view.permute(axes))
+
+
+def _simplified(nest: Nest) -> tuple[Body, list[bool]]:
+    """The axes in the memory order of the main operand, as few as all operands allow, and whether each is reduced."""
+    body = nest.body
+    main = max(body.views, key=lambda view: prod(n for n, stride in zip(view.shape, view.strides) if stride))
+    axes = [axis for axis in main.order if body.shape[axis] != 1]
+    views, flags = [view.permute(axes) for view in body.views], [axis in nest.reduced for axis in axes]
+    for axis in reversed(range(len(axes) - 1)):
+        if flags[axis] == flags[axis + 1] and (fewer := merged(views, axis, axis + 2)):
+            views = fewer
+            del flags[axis]
+    return replace(body, views=tuple(views)), flags
+
+
+def _cycles(body: Body, lanes: int) -> float:
+    traffic = sum(view.dtype.size for view in body.views if any(view.strides))
+    return prod(body.shape) * max(weight(body.values) / 2.5 / lanes, traffic / BYTES_PER_CYCLE)
+
+
+def _unroll(body: Body, most: int, loops: int = 1) -> int:
+    size = weight(body.values) / loops + len(body.views)
+    return next((n for n in (8, 4, 2) if n <= most and n * size <= UNROLLED_INSTRUCTIONS), 1)
+
+
+def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
+    while len(body.shape) < 2:
+        body = body.map(lambda view: view.insert(0))
+    lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
+    crossing = [
+        axis
+        for view in body.inputs
+        for axis in above
+        if view.strides[axis] == view.dtype.size and view.strides[last] not in (0, view.dtype.size)
+    ]
+    second = crossing[0] if crossing else above[-1]
+    above.remove(second)
+    if shape[last] <= lanes // 2 + bool(crossing) * lanes and shape[second] >= lanes:  # too short to fill the lanes
+        _launch_map(schedule, _ordered(body, [*above, last, second]), real, shape[last])
+    else:
+        height = 1 if not crossing else shape[second] if shape[second] < 2 * lanes else lanes
+        _launch_map(schedule, _ordered(body, [*above, second, last]), real, height)
+
+
+def _launch_map(schedule: Schedule, body: Body, real: DType, height: int) -> None:
+    (*outer, rows, columns), lanes = body.shape, schedule.lanes(real)
+    cycles, planes = _cycles(body, lanes), prod(outer)
+    tiles, vectors = ceil_div(rows, height), ceil_div(columns, lanes)
+    tasks = schedule.tasks(cycles, planes * tiles * vectors)
+    # Cut rows first, then columns, until the blocks share out evenly. Transposed blocks must also fit in the cache.
+    wanted = 1 if planes >= 4 * tasks or planes % tasks == 0 else tasks
+    tall, wide = ceil_div(tiles, wanted), vectors
+    if tiles < 4 * wanted and tiles % wanted and vectors >= 4 * wanted:
+        tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
+    if rows > height > 1:
+        tall, wide = min(tall, 8), min(wide, schedule.target.caches.l1 // (4 * LINE * lanes))
+    blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
+    tasks = min(tasks, blocks)
+    formula = Formula.of(body, len(outer))
+    if rows == height > 1:  # a gapless tile must be known as one
+        exact = [
+            replace(ref, strides=ref.strides[:-1] + view.strides[-1:]) for ref, view in zip(formula.refs, body.views)
+        ]
+        gapless = [view.strides[-1] == rows * view.dtype.size for view in body.views]
+        formula = replace(formula, refs=tuple(e if g else r for e, g, r in zip(exact, gapless, formula.refs)))
+    spec = Map(
+        real,
+        formula,
+        tuple(map(given, outer)),
+        height,
+        Run(given(rows // height), rows % height),
+        Run(given(columns // lanes) if columns >= lanes else 0, columns % lanes),
+        (given(tall), given(wide)),
+        _unroll(body, 4) if height == 1 else 1,
+        given(blocks),
+        given(tasks),
+    )
+    schedule.launch(spec, tasks, cycles)
+
+
+def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
+    lanes, outer, (*inner, columns) = schedule.lanes(real), body.shape[: axes.start], body.shape[axes.start :]
+    cycles = _cycles(body, lanes) + 40 * prod(outer)
+    tasks = schedule.tasks(cycles, prod(outer))
+    scratch = keep_count(body.values) * prod(inner) * ceil_div(columns, lanes) * schedule.target.vector_bytes
+    spec = AlongLanes(
+        real,
+        Formula.of(body, len(outer)),
+        tuple(map(given, outer)),
+        tuple(map(given, inner)),
+        Run(loose(columns // lanes), columns % lanes),
+        max(2, _unroll(body, 4, 2)),
+        given(prod(outer)),
+        given(tasks),
+    )
+    schedule.launch(spec, tasks, cycles, scratch)
+
+
+def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
+    lanes, size, caches = schedule.lanes(real), schedule.target.vector_bytes, schedule.target.caches
+    outer, inner, columns = body.shape[: axes.start], body.shape[axes.start : -1], body.shape[-1]
+    cycles, vectors, keeps = _cycles(body, lanes), ceil_div(columns, lanes), keep_count(body.values)
+    # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
+    widest = min(4096 // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
+    if any(any(view.strides[axis] for axis in axes) for view in body.outputs):
+        widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
+    line = max(1, LINE // size)
+    width = ceil_div(ceil_div(vectors, ceil_div(vectors, max(widest, line))), line) * line
+    units = prod(outer) * ceil_div(vectors, width)
+    tasks = schedule.tasks(cycles, units)
+    spec = AcrossLanes(
+        real,
+        Formula.of(body, len(outer)),
+        tuple(map(given, outer)),
+        tuple(map(given, inner)),
+        Run(given(columns // lanes) if columns >= lanes else 0, columns % lanes),
+        max(2, _unroll(body, 8, 1)),
+        given(units),
+        given(tasks),
+        given(width),
+    )
+    schedule.launch(spec, tasks, cycles, (len(walk(body.values)) + keeps * prod(inner)) * width * size)
+
+
+def _plan_in_pieces(schedule: Schedule, body: Body, real: DType, axes: range, piece: int) -> None:
+    """The first reductions as two nests, one over pieces and one over their results. Then the rest of the formula."""
+    stores, shape = body.stores(), body.shape
+    first = [
+        node for node, depth in depths([value for _, value in stores]).items() if node.op == "reduce" and depth == 1
+    ]
+    # The axis to cut is the outermost one that a piece does not hold whole. Those above it are kept for now.
+    cut = next(axis for axis in reversed(axes) if prod(shape[axis : axes.stop]) > piece)
+    length = max(1, piece // prod(shape[cut + 1 : axes.stop]))
+    whole, rest = divmod(shape[cut], length)
+    parts_shape = [*shape[:cut], whole + bool(rest), *[1] * (axes.stop - cut - 1), *shape[axes.stop :]]
+    parts = [View.dense(parts_shape, real) for _ in first]
+    totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], real) for _ in first]
+    terms = Body.of(shape, [(total, node) for total, node in zip(totals, first)])
+    for start, count, extent in ((0, whole, length), (whole, 1, rest))[: 1 + bool(rest)]:
+        inputs = [view.slice(cut, start * length, count * extent).split(cut, count, extent) for view in terms.inputs]
+        outputs = [part.slice(cut, start, count).insert(cut + 1).broadcast(inputs[0].shape) for part in parts]
+        schedule.add(Nest(replace(terms, views=(*outputs, *inputs)), real, tuple(range(cut + 1, axes.stop + 1))))
+    joins = [(total, reduced(node.payload, load(part))) for total, node, part in zip(totals, first, parts)]
+    schedule.add(Nest(Body.of(tuple(parts_shape), joins), real, tuple(axes)))
+    found: dict[Expr, Expr] = {node: load(total) for node, total in zip(first, totals)}
+    values = rewrite([value for _, value in stores], found.get)
+    remaining = list(zip(body.outputs, values))
+    if any(node.op == "reduce" for node in walk(values)):
+        schedule.add(Nest(Body.of(shape, remaining), real, tuple(axes)))
+        return
+    for is_summary in (True, False):
+        if chosen := [s for s in remaining if is_summary != any(s[0].strides[axis] for axis in axes)]:
+            last = Body.of(shape, chosen)
+            for axis in axes if is_summary else ():
+                last = last.map(lambda view, axis=axis: view.slice(axis, 0, 1))  # type: ignore[misc]
+            schedule.add(Nest(last, real))

@@ -1,0 +1,88 @@
+"""The list of kernel launches that planners append to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.families import Form
+from dnnjit.isa.target import Target
+from dnnjit.jit.values import Int, Value
+
+CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
+CYCLES_PER_TASK = 12_000  # a task is claimed in under 1% of this
+TASKS_PER_THREAD = 8  # so that the others can take over from a thread that is slowed down
+
+
+class KernelSpec(Protocol):
+    @property
+    def real(self) -> DType: ...
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        """Trace one task. `scratch` is the running thread's own."""
+
+
+class Layout(Protocol):
+    """A way to lay out weights. It is hashable, since `pack` keeps one copy for each."""
+
+    def allocate(self, source: View) -> View: ...
+
+    def fill(self, source: View, laid: View) -> Sequence[Form]: ...
+
+    def restore(self, laid: View, source: View) -> Sequence[Form]:
+        """The inverse of `fill`, bit for bit."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: KernelSpec
+    tasks: int
+    threads: int
+    scratch: int  # bytes for each thread
+    cycles: float  # estimated, on one thread
+
+
+@dataclass
+class Schedule:
+    target: Target
+    threads: int
+    planners: dict[type, Callable[[Schedule, Any], None]]
+    fold: Callable[[View, Layout], View]  # lays out a constant now, once
+    launches: list[Launch] = field(default_factory=list)
+
+    def add(self, *forms: Form) -> None:
+        for form in forms:
+            if form.body.outputs[0].size:
+                self.planners[type(form)](self, form)
+
+    def lay_out(self, source: View, layout: Layout) -> View:
+        if source.buffer.constant is not None:
+            return self.fold(source, layout)
+        laid = layout.allocate(source)
+        self.add(*layout.fill(source, laid))
+        return laid
+
+    def lanes(self, real: DType) -> int:
+        return self.target.vector_bytes // real.size
+
+    def team(self, cycles: float) -> int:
+        """How many threads so much work repays."""
+        return max(1, min(self.threads, int(cycles / CYCLES_PER_THREAD)))
+
+    def tasks(self, cycles: float, most: int) -> int:
+        """How many tasks to cut so much work into."""
+        team = self.team(cycles)
+        each = max(1, min(TASKS_PER_THREAD, int(cycles / team / CYCLES_PER_TASK)))
+        return min(most, team * each) if team > 1 else 1
+
+    def launch(self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0) -> None:
+        self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles))
+
+
+def share(part: Int, parts: Int, total: Int) -> tuple[Int, Int]:
+    """The range of one of `parts` near-equal shares."""
+    return part * total // parts, (part + 1) * total // parts

@@ -1,0 +1,32 @@
+"""The Philox4x32-10 generator (Salmon and others, 2011), on 32-bit words held in 64-bit lanes."""
+
+from dnnjit.expr.node import Expr
+from dnnjit.expr.primitives import equal, select
+
+_WORD = 0xFFFFFFFF
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROUNDS = 10
+
+
+def _halves(value: Expr) -> tuple[Expr, Expr]:
+    return value & _WORD, value >> 32 & _WORD
+
+
+def philox(counter: tuple[Expr, ...], key: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    for _ in range(_ROUNDS):
+        (low0, high0), (low1, high1) = (_halves(c * m) for c, m in zip(counter[::2], _MULTIPLIERS))
+        counter = high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0
+        key = tuple(word + step & _WORD for word, step in zip(key, _KEY_STEPS))
+    return counter
+
+
+def draw(index: Expr, seed: Expr, offset: Expr) -> Expr:
+    """Element `index` of oneDNN's stream: 32 random bits. It lays out its counter differently where `offset` is 0."""
+    first, short = index & ~3, equal(offset, 0)
+    low, (seed_low, seed_high) = first & _WORD, _halves(seed)
+    counter = (select(short, a, b) for a, b in zip((low, low + 1, low, low + 3), (*_halves(offset), *_halves(first))))
+    words = philox(tuple(counter), (seed_low, select(short, seed_low, seed_high)))
+    which = select(short, 2, index & 3)
+    even, odd = (select(which < 2, words[i], words[i + 2]) for i in range(2))
+    return select(equal(which & 1, 0), even, odd)

@@ -1,0 +1,104 @@
+"""What a kernel writes: formulas over views, in a canonical form that names no buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from dnnjit.core.dtypes import S64
+from dnnjit.core.view import Buffer, Shape, View
+from dnnjit.expr.node import Expr, apply, rewrite
+
+Store = tuple[View, Expr]
+
+RESULT = Expr("result")  # in an epilogue: what the kernel itself has computed for this element
+NOWHERE = Buffer()  # lies at address 0, so that an address in it is a position
+REDUCTIONS = ("sum", "product", "max", "min", "max_skipping_nan")
+
+
+def load(view: View) -> Expr:
+    """The view's element, as a real."""
+    return Expr("load", (), view)
+
+
+def load_integer(view: View) -> Expr:
+    """The element of an integer view, exactly, as 64 bits."""
+    return Expr("load_integer", (), view)
+
+
+def position(shape: Shape, strides: Shape) -> Expr:
+    """index . strides, as a 64-bit integer."""
+    return Expr("position", (), View(NOWHERE, S64, shape, strides))
+
+
+def reduced(kind: str, value: Expr) -> Expr:
+    """One of `REDUCTIONS` of `value` over a nest's reduced axes."""
+    return apply("reduce", value, payload=kind)
+
+
+def kept(value: Expr) -> Expr:
+    """`value`, with the hint that a later pass over the reduced axes does better to read it back than to compute it."""
+    return apply("keep", value)
+
+
+LEAVES = ("load", "load_integer", "position")
+
+
+@dataclass(frozen=True)
+class Body:
+    """`values[i]` goes to `views[i]`. A leaf's payload is an index into `views` or `numbers`."""
+
+    views: tuple[View, ...]  # all of one shape
+    values: tuple[Expr, ...]
+    numbers: tuple[float, ...] = ()
+
+    @staticmethod
+    def of(shape: Shape, stores: Sequence[Store]) -> Body:
+        """Every view is broadcast to `shape`."""
+        views, numbers = [view for view, _ in stores], []
+
+        def index(node: Expr) -> Expr | None:
+            if node.op in LEAVES:
+                views.append(node.payload)
+                return Expr(node.op, (), len(views) - 1)
+            if node.op == "number":
+                numbers.append(node.payload)
+                return Expr("number", (), len(numbers) - 1)
+            return None
+
+        values = rewrite([value for _, value in stores], index)
+        return Body(tuple(view.broadcast(shape) for view in views), values, tuple(numbers))
+
+    @staticmethod
+    def copy(source: View, destination: View) -> Body:
+        return Body((destination, source), (Expr("load", (), 1),))
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[0].shape
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return self.views[: len(self.values)]
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        return self.views[len(self.values) :]
+
+    def map(self, change: Callable[[View], View]) -> Body:
+        return replace(self, views=tuple(map(change, self.views)))
+
+    def stores(self) -> list[Store]:
+        """The inverse of `of`."""
+
+        def resolve(node: Expr) -> Expr | None:
+            table = self.views if node.op in LEAVES else self.numbers if node.op == "number" else None
+            return None if table is None else Expr(node.op, (), table[node.payload])
+
+        return list(zip(self.outputs, rewrite(self.values, resolve)))
+
+
+def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
+    """Every view with axes `start` to `stop` as one, if all of them allow it."""
+    result = [joined for view in views if (joined := view.merge(start, stop))]
+    return result if len(result) == len(views) else None

@@ -1,0 +1,46 @@
+"""The forms that operations lower to. `real` is the precision, f32 or f64, between a form's loads and its stores."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from dnnjit.core.dtypes import BOOL, F32, F64, DType
+from dnnjit.core.view import View
+from dnnjit.forms.body import Body
+
+
+class Form(Protocol):
+    @property
+    def body(self) -> Body: ...
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        """What it reads beside its body's inputs, at positions other than the one being written."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The body at every index. Its `reduce` nodes run over the `reduced` axes."""
+
+    body: Body
+    real: DType
+    reduced: tuple[int, ...] = ()
+    operands = ()
+
+    @staticmethod
+    def copy(source: View, destination: View) -> "Nest":
+        exact = source.dtype is not F64 and (source.dtype.is_float or source.dtype.bits < 32 or source.dtype is BOOL)
+        return Nest(Body.copy(source, destination), F32 if exact else F64)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body."""
+
+    a: View
+    b: View
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.a, self.b

@@ -1,0 +1,60 @@
+"""Kernel descriptions: the request, the cache key and the source of the code, in one object.
+
+A planner fills a `Spec`'s fields with plain values, which are compiled in, and with markers, which stand for
+arguments. While the kernel is traced, the same fields hold ints and `Value`s, so one source serves both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit.core.view import Buffer
+from dnnjit.jit.values import Int
+
+
+class Spec:
+    """Base of frozen dataclasses whose fields may hold markers, alone or in tuples and other specs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """A word that is passed when the kernel runs: `value`, plus the buffer's address where there is one."""
+
+    value: int
+    buffer: Buffer | None = None
+    eager: bool = False  # compiled in until it is seen to vary
+
+
+def given(value: int) -> Int:
+    """A data extent: always an argument."""
+    return Argument(value)
+
+
+def loose(value: int) -> Int:
+    """A size that is worth compiling in, unless that would mean a compilation for each of many values."""
+    return Argument(value, eager=True)
+
+
+def outline(spec: Any, arguments: list[Argument]) -> Any:
+    """A hashable key for `spec` without its arguments' values. Those are appended to `arguments`."""
+    if isinstance(spec, Argument):
+        arguments.append(spec)
+        return Argument if spec.buffer is None else Buffer
+    if isinstance(spec, tuple):
+        return tuple([item if type(item) is int else outline(item, arguments) for item in spec])
+    if isinstance(spec, Spec):
+        return type(spec), outline(tuple(vars(spec).values()), arguments)
+    return spec
+
+
+def fill(spec: Any, value_of: Callable[[Argument], Any]) -> Any:
+    """`spec` with each argument replaced, in the order of `outline`."""
+    if isinstance(spec, Argument):
+        return value_of(spec)
+    if isinstance(spec, tuple):
+        return tuple(fill(item, value_of) for item in spec)
+    if isinstance(spec, Spec):
+        return type(spec)(*fill(tuple(vars(spec).values()), value_of))
+    return spec

@@ -1,0 +1,168 @@
+"""What happens between an operation's own result and memory: dropout, post-ops, quantization and the one rounding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dnnjit.core.dtypes import E8M0, S64, DType, as_dtype
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.activations import ACTIVATIONS, activation
+from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
+from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
+from dnnjit.forms.body import LEAVES, Body, Store, load
+from dnnjit.ops.dropout import dropped
+from dnnjit.ops.operands import Operand, Quantized, Trace, as_real, describe, fitted
+
+MAX_POST_OPS = 32
+MAX_FORMULA_NODES = 1000
+
+BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "min": minimum,
+    "max": maximum,
+    "ge": lambda a, b: to_real(a >= b),
+    "gt": lambda a, b: to_real(a > b),
+    "le": lambda a, b: to_real(a <= b),
+    "lt": lambda a, b: to_real(a < b),
+    "eq": lambda a, b: to_real(equal(a, b)),
+    "ne": lambda a, b: to_real(not_equal(a, b)),
+}
+_CONDITIONS = ("lt", "le", "eq", "ne", "and", "or", "xor", "not")
+_NOT_FOR_USERS = ("shl", "shr")
+
+
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return select(x < 0, x * slope, x)
+
+
+def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
+    return select(not_equal(condition, 0), a, b)
+
+
+def unary(algorithm: Any, x: Expr, alpha: Any = None, beta: Any = None) -> Expr:
+    """An eltwise algorithm by name, or a user's formula of `X`."""
+    if not isinstance(algorithm, Expr):
+        alpha, beta = (p if p is None else as_real(name, p) for name, p in (("alpha", alpha), ("beta", beta)))
+        return activation(one_of("algorithm", algorithm, ACTIVATIONS), x, alpha, beta)
+    if alpha is not None or beta is not None:
+        raise InvalidArguments("a formula takes no alpha or beta; write the numbers into it")
+    return substitute(_checked(algorithm), X, x)
+
+
+def _checked(formula: Expr) -> Expr:
+    """A user's formula with its conditions and reals kept apart: a condition counts as 1 or 0, and the reverse."""
+    if len(nodes := walk([formula])) > MAX_FORMULA_NODES:
+        raise InvalidArguments(f"the formula has {len(nodes)} operations; at most {MAX_FORMULA_NODES} are allowed")
+
+    def as_number(node: Expr) -> Expr:
+        return to_real(node) if node.op in _CONDITIONS else node
+
+    def typed(node: Expr) -> Expr:
+        if node.op in _NOT_FOR_USERS:
+            raise InvalidArguments("a formula works on reals, which have no shifts; multiply by a power of two")
+        tests = len(node.args) if node.op in _CONDITIONS[4:] else int(node.op in ("select", "to_real"))
+        args = [a if a.op in _CONDITIONS else not_equal(a, 0) for a in node.args[:tests]]
+        return Expr(node.op, (*args, *map(as_number, node.args[tests:])), node.payload)
+
+    return as_number(rewrite([formula], typed)[0])
+
+
+@dataclass(frozen=True)
+class Output:
+    """The keywords that every operation takes."""
+
+    out: Any = None
+    dtype: Any = None
+    post_ops: Any = None
+    dropout: Any = None
+
+    def view(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
+        """Where the result goes. `dtype` and `order` are those of a fresh one."""
+        asked = None if self.dtype is None else as_dtype(self.dtype, "out_dtype")
+        if self.out is None:
+            view = View.dense(shape, asked or dtype, order)
+        else:
+            view = self.out.values if isinstance(self.out, Quantized) else self.out
+            if not isinstance(view, View) or view.buffer.constant:
+                raise InvalidArguments(f"out is {describe(view)}; use a writeable array")
+            if view.shape != shape:
+                raise InvalidArguments(f"out has shape {view.shape}, but the result has {shape}")
+            if asked not in (None, view.dtype):
+                raise InvalidArguments(f"out has type {view.dtype}, but out_dtype is {asked}; give only one of them")
+        if view.dtype in (S64, E8M0):
+            raise InvalidArguments(f"a result cannot have type {view.dtype}; use f32 or s32")
+        return view
+
+    def stores(self, t: Trace, value: Expr, view: View) -> list[Store]:
+        """The stores that take `value` to `view`, which comes first."""
+        others: list[Store] = []
+        if self.dropout is not None:
+            value, others = dropped(t, self.dropout, value, view)
+        for post_op in post_op_list(self.post_ops):
+            value = self._post_op(t, post_op, value, view)
+        if isinstance(self.out, Quantized):
+            scale, zero_point = t.quantization("out", self.out, view.shape)
+            value = value / scale if zero_point is None else value / scale + zero_point
+        return [(view, value), *others]
+
+    def body(self, t: Trace, value: Expr, view: View) -> Body:
+        return Body.of(view.shape, self.stores(t, value, view))
+
+    def _post_op(self, t: Trace, post_op: Sequence[Any], value: Expr, view: View) -> Expr:
+        name, *args = post_op
+
+        def operands(*labels: str) -> list[Expr]:
+            if len(args) != len(labels):
+                raise InvalidArguments(f"the post-op {name!r} is written ({name!r}, {', '.join(labels)})")
+            return [fitted(t.operand(f"the {name} post-op's {label}", a), view.shape) for label, a in zip(labels, args)]
+
+        if not isinstance(name, Expr):
+            one_of("a post-op", name, [*ACTIVATIONS, *BINARY, "prelu", "select", "sum"])
+        if name in BINARY:
+            return BINARY[name](value, *operands("operand"))
+        if name == "prelu":
+            return prelu(value, *operands("slopes"))
+        if name == "select":
+            other, condition = operands("other", "condition")
+            return choose(condition, value, other)
+        if len(args) > (3 if name == "sum" else 2):
+            raise InvalidArguments(f"the post-op {describe(name)} has too many parameters")
+        return self._sum(value, view, *args) if name == "sum" else unary(name, value, *args)
+
+    def _sum(self, value: Expr, view: View, scale: Any = 1, zero_point: Any = 0, dtype: Any = None) -> Expr:
+        if self.out is None:
+            raise InvalidArguments("the sum post-op adds out's old values; give out=")
+        scale, zero_point = as_real("sum's scale", scale), as_real("sum's zero point", zero_point)
+        stored = view.dtype if dtype is None else as_dtype(dtype, "sum's type")
+        if stored.size != view.dtype.size:
+            raise InvalidArguments(f"sum's type is {stored}, but out is {view.dtype}; use a type of the same size")
+        old = load(replace(view, dtype=stored))
+        old = old - number(zero_point) if zero_point else old
+        return value if scale == 0 else value + (old if scale == 1 else old * number(scale))
+
+
+def post_op_list(post_ops: Any) -> list[Sequence[Any]]:
+    """Each post-op as a name or formula, followed by its parameters."""
+    if post_ops is None:
+        return []
+    if not isinstance(post_ops, list | tuple):
+        raise InvalidArguments(f"post_ops is {describe(post_ops)}; use a list, such as ['relu', ('add', other)]")
+    if len(post_ops) > MAX_POST_OPS:
+        raise InvalidArguments(f"there are {len(post_ops)} post-ops; at most {MAX_POST_OPS} are allowed")
+    return [item if isinstance(item, list | tuple) and item else [item] for item in post_ops]
+
+
+def stored_types(stores: Sequence[Store]) -> list[DType]:
+    """The type of everything that the stores read or write as a real."""
+    loads = [node.payload for node in walk(value for _, value in stores) if node.op == LEAVES[0]]
+    return [view.dtype for view in (*loads, *(view for view, _ in stores))]
+
+
+def order_like(first: Operand, rank: int) -> Shape:
+    """The axes of a fresh result, outermost first: the first operand's order, under any axes that it lacks."""
+    extra = rank - len(first.shape)
+    return (*range(extra), *(axis + extra for axis in first.order))

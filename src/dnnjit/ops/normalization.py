@@ -1,0 +1,110 @@
+"""Operations that scale their input by statistics of its own: softmax and the norms."""
+
+from math import prod
+from typing import Any
+
+from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.functions import exp_nonpositive, log
+from dnnjit.expr.node import Expr, number
+from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
+from dnnjit.forms.body import Store, kept, load, reduced
+from dnnjit.ops.epilogue import Output, stored_types
+from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted
+from dnnjit.ops.products import check_math_modes
+
+
+def float_result(x: Operand) -> DType:
+    return x.dtype if x.dtype and x.dtype.is_float else F32
+
+
+def _launch(t: Trace, view: View, stores: list[Store], axes: Shape) -> None:
+    t.map(view.shape, stores, F64 if F64 in stored_types(stores) else F32, axes)
+
+
+def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, logarithm: bool) -> View:
+    check_math_modes(None, accumulation)
+    x = t.operand("x", x)
+    axis = as_axis(axis, len(x.shape))
+    shifted = x.value - reduced("max_skipping_nan", x.value)  # a NaN reaches every result through the sum
+    if logarithm:
+        value = shifted - log(reduced("sum", exp_nonpositive(shifted)))
+    else:
+        power = kept(exp_nonpositive(shifted))
+        value = power * (1 / reduced("sum", power))
+    view = output.view(x.shape, float_result(x), x.order)
+    _launch(t, view, output.stores(t, value, view), (axis,))
+    return view
+
+
+def moments(x: Expr, count: int) -> tuple[Expr, Expr, Expr]:
+    """x less its mean, the mean, and the variance.
+
+    The second pass also sums what the first one's rounded mean left over, so a large mean costs no accuracy.
+    """
+    n = number(count)
+    rough = reduced("sum", x) / n
+    deviation = x - rough
+    excess = reduced("sum", deviation) / n
+    variance = at_least(reduced("sum", deviation * deviation) / n - excess * excess, 0)
+    return deviation - excess, select(equal(excess, excess), rough + excess, rough), variance
+
+
+def standardized(centred: Expr, variance: Expr, eps: Any, scale: Expr | None, shift: Expr | None) -> Expr:
+    if not as_real("eps", eps) >= 0:
+        raise InvalidArguments(f"eps is {eps}; use zero or more")
+    value = centred * (1 / sqrt(variance + number(eps)))
+    if shift is None:
+        return value if scale is None else value * scale
+    return value + shift if scale is None else fma(value, scale, shift)
+
+
+def layer_norm(
+    t: Trace,
+    output: Output,
+    x: Any,
+    scale: Any,
+    shift: Any,
+    eps: Any,
+    mean: Any,
+    variance: Any,
+    return_stats: Any,
+    centre: bool,
+) -> View | tuple[View, ...]:
+    x = t.operand("x", x)
+    last, rows = as_axis(-1, len(x.shape)), x.shape[:-1]
+    scale, shift = (
+        None if p is None else fitted(t.operand(n, p), x.shape) for n, p in (("scale", scale), ("shift", shift))
+    )
+
+    def given(name: str, statistic: Any) -> Expr:
+        view = t.array(name, statistic)
+        if view.shape != rows:
+            raise InvalidArguments(f"{name} has shape {view.shape}, but x {x.shape} needs {rows}")
+        return load(view.insert(-1))
+
+    if centre and (mean is None) != (variance is None):
+        raise InvalidArguments("give both mean and variance, or neither")
+    if variance is not None:
+        statistics = [given("mean", mean)] * centre if centre else []
+        statistics.append(given("variance", variance))
+        centred = x.value - statistics[0] if centre else x.value
+    elif centre:
+        centred, *statistics = moments(x.value, x.shape[-1])
+    else:
+        centred, statistics = x.value, [reduced("sum", x.value * x.value) / number(x.shape[-1])]
+
+    view = output.view(x.shape, float_result(x), x.order)
+    stores = output.stores(t, standardized(centred, statistics[-1], eps, scale, shift), view)
+    if not as_flag("return_stats", return_stats):
+        _launch(t, view, stores, (last,))
+        return view
+    saved = [View.dense(rows, F64 if x.dtype is F64 else F32) for _ in statistics]
+    summaries = [(place.insert(-1), value) for place, value in zip(saved, statistics)]
+    if variance is not None or not prod(x.shape):  # nothing to sum: the mean of no elements is NaN
+        summaries = summaries if variance is not None else [(place, number(float("nan"))) for place, _ in summaries]
+        _launch(t, summaries[0][0], summaries, ())
+        summaries = []
+    _launch(t, view, stores + summaries, (last,))
+    return view, *saved

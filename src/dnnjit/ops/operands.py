@@ -1,0 +1,216 @@
+"""What operations receive: views, and the wrappers that give them more meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import MAX_RANK, Buffer, Shape, View
+from dnnjit.expr.node import Expr, number
+from dnnjit.forms.body import Body, Store, load
+from dnnjit.forms.families import Form, Nest
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Stands for `(values - zero_point) * scale * global_scale`, as an operand or as `out=`.
+
+    `scale` and `zero_point` are scalars, or have `values`' rank with each dimension dividing `values`'.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.eltwise(dj.Quantized(np.uint8([0, 10, 20]), 0.5, 10), "relu")
+    array([0., 0., 5.], dtype=float32)
+    """
+
+    values: Any
+    scale: Any
+    zero_point: Any = None
+    global_scale: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.values.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Dropout:
+    """Zeroes each result with `probability` and scales the rest by 1 / (1 - probability), before the post-ops.
+
+    `probability`, `seed` and `offset` may be 0-d arrays, which are read when the kernel runs. `mask`, a u8 array of
+    the result's shape, is set to 1 where the result was kept. The stream is oneDNN's.
+    """
+
+    probability: Any
+    seed: Any
+    offset: Any = 0
+    mask: Any = None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array or a number, checked. `value` reads it, broadcast as NumPy would."""
+
+    name: str
+    shape: Shape
+    dtype: DType | None  # None for a Python number, which has no say in the result's type
+    value: Expr
+    view: View | None = None  # where `value` is a plain load
+    order: Shape = ()
+
+
+@dataclass
+class Trace:
+    """The forms of one call."""
+
+    forms: list[Form] = field(default_factory=list)
+    embedded: dict[Buffer, np.ndarray] = field(default_factory=dict)
+
+    def constant(self, array: np.ndarray) -> View:
+        """An array that the program carries with it, so it may depend only on the call's signature."""
+        view = View.of(array)
+        self.embedded[view.buffer] = array
+        return view
+
+    def add(self, form: Form) -> None:
+        self.forms.append(form)
+
+    def map(self, shape: Shape, stores: Sequence[Store], real: DType, reduced: Shape = ()) -> None:
+        self.add(Nest(Body.of(shape, stores), real, reduced))
+
+    def array(self, name: str, given: Any, any_type: bool = False) -> View:
+        view = self.constant(from_list(name, given)) if isinstance(given, list | tuple | Real) else given
+        if not isinstance(view, View):
+            raise InvalidArguments(f"{name} is {describe(given)}; use an array")
+        if view.rank > MAX_RANK:
+            raise InvalidArguments(f"{name} has {view.rank} dimensions; at most {MAX_RANK} are allowed")
+        if view.dtype in (S64, E8M0) and not any_type:
+            raise InvalidArguments(f"{name} has type {view.dtype}, which no arithmetic takes; convert it to f32 or s32")
+        return view
+
+    def operand(self, name: str, given: Any) -> Operand:
+        if isinstance(given, Real):
+            return Operand(name, (), None, number(as_real(name, given)))
+        if not isinstance(given, Quantized):
+            view = self.array(name, given)
+            return Operand(name, view.shape, view.dtype, load(view), view, view.order)
+        values = self.array(f"{name}.values", given.values)
+        scale, zero_point = self.quantization(name, given, values.shape)
+        value = (load(values) if zero_point is None else load(values) - zero_point) * scale
+        return Operand(name, values.shape, values.dtype if values.dtype is F64 else F32, value, None, values.order)
+
+    def quantization(self, name: str, given: Quantized, shape: Shape) -> tuple[Expr, Expr | None]:
+        """The whole scale and the zero point, for each element."""
+        scale = self._parameter(f"{name}.scale", given.scale, shape)
+        if given.global_scale is not None:
+            scale *= self._parameter(f"{name}.global_scale", given.global_scale, shape)
+        if given.zero_point is None:
+            return scale, None
+        return scale, self._parameter(f"{name}.zero_point", given.zero_point, shape)
+
+    def _parameter(self, name: str, given: Any, shape: Shape) -> Expr:
+        if isinstance(given, Real):
+            return number(as_real(name, given))
+        view = self.array(name, given, any_type=True)
+        if view.size == 1 and view.rank <= len(shape):
+            return load(view)
+        if view.rank != len(shape) or any(n % own if own else n for n, own in zip(shape, view.shape)):
+            raise InvalidArguments(f"{name} has shape {view.shape}; use a scalar, or a shape that divides {shape}")
+        for axis, (n, own) in enumerate(zip(shape, view.shape)):
+            if own not in (1, n):  # a group's value is repeated for each of its members
+                wide = View.dense([*view.shape[:axis], n, *view.shape[axis + 1 :]], F64 if view.dtype is F64 else F32)
+                groups = wide.split(axis, own, n // own)
+                self.add(Nest.copy(view.insert(axis + 1).broadcast(groups.shape), groups))
+                view = wide
+        return load(view)
+
+    def viewed(self, operand: Operand, real: DType) -> View:
+        """The operand in memory, computed first if it is a formula."""
+        if operand.view is not None:
+            return operand.view
+        view = View.dense(operand.shape, real, operand.order)
+        self.map(view.shape, [(view, operand.value)], real)
+        return view
+
+
+def describe(given: Any) -> str:
+    if isinstance(given, View):
+        return f"an array of shape {given.shape}"
+    return repr(given) if given is None or isinstance(given, str | Real) else f"a {type(given).__name__}"
+
+
+def as_real(name: str, given: Any) -> float:
+    if not isinstance(given, Real) or (isinstance(given, int) and given.bit_length() > 1023):
+        raise InvalidArguments(f"{name} is {describe(given)[:40]}; use a number")
+    return float(given)
+
+
+def as_integer(name: str, given: Any, least: int | None = None) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or not -(2**40) < int(given) < 2**40:
+        raise InvalidArguments(f"{name} is {describe(given)[:40]}; use a whole number")
+    if least is not None and int(given) < least:
+        raise InvalidArguments(f"{name} is {given}; use {least} or more")
+    return int(given)
+
+
+def as_flag(name: str, given: Any) -> bool:
+    if not isinstance(given, Integral) or given not in (0, 1):
+        raise InvalidArguments(f"{name} is {describe(given)}; use True or False")
+    return bool(given)
+
+
+def as_axis(given: Any, rank: int) -> int:
+    axis = as_integer("axis", given)
+    if not -rank <= axis < rank:
+        allowed = f"use {-rank} to {rank - 1}" if rank else "give it one or more"
+        raise InvalidArguments(f"axis is {axis}, but x has {rank} dimensions; {allowed}")
+    return axis % rank
+
+
+def broadcast_shape(*named: tuple[str, Shape]) -> Shape:
+    result = [1] * max(len(shape) for _, shape in named)
+    for _, shape in named:
+        for axis, n in enumerate(shape, len(result) - len(shape)):
+            if n != 1 and result[axis] not in (1, n):
+                shapes = " and ".join(f"{name} {shape}" for name, shape in named)
+                raise InvalidArguments(f"{shapes} do not broadcast: each dimension must be equal, or 1")
+            result[axis] = result[axis] if n == 1 else n
+    return tuple(result)
+
+
+def fitted(operand: Operand, shape: Shape) -> Expr:
+    """The value of an operand that must broadcast to `shape` without enlarging it."""
+    if len(operand.shape) > len(shape) or any(n not in (1, m) for n, m in zip(operand.shape[::-1], shape[::-1])):
+        raise InvalidArguments(f"{operand.name} has shape {operand.shape}, which does not broadcast to {shape}")
+    return operand.value
+
+
+def result_type(*operands: Operand) -> DType:
+    """The first float's type, or f64 if any has it. With no floats, the type that all share, else s32."""
+    types = [operand.dtype for operand in operands if operand.dtype]
+    floats = [dtype for dtype in types if dtype.is_float]
+    if floats:
+        return F64 if F64 in floats else floats[0]
+    return F32 if not types else types[0] if len(set(types)) == 1 else S32
+
+
+def precision(*dtypes: DType | None) -> DType:
+    """The narrowest real that holds every one of the types exactly."""
+    return F64 if F64 in dtypes or S32 in dtypes else F32
+
+
+def from_list(name: str, given: Any) -> np.ndarray:
+    """Python's numbers have no width, so they count as f32."""
+    try:
+        array = np.array(given)
+        if array.dtype.kind in "biuf":
+            with np.errstate(over="ignore"):
+                return array.astype(np.float32) if array.dtype.kind != "b" else array
+    except (ValueError, TypeError):
+        pass
+    raise InvalidArguments(f"{name} is a list that is not a rectangle of numbers; use an array")

@@ -1,0 +1,118 @@
+"""Matrix products."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from dnnjit.core.dtypes import F32, F64, S32, DType
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.settings import FPMATH_MODES
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import Expr, number
+from dnnjit.forms.body import RESULT, Body
+from dnnjit.forms.families import Contraction, Nest
+from dnnjit.ops.epilogue import Output, order_like
+from dnnjit.ops.operands import Operand, Trace, as_flag, as_real, broadcast_shape, fitted, result_type
+
+ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
+
+
+def check_math_modes(fpmath: Any, accumulation: Any) -> None:
+    """Both permit less precision. No kernel gains by that on f32 hardware, so none takes it up."""
+    if fpmath is not None:
+        one_of("fpmath", fpmath, FPMATH_MODES)
+    if accumulation is not None:
+        one_of("accumulation", accumulation, ACCUMULATION_MODES)
+
+
+def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
+    """The result's default type, and the precision of the sums. f64 holds every sum of integer products exactly."""
+    dtype = result_type(a, b)
+    return (dtype, F64 if dtype is F64 else F32) if dtype.is_float else (S32, F64)
+
+
+def _contract(
+    t: Trace,
+    output: Output,
+    operands: tuple[Operand, Operand],
+    matrices: Callable[[View, View], tuple[View, View]],
+    shape: Shape,
+    value: Expr,
+    as_matrix: Callable[[View], View] = lambda view: view,
+) -> View:
+    dtype, real = product_types(*operands)
+    ordered = order_like(operands[0], len(shape)) if len(operands[0].shape) == len(shape) else None
+    view = output.view(shape, dtype, ordered)
+    body: Body = output.body(t, value, view).map(as_matrix)
+    a, b = matrices(*(t.viewed(operand, real) for operand in operands))
+    batch = body.shape[:-2]
+    t.add(Contraction(a.broadcast(batch + a.shape[-2:]), b.broadcast(batch + b.shape[-2:]), body, real))
+    return view
+
+
+def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, accumulation: Any) -> View:
+    check_math_modes(fpmath, accumulation)
+    a, b = t.operand("a", a), t.operand("b", b)
+    for operand in (a, b):
+        if not operand.shape:
+            raise InvalidArguments(f"{operand.name} is a scalar; use binary(a, b, 'mul')")
+    row, column = len(a.shape) == 1, len(b.shape) == 1
+    if a.shape[-1] != (depth := b.shape[0 if column else -2]):
+        raise InvalidArguments(f"a {a.shape} has {a.shape[-1]} columns, but b {b.shape} has {depth} rows")
+    batch = broadcast_shape(("the batches of a", a.shape[:-2]), ("b", b.shape[:-2]))
+    shape = batch + a.shape[-2:-1] + (() if column else b.shape[-1:])
+
+    def as_matrix(view: View) -> View:
+        view = view.insert(-1) if column else view
+        return view.insert(-2) if row else view
+
+    def matrices(x: View, y: View) -> tuple[View, View]:
+        return x.insert(0) if row else x, y.insert(-1) if column else y
+
+    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
+    return _contract(t, output, (a, b), matrices, shape, value, as_matrix)
+
+
+def gemm(t: Trace, output: Output, a: Any, b: Any, c: Any, alpha: Any, beta: Any, trans_a: Any, trans_b: Any) -> View:
+    a, b, alpha, beta = t.operand("a", a), t.operand("b", b), as_real("alpha", alpha), as_real("beta", beta)
+    trans_a, trans_b = as_flag("trans_a", trans_a), as_flag("trans_b", trans_b)
+    for operand in (a, b):
+        if len(operand.shape) != 2:
+            raise InvalidArguments(f"{operand.name} has shape {operand.shape}; use a matrix, or matmul for batches")
+    (m, depth), (rows, n) = a.shape[:: -1 if trans_a else 1], b.shape[:: -1 if trans_b else 1]
+    if depth != rows:
+        raise InvalidArguments(f"op(a) is {m} x {depth}, but op(b) is {rows} x {n}; the inner sizes must be equal")
+    if beta and c is None:
+        raise InvalidArguments(f"beta is {beta}, but there is no c to scale")
+    value = RESULT if alpha == 1 else RESULT * number(alpha)
+    if c is not None:
+        old = fitted(t.operand("c", c), (m, n))
+        value = value if beta == 0 else value + (old if beta == 1 else old * number(beta))
+    first = replace(a, order=a.order[::-1] if trans_a and a.order != (0, 1) else a.order)
+    return _contract(
+        t, output, (first, b), lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y), (m, n), value
+    )
+
+
+def inner_product(t: Trace, output: Output, x: Any, w: Any, bias: Any, fpmath: Any, accumulation: Any) -> View:
+    check_math_modes(fpmath, accumulation)
+    x, w = t.operand("x", x), t.operand("w", w)
+    if len(x.shape) < 2 or x.shape[1:] != w.shape[1:]:
+        raise InvalidArguments(f"x is {x.shape} and w is {w.shape}; use (N, IC, *spatial) and (OC, IC, *spatial)")
+    shape, rank = (x.shape[0], w.shape[0]), len(x.shape)
+
+    def flattened(view: View, order: list[int]) -> View:
+        view = view.permute([0, *order])
+        if (matrix := view.merge(1, rank)) is None:
+            copy = View.dense(view.shape, view.dtype)
+            t.add(Nest.copy(view, copy))
+            return flattened(copy, list(range(1, rank)))
+        return matrix
+
+    def matrices(rows: View, weights: View) -> tuple[View, View]:
+        order = [axis for axis in weights.order if axis]  # the weights are the larger, so x follows them
+        return flattened(rows, order), flattened(weights, order).mT
+
+    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
+    first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x
+    return _contract(t, output, (first, w), matrices, shape, value)

@@ -1,0 +1,1 @@
+"""The native code that every call passes through: entry point, program loop and thread pool."""

@@ -1,0 +1,283 @@
+"""The native entry point: a memo from a call's signature to its program.
+
+`call(operation, outputs, *arguments)` walks its arguments once. It writes down everything that planning could depend
+on (types, shapes, strides, options, overlap with an output) and collects the arrays' addresses. If the memo has that
+signature, the program runs with no Python in between. If not, the call goes to Python, which plans it.
+
+The walk reads NumPy arrays, None, booleans, ints, floats, strings, lists and tuples itself. For any other type, the
+table of handlers holds a function that gives something it can read, or for a torch tensor `(DLPack's C function,
+a test for tensors that need a closer look)`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dnnjit.jit.kernel import Kernel, Module
+from dnnjit.jit.values import DOUBLE, I8, I32, I64, PTR, VOID, Int, Type, Value
+from dnnjit.runtime.execute import FIRST_SLOT, Header
+
+MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 2048, 256, 512, 8  # a larger call is planned each time
+_MAX_RANK = 64  # NumPy's
+
+
+class Context(NamedTuple):
+    """The addresses in the builtins' `self`. None is compiled in, so that the code can be cached."""
+
+    settings: Any  # a number that stands for the settings in force
+    state: Any
+    memo: Any
+    handlers: Any
+    miss: Any
+    out_of_memory: Any
+    ndarray: Any
+    int: Any
+    float: Any
+    str: Any
+    list: Any
+    tuple: Any
+    bool: Any
+    none: Any
+
+
+class Entry(NamedTuple):
+    """A value of the memo, whose key is the signature's hash."""
+
+    signature: bytes
+    program: bytes
+    make: Any  # gives the result, with its arrays allocated; None where the result is `outputs`
+    takes_outputs: bool  # whether `make` is called with them
+    keep: Any
+
+
+# CPython's and NumPy's structures
+_HEAD = object.__basicsize__
+_TYPE, _BYTES = _HEAD - 8, bytes.__basicsize__ - 1
+_DATA, _RANK, _SHAPE, _STRIDES, _DESCR, _FLAGS = (_HEAD + offset for offset in (0, 8, 16, 24, 40, 48))
+_DESCR_KIND, _DESCR_SIZE, _WRITEABLE = _HEAD + 8, _HEAD + 24, 0x400
+
+# The walk's own state
+_WORD_COUNT, _ARRAY_COUNT, _KEPT_COUNT, _SLOTS = 0, 8, 16, 24
+_BOUNDS = _SLOTS + 8 * (FIRST_SLOT + MAX_ARRAYS)
+_KEPT = _BOUNDS + 16 * MAX_ARRAYS
+_WORDS = _KEPT + 8 * MAX_KEPT
+_WALK_BYTES = _WORDS + 8 * (MAX_WORDS + 2 * _MAX_RANK + 8)
+
+
+@dataclass
+class _Walk:
+    k: Kernel
+    context: Value
+    state: Value
+
+    def get(self, name: str) -> Value:
+        return self.k.load(PTR, self.context + 8 * Context._fields.index(name))
+
+    def count(self, counter: int) -> Value:
+        return self.k.load(I64, self.state + counter)
+
+    def _append(self, counter: int, start: int, *values: Int) -> None:
+        count = self.count(counter)
+        for i, value in enumerate(values):
+            self.k.store(value, self.state + start + 8 * (count + i))
+        self.k.store(count + len(values), self.state + counter)
+
+    def write(self, *words: Int) -> None:
+        self._append(_WORD_COUNT, _WORDS, *words)
+
+    def keep(self, owned: Value) -> None:
+        """Hold a reference until the call ends: without the GIL, another thread could drop the last one."""
+        self._append(_KEPT_COUNT, _KEPT, owned)
+
+    def hold(self, borrowed: Value) -> None:
+        self.k.call("Py_IncRef", VOID, borrowed)
+        self.keep(borrowed)
+
+    def release(self) -> None:
+        for i in self.k.loop(self.count(_KEPT_COUNT)):
+            self.k.call("Py_DecRef", VOID, self.k.load(PTR, self.state + _KEPT + 8 * i))
+
+    def array(self, data: Value, rank: Value, shape: Value, strides: Value, unit: Int, size: Value) -> None:
+        """Shape, strides (in `unit` bytes), address and bounds."""
+        k = self.k
+        low, high = k.var(data), k.var(data + size)
+        for axis in k.loop(rank):
+            extent, stride = k.load(I64, shape + 8 * axis), k.load(I64, strides + 8 * axis)
+            self.write(extent, stride)
+            reach = (extent - 1) * stride * unit
+            low.value += k.min(reach, 0)
+            high.value += k.max(reach, 0)
+        number = self.count(_ARRAY_COUNT)
+        k.store(low.value, self.state + _BOUNDS + 16 * number)
+        k.store(high.value, self.state + _BOUNDS + 16 * number + 8)
+        self._append(_ARRAY_COUNT, _SLOTS + 8 * FIRST_SLOT, data)
+
+    def visit(self, item: Value, depth: Int) -> Value:
+        """Whether `item` could be read."""
+        return self.k.call("visit", I64, self.context, self.state, item, depth).ne(0)
+
+
+def define(module: Module) -> None:
+    """Adds `call` and `signature`, both with the METH_FASTCALL convention."""
+    _define_visit(module)
+    _define_describe(module)
+    _define_call(module)
+    k = module.function("signature", PTR, PTR, PTR, I64)
+    walk, key = _described(k)
+    walk.release()
+    words = k.select(key.eq(0), 0, walk.count(_WORD_COUNT))
+    k.store(key, walk.state + _WORDS - 8)  # the hash, then the words
+    k.give(k.call("PyBytes_FromStringAndSize", PTR, walk.state + _WORDS - 8, 8 + 8 * words))
+
+
+def _define_visit(module: Module) -> None:
+    k = module.function("visit", I64, PTR, PTR, PTR, I64)
+    context, state, item, depth = k.parameters
+    walk, kind = _Walk(k, context, state), k.load(PTR, item + _TYPE)
+
+    def done() -> None:
+        k.give(k.index(1))
+
+    def fail_if(condition: Value) -> None:
+        with k.when(condition):
+            k.call("PyErr_Clear", VOID)  # Python meets the same error, and explains it
+            k.give(k.index(0))
+
+    limits = ((_WORD_COUNT, MAX_WORDS), (_ARRAY_COUNT, MAX_ARRAYS), (_KEPT_COUNT, MAX_KEPT - 2))
+    for counter, limit in limits:
+        fail_if(walk.count(counter) >= limit)
+    with k.when(item.eq(walk.get("none")) | kind.eq(walk.get("bool"))):
+        walk.write(item)
+        done()
+    with k.when(kind.eq(walk.get("ndarray"))):
+        rank, descr = k.load(I32, item + _RANK).resize(I64), k.load(PTR, item + _DESCR)
+        writeable = k.load(I32, item + _FLAGS).resize(I64) & _WRITEABLE
+        walk.write(rank | writeable, k.load(I64, descr + _DESCR_KIND))  # kind, byte order and type number
+        shape, strides = k.load(PTR, item + _SHAPE), k.load(PTR, item + _STRIDES)
+        walk.array(k.load(I64, item + _DATA), rank, shape, strides, 1, k.load(I64, descr + _DESCR_SIZE))
+        with k.when(depth > 0):
+            walk.hold(item)
+        done()
+    walk.write(kind)
+    with k.when(kind.eq(walk.get("str"))):
+        walk.write(k.call("PyObject_Hash", I64, item))
+        done()
+    with k.when(kind.eq(walk.get("float"))):
+        walk.write(k.call("PyFloat_AsDouble", DOUBLE, item))
+        done()
+    with k.when(kind.eq(walk.get("int"))):
+        overflow = k.local(4)
+        walk.write(k.call("PyLong_AsLongLongAndOverflow", I64, item, overflow))
+        fail_if(k.load(I32, overflow).ne(0))
+        done()
+    fail_if(depth >= MAX_DEPTH)
+    for name in ("List", "Tuple"):
+        with k.when(kind.eq(walk.get(name.lower()))):
+            length = k.call(f"Py{name}_Size", I64, item)
+            walk.write(length)
+            for i in k.loop(length):
+                element = k.call(f"Py{name}_GetItem", PTR, item, i)
+                fail_if(element.eq(0))
+                fail_if(~walk.visit(element, depth + 1))
+            done()
+
+    handler = k.call("PyDict_GetItem", PTR, walk.get("handlers"), kind)
+    fail_if(handler.eq(0))
+    walk.hold(item)
+    with k.when(k.load(PTR, handler + _TYPE).ne(walk.get("tuple"))):
+        readable = k.call("PyObject_CallOneArg", PTR, handler, item)
+        fail_if(readable.eq(0))
+        walk.keep(readable)
+        k.give(walk.visit(readable, depth + 1).resize(I64))
+    describe, is_special = (k.call("PyTuple_GetItem", PTR, handler, i) for i in range(2))
+    special = k.call("PyObject_CallOneArg", PTR, is_special, item)
+    fail_if(special.eq(0))
+    walk.keep(special)
+    fail_if(k.call("PyObject_IsTrue", I32, special).ne(0))
+    tensor = k.local(48)  # a DLTensor: data, device, rank, type, shape, strides, offset
+    fail_if(k.call(k.call("PyLong_AsVoidPtr", PTR, describe), I32, item, tensor).ne(0))
+
+    def field(type: Type, offset: int) -> Value:
+        return k.load(type, tensor + offset)
+
+    rank, size = field(I32, 16).resize(I64), field(I8, 21).resize(I64) >> 3
+    fail_if(rank > _MAX_RANK)
+    walk.write(field(I64, 8), field(I64, 16))
+    walk.array(field(I64, 0) + field(I64, 40), rank, field(PTR, 24), field(PTR, 32), size, size)
+    done()
+
+
+def _define_describe(module: Module) -> None:
+    """The hash of a call's signature, or 0 where it has none."""
+    k = module.function("describe", I64, PTR, PTR, PTR, I64)
+    context, state, arguments, count = k.parameters
+    walk, outputs = _Walk(k, context, state), k.var(0)
+    for counter in (_WORD_COUNT, _ARRAY_COUNT, _KEPT_COUNT):
+        k.store(0, state + counter)
+    walk.write(walk.get("settings"), k.load(PTR, arguments))
+    for i in k.loop(1, count):
+        with k.when(~walk.visit(k.load(PTR, arguments + 8 * i), 0)):
+            k.give(k.index(0))
+        outputs.value = k.select(i.eq(1), walk.count(_ARRAY_COUNT), outputs.value)
+    for i in k.loop(outputs.value):
+        for j in k.loop(i + 1, walk.count(_ARRAY_COUNT)):
+            (low, high), (start, end) = ([k.load(I64, state + _BOUNDS + 16 * n + o) for o in (0, 8)] for n in (i, j))
+            with k.when((low < end) & (start < high)):
+                with k.when(walk.count(_WORD_COUNT) >= MAX_WORDS):
+                    k.give(k.index(0))
+                walk.write(i << 32 | j << 1 | low.eq(start).resize(I64))
+    key = k.var(0)
+    for i in k.loop(walk.count(_WORD_COUNT)):  # the terms do not wait for each other
+        mixed = (k.load(I64, state + _WORDS + 8 * i) ^ i * 0x9E3779B97F4A7C15) * 0xD6E8FEB86659FD93
+        key.value += (mixed ^ mixed.shift_down(32)) * 0xD6E8FEB86659FD93
+    k.give(key.value.shift_down(4) | 1)
+
+
+def _described(k: Kernel) -> tuple[_Walk, Value]:
+    builtin_self, arguments, count = k.parameters
+    walk = _Walk(k, k.call("PyByteArray_AsString", PTR, builtin_self), k.local(_WALK_BYTES))
+    return walk, k.call("describe", I64, walk.context, walk.state, arguments, count)
+
+
+def _define_call(module: Module) -> None:
+    k = module.function("call", PTR, PTR, PTR, I64)
+    _, arguments, count = k.parameters
+    (walk, key), nothing = _described(k), k.constant(PTR, 0)
+
+    def give_if(condition: Value, function: str) -> None:
+        with k.when(condition):
+            walk.release()
+            k.call("PyErr_Clear", VOID)
+            k.give(k.call("PyObject_Vectorcall", PTR, walk.get(function), arguments, count, nothing))
+
+    give_if(key.eq(0), "miss")
+    number = k.call("PyLong_FromLongLong", PTR, key)
+    give_if(number.eq(0), "miss")
+    entry = k.call("PyDict_GetItem", PTR, walk.get("memo"), number)
+    k.call("Py_DecRef", VOID, number)
+    give_if(entry.eq(0), "miss")
+    signature, program, make, takes_outputs = (k.call("PyTuple_GetItem", PTR, entry, i) for i in range(4))
+    length = 8 * walk.count(_WORD_COUNT)
+    give_if(k.load(I64, signature + _HEAD).ne(length), "miss")
+    give_if(k.call("memcmp", I32, signature + _BYTES, walk.state + _WORDS, length).ne(0), "miss")
+    walk.hold(entry)
+
+    result = k.var(k.load(PTR, arguments + 8))
+    with k.when(make.ne(walk.get("none"))):
+        given = k.call("PyObject_IsTrue", I32, takes_outputs).resize(I64)
+        result.value = k.call("PyObject_Vectorcall", PTR, make, arguments + 8, given, nothing)
+        with k.when(result.value.eq(0)):
+            walk.release()
+            k.give(nothing)
+        walk.keep(result.value)
+        give_if(~walk.visit(result.value, 0), "miss")
+
+    thread = k.var(nothing)
+    with k.when(k.load(I64, program + _BYTES + 8 * Header._fields.index("is_long")).ne(0)):
+        thread.value = k.call("PyEval_SaveThread", PTR)
+    status = k.call("execute", I64, walk.get("state"), program + _BYTES, walk.state + _SLOTS)
+    with k.when(thread.value.ne(0)):
+        k.call("PyEval_RestoreThread", VOID, thread.value)
+    give_if(status.ne(0), "out_of_memory")
+    k.call("Py_IncRef", VOID, result.value)
+    walk.release()
+    k.give(result.value)
