@@ -1,0 +1,125 @@
+"""One call of the public interface with its data: what the library, the oracle and each peer all carry out."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.bench.dtypes import is_nibble
+
+CACHE_LINE = 64
+
+
+def place(values: np.ndarray, strides: Sequence[int] | None = None) -> np.ndarray:
+    """A copy that starts on a cache line, as frameworks allocate, with the given byte strides or those of `values`."""
+    if not values.size:
+        return values.copy()
+    strides = values.strides if strides is None else strides
+    span = values.itemsize + sum((size - 1) * stride for size, stride in zip(values.shape, strides))
+    raw = np.zeros(span + CACHE_LINE, np.uint8)
+    placed: np.ndarray = np.ndarray(values.shape, values.dtype, raw, -raw.ctypes.data % CACHE_LINE, tuple(strides))
+    placed[...] = values
+    return placed
+
+
+def spread(factors: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Float64 scales or zero points, with each group's value repeated so that they broadcast to `shape`."""
+    factors = factors.astype(np.float64)
+    for axis, (count, size) in enumerate(zip(factors.shape, shape)):
+        if 1 < count < size:
+            factors = np.repeat(factors, size // count, axis)
+    return factors
+
+
+def true_bytes(array: np.ndarray) -> int:
+    return math.ceil(array.size / 2) if is_nibble(array.dtype) else array.nbytes
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for `(values - zero_point) * scale`. Each of the two is 0-d, or has the rank of `values`."""
+
+    values: np.ndarray
+    scale: np.ndarray | None = None
+    zero_point: np.ndarray | None = None
+    free: bool = False  # the tag was `any`, so each implementation may choose the layout
+    packed: bool = False  # constant weights with a free layout
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale is not None or self.zero_point is not None
+
+    def real(self) -> np.ndarray:
+        values = self.values.astype(np.float64)
+        if self.zero_point is not None:
+            values -= spread(self.zero_point, values.shape)
+        if self.scale is not None:
+            values *= spread(self.scale, values.shape)
+        return values
+
+
+@dataclass(frozen=True)
+class Dropout:
+    probability: float
+    seed: int
+    offset: int
+    mask: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """`dnnjit.<op>(*operands, **options, post_ops=post_ops, dropout=dropout, out=dst)`."""
+
+    op: str
+    operands: Sequence[Operand | None]
+    dst: Operand
+    options: dict[str, Any] = field(default_factory=dict)
+    post_ops: Sequence[tuple[Any, ...]] = ()
+    dropout: Dropout | None = None
+    flops: float = 0
+
+    @property
+    def given(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand]
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        """The names of what the call returns after its result."""
+        if not self.options.get("return_stats"):
+            return ()
+        return ("variance",) if self.op == "rms_norm" else ("mean", "variance")
+
+    def fresh(self) -> "Call":
+        """The same call on its own copy of everything that it writes."""
+        out = place(self.dst.values)
+        operands = [replace(x, values=out) if x and x.values is self.dst.values else x for x in self.operands]
+        dropout = self.dropout
+        if dropout and dropout.mask is not None:
+            dropout = replace(dropout, mask=place(dropout.mask))
+        return replace(self, operands=operands, dst=replace(self.dst, values=out), dropout=dropout)
+
+    def written(self) -> dict[str, np.ndarray]:
+        mask = self.dropout.mask if self.dropout else None
+        return {"dst": self.dst.values} | ({} if mask is None else {"mask": mask})
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that any implementation must read, and must write."""
+        items = [*self.options.values(), *(item for post_op in self.post_ops for item in post_op)]
+        items += [array for x in self.given for array in (x.values, x.scale, x.zero_point)]
+        items += [self.dst.values for post_op in self.post_ops if post_op[0] == "sum"]
+        read = sum(true_bytes(item) for item in items if isinstance(item, np.ndarray))
+        return read, sum(map(true_bytes, self.written().values()))
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One implementation of a call, ready to run."""
+
+    name: str
+    run: Callable[[], object]
+    results: Callable[[], dict[str, np.ndarray]]  # runs once, and gives "dst" and any further outputs
+
+
+Implementation = Callable[[Call], list[Contender]]  # each of its forms that may be the fastest

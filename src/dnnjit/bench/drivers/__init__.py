@@ -1,0 +1,40 @@
+"""Drivers: each turns a case into a call of the public interface, with data chosen to expose faults."""
+
+from collections.abc import Callable
+
+from dnnjit.bench.call import Call
+from dnnjit.bench.drivers import contractions, pointwise, rows, stencils
+from dnnjit.bench.drivers.builder import Builder
+from dnnjit.bench.errors import Unsupported
+from dnnjit.bench.syntax.cases import Case
+
+DRIVERS: dict[str, Callable[[Builder], Call]] = {
+    "matmul": contractions.matmul,
+    "ip": contractions.inner_product,
+    "conv": contractions.convolution,
+    "deconv": contractions.convolution,
+    "eltwise": pointwise.eltwise,
+    "binary": pointwise.binary,
+    "softmax": rows.softmax,
+    "lnorm": rows.layer_norm,
+    "pool": stencils.pool,
+    "resampling": stencils.resample,
+    "lrn": stencils.lrn,
+}
+
+
+def build(case: Case, gentle: bool = False) -> Call:
+    """The case's call. `gentle` data has no extreme values: it suits timing, and peers that saturate or flush."""
+    lacking = {
+        f"the {case.driver} driver": case.driver not in DRIVERS,
+        "backward propagation": not case.is_forward,
+        f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
+        "sparse operands": case.get("encoding", "").strip(":"),
+        "grouped operands": case.get("grouped"),
+        "stochastic rounding": "stochastic" in case["attr-rounding-mode"].values(),
+        "precomputed reductions": case["attr-precomputed-reductions"],
+    }
+    for feature, wanted in lacking.items():
+        if wanted:
+            raise Unsupported(feature)
+    return DRIVERS[case.driver](Builder(case, gentle))

@@ -1,0 +1,113 @@
+"""The matmul, ip, conv and deconv drivers. Their data is whole numbers, so every order of summation is exact."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dnnjit.bench.call import Call, Operand, place
+from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
+from dnnjit.bench.dtypes import DTYPES, limits, store
+from dnnjit.bench.errors import InvalidCase
+from dnnjit.bench.syntax.cases import Case
+from dnnjit.bench.syntax.tags import CHANNELS_LAST, ROW_MAJOR, Tag
+
+EXACT_SUM = 2**20  # f32 holds 24 bits, and the scales of both operands can spread the terms over 4
+MODES = ("fpmath", "accumulation")
+
+
+def _factors(builder: Builder, source: Shape, weights: Shape, depth: int, usual: Tag) -> tuple[Operand, Operand]:
+    """Both operands, as large as keeps a sum of `depth` products exact, and mostly within the result's range."""
+    case, depth = builder.case, max(depth, 1)
+    source_type, weights_type, result_type = (DTYPES[name] for name in case["dt"])
+    typical_sum = limits(result_type)[1] / 4
+    square = min(EXACT_SUM / depth, 3 * typical_sum / math.sqrt(depth))  # terms have an rms of reach^2 / 3
+    reach = min(max(int(math.sqrt(square)), 2), 127)
+    x, w = builder.integers(source, source_type, reach), builder.integers(weights, weights_type, reach)
+    density = (3 * min(typical_sum, EXACT_SUM) / reach**2) ** 2 / depth
+    if density < 1:
+        w *= builder.random.random(weights, np.float32) < max(density, 2 / depth)
+    if builder.gentle and case["dt"][:2] == ("s8", "s8"):  # without VNNI, oneDNN halves these weights or saturates
+        w = w // 4 * 2 if reach > 4 else w * 2
+    strides = case["strides"]
+    src = builder.operand("src", store(x, source_type), case["stag"], usual, strides[0])
+    wei = builder.operand("wei", store(w, weights_type), case["wtag"], ROW_MAJOR, strides[1])
+    return src, replace(wei, packed=wei.free)
+
+
+def _bias(builder: Builder, shape: Shape) -> Operand | None:
+    case = builder.case
+    name = case["bia-dt"]
+    if name == "undef" and case.get("dir") == "fwd_b":
+        name = "f64" if case["dt"][0] == "f64" else "f32"
+    return None if name == "undef" else Operand(place(builder.numbers(shape, DTYPES[name])))
+
+
+def _finish(builder: Builder, op: str, operands: list, options: dict, shape: Shape, usual: Tag, flops: float) -> Call:
+    case = builder.case
+    options = options | builder.modes(*MODES)
+    return builder.finish(op, operands, options, shape, DTYPES[case["dt"][2]], case["dtag"], usual, flops)
+
+
+def _check_run_time_masks(case: Case, rank: int) -> None:
+    source, weights = (mask & (1 << rank) - 1 for mask in case["runtime_dims_masks"])
+    batch, rows, columns = (1 << rank - 2) - 1, 1 << rank - 2, 1 << rank - 1
+    if source & batch != weights & batch or bool(source & columns) != bool(weights & rows):
+        raise InvalidCase("the run-time masks disagree on a shared dimension")
+    result = source & ~columns | weights & columns
+    if any(mask and case[flag].free for mask, flag in ((source, "stag"), (weights, "wtag"), (result, "dtag"))):
+        raise InvalidCase("run-time dimensions need a layout other than any")
+
+
+def matmul(builder: Builder) -> Call:
+    a, b, result = builder.case.problem.shapes
+    if len(a) != len(b):
+        raise InvalidCase("shapes of different ranks need --grouped")
+    _check_run_time_masks(builder.case, len(a))
+    operands = [*_factors(builder, a, b, a[-1], ROW_MAJOR), _bias(builder, masked(result, builder.case["bia_mask"]))]
+    return _finish(builder, "matmul", operands, {}, result, ROW_MAJOR, 2 * math.prod(result) * a[-1])
+
+
+def inner_product(builder: Builder) -> Call:
+    source, (batch, channels, *_) = builder.image_shapes()
+    depth = math.prod(source[1:])
+    operands = [*_factors(builder, source, (channels, *source[1:]), depth, CHANNELS_LAST), _bias(builder, (channels,))]
+    return _finish(builder, "inner_product", operands, {}, (batch, channels), ROW_MAJOR, 2 * batch * channels * depth)
+
+
+def _library_filters(weights: Operand, grouped: bool, transposed: bool) -> Operand:
+    """From oneDNN's ([G,] OC/G, IC/G, ...) to (OC, IC/G, ...), or to (IC, OC/G, ...) for deconvolution."""
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        array = array if grouped else array[None]
+        array = array.swapaxes(1, 2) if transposed else array
+        return array.reshape(-1, *array.shape[2:])
+
+    def convert_factors(factors: np.ndarray | None) -> np.ndarray | None:
+        if factors is None or not factors.ndim:
+            return factors
+        groups = weights.values.shape[:grouped]
+        return convert(np.broadcast_to(factors, groups + factors.shape[grouped:])).copy()
+
+    scale, zero_point = convert_factors(weights.scale), convert_factors(weights.zero_point)
+    return replace(weights, values=convert(weights.values), scale=scale, zero_point=zero_point)
+
+
+def convolution(builder: Builder) -> Call:
+    case = builder.case
+    axes, grouped, transposed = case.problem.axes, bool(case.problem.sizes["g"]), case.driver == "deconv"
+    if not axes:
+        raise InvalidCase("no spatial dimension")
+    source, result = builder.image_shapes()
+    groups = case.problem.sizes["g"] or 1
+    filters = (result[1] // groups, source[1] // groups, *(axis.kernel for axis in axes))
+    depth = math.prod(filters[1:])
+    src, wei = _factors(builder, source, (groups, *filters) if grouped else filters, depth, CHANNELS_LAST)
+    options = window_options(axes, "stride", "padding", "dilation")
+    options["groups"] = groups
+    if not transposed:
+        options["algorithm"] = {"wino": "winograd"}.get(case["alg"], case["alg"])
+    positions = math.prod((source if transposed else result)[2:])
+    operands = [src, _library_filters(wei, grouped, transposed), _bias(builder, result[1:2])]
+    flops = 2 * result[0] * result[1] * positions * depth
+    return _finish(builder, case.driver, operands, options, result, CHANNELS_LAST, flops)

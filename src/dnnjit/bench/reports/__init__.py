@@ -1,0 +1,1 @@
+"""Outcomes as terminal text, perf-template lines, CSV, JSON and plots."""

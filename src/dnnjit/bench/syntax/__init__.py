@@ -1,0 +1,1 @@
+"""benchdnn's input language: batch files, flags, attributes, tags and problem descriptors."""

@@ -1,0 +1,58 @@
+"""Times rivals in alternating bursts, so that a change in the machine's clock or load meets them all alike."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+ROUNDS = 3
+SHORTEST_SAMPLE = 2e-4  # seconds; faster calls are timed in groups, since reading the clock costs as much as they do
+SPIN_SECONDS = {"numpy": 0.15, "onnxruntime": 0.15}  # how long a library's idle threads keep their cores busy
+USUAL_SPIN_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For each rival: run for `seconds` in all, or exactly `times` where that is not 0."""
+
+    seconds: float = 0.25
+    times: int = 0
+
+
+@dataclass
+class Timing:
+    """Seconds a call."""
+
+    best: float = math.inf
+    worst: float = 0.0
+    total: float = 0.0
+    calls: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.calls
+
+    def burst(self, run: Callable[[], object], seconds: float, calls: float) -> None:
+        """Runs until `seconds` or `calls` in all have been spent."""
+        while self.total < seconds and self.calls < calls:
+            group = int(min(max(SHORTEST_SAMPLE / self.best, 1), calls - self.calls))
+            start = time.perf_counter()
+            for _ in range(group):
+                run()
+            elapsed = max(time.perf_counter() - start, 1e-9)
+            self.best, self.worst = min(self.best, elapsed / group), max(self.worst, elapsed / group)
+            self.total, self.calls = self.total + elapsed, self.calls + group
+
+
+def race(rivals: Sequence[tuple[str, Callable[[], object]]], budget: Budget) -> list[Timing]:
+    """A timing for each (library, call), in order."""
+    timings = [Timing() for _ in rivals]
+    for turn in range(1, ROUNDS + 1):
+        for (library, run), timing in zip(rivals, timings):
+            if budget.times:
+                timing.burst(run, math.inf, math.ceil(budget.times * turn / ROUNDS))
+            else:
+                timing.burst(run, timing.total + budget.seconds / ROUNDS, math.inf)
+            if len(rivals) > 1:
+                time.sleep(SPIN_SECONDS.get(library, USUAL_SPIN_SECONDS))
+    return timings

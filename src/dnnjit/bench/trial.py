@@ -1,0 +1,99 @@
+"""Runs one case: against the oracle, against the peers' values, and against the clock."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import dnnjit
+from dnnjit.bench.call import Call, Contender
+from dnnjit.bench.drivers import build
+from dnnjit.bench.dtypes import epsilon, is_integer
+from dnnjit.bench.errors import InvalidCase, Unsupported
+from dnnjit.bench.oracles import expect
+from dnnjit.bench.oracles.bounds import Bounds, compare
+from dnnjit.bench.outcome import Entry, Measurement, Outcome, Status
+from dnnjit.bench.peers import implementation
+from dnnjit.bench.syntax.cases import Case
+from dnnjit.bench.timing import Budget, race
+
+PEER_ERROR = 1e-4  # of the largest value: peers use faster, rougher formulas
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What to do with each case."""
+
+    check: bool = True
+    timed: bool = False
+    peers: tuple[str, ...] = ()
+    subject: str = "dnnjit"  # the library on trial
+    budget: Budget = field(default_factory=Budget)
+
+
+class WrongValues(Exception):
+    pass
+
+
+def _verify(results: dict[str, np.ndarray], expected: dict[str, Bounds], source: str = "") -> None:
+    for name, got in results.items():
+        if problem := compare(name, got, expected[name]):
+            raise WrongValues(source + problem)
+
+
+def _near(theirs: np.ndarray) -> Bounds:
+    """The values that agree with a peer's: either side may have rounded the other way."""
+    values = theirs.astype(np.float64)
+    if is_integer(theirs.dtype):
+        return Bounds.exact(values).widened(absolute=1.0)
+    sizes = abs(values)
+    # The type's lowest value marks a maximum over nothing, and says nothing about the size of the data.
+    largest = sizes.max(initial=0, where=sizes < 1e30)
+    return Bounds.exact(values).widened(absolute=max(PEER_ERROR, 2 * epsilon(theirs.dtype)) * largest)
+
+
+def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[str, Contender]]:
+    """Each form of each peer that can run the call, after comparing our values with its."""
+    rivals: list[tuple[str, Contender]] = []
+    for peer in peers:
+        with suppress(Unsupported):
+            rivals += [(peer, contender) for contender in implementation(peer)(call)]
+    for peer, contender in rivals:
+        _verify({"dst": ours}, {"dst": _near(contender.results()["dst"])}, f"against {peer}, ")
+    return rivals
+
+
+def _attempt(case: Case, trial: Trial) -> Measurement | None:
+    call = build(case, gentle=trial.timed or bool(trial.peers) or trial.subject != "dnnjit")
+    prepare = implementation(trial.subject)
+    start = time.perf_counter()
+    ours = prepare(call)[0]
+    results = ours.results()
+    first_call = time.perf_counter() - start
+    if trial.check:
+        _verify(results, expect(call))
+    rivals = _rivals(call, trial.peers, results["dst"])
+    if not trial.timed:
+        return None
+    our_timing, *timings = race([(name, rival.run) for name, rival in [(trial.subject, ours), *rivals]], trial.budget)
+    slowest_first = sorted(zip(rivals, timings), key=lambda pair: -pair[1].best)
+    fastest = {peer: Entry(contender.name, timing) for (peer, contender), timing in slowest_first}
+    return Measurement(call.flops, *call.traffic(), first_call, Entry(ours.name, our_timing), fastest)
+
+
+def run_case(case: Case, trial: Trial) -> Outcome:
+    """Whatever goes wrong is the outcome of this case, and the run goes on."""
+    try:
+        with np.errstate(all="ignore"):
+            return Outcome(case, Status.PASSED, measurement=_attempt(case, trial))
+    except InvalidCase as error:
+        return Outcome(case, Status.SKIPPED, str(error))
+    except (Unsupported, NotImplementedError) as error:
+        return Outcome(case, Status.UNIMPLEMENTED, str(error))
+    except WrongValues as error:
+        return Outcome(case, Status.FAILED, str(error))
+    except dnnjit.InvalidArguments as error:
+        return Outcome(case, Status.INVALID_ARGUMENTS, str(error))
+    except Exception as error:
+        return Outcome(case, Status.FAILED, f"{type(error).__name__}: {error}")

@@ -1,0 +1,74 @@
+"""Spreads cases over processes, and survives a case that kills its process."""
+
+import multiprocessing
+import os
+import queue
+import signal
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+
+import dnnjit
+from dnnjit.bench.outcome import Outcome, Status
+from dnnjit.bench.syntax.cases import Case
+from dnnjit.bench.trial import Trial, run_case
+
+CASES_PER_WORKER = 8  # fewer do not repay starting a process
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+    dnnjit.config(threads=1)
+
+
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
+
+
+@contextmanager
+def _single_threaded_children() -> Iterator[None]:
+    unset = [name for name in THREAD_VARIABLES if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Iterator[Outcome]:
+    """The outcomes in order. Timed cases run here, one at a time; `jobs=0` checks on every core."""
+    jobs = jobs or min(available_cores(), len(cases) // CASES_PER_WORKER)
+    if trial.timed or jobs <= 1:
+        yield from (run_case(case, trial) for case in cases)
+        return
+    # Each process has a pool of its own and one case at a time, so that a crash names its case.
+    idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
+
+    def dispatch(case: Case) -> Outcome:
+        worker = idle.get()
+        try:
+            return worker.submit(run_case, case, trial).result()
+        except BrokenProcessPool:
+            worker.shutdown()
+            worker = _worker()
+            return Outcome(case, Status.FAILED, "the process that ran this case died")
+        finally:
+            idle.put(worker)
+
+    with _single_threaded_children():
+        dispatchers = ThreadPoolExecutor(jobs)
+        try:
+            for _ in range(jobs):
+                idle.put(_worker())
+            yield from dispatchers.map(dispatch, cases)
+        finally:
+            dispatchers.shutdown(cancel_futures=True)
+            while not idle.empty():
+                idle.get().shutdown()
