@@ -27,7 +27,7 @@ def _product(call: Call) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     if call.op == "matmul":
         return np.matmul
     if call.op == "inner_product":
-        return lambda x, w: np.tensordot(x, w, [list(range(1, x.ndim))] * 2)
+        return lambda x, w: np.tensordot(x, w, (range(1, x.ndim), range(1, w.ndim)))
     geometry = {name: call.options[name] for name in ("stride", "padding", "dilation", "groups")}
     return partial(windows.conv if call.op == "conv" else windows.deconv, **geometry)
 

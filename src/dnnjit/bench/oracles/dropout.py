@@ -29,7 +29,7 @@ def kept(shape: tuple[int, ...], probability: float, seed: int, offset: int) -> 
     - offset == 0: word 2, for counter (x, x + 1, x, x + 3) and key (lo(seed), lo(seed)). Four neighbours share it.
     """
     count = math.prod(shape)
-    x = np.arange(0, count, 4, np.uint64)
+    x = np.arange(0, count, 4, dtype=np.uint64)
     if offset:
         halves = [np.full_like(x, half) for half in (offset & WORD, offset >> 32 & WORD)]
         words = philox([*halves, x, x >> 32], (seed, seed >> 32))

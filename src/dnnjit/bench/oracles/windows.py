@@ -24,8 +24,8 @@ def _taps(x: np.ndarray, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Itera
     """Each tap of the window, with the view of `x` that it meets over all of the window's positions."""
     axes = list(zip(x.shape[x.ndim - len(kernel) :], kernel, stride, dilation))
     for tap in np.ndindex(*kernel):
-        spans = (slice(t * d, size - (k - 1 - t) * d, s) for t, (size, k, s, d) in zip(tap, axes))
-        yield tap, x[(..., *spans)]
+        spans = [slice(t * d, size - (k - 1 - t) * d, s) for t, (size, k, s, d) in zip(tap, axes)]
+        yield tap, x[tuple([slice(None)] * (x.ndim - len(kernel)) + spans)]
 
 
 def _mix(matrices: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -98,7 +98,8 @@ class _Argument(ctypes.Structure):
 
 
 def _executor(descriptor: Handle, memories: dict[int, Handle]) -> Callable[[], int]:
-    table = (_Argument * len(memories))(*((number, memory._as_parameter_) for number, memory in memories.items()))
+    entries = [_Argument(number, memory._as_parameter_) for number, memory in memories.items()]
+    table = (_Argument * len(entries))(*entries)
     primitive = Handle("primitive", descriptor, keep=memories)
     return partial(library.dnnl_primitive_execute, primitive, STREAM, len(memories), table)
 

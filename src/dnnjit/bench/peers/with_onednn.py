@@ -65,7 +65,7 @@ class _Plan:
 
     def _post_op(self, chain: Handle, base: int, name: str, *arguments: Any) -> None:
         if name == "sum":
-            scale, zero_point, dtype = (*arguments, *(0, None)[len(arguments) - 1 :])
+            scale, zero_point, dtype = list(arguments) + [0, None][len(arguments) - 1 :]
             invoke("post_ops_append_sum", chain, scale, zero_point, type_code(dtype))
         elif name == "prelu":
             slopes = arguments[0]

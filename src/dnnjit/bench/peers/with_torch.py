@@ -76,7 +76,7 @@ def _pool(options: dict[str, Any], x: Any) -> Step:
 
 def _operation(call: Call) -> Step:
     options = call.options
-    x, *rest = (_tensor(operand.values) if operand else None for operand in call.operands)
+    x, *rest = (_tensor(operand.values if operand else None) for operand in call.operands)
     match call.op:
         case "matmul":
             (w, bias), out = rest, torch.empty(call.dst.values.shape, dtype=x.dtype)

@@ -1,0 +1,133 @@
+"""The harness passes right answers, catches wrong ones, and skips only what is invalid."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dnnjit
+from dnnjit.bench import selection, trial
+from dnnjit.bench.drivers import DRIVERS, build
+from dnnjit.bench.oracles import dropout
+from dnnjit.bench.oracles.bounds import Bounds, compare
+from dnnjit.bench.outcome import Status
+from dnnjit.bench.peers import implementation
+from dnnjit.bench.syntax.cases import parse
+from dnnjit.bench.trial import Trial, run_case
+
+# For each driver: a case, and a slightly different one that a faulty library might compute in its place.
+EXAMPLES = {
+    "matmul": ("--bia-dt=f32 --attr-post-ops=relu:0.5 5x33:33x17", {"post_ops": [("relu", 0.25)]}),
+    "ip": ("--attr-post-ops=relu mb3ic5ih2oc7", {"post_ops": []}),
+    "conv": ("g2ic4oc6ih7kh3ph1", {"post_ops": [("linear", 1.0, 2.0**-10)]}),
+    "deconv": ("g2ic4oc6ih4kh4sh2ph1", {"post_ops": [("linear", 1.0, 2.0**-10)]}),
+    "eltwise": ("--alg=elu --alpha=1 67x3", {"options": {"alpha": 1.00002}}),
+    "binary": ("--alg=GE 9x67:1x67", {"options": {"algorithm": "gt"}}),
+    "softmax": ("--axis=1 9x9", {"options": {"axis": 0}}),
+    "lnorm": ("--dir=FWD_I --flags=CH 5x67", {"options": {"eps": 0.06}}),
+    "pool": ("--alg=avg_np ic3ih6kh3ph1", {"options": {"algorithm": "avg_include_padding"}}),
+    "resampling": ("--alg=linear ic3ih5oh8", {"options": {"algorithm": "nearest"}}),
+    "lrn": ("ic9ih3", {"options": {"size": 3}}),
+}
+
+
+def one(text):
+    [case] = parse(text.split())
+    return case
+
+
+def require_operation(driver):
+    operation = build(one(f"--{driver} {EXAMPLES[driver][0]}")).op
+    if not hasattr(dnnjit, operation):
+        pytest.skip(f"dnnjit has no {operation}")
+
+
+def wrong_parameter(prepare, changes):
+    return lambda call: prepare(replace(call, **changes | {"options": call.options | changes.get("options", {})}))
+
+
+def wrong_last_element(prepare, _):
+    def faulty(call):
+        [contender] = prepare(call)
+        results = contender.results()
+        results["dst"].flat[-1] += 1e-4 * max(abs(results["dst"]).max(), 1)
+        return [replace(contender, results=lambda: results)]
+
+    return faulty
+
+
+@pytest.mark.parametrize("subject", ["dnnjit", "torch"])
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_planted_faults_are_caught(driver, subject, monkeypatch):
+    pytest.importorskip("torch") if subject == "torch" else require_operation(driver)
+    text, changes = EXAMPLES[driver]
+    case, prepare = one(f"--{driver} {text}"), implementation(subject)
+    sound = run_case(case, Trial(subject=subject))
+    assert sound.status == Status.PASSED, sound.reason
+    for plant in (wrong_parameter, wrong_last_element):
+        monkeypatch.setattr(trial, "implementation", lambda _, plant=plant: plant(prepare, changes))
+        outcome = run_case(case, Trial(subject=subject))
+        assert outcome.status == Status.FAILED and outcome.reason.startswith("dst["), outcome
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_sample_of_the_smoke_file_passes(driver, inputs):
+    require_operation(driver)
+    cases = parse([f"--{driver}", f"--batch={inputs}/{driver}/test_{driver}_smoke"])
+    sample = selection.sample([case for case in cases if case.is_forward], 6, seed=0)
+    outcomes = [run_case(case, Trial()) for case in sample]
+    assert not [(str(o.case), o.reason) for o in outcomes if o.status not in (Status.PASSED, Status.SKIPPED)]
+    assert any(outcome.status == Status.PASSED for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "reason"),
+    [
+        ("--eltwise --alg=round --dt=bf16 8", Status.SKIPPED, "round is not defined on bf16"),
+        ("--eltwise --alg=clip --alpha=1 8", Status.SKIPPED, "beta below alpha"),
+        ("--softmax --inplace=true --ddt=bf16 2x8", Status.SKIPPED, "in place"),
+        ("--matmul --runtime_dims_masks=1:0 2x2:2x2", Status.SKIPPED, "other than any"),
+        ("--matmul --dt=s8 --attr-scales=wei:per_ocic:f32:4x1 2x6:6x2", Status.SKIPPED, "do not divide"),
+        ("--pool --alg=avg_np ic1iw4kw2pw2", Status.SKIPPED, "only padding"),
+        ("--eltwise --dir=BWD_D 8", Status.UNIMPLEMENTED, "backward"),
+        ("--eltwise --tag=aBx8b 2x8", Status.UNIMPLEMENTED, "blocked layout"),
+        ("--eltwise --attr-scales=wei:common:2 8", Status.UNIMPLEMENTED, "--attr-scales on wei"),
+        ("--engine=gpu --eltwise --reset 8", Status.UNIMPLEMENTED, "engine gpu"),
+        ("--rnn sic4", Status.UNIMPLEMENTED, "the rnn driver"),
+        ("--eltwise 1000000000x1000000000", Status.FAILED, "too large"),
+    ],
+)
+def test_cases_that_do_not_run_say_why(text, status, reason):
+    outcome = run_case(one(text), Trial())
+    assert outcome.status == status and reason in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("got", "dtype", "expected", "right"),
+    [
+        (1 + 2**-23, np.float32, 1.0, False),
+        (np.nan, np.float32, 1.0, False),
+        (1.0, np.float32, np.nan, False),
+        (np.nan, np.float32, np.nan, True),
+        (3e38, np.float32, np.inf, False),
+        (2, np.int8, 2.5, True),
+        (3, np.int8, 2.5, False),
+        (127, np.int8, 300.0, True),
+    ],
+)
+def test_an_exact_result_allows_only_its_rounding(got, dtype, expected, right):
+    assert (compare("dst", np.array([got], dtype), Bounds.exact(np.array([expected]))) == "") == right
+
+
+def test_philox_gives_the_published_answer_for_zeros():
+    words = dropout.philox([np.zeros(1, np.uint64)] * 4, (0, 0))
+    assert [int(word[0]) for word in words] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+def test_dropout_keeps_what_onednn_keeps():
+    assert "".join(map(str, dropout.kept((24,), 0.5, 1234, 0).astype(int))) == "000011110000000000001111"
+
+
+def test_data_depends_only_on_the_case():
+    first, second = (build(one("--matmul 4x9:9x5")).given[0].values for _ in range(2))
+    assert first.any() and np.array_equal(first, second)
