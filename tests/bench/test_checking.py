@@ -8,7 +8,7 @@ import pytest
 import dnnjit
 from dnnjit.bench import selection, trial
 from dnnjit.bench.drivers import DRIVERS, build
-from dnnjit.bench.oracles import dropout
+from dnnjit.bench.oracles import dropout, expect
 from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.peers import implementation
@@ -117,6 +117,16 @@ def test_cases_that_do_not_run_say_why(text, status, reason):
 )
 def test_an_exact_result_allows_only_its_rounding(got, dtype, expected, right):
     assert (compare("dst", np.array([got], dtype), Bounds.exact(np.array([expected]))) == "") == right
+
+
+def test_the_depthwise_post_op_is_a_second_convolution():
+    torch = pytest.importorskip("torch")
+    call = build(one("--conv --attr-post-ops=relu+dw:k3s2p1+abs ic3oc4ih7kh1"))
+    _, (_, weights, bias, stride, padding), _ = call.post_ops
+    first = torch.conv2d(*(torch.from_numpy(operand.values) for operand in call.given)).relu()
+    second = torch.conv2d(first, torch.from_numpy(weights), torch.from_numpy(bias), stride, padding, groups=4).abs()
+    assert compare("dst", second.numpy(), expect(call)["dst"]) == ""
+    assert compare("dst", second.numpy() + 1, expect(call)["dst"]) != ""
 
 
 def test_philox_gives_the_published_answer_for_zeros():

@@ -11,7 +11,7 @@ import pytest
 import dnnjit
 from dnnjit import cli
 from dnnjit.api.machine import Bandwidth, Limits
-from dnnjit.bench import command
+from dnnjit.bench import command, timing
 from dnnjit.bench.outcome import Entry, Measurement, Status
 from dnnjit.bench.reports.roofline import share
 from dnnjit.bench.syntax.cases import Case, parse
@@ -125,10 +125,16 @@ def test_a_case_that_kills_its_worker_fails_alone():
     assert statuses == [Status.PASSED, Status.FAILED, Status.PASSED]
 
 
+@pytest.mark.parametrize(("foreign", "busy"), [(0.0, False), (1e6, True)])
+def test_a_busy_machine_is_reported(bench, monkeypatch, foreign, busy):
+    monkeypatch.setattr(timing, "_foreign_seconds", iter([0.0, foreign]).__next__)
+    assert ("not to be trusted" in bench(*QUICK, "--eltwise", "8")[1]) == busy
+
+
 def test_rivals_alternate():
     order = []
     timings = race([(name, lambda name=name: order.append(name)) for name in "ab"], Budget(times=3))
-    assert order == list("ababab") and [timing.calls for timing in timings] == [3, 3]
+    assert order == list("ababab") and [entry.calls for entry in timings] == [3, 3]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ class Measurement:
     first_call: float  # seconds, with packing and compilation
     ours: Entry
     peers: dict[str, Entry] = field(default_factory=dict)  # those that can run the case
+    busy: bool = False  # other processes used the same cores meanwhile
 
     @property
     def seconds(self) -> float:

@@ -1,14 +1,18 @@
 """Times rivals in alternating bursts, so that a change in the machine's clock or load meets them all alike."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 ROUNDS = 3
 SHORTEST_SAMPLE = 2e-4  # seconds; faster calls are timed in groups, since reading the clock costs as much as they do
 SPIN_SECONDS = {"numpy": 0.15, "onnxruntime": 0.15}  # how long a library's idle threads keep their cores busy
 USUAL_SPIN_SECONDS = 0.03
+BUSY_SHARE = 0.25  # of one core, taken by other processes
+IDLE_FIELDS = (3, 4)  # idle and iowait, among the counters of a CPU in /proc/stat
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,29 @@ class Timing:
             elapsed = max(time.perf_counter() - start, 1e-9)
             self.best, self.worst = min(self.best, elapsed / group), max(self.worst, elapsed / group)
             self.total, self.calls = self.total + elapsed, self.calls + group
+
+
+def _foreign_seconds() -> float:
+    """A counter of the time that other processes spend on this one's cores; constant where Linux does not tell."""
+    try:
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+    except OSError:
+        return 0.0
+    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    counters = [row[1:9] for row in rows if row[0] in ours]
+    ticks = sum(int(count) for row in counters for field, count in enumerate(row) if field not in IDLE_FIELDS)
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
+class LoadWatch:
+    """Notices other processes at work. OpenMP peers then stall for milliseconds a call, which flatters their rivals."""
+
+    def __init__(self) -> None:
+        self._start, self._foreign = time.perf_counter(), _foreign_seconds()
+
+    def was_busy(self) -> bool:
+        elapsed = max(time.perf_counter() - self._start, 0.2)  # the counters move in steps of 10 ms
+        return _foreign_seconds() - self._foreign > BUSY_SHARE * elapsed
 
 
 def race(rivals: Sequence[tuple[str, Callable[[], object]]], budget: Budget) -> list[Timing]:

@@ -16,7 +16,7 @@ from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Entry, Measurement, Outcome, Status
 from dnnjit.bench.peers import implementation
 from dnnjit.bench.syntax.cases import Case
-from dnnjit.bench.timing import Budget, race
+from dnnjit.bench.timing import Budget, LoadWatch, race
 
 PEER_ERROR = 1e-4  # of the largest value: peers use faster, rougher formulas
 
@@ -76,10 +76,12 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
     rivals = _rivals(call, trial.peers, results["dst"])
     if not trial.timed:
         return None
+    watch = LoadWatch()
     our_timing, *timings = race([(name, rival.run) for name, rival in [(trial.subject, ours), *rivals]], trial.budget)
     slowest_first = sorted(zip(rivals, timings), key=lambda pair: -pair[1].best)
     fastest = {peer: Entry(contender.name, timing) for (peer, contender), timing in slowest_first}
-    return Measurement(call.flops, *call.traffic(), first_call, Entry(ours.name, our_timing), fastest)
+    entry = Entry(ours.name, our_timing)
+    return Measurement(call.flops, *call.traffic(), first_call, entry, fastest, watch.was_busy())
 
 
 def run_case(case: Case, trial: Trial) -> Outcome:

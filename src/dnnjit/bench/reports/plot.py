@@ -37,13 +37,17 @@ def _roofline(axes: Any, measured: list[Measurement], peers: list[str], limits: 
 def _speed_ups(axes: Any, measured: list[Measurement], peers: list[str], names: list[str]) -> None:
     rows, height = np.arange(len(measured)), 0.8 / len(peers)
     for number, peer in enumerate(peers):
-        ratios = [case.speed_up(peer) or np.nan for case in measured]
-        axes.barh(rows - 0.4 + (number + 0.5) * height, ratios, height, color=f"C{number + 1}", label=f"over {peer}")
+        ratios = np.array([case.speed_up(peer) or np.nan for case in measured])
+        centres = rows - 0.4 + (number + 0.5) * height
+        axes.barh(centres, ratios - 1, height, left=1, color=f"C{number + 1}", label=f"over {peer}")
     axes.axvline(1, color="black", linewidth=1)
     if len(names) <= MAX_LABELLED_CASES:
         axes.set_yticks(rows, [name[-MAX_LABEL_LENGTH:] for name in names], fontsize="x-small", parse_math=False)
     axes.invert_yaxis()
-    axes.set(xlabel="the peer's time over dnnjit's", title="Speed-up")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    low, high = axes.get_xlim()
+    axes.set(xlim=(min(low, 0.5), max(high, 2)), xlabel="the peer's time over dnnjit's", title="Speed-up")
     axes.legend(fontsize="small")
 
 

@@ -43,6 +43,7 @@ class Results:
             record["gflops"] = measured.flops / measured.seconds / 1e9
             record["gbytes_per_s"] = measured.bytes_moved / measured.seconds / 1e9
             record["roofline_share"] = share(measured, self.limits)
+            record["machine_busy"] = measured.busy
             for peer, entry in measured.peers.items():
                 record[f"{peer}_impl"], record[f"{peer}_ms"] = entry.form, entry.timing.best * 1e3
                 record[f"{peer}_speed_up"] = measured.speed_up(peer)

@@ -43,10 +43,15 @@ def status_line(index: int, outcome: Outcome) -> str:
     return printable(f"{index}:{outcome.status.name}{reason} __REPRO: {outcome.case}")
 
 
+def _shared_flags(results: Results) -> list[str]:
+    first, *others = (outcome.case.words()[:-1] for outcome in results.outcomes if outcome.measurement)
+    return [word for word in first if all(word in other for other in others)]
+
+
 def labels(results: Results) -> list[str]:
     """For each timed case, its problem and the flags that set it apart from the others."""
+    shared = _shared_flags(results)
     words = [outcome.case.words() for outcome in results.outcomes if outcome.measurement]
-    shared = set.intersection(*(set(case[:-1]) for case in words)) if words else set()
     return [printable(" ".join(word for word in case if word not in shared)) for case in words]
 
 
@@ -60,7 +65,7 @@ def race_rows(results: Results) -> list[list[str]]:
     columns.append(("roofline", "roofline_share", "{:.0%}"))
     for peer in results.peers:
         columns += [(f"{peer} ms", f"{peer}_ms", "{:.4g}"), ("speed-up", f"{peer}_speed_up", "{:.2f}x")]
-    rows = [["case", *(heading for heading, _, _ in columns)]]
+    rows = [[printable(" ".join(_shared_flags(results))), *(heading for heading, _, _ in columns)]]
     for label, record in zip(labels(results), results.timed()):
         rows.append([label, *(_figure(record, key, form) for _, key, form in columns)])
     return rows
@@ -72,6 +77,8 @@ def verdicts(results: Results) -> Iterator[str]:
             yield "speed-up over {}: geometric mean {:.2f}x, worst {:.2f}x".format(peer, *ratios)
         else:
             yield f"{peer} ran none of these cases"
+    if busy := sum(record["machine_busy"] for record in results.timed()):
+        yield f"other processes used these cores during {busy} of the cases, so those timings are not to be trusted"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
