@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-slow lint conformance bench wheel-check
+
+demo: .venv/.package
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.peers
+	$(BIN)/python -m pytest -q -n auto
+
+test-slow: .venv/.peers
+	$(BIN)/python -m pytest -q -n auto -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+conformance: .venv/.peers
+	$(BIN)/python scripts/conformance.py
+
+bench: .venv/.peers
+	$(BIN)/python scripts/speed.py
+
+# The README's first example, on the built wheel alone: outside the checkout, and with no compiler on PATH.
+wheel-check: .venv/.dev
+	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	awk '/^```/ && inside {exit} inside; /^```python/ {inside = 1}' README.md > "$$work/example.py"; \
+	test -s "$$work/example.py" || { echo "README.md has no python example" >&2; exit 1; }; \
+	$(BIN)/python -m build --quiet --wheel --outdir "$$work"; \
+	$(BIN)/python -m venv "$$work/venv"; \
+	cd "$$work"; \
+	PATH="$$work/venv/bin" python -m pip install --quiet --disable-pip-version-check --only-binary :all: ./*.whl; \
+	PATH="$$work/venv/bin" DNNJIT_CACHE_DIR="$$work/cache" python -I example.py; \
+	echo "The wheel runs the README's first example."
+
+$(BIN)/python:
+	@$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml | $(BIN)/python
+	@echo "Installing dnnjit in .venv"
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.package
+	@echo "Installing the development tools"
+	@$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+.venv/.peers: .venv/.dev
+	@echo "Installing PyTorch and ONNX Runtime"
+	@$(INSTALL) torch==2.13.0 onnx onnxruntime
+	@touch $@

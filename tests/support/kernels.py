@@ -1,0 +1,74 @@
+"""The kernels that a call plans for any target, and their assembly. Nothing is run."""
+
+import re
+from dataclasses import dataclass
+from unittest import mock
+
+from dnnjit.api import dispatch
+from dnnjit.api.arguments import Arguments
+from dnnjit.compiler import kernels
+from dnnjit.cpu.planners import PLANNERS
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.isa.target import Target
+from dnnjit.jit import llvm
+from dnnjit.jit.specs import outline
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Trace
+
+# Each target's multiply on whole vectors: fused, wherever it has that.
+MULTIPLY = {
+    "sse41": r"mulp[sd]\s.*%xmm",
+    "avx2": r"vfn?m(add|sub)\d+p[sd]\s.*%ymm",
+    "avx512": r"vfn?m(add|sub)\d+p[sd]\s.*%zmm",
+    "neon": r"fml[as]\s+v\d+\.(4s|2d)",
+}
+
+
+def planned(call, target, threads=2):
+    """The kernel specs, in order, of the one public function that `call()` calls and returns."""
+    with mock.patch.object(dispatch, "call", lambda *arguments: arguments):
+        operation, *arguments = call()
+    out, out_dtype, post_ops, *rest = map(Arguments().convert, arguments)
+    trace = Trace()
+    operation.describe(trace, Output(out, out_dtype, post_ops), *rest)
+    schedule = Schedule(target, threads, PLANNERS, lambda source, layout: layout.allocate(source))
+    schedule.add(*trace.forms)
+    return [launch.spec for launch in schedule.launches]
+
+
+def assembly(spec, target):
+    arguments = []
+    outline(spec, arguments)
+    return llvm.assembly(str(kernels.trace(spec, target, kernels.exact(arguments))), target.machine)
+
+
+@dataclass
+class Loop:
+    target: Target
+    lines: list[str]
+
+    def matching(self, pattern):
+        return [line for line in self.lines if re.match(pattern, line)]
+
+    @property
+    def multiplies(self):
+        return self.matching(MULTIPLY[self.target.name])
+
+    @property
+    def calls(self):
+        return self.matching(r"(callq?|blr?)\s")
+
+    @property
+    def spills(self):
+        """Vector registers that go to or come from the stack."""
+        return self.matching(r"(?=.*%[xyz]mm).*\(%rsp\)|(ld|st)\w+\s+(q\d|\{ v).*\[sp")
+
+
+def hot_loop(spec, target):
+    """The branch-free loop with the most multiplies."""
+    loops = []
+    for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:[^.].*\n)*)", assembly(spec, target), re.MULTILINE):
+        lines = [line.strip() for line in block.splitlines()]
+        loops += [Loop(target, lines[: i + 1]) for i, line in enumerate(lines) if line.endswith(label)]
+    assert loops, "the kernel has no branch-free loop"
+    return max(loops, key=lambda loop: len(loop.multiplies))
