@@ -18,6 +18,7 @@ from dnnjit.isa import host
 from dnnjit.isa.target import Caches
 
 sizes = st.sampled_from([*SIZES, 0, 130])
+LARGE = [521, 1024, 1601, 2311], [64, 131, 256, 263], SIZES  # one of each, in any order
 
 
 @settings(max_examples=50)
@@ -137,3 +138,14 @@ def test_the_same_weights_serve_every_use_and_instruction_set():
             assert_close(dj.inner_product(x, packed), *oracles.matmul(x, w.T))
             assert_close(dj.matmul(packed, packed), *oracles.matmul(w, w))
             assert_equal(dj.binary(x, packed, "add"), x + w)
+
+
+@settings(max_examples=15)
+@given(data=st.data(), extents=st.tuples(*map(st.sampled_from, LARGE)).flatmap(st.permutations))
+def test_large_products_in_any_layout(isa, real, data, extents):
+    m, k, n = extents
+    plain = data.draw(operands((m, k), real)), data.draw(operands((k, n), real))
+    a, b = (data.draw(st.sampled_from([np.asarray, np.asarray, dj.pack]))(x) for x in plain)
+    layout = data.draw(layouts(2, output=True))
+    got = same_on_any_threads(lambda: written(lambda out: dj.matmul(a, b, out=out), (m, n), real, layout))
+    assert_close(got, *oracles.matmul(*plain))
