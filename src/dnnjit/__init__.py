@@ -3,6 +3,7 @@
 from dnnjit import formulas
 from dnnjit.api.config import cache_info, config
 from dnnjit.api.elementwise import binary, eltwise, prelu, select
+from dnnjit.api.images import conv, deconv, lrn, pool, resample
 from dnnjit.api.normalization import layer_norm, log_softmax, rms_norm, softmax
 from dnnjit.api.products import gemm, inner_product, matmul, pack
 from dnnjit.compiler.constants import Packed
@@ -22,15 +23,20 @@ __all__ = [
     "binary",
     "cache_info",
     "config",
+    "conv",
+    "deconv",
     "eltwise",
     "formulas",
     "gemm",
     "inner_product",
     "layer_norm",
     "log_softmax",
+    "lrn",
     "matmul",
     "pack",
+    "pool",
     "prelu",
+    "resample",
     "rms_norm",
     "select",
     "softmax",

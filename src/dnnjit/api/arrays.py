@@ -84,7 +84,7 @@ def _from_torch(tensor: Any) -> np.ndarray:
         raise InvalidArguments("a tensor is a lazily negated view; use its resolve_neg()")
     dtype = as_dtype(tensor.dtype, "a tensor")
     try:
-        return tensor.detach().view(getattr(torch, f"int{8 * dtype.size}")).numpy().view(dtype.numpy)  # type: ignore[no-any-return]
+        return tensor.detach().view(getattr(torch, f"int{8 * dtype.size}")).numpy().view(dtype.numpy)
     except (RuntimeError, TypeError) as error:
         raise InvalidArguments(f"a tensor has no memory of its own to read: {error}") from error
 
@@ -112,7 +112,7 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
     check_size(view.buffer.nbytes)
     if as_tensor:
         torch = sys.modules["torch"]
-        dtype = getattr(torch, view.dtype.numpy.name, None)
+        dtype = getattr(torch, view.dtype.numpy_name, None)
         if dtype is None or view.dtype.bits == 4:
             raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
         strides = tuple(stride // view.dtype.size for stride in view.strides)
@@ -121,7 +121,7 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
         return partial(allocate, view)
     if view.order == tuple(range(view.rank)):
         return partial(np.empty, view.shape, view.dtype.numpy)
-    return partial(np.ndarray, view.shape, view.dtype.numpy, None, 0, view.strides)
+    return lambda: np.ndarray(view.shape, view.dtype.numpy, strides=view.strides)
 
 
 def mark_written(given: Any) -> None:

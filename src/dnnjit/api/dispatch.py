@@ -100,7 +100,7 @@ def _trace(operation: Operation, outputs: Any, arguments: Sequence[Any], copied:
     if copies:
         outputs, arguments = replace_views((outputs, arguments), lambda view: copies.get(view, view))
     out, dropout = outputs if isinstance(outputs, Outputs) else (outputs, None)
-    return trace, operation.describe(trace, Output(out, *arguments[:2], dropout), *arguments[2:])
+    return trace, operation.describe(trace, Output(out, arguments[0], arguments[1], dropout), *arguments[2:])
 
 
 def _is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:

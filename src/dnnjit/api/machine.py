@@ -48,7 +48,7 @@ def _best_time(spec: KernelSpec, arrays: dict[Buffer, np.ndarray], seconds: floa
         planned = schedule([])
         planned.launch(spec, planned.threads, 1e9)
         program = Bound.of(planned).link({buffer: i for i, buffer in enumerate(arrays)}, {}, flush=False)
-    times, end = [], time.perf_counter() + seconds
+    times, end = list[float](), time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         program.run(list(arrays.values()))

@@ -73,9 +73,10 @@ class Packed:
     def _unpacked(self) -> np.ndarray:
         if _PLAIN in self._copies:
             return self._copies[_PLAIN][1]
-        key, (source, layout) = next(iter(self._sources.items()))
-        (laid, data), plain = self._copies[key], allocate(self._plain)
-        run_now(layout.restore(laid, source), {laid.buffer: data, self._plain.buffer: plain})
+        plain = allocate(self._plain)
+        for key, (source, layout) in self._sources.items():
+            laid, data = self._copies[key]
+            run_now(layout.restore(laid, source), {laid.buffer: data, self._plain.buffer: plain})
         return plain
 
     # For the compiler, which holds LOCK
@@ -84,18 +85,29 @@ class Packed:
         return replace(self._plain, buffer=Buffer(self._plain.buffer.nbytes, self))
 
     def laid_out(self, source: View, layout: Layout) -> View:
-        """`source`, a view of `view()`, in a layout. The first one to hold every element replaces the snapshot."""
-        key = (source.shape, source.strides, source.offset, layout)
+        """`source`, a view of `view()`, in a layout. The snapshot goes once the layouts hold all of it."""
+        key: Hashable = (source.shape, source.strides, source.offset, layout)
         if key not in self._copies:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
             run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
             copies = {**self._copies, key: (laid, data)}
-            if not self._sources and source.size == self._plain.size:
+            if not self._covered():
                 self._sources[key] = source, layout
-                del copies[_PLAIN]
+                if self._covered():
+                    del copies[_PLAIN]
             self._hold(copies)
         return self._copies[key][0]
+
+    def _covered(self) -> bool:
+        """Whether every element can be restored from the layouts."""
+        sources, size = [source for source, _ in self._sources.values()], self._plain.dtype.size
+        if len(sources) < 2:
+            return bool(sources) and sources[0].size == self._plain.size
+        held = np.zeros(self._plain.size, bool)
+        for view in sources:
+            np.ndarray(view.shape, bool, held, view.offset // size, [s // size for s in view.strides])[...] = True
+        return bool(held.all())
 
     def buffers(self, stand_ins: list[Buffer]) -> list[tuple[list[Buffer], np.ndarray]]:
         """Each array that a call passes, with the buffers that mean it. `stand_ins` are the `view()`s in use."""

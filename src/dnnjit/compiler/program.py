@@ -44,7 +44,7 @@ def thread_count() -> int:
 
 
 def _fold(source: View, layout: Layout) -> View:
-    return source.buffer.constant.laid_out(source, layout)  # type: ignore[no-any-return]
+    return source.buffer.constant.laid_out(source, layout)
 
 
 def schedule(forms: Sequence[Form]) -> Schedule:
@@ -82,7 +82,7 @@ class Bound:
         offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b not in places})
         places |= {buffer: (WORKSPACE_SLOT, offset) for buffer, offset in offsets.items()}
 
-        launches, body = self.schedule.launches, []
+        launches, body = self.schedule.launches, list[int]()
         for launch, (kernel, arguments) in zip(launches, self.calls):
             if len(arguments) > pool.MAX_ARGUMENTS or launch.tasks > pool.MAX_TASKS:
                 raise InvalidArguments("too many operands for one kernel; split the operation in two")

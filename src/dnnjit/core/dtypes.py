@@ -1,9 +1,10 @@
 """One row of traits for each element type."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from dnnjit.core.errors import InvalidArguments
@@ -12,7 +13,7 @@ from dnnjit.core.errors import InvalidArguments
 @dataclass(frozen=True, eq=False)
 class DType:
     name: str
-    numpy: np.dtype
+    numpy_name: str
     bits: int
     kind: Literal["float", "signed", "unsigned", "bool"]
     mantissa: int = 0
@@ -22,7 +23,13 @@ class DType:
     @property
     def size(self) -> int:
         """Bytes an element takes in an array."""
-        return self.numpy.itemsize
+        return max(1, self.bits // 8)
+
+    @cached_property
+    def numpy(self) -> np.dtype:
+        if self.numpy_name not in np.sctypeDict:
+            import_module("ml_dtypes")  # it registers its types, and takes longer to load than all the rest
+        return np.dtype(self.numpy_name)
 
     @property
     def is_float(self) -> bool:
@@ -41,25 +48,25 @@ class DType:
         return as_dtype, (self.name,)
 
 
-F64 = DType("f64", np.dtype(np.float64), 64, "float", 52)
-F32 = DType("f32", np.dtype(np.float32), 32, "float", 23)
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), 16, "float", 7)
-F16 = DType("f16", np.dtype(np.float16), 16, "float", 10)
-E5M2 = DType("f8_e5m2", np.dtype(ml_dtypes.float8_e5m2), 8, "float", 2)
-E4M3 = DType("f8_e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 8, "float", 3, "nan")
-E2M1 = DType("f4_e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 4, "float", 1, "none")
-E8M0 = DType("e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 8, "float", 0, "nan")
-S64 = DType("s64", np.dtype(np.int64), 64, "signed")
-S32 = DType("s32", np.dtype(np.int32), 32, "signed")
-S8 = DType("s8", np.dtype(np.int8), 8, "signed")
-U8 = DType("u8", np.dtype(np.uint8), 8, "unsigned")
-S4 = DType("s4", np.dtype(ml_dtypes.int4), 4, "signed")
-U4 = DType("u4", np.dtype(ml_dtypes.uint4), 4, "unsigned")
-BOOL = DType("bool", np.dtype(np.bool_), 1, "bool")
+F64 = DType("f64", "float64", 64, "float", 52)
+F32 = DType("f32", "float32", 32, "float", 23)
+BF16 = DType("bf16", "bfloat16", 16, "float", 7)
+F16 = DType("f16", "float16", 16, "float", 10)
+E5M2 = DType("f8_e5m2", "float8_e5m2", 8, "float", 2)
+E4M3 = DType("f8_e4m3", "float8_e4m3fn", 8, "float", 3, "nan")
+E2M1 = DType("f4_e2m1", "float4_e2m1fn", 4, "float", 1, "none")
+E8M0 = DType("e8m0", "float8_e8m0fnu", 8, "float", 0, "nan")
+S64 = DType("s64", "int64", 64, "signed")
+S32 = DType("s32", "int32", 32, "signed")
+S8 = DType("s8", "int8", 8, "signed")
+U8 = DType("u8", "uint8", 8, "unsigned")
+S4 = DType("s4", "int4", 4, "signed")
+U4 = DType("u4", "uint4", 4, "unsigned")
+BOOL = DType("bool", "bool", 1, "bool")
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
 _BY_NAME = {t.name: t for t in ALL}
-_BY_NUMPY = {t.numpy: t for t in ALL}
+_BY_NUMPY_NAME = {t.numpy_name: t for t in ALL}
 
 
 def as_dtype(given: Any, name: str = "dtype") -> DType:
@@ -68,11 +75,11 @@ def as_dtype(given: Any, name: str = "dtype") -> DType:
         return given
     if type(given).__module__ == "torch":
         given = str(given).removeprefix("torch.")
-    if isinstance(given, str) and given in _BY_NAME:
-        return _BY_NAME[given]
+    if isinstance(given, str) and (found := _BY_NAME.get(given) or _BY_NUMPY_NAME.get(given)):
+        return found
     try:
-        if given != "f8":  # NumPy's name for float64, and ours for two 8-bit types
-            return _BY_NUMPY[np.dtype(given)]
+        if not (isinstance(given, str) and given == "f8") and np.dtype(given).isnative:  # NumPy's f8 is float64
+            return _BY_NUMPY_NAME[np.dtype(given).name]
     except (TypeError, ValueError, KeyError):
         pass
     raise InvalidArguments(f"{name} has type {given}; use one of {', '.join(_BY_NAME)}, in native byte order")

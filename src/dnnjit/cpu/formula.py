@@ -10,6 +10,7 @@ from functools import lru_cache
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.cpu import formats
+from dnnjit.cpu.runs import is_
 from dnnjit.cpu.spelling import evaluate
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr import functions
@@ -22,7 +23,7 @@ Combine = Callable[[Value, Value], Value]
 
 
 def _greater(a: Value, b: Value) -> Value:
-    return a.k.select(a < b, b, a)  # type: ignore[no-any-return]
+    return a.k.select(a < b, b, a)
 
 
 # Each reduction's identity, and how it joins two partial results.
@@ -38,11 +39,6 @@ REDUCERS: dict[str, tuple[float, Combine]] = {
 def tree(combine: Combine, values: Sequence[Value]) -> Value:
     half = len(values) // 2
     return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
-
-
-def is_(size: Int, value: int) -> bool:
-    """Whether a size is known, while generating, to be `value`."""
-    return isinstance(size, int) and size == value
 
 
 @dataclass(frozen=True)
@@ -61,6 +57,11 @@ class Ref(Spec):
             for axis, stride in enumerate(view.strides)
         ]
         return Ref(Argument(view.offset, view.buffer), view.dtype, tuple(strides))
+
+    @staticmethod
+    def exact(view: View) -> Ref:
+        """For weights: every stride is compiled in."""
+        return Ref(Argument(view.offset, view.buffer), view.dtype, view.strides)
 
     def moved(self, *index: Int) -> Ref:
         """With its origin at `index` of the last axes."""

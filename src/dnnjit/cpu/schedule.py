@@ -11,7 +11,7 @@ from dnnjit.core.view import View
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.families import Form
 from dnnjit.isa.target import Target
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import Value
 
 CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
 CYCLES_PER_TASK = 12_000  # a task is claimed in under 1% of this
@@ -81,8 +81,3 @@ class Schedule:
 
     def launch(self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0) -> None:
         self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles))
-
-
-def share(part: Int, parts: Int, total: Int) -> tuple[Int, Int]:
-    """The range of one of `parts` near-equal shares."""
-    return part * total // parts, (part + 1) * total // parts

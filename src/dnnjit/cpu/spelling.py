@@ -50,7 +50,7 @@ def _typed(v: Vectors, args: list[Any]) -> list[Value]:
 
 def _spell(v: Vectors, node: Expr, args: list[Any]) -> Value:
     if node.op == "select":
-        return v.k.select(args[0], *_typed(v, args[1:]))  # type: ignore[no-any-return]
+        return v.k.select(args[0], *_typed(v, args[1:]))
     if node.op == "to_integer":
         return _to_integer(_typed(v, args)[0], node.payload)
     if node.op in _WITH_TARGET:

@@ -36,6 +36,9 @@ class Vectors:
         """True in the first `count` lanes."""
         return self.k.constant(I1.times(self.lanes), [lane < count for lane in range(self.lanes)])
 
+    def any(self, condition: Value) -> Value:
+        return condition.bitcast(Type(f"i{self.lanes}")).ne(0)
+
     def broadcast(self, address: Value, dtype: DType | None = None) -> Value:
         dtype = dtype or self.real
         raw = self.k.load(formats.storage(dtype), address)

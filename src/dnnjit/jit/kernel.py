@@ -170,6 +170,9 @@ class Kernel:
     def max(self, a: Int, b: Int) -> Int:
         return self.select(a > b, a, b)
 
+    def clamp(self, value: Int, low: Int, high: Int) -> Int:
+        return self.min(self.max(value, low), high)
+
     def vector(self, scalars: Sequence[Value]) -> Value:
         result = self.constant(scalars[0].type.times(len(scalars)), 0)
         for lane, scalar in enumerate(scalars):
@@ -292,6 +295,15 @@ class Kernel:
                 yield index
                 counter.value = self.emit(I64, f"add nsw {index}, {self.index(step).text}")
                 leave(counter.value.eq(end))
+
+    def grid(self, extents: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
+        """Nested loops, the last innermost."""
+        if not extents:
+            yield ()
+            return
+        for i in self.loop(extents[0]):
+            for rest in self.grid(extents[1:]):
+                yield i, *rest
 
     def give(self, value: Value | None = None) -> None:
         """Return. What is traced next, up to the end of the block, is unreachable."""

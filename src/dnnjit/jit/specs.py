@@ -27,6 +27,11 @@ class Argument:
     eager: bool = False  # compiled in until it is seen to vary
 
 
+def fixed(value: int) -> Int:
+    """A model extent: always compiled in."""
+    return value
+
+
 def given(value: int) -> Int:
     """A data extent: always an argument."""
     return Argument(value)
@@ -42,7 +47,7 @@ def outline(spec: Any, arguments: list[Argument]) -> Any:
     if isinstance(spec, Argument):
         arguments.append(spec)
         return Argument if spec.buffer is None else Buffer
-    if isinstance(spec, tuple):
+    if type(spec) is tuple:
         return tuple([item if type(item) is int else outline(item, arguments) for item in spec])
     if isinstance(spec, Spec):
         return type(spec), outline(tuple(vars(spec).values()), arguments)
@@ -53,7 +58,7 @@ def fill(spec: Any, value_of: Callable[[Argument], Any]) -> Any:
     """`spec` with each argument replaced, in the order of `outline`."""
     if isinstance(spec, Argument):
         return value_of(spec)
-    if isinstance(spec, tuple):
+    if type(spec) is tuple:
         return tuple(fill(item, value_of) for item in spec)
     if isinstance(spec, Spec):
         return type(spec)(*fill(tuple(vars(spec).values()), value_of))

@@ -64,7 +64,7 @@ def _pause(k: Kernel, target: Target) -> None:
 def _now(k: Kernel) -> Value:
     place = k.local(16)
     k.call("clock_gettime", I32, k.constant(I32, time.CLOCK_MONOTONIC), place)
-    return k.load(I64, place) * 1_000_000_000 + k.load(I64, place + 8)  # type: ignore[no-any-return]
+    return k.load(I64, place) * 1_000_000_000 + k.load(I64, place + 8)
 
 
 def _worker(state: Value, number: Int) -> Value:

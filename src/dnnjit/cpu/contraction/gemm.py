@@ -4,49 +4,19 @@ A task owns a block of row tiles by column groups. It takes the groups a chunk a
 time, so that this piece of B stays in the second cache level while the rows of A pass over it.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
+from dnnjit.cpu.contraction.panels import panel_lines
 from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, finish, lane_counts
 from dnnjit.cpu.formula import Formula, Ref
-from dnnjit.cpu.nest.maps import Run
-from dnnjit.cpu.schedule import share
+from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
-
-@dataclass(frozen=True)
-class RowTiles(Spec):
-    """Rows as near-equal tiles: first the `tall` ones of `height` rows, then some of one row less. No tile is thin."""
-
-    height: int
-    count: Int
-    tall: Int  # None where all are
-
-    @staticmethod
-    def of(rows: int, most: int) -> "RowTiles":
-        count = ceil_div(rows, most)
-        height = ceil_div(rows, count)
-        if count == 1:
-            return RowTiles(height, 1, None)
-        return RowTiles(height, given(count), given(rows - count * (height - 1)))
-
-    def first_row(self, k: Kernel, tile: Int) -> Int:
-        return tile * self.height if self.tall is None else tile * (self.height - 1) + k.min(tile, self.tall)
-
-    def each(self, k: Kernel, start: Int, stop: Int) -> Iterator[tuple[Int, Int, int]]:
-        """Each tile of a range: its number, its first row and its height."""
-        if self.tall is None:
-            yield 0, 0, self.height
-            return
-        for tile in k.loop(start, k.min(stop, self.tall)):
-            yield tile, tile * self.height, self.height
-        for tile in k.loop(k.max(start, self.tall), stop) if self.height > 1 else ():
-            yield tile, tile * (self.height - 1) + self.tall, self.height - 1
+PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
 
 
 @dataclass(frozen=True)
@@ -85,26 +55,12 @@ class Gemm(Spec):
                     depth = k.min(self.block_depth, self.depth - top)
                     self._block(v, a.moved(top), b.moved(top, 0), out, tiles, groups, top, depth, scratch)
 
-    def _each_group(self, k: Kernel, first: Int, last: Int) -> Iterator[tuple[Int, int]]:
-        """Each group of a range: its number and its columns."""
-        if not isinstance(self.groups.steps, int) or self.groups.steps:
-            for group in k.loop(first, k.min(last, self.groups.steps)):
-                yield group, self.width
-        if self.groups.rest:
-            with k.when(last > self.groups.steps):
-                yield self.groups.steps, self.groups.rest
-
     def _columns(self, v: Vectors, b: Ref, group: Int, columns: int) -> Lines:
         """A group's vectors, where they lie in B."""
-        offsets, down = range(0, columns, v.lanes), b.strides[-2]
-        if not self.panel:
-            starts = [b.moved(group * self.width + j).address for j in offsets]
-            return Lines(starts, down, b.dtype, lane_counts(v, columns))
-        if self.width % self.panel:
-            places = [((c := group * self.width + j) // self.panel, c % self.panel) for j in offsets]
-        else:
-            places = [(group * (self.width // self.panel) + j // self.panel, j % self.panel) for j in offsets]
-        return Lines([b.moved(panel, 0, column).address for panel, column in places], down, b.dtype)
+        if self.panel:
+            return panel_lines(v, b, self.panel, self.width, group, columns)
+        starts = [b.moved(group * self.width + j).address for j in range(0, columns, v.lanes)]
+        return Lines(starts, b.strides[-2], b.dtype, lane_counts(v, columns))
 
     def _staged(self, v: Vectors, scratch: Value, slot: Int, depth: Int, columns: int) -> Lines:
         step = self.width * v.real.size
@@ -125,14 +81,14 @@ class Gemm(Spec):
 
         if self.panel or b.is_transposed:
             rows = 1 if self.panel else v.lanes
-            for group, columns in self._each_group(k, *groups):
+            for group, columns in self.groups.each(k, self.width, *groups):
                 for p in k.loop(depth // rows):
                     copy(group, columns, p * rows, rows)
                 for p in k.loop(depth // rows * rows, depth) if rows > 1 else ():
                     copy(group, columns, p, 1)
         else:
             for p in k.loop(depth):
-                for group, columns in self._each_group(k, *groups):
+                for group, columns in self.groups.each(k, self.width, *groups):
                     if isinstance(along, int):
                         k.prefetch(b.moved(p + PACK_AHEAD, group * self.width).address)
                     copy(group, columns, p, 1)
@@ -154,7 +110,7 @@ class Gemm(Spec):
             self._pack(v, b, groups, depth, scratch)
         for number, row, height in self.rows.each(k, *tiles):
             rows = Lines([a.moved(row + i, 0).address for i in range(height)], a.strides[1], a.dtype)
-            for group, columns in self._each_group(k, *groups):
+            for group, columns in self.groups.each(k, self.width, *groups):
                 slot, here = group - groups[0], out.moved(row, group * self.width)
                 if self.depth_rest is not None:
                     starts = [b.moved(group * self.width + j).address for j in range(columns)]
@@ -190,6 +146,3 @@ class Gemm(Spec):
         if self.ahead == "a":  # each group fetches one of the next tile's rows
             return Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1])
         return None
-
-
-PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages

@@ -3,24 +3,30 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dnnjit.core.dtypes import F32
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.cpu.contraction.tile import Lines
+from dnnjit.cpu.formula import Ref
+from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Nest
+from dnnjit.isa.target import Target
+from dnnjit.jit.values import Int
 
 
 @dataclass(frozen=True)
 class Panels:
-    """(..., *depth, N) as (..., panels, *depth, width), in the same type. The last panel is padded with ones."""
+    """(..., *depth, N) as (..., panels, *depth, width). The last panel is padded with ones."""
 
     width: int
     depth_axes: int = 1
+    dtype: DType | None = None  # a wider type to hold it in
 
     def allocate(self, source: View) -> View:
         *above, columns = source.shape
         above.insert(len(above) - self.depth_axes, ceil_div(columns, self.width))
-        return View.dense([*above, self.width], source.dtype)
+        return View.dense([*above, self.width], self.dtype or source.dtype)
 
     def _by_column(self, laid: View) -> View:
         return laid.move(-2 - self.depth_axes, -2)
@@ -40,3 +46,19 @@ class Panels:
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return [Nest.copy(packed, plain) for plain, packed in self._pieces(source, laid)]
+
+
+def panel_width(target: Target, lanes: int, columns: int) -> int:
+    return int(min(target.tile[1] * lanes, round_up(columns, lanes)))
+
+
+def panel_lines(v: Vectors, panels: Ref, panel: int, width: int, group: Int, columns: int) -> Lines:
+    """The vectors of one group of `width` columns. `panels` has the axes (panel, k, column)."""
+    offsets = range(0, columns, v.lanes)
+    if width % panel:
+        places = [((first := group * width + j) // panel, first % panel) for j in offsets]
+    else:
+        places = [(group * (width // panel) + j // panel, j % panel) for j in offsets]
+    return Lines(
+        [panels.moved(number, 0, column).address for number, column in places], panels.strides[-2], panels.dtype
+    )

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.cpu.contraction.gemm import Gemm, RowTiles
-from dnnjit.cpu.contraction.panels import Panels
+from dnnjit.cpu.contraction.gemm import Gemm
+from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, Ref, weight
-from dnnjit.cpu.nest.maps import Run
+from dnnjit.cpu.runs import RowTiles, Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.node import Expr, lift, substitute
 from dnnjit.forms.body import RESULT, Body, load, merged, reduced
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.isa.target import LINE, Target
-from dnnjit.jit.specs import given, loose
+from dnnjit.jit.specs import fixed, given, loose
 
 # Cycles for each element of B that is packed, by how it lies: along its rows, along its columns, or neither.
 PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
@@ -34,7 +34,7 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
     *batch, m, n = form.body.shape
     depth = form.a.shape[-1]
     if depth == 0:
-        schedule.add(Nest(_with_result(form.body, lift(0.0)), form.real))
+        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS:
         _plan_slices(schedule, form)
     else:
@@ -47,7 +47,7 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
             _launch(schedule, min(methods, key=lambda method: method.cycles))
 
 
-def _with_result(body: Body, value: Expr) -> Body:
+def with_result(body: Body, value: Expr) -> Body:
     return Body.of(body.shape, [(view, substitute(e, RESULT, value)) for view, e in body.stores()])
 
 
@@ -75,7 +75,7 @@ def _plan_slices(schedule: Schedule, form: Contraction) -> None:
         schedule.add(Contraction(a, b.mT, Body((out,), (RESULT,)), form.real))
     total = View.dense(form.body.shape, form.real)
     schedule.add(Nest(Body.of(parts.shape, [(total, reduced("sum", load(parts)))]), form.real, (0,)))
-    schedule.add(Nest(_with_result(form.body, load(total)), form.real))
+    schedule.add(Nest(with_result(form.body, load(total)), form.real))
 
 
 def _is_packable(b: View) -> bool:
@@ -168,7 +168,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
 
     panel, size = 0, loose
     if not method.dots and _is_packable(b):
-        panel, size = min(target.tile[1] * lanes, round_up(n, lanes)), int
+        panel, size = panel_width(target, lanes, n), fixed
         laid = schedule.lay_out(distinct(b, len(batch)), Panels(panel))
         b = laid.broadcast([*batch, *laid.shape[-3:]])
         stage = b.dtype is not real and tiles > 2
@@ -220,7 +220,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
         given(prod(batch)),
         RowTiles.of(m, most),
         width,
-        Run(size(n // width) if n >= width else 0, n % width),
+        Run.of(n, width, size),
         size(depth // lanes if method.dots else depth),
         depth % lanes if method.dots else None,
         size(block_depth) if blocked else None,

@@ -46,13 +46,13 @@ class Tile:
         self.v, self.rows, self.vectors = v, rows, vectors
         self.sums: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
 
-    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Ahead | None = None) -> None:
+    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Ahead | None = None, unroll: int = UNROLL) -> None:
         """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
         v = self.v
         # The shorter side waits in registers while the other passes through one.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
-        for copy, p in enumerate(v.k.loop(depth, unroll=UNROLL)):
+        for copy, p in enumerate(v.k.loop(depth, unroll=unroll if v.target.fused else 1)):
             if ahead and copy < UNROLL and copy % 2 == 0:
                 v.k.prefetch(ahead.start + p * ahead.step, ahead.level)
             rows: dict[int, Value] = {}

@@ -4,23 +4,11 @@ from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.formula import Formula, is_
-from dnnjit.cpu.schedule import share
+from dnnjit.cpu.formula import Formula
+from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
-
-
-@dataclass(frozen=True)
-class Run(Spec):
-    """An axis as whole steps, which may be counted at run time, and a remainder that is compiled in."""
-
-    steps: Int
-    rest: int
-
-    @property
-    def total(self) -> Int:
-        return self.steps + bool(self.rest)
 
 
 @dataclass(frozen=True)
@@ -47,11 +35,8 @@ class Map(Spec):
         for block in k.loop(*share(task, self.tasks, self.blocks)):
             *index, down, along = k.digits(block, [*self.outer, *grid])
             plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
-            for tile in k.loop(top, k.min(top + self.block[0], self.rows.steps)):
-                self._sweep(v, plane.moved(tile * self.height, 0), self.height, left)
-            if self.rows.rest:
-                with k.when(top + self.block[0] > self.rows.steps):
-                    self._sweep(v, plane.moved(self.rows.steps * self.height, 0), self.rows.rest, left)
+            for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
+                self._sweep(v, plane.moved(tile * self.height, 0), height, left)
 
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]

@@ -6,9 +6,10 @@ from math import prod
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.formula import Formula, weight
-from dnnjit.cpu.nest.maps import Map, Run
+from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import depths
 from dnnjit.cpu.nest.reductions import AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.forms.body import Body, load, merged, reduced
@@ -51,9 +52,10 @@ def _ordered(body: Body, axes: list[int]) -> Body:
 def _simplified(nest: Nest) -> tuple[Body, list[bool]]:
     """The axes in the memory order of the main operand, as few as all operands allow, and whether each is reduced."""
     body = nest.body
+    reduces = any(node.op == "reduce" for node in walk(body.values))
     main = max(body.views, key=lambda view: prod(n for n, stride in zip(view.shape, view.strides) if stride))
     axes = [axis for axis in main.order if body.shape[axis] != 1]
-    views, flags = [view.permute(axes) for view in body.views], [axis in nest.reduced for axis in axes]
+    views, flags = [view.permute(axes) for view in body.views], [reduces and axis in nest.reduced for axis in axes]
     for axis in reversed(range(len(axes) - 1)):
         if flags[axis] == flags[axis + 1] and (fewer := merged(views, axis, axis + 2)):
             views = fewer
@@ -116,8 +118,8 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int) -> Non
         formula,
         tuple(map(given, outer)),
         height,
-        Run(given(rows // height), rows % height),
-        Run(given(columns // lanes) if columns >= lanes else 0, columns % lanes),
+        Run.of(rows, height),
+        Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else 1,
         given(blocks),
@@ -136,7 +138,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         Formula.of(body, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
-        Run(loose(columns // lanes), columns % lanes),
+        Run.of(columns, lanes, loose),
         max(2, _unroll(body, 4, 2)),
         given(prod(outer)),
         given(tasks),
@@ -161,7 +163,7 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         Formula.of(body, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
-        Run(given(columns // lanes) if columns >= lanes else 0, columns % lanes),
+        Run.of(columns, lanes),
         max(2, _unroll(body, 8, 1)),
         given(units),
         given(tasks),

@@ -6,10 +6,9 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.formula import REDUCERS, Formula, is_, tree
-from dnnjit.cpu.nest.maps import Run
+from dnnjit.cpu.formula import REDUCERS, Formula, tree
 from dnnjit.cpu.nest.passes import Pass, passes, varying
-from dnnjit.cpu.schedule import share
+from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, walk
 from dnnjit.jit.specs import Spec
@@ -151,12 +150,8 @@ class AcrossLanes(Reduction):
                 _store(v, block.moved(j * v.lanes), summaries, count, recall(done, j))
 
     def _strip(self, v: Vectors, left: Int) -> Iterator[tuple[Int, int]]:
-        k, steps = v.k, self.columns.steps
-        for j in k.loop(0 if is_(steps, 0) else k.min(self.width, steps - left)):
-            yield j, v.lanes
-        if self.columns.rest:
-            with k.when(left + self.width > steps):
-                yield steps - left, self.columns.rest
+        for j, count in self.columns.each(v.k, v.lanes, left, left + self.width):
+            yield j - left, count
 
     def _rows(self, v: Vectors, block: Formula) -> Iterator[tuple[Formula, Int, int]]:
         """Runs of the reduced axes' rows: the operands, the first one's number, and how many."""

@@ -1,0 +1,174 @@
+"""Direct convolution: a batch-reduce product with one offset into the input for each tap, and no im2col."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
+from dnnjit.cpu.contraction.plan import tile_shape
+from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish
+from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.runs import RowTiles, Run, is_, share
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
+from dnnjit.forms.windows import Convolution
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import Spec, fixed, given
+from dnnjit.jit.values import Int, Value
+
+COPY_CYCLES = 0.25  # for each element of a patch
+SHORT_RUN = 12  # so many products in a row are written out in full
+
+
+def convolve_row(
+    tile: Tile, source: Source, x: Ref, weights: Lines, ahead: Ahead | None = None, unroll: int = UNROLL
+) -> None:
+    """Add every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
+    k, windows, (*steps, channel) = tile.v.k, source.windows, x.strides
+    taps, depth = [w.taps for w in windows], source.channels
+    rows = Lines([x.address + i * windows[-1].stride * steps[-1] for i in range(tile.rows)], channel, x.dtype)
+    if isinstance(channel, int) and is_(steps[-1] * windows[-1].dilation, depth * channel):
+        depth *= taps.pop()  # a row's taps and their channels are one run
+    for index in k.grid(taps):
+        number = sum(i * prod(taps[axis + 1 :]) for axis, i in enumerate(index))
+        offset = sum(i * w.dilation * step for i, w, step in zip(index, windows, steps))
+        later = ahead and Ahead(ahead.start + number * depth * ahead.step, ahead.step)
+        copies = depth if unroll > 1 and depth <= SHORT_RUN else unroll
+        tile.multiply(rows.moved(offset), weights.moved(number * depth * weights.step), depth, later, copies)
+
+
+def flat_panels(laid: View, depth_axes: int) -> Ref:
+    """Packed weights with the axes (group, panel, k, column)."""
+    flat = laid.merge(2, 2 + depth_axes)
+    assert flat is not None
+    return Ref.exact(flat.restride(flat.shape, (*flat.strides[:2], flat.shape[-1] * flat.dtype.size, flat.dtype.size)))
+
+
+@dataclass(frozen=True)
+class Direct(Spec):
+    """A box's units are images, rows of the output, and tiles along a row."""
+
+    real: DType
+    source: Source
+    w: Ref
+    formula: Formula
+    boxes: Boxes
+    tiles: RowTiles
+    panel: int
+    width: int
+    groups: Run  # of `width` output channels
+    chunk: Int  # groups that are taken over the whole box together
+    prefetch: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
+        depth = self.source.channels * prod(w.taps for w in windows)
+        for box in self.boxes.each(k, task):
+            first, last = (self.tiles.first_row(k, tile) for tile in (box.starts[-1], box.stops[-1]))
+            starts, counts = [*box.starts[:-1], first], [*box.counts[:-1], last - first]
+            x = self.source.fetch(v, box.group, starts, counts, scratch)
+            w, out = self.w.at(box.group), formula.at(box.group).moved(*starts[:-1], 0, 0)
+            left, right = share(box.share, self.boxes.shares, self.groups.total)
+            step = k.min(ceil_div(self.panel * v.real.size, prod(box.counts)), LINE // 2) if self.prefetch else 0
+            for start in k.loop(left, right, self.chunk):
+                visits = k.var(0)
+                for image, *index in k.grid(counts[:-1]):
+                    row, line = x.at(image), out.at(image, *index)
+                    row = row.moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
+                    for _, pixel, height in self.tiles.each(k, box.starts[-1], box.stops[-1]):
+                        inputs = row.moved((pixel - first) * windows[-1].stride, 0)
+                        for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
+                            lines = panel_lines(v, w, self.panel, self.width, group, columns)
+                            tile = Tile(v, height, len(lines.starts))
+                            ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
+                            convolve_row(tile, self.source, inputs, lines, ahead if self.prefetch else None)
+                            finish(v, line.moved(pixel, group * self.width), tile.values(), columns)
+                        visits.value += 1
+
+
+def direct_cycles(schedule: Schedule, form: Convolution) -> float:
+    *outputs, channels = form.body.shape
+    vectors, depth = ceil_div(channels, schedule.lanes(form.real)), prod(form.w.shape[1:-1])
+    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + weight(form.body.values) / 2.5
+    return float(max(prod(outputs) * vectors * each + form.x.size * COPY_CYCLES, form.w.size * form.real.size / 12))
+
+
+def reads_in_place(form: Convolution) -> bool:
+    x, outputs = form.x, form.body.shape[2:-1]
+    padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[2:-1], outputs))
+    return not padded and x.dtype is form.real and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
+
+
+def balanced(
+    schedule: Schedule,
+    cut: Cut,
+    lengths: Sequence[int],
+    cycles: float,
+    groups: int,
+    columns: int,
+    costs: Sequence[float],
+) -> tuple[Cut, int]:
+    """A cut no coarser than `cut`, and the shares of the output channels, with which the team finishes first.
+
+    `costs` are the extra cycles of one more box, which reads all weights again, and of one more share, which fetches
+    all input again.
+    """
+    team, best = schedule.team(cycles), []
+    if team == 1:
+        return cut, 1
+    finer: Cut | None = cut
+    while finer and (not best or finer.count * groups <= 8 * team):
+        for shares in {1, *(min(columns, n) for n in (2, 4, team, 2 * team, 4 * team))}:
+            total = cycles + finer.count * costs[0] + shares * costs[1]
+            uneven = 1 + (ceil_div(columns, shares) * shares / columns - 1) / ceil_div(
+                finer.count * groups * shares, team
+            )
+            last = 0.15 * team / (finer.count * groups * shares)  # threads never run at quite the same speed
+            best.append((total * (finer.imbalance(team, groups * shares) * uneven + last), len(best), finer, shares))
+        finer = finer.finer(lengths)
+    return min(best)[2:]
+
+
+def plan_direct(schedule: Schedule, form: Convolution) -> None:
+    target, real, windows = schedule.target, form.real, form.windows
+    lanes, l2, (groups, *outputs, channels) = schedule.lanes(real), target.caches.l2, form.body.shape
+    most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes))
+    width, panel, depth = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
+    laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, real))
+    tiles, columns = ceil_div(outputs[-1], most), ceil_div(channels, width)
+    height, group_bytes = ceil_div(outputs[-1], tiles), depth * width * real.size
+
+    def patch(cut: Cut) -> View:
+        *sizes, across = cut.sizes
+        return patch_view([*sizes, across * height], windows, form.x.shape[-1], real)
+
+    # Weights that fit the second level stay there for a whole box, beside a small patch. Larger ones pass through a
+    # group at a time, and then a large box repays each group's fetch.
+    resident = columns * group_bytes <= l2 // 2
+    room, lengths = l2 // (8 if resident else 2), [1, *(w.stride for w in windows[:-1]), height * windows[-1].stride]
+    least = 1 if resident else 16
+    cut = whole([*outputs[:-1], tiles]).until(
+        lengths, lambda c: patch(c).buffer.nbytes <= room or prod(c.sizes) <= least
+    )
+    cycles = direct_cycles(schedule, form)
+    costs = groups * (200 + (0 if resident else columns * group_bytes / 100)), form.x.size * COPY_CYCLES
+    cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
+    boxes, tasks = cut.boxes(schedule, cycles, groups, shares)
+    copy = None if reads_in_place(form) else patch(cut)
+    spec = Direct(
+        real,
+        Source.of(form.x, windows, copy),
+        flat_panels(laid, len(windows) + 1),
+        Formula.of(form.body, len(outputs)),
+        boxes,
+        RowTiles.of(outputs[-1], most),
+        panel,
+        width,
+        Run.of(channels, width, fixed),
+        given(columns if resident else 1),
+        not resident and width == panel,
+    )
+    schedule.launch(spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE)

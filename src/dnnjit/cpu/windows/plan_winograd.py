@@ -1,0 +1,153 @@
+"""Winograd's cost and error models, and its blocking."""
+
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+from dnnjit.core.dtypes import F32
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.cpu.contraction.panels import Panels, panel_width
+from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.runs import Run
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.direct import COPY_CYCLES, balanced, flat_panels
+from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
+from dnnjit.cpu.windows.winograd import Transformed, Winograd
+from dnnjit.forms.windows import Convolution, Window
+from dnnjit.isa.target import LINE, Caches
+from dnnjit.jit.specs import fixed, given
+
+ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
+LONGEST_FILTER = 16
+MOST_POINTS = 512
+L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 7
+
+
+@dataclass(frozen=True)
+class Choice:
+    cycles: float
+    transforms: tuple[Transform, ...]
+    input_cycles: float  # the part that each share of the output channels repeats
+
+
+def expected_error(transforms: tuple[Transform, ...], channels: int) -> float:
+    """In f32, over the largest output. Sums over the channels round before the output transform magnifies them."""
+    return float(2**-24 * 0.45 * (channels + 24) ** 0.5 * prod(t.growth for t in transforms))
+
+
+def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
+    longest = ceil_div(window.taps, window.stride)
+    sizes = range(1, min(outputs, MOST_PRODUCTS + 1 - longest) + 1) if longest > 1 else [1]
+    return [transform(size, window.taps, window.stride) for size in sizes or [1]]
+
+
+def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
+    """The tiles of a box. They should fit the second level, yet be enough to repay reading all the weights."""
+    least = 12 if weight_bytes <= caches.l2 else 24 if weight_bytes <= caches.l3 // 2 else 60
+    return max(least, min(48, caches.l2 // 3 // tile_bytes))
+
+
+def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
+    (groups, images, *outputs, channels), depth = form.body.shape, form.x.shape[-1]
+    lanes, caches, size = schedule.lanes(form.real), schedule.target.caches, form.real.size
+    tiles = images * prod(ceil_div(n, t.size) for n, t in zip(outputs, transforms))
+    points, vectors = (
+        prod(t.products for t in transforms),
+        round_up(channels, panel_width(schedule.target, lanes, channels)) // lanes,
+    )
+
+    inward = outward = 0.0
+    for axis, t in enumerate(transforms):
+        before, after = transforms[:axis], transforms[axis + 1 :]
+        lines = prod(u.products for u in before) * prod(u.span for u in after)
+        inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
+        outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
+    outward += prod(t.size for t in transforms) * (3 + weight(form.body.values) / 2.5) + 20
+    inward = groups * tiles * ceil_div(depth, lanes) * inward + form.x.size * COPY_CYCLES * 1.3
+
+    weight_bytes = points * depth * vectors * lanes * size
+    boxes = ceil_div(tiles, _box_tiles(caches, points * depth * size, weight_bytes))
+    rate = L3_BYTES_PER_CYCLE if groups * weight_bytes <= caches.l3 * 0.6 else MEMORY_BYTES_PER_CYCLE
+    multiply = max(tiles, 4) * points * vectors * (depth * (0.54 if vectors > 1 else 0.7) + 2)
+    fetch = boxes * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
+    cycles = inward + groups * (max(multiply, fetch) + 0.15 * min(multiply, fetch) + tiles * vectors * outward)
+    if form.w.buffer.constant is None:
+        cycles += groups * weight_bytes * 0.25 + 3000
+    return Choice(cycles, transforms, inward)
+
+
+def best_winograd(schedule: Schedule, form: Convolution) -> Choice | None:
+    """The quickest tile that keeps the promised error. The number of threads has no say, since the bits follow it."""
+    if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
+        return None
+    options = [_axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
+    choices = [
+        _estimate(schedule, form, transforms)
+        for transforms in product(*options)
+        if any(t.size > 1 for t in transforms)
+        and prod(t.products for t in transforms) <= MOST_POINTS
+        and (form.real is not F32 or expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND)
+    ]
+    return min(choices, key=lambda choice: choice.cycles, default=None)
+
+
+def _odd_lines(nbytes: int) -> int:
+    """A stride whose multiples fall in different sets of the cache."""
+    return int(ceil_div(nbytes, LINE) | 1) * LINE
+
+
+def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None:
+    target, real, windows, transforms = schedule.target, form.real, form.windows, choice.transforms
+    (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
+    panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
+    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms)
+    plain, transformed = layout.parts(form.w, schedule.lay_out(form.w, layout))
+
+    tile_step = round_up(depth, lanes) * real.size
+    tile_step = _odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
+    weight_bytes, sizes = transformed.size * real.size // groups, [1, *(t.size for t in transforms)]
+    most_tiles = _box_tiles(target.caches, points * tile_step, weight_bytes)
+    units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
+    cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
+    refetch = weight_bytes / L3_BYTES_PER_CYCLE * (0.5 if weight_bytes > target.caches.l2 else 0.15)
+    costs = groups * (refetch + points * depth * channels / 16), choice.input_cycles
+    columns = ceil_div(channels, panel)
+    cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
+    boxes, tasks = cut.boxes(schedule, choice.cycles, groups, shares)
+
+    count, most = prod(cut.sizes), target.tile[0] if panel > lanes else 8
+    height = ceil_div(count, ceil_div(count, most))
+    even = count % height == 0 and count * cut.count == prod(units)
+    room = 6 * ceil_div(count + height, 6)
+    patch = _patch(cut, sizes, form, _odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
+    point_step, product_step = _odd_lines(room * tile_step), _odd_lines(room * panel * real.size)
+    tiles_at = round_up(patch.buffer.nbytes, LINE) + LINE
+    spec = Winograd(
+        real,
+        Source.of(form.x, windows, patch),
+        flat_panels(plain, len(windows) + 1),
+        flat_panels(transformed, len(windows) + 1),
+        Formula.of(form.body, len(outputs) + 1),
+        boxes,
+        transforms,
+        tuple(map(given, outputs[:-1])),
+        Run.of(outputs[-1], transforms[-1].size),
+        height,
+        even,
+        panel,
+        panel,
+        Run.of(channels, panel, fixed),
+        channels,
+        given(tiles_at),
+        given(tiles_at + points * point_step),
+        tile_step,
+        point_step,
+        product_step,
+    )
+    schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step))
+
+
+def _patch(cut: Cut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
+    outputs = [n * size for n, size in zip(cut.sizes, sizes)]
+    return patch_view(outputs, form.windows, pixel_bytes // form.real.size, form.real)

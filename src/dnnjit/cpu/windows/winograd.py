@@ -1,0 +1,217 @@
+"""Winograd convolution: transform a box of input tiles, take one matrix product for each point, transform back.
+
+A transform spreads a NaN or an infinity over its whole tile, and loses the last bits of subnormal values. A row of
+results that shows either is computed again directly, so those cases have the plain formula's answer.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from math import inf, prod
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.cpu.contraction.panels import Panels, panel_lines
+from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
+from dnnjit.cpu.formula import Formula, Ref, tree
+from dnnjit.cpu.runs import RowTiles, Run, share
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows import toom_cook
+from dnnjit.cpu.windows.boxes import Box, Boxes, Source
+from dnnjit.cpu.windows.direct import convolve_row
+from dnnjit.cpu.windows.toom_cook import Matrix, Transform
+from dnnjit.forms.body import Body, load
+from dnnjit.forms.families import Nest
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.values import Int, Value
+
+UNROLLED_LINES = 9  # a transform of up to so many lines is written out, and one of more is a loop
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """Weights in panels twice over, in one buffer: as they are, for rows that are computed again, and transformed."""
+
+    panels: Panels
+    transforms: tuple[Transform, ...]
+
+    def allocate(self, source: View) -> View:
+        plain = self.panels.allocate(source)
+        groups, panels, *taps, channels, width = plain.shape
+        depth = prod(taps) + prod(t.products for t in self.transforms)
+        return View.dense([groups * panels * depth * channels * width], plain.dtype)
+
+    def parts(self, source: View, laid: View) -> tuple[View, View]:
+        plain = self.panels.allocate(source)
+        shape = (*plain.shape[:2], *(t.products for t in self.transforms), *plain.shape[-2:])
+        return laid.slice(0, 0, plain.size).split(0, *plain.shape), laid.slice(0, plain.size, prod(shape)).split(
+            0, *shape
+        )
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        current, final = self.parts(source, laid)
+        forms = self.panels.fill(source, current)
+        for axis, transform in enumerate(self.transforms, 2):
+            shape = (*final.shape[: axis + 1], *current.shape[axis + 1 :])
+            result = final if axis == final.rank - 3 else View.dense(shape, laid.dtype)
+            stores = []
+            for point, row in enumerate(transform.filters):
+                first, *rest = (load(current.at(axis, tap)) * float(c) for tap, c in enumerate(row) if c)
+                stores.append((result.at(axis, point), sum(rest, first)))
+            forms.append(Nest(Body.of(stores[0][0].shape, stores), laid.dtype))
+            current = result
+        return forms
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return self.panels.restore(self.parts(source, laid)[0], source)
+
+
+def _along(v: Vectors, matrix: Matrix, axis: int, shape: Sequence[int], source: Ref, result: Ref) -> None:
+    """One transform over every line of `axis`. The refs have `shape`'s axes, and a vector at each index."""
+    others = [1 if a == axis else n for a, n in enumerate(shape)]
+    for index in product(*map(range, others)) if prod(others) <= UNROLLED_LINES else v.k.grid(others):
+        start, to = source.moved(*index).address, result.moved(*index).address
+        values = [v.load(start + i * source.strides[axis]) for i in range(shape[axis])]
+        for i, value in enumerate(toom_cook.apply(v, matrix, values)):
+            v.store(value, to + i * result.strides[axis])
+
+
+def _dense(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Ref:
+    return Ref(address, v.real, tuple(step * prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+def _transform(v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None) -> Ref:
+    """Apply a matrix to each of the first axes, through the stack."""
+    size, shape = v.target.vector_bytes, list(shape)
+    for axis, matrix in enumerate(matrices):
+        after = [len(matrix) if a == axis else n for a, n in enumerate(shape)]
+        last = result if axis == len(matrices) - 1 else None
+        to = last or _dense(v, v.k.local(prod(after) * size), after, size)
+        _along(v, matrix, axis, shape, source, to)
+        source, shape = to, after
+    return source
+
+
+@dataclass(frozen=True)
+class Winograd(Spec):
+    """A box's units are images and tiles. Scratch holds the patch, the transformed tiles, and one group's products."""
+
+    real: DType
+    source: Source
+    plain: Ref  # (group, panel, k, column)
+    transformed: Ref
+    formula: Formula
+    boxes: Boxes
+    transforms: tuple[Transform, ...]
+    outputs: tuple[Int, ...]  # along each spatial axis but the last
+    across: Run  # the last one, in tiles
+    height: int
+    even: bool  # whether every box has a multiple of `height` tiles
+    panel: int
+    width: int
+    groups: Run
+    channels: int
+    tiles_at: Int  # offsets in scratch
+    products_at: Int
+    tile_step: int  # bytes from one transformed tile to the next, and from one point to the next
+    point_step: int
+    product_step: int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, sizes = v.k, self.formula.prepared(v), [1, *(t.size for t in self.transforms)]
+        tiles, products = scratch + self.tiles_at, scratch + self.products_at
+        for box in self.boxes.each(k, task):
+            starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (box.starts, box.counts))
+            patch = self.source.fetch(v, box.group, starts, counts, scratch)
+            for number, x, _ in self._tiles(v, box, patch):
+                self._transform_input(v, x, tiles + number * self.tile_step)
+            left, right = share(box.share, self.boxes.shares, self.groups.total)
+            for group in k.loop(left, right):
+                self._multiply(v, tiles, self.transformed.at(box.group), group, prod(box.counts), products)
+                first = group * self.width // v.lanes
+                for number, x, position in self._tiles(v, box, patch):
+                    for j, count in Run.of(self.channels, v.lanes, fixed).each(
+                        k, v.lanes, first, first + self.width // v.lanes
+                    ):
+                        sums = products + number * self.width * v.real.size + (j - first) * v.target.vector_bytes
+                        out = formula.at(box.group).moved(*position, j * v.lanes)
+                        weights = panel_lines(v, self.plain.at(box.group), self.panel, v.lanes, j, v.lanes)
+                        self._transform_output(v, sums, out.at(0), position[1:], count, x, weights)
+
+    def _tiles(self, v: Vectors, box: Box, patch: Ref) -> Iterator[tuple[Int, Ref, list[Int]]]:
+        """Each tile of a box: its number, its input, and its first output's position."""
+        number = v.k.var(0)
+        for image, *index in v.k.grid(box.counts):
+            steps = [i * t.size * w.stride for i, t, w in zip(index, self.transforms, self.source.windows)]
+            position = [(start + i) * t.size for start, i, t in zip(box.starts[1:], index, self.transforms)]
+            yield number.value, patch.at(image).moved(*steps, 0), [box.starts[0] + image, *position]
+            number.value += 1
+
+    def _transform_input(self, v: Vectors, x: Ref, tile: Value) -> None:
+        matrices, size = [t.inputs for t in self.transforms], v.target.vector_bytes
+        for j in v.k.loop(ceil_div(self.source.channels, v.lanes)):  # the patch has room for whole vectors
+            points = _dense(v, tile + j * size, [len(m) for m in matrices], self.point_step)
+            _transform(
+                v,
+                matrices,
+                [t.span for t in self.transforms],
+                Ref(x.address + j * size, v.real, x.strides[:-1]),
+                points,
+            )
+
+    def _multiply(self, v: Vectors, tiles: Value, weights: Ref, group: Int, count: Int, products: Value) -> None:
+        """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
+        k, depth, row_bytes = v.k, self.source.channels, self.width * v.real.size
+        lines, row_tiles = (
+            panel_lines(v, weights, self.panel, self.width, group, self.width),
+            ceil_div(count, self.height),
+        )
+        tall = k.max(count - row_tiles * (self.height - 1), 0)
+        step = k.min(ceil_div(lines.step, row_tiles), LINE // 2)
+        for point in k.loop(prod(t.products for t in self.transforms)):
+            b = lines.moved(point * depth * lines.step)
+            rows = RowTiles(self.height, row_tiles, row_tiles if self.even else tall)
+            for number, row, height in rows.each(k, 0, row_tiles, self.even):
+                start = tiles + point * self.point_step + row * self.tile_step
+                tile = Tile(v, height, len(b.starts))
+                ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
+                tile.multiply(
+                    Lines([start + i * self.tile_step for i in range(height)], v.real.size, v.real), b, depth, ahead
+                )
+                tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
+
+    def _transform_output(
+        self, v: Vectors, sums: Value, out: Formula, position: Sequence[Int], count: int, x: Ref, weights: Lines
+    ) -> None:
+        k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
+        lines = _transform(v, [t.outputs for t in above], shape, _dense(v, sums, shape, self.product_step), None)
+        for index in k.grid([k.min(t.size, n - first) for t, n, first in zip(above, self.outputs, position)]):
+            line = lines.at(*index)
+            values = toom_cook.apply(v, last.outputs, [v.load(line.moved(i).address) for i in range(last.products)])
+            tile = Tile(v, last.size, 1)
+            for (total,), value in zip(tile.sums, values):
+                total.value = value
+            with _when_suspect(v, values):
+                for (total,) in tile.sums:
+                    total.value = 0
+                row = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
+                convolve_row(tile, self.source, row, weights, unroll=1)
+            results, number = [total for (total,) in tile.values()], position[-1] // last.size
+            for rows, condition in (
+                (last.size, number < self.across.steps),
+                (self.across.rest, number >= self.across.steps),
+            ):
+                if rows:
+                    with k.when(not self.across.rest or condition):
+                        out.at(*index).tile(v, rows, count, results[:rows])
+
+
+@contextmanager
+def _when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
+    """Where any result is not finite, or where all are so small that subnormals may have gone into them."""
+    size, tiny = abs(tree(Value.__add__, values)), 2.0 ** (-80 if v.real is F32 else -900)
+    with v.k.when(v.any(~(size < inf) | (size < tiny))):
+        with v.k.when(v.any(~(size < inf)) | (~v.any(size >= tiny) & v.any(size > 0))):
+            yield

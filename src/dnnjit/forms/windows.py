@@ -1,0 +1,82 @@
+"""The forms that slide a window over spatial axes. Their views have the channels last, whatever the strides."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.forms.body import Body
+
+
+class Window(NamedTuple):
+    """Along one axis, tap t of output o reads input `o * stride + t * dilation - before`, or padding."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    def span(self, outputs: int = 1) -> int:
+        """The inputs from the first to the last that so many neighbouring outputs read."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def is_padded(self, inputs: int, outputs: int) -> bool:
+        return self.before > 0 or self.span(outputs) - self.before > inputs
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """RESULT[g, n, o..., c] = sum over taps t and channels i of x[g, n, window(o, t)..., i] * w[g, t..., i, c]."""
+
+    x: View
+    w: View
+    windows: tuple[Window, ...]
+    body: Body
+    real: DType
+    algorithm: str = "auto"
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.x, self.w
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """RESULT[n, o..., c] joins x[n, window(o, t)..., c] over the taps t that are not padding.
+
+    `kind` is "max", "sum", "squares", or "weighted" by w[t..., i, c]. A weighted result runs over the `i` inputs of its
+    own group as well: each `group` neighbouring results share theirs.
+    """
+
+    x: View
+    windows: tuple[Window, ...]
+    body: Body
+    real: DType
+    kind: str
+    w: View | None = None
+    group: int = 1
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,) if self.w is None else (self.x, self.w)
+
+
+class Taps(NamedTuple):
+    """Along one axis, output o is the sum over t of `weights[o, t]` times input `indices[o, t]`. Indices never fall."""
+
+    indices: View  # s64
+    weights: View | None  # None: one tap, taken as it is
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """RESULT[n, o..., c] from x[n, ..., c], with taps of its own for each output position."""
+
+    x: View
+    taps: tuple[Taps, ...]
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,)

@@ -1,0 +1,141 @@
+"""Convolution, and deconvolution as one dense convolution for each phase of its stride."""
+
+from dataclasses import replace
+from itertools import product
+from math import gcd, prod
+from typing import Any
+
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.view import Shape, View
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.windows import Convolution, Window
+from dnnjit.ops.epilogue import Output, post_op_list
+from dnnjit.ops.operands import Operand, Trace, as_integer
+from dnnjit.ops.products import check_math_modes, product_types
+from dnnjit.ops.windows import per_axis, read_padding, slide, spatial_rank
+
+ALGORITHMS = ("auto", "direct", "winograd")
+MOST_PHASES = 4096
+
+
+def _operands(t: Trace, x: Any, w: Any, groups: Any) -> tuple[Operand, Operand, int]:
+    x, w = t.operand("x", x), t.operand("w", w)
+    if len(w.shape) != spatial_rank(x) + 2:
+        raise InvalidArguments(f"x {x.shape} has {len(x.shape)} dimensions, but w {w.shape} has {len(w.shape)}")
+    groups = as_integer("groups", groups, 1)
+    if w.shape[0] % groups:
+        raise InvalidArguments(f"w {w.shape} has {w.shape[0]} filters, which groups={groups} does not divide")
+    return x, w, groups
+
+
+def _grouped(view: View, groups: int) -> View:
+    """(N, C, spatial...) as (group, N, spatial..., channel)."""
+    return view.split(1, groups, view.shape[1] // groups).move(2, -1).move(1, 0)
+
+
+def _form(
+    t: Trace, output: Output, x: Operand, w: Operand, bias: Any, shape: Shape, groups: int, algorithm: Any
+) -> tuple[View, Convolution]:
+    """The result, and a form that still lacks its windows and has the weights as they were given."""
+    (dtype, real), value = product_types(x, w), RESULT
+    if bias is not None:
+        channels = t.viewed(t.operand("bias", bias), real)
+        if channels.shape != shape[1:2]:
+            raise InvalidArguments(f"bias has shape {channels.shape}, but there are {shape[1]} output channels")
+        value += load(channels.restride(shape[1:2] + (1,) * len(shape[2:]), channels.strides + (0,) * len(shape[2:])))
+    view = output.view(shape, dtype, x.order)
+    body = output.body(t, value, view).map(lambda operand: _grouped(operand, groups))
+    one_of("algorithm", algorithm, ALGORITHMS)
+    exact = not dtype.is_float  # Winograd rounds
+    inputs = _grouped(t.viewed(x, real), groups)
+    return view, Convolution(inputs, t.viewed(w, real), (), body, real, "direct" if exact else algorithm)
+
+
+def conv(
+    t: Trace,
+    output: Output,
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    algorithm: Any,
+    fpmath: Any = None,
+    accumulation: Any = None,
+) -> View:
+    check_math_modes(fpmath, accumulation)
+    post_ops = post_op_list(output.post_ops)
+    if fused := [i for i, (name, *_) in enumerate(post_ops) if isinstance(name, str) and name == "depthwise"]:
+        _, *arguments = post_ops[fused[-1]]
+        if len(arguments) != 4:
+            raise InvalidArguments("the post-op 'depthwise' is written ('depthwise', w, bias, stride, padding)")
+        real = product_types(t.operand("x", x), t.operand("w", w))
+        first = Output(None, real[1], post_ops[: fused[-1]])
+        middle = conv(t, first, x, w, bias, stride, padding, dilation, groups, algorithm)
+        last = replace(output, post_ops=post_ops[fused[-1] + 1 :])
+        last = last if output.out is not None or output.dtype is not None else replace(last, dtype=real[0])
+        return conv(t, last, middle, *arguments, 1, max(1, middle.shape[1]), algorithm)  # type: ignore[call-arg]
+
+    x, w, groups = _operands(t, x, w, groups)
+    if x.shape[1] != w.shape[1] * groups:
+        raise InvalidArguments(
+            f"x has {x.shape[1]} channels, but w {w.shape} with groups={groups} needs {w.shape[1] * groups}"
+        )
+    windows, extents, _ = slide(x.shape[2:], w.shape[2:], stride, padding, dilation)
+    view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[0], *extents), groups, algorithm)
+    weights = form.w.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1)
+    t.add(replace(form, w=weights, windows=windows))
+    return view
+
+
+def deconv(
+    t: Trace,
+    output: Output,
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: Any,
+    algorithm: Any,
+    fpmath: Any,
+    accumulation: Any,
+) -> View:
+    check_math_modes(fpmath, accumulation)
+    x, w, groups = _operands(t, x, w, groups)
+    if x.shape[1] != w.shape[0]:
+        raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape} needs {w.shape[0]}")
+    rank = spatial_rank(x)
+    plain = list(map(Window, w.shape[2:], per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
+    pads = read_padding(padding, [window.span() - window.stride for window in plain])
+    extra = per_axis("output_padding", output_padding, rank, 0)
+    extents = tuple(window.span(n) - sum(pad) + more for window, n, pad, more in zip(plain, x.shape[2:], pads, extra))
+    if min(*extents, *w.shape[2:], *x.shape[2:]) < 1:
+        raise InvalidArguments(
+            f"x {x.shape} and w {w.shape} with padding {pads} leave no output: it would be {extents}"
+        )
+    phases = [range(min(window.stride, n)) for window, n in zip(plain, extents)]
+    if (count := prod(map(len, phases))) > MOST_PHASES:
+        raise InvalidArguments(f"the strides' product is {count}; at most {MOST_PHASES} is allowed")
+
+    view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[1] * groups, *extents), groups, algorithm)
+    weights = form.w.split(0, groups, w.shape[0] // groups).move(1, -1).move(1, -1)
+    for phase in product(*phases):
+        taps, views, windows = weights, form.body.views, []
+        for axis, (first, window, (before, _)) in enumerate(zip(phase, plain, pads)):
+            # Output first + stride * o takes input o + (first + before - tap * dilation) / stride, where that is whole.
+            step = window.stride // gcd(window.stride, window.dilation)
+            last_taps = range(window.taps - 1, max(-1, window.taps - 1 - step), -1)
+            last = next((k for k in last_taps if (first + before - k * window.dilation) % window.stride == 0), None)
+            used = 0 if last is None else last // step + 1
+            taps = taps.slice(1 + axis, last or 0, used, -step)
+            shift = ((last or 0) * window.dilation - first - before) // window.stride
+            windows.append(Window(used, 1, window.dilation * step // window.stride, shift))
+            outputs = len(range(first, extents[axis], window.stride))
+            views = tuple(operand.slice(2 + axis, first, outputs, window.stride) for operand in views)
+        t.add(replace(form, w=taps, windows=tuple(windows), body=Body(views, form.body.values, form.body.numbers)))
+    return view

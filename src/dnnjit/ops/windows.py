@@ -1,0 +1,75 @@
+"""The geometry that convolution and pooling share: how their options are read, and the shapes that follow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import Shape, View, ceil_div
+from dnnjit.forms.windows import Window
+from dnnjit.ops.operands import Operand, as_integer, describe
+
+Padding = list[tuple[int, int]]
+LARGEST_OPTION = 1 << 24  # of a stride, dilation, kernel or padding: their products must stay within 64 bits
+
+
+def spatial_rank(x: Operand) -> int:
+    if not 3 <= len(x.shape) <= 5:
+        raise InvalidArguments(f"{x.name} has shape {x.shape}; use (N, C) and one to three spatial dimensions")
+    return len(x.shape) - 2
+
+
+def _bounded(name: str, given: Any, least: int | None) -> int:
+    if abs(value := as_integer(name, given, least)) > LARGEST_OPTION:
+        raise InvalidArguments(f"{name} is {value}; at most {LARGEST_OPTION} is allowed")
+    return value
+
+
+def _for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * rank
+    if len(given) != rank:
+        raise InvalidArguments(f"{name} has {len(given)} entries; use one number, or one for each of {rank} dimensions")
+    return given
+
+
+def per_axis(name: str, given: Any, rank: int, least: int = 1) -> Shape:
+    return tuple(_bounded(name, item, least) for item in _for_each_axis(name, given, rank))
+
+
+def read_padding(given: Any, totals: Sequence[int]) -> Padding:
+    """`totals` is what "same" adds along each axis. The odd one goes after, as in PyTorch and TensorFlow."""
+    if isinstance(given, str):
+        if given not in ("same", "valid"):
+            raise InvalidArguments(f"padding is {given!r}; use numbers, (before, after) pairs, 'same' or 'valid'")
+        return [(total // 2, total - total // 2) if given == "same" else (0, 0) for total in totals]
+    pairs = [
+        item if isinstance(item, list | tuple) else (item, item)
+        for item in _for_each_axis("padding", given, len(totals))
+    ]
+    if any(len(pair) != 2 for pair in pairs):
+        raise InvalidArguments(f"padding is {describe(given)} with an entry that is no (before, after) pair")
+    return [(_bounded("padding", before, None), _bounded("padding", after, None)) for before, after in pairs]
+
+
+def slide(
+    extents: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+) -> tuple[tuple[Window, ...], Shape, Padding]:
+    """The windows, the output's extents, and the padding."""
+    rank = len(extents)
+    plain = list(map(Window, kernel, per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
+    pads = read_padding(padding, [max(0, w.span(ceil_div(n, w.stride)) - n) for w, n in zip(plain, extents)])
+    outputs = []
+    for window, extent, (before, after) in zip(plain, extents, pads):
+        room = extent + before + after - window.span() + (window.stride - 1) * ceil_mode
+        if room < 0 or not window.taps:
+            spans = tuple(w.span() for w in plain)
+            raise InvalidArguments(
+                f"the kernel {kernel} spans {spans}, which does not fit x's {extents} with padding {pads}"
+            )
+        count = room // window.stride + 1
+        outputs.append(count - (ceil_mode and count > 1 and (count - 1) * window.stride >= extent + before))
+    return tuple(w._replace(before=before) for w, (before, _) in zip(plain, pads)), tuple(outputs), pads
+
+
+def channels_last(view: View) -> View:
+    return view.move(1, -1)
