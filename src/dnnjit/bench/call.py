@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.dtypes import is_nibble
+from dnnjit.bench.syntax.tags import Tag
 
 CACHE_LINE = 64
+PADDING = "uncleared padding"  # the name of an output: how many elements of a blocked result's padding are not zero
+TAKE_A_LIST = ("concat", "sum")
 
 
 def place(values: np.ndarray, strides: Sequence[int] | None = None) -> np.ndarray:
@@ -79,6 +82,7 @@ class Call:
     post_ops: Sequence[tuple[Any, ...]] = ()
     dropout: Dropout | None = None
     flops: float = 0
+    blocked: Sequence[tuple[np.ndarray, Tag]] = ()  # those of the arrays above to hand over in a blocked layout
 
     @property
     def given(self) -> list[Operand]:
@@ -93,12 +97,18 @@ class Call:
 
     def fresh(self) -> "Call":
         """The same call on its own copy of everything that it writes."""
-        out = place(self.dst.values)
-        operands = [replace(x, values=out) if x and x.values is self.dst.values else x for x in self.operands]
-        dropout = self.dropout
-        if dropout and dropout.mask is not None:
-            dropout = replace(dropout, mask=place(dropout.mask))
-        return replace(self, operands=operands, dst=replace(self.dst, values=out), dropout=dropout)
+        copies = {id(array): place(array) for array in self.written().values()}
+
+        def own(array: Any) -> Any:
+            return copies.get(id(array), array)
+
+        return replace(
+            self,
+            operands=[x and replace(x, values=own(x.values)) for x in self.operands],
+            dst=replace(self.dst, values=own(self.dst.values)),
+            dropout=self.dropout and replace(self.dropout, mask=own(self.dropout.mask)),
+            blocked=[(own(array), tag) for array, tag in self.blocked],
+        )
 
     def written(self) -> dict[str, np.ndarray]:
         mask = self.dropout.mask if self.dropout else None

@@ -58,3 +58,13 @@ def store(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if is_integer(dtype) and values.dtype.kind == "f":
             values = np.clip(np.rint(values), *limits(dtype))
         return values.astype(dtype)
+
+
+def pack_nibbles(values: np.ndarray) -> np.ndarray:
+    """Bytes that hold two of a flat array's 4-bit values each, the first in the low half."""
+    nibbles = np.pad(values.view(np.uint8) & 15, (0, values.size % 2))
+    return nibbles[::2] | nibbles[1::2] << 4
+
+
+def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
+    return np.stack([packed & 15, packed >> 4], -1).ravel()

@@ -1,12 +1,15 @@
 """Carries out a call through dnnjit's public interface."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import dnnjit
-from dnnjit.bench.call import Call, Contender, Operand
+from dnnjit.bench.blocking import BlockedCopy, Staging
+from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
+from dnnjit.bench.drivers import brgemm
 from dnnjit.bench.errors import Unsupported
 
 
@@ -20,26 +23,44 @@ def _factor(array: np.ndarray | None, otherwise: float | None) -> Any:
     return otherwise if array is None else array if array.ndim else array.item()
 
 
-def _argument(operand: Operand | None) -> Any:
-    if operand is None:
-        return None
-    value: Any = operand.values
-    if operand.is_quantized:
-        value = _public("Quantized")(value, _factor(operand.scale, 1.0), _factor(operand.zero_point, None))
-    return _public("pack")(value) if operand.packed else value
+def _memory(copy: BlockedCopy) -> Any:
+    return _public("Memory")(_public("Desc")(copy.values.shape, copy.values.dtype, copy.tag.text), copy.buffer)
+
+
+def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
+    """`memories` holds the stand-in of each blocked array, by the array's id."""
+
+    def argument(item: Any) -> Any:
+        if not isinstance(item, Operand):
+            return memories.get(id(item), item)
+        value = argument(item.values)
+        if item.is_quantized:
+            value = _public("Quantized")(value, _factor(item.scale, 1.0), _factor(item.zero_point, None))
+        return _public("pack")(value) if item.packed else value
+
+    if call.op == "zero_padding":
+        return argument(call.dst).zero_padding
+    keywords = {name: argument(value) for name, value in (call.options | {"out": call.dst}).items()}
+    if call.post_ops:
+        keywords["post_ops"] = [(name, *map(argument, rest)) if rest else name for name, *rest in call.post_ops]
+    if drop := call.dropout:
+        keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset, argument(drop.mask))
+    operands = [*map(argument, call.operands)]
+    if call.op == "group_norm":
+        operands.insert(1, keywords.pop("groups"))
+    return partial(_public(call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
 
 
 def prepare(call: Call) -> list[Contender]:
-    function, call = _public(call.op), call.fresh()
-    keywords = call.options | {"out": _argument(call.dst)}
-    if call.post_ops:
-        keywords["post_ops"] = [post_op if len(post_op) > 1 else post_op[0] for post_op in call.post_ops]
-    if dropout := call.dropout:
-        keywords["dropout"] = _public("Dropout")(dropout.probability, dropout.seed, dropout.offset, dropout.mask)
-    run = partial(function, *map(_argument, call.operands), **keywords)
+    if isinstance(call, brgemm.BatchCall):
+        return brgemm.prepare(call)
+    call = call.fresh()
+    staging = Staging(call)
+    run = _bind(call, {key: _memory(copy) for key, copy in staging.copies.items()})
+    staging.soil_outputs()
 
     def results() -> dict[str, np.ndarray]:
         returned = run()
-        return call.written() | (dict(zip(call.statistics, returned[1:], strict=True)) if call.statistics else {})
+        return staging.written() | (dict(zip(call.statistics, returned[1:], strict=True)) if call.statistics else {})
 
     return [Contender("dnnjit", run, results)]

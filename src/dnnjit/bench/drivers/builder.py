@@ -30,7 +30,7 @@ def masked(shape: Shape, mask: int) -> Shape:
 
 
 def lay_out(values: np.ndarray, tag: Tag, strides: Shape = ()) -> np.ndarray:
-    """`values` at the given element strides, or else dense in the order of `tag`."""
+    """`values` at the given element strides, or else dense in the order of `tag`'s letters."""
     if strides and len(strides) != values.ndim:
         raise InvalidCase(f"{len(strides)} strides for {values.ndim} dimensions")
     if strides:
@@ -45,6 +45,12 @@ def lay_out(values: np.ndarray, tag: Tag, strides: Shape = ()) -> np.ndarray:
         inner = [order[order.index(axis) + 1 :] for axis in range(values.ndim)]
         strides = tuple(math.prod(values.shape[axis] for axis in axes) for axes in inner)
     return place(values, [stride * values.itemsize for stride in strides])
+
+
+def check_axis(axis: int, shape: Shape) -> int:
+    if axis >= len(shape):
+        raise InvalidCase(f"axis {axis} of {len(shape)} dimensions")
+    return axis
 
 
 def _require_memory(count: int) -> None:
@@ -73,6 +79,7 @@ class Builder:
         self.case, self.gentle = case, gentle
         self.random = np.random.default_rng(zlib.crc32(str(case).encode(errors="replace")))
         self.unused = {(flag, name) for flag in ("attr-scales", "attr-zero-points") for name in case[flag]}
+        self.blocked: list[tuple[np.ndarray, Tag]] = []
 
     def integers(self, shape: Shape, dtype: np.dtype, reach: int) -> np.ndarray:
         """Whole numbers of at most `reach` in size, which `dtype` holds exactly."""
@@ -136,15 +143,26 @@ class Builder:
             raise InvalidCase("zero points on floating-point weights")
         return Operand(values, scale, zero_point, free)
 
+    def array(self, values: np.ndarray, tag: Tag, strides: Shape = ()) -> np.ndarray:
+        """`values` laid out, and noted for a blocked copy where the tag has blocks."""
+        array = lay_out(values, tag, strides)
+        if tag.blocked and not strides:
+            _require_memory(math.prod(size for size, _ in tag.blocks))
+            self.blocked.append((array, tag))
+        return array
+
+    def _layout(self, array: np.ndarray) -> tuple[object, ...]:
+        return array.dtype, array.shape, array.strides, [tag.blocks for known, tag in self.blocked if known is array]
+
     def operand(self, role: str, values: np.ndarray, tag: Tag, usual: Tag = ROW_MAJOR, strides: Shape = ()) -> Operand:
         """An argument in the layout of its strides or tag, where `any` gives the `usual` one."""
         free = tag.free and not strides
-        return self.quantized(role, lay_out(values, usual if tag.free else tag, strides), free)
+        return self.quantized(role, self.array(values, tag.or_else(usual), strides), free)
 
     def _tensor(self, post_op: str, spec: Broadcast, shape: Shape, usual: Tag) -> np.ndarray:
         own = masked(shape, self._mask(spec.policy, post_op, len(shape)))
         values = self.numbers(own, DTYPES[spec.dtype], 4, nonzero=post_op == "div")
-        return lay_out(values, usual if spec.tag.free else spec.tag)
+        return lay_out(values, usual) if spec.tag.free else self.array(values, spec.tag)
 
     def _post_op(self, spec: PostOp, shape: Shape, usual: Tag) -> tuple[Any, ...]:
         if spec.name == "sum":
@@ -184,7 +202,7 @@ class Builder:
             raise Unsupported(f"dropout on {op}")
         mask = None
         if spec.mask.text != "undef":
-            mask = lay_out(np.full(shape, UNWRITTEN, np.uint8), usual if spec.mask.free else spec.mask)
+            mask = self.array(np.full(shape, UNWRITTEN, np.uint8), spec.mask.or_else(usual))
         return Dropout(float(np.float32(spec.probability)), spec.seed, spec.offset, mask)
 
     def finish(
@@ -199,7 +217,7 @@ class Builder:
         flops: float = 0,
     ) -> Call:
         """Adds the attributes and a destination, whose layout is `usual` where its tag is `any`."""
-        case, layout, post_ops = self.case, usual if tag.free else tag, []
+        case, layout, post_ops = self.case, tag.or_else(usual), []
         for spec in case["attr-post-ops"]:
             post_ops.append(self._post_op(spec, shape, layout))
             if spec.name == "dw":
@@ -210,12 +228,12 @@ class Builder:
         dst = self.operand("dst", self._old_values(shape, dtype), tag, usual, strides)
         if case.get("inplace"):
             source = next(x.values for x in operands[op == "select" :] if x)
-            if (source.dtype, source.shape, source.strides) != (dtype, shape, dst.values.strides):
+            if self._layout(source) != self._layout(dst.values):
                 raise InvalidCase("in place needs one type, shape and layout for source and destination")
             dst = replace(dst, values=source, free=False)
         if self.unused:
             raise Unsupported("--{} on {}".format(*min(self.unused)))
-        return Call(op, operands, dst, options, post_ops, self._dropout(op, shape, layout), flops)
+        return Call(op, operands, dst, options, post_ops, self._dropout(op, shape, layout), flops, self.blocked)
 
     def modes(self, *keywords: str) -> dict[str, str]:
         """Those of the keywords `fpmath` and `accumulation` that the case sets."""

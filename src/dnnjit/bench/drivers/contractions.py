@@ -10,7 +10,7 @@ from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
 from dnnjit.bench.dtypes import DTYPES, limits, store
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.syntax.cases import Case
-from dnnjit.bench.syntax.tags import CHANNELS_LAST, ROW_MAJOR, Tag
+from dnnjit.bench.syntax.tags import ABSTRACT, CHANNELS_LAST, ROW_MAJOR, Tag, tag
 
 EXACT_SUM = 2**20  # f32 holds 24 bits, and the scales of both operands can spread the terms over 4
 MODES = ("fpmath", "accumulation")
@@ -75,7 +75,7 @@ def inner_product(builder: Builder) -> Call:
     return _finish(builder, "inner_product", operands, {}, (batch, channels), ROW_MAJOR, 2 * batch * channels * depth)
 
 
-def _library_filters(weights: Operand, grouped: bool, transposed: bool) -> Operand:
+def _library_filters(builder: Builder, weights: Operand, grouped: bool, transposed: bool) -> Operand:
     """From oneDNN's ([G,] OC/G, IC/G, ...) to (OC, IC/G, ...), or to (IC, OC/G, ...) for deconvolution."""
 
     def convert(array: np.ndarray) -> np.ndarray:
@@ -90,7 +90,10 @@ def _library_filters(weights: Operand, grouped: bool, transposed: bool) -> Opera
         return convert(np.broadcast_to(factors, groups + factors.shape[grouped:])).copy()
 
     scale, zero_point = convert_factors(weights.scale), convert_factors(weights.zero_point)
-    return replace(weights, values=convert(weights.values), scale=scale, zero_point=zero_point)
+    values, layout = convert(weights.values), builder.case["wtag"]
+    if layout.blocked and not grouped:
+        values = builder.array(values, tag(layout.spelled(values.ndim, "ba" + ABSTRACT[2:])) if transposed else layout)
+    return replace(weights, values=values, scale=scale, zero_point=zero_point)
 
 
 def convolution(builder: Builder) -> Call:
@@ -105,9 +108,8 @@ def convolution(builder: Builder) -> Call:
     src, wei = _factors(builder, source, (groups, *filters) if grouped else filters, depth, CHANNELS_LAST)
     options = window_options(axes, "stride", "padding", "dilation")
     options["groups"] = groups
-    if not transposed:
-        options["algorithm"] = {"wino": "winograd"}.get(case["alg"], case["alg"])
+    options["algorithm"] = {"wino": "winograd"}.get(case["alg"], case["alg"])
     positions = math.prod((source if transposed else result)[2:])
-    operands = [src, _library_filters(wei, grouped, transposed), _bias(builder, result[1:2])]
+    operands = [src, _library_filters(builder, wei, grouped, transposed), _bias(builder, result[1:2])]
     flops = 2 * result[0] * result[1] * positions * depth
     return _finish(builder, case.driver, operands, options, result, CHANNELS_LAST, flops)

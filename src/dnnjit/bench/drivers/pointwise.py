@@ -1,4 +1,4 @@
-"""The eltwise and binary drivers."""
+"""The eltwise, binary and prelu drivers."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def binary(builder: Builder) -> Call:
     case, name = builder.case, builder.case["alg"]
     *shapes, result = case.problem.shapes
     types, tags = (case[flag] * 2 for flag in ("sdt", "stag"))  # one value serves both operands
-    usual = ROW_MAJOR if tags[0].free else tags[0]
+    usual = tags[0].or_else(ROW_MAJOR)
     operands = []
     for role, shape, dtype, tag in zip(("src", "src1"), shapes, types, tags):
         values = builder.numbers(shape, DTYPES[dtype], 12, nonzero=name == "div" and role == "src1")
@@ -52,3 +52,15 @@ def binary(builder: Builder) -> Call:
         condition = builder.integers(shapes[2] if len(shapes) > 2 else result, DTYPES["u8"], 1).astype(np.int8)
         op, options, operands = name, {}, [Operand(lay_out(condition, usual)), *operands]
     return builder.finish(op, operands, options, result, DTYPES[case["ddt"]], case["dtag"], usual)
+
+
+def prelu(builder: Builder) -> Call:
+    case, (shape, slopes) = builder.case, builder.case.problem.shapes
+    slopes += (1,) * (len(shape) - len(slopes))
+    if len(slopes) > len(shape) or any(count not in (1, size) for count, size in zip(slopes, shape)):
+        raise InvalidCase("the weights do not broadcast to the source")
+    (source_type, slope_type), (source_tag, slope_tag) = (DTYPES[name] for name in case["sdt"]), case["stag"]
+    usual = source_tag.or_else(ROW_MAJOR)
+    src = builder.operand("src", builder.numbers(shape, source_type, 32), source_tag)
+    wei = builder.operand("wei", builder.numbers(slopes, slope_type, 4, nonzero=True), slope_tag, usual)
+    return builder.finish("prelu", [src, wei], {}, shape, source_type, source_tag, usual)

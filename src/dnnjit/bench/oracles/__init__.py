@@ -1,14 +1,15 @@
 """The right answers to a call, in NumPy's float64. Nothing here uses the library's own code."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Call, Operand, spread
+from dnnjit.bench.call import PADDING, Call, Operand, spread
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
-from dnnjit.bench.oracles import dropout, pointwise, rows, windows
+from dnnjit.bench.oracles import dropout, pointwise, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
 
 WINOGRAD_ERROR = 2e-5  # of the largest output
@@ -45,7 +46,8 @@ def _contraction(call: Call, in_f64: bool) -> Bounds:
         term_error = max([term_error, *(epsilon(dtype) for dtype in narrow if not is_integer(dtype))])
     if term_error:
         result = result.widened(absolute=term_error * product(abs(x), abs(w)))
-    if call.options.get("algorithm", "direct") != "direct":
+    on_integers = all(is_integer(operand.values.dtype) for operand in call.given[:2])
+    if call.options.get("algorithm", "direct") != "direct" and not on_integers:
         result = result.widened(absolute=WINOGRAD_ERROR * abs(result.low).max(initial=0))
     if bias is None:
         return result.rounded(in_f64)
@@ -57,7 +59,21 @@ def _normalization(call: Call) -> dict[str, Bounds]:
     options = call.options
     x, scale, shift = map(_real, (*call.operands, options.get("shift"))[:3])
     mean = np.zeros(x.shape[:-1]) if call.op == "rms_norm" else _real(options.get("mean"))
-    return rows.normalize(x, scale, shift, options["eps"], mean, _real(options.get("variance")))
+    statistics = options["eps"], mean, _real(options.get("variance"))
+    if call.op in ("layer_norm", "rms_norm"):
+        return rows.normalize(x, scale, shift, *statistics)
+    # Batch normalization is one group for each channel, whose statistics also span the batch.
+    shape, groups = x.shape, options.get("groups", x.shape[1])
+    x = x.reshape(shape[0], groups, shape[1] // groups, math.prod(shape[2:]))
+    scale, shift = (None if values is None else values.reshape(groups, -1, 1) for values in (scale, shift))
+    outputs = rows.normalize(x, scale, shift, *statistics, (2, 3) if call.op == "group_norm" else (0, 2, 3))
+    return outputs | {"dst": Bounds(outputs["dst"].low.reshape(shape), outputs["dst"].high.reshape(shape))}
+
+
+def _shuffle(x: np.ndarray, groups: int, axis: int) -> np.ndarray:
+    """Takes the first member of each group, then the second of each, and so on."""
+    size = x.shape[axis] // groups
+    return x.take([group * size + member for member in range(size) for group in range(groups)], axis)
 
 
 def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
@@ -65,8 +81,10 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
     op, options = call.op, call.options
     if op in ("matmul", "inner_product", "conv", "deconv"):
         return {"dst": _contraction(call, in_f64)}
-    if op in ("layer_norm", "rms_norm"):
+    if op.endswith("_norm"):
         return _normalization(call)
+    if op == "zero_padding":
+        return {"dst": Bounds.exact(call.dst.real())}
     x, *others = (operand.real() for operand in call.given)
     first, *rest = (Bounds.exact(values).rounded(in_f64) for values in (x, *others))
     match op:
@@ -75,6 +93,18 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
             result = pointwise.eltwise(first, name, tuple(parameters), in_f64)
         case "binary":
             result = pointwise.binary(first, rest[0], options["algorithm"], in_f64)
+        case "prelu":
+            result = pointwise.binary(first, rest[0], "prelu", in_f64)
+        case "reorder":
+            result = first
+        case "concat":
+            result = Bounds.exact(np.concatenate([x, *others], options["axis"]))
+        case "sum":
+            result = reductions.weighted_sum([x, *others], options["scales"])
+        case "shuffle":
+            result = Bounds.exact(_shuffle(x, **options))
+        case "reduce":
+            result = reductions.reduce(x, **options)
         case "select":
             result = pointwise.select(x, *rest)
         case "softmax" | "log_softmax":
@@ -142,4 +172,5 @@ def expect(call: Call) -> dict[str, Bounds]:
         for post_op in call.post_ops:
             result = _post_op(result, post_op, call.dst.values, in_f64)
         outputs["dst"] = _quantize(result, call.dst, in_f64)
-    return {name: outputs[name] for name in (*call.written(), *call.statistics)}
+    outputs[PADDING] = Bounds.exact(np.zeros(1))
+    return {name: outputs[name] for name in (*call.written(), *call.statistics, PADDING)}

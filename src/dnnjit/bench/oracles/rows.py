@@ -1,4 +1,4 @@
-"""Softmax and layer normalization."""
+"""Softmax and the normalizations."""
 
 import numpy as np
 
@@ -25,14 +25,16 @@ def normalize(
     eps: float,
     mean: np.ndarray | None,
     variance: np.ndarray | None,
+    axes: tuple[int, ...] = (-1,),
 ) -> dict[str, Bounds]:
-    """(x - mean) / sqrt(variance + eps) * scale + shift along the last axis. A missing statistic is computed."""
-    mean = x.mean(-1) if mean is None else mean
-    centred = x - mean[..., None]
-    variance = np.square(centred).mean(-1) if variance is None else variance
-    gain = (1 if scale is None else scale) / np.sqrt(variance[..., None] + eps)
+    """(x - mean) / sqrt(variance + eps) * scale + shift along `axes`. A missing statistic is computed."""
+    mean = x.mean(axes) if mean is None else mean
+    centred = x - np.expand_dims(mean, axes)
+    variance = np.square(centred).mean(axes) if variance is None else variance
+    gain = (1 if scale is None else scale) / np.sqrt(np.expand_dims(variance, axes) + eps)
     offset = 0.0 if shift is None else shift
-    terms = (abs(x) + abs(mean[..., None])) * abs(gain) + np.abs(offset)  # the error follows these where they cancel
+    # The error follows the sizes of the terms where they cancel.
+    terms = (abs(x) + abs(np.expand_dims(mean, axes))) * abs(gain) + np.abs(offset)
     return {
         "dst": Bounds.exact(centred * gain + offset).widened(absolute=NORM_ERROR * terms),
         "mean": Bounds.exact(mean).widened(NORM_ERROR),

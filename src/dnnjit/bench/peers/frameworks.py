@@ -18,6 +18,8 @@ def require_floats(call: Call, types: Collection[str]) -> None:
         raise Unsupported("these data types")
     if call.dropout or "variance" in call.options:
         raise Unsupported("dropout or given statistics")
+    if not call.given:
+        raise Unsupported(call.op)
 
 
 def lookup(table: Mapping[Any, T], key: object) -> T:

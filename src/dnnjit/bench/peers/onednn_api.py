@@ -1,14 +1,16 @@
 """The part of oneDNN's C interface that the peer uses. The constants are fixed by its version 3 ABI."""
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.dtypes import NAMES, is_nibble
+from dnnjit.bench.blocking import BlockedCopy
+from dnnjit.bench.dtypes import NAMES, is_nibble, pack_nibbles
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers.onednn_loader import load
 
@@ -21,24 +23,28 @@ TYPES = _numbered(1, "f16 bf16 f32 s32 s8 u8 f64 boolean f8_e5m2 f8_e4m3 s4 u4 e
 ELTWISE = _numbered(0x20, "relu tanh elu square abs sqrt linear soft_relu hardsigmoid logistic exp gelu_tanh")
 ELTWISE |= _numbered(0x2C, "swish log clip clip_v2 pow gelu_erf round mish hardswish")
 BINARY = _numbered(0x1FFF0, "add mul max min div sub ge gt le lt eq ne select")
-CONVOLUTION = _numbered(1, "direct winograd auto") | {"deconv": 0xA}
+CONVOLUTION = _numbered(1, "direct winograd auto")
+DECONVOLUTION = _numbered(0xA, "direct winograd") | {"auto": 0xA}
 POOLING = {"max": 0x1FF, "avg_include_padding": 0x2FF, "avg_exclude_padding": 0x3FF}
 LRN = {"across_channels": 0xAFF, "within_channel": 0xBFF}
 RESAMPLING = _numbered(0x2FFF0, "nearest linear")
+REDUCTION = _numbered(0x2FFF2, "max min sum mul mean norm_lp_max norm_lp_sum norm_lp_power_p_max norm_lp_power_p_sum")
 SOFTMAX = _numbered(0x30000, "softmax log_softmax")
 FPMATH = _numbered(0, "strict bf16 f16 any tf32")
 ACCUMULATION = _numbered(0, "strict relaxed any s32 f32 f16")
 TRAINING, INFERENCE = 64, 96
-GLOBAL_STATS, USE_SCALE, USE_SHIFT, RMS_NORM = 1, 2, 4, 32
+GLOBAL_STATS, USE_SCALE, USE_SHIFT, FUSE_RELU, FUSE_ADD_RELU, RMS_NORM = 1, 2, 4, 8, 16, 32
 SRC, SRC_1, SRC_2, DST, WEIGHTS, BIAS, MEAN, VARIANCE, SCALE, SHIFT = 1, 2, 3, 17, 33, 41, 49, 50, 51, 52
 DROPOUT_OFFSET, DROPOUT_MASK, DROPOUT_PROBABILITY, DROPOUT_SEED = 507, 509, 510, 511
-SCALES, ZERO_POINTS, POST_OP = 4096, 8192, 32768
+WORKSPACE, MULTIPLE_SRC, SCALES, ZERO_POINTS, POST_OP = 64, 1024, 4096, 8192, 32768
 _CPU, _IN_ORDER, _TAG_ANY, _ALLOCATE = 1, 1, 1, -1
 _QUERY_NAME, _QUERY_ARGUMENT = 8, 255
 _REFUSALS = {2: "invalid arguments", 3: "unimplemented"}
 
 library = load()
 library.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
+library.dnnl_fmt_tag2str.restype = ctypes.c_char_p
+library.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
 
 
 def invoke(function: str, *arguments: Any) -> None:
@@ -74,22 +80,37 @@ def type_code(dtype: np.dtype | None) -> int:
     return 0 if dtype is None else TYPES[NAMES[dtype]]
 
 
-def describe(array: np.ndarray, free: bool = False) -> Handle:
+@cache
+def _tag_codes() -> dict[str, int]:
+    """The format tags that this oneDNN lists, by their abstract spelling."""
+    names = (library.dnnl_fmt_tag2str(code).decode() for code in itertools.count())
+    return _numbered(0, " ".join(itertools.takewhile(lambda name: "unknown" not in name, names)))
+
+
+def describe(array: np.ndarray | BlockedCopy, free: bool = False) -> Handle:
     """The array's memory descriptor, or one that leaves the layout to oneDNN."""
+    code = _TAG_ANY if free else 0
+    if isinstance(array, BlockedCopy):
+        spelling, array = array.tag.spelled(array.values.ndim), array.values
+        if not (code := code or _tag_codes().get(spelling, 0)):
+            raise Unsupported(f"oneDNN lists no tag {spelling}")
     head = (array.ndim, dims(array.shape), type_code(array.dtype))
-    if free:
-        return Handle("memory_desc", *head, _TAG_ANY, maker="memory_desc_create_with_tag")
+    if code:
+        return Handle("memory_desc", *head, code, maker="memory_desc_create_with_tag")
     strides = dims(stride // array.itemsize for stride in array.strides)
     return Handle("memory_desc", *head, strides, maker="memory_desc_create_with_strides")
 
 
-def _memory(array: np.ndarray) -> Handle:
-    data = array
-    if is_nibble(array.dtype):
+def memory(array: np.ndarray | BlockedCopy) -> Handle:
+    if isinstance(array, BlockedCopy):
+        data = array.buffer
+    elif is_nibble(array.dtype):
         span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.strides))
-        nibbles = np.zeros(span + span % 2, np.uint8)
-        np.ndarray(array.shape, np.uint8, nibbles, 0, array.strides)[...] = array.view(np.uint8) & 15
-        data = nibbles[::2] | nibbles[1::2] << 4
+        nibbles = np.zeros(span, np.uint8)
+        np.ndarray(array.shape, np.uint8, nibbles, 0, array.strides)[...] = array.view(np.uint8)
+        data = pack_nibbles(nibbles)
+    else:
+        data = array
     return Handle("memory", describe(array), ENGINE, ctypes.c_void_p(data.ctypes.data), keep=data)
 
 
@@ -98,7 +119,7 @@ class _Argument(ctypes.Structure):
 
 
 def _executor(descriptor: Handle, memories: dict[int, Handle]) -> Callable[[], int]:
-    entries = [_Argument(number, memory._as_parameter_) for number, memory in memories.items()]
+    entries = [_Argument(number, handle._as_parameter_) for number, handle in memories.items()]
     table = (_Argument * len(entries))(*entries)
     primitive = Handle("primitive", descriptor, keep=memories)
     return partial(library.dnnl_primitive_execute, primitive, STREAM, len(memories), table)
@@ -115,14 +136,20 @@ def _execute(step: Callable[[], int]) -> None:
         raise RuntimeError(f"dnnl_primitive_execute returned status {status}")
 
 
+def _wanted(descriptor: Handle, number: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(library.dnnl_primitive_desc_query_md(descriptor, _QUERY_ARGUMENT, number))
+
+
 class Primitive:
     """A primitive whose arrays have been brought, once, into the layouts that it asked for."""
 
-    def __init__(self, descriptor: Handle, arrays: dict[int, np.ndarray], free: set[int]) -> None:
-        memories = {number: _memory(array) for number, array in arrays.items()}
+    def __init__(self, descriptor: Handle, arrays: dict[int, np.ndarray | BlockedCopy], free: set[int]) -> None:
+        memories = {number: memory(array) for number, array in arrays.items()}
+        if library.dnnl_memory_desc_get_size(workspace := _wanted(descriptor, WORKSPACE)):
+            memories[WORKSPACE] = Handle("memory", workspace, ENGINE, ctypes.c_void_p(_ALLOCATE))
         self._restore: list[Callable[[], int]] = []
         for number in free:
-            wanted = ctypes.c_void_p(library.dnnl_primitive_desc_query_md(descriptor, _QUERY_ARGUMENT, number))
+            wanted = _wanted(descriptor, number)
             plain_desc, plain = describe(arrays[number]), memories[number]
             if not library.dnnl_memory_desc_equal(wanted, plain_desc):
                 memories[number] = Handle("memory", wanted, ENGINE, ctypes.c_void_p(_ALLOCATE))

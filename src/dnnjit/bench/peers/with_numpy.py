@@ -9,6 +9,7 @@ import numpy as np
 from dnnjit.bench.call import Call, Contender
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.oracles.pointwise import BINARY
+from dnnjit.bench.oracles.reductions import EXACT
 from dnnjit.bench.peers.frameworks import lookup, require_floats
 
 Step = Callable[[], object]
@@ -17,6 +18,7 @@ UNARY: dict[tuple[Any, ...], Callable[..., object]] = {
     ("round",): np.rint,
     **{(name,): getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh")},
 }
+REDUCTIONS: dict[str, Callable[..., Any]] = {**EXACT, "mean": np.mean}
 UFUNCS = {name: function for name, function in BINARY.items() if isinstance(function, np.ufunc)}
 
 
@@ -44,6 +46,13 @@ def _steps(call: Call, out: np.ndarray) -> list[Step]:
         return [_pointwise(x, out, *call.options.values(), *others)]
     if call.op == "softmax":
         return [partial(_softmax, x, out, call.options["axis"])]
+    if call.op == "reorder":
+        return [partial(np.copyto, out, x)]
+    if call.op == "concat":
+        return [partial(np.concatenate, [x, *others], call.options["axis"], out=out)]
+    if call.op == "reduce":
+        function = lookup(REDUCTIONS, call.options["algorithm"])
+        return [partial(function, x, call.options["axis"], out=out, keepdims=True)]
     raise Unsupported(call.op)
 
 

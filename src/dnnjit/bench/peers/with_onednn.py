@@ -3,17 +3,20 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import Call, Contender, Operand
 from dnnjit.bench.dtypes import is_integer, is_nibble
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers import onednn_api as api
 from dnnjit.bench.peers.onednn_api import Handle, describe, dims, invoke, type_code
+from dnnjit.bench.syntax.tags import ABSTRACT, tag
 
-Creation = tuple[Any, ...]  # a primitive's name, then the arguments between the engine and the attributes
+Creation = tuple[Any, ...]  # a primitive's name, then its arguments after the engine and before the attributes
 CHOOSE_ACTIVATIONS = ("conv", "deconv")  # these may prefer blocked activations
 
 
@@ -26,14 +29,16 @@ class _Plan:
 
     def __init__(self, call: Call, free_activations: bool) -> None:
         self.call, self.free_activations = call, free_activations
-        self.arrays: dict[int, np.ndarray] = {}
+        self.staging, self.post_ops = Staging(call), list(call.post_ops)
+        self.arrays: dict[int, np.ndarray | BlockedCopy] = {}
+        self.descs: list[Handle | None] = []  # keeps alive those that only a C array points to
         self.free: set[int] = set()
         self.statistics: dict[str, np.ndarray] = {}
         self.attributes = Handle("primitive_attr")
 
     def array(self, number: int, values: np.ndarray) -> Handle:
-        self.arrays[number] = values
-        return describe(values)
+        self.arrays[number] = self.staging.copies.get(id(values), values)
+        return describe(self.arrays[number], number in self.free)
 
     def _factors(self, kind: str, number: int, factors: np.ndarray, shape: tuple[int, ...]) -> None:
         groups = [size // count if count > 1 else 1 for size, count in zip(shape[-2:], factors.shape[-2:])]
@@ -51,8 +56,11 @@ class _Plan:
                 self._factors(kind, number, factors, operand.values.shape)
         if operand.packed or (operand.free and self.free_activations):
             self.free.add(number)
-        self.arrays[number] = operand.values
-        return describe(operand.values, number in self.free)
+        return self.array(number, operand.values)
+
+    def sources(self) -> ctypes.Array:
+        self.descs = [self.operand(number, x) for number, x in enumerate(self.call.operands, api.MULTIPLE_SRC)]
+        return (ctypes.c_void_p * len(self.descs))(*(desc._as_parameter_ for desc in self.descs if desc))
 
     def src(self) -> Handle | None:
         return self.operand(api.SRC, self.call.operands[0])
@@ -81,7 +89,7 @@ class _Plan:
 
     def set_attributes(self) -> None:
         call, chain = self.call, Handle("post_ops")
-        for position, post_op in enumerate(call.post_ops, 1):
+        for position, post_op in enumerate(self.post_ops, 1):
             self._post_op(chain, api.POST_OP * position, *post_op)
         invoke("primitive_attr_set_post_ops", self.attributes, chain)
         integers = [is_integer(operand.values.dtype) for operand in call.given[:2]]
@@ -115,9 +123,12 @@ def _convolution(plan: _Plan, options: dict[str, Any]) -> Creation:
 
     values = regroup(weights.values)
     values = np.ascontiguousarray(values) if weights.packed else values
+    if copy := plan.staging.copies.get(id(weights.values)):
+        swapped = tag(copy.tag.spelled(values.ndim, "ba" + ABSTRACT[2:])) if transposed else copy.tag
+        plan.staging.copies[id(values)] = BlockedCopy(values, swapped)
     weights = replace(weights, values=values, scale=regroup(weights.scale), zero_point=regroup(weights.zero_point))
     name = "deconvolution_forward" if transposed else "convolution_forward"
-    algorithm = api.CONVOLUTION[options.get("algorithm", "deconv")]
+    algorithm = (api.DECONVOLUTION if transposed else api.CONVOLUTION)[options["algorithm"]]
     return name, api.INFERENCE, algorithm, *plan.weighted(weights), dims(options["stride"]), *_window(options)
 
 
@@ -147,13 +158,51 @@ def _normalization(plan: _Plan, options: dict[str, Any]) -> Creation:
         if array is not None:
             plan.array(number, array)
             flags, affine_type = flags | flag, array.dtype
-    plan.statistics = {name: np.zeros(call.dst.values.shape[:-1], np.float32) for name in call.statistics}
+    shape = call.dst.values.shape
+    rows = {"batch_norm": shape[1:2], "group_norm": (shape[0], options.get("groups", 1))}.get(call.op, shape[:-1])
+    plan.statistics = {name: np.zeros(rows, np.float32) for name in call.statistics}
     for number, name in ((api.MEAN, "mean"), (api.VARIANCE, "variance")):
         if (array := options.get(name, plan.statistics.get(name))) is not None:
             statistics_desc = plan.array(number, array)
     direction = api.TRAINING if plan.statistics else api.INFERENCE
-    layouts = plan.src(), plan.dst(), statistics_desc
-    return "layer_normalization_forward_v2", direction, *layouts, type_code(affine_type), options["eps"], flags
+    head = direction, plan.src(), plan.dst()
+    if call.op == "batch_norm":
+        return "batch_normalization_forward", *head, options["eps"], flags | _fuse_relu(plan)
+    if call.op == "group_norm":
+        return "group_normalization_forward", *head, ctypes.c_int64(options["groups"]), options["eps"], flags
+    return "layer_normalization_forward_v2", *head, statistics_desc, type_code(affine_type), options["eps"], flags
+
+
+def _fuse_relu(plan: _Plan) -> int:
+    """Turns the leading post-ops into a flag of batch normalization, where there is one for them."""
+    match plan.post_ops:
+        case [("add", other), ("relu", 0.0), *rest]:
+            plan.post_ops = rest
+            plan.array(api.SRC_1, other)
+            return api.FUSE_ADD_RELU
+        case [("relu", 0.0), *rest]:
+            plan.post_ops = rest
+            return api.FUSE_RELU
+    return 0
+
+
+def _sum(plan: _Plan, options: dict[str, Any]) -> Creation:
+    scales = options["scales"]
+    return "sum", plan.dst(), len(scales), (ctypes.c_float * len(scales))(*scales), plan.sources()
+
+
+def _shuffle(plan: _Plan, options: dict[str, Any]) -> Creation:
+    size = ctypes.c_int64(plan.call.dst.values.shape[options["axis"]] // options["groups"])
+    return "shuffle_forward", api.TRAINING, plan.src(), plan.dst(), options["axis"], size
+
+
+def _reduce(plan: _Plan, options: dict[str, Any]) -> Creation:
+    parameters = options.get("p", 0.0), options.get("eps", 0.0)
+    return "reduction", api.REDUCTION[options["algorithm"]], plan.src(), plan.dst(), *parameters
+
+
+def _prelu(plan: _Plan, _: dict[str, Any]) -> Creation:
+    return "prelu_forward", api.INFERENCE, plan.src(), plan.operand(api.WEIGHTS, plan.call.operands[1]), plan.dst()
 
 
 def _pool(plan: _Plan, options: dict[str, Any]) -> Creation:
@@ -182,6 +231,14 @@ PRIMITIVES: dict[str, Callable[[_Plan, dict[str, Any]], Creation]] = {
     "log_softmax": _softmax,
     "layer_norm": _normalization,
     "rms_norm": _normalization,
+    "batch_norm": _normalization,
+    "group_norm": _normalization,
+    "reorder": lambda plan, _: ("reorder", plan.src(), api.ENGINE, plan.dst(), api.ENGINE),
+    "concat": lambda plan, options: ("concat", plan.dst(), len(plan.call.operands), options["axis"], plan.sources()),
+    "sum": _sum,
+    "shuffle": _shuffle,
+    "reduce": _reduce,
+    "prelu": _prelu,
     "pool": _pool,
     "resample": _resample,
     "lrn": _lrn,
@@ -194,19 +251,35 @@ def _contender(call: Call, free_activations: bool) -> Contender:
     plan.set_attributes()
     stem, marker, version = name.partition("_v")
     maker = f"{stem}_primitive_desc_create{marker}{version}"
-    descriptor = Handle("primitive_desc", api.ENGINE, *arguments, plan.attributes, maker=maker)
+    engine = [] if name == "reorder" else [api.ENGINE]  # a reorder names one for each side
+    descriptor = Handle("primitive_desc", *engine, *arguments, plan.attributes, maker=maker)
     primitive = api.Primitive(descriptor, plan.arrays, plan.free)
 
     def results() -> dict[str, np.ndarray]:
         primitive.compute()
-        return call.written() | plan.statistics
+        return plan.staging.written() | plan.statistics
 
     return Contender(primitive.name, primitive.run, results)
+
+
+def _zero_padding(call: Call) -> Contender:
+    """oneDNN has no primitive for this, only a function that it exports for its own tests."""
+    staging = Staging(call)
+    run = partial(invoke, "impl_zero_pad", api.memory(staging.outputs[0]), api.STREAM)
+    staging.soil_outputs()
+
+    def results() -> dict[str, np.ndarray]:
+        run()
+        return staging.written()
+
+    return Contender("zero_pad", run, results)
 
 
 def prepare(call: Call) -> list[Contender]:
     if is_nibble(call.dst.values.dtype):
         raise Unsupported("a 4-bit result")
+    if call.op == "zero_padding":
+        return [_zero_padding(call.fresh())]
     contenders, refusal = [], Unsupported()
     may_choose = call.op in CHOOSE_ACTIVATIONS and (call.given[0].free or call.dst.free)
     for free_activations in (False, True)[: 1 + may_choose]:

@@ -32,6 +32,7 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "soft_relu": functional.softplus,
     "swish": lambda x, alpha: functional.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x),
 }
+REDUCTIONS: dict[str, Callable[..., Any]] = {"max": torch.amax, "min": torch.amin, "sum": torch.sum, "mean": torch.mean}
 
 
 def _tensor(value: Any) -> Any:
@@ -98,6 +99,22 @@ def _operation(call: Call) -> Step:
             return partial(getattr(torch, call.op), x, options["axis"])
         case "layer_norm" | "rms_norm" if "shift" not in options:
             return partial(getattr(functional, call.op), x, x.shape[-1:], *rest, eps=options["eps"])
+        case "batch_norm":
+            return partial(functional.batch_norm, x, None, None, rest[0], rest[1], training=True, eps=options["eps"])
+        case "group_norm":
+            return partial(functional.group_norm, x, options["groups"], rest[0], rest[1], eps=options["eps"])
+        case "prelu" if x.ndim > 1 and rest[0].numel() == rest[0].shape[1]:
+            return partial(functional.prelu, x, rest[0].flatten())
+        case "reduce":
+            return partial(lookup(REDUCTIONS, options["algorithm"]), x, options["axis"], keepdim=True)
+        case "reorder":
+            return partial(_tensor(call.fresh().dst.values).copy_, x)
+        case "concat":
+            return partial(torch.cat, [x, *rest], options["axis"])
+        case "sum" if len(rest) == 1 and options["scales"][0] == 1:
+            return partial(torch.add, x, *rest, alpha=options["scales"][1])
+        case "shuffle" if options["axis"] == 1 and x.ndim > 2:
+            return partial(torch.channel_shuffle, x, options["groups"])
         case "pool":
             return _pool(options, x)
         case "resample":
