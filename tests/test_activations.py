@@ -283,8 +283,8 @@ def test_an_unused_parameter_may_be_zero():
         (("soft_relu", 0), "divides by it"),
         (("tanh", 2), "has no alpha"),
         (("relu", 0, 6), "has no beta"),
-        (("elu", "1"), "real number"),
-        (("elu", nan), "real number"),
+        (("elu", "1"), "use a number"),
+        (("elu", nan), "use a number"),
     ],
 )
 def test_bad_arguments(arguments, message):

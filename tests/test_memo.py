@@ -24,7 +24,7 @@ def test_the_same_signature_runs_on_new_data_without_planning(weights):
         x, w, bias, residual = (normal(*shape, seed=seed) for shape in [(5, 9), (9, 19), (19,), (5, 19)])
         given = weights(w)
         for _ in range(2):  # the first use lays packed weights out
-            with mock.patch.object(dispatch, "_plan", wraps=dispatch._plan) as plan:
+            with mock.patch.object(dispatch, "plan_call", wraps=dispatch.plan_call) as plan:
                 got = dj.matmul(x, given, bias, post_ops=[("add", residual)])
             assert_close(got, *oracles.matmul(x, w, bias + residual))
         return plan.call_count

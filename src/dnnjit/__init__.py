@@ -1,43 +1,63 @@
 """Deep-learning primitives in Python, compiled at run time for your shapes and your CPU."""
 
-from dnnjit import formulas
+from dnnjit import formulas, ukernel
+from dnnjit.api import threadpools  # noqa: F401 (it registers itself)
 from dnnjit.api.config import cache_info, config
 from dnnjit.api.elementwise import binary, eltwise, prelu, select
+from dnnjit.api.engine import Engine, Stream
 from dnnjit.api.images import conv, deconv, lrn, pool, resample
-from dnnjit.api.normalization import layer_norm, log_softmax, rms_norm, softmax
+from dnnjit.api.memory import Memory
+from dnnjit.api.movement import concat, reduce, reorder, shuffle, sum
+from dnnjit.api.normalization import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
+from dnnjit.api.primitive import Primitive, plan
 from dnnjit.api.products import gemm, inner_product, matmul, pack
 from dnnjit.compiler.constants import Packed
+from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
 from dnnjit.expr.node import Expr
 from dnnjit.ops.operands import Dropout, Quantized
 
 __version__ = "0.1.0"
 __all__ = [
+    "Desc",
     "Dropout",
+    "Engine",
     "Error",
     "Expr",
     "InvalidArguments",
+    "Memory",
     "Packed",
+    "Primitive",
     "Quantized",
+    "Stream",
     "Unimplemented",
+    "batch_norm",
     "binary",
     "cache_info",
+    "concat",
     "config",
     "conv",
     "deconv",
     "eltwise",
     "formulas",
     "gemm",
+    "group_norm",
     "inner_product",
     "layer_norm",
     "log_softmax",
     "lrn",
     "matmul",
     "pack",
+    "plan",
     "pool",
     "prelu",
+    "reduce",
+    "reorder",
     "resample",
     "rms_norm",
     "select",
+    "shuffle",
     "softmax",
+    "sum",
+    "ukernel",
 ]

@@ -14,17 +14,22 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.api import arrays
+from dnnjit.api.memory import Memory
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import address_of
+from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
+from dnnjit.forms.blocked import Blocked
 from dnnjit.ops.operands import Dropout, Quantized
 
 MAX_NESTING = 16
 HANDLERS: dict[type, Any] = {
     Packed: attrgetter("_leaves"),
+    Memory: attrgetter("_leaves"),
+    Desc: attrgetter("_key"),
     Quantized: attrgetter(*Quantized.__dataclass_fields__),
     Dropout: attrgetter(*Dropout.__dataclass_fields__),
 }
@@ -52,6 +57,9 @@ class Arguments:
         if kind is Packed:
             self.sources.append(given)
             return given.view()
+        if kind is Memory:
+            view = self.convert(given._leaves[1])
+            return Blocked(given.desc, view).stand_in() if given.desc.is_blocked else view
         if isinstance(given, np.generic):
             HANDLERS[kind] = _scalar
             return given.item()
@@ -78,7 +86,7 @@ class Arguments:
         for out in written:
             if out not in plain or not plain[out].flags.writeable:
                 raise InvalidArguments("out is read-only; use a writeable array")
-            if _overlaps_itself(out):
+            if out.overlaps_itself:
                 raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
             for view, array in plain.items():
                 if view is not out and _overlap(plain[out], array):
@@ -95,21 +103,27 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     return bool(a.size and b.size and low < end and start < high)
 
 
-def _overlaps_itself(view: View) -> bool:
-    reach = view.dtype.size
-    for stride, n in sorted((abs(stride), n) for stride, n in zip(view.strides, view.shape) if n > 1):
-        if stride < reach:
-            return bool(view.size)
-        reach += stride * (n - 1)
-    return False
+def physical(view: View) -> View:
+    """The memory behind a view, which may be a stand-in."""
+    return view.buffer.blocked.physical if view.buffer.blocked else view
+
+
+def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = ()) -> Any:
+    """With `change` applied to whatever is not a list, a tuple, or a wrapper of the types `into`."""
+    if type(given) in (list, tuple) or HANDLERS.get(type(given)) is tuple:
+        return type(given)(rebuilt(item, change, into) for item in given)
+    if isinstance(given, into):
+        return type(given)(*rebuilt(HANDLERS[type(given)](given), change, into))
+    return change(given)
 
 
 def replace_views(given: Any, change: Callable[[View], View]) -> Any:
-    """Converted arguments, with each view changed."""
-    if isinstance(given, View):
-        return change(given)
-    if isinstance(given, list | tuple):
-        return type(given)(replace_views(item, change) for item in given)
-    if type(given) in (Quantized, Dropout):
-        return type(given)(*replace_views(HANDLERS[type(given)](given), change))
-    return given
+    """Converted arguments, with each view of memory changed."""
+
+    def leaf(item: Any) -> Any:
+        if not isinstance(item, View):
+            return item
+        blocked = item.buffer.blocked
+        return Blocked(blocked.desc, change(blocked.physical)).stand_in() if blocked else change(item)
+
+    return rebuilt(given, leaf, (Quantized, Dropout))

@@ -25,6 +25,10 @@ def is_tensor(given: Any) -> bool:
     return torch is not None and isinstance(given, torch.Tensor)
 
 
+def is_scalar(given: Any) -> bool:
+    return isinstance(given, np.generic)
+
+
 def is_array(given: Any) -> bool:
     if isinstance(given, np.ndarray) or hasattr(given, "__dlpack__"):
         return not isinstance(given, type)
@@ -117,9 +121,9 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
             raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
         strides = tuple(stride // view.dtype.size for stride in view.strides)
         return partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
-    if view.buffer.nbytes >= ALIGNED_FROM:
+    if view.buffer.nbytes >= ALIGNED_FROM or not view.is_dense:
         return partial(allocate, view)
-    if view.order == tuple(range(view.rank)):
+    if view.strides == View.dense(view.shape, view.dtype).strides:
         return partial(np.empty, view.shape, view.dtype.numpy)
     return lambda: np.ndarray(view.shape, view.dtype.numpy, strides=view.strides)
 

@@ -7,16 +7,8 @@ from typing import Any
 from dnnjit.api import dispatch
 from dnnjit.compiler import kernels
 from dnnjit.core import settings
-from dnnjit.core.errors import Error
 from dnnjit.core.settings import Settings
 from dnnjit.jit import disk
-from dnnjit.jit.llvm import LOCK
-
-
-def _install(new: Settings) -> None:
-    with LOCK:
-        settings.install(new)
-        dispatch.settings_changed()
 
 
 @dataclass(frozen=True)
@@ -27,11 +19,11 @@ class Scope:
     settings: Settings
 
     def __enter__(self) -> Settings:
-        _install(self.settings)
+        dispatch.install(self.settings)
         return self.settings
 
     def __exit__(self, *_: object) -> None:
-        _install(self.earlier)
+        dispatch.install(self.earlier)
 
 
 def config(
@@ -53,11 +45,9 @@ def config(
     1
     """
     asked = {name: value for name, value in locals().items() if value is not None}
-    try:
+    with dispatch.named_errors("config"):
         scope = Scope(settings.current(), settings.changed(**asked))
-    except Error as error:
-        raise type(error)(f"config: {error}") from None
-    _install(scope.settings)
+        dispatch.install(scope.settings)
     return scope
 
 

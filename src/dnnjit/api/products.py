@@ -6,9 +6,10 @@ import numpy as np
 
 from dnnjit.api import arrays, dispatch
 from dnnjit.api.dispatch import Operation, Outputs
+from dnnjit.api.memory import Memory
 from dnnjit.api.types import Array, PostOps
 from dnnjit.compiler.constants import Packed
-from dnnjit.core.errors import Error, InvalidArguments
+from dnnjit.core.errors import InvalidArguments
 from dnnjit.ops import products
 from dnnjit.ops.operands import Dropout, Quantized, describe, from_list
 
@@ -96,9 +97,9 @@ def pack(w: Array) -> Array:
     if isinstance(w, Quantized):
         parts = (w.values, w.scale, w.zero_point, w.global_scale)
         return Quantized(*(p if p is None or isinstance(p, int | float | np.generic) else pack(p) for p in parts))
-    try:
-        if not arrays.is_array(w) and not isinstance(w, list | tuple):
+    with dispatch.named_errors("pack"):
+        if not arrays.is_array(w) and not isinstance(w, list | tuple | Memory):
             raise InvalidArguments(f"w is {describe(w)}; use an array")
-        return Packed(from_list("w", w) if isinstance(w, list | tuple) else arrays.as_numpy(w))
-    except Error as error:
-        raise type(error)(f"pack: {error}") from None
+        if isinstance(w, list | tuple):
+            return Packed(from_list("w", w))
+        return Packed(np.asarray(w) if isinstance(w, Memory) else arrays.as_numpy(w))

@@ -13,7 +13,7 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.cpu.schedule import Layout
 from dnnjit.jit.llvm import LOCK
 
-_PLAIN = "plain"
+_PLAIN, _LAID_OUT = "plain", "laid out"
 _tokens: dict[Hashable, int] = {}
 _next_token = count()
 MAX_TOKENS = 1 << 14
@@ -91,6 +91,7 @@ class Packed:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
             run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
+            laid.buffer.constant = _LAID_OUT
             copies = {**self._copies, key: (laid, data)}
             if not self._covered():
                 self._sources[key] = source, layout

@@ -1,7 +1,9 @@
 """The bounded cache of loaded kernels, and the choice of which sizes to compile in."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from dnnjit.jit.specs import Argument, fill, outline
 from dnnjit.jit.values import I64, PTR, VOID
 
 EXACT_VARIANTS = 4  # after so many kernels that differ only in loose sizes, those sizes become arguments
+PERF_MAP = 2  # the bit of oneDNN's JIT_PROFILE that asks for perf's map file
 
 Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in
 
@@ -23,6 +26,7 @@ Baked = tuple[int | None, ...]  # for each argument, the value that is compiled 
 class Loaded:
     library: llvm.Library
     baked: Baked
+    compiled: disk.Compiled
     on_eviction: dict[Hashable, Callable[[], Any]] = field(default_factory=dict)
 
 
@@ -60,12 +64,21 @@ def kernel_for(spec: KernelSpec, target: Target) -> tuple[Loaded, list[Argument]
             baked = tuple(
                 value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
             )
-        code = disk.object_code(str(trace(spec, target, baked)), target.machine)
-        kernel = Loaded(llvm.Library(code, ["kernel"]), baked)
+        compiled = disk.object_code(str(trace(spec, target, baked)), target.machine)
+        kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
+        _name_for_perf(kernel, f"{type(spec).__name__}:{target.name}")
         _variants.setdefault(key, []).append(kernel)
     _recent[kernel] = key
     _recent.move_to_end(kernel)
     return kernel, [argument for argument, value in zip(arguments, kernel.baked) if value is None]
+
+
+def _name_for_perf(kernel: Loaded, name: str) -> None:
+    if settings.current().jit_profile & PERF_MAP:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        with suppress(OSError), open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as file:
+            address, (key, code) = kernel.library["kernel"], kernel.compiled
+            print(f"{address:x} {len(code):x} dnnjit:{name}:{key[:4].hex()}", file=file)
 
 
 def trim() -> None:

@@ -1,8 +1,9 @@
 """Forms to launches, and launches to a program: kernels found, temporaries placed, arguments written out."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,12 @@ class Program:
     kernels: tuple[kernels.Loaded, ...]
     embedded: tuple[np.ndarray, ...]  # arrays whose addresses are among the words
 
+    def runner(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+        """The caller keeps the program and the arrays alive."""
+        return partial(runtime().execute, self.words, [address_of(array) for array in arrays])
+
     def run(self, arrays: Sequence[np.ndarray]) -> None:
-        runtime().execute(self.words, [address_of(array) for array in arrays])
+        self.runner(arrays)()
 
 
 def address_of(array: np.ndarray) -> int:
@@ -47,8 +52,8 @@ def _fold(source: View, layout: Layout) -> View:
     return source.buffer.constant.laid_out(source, layout)
 
 
-def schedule(forms: Sequence[Form]) -> Schedule:
-    planned = Schedule(host.target(settings.current().max_isa), thread_count(), PLANNERS, _fold)
+def schedule(forms: Sequence[Form], steady: bool = False) -> Schedule:
+    planned = Schedule(host.target(settings.current().max_isa), thread_count(), PLANNERS, _fold, steady)
     planned.add(*forms)
     return planned
 
@@ -74,13 +79,35 @@ class Bound:
                     spans[argument.buffer] = spans.get(argument.buffer, (step,))[0], step
         return spans
 
-    def link(self, arrays: Mapping[Buffer, int], embedded: Mapping[Buffer, np.ndarray], flush: bool) -> Program:
+    def _room(self, temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int, int, int]:
+        """Their offsets in the workspace, where scratch starts, each thread's share of it, and the whole size."""
+        offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b in temporaries})
+        launches = [launch for launch in self.schedule.launches if launch.scratch]
+        stride = round_up(max((launch.scratch for launch in launches), default=0), 2 * LINE)
+        return offsets, arena, stride, arena + stride * max((launch.threads for launch in launches), default=0)
+
+    def workspace(self, external: Collection[Buffer]) -> int:
+        """Bytes, where every other buffer is a temporary."""
+        return self._room([b for b in self.lifetimes if b not in external and not b.constant])[-1]
+
+    def link(
+        self,
+        arrays: Mapping[Buffer, int],
+        embedded: Mapping[Buffer, np.ndarray],
+        flush: bool,
+        scratchpad: View | None = None,
+    ) -> Program:
         """`arrays` numbers the buffers that a call passes. Those that are not `embedded` either are temporaries."""
         places = {None: (ZERO_SLOT, 0), NOWHERE: (ZERO_SLOT, 0)}
         places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
         places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
-        offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b not in places})
-        places |= {buffer: (WORKSPACE_SLOT, offset) for buffer, offset in offsets.items()}
+        offsets, arena, stride, workspace = self._room([buffer for buffer in self.lifetimes if buffer not in places])
+        home = WORKSPACE_SLOT
+        if scratchpad is not None:
+            if (size := scratchpad.size * scratchpad.dtype.size) < workspace:
+                raise InvalidArguments(f"scratchpad has {size} bytes, but this call needs {workspace}")
+            home, workspace = places[scratchpad.buffer][0], 0
+        places |= {buffer: (home, offset) for buffer, offset in offsets.items()}
 
         launches, body = self.schedule.launches, list[int]()
         for launch, (kernel, arguments) in zip(launches, self.calls):
@@ -91,11 +118,9 @@ class Bound:
             for argument in arguments:
                 slot, offset = places[argument.buffer]
                 body += slot, offset + argument.value
-        stride = round_up(max((launch.scratch for launch in launches), default=0), 2 * LINE)
-        workspace = arena + stride * max((launch.threads for launch in launches if launch.scratch), default=0)
         is_long = sum(launch.cycles for launch in launches) >= LONG_CYCLES
         mode = pool.flush_bits(self.schedule.target) if flush else 0
-        words = [*Header(len(launches), min(workspace, 2**62), arena, stride, mode, is_long), *body]
+        words = [*Header(len(launches), min(workspace, 2**62), home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()))
 

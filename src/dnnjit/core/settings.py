@@ -35,6 +35,7 @@ class Settings:
     cache_dir: Path | bool = True  # True: the user's cache folder; False: no disk cache
     cache_capacity: int = 1024
     flush_subnormals: bool = False
+    jit_profile: int = 0
 
 
 def _count(name: str, value: Any, most: int) -> int:
@@ -82,12 +83,13 @@ _FIELDS: dict[str, tuple[Callable[[str, Any], Any], tuple[str, ...]]] = {
         lambda name, value: _word(name, value, FPMATH_MODES),
         ("DNNJIT_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE"),
     ),
-    "verbose": (lambda name, value: str(value).lower(), ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
+    "verbose": (lambda name, value: str(value), ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
     "cache_dir": (_folder, ("DNNJIT_CACHE_DIR",)),
     "cache_capacity": (
         lambda name, value: _count(name, value, 2**31),
         ("DNNJIT_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"),
     ),
+    "jit_profile": (lambda name, value: _count(name, value, 15), ("DNNJIT_JIT_PROFILE", "ONEDNN_JIT_PROFILE")),
     "flush_subnormals": (_switch, ("DNNJIT_FLUSH_SUBNORMALS",)),
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -21,6 +22,7 @@ class Buffer:
 
     nbytes: int = 0
     constant: Any = None  # the `Packed` that this buffer stands for
+    blocked: Any = None  # the `Blocked` memory that this buffer stands in for
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,28 @@ class View:
         moving = [i for i in range(self.rank) if self.shape[i] > 1 and self.strides[i]]
         ranked = iter(sorted(moving, key=lambda i: -abs(self.strides[i])))
         return tuple(next(ranked) if i in moving else i for i in range(self.rank))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill a run of memory that starts at the first."""
+        flat = self.permute(self.order).merge(0, self.rank)
+        return flat is not None and (self.size <= 1 or flat.strides[0] == self.dtype.size)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """False where each stride clears all that the shorter ones reach."""
+        reach = self.dtype.size
+        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
+            if stride < reach:
+                return bool(self.size)
+            reach += stride * (n - 1)
+        return False
+
+    def distinct(self, axes: int | None = None) -> View:
+        """Without the repeats along broadcast axes: all of them, or those among the first `axes`."""
+        limit = self.rank if axes is None else axes
+        shape = [min(n, 1) if axis < limit and not self.strides[axis] else n for axis, n in enumerate(self.shape)]
+        return self.restride(shape, self.strides)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
@@ -112,7 +136,7 @@ class View:
     def merge(self, start: int, stop: int) -> View | None:
         """With axes `start` to `stop` as one, or None where no single stride steps through them."""
         digits = [(n, s) for n, s in zip(self.shape[start:stop], self.strides[start:stop]) if n != 1]
-        if self.size and any(outer != n * inner for (_, outer), (n, inner) in zip(digits, digits[1:])):
+        if self.size and any(outer != n * inner for (_, outer), (n, inner) in pairwise(digits)):
             return None
         return self.restride(
             (*self.shape[:start], prod(self.shape[start:stop]), *self.shape[stop:]),
@@ -127,3 +151,9 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
+
+
+def pieces(extent: int, length: int) -> list[tuple[int, int, int]]:
+    """An axis as whole pieces and a shorter last one: for each kind, its first number, how many, and their length."""
+    whole, rest = divmod(extent, length)
+    return [kind for kind in ((0, whole, length), (whole, 1, rest)) if kind[1] and kind[2]]

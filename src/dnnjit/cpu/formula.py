@@ -188,6 +188,12 @@ class Formula(Spec):
 
     def tile(self, v: Vectors, rows: int, count: int, results: Sequence[Value] = ()) -> None:
         """Compute and store `rows` by `count` elements at the origin. Every load comes before any store."""
+        if (
+            self.values == (Expr("load", (), 1),)
+            and self.refs[0].dtype is self.refs[1].dtype
+            and v.holds(self.refs[0].dtype)
+        ):
+            v = replace(v, raw=True)
         known = {RESULT: results} if results else {}
         for ref, vectors in zip(self.refs, self.evaluate(v, self.values, rows, count, known)):
             ref.write(v, vectors, count)

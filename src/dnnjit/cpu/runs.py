@@ -63,12 +63,12 @@ class RowTiles(Spec):
     def first_row(self, k: Kernel, tile: Int) -> Int:
         return tile * self.height if self.tall is None else tile * (self.height - 1) + k.min(tile, self.tall)
 
-    def each(self, k: Kernel, start: Int, stop: Int, all_tall: bool = False) -> Iterator[tuple[Int, Int, int]]:
+    def each(self, k: Kernel, start: Int, stop: Int) -> Iterator[tuple[Int, Int, int]]:
         """Each tile of a range: its number, its first row and its height."""
         if self.tall is None:
             yield 0, 0, self.height
             return
         for tile in k.loop(start, k.min(stop, self.tall)):
             yield tile, tile * self.height, self.height
-        for tile in k.loop(k.max(start, self.tall), stop) if self.height > 1 and not all_tall else ():
+        for tile in k.loop(k.max(start, self.tall), stop) if self.height > 1 else ():
             yield tile, tile * (self.height - 1) + self.tall, self.height - 1

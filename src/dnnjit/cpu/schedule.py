@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -29,6 +30,8 @@ class KernelSpec(Protocol):
 class Layout(Protocol):
     """A way to lay out weights. It is hashable, since `pack` keeps one copy for each."""
 
+    def __hash__(self) -> int: ...
+
     def allocate(self, source: View) -> View: ...
 
     def fill(self, source: View, laid: View) -> Sequence[Form]: ...
@@ -44,6 +47,7 @@ class Launch:
     threads: int
     scratch: int  # bytes for each thread
     cycles: float  # estimated, on one thread
+    name: str
 
 
 @dataclass
@@ -52,7 +56,17 @@ class Schedule:
     threads: int
     planners: dict[type, Callable[[Schedule, Any], None]]
     fold: Callable[[View, Layout], View]  # lays out a constant now, once
+    steady: bool = False  # whether to prefer kernels that serve many sizes
     launches: list[Launch] = field(default_factory=list)
+    refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
+
+    @property
+    def impl(self) -> str:
+        heaviest = max(self.launches, key=lambda launch: launch.cycles, default=None)
+        return f"{heaviest.name if heaviest else 'empty'}:{self.target.name}"
+
+    def refuse(self, name: str, reason: str) -> None:
+        self.refused.append((f"{name}:{self.target.name}", reason))
 
     def add(self, *forms: Form) -> None:
         for form in forms:
@@ -79,5 +93,6 @@ class Schedule:
         each = max(1, min(TASKS_PER_THREAD, int(cycles / team / CYCLES_PER_TASK)))
         return min(most, team * each) if team > 1 else 1
 
-    def launch(self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0) -> None:
-        self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles))
+    def launch(self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0, name: str = "") -> None:
+        name = name or re.sub(r"(?<=.)([A-Z])", r"_\1", type(spec).__name__).lower()
+        self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles, name))

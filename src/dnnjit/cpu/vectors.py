@@ -16,6 +16,21 @@ class Vectors:
     k: Kernel
     target: Target
     real: DType  # f32 or f64: what all arithmetic is done in
+    raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.size <= self.real.size
+
+    def _decode(self, raw: Value, dtype: DType, real: Type) -> Value:
+        if not self.raw:
+            return formats.decode(self.target, raw, dtype, real)
+        return raw.bitcast(raw.type.as_integer).resize(real.as_integer).bitcast(raw.type.of(real))
+
+    def _encode(self, value: Value, dtype: DType) -> Value:
+        if not self.raw:
+            return formats.encode(self.target, value, dtype)
+        stored = value.type.of(formats.storage(dtype))
+        return value.bitcast(value.type.as_integer).resize(stored.as_integer).bitcast(stored)
 
     @property
     def lanes(self) -> int:
@@ -42,7 +57,7 @@ class Vectors:
     def broadcast(self, address: Value, dtype: DType | None = None) -> Value:
         dtype = dtype or self.real
         raw = self.k.load(formats.storage(dtype), address)
-        return formats.decode(self.target, raw, dtype, self.type.times(1)).splat(self.lanes)
+        return self._decode(raw, dtype, self.type.times(1)).splat(self.lanes)
 
     def load(self, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None) -> Value:
         """`count` elements (0: a whole vector), `stride` bytes apart. No other byte is read; other lanes are finite."""
@@ -57,14 +72,14 @@ class Vectors:
             raw = k.call(f"llvm.masked.load.{whole.suffix}.p0", whole, address, self.below(count), k.constant(whole, 0))
         else:
             raw = k.load(element.times(count), address).padded(self.lanes)
-        return formats.decode(self.target, raw, dtype, self.type)
+        return self._decode(raw, dtype, self.type)
 
     def store(
         self, value: Value, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None
     ) -> None:
         """The first `count` lanes (0: all), each rounded once. No other byte is written."""
         k, dtype, count = self.k, dtype or self.real, count or self.lanes
-        raw = formats.encode(self.target, value, dtype)
+        raw = self._encode(value, dtype)
         if not _adjacent(stride, dtype):
             for lane in range(count):
                 k.store(raw.lane(lane), address + lane * stride)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import S64
 from dnnjit.core.view import Buffer, Shape, View
-from dnnjit.expr.node import Expr, apply, rewrite
+from dnnjit.expr.node import Expr, apply, rewrite, substitute
 
 Store = tuple[View, Expr]
 
@@ -102,3 +102,8 @@ def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
     """Every view with axes `start` to `stop` as one, if all of them allow it."""
     result = [joined for view in views if (joined := view.merge(start, stop))]
     return result if len(result) == len(views) else None
+
+
+def with_result(body: Body, value: Expr) -> Body:
+    """An epilogue as a whole formula."""
+    return Body.of(body.shape, [(view, substitute(formula, RESULT, value)) for view, formula in body.stores()])

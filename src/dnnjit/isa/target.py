@@ -27,7 +27,7 @@ class Target:
     fused: bool = True  # has a fused multiply-add
     converts_f16: bool = True
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
-    caches: Caches = Caches()  # noqa: RUF009 (frozen)
+    caches: Caches = Caches()
 
     @property
     def is_x86(self) -> bool:

@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import struct
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
@@ -14,9 +17,16 @@ from dnnjit.jit import llvm
 MAX_BYTES = 512 << 20
 _SWEEP_EVERY = 256  # one write in so many, chosen by its key, checks the folder's size
 _DIGEST = hashlib.sha256().digest_size
+_RECORD = struct.Struct(f"<{_DIGEST}s{_DIGEST}sQ")  # in a blob: key, checksum and length, before the code
 
 compiles = 0
 hits = 0
+_offered: dict[bytes, bytes] = {}
+
+
+class Compiled(NamedTuple):
+    key: bytes
+    code: bytes
 
 
 def folder() -> Path | None:
@@ -26,13 +36,13 @@ def folder() -> Path | None:
     return (platformdirs.user_cache_path("dnnjit") if chosen is True else chosen) / "kernels"
 
 
-def object_code(ir: str, machine: llvm.Machine) -> bytes:
+def object_code(ir: str, machine: llvm.Machine) -> Compiled:
     """The compiled `ir`. The key is the IR itself with the machine and LLVM's version: all that shapes the code."""
     global compiles, hits
     key, where = hashlib.sha256(f"{llvm.VERSION} {machine}\n{ir}".encode()).digest(), folder()
-    if where and (code := _read(where / key.hex(), key)):
+    if code := _offered.get(key) or (where and _read(where / key.hex(), key)):
         hits += 1
-        return code
+        return Compiled(key, code)
     code = llvm.compile_object(ir, machine)
     compiles += 1
     if where:
@@ -40,7 +50,26 @@ def object_code(ir: str, machine: llvm.Machine) -> bytes:
             _write(where / key.hex(), _checksum(key, code) + code)
             if key[0] % _SWEEP_EVERY == 0:
                 sweep(where, MAX_BYTES)
-    return code
+    return Compiled(key, code)
+
+
+def to_blob(objects: Iterable[Compiled]) -> bytes:
+    return b"".join(_RECORD.pack(key, _checksum(key, code), len(code)) + code for key, code in objects)
+
+
+@contextmanager
+def offered(blob: bytes) -> Iterator[None]:
+    """A blob's objects count as cached. As on disk, a damaged or stale one is compiled again."""
+    start = 0
+    while start + _RECORD.size <= len(blob):
+        key, checksum, length = _RECORD.unpack_from(blob, start)
+        start += _RECORD.size + length
+        if checksum == _checksum(key, code := blob[start - length : start]):
+            _offered[key] = code
+    try:
+        yield
+    finally:
+        _offered.clear()
 
 
 def _checksum(key: bytes, code: bytes) -> bytes:

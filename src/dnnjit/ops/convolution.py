@@ -46,7 +46,7 @@ def _form(
     view = output.view(shape, dtype, x.order)
     body = output.body(t, value, view).map(lambda operand: _grouped(operand, groups))
     one_of("algorithm", algorithm, ALGORITHMS)
-    exact = not dtype.is_float  # Winograd rounds
+    exact = x.is_integer and w.is_integer  # Winograd rounds
     inputs = _grouped(t.viewed(x, real), groups)
     return view, Convolution(inputs, t.viewed(w, real), (), body, real, "direct" if exact else algorithm)
 

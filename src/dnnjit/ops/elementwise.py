@@ -6,17 +6,16 @@ from typing import Any
 from dnnjit.core.errors import one_of
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
-from dnnjit.ops.epilogue import BINARY, Output, choose, order_like, stored_types, unary
+from dnnjit.ops.epilogue import BINARY, Output, choose, order_like, unary
 from dnnjit.ops.epilogue import prelu as leaky
-from dnnjit.ops.operands import Operand, Trace, broadcast_shape, precision, result_type
+from dnnjit.ops.operands import Operand, Trace, broadcast_shape, result_type
 
 
 def _map(t: Trace, output: Output, value: Expr, operands: Sequence[Operand], typed: Sequence[Operand] = ()) -> View:
     shape = broadcast_shape(*((operand.name, operand.shape) for operand in operands))
     first = next((operand for operand in operands if operand.shape), operands[0])
     view = output.view(shape, result_type(*(typed or operands)), order_like(first, len(shape)))
-    stores = output.stores(t, value, view)
-    t.map(shape, stores, precision(*stored_types(stores)))
+    t.map(shape, output.stores(t, value, view))
     return view
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import E8M0, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
 from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
 from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
-from dnnjit.forms.body import LEAVES, Body, Store, load
+from dnnjit.forms.blocked import Blocked
+from dnnjit.forms.body import Body, Store, load
 from dnnjit.ops.dropout import dropped
 from dnnjit.ops.operands import Operand, Quantized, Trace, as_real, describe, fitted
 
@@ -71,6 +73,11 @@ def _checked(formula: Expr) -> Expr:
     return as_number(rewrite([formula], typed)[0])
 
 
+def view_of(desc: Desc) -> View:
+    """A fresh buffer in a layout."""
+    return Blocked(desc, desc.physical()).stand_in() if desc.is_blocked else desc.physical()
+
+
 @dataclass(frozen=True)
 class Output:
     """The keywords that every operation takes."""
@@ -79,11 +86,21 @@ class Output:
     dtype: Any = None
     post_ops: Any = None
     dropout: Any = None
+    layout: Desc | None = None  # of a fresh result
 
-    def view(self, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
+    def like(self, desc: Desc) -> "Output":
+        if self.dtype is not None and as_dtype(self.dtype, "out_dtype").numpy != desc.dtype:
+            raise InvalidArguments(f"out_dtype is {self.dtype}, but the result's Desc is {desc}; give only one of them")
+        return replace(self, dtype=desc.dtype, layout=None if desc.is_any else desc)
+
+    def view(self, shape: Shape, dtype: DType, order: Shape | None = None, copied_type: DType | None = None) -> View:
         """Where the result goes. `dtype` and `order` are those of a fresh one."""
         asked = None if self.dtype is None else as_dtype(self.dtype, "out_dtype")
-        if self.out is None:
+        if self.out is None and self.layout is not None:
+            view = view_of(self.layout.resolved(shape))
+            if view.offset or view.overlaps_itself:
+                raise InvalidArguments(f"{self.layout} has an offset or shared elements; give a Memory of it as out=")
+        elif self.out is None:
             view = View.dense(shape, asked or dtype, order)
         else:
             view = self.out.values if isinstance(self.out, Quantized) else self.out
@@ -93,7 +110,7 @@ class Output:
                 raise InvalidArguments(f"out has shape {view.shape}, but the result has {shape}")
             if asked not in (None, view.dtype):
                 raise InvalidArguments(f"out has type {view.dtype}, but out_dtype is {asked}; give only one of them")
-        if view.dtype in (S64, E8M0):
+        if view.dtype in (S64, E8M0) and (view.dtype is not copied_type or self.post_ops):
             raise InvalidArguments(f"a result cannot have type {view.dtype}; use f32 or s32")
         return view
 
@@ -154,12 +171,6 @@ def post_op_list(post_ops: Any) -> list[Sequence[Any]]:
     if len(post_ops) > MAX_POST_OPS:
         raise InvalidArguments(f"there are {len(post_ops)} post-ops; at most {MAX_POST_OPS} are allowed")
     return [item if isinstance(item, list | tuple) and item else [item] for item in post_ops]
-
-
-def stored_types(stores: Sequence[Store]) -> list[DType]:
-    """The type of everything that the stores read or write as a real."""
-    loads = [node.payload for node in walk(value for _, value in stores) if node.op == LEAVES[0]]
-    return [view.dtype for view in (*loads, *(view for view, _ in stores))]
 
 
 def order_like(first: Operand, rank: int) -> Shape:

@@ -10,8 +10,8 @@ from dnnjit.expr.functions import exp_nonpositive, log
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
 from dnnjit.forms.body import Store, kept, load, reduced
-from dnnjit.ops.epilogue import Output, stored_types
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted, stored_types
 from dnnjit.ops.products import check_math_modes
 
 
@@ -51,10 +51,14 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr, Expr]:
     return deviation - excess, select(equal(excess, excess), rough + excess, rough), variance
 
 
-def standardized(centred: Expr, variance: Expr, eps: Any, scale: Expr | None, shift: Expr | None) -> Expr:
+def inverse_deviation(variance: Expr, eps: Any) -> Expr:
     if not as_real("eps", eps) >= 0:
         raise InvalidArguments(f"eps is {eps}; use zero or more")
-    value = centred * (1 / sqrt(variance + number(eps)))
+    return 1 / sqrt(variance + number(eps))
+
+
+def standardized(centred: Expr, variance: Expr, eps: Any, scale: Expr | None, shift: Expr | None) -> Expr:
+    value = centred * inverse_deviation(variance, eps)
     if shift is None:
         return value if scale is None else value * scale
     return value + shift if scale is None else fma(value, scale, shift)
@@ -87,7 +91,7 @@ def layer_norm(
     if centre and (mean is None) != (variance is None):
         raise InvalidArguments("give both mean and variance, or neither")
     if variance is not None:
-        statistics = [given("mean", mean)] * centre if centre else []
+        statistics = [given("mean", mean)] if centre else []
         statistics.append(given("variance", variance))
         centred = x.value - statistics[0] if centre else x.value
     elif centre:

@@ -12,7 +12,7 @@ import numpy as np
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View
-from dnnjit.expr.node import Expr, number
+from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Form, Nest
 
@@ -62,6 +62,7 @@ class Operand:
     value: Expr
     view: View | None = None  # where `value` is a plain load
     order: Shape = ()
+    is_integer: bool = False  # as it is stored
 
 
 @dataclass
@@ -80,8 +81,8 @@ class Trace:
     def add(self, form: Form) -> None:
         self.forms.append(form)
 
-    def map(self, shape: Shape, stores: Sequence[Store], real: DType, reduced: Shape = ()) -> None:
-        self.add(Nest(Body.of(shape, stores), real, reduced))
+    def map(self, shape: Shape, stores: Sequence[Store], real: DType | None = None, reduced: Shape = ()) -> None:
+        self.add(Nest(Body.of(shape, stores), real or precision(*stored_types(stores)), reduced))
 
     def array(self, name: str, given: Any, any_type: bool = False) -> View:
         view = self.constant(from_list(name, given)) if isinstance(given, list | tuple | Real) else given
@@ -93,16 +94,24 @@ class Trace:
             raise InvalidArguments(f"{name} has type {view.dtype}, which no arithmetic takes; convert it to f32 or s32")
         return view
 
-    def operand(self, name: str, given: Any) -> Operand:
+    def operand(self, name: str, given: Any, any_type: bool = False) -> Operand:
         if isinstance(given, Real):
             return Operand(name, (), None, number(as_real(name, given)))
         if not isinstance(given, Quantized):
-            view = self.array(name, given)
-            return Operand(name, view.shape, view.dtype, load(view), view, view.order)
+            view = self.array(name, given, any_type)
+            return Operand(name, view.shape, view.dtype, load(view), view, view.order, not view.dtype.is_float)
         values = self.array(f"{name}.values", given.values)
         scale, zero_point = self.quantization(name, given, values.shape)
         value = (load(values) if zero_point is None else load(values) - zero_point) * scale
-        return Operand(name, values.shape, values.dtype if values.dtype is F64 else F32, value, None, values.order)
+        return Operand(
+            name,
+            values.shape,
+            values.dtype if values.dtype is F64 else F32,
+            value,
+            None,
+            values.order,
+            not values.dtype.is_float,
+        )
 
     def quantization(self, name: str, given: Quantized, shape: Shape) -> tuple[Expr, Expr | None]:
         """The whole scale and the zero point, for each element."""
@@ -151,8 +160,10 @@ def as_real(name: str, given: Any) -> float:
 
 
 def as_integer(name: str, given: Any, least: int | None = None) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or not -(2**40) < int(given) < 2**40:
+    if isinstance(given, bool) or not isinstance(given, Integral):
         raise InvalidArguments(f"{name} is {describe(given)[:40]}; use a whole number")
+    if abs(int(given)) >= 2**40:
+        raise InvalidArguments(f"{name} is too large; use a number under 2**40")
     if least is not None and int(given) < least:
         raise InvalidArguments(f"{name} is {given}; use {least} or more")
     return int(given)
@@ -201,7 +212,7 @@ def result_type(*operands: Operand) -> DType:
 
 def precision(*dtypes: DType | None) -> DType:
     """The narrowest real that holds every one of the types exactly."""
-    return F64 if F64 in dtypes or S32 in dtypes else F32
+    return F64 if F64 in dtypes or S32 in dtypes or S64 in dtypes else F32
 
 
 def from_list(name: str, given: Any) -> np.ndarray:
@@ -214,3 +225,9 @@ def from_list(name: str, given: Any) -> np.ndarray:
     except (ValueError, TypeError):
         pass
     raise InvalidArguments(f"{name} is a list that is not a rectangle of numbers; use an array")
+
+
+def stored_types(stores: Sequence[Store]) -> list[DType]:
+    """The type of everything that the stores read or write as a real."""
+    loads = [node.payload for node in walk(value for _, value in stores) if node.op == "load"]
+    return [view.dtype for view in (*loads, *(view for view, _ in stores))]

@@ -28,7 +28,7 @@ def check_math_modes(fpmath: Any, accumulation: Any) -> None:
 def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
     """The result's default type, and the precision of the sums. f64 holds every sum of integer products exactly."""
     dtype = result_type(a, b)
-    return (dtype, F64 if dtype is F64 else F32) if dtype.is_float else (S32, F64)
+    return dtype if dtype.is_float else S32, F64 if dtype is F64 or (a.is_integer and b.is_integer) else F32
 
 
 def _contract(

@@ -23,7 +23,8 @@ _PREFIX = 128  # of a workspace, holding its size
 class Header(NamedTuple):
     steps: int
     workspace: int  # bytes: the temporaries, then every thread's scratch
-    scratch: int  # where scratch starts
+    scratch_slot: int  # the workspace's, or that of the user's scratchpad
+    scratch: int  # where scratch starts in it
     scratch_stride: int
     mode: int  # bits to set in the floating-point mode
     is_long: int  # whether to release the GIL
@@ -46,11 +47,11 @@ def define(module: Module, target: Target) -> None:
     pool.define(module, target)
     k = module.function("execute", I64, PTR, PTR, PTR)
     state, program, slots = k.parameters
-    steps, size, scratch_start, scratch_stride, mode_bits, _ = fields(k, Header, program)
+    steps, size, scratch_slot, scratch_start, scratch_stride, mode_bits, _ = fields(k, Header, program)
     block = _take_workspace(k, state, size)
     k.store(0, slots + 8 * ZERO_SLOT)
     k.store(block + _PREFIX, slots + 8 * WORKSPACE_SLOT)
-    scratch, callers_mode = block + _PREFIX + scratch_start, k.var(0)
+    scratch, callers_mode = k.load(PTR, slots + 8 * scratch_slot) + scratch_start, k.var(0)
     with k.when(mode_bits.ne(0)):
         callers_mode.value = pool.get_mode(k, target)
         pool.set_mode(k, target, callers_mode.value | mode_bits)

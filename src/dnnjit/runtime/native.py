@@ -49,9 +49,8 @@ class Runtime:
             for name in module.declarations
             if name.startswith("Py")
         }
-        self._library = llvm.Library(
-            disk.object_code(str(module), target.machine), ("execute", "call", "signature"), python
-        )
+        self.compiled = disk.object_code(str(module), target.machine)
+        self._library = llvm.Library(self.compiled.code, ("execute", "call", "signature"), python)
         self._state = mmap.mmap(-1, pool.STATE_BYTES, mmap.MAP_PRIVATE)
         self._state_address = ctypes.addressof(ctypes.c_char.from_buffer(self._state))
         self._execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])

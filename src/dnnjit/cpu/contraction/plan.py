@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.view import View, ceil_div, pieces, round_up
 from dnnjit.cpu.contraction.gemm import Gemm
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import RowTiles, Run
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.expr.node import Expr, lift, substitute
-from dnnjit.forms.body import RESULT, Body, load, merged, reduced
+from dnnjit.expr.node import lift
+from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.specs import fixed, given, loose
@@ -24,6 +24,7 @@ STREAMED_ROWS = 16  # rows of a plain B that are read side by side when each is 
 
 @dataclass(frozen=True)
 class Method:
+    name: str
     cycles: float
     form: Contraction
     dots: bool  # k in the lanes, not B's columns
@@ -38,17 +39,25 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS:
         _plan_slices(schedule, form)
     else:
-        flipped = Contraction(form.b.mT, form.a.mT, form.body.map(lambda view: view.mT), form.real)
-        if packed := next((f for f in (form, flipped) if _is_packable(f.b)), None):
-            _launch(schedule, Method(_outer_cycles(schedule, packed), packed, False))
-        else:
-            methods = [Method(_outer_cycles(schedule, f), f, False) for f in (form, flipped)]
-            methods += [Method(_dot_cycles(schedule, f), f, True) for f in (form, flipped) if _runs_along_k(f.b.mT)]
-            _launch(schedule, min(methods, key=lambda method: method.cycles))
+        methods = sorted(_methods(schedule, form), key=lambda method: method.cycles)
+        for method in methods[1:]:
+            schedule.refuse(method.name, f"estimated at {method.cycles / methods[0].cycles:.2f} times the cycles")
+        _launch(schedule, methods[0])
 
 
-def with_result(body: Body, value: Expr) -> Body:
-    return Body.of(body.shape, [(view, substitute(e, RESULT, value)) for view, e in body.stores()])
+def _methods(schedule: Schedule, form: Contraction) -> list[Method]:
+    """Either side may fill the lanes: C transposed is B transposed times A transposed."""
+    flipped = Contraction(form.b.mT, form.a.mT, form.body.map(lambda view: view.mT), form.real)
+    sides = [(form, ""), (flipped, "_transposed")]
+    if _is_packable(form.b) and (_runs_along_k(form.a) or form.a.shape[-2] < 2 * schedule.lanes(form.real)):
+        sides.pop()  # one layout serves every number of rows
+    elif schedule.steady and not _is_packable(form.a.mT) and form.b.shape[-1] > 1:
+        sides.pop()  # rows in the lanes would need a kernel for each remainder
+    methods = [Method(f"gemm{suffix}", _outer_cycles(schedule, f), f, False) for f, suffix in sides]
+    for f, suffix in sides:
+        if _runs_along_k(f.b.mT) and not _is_packable(f.b):
+            methods.append(Method(f"gemm_dots{suffix}", _dot_cycles(schedule, f), f, True))
+    return methods
 
 
 def _simplified(form: Contraction) -> Contraction:
@@ -64,9 +73,8 @@ def _simplified(form: Contraction) -> Contraction:
 
 
 def _plan_slices(schedule: Schedule, form: Contraction) -> None:
-    whole, rest = divmod(form.a.shape[-1], SPLIT_DEPTH)
-    parts = View.dense([whole + bool(rest), *form.body.shape], form.real)
-    for start, count, depth in ((0, whole, SPLIT_DEPTH), (whole, 1, rest))[: 1 + bool(rest)]:
+    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_DEPTH), *form.body.shape], form.real)
+    for start, count, depth in pieces(form.a.shape[-1], SPLIT_DEPTH):
         a, b = (
             view.slice(-1, start * SPLIT_DEPTH, count * depth).split(-1, count, depth).move(-2, 0)
             for view in (form.a, form.b.mT)
@@ -104,6 +112,7 @@ def _outer_cycles(schedule: Schedule, form: Contraction) -> float:
     multiply = depth * max(m * vectors / 2 * (1.3 if vectors == 1 else 1), 4)
     pack = 0 if _is_packable(form.b) else depth * n * _pack_cycles(form.b)
     rearrange = m * depth * PACK_COLUMNS * _needs_copy(schedule.target, form)
+    rearrange *= 1 if m * depth * form.real.size < schedule.target.caches.l3 // 4 else 20  # fresh pages, in memory
     return float(prod(batch) * (multiply + pack + rearrange + m * vectors * _finish_cycles(form)))
 
 
@@ -128,13 +137,6 @@ def padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
 
 
-def distinct(view: View, axes: int) -> View:
-    """Without the repeats of those of its first `axes` axes that are broadcast."""
-    for axis in range(axes):
-        view = view if view.strides[axis] else view.slice(axis, 0, 1)
-    return view
-
-
 def tile_shape(target: Target, rows: int, vectors: int) -> tuple[int, int]:
     """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
     most, wide = target.tile
@@ -152,7 +154,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
     a, b, real, l2 = form.a, form.b, form.real, target.caches.l2
     (*batch, m, n), depth = form.body.shape, a.shape[-1]
     if not _runs_along_k(a) if method.dots else _needs_copy(target, form):
-        source = distinct(a, len(batch))
+        source = a.distinct(len(batch))
         copy = padded_rows(source.shape, form)
         schedule.add(Nest.copy(source, copy))
         a = copy.broadcast(a.shape)
@@ -169,7 +171,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
     panel, size = 0, loose
     if not method.dots and _is_packable(b):
         panel, size = panel_width(target, lanes, n), fixed
-        laid = schedule.lay_out(distinct(b, len(batch)), Panels(panel))
+        laid = schedule.lay_out(b.distinct(len(batch)), Panels(panel))
         b = laid.broadcast([*batch, *laid.shape[-3:]])
         stage = b.dtype is not real and tiles > 2
     elif method.dots:
@@ -230,7 +232,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
         ahead,
         (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 else 1),
     )
-    schedule.launch(spec, prod(parts), cycles, scratch)
+    schedule.launch(spec, prod(parts), cycles, scratch, method.name)
 
 
 def _packed_ref(b: View, outer: int) -> Ref:

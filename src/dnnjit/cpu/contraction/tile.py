@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.runs import is_
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.values import Int, Value
@@ -76,7 +77,7 @@ class Tile:
                     sums[j].value = v.fma(row, column, sums[j].value)
 
         for copy, p in enumerate(v.k.loop(vectors, unroll=2)):
-            if copy == 0 and not isinstance(ahead, int | None) or copy == 0 and ahead:
+            if copy == 0 and not is_(ahead, 0):
                 for start in b.starts:
                     v.k.prefetch(start + p * v.lanes * b.step + ahead, 2)
             step(p, v.lanes)

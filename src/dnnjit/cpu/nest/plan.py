@@ -4,15 +4,15 @@ from dataclasses import replace
 from math import prod
 
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.nest.maps import Map
-from dnnjit.cpu.nest.passes import depths
-from dnnjit.cpu.nest.reductions import AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.forms.body import Body, load, merged, reduced
+from dnnjit.expr.node import rewrite, walk
+from dnnjit.forms.body import Body, merged
 from dnnjit.forms.families import Nest
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import given, loose
@@ -39,8 +39,10 @@ def plan_nest(schedule: Schedule, nest: Nest) -> None:
         along = is_reduced[-1]
         body = _ordered(body, outer + inner if along else outer[:-1] + inner + outer[-1:])
         axes = range(len(outer) - (not along), len(shape) - (not along))
-        if prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
-            _plan_in_pieces(schedule, body, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS)
+        if not along and all(view.strides[-2] for view in body.inputs) and (count := rows_together(body, lanes)) > 1:
+            schedule.add(*interleaved(body, nest.real, axes, count))
+        elif prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
+            schedule.add(*in_pieces(body, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS))
         else:
             (_launch_along if along else _launch_across)(schedule, body, nest.real, axes)
 
@@ -77,6 +79,9 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
     while len(body.shape) < 2:
         body = body.map(lambda view: view.insert(0))
     lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
+    if (count := rows_together(body, lanes)) > 1:
+        schedule.add(*map_rows_together(body, real, count))
+        return
     crossing = [
         axis
         for view in body.inputs
@@ -142,6 +147,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         max(2, _unroll(body, 4, 2)),
         given(prod(outer)),
         given(tasks),
+        columns > CHAIN_VECTORS * lanes,
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -170,37 +176,3 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         given(width),
     )
     schedule.launch(spec, tasks, cycles, (len(walk(body.values)) + keeps * prod(inner)) * width * size)
-
-
-def _plan_in_pieces(schedule: Schedule, body: Body, real: DType, axes: range, piece: int) -> None:
-    """The first reductions as two nests, one over pieces and one over their results. Then the rest of the formula."""
-    stores, shape = body.stores(), body.shape
-    first = [
-        node for node, depth in depths([value for _, value in stores]).items() if node.op == "reduce" and depth == 1
-    ]
-    # The axis to cut is the outermost one that a piece does not hold whole. Those above it are kept for now.
-    cut = next(axis for axis in reversed(axes) if prod(shape[axis : axes.stop]) > piece)
-    length = max(1, piece // prod(shape[cut + 1 : axes.stop]))
-    whole, rest = divmod(shape[cut], length)
-    parts_shape = [*shape[:cut], whole + bool(rest), *[1] * (axes.stop - cut - 1), *shape[axes.stop :]]
-    parts = [View.dense(parts_shape, real) for _ in first]
-    totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], real) for _ in first]
-    terms = Body.of(shape, [(total, node) for total, node in zip(totals, first)])
-    for start, count, extent in ((0, whole, length), (whole, 1, rest))[: 1 + bool(rest)]:
-        inputs = [view.slice(cut, start * length, count * extent).split(cut, count, extent) for view in terms.inputs]
-        outputs = [part.slice(cut, start, count).insert(cut + 1).broadcast(inputs[0].shape) for part in parts]
-        schedule.add(Nest(replace(terms, views=(*outputs, *inputs)), real, tuple(range(cut + 1, axes.stop + 1))))
-    joins = [(total, reduced(node.payload, load(part))) for total, node, part in zip(totals, first, parts)]
-    schedule.add(Nest(Body.of(tuple(parts_shape), joins), real, tuple(axes)))
-    found: dict[Expr, Expr] = {node: load(total) for node, total in zip(first, totals)}
-    values = rewrite([value for _, value in stores], found.get)
-    remaining = list(zip(body.outputs, values))
-    if any(node.op == "reduce" for node in walk(values)):
-        schedule.add(Nest(Body.of(shape, remaining), real, tuple(axes)))
-        return
-    for is_summary in (True, False):
-        if chosen := [s for s in remaining if is_summary != any(s[0].strides[axis] for axis in axes)]:
-            last = Body.of(shape, chosen)
-            for axis in axes if is_summary else ():
-                last = last.map(lambda view, axis=axis: view.slice(axis, 0, 1))  # type: ignore[misc]
-            schedule.add(Nest(last, real))

@@ -14,6 +14,8 @@ from dnnjit.expr.node import Expr, walk
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
+CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
+
 Known = Mapping[Expr, Sequence[Value]]
 Slots = Callable[[Expr], Value]  # where each node's vector is kept
 
@@ -70,6 +72,8 @@ def _store(v: Vectors, here: Formula, outputs: list[int], count: int, known: Kno
 class AlongLanes(Reduction):
     """The lanes' axis is reduced too. A unit is one outer index, whose partial results stay in registers."""
 
+    is_long: bool  # whether a row has more than CHAIN_VECTORS
+
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
         steps, full, summaries = self._analyse(formula, slice(len(self.outer), None))
@@ -80,28 +84,43 @@ class AlongLanes(Reduction):
             for step in steps if full else steps[:-1]:
                 fixed = dict(zip(step.fixed, origin.evaluate(v, step.fixed, 1, 1, results)))
                 reducers = [REDUCERS[node.payload] for node in step.reductions]
-                partial = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
-                for here, number, vectors, count in self._tiles(v, row):
-                    slots = [_slots(v, scratch, saved, number + i) for i in range(vectors)]
-                    terms = _visit(v, here, step, [] if reducers else full, count, fixed, slots)
-                    for (identity, combine), chains, column in zip(reducers, partial, terms):
-                        for chain, term in zip(chains, column):
-                            term = term if count == v.lanes else k.select(v.below(count), term, identity)
-                            chain.value = combine(chain.value, term)
-                for node, (_, combine), chains in zip(step.reductions, reducers, partial):
-                    results[node] = [v.across(combine, tree(combine, [chain.value for chain in chains]))]
+                totals = [k.var(v.constant(identity)) for identity, _ in reducers]
+                for tiles in self._blocks(v, row):
+                    partial = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
+                    for here, number, vectors, count in tiles:
+                        slots = [_slots(v, scratch, saved, number + i) for i in range(vectors)]
+                        terms = _visit(v, here, step, [] if reducers else full, count, fixed, slots)
+                        for (identity, combine), chains, column in zip(reducers, partial, terms):
+                            for chain, term in zip(chains, column):
+                                term = term if count == v.lanes else k.select(v.below(count), term, identity)
+                                chain.value = combine(chain.value, term)
+                    for (_, combine), total, chains in zip(reducers, totals, partial):
+                        block = tree(combine, [chain.value for chain in chains])
+                        total.value = combine(total.value, block) if self.inner or self.is_long else block
+                for node, (_, combine), total in zip(step.reductions, reducers, totals):
+                    results[node] = [v.across(combine, total.value)]
             _store(v, origin, summaries, 1, results)
 
-    def _tiles(self, v: Vectors, row: Formula) -> Iterator[tuple[Formula, Int, int, int]]:
-        """Runs of the reduced axes' vectors: the operands, the first one's number, how many, and their length."""
-        k, (steps, rest), unroll = v.k, (self.columns.steps, self.columns.rest), self.unroll
+    def _blocks(self, v: Vectors, row: Formula) -> Iterator[Iterator[tuple[Formula, Int, int, int]]]:
+        """Runs of the reduced axes that are summed on their own first."""
+        k, total = v.k, self.columns.total
         for i in k.loop(prod(self.inner)):
-            line, first = row.at(*k.digits(i, self.inner)).folded(v), i * self.columns.total
-            grouped = steps // unroll * unroll
-            for start, stop, step in ((0, grouped, unroll), (grouped, steps, 1)):
-                for j in k.loop(start, stop, step):
-                    yield line.moved(j, 0), first + j, step, v.lanes
-            if rest:
+            line = row.at(*k.digits(i, self.inner)).folded(v)
+            for start in k.loop(0, total, CHAIN_VECTORS) if self.is_long else [0]:
+                yield self._tiles(v, line, i * total, start, start + CHAIN_VECTORS if self.is_long else total)
+
+    def _tiles(
+        self, v: Vectors, line: Formula, first: Int, start: Int, stop: Int
+    ) -> Iterator[tuple[Formula, Int, int, int]]:
+        """A few vectors at a time: their operands, the first one's number, how many, and their length."""
+        k, steps, rest = v.k, self.columns.steps, self.columns.rest
+        end = k.min(stop, steps) if self.is_long else steps
+        grouped = end // self.unroll * self.unroll
+        for low, high, step in ((start, grouped, self.unroll), (grouped, end, 1)):
+            for j in k.loop(low, high, step):
+                yield line.moved(j, 0), first + j, step, v.lanes
+        if rest:
+            with k.when(not self.is_long or stop > steps):
                 yield line.moved(steps, 0), first + steps, 1, rest
 
 

@@ -116,7 +116,7 @@ def balanced(
     `costs` are the extra cycles of one more box, which reads all weights again, and of one more share, which fetches
     all input again.
     """
-    team, best = schedule.team(cycles), []
+    team, best = schedule.team(cycles), list[tuple[float, int, Cut, int]]()
     if team == 1:
         return cut, 1
     finer: Cut | None = cut

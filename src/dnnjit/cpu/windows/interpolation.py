@@ -44,7 +44,7 @@ class Interpolate(Spec):
         indices, weights = self.tables[axis]
         for tap in range(2 if weights else 1):
             index = v.k.load(I64, indices.moved(output, tap).address)
-            yield index, weights and v.broadcast(weights.moved(output, tap).address, weights.dtype)
+            yield index, v.broadcast(weights.moved(output, tap).address, weights.dtype) if weights else None
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, vectors = v.k, self.formula.prepared(v), Run.of(self.channels, v.lanes, fixed)
@@ -95,7 +95,7 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
     spec = Interpolate(
         form.real,
         Ref.of(x, len(outputs) - 1),
-        tuple((Ref.exact(taps.indices), taps.weights and Ref.exact(taps.weights)) for taps in form.taps),
+        tuple((Ref.exact(taps.indices), Ref.exact(taps.weights) if taps.weights else None) for taps in form.taps),
         Formula.of(form.body, len(outputs) - 1),
         boxes,
         tile,

@@ -16,9 +16,10 @@ from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
 from dnnjit.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.isa.target import LINE, Caches
-from dnnjit.jit.specs import fixed, given
+from dnnjit.jit.specs import fixed, given, loose
 
 ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
+LONG_AXIS = 32
 LONGEST_FILTER = 16
 MOST_POINTS = 512
 L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 7
@@ -29,6 +30,10 @@ class Choice:
     cycles: float
     transforms: tuple[Transform, ...]
     input_cycles: float  # the part that each share of the output channels repeats
+
+    @property
+    def name(self) -> str:
+        return "winograd_" + "x".join(str(t.size) for t in self.transforms)
 
 
 def expected_error(transforms: tuple[Transform, ...], channels: int) -> float:
@@ -51,7 +56,8 @@ def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
     (groups, images, *outputs, channels), depth = form.body.shape, form.x.shape[-1]
     lanes, caches, size = schedule.lanes(form.real), schedule.target.caches, form.real.size
-    tiles = images * prod(ceil_div(n, t.size) for n, t in zip(outputs, transforms))
+    # A long axis loses little to its last tile. Leaving that out keeps one choice for all large images.
+    tiles = images * prod(ceil_div(n, t.size) if n <= LONG_AXIS else n / t.size for n, t in zip(outputs, transforms))
     points, vectors = (
         prod(t.products for t in transforms),
         round_up(channels, panel_width(schedule.target, lanes, channels)) // lanes,
@@ -67,7 +73,7 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     inward = groups * tiles * ceil_div(depth, lanes) * inward + form.x.size * COPY_CYCLES * 1.3
 
     weight_bytes = points * depth * vectors * lanes * size
-    boxes = ceil_div(tiles, _box_tiles(caches, points * depth * size, weight_bytes))
+    boxes = max(1, tiles / _box_tiles(caches, points * depth * size, weight_bytes))
     rate = L3_BYTES_PER_CYCLE if groups * weight_bytes <= caches.l3 * 0.6 else MEMORY_BYTES_PER_CYCLE
     multiply = max(tiles, 4) * points * vectors * (depth * (0.54 if vectors > 1 else 0.7) + 2)
     fetch = boxes * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
@@ -77,10 +83,13 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     return Choice(cycles, transforms, inward)
 
 
-def best_winograd(schedule: Schedule, form: Convolution) -> Choice | None:
-    """The quickest tile that keeps the promised error. The number of threads has no say, since the bits follow it."""
+def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
+    """The quickest tile that keeps the promised error. The number of threads has no say, since the bits follow it.
+
+    Where there is none, the reason.
+    """
     if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
-        return None
+        return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
     options = [_axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
     choices = [
         _estimate(schedule, form, transforms)
@@ -89,7 +98,9 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | None:
         and prod(t.products for t in transforms) <= MOST_POINTS
         and (form.real is not F32 or expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND)
     ]
-    return min(choices, key=lambda choice: choice.cycles, default=None)
+    return (
+        min(choices, key=lambda choice: choice.cycles) if choices else "no tile saves products within the error bound"
+    )
 
 
 def _odd_lines(nbytes: int) -> int:
@@ -118,8 +129,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
 
     count, most = prod(cut.sizes), target.tile[0] if panel > lanes else 8
     height = ceil_div(count, ceil_div(count, most))
-    even = count % height == 0 and count * cut.count == prod(units)
-    room = 6 * ceil_div(count + height, 6)
+    room = int(most_tiles * 1.2) + most
     patch = _patch(cut, sizes, form, _odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = _odd_lines(room * tile_step), _odd_lines(room * panel * real.size)
     tiles_at = round_up(patch.buffer.nbytes, LINE) + LINE
@@ -131,10 +141,9 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         Formula.of(form.body, len(outputs) + 1),
         boxes,
         transforms,
-        tuple(map(given, outputs[:-1])),
-        Run.of(outputs[-1], transforms[-1].size),
+        tuple(map(given, outputs)),
+        loose(outputs[-1] % transforms[-1].size),
         height,
-        even,
         panel,
         panel,
         Run.of(channels, panel, fixed),
@@ -145,7 +154,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         point_step,
         product_step,
     )
-    schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step))
+    schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name)
 
 
 def _patch(cut: Cut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:

@@ -183,7 +183,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     spec = StencilKernel(
         real,
         source,
-        form.w and Ref.exact(schedule.lay_out(form.w, Panels(lanes, len(windows) + 1, real))),
+        Ref.exact(schedule.lay_out(form.w, Panels(lanes, len(windows) + 1, real))) if form.w else None,
         Formula.of(form.body, len(outputs) - 1),
         boxes,
         form.kind,
@@ -197,4 +197,4 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         and x.strides[-2] == channels * real.size
         and last.stride <= 2,
     )
-    schedule.launch(spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE)
+    schedule.launch(spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE, "stencil")

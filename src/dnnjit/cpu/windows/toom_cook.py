@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property
+from itertools import pairwise
 from math import hypot, prod
 
 from dnnjit.cpu.vectors import Vectors
@@ -86,14 +87,14 @@ def _dense(size: int, taps: int) -> tuple[list[list[Fraction]], ...]:
 @cache
 def transform(size: int, taps: int, stride: int = 1) -> Transform:
     """With a stride, the taps fall into that many phases. Each is a dense filter on every so-manyth input."""
-    inputs, filters, outputs = [], [], []
+    inputs, filters, outputs = (list[tuple[Fraction, ...]]() for _ in range(3))
     for phase in range(min(stride, taps)):
         for b, g, a in zip(*_dense(size, len(range(phase, taps, stride)))):
             for rows, row, length in ((inputs, b, (size - 1) * stride + taps), (filters, g, taps)):
                 spread = [Fraction(0)] * length
                 spread[phase::stride] = (row + [Fraction(0)] * length)[: len(spread[phase::stride])]
                 rows.append(tuple(spread))
-            outputs.append(a)
+            outputs.append(tuple(a))
     return Transform(tuple(inputs), tuple(filters), tuple(zip(*outputs)))
 
 
@@ -101,7 +102,7 @@ def _mirrors(lines: Sequence[Sequence[Fraction]]) -> dict[int, int]:
     """Neighbours that differ only in some signs, as those of opposite points do."""
     return {
         i: i + 1
-        for i, (a, b) in enumerate(zip(lines, lines[1:]))
+        for i, (a, b) in enumerate(pairwise(lines))
         if a != b and list(map(abs, a)) == list(map(abs, b)) and any(x and x == y for x, y in zip(a, b))
     }
 

@@ -15,7 +15,7 @@ from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.contraction.panels import Panels, panel_lines
 from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
 from dnnjit.cpu.formula import Formula, Ref, tree
-from dnnjit.cpu.runs import RowTiles, Run, share
+from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows import toom_cook
 from dnnjit.cpu.windows.boxes import Box, Boxes, Source
@@ -105,10 +105,9 @@ class Winograd(Spec):
     formula: Formula
     boxes: Boxes
     transforms: tuple[Transform, ...]
-    outputs: tuple[Int, ...]  # along each spatial axis but the last
-    across: Run  # the last one, in tiles
+    outputs: tuple[Int, ...]
+    rest: Int  # outputs of a row's last tile, where it is not whole
     height: int
-    even: bool  # whether every box has a multiple of `height` tiles
     panel: int
     width: int
     groups: Run
@@ -172,8 +171,8 @@ class Winograd(Spec):
         step = k.min(ceil_div(lines.step, row_tiles), LINE // 2)
         for point in k.loop(prod(t.products for t in self.transforms)):
             b = lines.moved(point * depth * lines.step)
-            rows = RowTiles(self.height, row_tiles, row_tiles if self.even else tall)
-            for number, row, height in rows.each(k, 0, row_tiles, self.even):
+            rows = RowTiles(self.height, row_tiles, tall)
+            for number, row, height in rows.each(k, 0, row_tiles):
                 start = tiles + point * self.point_step + row * self.tile_step
                 tile = Tile(v, height, len(b.starts))
                 ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
@@ -196,16 +195,26 @@ class Winograd(Spec):
             with _when_suspect(v, values):
                 for (total,) in tile.sums:
                     total.value = 0
-                row = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
-                convolve_row(tile, self.source, row, weights, unroll=1)
-            results, number = [total for (total,) in tile.values()], position[-1] // last.size
-            for rows, condition in (
-                (last.size, number < self.across.steps),
-                (self.across.rest, number >= self.across.steps),
-            ):
-                if rows:
-                    with k.when(not self.across.rest or condition):
-                        out.at(*index).tile(v, rows, count, results[:rows])
+                inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
+                convolve_row(tile, self.source, inputs, weights, unroll=1)
+            results, row = [total for (total,) in tile.values()], out.at(*index)
+            is_whole = is_(self.rest, 0) or position[-1] + last.size <= self.outputs[-1]
+            with k.when(is_whole):
+                row.tile(v, last.size, count, results)
+            if is_whole is not True:
+                with k.when(~is_whole):
+                    self._store_rest(v, row, results, count)
+
+    def _store_rest(self, v: Vectors, row: Formula, results: Sequence[Value], count: int) -> None:
+        if isinstance(self.rest, int):
+            row.tile(v, self.rest, count, results[: self.rest])
+            return
+        size = v.target.vector_bytes
+        spill = v.k.local(len(results) * size)
+        for i, result in enumerate(results):
+            v.store(result, spill + i * size)
+        for i in v.k.loop(self.rest):
+            row.moved(i, 0).tile(v, 1, count, [v.load(spill + i * size)])
 
 
 @contextmanager

@@ -1,0 +1,91 @@
+"""Nests that run better as several: long reductions in pieces, and short rows side by side."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import lcm, prod
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div, pieces
+from dnnjit.cpu.nest.passes import depths
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.forms.body import NOWHERE, Body, load, reduced
+from dnnjit.forms.families import Nest
+
+WIDE_ROW = 192  # elements: a row this long hides the cost of starting it
+
+
+def rows_together(body: Body, lanes: int) -> int:
+    """How many of the last two axes' short rows to treat as one, so that they fill whole vectors. 1 for none."""
+    *_, rows, columns = body.shape
+    count = ceil_div(WIDE_ROW, lcm(columns, lanes)) * lcm(columns, lanes) // columns
+    wasteful = columns < 4 * lanes or (columns % lanes and columns < 8 * lanes)
+    suited = all(
+        view.strides[-2] in (0, columns * view.strides[-1]) and view.buffer is not NOWHERE for view in body.views
+    )
+    return count if wasteful and suited and rows >= 8 * count else 1
+
+
+def map_rows_together(body: Body, real: DType, count: int) -> Iterator[Nest]:
+    """An operand that is the same for every row is first written out `count` times."""
+    for start, groups, length in pieces(body.shape[-2], count):
+        views = [view.slice(-2, start * count, groups * length).split(-2, groups, length) for view in body.views]
+        for i, view in enumerate(views):
+            if length == count and view.strides[-1] and not view.strides[-2]:
+                source = view.distinct(view.rank - 2)
+                yield Nest.copy(source, repeated := View.dense(source.shape, real))
+                views[i] = repeated.broadcast(view.shape)
+        yield Nest(replace(body, views=tuple(views)), real)
+
+
+def in_pieces(body: Body, real: DType, axes: range, piece: int) -> Iterator[Nest]:
+    """Each piece is a run of neighbouring terms."""
+    shape = body.shape
+    cut = next(axis for axis in reversed(axes) if prod(shape[axis : axes.stop]) > piece)  # no piece holds it whole
+    length = max(1, piece // prod(shape[cut + 1 : axes.stop]))
+    return _in_two_stages(
+        body, real, axes, cut, [(start * length, n, size) for start, n, size in pieces(shape[cut], length)], False
+    )
+
+
+def interleaved(body: Body, real: DType, axes: range, count: int) -> Iterator[Nest]:
+    """Piece i takes every `count`-th row from i on, so that `count` rows are reduced as one wide row."""
+    runs = [(start * count, n, size) for start, n, size in pieces(body.shape[axes[-1]], count)]
+    return _in_two_stages(body, real, axes, axes[-1], runs, True)
+
+
+def _in_two_stages(
+    body: Body, real: DType, axes: range, cut: int, runs: Sequence[tuple[int, int, int]], keep_inner: bool
+) -> Iterator[Nest]:
+    """The first reductions over pieces, and then over the pieces' results. Then the rest of the formula.
+
+    Each run of axis `cut` is split into two digits. One numbers the pieces, and the other is reduced.
+    """
+    stores, shape = body.stores(), body.shape
+    first = [node for node, depth in depths([e for _, e in stores]).items() if node.op == "reduce" and depth == 1]
+    count = sum(run[1 + keep_inner] for run in runs)
+    parts_shape = (*shape[:cut], count, *[1] * (axes.stop - cut - 1), *shape[axes.stop :])
+    parts = [View.dense(parts_shape, real) for _ in first]
+    totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], real) for _ in first]
+    terms, done = Body.of(shape, list(zip(totals, first))), 0
+    for start, *digits in runs:
+        inputs = [view.slice(cut, start, prod(digits)).split(cut, *digits) for view in terms.inputs]
+        inputs = [view.move(cut, cut + 1) for view in inputs] if keep_inner else inputs
+        outputs = [
+            part.slice(cut, done, digits[keep_inner]).insert(cut + 1).broadcast(inputs[0].shape) for part in parts
+        ]
+        yield Nest(replace(terms, views=(*outputs, *inputs)), real, tuple(range(cut + 1, axes.stop + 1)))
+        done += digits[keep_inner]
+    joins = [(total, reduced(node.payload, load(part))) for total, node, part in zip(totals, first, parts)]
+    yield Nest(Body.of(parts_shape, joins), real, tuple(axes))
+
+    found: dict[Expr, Expr] = {node: load(total) for node, total in zip(first, totals)}
+    remaining = list(zip(body.outputs, rewrite([value for _, value in stores], found.get)))
+    if any(node.op == "reduce" for node in walk(value for _, value in remaining)):
+        yield Nest(Body.of(shape, remaining), real, tuple(axes))
+        return
+    for is_summary in (True, False):
+        if chosen := [store for store in remaining if is_summary != any(store[0].strides[axis] for axis in axes)]:
+            last = Body.of(shape, chosen)
+            yield Nest(
+                last.map(lambda view: view.restride(totals[0].shape, view.strides)) if is_summary else last, real
+            )
