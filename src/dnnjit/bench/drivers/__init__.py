@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from dnnjit.bench.call import Call
-from dnnjit.bench.drivers import contractions, pointwise, rows, stencils
+from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, reductions, rows, stencils
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.syntax.cases import Case
 
 DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "matmul": contractions.matmul,
+    "brgemm": brgemm.brgemm,
     "ip": contractions.inner_product,
     "conv": contractions.convolution,
     "deconv": contractions.convolution,
@@ -20,6 +21,15 @@ DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "pool": stencils.pool,
     "resampling": stencils.resample,
     "lrn": stencils.lrn,
+    "bnorm": rows.batch_norm,
+    "gnorm": rows.group_norm,
+    "prelu": pointwise.prelu,
+    "reduction": reductions.reduction,
+    "reorder": movement.reorder,
+    "concat": movement.concat,
+    "sum": movement.weighted_sum,
+    "shuffle": movement.shuffle,
+    "zeropad": movement.zero_padding,
 }
 
 

@@ -1,0 +1,93 @@
+"""The brgemm driver. To the oracle and the peers, a batch is one product whose K is that of all its members."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dnnjit.bench.call import Call, Contender, Operand, place
+from dnnjit.bench.drivers import contractions
+from dnnjit.bench.drivers.builder import Builder
+from dnnjit.bench.dtypes import DTYPES, F32, F64, is_integer
+from dnnjit.bench.errors import InvalidCase, Unsupported
+from dnnjit.bench.syntax.cases import Case, Choice
+from dnnjit.ukernel import Brgemm
+
+UNREAD = 7  # fills the gaps between rows, so that reading one changes the result
+
+
+@dataclass(frozen=True)
+class BatchCall(Call):
+    """The matmul's bias stands for `initial` and `bias` together."""
+
+    batch: int = 1
+    leading: tuple[int, ...] = ()  # of A, B and D
+    initial: np.ndarray | None = None  # C's values, where they are added
+    bias: list[np.ndarray] = field(default_factory=list)
+
+
+def _sum_type(a: Operand, b: Operand) -> np.dtype:
+    types = a.values.dtype, b.values.dtype
+    return DTYPES["s32"] if all(map(is_integer, types)) else F64 if F64 in types else F32
+
+
+def brgemm(builder: Builder) -> Call:
+    case = builder.case
+    if len(case.problem.shapes[0]) != 2 or len(case.problem.shapes[1]) != 2 or not case["bs"]:
+        raise InvalidCase("a batch is one or more products of two matrices")
+    if case["alpha"] != 1 or case["beta"] not in (0, 1) or case["attr-zero-points"] or case["attr-dropout"]:
+        raise Unsupported("alpha, a beta other than 0 or 1, zero points and dropout are no part of the micro-kernel")
+    (m, k), (_, n), _ = case.problem.shapes
+    leading = tuple(given[0] if given else least for given, least in zip(case["ld"], (k, n, n)))
+    if 0 in (m, n, k) or any(given < least for given, least in zip(leading, (k, n, n))):
+        raise InvalidCase("an empty matrix, or a leading dimension shorter than a row")
+    depth, strides = case["bs"] * k, Choice("", ((), (), (leading[2], 1)))
+    problem = replace(case.problem, shapes=((m, depth), (depth, n), (m, n)))
+    builder.case = Case("matmul", case.chosen | {"strides": strides}, problem)
+    call = contractions.matmul(builder)
+    a, b, *others = call.given
+    if any(x.scale is not None and x.scale.ndim and x.scale.shape[axis] > 1 for x, axis in ((a, 1), (b, 0))):
+        raise Unsupported("scales that vary along K")
+    initial = place(builder.numbers((m, n), _sum_type(a, b))) if case["beta"] else None
+    bias = [operand.values for operand in others]
+    terms = [array.astype(F64) for array in bias]
+    if initial is not None:
+        terms.append(Operand(Operand(initial, a.scale).real(), b.scale).real())
+    addend = Operand(place(np.asarray(sum(terms)).astype(F32))) if terms else None
+    call = replace(call, operands=[a, b, addend])
+    return BatchCall(**vars(call), batch=case["bs"], leading=leading, initial=initial, bias=bias)
+
+
+def _stacked(blocks: list[np.ndarray], leading: int) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks in one array, the last first so that the offsets matter, and the byte offset of each."""
+    stack = np.full((len(blocks), len(blocks[0]), leading), UNREAD, blocks[0].dtype)
+    stack[::-1, :, : blocks[0].shape[1]] = blocks
+    return place(stack), np.arange(len(blocks), dtype=np.int64)[::-1] * stack[0].nbytes
+
+
+def prepare(call: Call) -> list[Contender]:
+    """Carries the call out through `dnnjit.ukernel`."""
+    call = call.fresh()
+    assert isinstance(call, BatchCall)
+    (a, b), (lda, ldb, ldd), dst = call.given[:2], call.leading, call.dst.values
+    left, left_offsets = _stacked(np.split(a.values, call.batch, 1), lda)
+    right, right_offsets = _stacked(np.split(b.values, call.batch, 0), ldb)
+    scales: dict[str, Any] = {"a_scale": a.scale, "b_scale": b.scale, "d_scale": call.dst.scale}
+    post_ops = [*(("add", bias) for bias in call.bias), *call.post_ops]
+    c = np.zeros(dst.shape, _sum_type(a, b)) if call.initial is None else call.initial
+    into_d = bool(post_ops) or c.dtype != dst.dtype or any(scale is not None for scale in scales.values())
+    if not into_d and call.initial is not None:
+        dst[...] = c
+    (m, n), k = dst.shape, a.values.shape[1] // call.batch
+    types: dict[str, Any] = {"a_dtype": left.dtype, "b_dtype": right.dtype, "d_dtype": dst.dtype}
+    leading = {"lda": lda, "ldb": ldb, "ldd" if into_d else "ldc": ldd}
+    kernel = Brgemm(m, n, k, call.batch, add_c=call.initial is not None, post_ops=post_ops, **(types | leading))
+    offsets = np.stack([left_offsets, right_offsets], 1)
+    run = partial(kernel.execute, left, right, offsets, *((c, dst) if into_d else (dst,)), **scales)
+
+    def results() -> dict[str, np.ndarray]:
+        run()
+        return call.written()
+
+    return [Contender("dnnjit", run, results)]

@@ -1,0 +1,236 @@
+"""oneDNN's micro-kernels: the batch-reduce product, and the transform that lays B out for it.
+
+They run on the calling thread's own core. The caller does the blocking and the threading.
+"""
+
+import threading
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dnnjit.api import dispatch
+from dnnjit.api.dispatch import Operation, named_errors
+from dnnjit.api.types import Array, PostOps
+from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, DType, as_dtype
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.ops import ukernel
+from dnnjit.ops.epilogue import post_op_list
+from dnnjit.ops.operands import as_flag, as_integer
+from dnnjit.ops.ukernel import Matrix
+
+__all__ = ["Brgemm", "Transform"]
+
+PANEL_WIDTHS = (16, 32, 48, 64)
+LARGEST_SIZE = 1 << 28  # the product of two sizes and an element's must stay within 64 bits
+
+_BRGEMM = Operation("brgemm", ukernel.brgemm)
+_TRANSFORM = Operation("transform", ukernel.transform)
+
+
+class _Status(threading.local):
+    """Where a kernel says which pair of offsets it refused."""
+
+    def __init__(self) -> None:
+        word = np.zeros(1, np.int64)
+        self.views = word, word.data  # Python reads the second several times as fast
+
+
+_status = _Status()
+
+
+def _size(name: str, given: Any, least: int = 1) -> int:
+    if (size := as_integer(name, given, least)) > LARGEST_SIZE:
+        raise InvalidArguments(f"{name} is {size}; at most {LARGEST_SIZE} is allowed")
+    return size
+
+
+def _type(name: str, given: Any) -> DType:
+    if (dtype := as_dtype(given, name)) in (BOOL, E8M0, S64):
+        raise InvalidArguments(f"{name} is {dtype}, which no arithmetic takes; use f32 or s32")
+    return dtype
+
+
+def _matrix(rows: int, columns: int, name: str, leading: Any, dtype: DType) -> Matrix:
+    return Matrix(rows, columns, columns if leading is None else _size(name, leading, columns), dtype)
+
+
+def _zeros(matrix: Matrix) -> np.ndarray:
+    return np.zeros(matrix.span, matrix.dtype.numpy)
+
+
+def _pairs(offsets: Any) -> Any:
+    if not isinstance(offsets, list | tuple):
+        return offsets
+    try:
+        return np.array(offsets).astype(np.int64, casting="safe")
+    except (TypeError, ValueError):
+        raise InvalidArguments("brgemm: offsets is not a list of pairs of whole numbers") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Brgemm:
+    """C = sum of A_i @ B_i (+ C with `add_c`), or D = post_ops(that sum * a_scale * b_scale) / d_scale.
+
+    Each A_i is m x k and each B_i is k x n. All matrices are row-major, and a leading dimension, in elements,
+    defaults to the row's length. C's type defaults to that of the sums, and D's to C's.
+
+    >>> import numpy as np
+    >>> from dnnjit.ukernel import Brgemm
+    >>> a, b, c = np.float32([1, 2, 3, 4]), np.float32([10, 100]), np.empty(1, np.float32)
+    >>> Brgemm(1, 1, 2, batch_size=2).execute(a, b, [(0, 0), (8, 0)], c)
+    array([640.], dtype=float32)
+    """
+
+    m: int
+    n: int
+    k: int
+    batch_size: int = 1
+    _: KW_ONLY
+    lda: int | None = None
+    ldb: int | None = None
+    ldc: int | None = None
+    ldd: int | None = None
+    a_dtype: Any = "f32"
+    b_dtype: Any = "f32"
+    c_dtype: Any = None
+    d_dtype: Any = None
+    add_c: bool = False
+    post_ops: PostOps = None
+    _description: tuple[Any, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        with named_errors("brgemm"):
+            m, n, k, batch = (_size(name, getattr(self, name)) for name in ("m", "n", "k", "batch_size"))
+            a, b = _type("a_dtype", self.a_dtype), _type("b_dtype", self.b_dtype)
+            sums = F64 if F64 in (a, b) else F32 if a.is_float or b.is_float else S32
+            c = sums if self.c_dtype is None else _type("c_dtype", self.c_dtype)
+            d = c if self.d_dtype is None else _type("d_dtype", self.d_dtype)
+            matrices = [_matrix(m, k, "lda", self.lda, a), _matrix(k, n, "ldb", self.ldb, b)]
+            matrices += [_matrix(m, n, "ldc", self.ldc, c), _matrix(m, n, "ldd", self.ldd, d)]
+            post_op_list(self.post_ops)
+            # Plain tuples, which the native entry point reads without calling back into Python.
+            object.__setattr__(self, "_description", (batch, as_flag("add_c", self.add_c), *map(tuple, matrices)))
+
+    @staticmethod
+    def b_pack_type(a_dtype: Any = "f32", b_dtype: Any = "f32") -> str:
+        """How B must be laid out: "no_trans", which is plain rows, for every pair of types."""
+        with named_errors("brgemm"):
+            _type("a_dtype", a_dtype), _type("b_dtype", b_dtype)
+        return "no_trans"
+
+    @property
+    def scratchpad_size(self) -> int:
+        """The bytes of scratchpad that `execute` needs: none, since the sums stay in registers."""
+        return 0
+
+    def finalize(self) -> bool:
+        """Whether this CPU can run the kernel. It can run every one that the constructor accepts."""
+        return True
+
+    def generate(self, *, a_scale: Array = None, b_scale: Array = None, d_scale: Array = None) -> None:
+        """Compiles the kernel now, and not in the first `execute`, by running it on zeros.
+
+        That is the kernel that writes D where `post_ops`, `d_dtype`, `ldd` or a scale is given, and else C.
+        """
+        batch, _, *matrices = self._description
+        a, b, c, d = (_zeros(Matrix(*matrix)) for matrix in matrices)
+        into_d = any(item is not None for item in (self.post_ops, self.d_dtype, self.ldd, a_scale, b_scale, d_scale))
+        offsets = np.zeros((batch, 2), np.int64)
+        self.execute(a, b, offsets, c, d if into_d else None, a_scale=a_scale, b_scale=b_scale, d_scale=d_scale)
+
+    def set_hw_context(self) -> None:
+        """Readies this thread's matrix registers. No kernel uses any, so it does nothing."""
+
+    @staticmethod
+    def release_hw_context() -> None:
+        """The inverse of `set_hw_context`."""
+
+    def execute(
+        self,
+        a: Array,
+        b: Array,
+        offsets: Array,
+        c: Array,
+        d: Array = None,
+        *,
+        a_scale: Array = None,
+        b_scale: Array = None,
+        d_scale: Array = None,
+        post_ops: PostOps = None,
+        scratchpad: Array = None,
+    ) -> Array:
+        """Writes and returns `c`. With a `d`, it applies the scales and post-ops, and writes and returns only that.
+
+        A_i and B_i start `offsets[i]` bytes into `a` and `b`, which are C-contiguous and of any shape. `offsets` is an
+        int64 array of shape (batch_size, 2), read when the kernel runs, or a list of pairs. `c` and `d` are contiguous
+        too, or are m x n blocks of wider arrays. `post_ops` replaces the kernel's own, to give other operands.
+        """
+        status, word = _status.views
+        if type(offsets) is not np.ndarray:
+            offsets = _pairs(offsets)
+        if d is not None:
+            post_ops = self.post_ops if post_ops is None else post_ops
+            if c is None:
+                raise InvalidArguments("brgemm: c is None; use an array")
+        elif post_ops is None and a_scale is None and b_scale is None and d_scale is None:
+            c, d = None, c
+        else:
+            raise InvalidArguments("brgemm: scales and post-ops apply on the way to D; give d, which may be c itself")
+        scales = a_scale, b_scale, d_scale
+        result = dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, status, self._description)
+        if word[0]:
+            raise InvalidArguments(
+                f"brgemm: offsets[{word[0] - 1}] is {tuple(map(int, offsets[word[0] - 1]))}, which does not place "
+                f"{self.m} x {self.k} inside a and {self.k} x {self.n} inside b; use byte offsets of whole elements"
+            )
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """Copies B, k x n, into panels of `out_ld` columns: a `Brgemm` reads each with `ldb=out_ld`.
+
+    `in_pack_type` is "no_trans", or "trans" where the input holds n rows of k. Panel j starts at element
+    `j * k * out_ld`, and the last one is filled up with zeros.
+
+    >>> import numpy as np
+    >>> from dnnjit.ukernel import Transform
+    >>> Transform(2, 3, "trans", out_ld=16).execute(np.float32([[1, 2], [3, 4], [5, 6]]))[0, :, :4]
+    array([[1., 3., 5., 0.],
+           [2., 4., 6., 0.]], dtype=float32)
+    """
+
+    k: int
+    n: int
+    in_pack_type: str = "no_trans"
+    _: KW_ONLY
+    in_ld: int | None = None
+    out_ld: int = 64
+    in_dtype: Any = "f32"
+    out_dtype: Any = None
+    _description: tuple[Any, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        with named_errors("transform"):
+            k, n, width = (_size(name, getattr(self, name)) for name in ("k", "n", "out_ld"))
+            if width not in PANEL_WIDTHS:
+                raise InvalidArguments(f"out_ld is {width}; use one of {PANEL_WIDTHS}")
+            transposed = one_of("in_pack_type", self.in_pack_type, ("no_trans", "trans")) == "trans"
+            source = _type("in_dtype", self.in_dtype)
+            result = source if self.out_dtype is None else _type("out_dtype", self.out_dtype)
+            rows, columns = (n, k) if transposed else (k, n)
+            stored = _matrix(rows, columns, "in_ld", self.in_ld, source)
+            packed = ukernel.packed_matrix(k, n, width, result)
+            object.__setattr__(self, "_description", (tuple(stored), transposed, tuple(packed)))
+
+    def generate(self) -> None:
+        """Compiles the kernel now, and not in the first `execute`, by running it on zeros."""
+        self.execute(_zeros(Matrix(*self._description[0])))
+
+    def execute(self, b: Array, out: Array = None) -> Array:
+        """Writes and returns `out`, by default a fresh array of shape (panels, k, out_ld)."""
+        if out is None:
+            rows, width, _, dtype = self._description[2]
+            out = np.empty((rows // self.k, self.k, width), dtype.numpy)
+        return dispatch.call(_TRANSFORM, out, None, None, b, *self._description)
