@@ -7,13 +7,19 @@ import pytest
 
 import dnnjit
 from dnnjit.bench import selection, trial
-from dnnjit.bench.drivers import DRIVERS, build
+from dnnjit.bench.call import Operand
+from dnnjit.bench.drivers import build
 from dnnjit.bench.oracles import dropout, expect
 from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.peers import implementation
 from dnnjit.bench.syntax.cases import parse
 from dnnjit.bench.trial import Trial, run_case
+
+
+def swapped_operands(call):
+    return replace(call, operands=call.operands[::-1])
+
 
 # For each driver: a case, and a slightly different one that a faulty library might compute in its place.
 EXAMPLES = {
@@ -28,6 +34,17 @@ EXAMPLES = {
     "pool": ("--alg=avg_np ic3ih6kh3ph1", {"options": {"algorithm": "avg_include_padding"}}),
     "resampling": ("--alg=linear ic3ih5oh8", {"options": {"algorithm": "nearest"}}),
     "lrn": ("ic9ih3", {"options": {"size": 3}}),
+    "bnorm": ("--flags=CHR ic5ih3", {"options": {"eps": 0.06}}),
+    "gnorm": ("--dir=FWD_I --flags=CH g2ic8ih3", {"options": {"groups": 4}}),
+    "prelu": (
+        "2x5x7:1x5x1",
+        lambda call: replace(call, operands=[call.operands[0], Operand(-call.operands[1].values)]),
+    ),
+    "reduction": ("--alg=mean 5x67:5x1", {"options": {"algorithm": "sum"}}),
+    "reorder": ("--dtag=axb 2x5x7", {"post_ops": [("round",)]}),
+    "concat": ("--axis=1 2x5x7:2x3x7", swapped_operands),
+    "sum": ("--sdt=f32:f32 --scales=1:0.25 5x67", swapped_operands),
+    "shuffle": ("--group=3 2x12x5", {"options": {"groups": 3}}),
 }
 
 
@@ -43,6 +60,8 @@ def require_operation(driver):
 
 
 def wrong_parameter(prepare, changes):
+    if callable(changes):
+        return lambda call: prepare(changes(call))
     return lambda call: prepare(replace(call, **changes | {"options": call.options | changes.get("options", {})}))
 
 
@@ -57,7 +76,7 @@ def wrong_last_element(prepare, _):
 
 
 @pytest.mark.parametrize("subject", ["dnnjit", "torch"])
-@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("driver", EXAMPLES)
 def test_planted_faults_are_caught(driver, subject, monkeypatch):
     pytest.importorskip("torch") if subject == "torch" else require_operation(driver)
     text, changes = EXAMPLES[driver]
@@ -70,7 +89,7 @@ def test_planted_faults_are_caught(driver, subject, monkeypatch):
         assert outcome.status == Status.FAILED and outcome.reason.startswith("dst["), outcome
 
 
-@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("driver", EXAMPLES)
 def test_a_sample_of_the_smoke_file_passes(driver, inputs):
     require_operation(driver)
     cases = parse([f"--{driver}", f"--batch={inputs}/{driver}/test_{driver}_smoke"])
@@ -89,8 +108,12 @@ def test_a_sample_of_the_smoke_file_passes(driver, inputs):
         ("--matmul --runtime_dims_masks=1:0 2x2:2x2", Status.SKIPPED, "other than any"),
         ("--matmul --dt=s8 --attr-scales=wei:per_ocic:f32:4x1 2x6:6x2", Status.SKIPPED, "do not divide"),
         ("--pool --alg=avg_np ic1iw4kw2pw2", Status.SKIPPED, "only padding"),
+        ("--eltwise --tag=aBx8b 8", Status.SKIPPED, "does not have 1 dimensions"),
+        ("--concat --axis=0 2x3:2x4", Status.SKIPPED, "differ outside axis 0"),
+        ("--shuffle --group=5 2x12", Status.SKIPPED, "do not divide"),
+        ("--reduction 2x4:2x2", Status.SKIPPED, "reduced to 1"),
         ("--eltwise --dir=BWD_D 8", Status.UNIMPLEMENTED, "backward"),
-        ("--eltwise --tag=aBx8b 2x8", Status.UNIMPLEMENTED, "blocked layout"),
+        ("--reorder --ddt=s8 --oflag=zp_comp:1 2x8", Status.UNIMPLEMENTED, "compensation"),
         ("--eltwise --attr-scales=wei:common:2 8", Status.UNIMPLEMENTED, "--attr-scales on wei"),
         ("--engine=gpu --eltwise --reset 8", Status.UNIMPLEMENTED, "engine gpu"),
         ("--rnn sic4", Status.UNIMPLEMENTED, "the rnn driver"),
