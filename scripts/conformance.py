@@ -1,6 +1,6 @@
 """Runs oneDNN's smoke and ci files for every driver, and writes the table of counts.
 
-Exits with 1 where a case gives wrong values, or where a forward f32 case on plain layouts does not pass.
+Exits with 1 where a case gives wrong values, or where a forward f32 case does not pass.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from dnnjit.bench.workers import run_cases
 from dnnjit.cli import guarded
 
 ROOT = Path(__file__).resolve().parents[1]
-SLICE = ("fwd", "f32", "plain")
+SLICE = ("fwd", "f32")
 WRONG = (Status.FAILED, Status.INVALID_ARGUMENTS)
 HEADINGS = ("file", "cases", "run", "passed", "invalid", "unimplemented", "failed")
 PAGE = """# Conformance
@@ -36,7 +36,7 @@ oneDNN's own test files, checked against float64 oracles by `make conformance`; 
 
 {machine}
 
-## Forward, f32, plain layouts
+## Forward, f32, in every layout
 
 {narrow}
 

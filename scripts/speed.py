@@ -36,6 +36,14 @@ RACES = [
     "--pool --dir=FWD_I --tag=axb --alg=max,avg_np mb8ic64ih112oh56kh3sh2ph1 mb8ic2048ih7kh7",
     "--resampling --dir=FWD_I --tag=axb --alg=nearest,linear mb1ic64ih64oh128",
     "--lrn --dir=FWD_I --tag=axb mb8ic96ih55",
+    "--bnorm --dir=FWD_I --tag=abx,axb --flags=CH,GCHR mb8ic64ih56 mb8ic17ih112",
+    "--gnorm --dir=FWD_I --tag=abx,axb --flags=CH g32mb2ic320ih64",
+    "--prelu --dir=FWD_I --stag=abx:any,axb:any 8x64x56x56:1x64x1x1",
+    "--reduction --alg=sum,max 4096x1024:4096x1 4096x1024:1x1024 4096x1024:1x1",
+    "--reorder --stag=abx --dtag=axb,aBx16b 8x64x56x56 8x3x224x224 8x17x112x112",
+    "--concat --stag=abx,axb 8x64x56x56:8x32x56x56",
+    "--sum --sdt=f32:f32,f32:f32:f32:f32 8x64x56x56",
+    "--shuffle --tag=abx,axb --group=4 8x116x56x56",
 ]
 HEAD = """# Speed
 

@@ -22,6 +22,7 @@ CASES = [
     "--softmax --stag=aBx8b 2x11x3",
     "--lnorm --tag=aBx8b --flags=CH 2x11x5",
     "--bnorm --tag=aBx8b --flags=CHA ic11ih3",
+    "--bnorm --tag=aBx8b --inplace=true ic19ih3",
     "--gnorm --tag=aBx8b --flags=CH g3ic12ih3",
     "--pool --tag=aBx8b ic11ih6kh3ph1",
     "--lrn --tag=aBx8b ic11ih3",
