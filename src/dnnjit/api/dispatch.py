@@ -132,7 +132,7 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
     out, report = split_outputs(outputs)[0], import_module("dnnjit.api.verbose").report
     if isinstance(out, Capture):
         return operation, outputs, arguments
-    record, compiles, start = Record(operation.name, out, arguments), disk.compiles, time.perf_counter()
+    record, compiles, start = Record(operation.name, outputs, arguments), disk.compiles, time.perf_counter()
     try:
         with named_errors(operation.name):
             plan, is_new = _planned(operation, outputs, arguments)
@@ -148,6 +148,8 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
             report("error", record)
         raise
     record.impl, record.refused = plan.bound.schedule.impl, plan.bound.schedule.refused
+    if filled := getattr(operation.describe, "filled", None):  # a Primitive passes only its operands
+        record.arguments = filled(*arguments[2:])
     record.compiled = disk.compiles > compiles
     for event, seconds in (("dispatch", 0.0), ("create", planned - start), ("exec", ended - started)):
         if event in events and (is_new or event == "exec"):

@@ -101,16 +101,21 @@ class _Template:
     open: Sequence[int]  # the holes that the plan has no data for
     out: Desc | None
 
-    def __call__(self, t: Trace, output: Output, given: Sequence[Any], bound: Sequence[Any]) -> Any:
+    def filled(self, given: Sequence[Any], bound: Sequence[Any], check: bool = False) -> Sequence[Any]:
+        """The arguments that the planned function itself would pass."""
         every = [*range(self.positional), *(n for n in self.open if n >= self.positional)]
         if len(given) not in (len(every), len(self.open)):
             counts = " or ".join(map(str, sorted({len(every), len(self.open)})))
             raise InvalidArguments(f"the plan takes {counts} operands, but got {len(given)}")
         values = list(bound)
         for i, (number, operand) in enumerate(zip(every if len(given) == len(every) else self.open, given)):
-            _check(f"operand {i}", self.descs[number], operand)
+            if check:
+                _check(f"operand {i}", self.descs[number], operand)
             values[number] = operand
-        out_dtype, post_ops, *rest = rebuilt(self.arguments, lambda a: values[a.number] if isinstance(a, _Hole) else a)
+        return rebuilt(self.arguments, lambda a: values[a.number] if isinstance(a, _Hole) else a)
+
+    def __call__(self, t: Trace, output: Output, given: Sequence[Any], bound: Sequence[Any]) -> Any:
+        out_dtype, post_ops, *rest = self.filled(given, bound, check=True)
         output = replace(output, dtype=out_dtype, post_ops=post_ops)
         if self.out is not None and output.out is not None:
             _check("out", self.out, output.out)

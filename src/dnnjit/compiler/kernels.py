@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dnnjit.core import settings
-from dnnjit.cpu.schedule import KernelSpec
+from dnnjit.cpu.schedule import EXACT_VARIANTS, KernelSpec
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
@@ -16,7 +16,6 @@ from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, fill, outline
 from dnnjit.jit.values import I64, PTR, VOID
 
-EXACT_VARIANTS = 4  # after so many kernels that differ only in loose sizes, those sizes become arguments
 PERF_MAP = 2  # the bit of oneDNN's JIT_PROFILE that asks for perf's map file
 
 Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in
@@ -53,14 +52,16 @@ def exact(arguments: Sequence[Argument]) -> Baked:
     return tuple(argument.value if argument.eager else None for argument in arguments)
 
 
-def kernel_for(spec: KernelSpec, target: Target) -> tuple[Loaded, list[Argument]]:
+def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple[Loaded, list[Argument]]:
     """The kernel, and the arguments that it takes. The caller holds `llvm.LOCK`."""
     arguments: list[Argument] = []
     key, baked = (target.name, outline(spec, arguments)), exact(arguments)
     variants = _variants.get(key, [])
     kernel = next((v for v in variants if all(a is None or a == b for a, b in zip(v.baked, baked))), None)
     if kernel is None:
-        if len(variants) >= EXACT_VARIANTS:
+        if general:
+            baked = (None,) * len(baked)
+        elif len(variants) >= EXACT_VARIANTS:
             baked = tuple(
                 value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
             )

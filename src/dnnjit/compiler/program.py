@@ -67,7 +67,9 @@ class Bound:
 
     @staticmethod
     def of(planned: Schedule) -> "Bound":
-        return Bound(planned, [kernels.kernel_for(launch.spec, planned.target) for launch in planned.launches])
+        return Bound(
+            planned, [kernels.kernel_for(launch.spec, planned.target, launch.general) for launch in planned.launches]
+        )
 
     @property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,6 +17,20 @@ from dnnjit.jit.values import Value
 CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
 CYCLES_PER_TASK = 12_000  # a task is claimed in under 1% of this
 TASKS_PER_THREAD = 8  # so that the others can take over from a thread that is slowed down
+EXACT_VARIANTS = 4  # after so many kernels that differ only in their sizes, one that serves all sizes is made
+_REMEMBERED_LAYERS = 4096
+
+_sizes_seen: dict[Hashable, set[Hashable]] = {}
+
+
+def varies(layer: Hashable, sizes: Hashable) -> bool:
+    """Whether a layer has met so many sizes that its kernel should serve any. That must not change its arithmetic."""
+    if len(_sizes_seen) > _REMEMBERED_LAYERS:
+        _sizes_seen.clear()
+    seen = _sizes_seen.setdefault(layer, set())
+    if len(seen) < EXACT_VARIANTS:
+        seen.add(sizes)
+    return sizes not in seen
 
 
 class KernelSpec(Protocol):
@@ -48,6 +62,7 @@ class Launch:
     scratch: int  # bytes for each thread
     cycles: float  # estimated, on one thread
     name: str
+    general: bool  # whether even its loose sizes are arguments
 
 
 @dataclass
@@ -93,6 +108,8 @@ class Schedule:
         each = max(1, min(TASKS_PER_THREAD, int(cycles / team / CYCLES_PER_TASK)))
         return min(most, team * each) if team > 1 else 1
 
-    def launch(self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0, name: str = "") -> None:
+    def launch(
+        self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0, name: str = "", general: bool = False
+    ) -> None:
         name = name or re.sub(r"(?<=.)([A-Z])", r"_\1", type(spec).__name__).lower()
-        self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles, name))
+        self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles, name, general))

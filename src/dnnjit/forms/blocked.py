@@ -96,17 +96,18 @@ def _exchange(buffer: Buffer, inward: bool) -> Iterator[Nest]:
 def without_stand_ins(forms: Sequence[Form]) -> list[Form]:
     writers = [view.buffer for form in forms for view in form.body.outputs if view.buffer.blocked]
     shared = {buffer for buffer in writers if writers.count(buffer) > 1}
-    before: dict[Buffer, None] = {}
-    after: dict[Buffer, None] = {}
+    filled: set[Buffer] = set()
+    written: dict[Buffer, None] = {}
     result: list[Form] = []
     for form in forms:
         direct = _direct(form, shared)
-        for found, views in ((before, (*form.operands, *form.body.inputs)), (after, form.body.outputs)):
-            found |= {view.buffer: None for view in views if view.buffer.blocked and view.buffer not in direct}
+        for view in (*form.operands, *form.body.inputs):
+            if view.buffer.blocked and view.buffer not in direct | filled:
+                filled.add(view.buffer)
+                result += _exchange(view.buffer, inward=True)
+        written |= {
+            view.buffer: None for view in form.body.outputs if view.buffer.blocked and view.buffer not in direct
+        }
         result += _in_boxes(form, direct) if direct and isinstance(form, Nest) else [form]
-    return [
-        *(nest for buffer in before for nest in _exchange(buffer, True)),
-        *result,
-        *(nest for buffer in after for nest in _exchange(buffer, False)),
-        *(nest for buffer in dict.fromkeys(writers) for nest in buffer.blocked.zero_padding()),
-    ]
+    result += (nest for buffer in written for nest in _exchange(buffer, inward=False))
+    return result + [nest for buffer in dict.fromkeys(writers) for nest in buffer.blocked.zero_padding()]

@@ -1,5 +1,6 @@
 """The forms that slide a window over spatial axes. Their views have the channels last, whatever the strides."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,11 @@ class Convolution:
     def operands(self) -> tuple[View, ...]:
         return self.x, self.w
 
+    @property
+    def layer(self) -> Hashable:
+        """What stays the same when only the size of the images changes."""
+        return self.w.shape, self.windows, self.body.values, self.x.order
+
 
 @dataclass(frozen=True)
 class Stencil:
@@ -59,6 +65,10 @@ class Stencil:
     @property
     def operands(self) -> tuple[View, ...]:
         return (self.x,) if self.w is None else (self.x, self.w)
+
+    @property
+    def layer(self) -> Hashable:
+        return self.kind, self.body.shape[-1], self.windows, self.body.values, self.x.order
 
 
 class Taps(NamedTuple):

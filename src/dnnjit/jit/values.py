@@ -158,6 +158,11 @@ class Value:
     def __sub__(self, other: Any) -> Value:
         return self + -other if self.type == PTR or (self.type == I64 and isinstance(other, int)) else self._sub(other)
 
+    def distance(self, origin: Value) -> Int:
+        """The bytes from one pointer to this one."""
+        (base, constant), (other, more) = (pointer.parts or (pointer, 0) for pointer in (self, origin))
+        return constant - more if base.text == other.text else self.cast("ptrtoint", I64) - origin.cast("ptrtoint", I64)
+
     def __mul__(self, other: Any) -> Any:
         if self.type == I64 and isinstance(other, int) and other in (0, 1):
             return self if other else 0

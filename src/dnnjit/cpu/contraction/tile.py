@@ -53,17 +53,24 @@ class Tile:
         # The shorter side waits in registers while the other passes through one.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
-        for copy, p in enumerate(v.k.loop(depth, unroll=unroll if v.target.fused else 1)):
-            if ahead and copy < UNROLL and copy % 2 == 0:
-                v.k.prefetch(ahead.start + p * ahead.step, ahead.level)
+        # Each stream has a pointer of its own: from one counter, LLVM would multiply in the loop.
+        along_a, along_b = v.k.var(0), v.k.var(b.starts[0])
+        early = v.k.var(ahead.start) if ahead else along_b
+        gaps = [start.distance(b.starts[0]) for start in b.starts]
+        for copy, _ in enumerate(v.k.loop(depth, unroll=unroll if v.target.fused else 1)):
+            if ahead and copy < unroll and copy % 2 == 0:
+                v.k.prefetch(early.value, ahead.level)
+                early.value += 2 * ahead.step
             rows: dict[int, Value] = {}
             columns: dict[int, Value] = {}
             for i, j in pairs if hold_columns else sorted(pairs, key=lambda pair: pair[1]):
                 if j not in columns:
-                    columns[j] = v.load(b.starts[j] + p * b.step, b.dtype, b.counts[j] if b.counts else 0)
+                    columns[j] = v.load(along_b.value + gaps[j], b.dtype, b.counts[j] if b.counts else 0)
                 if i not in rows:
-                    rows[i] = v.broadcast(a.starts[i] + p * a.step, a.dtype)
+                    rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
                 self.sums[i][j].value = v.fma(rows[i], columns[j], self.sums[i][j].value)
+            along_a.value += a.step
+            along_b.value += b.step
 
     def dot(self, a: Lines, b: Lines, vectors: Int, rest: int, ahead: Int = 0) -> list[list[Value]]:
         """Dot products with k in the lanes: each of `b.starts` is one column. Gives one vector for each row."""

@@ -11,7 +11,7 @@ from dnnjit.cpu.contraction.plan import tile_shape
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.forms.windows import Convolution
@@ -171,4 +171,10 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         given(columns if resident else 1),
         not resident and width == panel,
     )
-    schedule.launch(spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE)
+    schedule.launch(
+        spec,
+        tasks,
+        cycles,
+        0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE,
+        general=varies(form.layer, tuple(outputs[1:])),
+    )

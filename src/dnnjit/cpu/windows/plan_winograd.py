@@ -9,7 +9,7 @@ from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.runs import Run
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.direct import COPY_CYCLES, balanced, flat_panels
 from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
@@ -128,7 +128,8 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     boxes, tasks = cut.boxes(schedule, choice.cycles, groups, shares)
 
     count, most = prod(cut.sizes), target.tile[0] if panel > lanes else 8
-    height = ceil_div(count, ceil_div(count, most))
+    general = varies(form.layer, tuple(outputs))
+    height = most if general else ceil_div(count, ceil_div(count, most))
     room = int(most_tiles * 1.2) + most
     patch = _patch(cut, sizes, form, _odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = _odd_lines(room * tile_step), _odd_lines(room * panel * real.size)
@@ -154,7 +155,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         point_step,
         product_step,
     )
-    schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name)
+    schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 
 
 def _patch(cut: Cut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:

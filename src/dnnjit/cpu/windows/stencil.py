@@ -7,7 +7,7 @@ tiles have code of their own, and along the other axes by the bounds of a loop.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import DType
@@ -15,12 +15,11 @@ from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.formula import REDUCERS, Formula, Ref, weight
 from dnnjit.cpu.runs import Run
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.cpu.windows.boxes import Box, Boxes, Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.forms.windows import Stencil, Window
 from dnnjit.isa.target import LINE
-from dnnjit.jit.kernel import Var
 from dnnjit.jit.specs import Spec, fixed, given
 from dnnjit.jit.values import Int, Value
 
@@ -31,7 +30,7 @@ BYTES_PER_CYCLE = 16
 
 @dataclass(frozen=True)
 class Segment(Spec):
-    """Tiles `start` to `stop` of a row. Each has so many outputs, and inputs from `low` to `high` that are real."""
+    """A row's outputs `start` to `stop`, in tiles of so many. A tile's inputs from `low` to `high` are real."""
 
     start: Int
     stop: Int
@@ -66,16 +65,16 @@ class StencilKernel(Spec):
                 position = [start + i for start, i in zip(box.starts[1:], index)]
                 row = x.at(image).moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
                 out, taps = formula.at(box.starts[0] + image, *position), self._real_taps(v, position)
-                for segment, pixel in self._tiles(v, box):
+                for segment, pixel in self._tiles(v, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                     for j, count in self.vectors.each(k, v.lanes):
                         results = self._window(v, inputs, taps, segment, j, count)
                         out.moved(pixel, j * v.lanes).tile(v, segment.outputs, count, results)
 
-    def _tiles(self, v: Vectors, box: Box) -> Iterator[tuple[Segment, Int]]:
+    def _tiles(self, v: Vectors, first: Int, last: Int) -> Iterator[tuple[Segment, Int]]:
         for segment in self.segments:
-            for tile in v.k.loop(v.k.max(segment.start, box.starts[-1]), v.k.min(segment.stop, box.stops[-1])):
-                yield segment, tile * self.tile
+            for pixel in v.k.loop(v.k.max(segment.start, first), v.k.min(segment.stop, last), segment.outputs):
+                yield segment, pixel
 
     def _real_taps(self, v: Vectors, position: Sequence[Int]) -> list[tuple[Int, Int]]:
         """For each axis but the last, the range of the taps that are not padding."""
@@ -102,50 +101,73 @@ class StencilKernel(Spec):
                     k.prefetch(newest + j * (step - v.target.vector_bytes) + offset - back)
         looped = last.taps > LONGEST_UNROLLED
         ranges = [*taps, (0, last.taps if looped else 1)]
-        for index in k.grid([stop - start for start, stop in ranges]):
-            tap = [start + i for (start, _), i in zip(ranges, index)]
-            line = x.moved(*(t * w.dilation for t, w in zip(tap, windows)), 0)
-            weights = self.w and self.w.at(j).moved(*tap, 0, 0)
-            self._line(v, sums, line, weights, last._replace(taps=1) if looped else last, segment, count)
+        window = last._replace(taps=1) if looped else last
+        for i in range(inputs):
+            picks = [lane // outputs * inputs + i for lane in range(v.lanes)]
+            for index in k.grid([stop - start for start, stop in ranges]):
+                tap = [start + n for (start, _), n in zip(ranges, index)]
+                line = x.moved(*(t * w.dilation for t, w in zip(tap, windows)), 0)
+                factors = (
+                    [v.load(self.w.at(j).moved(*tap, i, 0).moved(t, 0, 0).address) for t in range(window.taps)]
+                    if self.w
+                    else []
+                )
+                for pixel, uses in _uses(window, segment):
+                    value = v.load(
+                        line.moved(pixel, 0).address, x.dtype, ceil_div(count, outputs) * inputs, x.strides[-1]
+                    )
+                    for o, t in uses:
+                        sums[o].value = self._join(
+                            v, sums[o].value, value.shuffle(picks), factors[t] if factors else value
+                        )
         return [total.value for total in sums]
 
-    def _line(
-        self, v: Vectors, sums: list[Var], x: Ref, w: Ref | None, window: Window, segment: Segment, count: int
-    ) -> None:
-        (inputs, outputs), uses = self.group, dict[int, list[tuple[Var, int]]]()
-        for o, total in enumerate(sums):
-            for tap in range(window.taps):
-                if segment.low <= (pixel := o * window.stride + tap * window.dilation) < segment.high:
-                    uses.setdefault(pixel, []).append((total, tap))
-        for i in range(inputs):
-            factors = [v.load(w.moved(tap, i, 0).address) for tap in range(window.taps)] if w else []
-            for pixel in sorted(uses):
-                value = v.load(x.moved(pixel, 0).address, x.dtype, ceil_div(count, outputs) * inputs, x.strides[-1])
-                value = value.shuffle([lane // outputs * inputs + i for lane in range(v.lanes)])
-                for total, tap in uses[pixel]:
-                    if self.kind in REDUCERS:
-                        total.value = REDUCERS[self.kind][1](total.value, value)
-                    else:
-                        total.value = v.fma(value, factors[tap] if w else value, total.value)
+    def _join(self, v: Vectors, total: Value, value: Value, factor: Value) -> Value:
+        return REDUCERS[self.kind][1](total, value) if self.kind in REDUCERS else v.fma(value, factor, total)
 
 
-def _segments(window: Window, inputs: int, outputs: int, tile: int, padded: bool) -> list[Segment] | None:
-    """A row's tiles, with equal neighbours as one segment. None where too many meet the padding."""
-    count = ceil_div(outputs, tile)
+def _uses(window: Window, segment: Segment) -> list[tuple[int, list[tuple[int, int]]]]:
+    """Each real input of a tile's row, with the outputs and taps that take it."""
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for output, tap in product(range(segment.outputs), range(window.taps)):
+        if segment.low <= (pixel := output * window.stride + tap * window.dilation) < segment.high:
+            uses.setdefault(pixel, []).append((output, tap))
+    return sorted(uses.items())
 
-    def pattern(number: int) -> tuple[int, int, int]:
-        size, start = min(tile, outputs - number * tile), number * tile * window.stride - window.before
-        span = window.span(size)
+
+def _segments(
+    window: Window, inputs: int, outputs: int, tile: int, padded: bool, general: bool
+) -> list[Segment] | None:
+    """A row's tiles, with equal neighbours as one segment. None where too many meet the padding.
+
+    The `general` form ends in single outputs, so that its code does not depend on the row's length.
+    """
+
+    def pattern(first: int, size: int) -> tuple[int, int, int]:
+        start, span = first * window.stride - window.before, window.span(size)
         return (size, min(span, max(0, -start)), max(0, min(span, inputs - start))) if padded else (size, 0, span)
 
-    first = min(MOST_EDGE_TILES, count)
-    inner = range(first, max(first, count - MOST_EDGE_TILES))
-    if inner and {pattern(inner[0]), pattern(inner[-1])} != {(tile, 0, window.span(tile))}:
+    # The outputs from `left` to `right` read no padding.
+    left = min(outputs, ceil_div(max(0, window.before), window.stride)) if padded else 0
+    right = (
+        max(left, min(outputs, (inputs + window.before - window.span()) // window.stride + 1)) if padded else outputs
+    )
+    if max(left, outputs - right) > MOST_EDGE_TILES * tile:
         return None
-    runs = [(n, n + 1) for n in range(inner.start)] + [(inner.start, inner.stop)] * bool(inner)
-    runs += [(n, n + 1) for n in range(inner.stop, count)]
-    groups = [(key, list(members)) for key, members in groupby(runs, lambda run: pattern(run[0]))]
-    return [Segment(given(members[0][0]), given(members[-1][1]), *key) for key, members in groups]
+    start = min(round_up(left, tile), outputs)
+    stop = max(start, right // tile * tile)
+    edge = [(first, min(first + tile, outputs)) for first in (*range(0, start, tile), *range(stop, outputs, tile))]
+    runs = [(first, last, pattern(first, last - first)) for first, last in edge]
+    if general and start <= right and outputs - right <= MOST_EDGE_TILES:
+        runs = [run for run in runs if run[0] < start] + [(o, o + 1, pattern(o, 1)) for o in range(right, outputs)]
+        runs.append((stop, right, (1, 0, window.span())))
+    elif start == stop:
+        return [Segment(given(first), given(last), *key) for first, last, key in runs]
+    runs.append((start, stop, (tile, 0, window.span(tile))))
+    return [
+        Segment(given(first), given(last), *key)
+        for first, last, key in sorted(runs, key=lambda run: (run[0], -run[2][0]))
+    ]
 
 
 def plan_stencil(schedule: Schedule, form: Stencil) -> None:
@@ -156,11 +178,12 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     most = max(4, min(8, target.registers - 1 - spare - (form.group > 1)))
     if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.outputs):
         most = max(most, min(lanes, 8))  # a transposed store is a whole square
-    tile = ceil_div(outputs[-1], ceil_div(outputs[-1], most)) if outputs[-1] < 4 * most else most
+    general = varies(form.layer, tuple(outputs[1:]))
+    tile = most if general or outputs[-1] >= 4 * most else ceil_div(outputs[-1], ceil_div(outputs[-1], most))
 
     in_place = x.strides[-1] == x.dtype.size or x.shape[-1] == 1
     in_place = in_place and (last.taps <= LONGEST_UNROLLED or not last.is_padded(x.shape[-2], outputs[-1]))
-    segments = _segments(last, x.shape[-2], outputs[-1], tile, True) if in_place else None
+    segments = _segments(last, x.shape[-2], outputs[-1], tile, True, general) if in_place else None
 
     def patch(cut: Cut) -> View:
         return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], real)
@@ -177,7 +200,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     cut = cut.until(lengths, lambda c: team == 1 or (2 * c.count >= wanted and c.imbalance(team) < 1.08))
     boxes, tasks = cut.boxes(schedule, cycles)
     copy = patch(cut) if segments is None else None
-    segments = segments or _segments(last, x.shape[-2], outputs[-1], tile, False)
+    segments = segments or _segments(last, x.shape[-2], outputs[-1], tile, False, general)
     assert segments is not None
     source = Source.of(x.insert(0), windows, copy, REDUCERS.get(form.kind, (0,))[0])
     spec = StencilKernel(
@@ -197,4 +220,6 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         and x.strides[-2] == channels * real.size
         and last.stride <= 2,
     )
-    schedule.launch(spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE, "stencil")
+    schedule.launch(
+        spec, tasks, cycles, 0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE, "stencil", general
+    )
