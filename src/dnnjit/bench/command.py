@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnjit.api.machine import measure_limits
-from dnnjit.bench import selection
+from dnnjit.bench import replay, selection
 from dnnjit.bench.drivers import DRIVERS
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import FAILURES, Outcome, Status, summary
@@ -54,6 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--mode", type=_typed(values.one_of("c p cp l")), default="c", help="C checks, P times, CP both, L lists")
     option("--vs", type=_names(PEERS), default=(), metavar="PEERS", help=f"compare with any of {','.join(PEERS)}")
     option("--only", type=_names(selection.FILTERS), default=(), help="keep cases that are all of, say, fwd,f32,plain")
+    option("--replay", metavar="LOG", help="run the cases of a verbose log; - reads standard input")
     option("--sample", type=positive, metavar="N", help="run N cases chosen at random")
     option("--seed", type=_typed(values.natural), default=0, help="the seed of --sample")
     option("--jobs", type=positive, default=0, metavar="N", help="processes for checking (default: one a core)")
@@ -79,7 +80,7 @@ def _plot_path(options: argparse.Namespace, trial: Trial) -> Path | None:
 
 
 def _cases(options: argparse.Namespace, words: Sequence[str]) -> list[Case]:
-    cases = parse(words)
+    cases = parse(words) + ([] if options.replay is None else replay.read(options.replay))
     if not cases:
         raise UsageError("no cases; give a driver and a problem, as in `dnnjit bench --matmul 64x96:96x32`")
     cases = [case for case in cases if selection.meets(case, options.only)]

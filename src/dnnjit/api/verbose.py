@@ -1,0 +1,103 @@
+"""oneDNN's verbose mode: which events a setting asks for, and the line that each one prints."""
+
+import os
+import re
+import sys
+import time
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+from dnnjit.api import verbose_fields
+from dnnjit.compiler.program import thread_count
+from dnnjit.core import settings
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.isa import host
+
+PREFIX = "onednn_verbose,v1"
+TEMPLATE = "operation,engine,primitive,implementation,prop_kind,memory_descriptors,attributes,auxiliary,problem_desc"
+SILENT = ("none", "0", "false")
+WORDS = {
+    **dict.fromkeys(("1", "true"), ("error", "exec")),
+    "2": ("error", "create", "exec"),
+    **dict.fromkeys(("all", "-1"), ("error", "dispatch", "create", "exec")),
+    **dict.fromkeys(("error", "check"), ("error",)),
+    "dispatch": ("dispatch",),
+    "profile_create": ("create",),
+    "profile_exec": ("exec",),
+    "profile": ("create", "exec"),
+    **dict.fromkeys(("warn", "profile_externals", ""), ()),  # the library has no such messages
+}
+
+
+@lru_cache(maxsize=64)
+def _parse(setting: str) -> tuple[frozenset[str], re.Pattern[str]]:
+    found: set[str] = set()
+    pattern = re.compile("")
+    for word in map(str.strip, setting.split(",")):
+        name, equals, value = word.partition("=")
+        if word.lower() in SILENT:
+            found.clear()
+        elif word.lower() in WORDS:
+            found.update(WORDS[word.lower()])
+        elif equals and name.lower() == "filter":
+            try:
+                pattern = re.compile(value, re.IGNORECASE)
+            except (re.error, OverflowError, RecursionError) as error:
+                raise InvalidArguments(f"verbose's filter {value!r} is not a regular expression: {error}") from None
+        elif not (name.lower() == "debuginfo" and value.isdecimal()):
+            known = "none, 0, 1, 2, error, warn, check, dispatch, profile_create, profile_exec, profile, all"
+            raise InvalidArguments(f"verbose has the word {word!r}; use any of {known} and filter=REGEX, with commas")
+    return frozenset(found), pattern
+
+
+def events(setting: str) -> frozenset[str]:
+    """Those of "create", "exec", "dispatch" and "error" that a value of ONEDNN_VERBOSE asks for."""
+    return _parse(setting)[0]
+
+
+def _has_timestamps() -> bool:
+    return (os.environ.get("DNNJIT_VERBOSE_TIMESTAMP") or os.environ.get("ONEDNN_VERBOSE_TIMESTAMP") or "0") != "0"
+
+
+def _write(*lines: str) -> None:
+    """In one piece, so that the lines of two threads do not mix."""
+    if sys.stdout is not None:
+        sys.stdout.write("".join(f"{PREFIX},{line}\n" for line in lines))
+        sys.stdout.flush()
+
+
+@cache
+def _write_header() -> None:
+    now = settings.current()
+    _write(
+        f"info,dnnjit v{import_module('dnnjit').__version__}",
+        f"info,cpu,runtime:{now.runtime},nthr:{thread_count()}",
+        f"info,cpu,isa:{host.target(now.max_isa).name}",
+        "info,gpu,runtime:none",
+        f"primitive,info,template:{'timestamp,' * _has_timestamps()}{TEMPLATE},exec_time",
+    )
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def report(event: str, record: Any) -> None:
+    """Prints the event of a call: one line, or for "dispatch" one for each implementation that was refused."""
+    kind = verbose_fields.kind(record.name)
+    component = "ukernel" if kind in ("brgemm", "transform") else "primitive"
+    pattern = _parse(settings.current().verbose)[1]
+    if not (pattern.search(kind) or (component == "ukernel" and pattern.search(component))):
+        return
+    if event == "error":
+        lines = [f"error,{kind},{_one_line(record.message)}"]
+    elif event == "dispatch":
+        fields = verbose_fields.fields(record)
+        lines = [f"create:dispatch,{kind},cpu,{kind},{impl},{fields},{reason}" for impl, reason in record.refused]
+    else:
+        stage = "exec" if event == "exec" else "create:cache_miss" if record.compiled else "create:cache_hit"
+        lines = [f"{stage},cpu,{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"]
+    _write_header()
+    stamp = f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
+    _write(*(f"{stamp}{component},{line}" for line in lines))
