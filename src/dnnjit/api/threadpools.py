@@ -1,0 +1,34 @@
+"""Lets threadpoolctl, and so scikit-learn and joblib, see and limit the library's threads."""
+
+from importlib import import_module
+from typing import Any
+
+import threadpoolctl
+
+from dnnjit.api.config import config
+from dnnjit.compiler.program import thread_count
+from dnnjit.core import settings
+from dnnjit.core.errors import Error
+
+
+class Controller(threadpoolctl.LibController):
+    """threadpoolctl finds pools by their shared libraries. Ours is generated, so the compiler's stands in for it."""
+
+    user_api = internal_api = "dnnjit"
+    filename_prefixes = ("libllvmlite", "llvmlite")
+
+    def get_num_threads(self) -> int | None:
+        try:
+            return thread_count()
+        except Error:  # a bad variable of ours must not break another library's call
+            return None
+
+    def set_num_threads(self, num_threads: int | None) -> None:
+        if num_threads is not None and self.get_num_threads() not in (None, num_threads):
+            config(threads=min(max(num_threads, 1), settings.MAX_THREADS))
+
+    def get_version(self) -> Any:
+        return import_module("dnnjit").__version__
+
+
+threadpoolctl.register(Controller)
