@@ -64,13 +64,14 @@ class Suite:
                 print(status_line(index, outcome), flush=True)
         return (time.perf_counter() - start) / max(len(new), 1)
 
-    def row(self, filters: Sequence[str]) -> tuple[list[object], Counter[Status]]:
+    def row(self, filters: Sequence[str], most: int | None = None) -> tuple[list[object], Counter[Status]]:
         """Runs all the cases that meet the filters, or two samples of them where all would take too long."""
         indices = [index for index, case in enumerate(self.cases) if meets(case, filters)]
         random.Random(self.options.seed).shuffle(indices)
         size = self.options.sample
-        too_long = self._run(indices[:size]) * len(indices) > 60 * self.options.minutes
-        chosen = indices[: 2 * size] if too_long else indices
+        if most is None and self._run(indices[:size]) * len(indices) > 60 * self.options.minutes:
+            most = 2 * size
+        chosen = indices[:most]
         self._run(chosen)
         counts = Counter(self.outcomes[index].status for index in chosen)
         run = "all" if len(chosen) == len(indices) else f"{len(chosen)} sampled"
@@ -85,6 +86,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=ROOT / "docs/conformance.md")
     parser.add_argument("--minutes", type=float, default=15, help="sample a file that would take longer")
     parser.add_argument("--sample", type=int, default=3000, help="the size of each of the two samples")
+    parser.add_argument("--rest", type=int, help="run only so many of each file's cases for the table of all types")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 16), help="default: a fresh one")
     options = parser.parse_args()
     patterns = [f"{driver}/test_*_{kind}" for driver in options.drivers for kind in ("smoke", "ci")]
@@ -94,7 +96,7 @@ def main() -> int:
     narrow, whole, failures = [], [], 0
     for path in paths:
         suite = Suite(path, options)
-        (narrow_row, narrow_counts), (whole_row, whole_counts) = suite.row(SLICE), suite.row(())
+        (narrow_row, narrow_counts), (whole_row, whole_counts) = suite.row(SLICE), suite.row((), options.rest)
         narrow += [narrow_row] if narrow_counts else []
         whole.append(whole_row)
         failures += sum(narrow_counts[status] for status in FAILURES) + sum(whole_counts[status] for status in WRONG)
@@ -102,6 +104,7 @@ def main() -> int:
     sampling = (
         f"A file that would take over {options.minutes:g} minutes is run on two disjoint samples "
         f"of {options.sample} cases (seed {options.seed})."
+        + (f" The second table is a sample of {options.rest} from each file (`--rest`)." if options.rest else "")
     )
     tables = {"narrow": markdown.table([HEADINGS, *narrow]), "whole": markdown.table([HEADINGS, *whole])}
     page = PAGE.format(sampling=sampling, machine=markdown.machine(describe()), **tables)

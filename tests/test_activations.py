@@ -284,7 +284,7 @@ def test_an_unused_parameter_may_be_zero():
         (("tanh", 2), "has no alpha"),
         (("relu", 0, 6), "has no beta"),
         (("elu", "1"), "use a number"),
-        (("elu", nan), "use a number"),
+        (("elu", nan), "real number"),
     ],
 )
 def test_bad_arguments(arguments, message):

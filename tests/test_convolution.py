@@ -74,7 +74,8 @@ PATHS = {
     "causal": ((1, 16, 1031), 24, (2,), {"dilation": 256, "padding": [(256, 0)]}, "Direct", patched),
     "one row": ((2, 9, 1, 131), 17, (1, 3), {}, "Direct", lambda s: len(s.source.windows) == 1),
     "pointwise": ((2, 67, 13, 11), 35, (1, 1), {}, "Gemm", bool),
-    "strided pointwise": ((2, 67, 13, 11), 35, (1, 1), {"stride": 2}, "Direct", in_place),
+    "gathered pointwise": ((2, 67, 13, 11), 35, (1, 1), {"stride": 2}, "Gemm", bool),
+    "strided pointwise": ((2, 67, 13, 47), 35, (1, 1), {"stride": 2}, "Direct", in_place),
     "depthwise": ((2, 35, 29, 31), 35, (3, 3), {"padding": 1, "groups": 35}, "StencilKernel", in_place),
     "large depthwise": (
         (1, 64, 97, 89),
@@ -82,7 +83,7 @@ PATHS = {
         (3, 3),
         {"stride": 2, "groups": 64},
         "StencilKernel",
-        lambda s: s.prefetch,
+        lambda s: s.width > 8,
     ),
     "long depthwise": ((2, 19, 131), 19, (31,), {"padding": 15, "groups": 19}, "StencilKernel", patched),
     "multiplier": ((1, 19, 23, 21), 38, (5, 5), {"groups": 19}, "StencilKernel", lambda s: s.group == (1, 2)),

@@ -83,7 +83,7 @@ def test_queries(convolution):
     conv, _ = convolution
     assert conv.impl.startswith("winograd")
     assert conv.descs[0] == conv.descs[-1] == dj.Desc((1, 32, 20, 20), F32, "nhwc")
-    chosen, refused = conv.candidates
+    chosen, refused, _ = conv.candidates
     assert chosen == (conv.impl, None)
     assert refused.impl.startswith("direct") and "cycles" in refused.refused
     assert "kernel:" in conv.assembly()

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
@@ -86,12 +87,12 @@ class Ref(Spec):
             return [v.load(self.address, self.dtype, count, along)] * rows
         if not self.is_transposed or rows == 1:
             return [v.load(self.address + i * down, self.dtype, count, along) for i in range(rows)]
-        result: list[Value] = []
-        for top in range(0, rows, v.lanes):
-            widths = self._widths(v, rows, count, top)
-            columns = [v.load(self.moved(top, j).address, self.dtype, widths[j]) for j in range(count)]
-            result += v.transpose(columns)[: rows - top]
-        return result
+        widths = {top: self._widths(v, rows, count, top) for top in range(0, rows, v.lanes)}
+        columns = [
+            {top: v.load(self.moved(top, j).address, self.dtype, widths[top][j]) for top in widths}
+            for j in range(count)
+        ]
+        return [row for top in widths for row in v.transpose([column[top] for column in columns])][:rows]
 
     def write(self, v: Vectors, vectors: Sequence[Value], count: int) -> None:
         (down, along), rows = self.strides[-2:], len(vectors)
@@ -188,12 +189,18 @@ class Formula(Spec):
 
     def tile(self, v: Vectors, rows: int, count: int, results: Sequence[Value] = ()) -> None:
         """Compute and store `rows` by `count` elements at the origin. Every load comes before any store."""
-        if (
-            self.values == (Expr("load", (), 1),)
-            and self.refs[0].dtype is self.refs[1].dtype
-            and v.holds(self.refs[0].dtype)
-        ):
-            v = replace(v, raw=True)
-        known = {RESULT: results} if results else {}
+        v, known = self._mover(v), {RESULT: results} if results else {}
         for ref, vectors in zip(self.refs, self.evaluate(v, self.values, rows, count, known)):
             ref.write(v, vectors, count)
+
+    def wide_tile(self, v: Vectors, rows: int, vectors: int) -> None:
+        """As `tile`, for several whole vectors. Each row's stores come together, so that they fill a cache line."""
+        v, parts = self._mover(v), [self.moved(j * v.lanes) for j in range(vectors)]
+        values = [part.evaluate(v, self.values, rows, v.lanes) for part in parts]
+        for output, row, j in product(range(len(self.values)), range(rows), range(vectors)):
+            parts[j].refs[output].moved(row, 0).write(v, [values[j][output][row]], v.lanes)
+
+    def _mover(self, v: Vectors) -> Vectors:
+        """A plain copy within one type moves bits."""
+        is_copy = self.values == (Expr("load", (), 1),) and self.refs[0].dtype is self.refs[1].dtype
+        return replace(v, raw=True) if is_copy and v.holds(self.refs[0].dtype) else v

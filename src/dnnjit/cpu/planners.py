@@ -8,7 +8,8 @@ from dnnjit.cpu.contraction.plan import plan_contraction
 from dnnjit.cpu.nest.plan import plan_nest
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.windows.interpolation import plan_interpolation
-from dnnjit.cpu.windows.plan import plan_convolution, plan_stencil
+from dnnjit.cpu.windows.plan import plan_convolution
+from dnnjit.cpu.windows.plan_stencil import plan_stencil
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil

@@ -7,8 +7,10 @@ from typing import Any
 from dnnjit.core.dtypes import DType
 from dnnjit.cpu import formats
 from dnnjit.isa.target import Target
-from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.values import I1, VOID, Int, Type, Value, float_type
+
+STREAM_ALIGNMENT = 16  # what malloc gives
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Vectors:
     target: Target
     real: DType  # f32 or f64: what all arithmetic is done in
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
+    stream: bool = False  # whole vectors are stored around the caches
 
     def holds(self, dtype: DType) -> bool:
         return dtype.size <= self.real.size
@@ -50,6 +53,11 @@ class Vectors:
     def below(self, count: int) -> Value:
         """True in the first `count` lanes."""
         return self.k.constant(I1.times(self.lanes), [lane < count for lane in range(self.lanes)])
+
+    def settle(self, sums: Sequence[Var]) -> None:
+        """End a step of an unrolled loop. Left alone, LLVM does all steps' loads first, and then spills."""
+        if self.target.register:
+            self.k.pin(sums, self.target.register)
 
     def any(self, condition: Value) -> Value:
         return condition.bitcast(Type(f"i{self.lanes}")).ne(0)
@@ -85,8 +93,15 @@ class Vectors:
                 k.store(raw.lane(lane), address + lane * stride)
         elif count < self.lanes and self.target.masks:
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
+        elif self.stream:
+            k.emit(VOID, f"store {raw}, {address}, align {STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
         else:
             k.store(raw.first(count), address)
+
+    def finish_streams(self) -> None:
+        """On x86, stores around the caches are not otherwise ordered before the end of the task."""
+        if self.target.is_x86:
+            self.k.call("llvm.x86.sse.sfence", VOID)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of up to `lanes` rows, in log2(lanes) rounds. Lanes of missing rows repeat a row."""

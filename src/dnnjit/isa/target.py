@@ -24,6 +24,7 @@ class Target:
     vector_bytes: int
     registers: int
     tile: tuple[int, int]  # MR rows by so many vectors: the largest block of sums that leaves room for its operands
+    register: str = "v"  # LLVM's constraint for a vector register; empty leaves their use to LLVM
     fused: bool = True  # has a fused multiply-add
     converts_f16: bool = True
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
@@ -59,7 +60,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 SSE41 = Target("sse41", _x86(*_SSE), 16, 16, (4, 2), fused=False, converts_f16=False)
 AVX2 = Target("avx2", _x86(*_AVX2), 32, 16, (6, 2))
 AVX512 = Target("avx512", _x86(*_AVX512), 64, 32, (6, 4), masks=True)
-NEON = Target("neon", Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, 32, (6, 4))
+NEON = Target("neon", Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, 32, (6, 4), "w")
 
 # For each architecture, from the narrowest level to the widest.
 LEVELS = {"x86_64": (SSE41, AVX2, AVX512), "aarch64": (NEON,), "arm64": (NEON,)}

@@ -14,6 +14,7 @@ from typing import Any
 from dnnjit.jit.values import I1, I32, I64, PTR, VOID, Int, Type, Value, literal
 
 Edge = tuple[str, list[Value]]  # a block that jumps, and the variables' values as it does
+USUAL_TRIPS, HOT_TRIPS, RARE = 4, 4096, 10**8  # the odds that LLVM is given for a loop's end and a rare branch
 _NAME = re.compile(r"%v\d+")
 
 
@@ -138,6 +139,15 @@ class Kernel:
         pair = self.emit(I1, f"cmpxchg {address}, {self.index(old)}, {self.index(new)} seq_cst seq_cst")
         return self.emit(I1, f"extractvalue {{i64, i1}} {pair.text}, 1")
 
+    def pin(self, variables: Sequence[Var], register: str) -> None:
+        """No instruction, but the variables are in registers here, and no load is moved or shared across this point."""
+        types, count = ", ".join(str(var.value.type) for var in variables), len(variables)
+        constraints = ",".join([*[f"={register}"] * count, *map(str, range(count)), "~{memory}"])
+        result, operands = types if count == 1 else f"{{{types}}}", ", ".join(str(var.value) for var in variables)
+        pinned = self.emit(variables[0].value.type, f'call {result} asm sideeffect "", "{constraints}"({operands})')
+        for i, var in enumerate(variables):
+            var.value = pinned if count == 1 else self.emit(var.value.type, f"extractvalue {result} {pinned.text}, {i}")
+
     def prefetch(self, address: Value, level: int = 1) -> None:
         """Into cache `level`. Any address will do: a prefetch never faults."""
         self.call("llvm.prefetch.p0", VOID, address, *(self.constant(I32, n) for n in (0, 4 - level, 1)))
@@ -196,8 +206,10 @@ class Kernel:
         self._lines.append(f"{label}:")
         self._block = label
 
-    def _branch(self, condition: Value, taken: str, other: str) -> None:
-        self._lines.append(f"br {condition}, label %{taken}, label %{other}")
+    def _branch(self, condition: Value, taken: str, other: str, odds: int = 0) -> None:
+        """`odds` are those against the branch, if they are known."""
+        weights = f', !prof !{{!"branch_weights", i32 1, i32 {odds}}}' if odds else ""
+        self._lines.append(f"br {condition}, label %{taken}, label %{other}{weights}")
 
     def _join(self, label: str, edges: Sequence[Edge]) -> None:
         self._start(label)
@@ -219,14 +231,15 @@ class Kernel:
             self._known.popitem()
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
+    def when(self, condition: Value | bool, rare: bool = False) -> Iterator[None]:
+        """Without `rare`, loops inside the block look hot to LLVM, and may be given other loops' registers."""
         if condition is True:
             yield
             return
         inside, after = self._fresh("b"), self._fresh("b")
         skipped, mark = self._edge(len(self._vars)), len(self._lines)
         if isinstance(condition, Value):
-            self._branch(condition, inside, after)
+            self._branch(condition, inside, after, RARE * rare)
             self._start(inside)
         with self.scope():
             yield
@@ -255,7 +268,7 @@ class Kernel:
             yield leave
         if self._block == leave.onward and self._lines[-1] == f"{leave.onward}:":
             # The body ends in its test: branch straight back, so that the loop has one jump and not two.
-            self._lines[-2:] = [self._lines[-2].removesuffix(leave.onward) + head]
+            self._lines[-2:] = [re.sub(rf"%{leave.onward}\b", f"%{head}", self._lines[-2])]
             self._block = leave.edges[-1][0]
         else:
             self._lines.append(f"br label %{head}")
@@ -270,8 +283,11 @@ class Kernel:
                 self._lines[first_line + i] = f"{name} = phi {start.type} {sources}"
         self._join(leave.label, leave.edges)
 
-    def loop(self, start: Int, stop: Int = None, step: Int = 1, unroll: int = 1) -> Iterator[Int]:
-        """Like `range`, with a positive step. The body is traced once for each unrolled copy, or not at all."""
+    def loop(self, start: Int, stop: Int = None, step: Int = 1, unroll: int = 1, hot: bool = False) -> Iterator[Int]:
+        """Like `range`, with a positive step. The body is traced once for each unrolled copy, or not at all.
+
+        LLVM gives registers to the deepest loops first, unless it is told of a `hot` one.
+        """
         if stop is None:
             start, stop = 0, start
         static = all(isinstance(n, int) for n in (start, stop, step))
@@ -283,7 +299,7 @@ class Kernel:
         if unroll > 1:
             steps = self.max(stop - start + (step - 1), 0) // step
             end = start + steps // unroll * (step * unroll)
-            for i in self.loop(start, end, step * unroll):
+            for i in self.loop(start, end, step * unroll, hot=hot):
                 yield from (i + copy * step for copy in range(unroll))
             yield from range(end, stop, step) if static else self.loop(end, stop, step)
             return
@@ -294,15 +310,15 @@ class Kernel:
                 index = counter.value
                 yield index
                 counter.value = self.emit(I64, f"add nsw {index}, {self.index(step).text}")
-                leave(counter.value.eq(end))
+                leave(counter.value.eq(end), HOT_TRIPS if hot else USUAL_TRIPS)
 
-    def grid(self, extents: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
+    def grid(self, extents: Sequence[Int], hot: bool = False) -> Iterator[tuple[Int, ...]]:
         """Nested loops, the last innermost."""
         if not extents:
             yield ()
             return
-        for i in self.loop(extents[0]):
-            for rest in self.grid(extents[1:]):
+        for i in self.loop(extents[0], hot=hot):
+            for rest in self.grid(extents[1:], hot):
                 yield i, *rest
 
     def give(self, value: Value | None = None) -> None:
@@ -319,8 +335,8 @@ class Exit:
         self.edges: list[Edge] = []
         self.onward = ""  # the block after the latest test
 
-    def __call__(self, condition: Value | None = None) -> None:
+    def __call__(self, condition: Value | None = None, odds: int = 0) -> None:
         k, self.onward = self.k, self.k._fresh("b")
         self.edges.append(k._edge(self.depth))
-        k._branch(k.constant(I1, 1) if condition is None else condition, self.label, self.onward)
+        k._branch(k.constant(I1, 1) if condition is None else condition, self.label, self.onward, odds)
         k._start(self.onward)

@@ -1,15 +1,20 @@
 """Operations that move elements, or add whole arrays."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import prod
 from typing import Any
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import number
-from dnnjit.forms.body import RESULT, Body, load, with_result
+from dnnjit.forms.body import RESULT, Body, load, merged, with_result
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, as_axis, as_integer, as_real, describe, precision, result_type
 
+BAND_BYTES, SHORT_ROW_BYTES = 4 << 20, 1024
 SUM_TERMS = 16  # arrays that one pass adds: more streams than the prefetchers follow
 
 
@@ -32,6 +37,18 @@ def _operands(t: Trace, arrays: Any) -> list[Operand]:
     return [t.operand(f"arrays[{i}]", array) for i, array in enumerate(arrays)]
 
 
+def _in_bands(bodies: list[Body], outer: int, nbytes: int) -> Iterator[Body]:
+    """Where the parts share cache lines, each band of the `outer` first axes is finished while it is in the cache."""
+    flat = [merged(body.views, 0, outer) for body in bodies]
+    rows = prod(bodies[0].shape[:outer])
+    if nbytes <= 2 * BAND_BYTES or nbytes > SHORT_ROW_BYTES * rows or None in flat:
+        yield from bodies
+        return
+    step = BAND_BYTES * rows // nbytes
+    for first, (body, views) in product(range(0, rows, step), zip(bodies, flat)):
+        yield replace(body, views=tuple(view.slice(0, first, min(step, rows - first)) for view in views or ()))
+
+
 def concat(t: Trace, output: Output, arrays: Any, axis: Any) -> View:
     first, *_ = parts = _operands(t, arrays)
     axis = as_axis(axis, len(first.shape))
@@ -42,11 +59,13 @@ def concat(t: Trace, output: Output, arrays: Any, axis: Any) -> View:
                 f"{part.name} is {part.shape} and arrays[0] is {first.shape}; only axis {axis} may differ"
             )
     view = output.view((*before, sum(part.shape[axis] for part in parts), *after), result_type(*parts), first.order)
-    body, start = output.body(t, RESULT, view), 0
+    body, start, bodies = output.body(t, RESULT, view), 0, []
     for part in parts:
         views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in body.views)
-        t.map(part.shape, with_result(Body(views, body.values, body.numbers), part.value).stores())
+        bodies.append(with_result(replace(body, views=views), part.value).map(lambda v: v.permute(view.order)))
         start += part.shape[axis]
+    for band in _in_bands(bodies, view.order.index(axis), view.size * view.dtype.size):
+        t.map(band.shape, band.stores())
     return view
 
 

@@ -1,7 +1,7 @@
 """The matrix product's loops around its tiles.
 
 A task owns a block of row tiles by column groups. It takes the groups a chunk at a time and K a block of KC at a
-time, so that this piece of B stays in the second cache level while the rows of A pass over it.
+time, and passes all its rows over that piece of B.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.contraction.panels import panel_lines
-from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, finish, lane_counts
+from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, lane_counts, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
@@ -35,8 +36,9 @@ class Gemm(Spec):
     block_depth: Int  # KC; None where K is one block
     chunk: Int
     panel: int  # columns of B's panels; 0 where B is plain
-    stage: int  # bytes of scratch into which each piece of B is first packed; 0 where it is read in place
-    ahead: str  # whose next piece is prefetched: "a", "b" or ""
+    stage: bool  # whether each piece of B is first packed into scratch
+    partials_at: Int  # where in scratch the sums wait between blocks of K
+    ahead: frozenset[str]  # what is prefetched
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -123,26 +125,62 @@ class Gemm(Spec):
                     else self._columns(v, b, group, columns)
                 )
                 tile = Tile(v, height, len(lines.starts))
-                ahead = self._ahead(v, a.moved(row + height, 0), lines, number - tiles[0], slot, tiles, depth)
+                ahead = self._ahead(
+                    v,
+                    a.moved(row + height, 0),
+                    lines,
+                    number - tiles[0],
+                    slot,
+                    tiles[1] - tiles[0],
+                    groups[1] - groups[0],
+                    depth,
+                    b,
+                    groups[0],
+                )
+                if "results" in self.ahead:
+                    prefetch_results(v, here, height, columns)
                 if self.block_depth is None:
                     tile.multiply(rows, lines, depth, ahead)
                     finish(v, here, tile.values(), columns)
                     continue
                 place = ((number - tiles[0]) * self.chunk + slot) * (self.rows.height * self.width * size)
                 with k.when(top > 0):
-                    tile.restore(scratch + self.stage + place)
+                    tile.restore(scratch + self.partials_at + place)
                 tile.multiply(rows, lines, depth, ahead)
                 with k.when(top + depth < self.depth):
-                    tile.save(scratch + self.stage + place)
+                    tile.save(scratch + self.partials_at + place)
                 with k.when(top + depth >= self.depth):
                     finish(v, here, tile.values(), columns)
 
     def _ahead(
-        self, v: Vectors, next_rows: Ref, lines: Lines, number: Int, slot: Int, tiles: tuple[Int, Int], depth: Int
-    ) -> Ahead | None:
-        if self.ahead == "b":  # the next piece follows this one in memory; each tile fetches its share
-            step = v.k.min(ceil_div(lines.step, tiles[1] - tiles[0]), 32)
-            return Ahead(lines.starts[0] + (lines.step + number * step) * depth, step)
-        if self.ahead == "a":  # each group fetches one of the next tile's rows
-            return Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1])
-        return None
+        self,
+        v: Vectors,
+        next_rows: Ref,
+        lines: Lines,
+        number: Int,
+        slot: Int,
+        tiles: Int,
+        groups: Int,
+        depth: Int,
+        b: Ref,
+        first: Int,
+    ) -> list[Ahead]:
+        """Each tile that shares a piece of an operand fetches its share of the next piece."""
+        k, streams = v.k, []
+        if "b" in self.ahead:  # the next panel follows this one in memory
+            step = k.min(ceil_div(lines.step, tiles), LINE // 2)
+            streams.append(Ahead(lines.starts[0] + (lines.step + number * step) * depth, step))
+        if "b_rows" in self.ahead:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
+            later = b.moved(number % UNROLL * ceil_div(depth, UNROLL), (first + slot + groups) * self.width)
+            streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))
+        if "next_b" in self.ahead:  # the next batch's B, which is dense
+            step = k.min(ceil_div(self.width * v.real.size, tiles), LINE // 4)
+            streams.append(
+                Ahead(b.address + self.b.strides[-3] + (number * groups + slot) * step * depth, step, UNROLL)
+            )
+        if "a_rows" in self.ahead:  # rows of A: one for each group
+            streams.append(Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
+        if "a_run" in self.ahead:  # rows of A that are one run
+            step = k.min(ceil_div(self.rows.height * v.real.size, groups), LINE // 2)
+            streams.append(Ahead(next_rows.address + slot * step * depth, step))
+        return streams

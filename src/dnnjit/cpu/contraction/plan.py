@@ -1,7 +1,7 @@
 """Chooses how a matrix product runs: which side fills the lanes, what is packed, the blocking and the tasks."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 
 from dnnjit.core.view import View, ceil_div, pieces, round_up
 from dnnjit.cpu.contraction.gemm import Gemm
@@ -19,7 +19,10 @@ from dnnjit.jit.specs import fixed, given, loose
 PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
 SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
-STREAMED_ROWS = 16  # rows of a plain B that are read side by side when each is used only once or twice
+PAGE, PAGES_AT_HAND = 4096, 512  # well within the second-level TLB
+LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
+SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
+STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,13 @@ def _runs_along_k(a: View) -> bool:
     return a.strides[-1] == a.dtype.size
 
 
+def _rows_spread(target: Target, b: View) -> bool:
+    """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
+    depth, stride = b.shape[-2], abs(b.strides[-2])
+    sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
+    return stride * depth <= target.caches.l1 or depth <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
+
+
 def _finish_cycles(form: Contraction) -> float:
     """For each vector of results."""
     crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.body.views if view.shape[-1] > 1)
@@ -149,15 +159,69 @@ def tile_shape(target: Target, rows: int, vectors: int) -> tuple[int, int]:
     return most, min(wide, vectors)
 
 
+@dataclass(frozen=True)
+class Blocking:
+    depth: int  # KC
+    chunk: int  # groups
+    tiles: int  # the most in one task
+    ahead: frozenset[str]
+
+
+def _blocking(target: Target, form: Contraction, height: int, width: int, source: str) -> Blocking:
+    """`source` says how B is read: from "panels", "staged" into them, "plain", or as "dots"."""
+    (*batch, m, n), depth, size, caches = form.body.shape, form.a.shape[-1], form.real.size, target.caches
+    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, depth * n * form.b.dtype.size
+    tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
+
+    def even(longest: int) -> int:
+        return int(min(depth, round_up(ceil_div(depth, ceil_div(depth, max(longest, lanes))), lanes)))
+
+    ahead = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
+    if source == "dots":
+        return Blocking(
+            depth,
+            1 if a_bytes <= half else max(1, half // (depth * width * size)),
+            tiles,
+            frozenset(["b"] * (b_bytes > half)),
+        )
+    if source == "panels" and b_bytes > half:
+        # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
+        block = depth if tiles == 1 else even(half // 2 // (width * size))
+        return Blocking(
+            block,
+            1,
+            max(LEAST_TILES, half // (height * depth * size)),
+            frozenset(ahead | {"b"} if width == target.tile[1] * lanes else ahead),
+        )
+    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
+        ahead |= {"b_rows"} if b_bytes > half else set()
+        return Blocking(depth, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
+    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 and groups > 1:
+        block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
+    else:
+        # A chunk of B stays in the second level, and A passes over it a tile at a time.
+        block = even(caches.l1 // (height * size) // (2 if source == "staged" and tiles > 64 else 1))
+        chunk = half // (block * width * size)
+        if a_bytes <= half and source == "staged":  # then a chunk need only be wide enough to be read well
+            chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
+    if prod(batch) * a_bytes > half and tiles > 1:
+        ahead.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
+    if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):
+        ahead |= (
+            {"next_b"} if source != "panels" and b_bytes <= half and prod(batch) * b_bytes > caches.l3 // 8 else set()
+        )
+    chunk = max(1, min(chunk, groups))
+    most = tiles if block == depth else max(1, 2 * caches.l2 // (chunk * height * width * size))
+    return Blocking(block, chunk, most, frozenset(ahead))
+
+
 def _launch(schedule: Schedule, method: Method) -> None:
     form, target, lanes = method.form, schedule.target, schedule.lanes(method.form.real)
-    a, b, real, l2 = form.a, form.b, form.real, target.caches.l2
-    (*batch, m, n), depth = form.body.shape, a.shape[-1]
-    if not _runs_along_k(a) if method.dots else _needs_copy(target, form):
-        source = a.distinct(len(batch))
-        copy = padded_rows(source.shape, form)
-        schedule.add(Nest.copy(source, copy))
-        a = copy.broadcast(a.shape)
+    (*batch, m, n), depth, real = form.body.shape, form.a.shape[-1], form.real
+    if not _runs_along_k(form.a) if method.dots else _needs_copy(target, form):
+        original = form.a.distinct(len(batch))
+        schedule.add(Nest.copy(original, copy := padded_rows(original.shape, form)))
+        form = replace(form, a=copy.broadcast(form.a.shape))
 
     if method.dots:
         most = 3 if target.registers < 32 else 4
@@ -166,56 +230,35 @@ def _launch(schedule: Schedule, method: Method) -> None:
     else:
         most, vectors = tile_shape(target, m, ceil_div(n, lanes))
         width = vectors * lanes
-    tiles, groups = ceil_div(m, most), ceil_div(n, width)
+    tiles, groups, b = ceil_div(m, most), ceil_div(n, width), form.b
 
+    # A plain B serves as it is where the caches hold it well, or it is used too little to repay a copy.
     panel, size = 0, loose
-    if not method.dots and _is_packable(b):
+    if method.dots:
+        source = "dots"
+    elif _is_packable(b):
         panel, size = panel_width(target, lanes, n), fixed
         laid = schedule.lay_out(b.distinct(len(batch)), Panels(panel))
         b = laid.broadcast([*batch, *laid.shape[-3:]])
-        stage = b.dtype is not real and tiles > 2
-    elif method.dots:
-        stage = False
+        source = "staged" if b.dtype is not real and tiles > 2 else "panels"
     else:
-        # A plain B serves as it is while it fits the first cache level, or is used too little to repay a copy.
         in_place = _pack_cycles(b) == PACK_ROWS and (b.dtype is real or tiles <= 2)
-        stage = not in_place or (tiles > 2 and abs(b.strides[-2]) * depth > target.caches.l1)
-    streamed = not (panel or stage or method.dots) and abs(b.strides[-2]) * depth > l2 and groups > 1
+        source = "plain" if in_place and (tiles <= 2 or _rows_spread(target, b)) else "staged"
 
-    # KC keeps a tile of A and a group of B within the first level's reach. A chunk of B fills half of the second,
-    # unless all of A fits there: then B passes through one group at a time.
-    longest = target.caches.l1 // (2 * real.size * target.tile[0]) // lanes * lanes
-    whole_depth = method.dots or (panel and not stage and tiles == 1) or depth <= longest * 3 // 2
-    block_depth = depth if whole_depth else round_up(ceil_div(depth, ceil_div(depth, longest)), lanes)
-    resident = m * depth * real.size <= l2 // 2 and not (stage and not panel and _pack_cycles(b) == PACK_ROWS)
-    chunk = max(1, l2 // 2 // (block_depth * width * real.size))
-    if streamed:
-        block_depth, chunk = min(depth, STREAMED_ROWS), max(1, target.caches.l1 // (2 * m * width * real.size))
-    elif resident and depth * n * real.size > target.caches.l1:
-        chunk = 1
-    chunk = min(chunk, groups)
-    blocked = block_depth < depth
-
-    tile_bytes = most * width * real.size
-    least_row_parts = ceil_div(tiles, max(1, 2 * l2 // (chunk * tile_bytes))) if blocked else 1
+    blocking = _blocking(target, form, most, width, source)
     cycles = max(method.cycles, prod(batch) * depth * n * b.dtype.size / 24)
-    b_cycles = depth * width * (_pack_cycles(form.b) if stage else 0.1)
-    parts = _parts(schedule, cycles, (prod(batch), groups, tiles), least_row_parts, b_cycles, depth * most * 0.1)
-    stage_bytes = l2 if stage else 0
-    if stage:
-        stage_bytes = max(l2 // 2, longest * 2 * width * real.size)
-    scratch = stage_bytes + blocked * ceil_div(tiles, parts[2]) * chunk * tile_bytes
-
-    large = depth * n * b.dtype.size > l2 // 2
-    if method.dots:
-        ahead = "b" if large else ""
-    elif panel and not stage and chunk == 1 and large and width == panel:
-        ahead = "b"
-    else:
-        ahead = "a" if m * depth * real.size > l2 // 2 else ""
+    costs = (
+        depth * width * ((0.4 + _pack_cycles(form.b)) if source == "staged" else 0.1),
+        most * (depth * 0.1 + SHARED_ROW_CYCLES),
+    )
+    if source == "plain" and blocking.depth < depth and tiles <= 2:  # each task starts every stream of B anew
+        costs = costs[0], costs[1] + depth * 40
+    parts = _parts(schedule, cycles, (prod(batch), groups, tiles), ceil_div(tiles, blocking.tiles), *costs)
+    stage = round_up(blocking.chunk * blocking.depth * width * real.size, LINE) * (source == "staged")
+    partial = ceil_div(tiles, parts[2]) * blocking.chunk * most * width * real.size * (blocking.depth < depth)
     spec = Gemm(
         real,
-        Ref.of(a, len(batch)),
+        Ref.of(form.a, len(batch)),
         _packed_ref(b, len(batch)) if panel else Ref.of(b, len(batch)),
         Formula.of(form.body, len(batch)),
         tuple(map(given, batch)),
@@ -225,19 +268,20 @@ def _launch(schedule: Schedule, method: Method) -> None:
         Run.of(n, width, size),
         size(depth // lanes if method.dots else depth),
         depth % lanes if method.dots else None,
-        size(block_depth) if blocked else None,
-        given(chunk),
+        size(blocking.depth) if partial else None,
+        given(blocking.chunk),
         panel,
-        stage_bytes,
-        ahead,
+        source == "staged",
+        given(stage) if stage and partial else 0,
+        blocking.ahead,
         (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 else 1),
     )
-    schedule.launch(spec, prod(parts), cycles, scratch, method.name)
+    schedule.launch(spec, prod(parts), cycles, stage + partial, method.name)
 
 
 def _packed_ref(b: View, outer: int) -> Ref:
     ref = Ref.of(b, outer)
-    return replace(ref, strides=ref.strides[:outer] + b.strides[outer:])
+    return replace(ref, strides=(*ref.strides[:outer], b.strides[-3], b.shape[-1] * b.dtype.size, b.dtype.size))
 
 
 def _parts(
@@ -261,5 +305,10 @@ def _parts(
         return float((ceil_div(tasks, team) - 1) * mean + 1.15 * longest)
 
     counts = sorted({1, 2, 3, 4, 8, 16, *(team * f for f in (1, 2, 4, 8))})
-    cuts = {(min(g, groups), max(least_rows, min(t, tiles))) for g in counts for t in counts if g * t <= 4 * wanted}
+    cuts = {
+        (min(g, groups), min(tiles, t if t >= least_rows else round_up(least_rows, t)))
+        for g in counts
+        for t in counts
+        if g * t <= 4 * wanted
+    }
     return batches, *min(sorted(cuts), key=finish_time)

@@ -1,12 +1,14 @@
 """The micro-kernels: a block of sums, held in registers for a whole reduction, and the epilogue that stores it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 from dnnjit.core.dtypes import DType
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.values import Int, Value
 
@@ -24,7 +26,7 @@ class Lines:
     counts: Sequence[int] = ()  # lanes of each vector that may be read; all of them by default
 
     def moved(self, offset: Int) -> "Lines":
-        return Lines([start + offset for start in self.starts], self.step, self.dtype, self.counts)
+        return replace(self, starts=[start + offset for start in self.starts])
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Ahead:
 
     start: Value
     step: Int
+    every: int = 2  # values of k from one prefetch to the next
     level: int = 2
 
 
@@ -47,7 +50,7 @@ class Tile:
         self.v, self.rows, self.vectors = v, rows, vectors
         self.sums: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
 
-    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Ahead | None = None, unroll: int = UNROLL) -> None:
+    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead] = (), unroll: int = UNROLL) -> None:
         """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
         v = self.v
         # The shorter side waits in registers while the other passes through one.
@@ -55,12 +58,13 @@ class Tile:
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
         # Each stream has a pointer of its own: from one counter, LLVM would multiply in the loop.
         along_a, along_b = v.k.var(0), v.k.var(b.starts[0])
-        early = v.k.var(ahead.start) if ahead else along_b
+        early = [v.k.var(stream.start) for stream in ahead]
         gaps = [start.distance(b.starts[0]) for start in b.starts]
-        for copy, _ in enumerate(v.k.loop(depth, unroll=unroll if v.target.fused else 1)):
-            if ahead and copy < unroll and copy % 2 == 0:
-                v.k.prefetch(early.value, ahead.level)
-                early.value += 2 * ahead.step
+        for copy, _ in enumerate(v.k.loop(depth, unroll=unroll, hot=True)):
+            for stream, pointer in zip(ahead, early) if copy < unroll else ():
+                if copy % stream.every == 0:
+                    v.k.prefetch(pointer.value, stream.level)
+                    pointer.value += stream.every * stream.step
             rows: dict[int, Value] = {}
             columns: dict[int, Value] = {}
             for i, j in pairs if hold_columns else sorted(pairs, key=lambda pair: pair[1]):
@@ -69,6 +73,7 @@ class Tile:
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
                 self.sums[i][j].value = v.fma(rows[i], columns[j], self.sums[i][j].value)
+            v.settle([total for row in self.sums for total in row])
             along_a.value += a.step
             along_b.value += b.step
 
@@ -83,7 +88,7 @@ class Tile:
                 for row, sums in zip(rows, self.sums):
                     sums[j].value = v.fma(row, column, sums[j].value)
 
-        for copy, p in enumerate(v.k.loop(vectors, unroll=2)):
+        for copy, p in enumerate(v.k.loop(vectors, unroll=2, hot=True)):
             if copy == 0 and not is_(ahead, 0):
                 for start in b.starts:
                     v.k.prefetch(start + p * v.lanes * b.step + ahead, 2)
@@ -123,3 +128,15 @@ def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], col
         formula.moved(j * v.lanes).tile(v, rows, counts[j], [row[j] for row in results])
     for j in v.k.loop(looped):
         formula.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])
+
+
+def prefetch_results(v: Vectors, formula: Formula, rows: int, columns: int) -> None:
+    """Fetch what the epilogue will write or read, so that it arrives while the tile is multiplied."""
+    for ref in formula.refs:
+        (down, along), size = ref.strides[-2:], ref.dtype.size
+        if is_(along, size) and not is_(down, 0):
+            for i, offset in product(range(rows), range(0, columns * size, LINE)):
+                v.k.prefetch(ref.address + i * down + offset)
+        elif ref.is_transposed:
+            for j in range(columns):
+                v.k.prefetch(ref.moved(rows - 1, j).address)

@@ -1,14 +1,14 @@
 """Element-wise kernels. They also serve reductions that are short enough to hold in registers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula
 from dnnjit.cpu.runs import Run, is_, share
-from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.vectors import STREAM_ALIGNMENT, Vectors
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I64, Int, Value
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Map(Spec):
     columns: Run  # in vectors
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
+    stream: bool  # whether aligned rows are written around the caches
     blocks: Int
     tasks: Int
 
@@ -37,14 +38,23 @@ class Map(Spec):
             plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
             for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
                 self._sweep(v, plane.moved(tile * self.height, 0), height, left)
+        if self.stream:
+            v.finish_streams()  # such stores are not otherwise ordered before the end of the task
 
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]
         start = row.moved(left * v.lanes)
         count = k.min(right, steps) - left if not is_(steps, 0) else 0
         grouped = count // self.unroll * self.unroll if self.unroll > 1 else 0
-        for j in k.loop(0, grouped, self.unroll):
-            start.moved(j * v.lanes).folded(v).tile(v, self.unroll, v.lanes)
+        aligned = self.stream and (start.refs[0].address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
+        for stream, condition in ((True, aligned), (False, aligned ^ True)) if self.stream else [(False, True)]:
+            with k.when(condition):
+                for j in k.loop(0, grouped, self.unroll):
+                    here, writer = start.moved(j * v.lanes), replace(v, stream=stream)
+                    if height == 1:
+                        here.folded(v).tile(writer, self.unroll, v.lanes)
+                    else:
+                        here.wide_tile(writer, height, self.unroll)
         for j in k.loop(grouped, count):
             start.moved(j * v.lanes).tile(v, height, v.lanes)
         if rest:

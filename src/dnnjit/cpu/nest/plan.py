@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from dnnjit.core.dtypes import DType
+from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.nest.maps import Map
@@ -11,6 +11,7 @@ from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, AcrossLanes, AlongLanes, k
 from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
 from dnnjit.forms.body import Body, merged
 from dnnjit.forms.families import Nest
@@ -70,8 +71,8 @@ def _cycles(body: Body, lanes: int) -> float:
     return prod(body.shape) * max(weight(body.values) / 2.5 / lanes, traffic / BYTES_PER_CYCLE)
 
 
-def _unroll(body: Body, most: int, loops: int = 1) -> int:
-    size = weight(body.values) / loops + len(body.views)
+def _unroll(body: Body, most: int) -> int:
+    size = weight(body.values) + len(body.views)
     return next((n for n in (8, 4, 2) if n <= most and n * size <= UNROLLED_INSTRUCTIONS), 1)
 
 
@@ -93,11 +94,25 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
     if shape[last] <= lanes // 2 + bool(crossing) * lanes and shape[second] >= lanes:  # too short to fill the lanes
         _launch_map(schedule, _ordered(body, [*above, last, second]), real, shape[last])
     else:
-        height = 1 if not crossing else shape[second] if shape[second] < 2 * lanes else lanes
-        _launch_map(schedule, _ordered(body, [*above, second, last]), real, height)
+        # A transposed tile is a cache line each way if it only copies, since half a line may be evicted unused.
+        whole_lines = (
+            bool(crossing) and not weight(body.values) and body.outputs[0].strides[last] == body.outputs[0].dtype.size
+        )
+        side = max(lanes, LINE // real.size) if whole_lines else lanes
+        height = 1 if not crossing else shape[second] if shape[second] < side + lanes else side
+        _launch_map(schedule, _ordered(body, [*above, second, last]), real, height, side // lanes)
 
 
-def _launch_map(schedule: Schedule, body: Body, real: DType, height: int) -> None:
+def _streams(schedule: Schedule, body: Body, height: int) -> bool:
+    """Whether to write around the caches: the result would not stay there, and its lines need not be read first."""
+    out, *others = body.outputs
+    whole_lines = height == 1 and out.strides[-1] == out.dtype.size and out.shape[-1] * out.dtype.size >= 16 * LINE
+    alone = not others and all(view.buffer is not out.buffer for view in body.inputs)
+    full = schedule.lanes(F64) * out.dtype.size >= 16  # a vector is at least one aligned store
+    return whole_lines and alone and full and out.size * out.dtype.size >= schedule.target.caches.l3
+
+
+def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_tile: int = 1) -> None:
     (*outer, rows, columns), lanes = body.shape, schedule.lanes(real)
     cycles, planes = _cycles(body, lanes), prod(outer)
     tiles, vectors = ceil_div(rows, height), ceil_div(columns, lanes)
@@ -108,7 +123,8 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int) -> Non
     if tiles < 4 * wanted and tiles % wanted and vectors >= 4 * wanted:
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
-        tall, wide = min(tall, 8), min(wide, schedule.target.caches.l1 // (4 * LINE * lanes))
+        sides = (1024, 128) if prod(body.shape) * real.size > schedule.target.caches.l3 // 2 else (256, 32)
+        tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
     formula = Formula.of(body, len(outer))
@@ -126,7 +142,8 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int) -> Non
         Run.of(rows, height),
         Run.of(columns, lanes),
         (given(tall), given(wide)),
-        _unroll(body, 4) if height == 1 else 1,
+        _unroll(body, 4) if height == 1 else wide_tile,
+        _streams(schedule, body, height),
         given(blocks),
         given(tasks),
     )
@@ -144,10 +161,11 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes, loose),
-        max(2, _unroll(body, 4, 2)),
+        2 if any(node.op in FUNCTIONS for node in walk(body.values)) else 4,
         given(prod(outer)),
         given(tasks),
         columns > CHAIN_VECTORS * lanes,
+        frozenset(i for i, view in enumerate(body.views) if outer and view.strides[len(outer) - 1]),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -170,7 +188,7 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes),
-        max(2, _unroll(body, 8, 1)),
+        max(2, _unroll(body, 8)),
         given(units),
         given(tasks),
         given(width),

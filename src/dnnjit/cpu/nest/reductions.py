@@ -11,6 +11,7 @@ from dnnjit.cpu.nest.passes import Pass, passes, varying
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, walk
+from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
@@ -73,6 +74,7 @@ class AlongLanes(Reduction):
     """The lanes' axis is reduced too. A unit is one outer index, whose partial results stay in registers."""
 
     is_long: bool  # whether a row has more than CHAIN_VECTORS
+    by_row: frozenset[int]  # the operands that differ from one unit to the next
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -88,6 +90,8 @@ class AlongLanes(Reduction):
                 for tiles in self._blocks(v, row):
                     partial = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
                     for here, number, vectors, count in tiles:
+                        if len(steps) > 2 and step is steps[1] and vectors > 1:
+                            self._prefetch(v, here, vectors)
                         slots = [_slots(v, scratch, saved, number + i) for i in range(vectors)]
                         terms = _visit(v, here, step, [] if reducers else full, count, fixed, slots)
                         for (identity, combine), chains, column in zip(reducers, partial, terms):
@@ -100,6 +104,14 @@ class AlongLanes(Reduction):
                 for node, (_, combine), total in zip(step.reductions, reducers, totals):
                     results[node] = [v.across(combine, total.value)]
             _store(v, origin, summaries, 1, results)
+
+    def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
+        """A middle pass finds its row in the cache, so it fetches this row's outputs and the next one's inputs."""
+        for i, (ref, whole) in enumerate(zip(here.refs, self.formula.refs)):
+            if self.outer and i in self.by_row and is_(ref.strides[-1], ref.dtype.size):
+                start = ref.address + (whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
+                for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
+                    v.k.prefetch(start + offset)
 
     def _blocks(self, v: Vectors, row: Formula) -> Iterator[Iterator[tuple[Formula, Int, int, int]]]:
         """Runs of the reduced axes that are summed on their own first."""

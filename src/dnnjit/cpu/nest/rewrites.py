@@ -11,13 +11,15 @@ from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.forms.body import NOWHERE, Body, load, reduced
 from dnnjit.forms.families import Nest
 
-WIDE_ROW = 192  # elements: a row this long hides the cost of starting it
+# Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
+WIDE_ROW, STREAM_ROW = 192, 1024
 
 
 def rows_together(body: Body, lanes: int) -> int:
     """How many of the last two axes' short rows to treat as one, so that they fill whole vectors. 1 for none."""
     *_, rows, columns = body.shape
-    count = ceil_div(WIDE_ROW, lcm(columns, lanes)) * lcm(columns, lanes) // columns
+    width, unit = STREAM_ROW if rows * columns > 64 * STREAM_ROW else WIDE_ROW, lcm(columns, lanes)
+    count = ceil_div(width, unit) * unit // columns
     wasteful = columns < 4 * lanes or (columns % lanes and columns < 8 * lanes)
     suited = all(
         view.strides[-2] in (0, columns * view.strides[-1]) and view.buffer is not NOWHERE for view in body.views

@@ -93,6 +93,13 @@ class Cut:
         largest = prod(self.sizes) * self.count / prod(self.units)
         return float(team * (ceil_div(count, team) - 1 + largest) / count)
 
+    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Cut":
+        """Fine enough to keep the team evenly busy."""
+        team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
+        return self.until(
+            lengths, lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < 1.08)
+        )
+
     def boxes(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[Boxes, int]:
         """The spec, and its tasks."""
         count = self.count * groups * shares
@@ -127,10 +134,10 @@ class Source(Spec):
     before: tuple[Int, ...]
     channels: int
     patch: tuple[Int, ...] | None  # the strides of the copy in scratch; None where x is read in place
-    padding: float
+    padding: float | None  # None where the kernel never reads it
 
     @staticmethod
-    def of(x: View, windows: Sequence[Window], patch: View | None, padding: float = 0) -> "Source":
+    def of(x: View, windows: Sequence[Window], patch: View | None, padding: float | None = 0) -> "Source":
         x = x.restride(x.shape, (*x.strides[:-1], x.dtype.size)) if x.shape[-1] == 1 else x
         ref = Ref.of(x, 2)
         if x.strides[-1] == x.dtype.size:  # from pixel to pixel is then a model extent, most likely
@@ -178,8 +185,9 @@ class Source(Spec):
                 (0, k.select(inside, left, spans[-1])),
                 (k.select(inside, right, spans[-1]), spans[-1]),
             ):
-                for offset in k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
-                    v.store(v.constant(self.padding), row.address + offset)
+                if self.padding is not None:
+                    for offset in k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
+                        v.store(v.constant(self.padding), row.address + offset)
                 if is_(start, 0) and not (x.is_transposed and not flat):
                     with k.when(inside):
                         self._copy(v, Formula.copy(source, row).moved(left, 0), right - left, flat)

@@ -1,14 +1,15 @@
 """Direct convolution: a batch-reduce product with one offset into the input for each tap, and no im2col."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
-from dnnjit.cpu.contraction.plan import tile_shape
-from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish
+from dnnjit.cpu.contraction.plan import SHARED_ROW_CYCLES, tile_shape
+from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.schedule import Schedule, varies
@@ -16,15 +17,25 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.forms.windows import Convolution
 from dnnjit.isa.target import LINE
+from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, fixed, given
 from dnnjit.jit.values import Int, Value
 
 COPY_CYCLES = 0.25  # for each element of a patch
-SHORT_RUN = 12  # so many products in a row are written out in full
+TRANSPOSE_CYCLES = 6  # for each vector of results that is stored across the channels
+SHORT_RUN = 32  # so many products in a row are written out in full
+
+
+def unrolled_taps(k: Kernel, taps: Sequence[int], depth: int) -> Iterator[tuple[Int, Sequence[Int]]]:
+    """Each tap's number and index. The last axes are written out while their products, `depth` a tap, are few."""
+    looped = next((axis for axis in range(len(taps)) if depth * prod(taps[axis:]) <= SHORT_RUN), len(taps))
+    for outer in k.grid(taps[:looped], hot=True):
+        for inner in product(*map(range, taps[looped:])):
+            yield sum(i * prod(taps[axis + 1 :]) for axis, i in enumerate((*outer, *inner))), (*outer, *inner)
 
 
 def convolve_row(
-    tile: Tile, source: Source, x: Ref, weights: Lines, ahead: Ahead | None = None, unroll: int = UNROLL
+    tile: Tile, source: Source, x: Ref, weights: Lines, ahead: Sequence[Ahead] = (), unroll: int = UNROLL
 ) -> None:
     """Add every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
     k, windows, (*steps, channel) = tile.v.k, source.windows, x.strides
@@ -32,10 +43,9 @@ def convolve_row(
     rows = Lines([x.address + i * windows[-1].stride * steps[-1] for i in range(tile.rows)], channel, x.dtype)
     if isinstance(channel, int) and is_(steps[-1] * windows[-1].dilation, depth * channel):
         depth *= taps.pop()  # a row's taps and their channels are one run
-    for index in k.grid(taps):
-        number = sum(i * prod(taps[axis + 1 :]) for axis, i in enumerate(index))
+    for number, index in unrolled_taps(k, taps, depth if unroll > 1 else SHORT_RUN + 1):
         offset = sum(i * w.dilation * step for i, w, step in zip(index, windows, steps))
-        later = ahead and Ahead(ahead.start + number * depth * ahead.step, ahead.step)
+        later = [Ahead(stream.start + number * depth * stream.step, stream.step) for stream in ahead]
         copies = depth if unroll > 1 and depth <= SHORT_RUN else unroll
         tile.multiply(rows.moved(offset), weights.moved(number * depth * weights.step), depth, later, copies)
 
@@ -61,7 +71,8 @@ class Direct(Spec):
     width: int
     groups: Run  # of `width` output channels
     chunk: Int  # groups that are taken over the whole box together
-    prefetch: bool
+    prefetch: bool  # the next panel
+    prefetch_results: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
@@ -83,17 +94,24 @@ class Direct(Spec):
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
                             lines = panel_lines(v, w, self.panel, self.width, group, columns)
                             tile = Tile(v, height, len(lines.starts))
+                            if self.prefetch_results:
+                                prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
                             ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
-                            convolve_row(tile, self.source, inputs, lines, ahead if self.prefetch else None)
+                            convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch)
                             finish(v, line.moved(pixel, group * self.width), tile.values(), columns)
                         visits.value += 1
+
+
+def patch_cycles(form: Convolution) -> float:
+    return form.x.size * COPY_CYCLES * (1 if form.x.strides[-1] in (0, form.x.dtype.size) else 2.5)
 
 
 def direct_cycles(schedule: Schedule, form: Convolution) -> float:
     *outputs, channels = form.body.shape
     vectors, depth = ceil_div(channels, schedule.lanes(form.real)), prod(form.w.shape[1:-1])
     each = depth * (0.53 if vectors > 1 else 0.62) + 2 + weight(form.body.values) / 2.5
-    return float(max(prod(outputs) * vectors * each + form.x.size * COPY_CYCLES, form.w.size * form.real.size / 12))
+    each += TRANSPOSE_CYCLES * (form.body.outputs[0].strides[-1] != form.body.outputs[0].dtype.size)
+    return float(max(prod(outputs) * vectors * each + patch_cycles(form), form.w.size * form.real.size / 12))
 
 
 def reads_in_place(form: Convolution) -> bool:
@@ -126,7 +144,7 @@ def balanced(
             uneven = 1 + (ceil_div(columns, shares) * shares / columns - 1) / ceil_div(
                 finer.count * groups * shares, team
             )
-            last = 0.15 * team / (finer.count * groups * shares)  # threads never run at quite the same speed
+            last = 0.06 * team / (finer.count * groups * shares)  # threads never run at quite the same speed
             best.append((total * (finer.imbalance(team, groups * shares) * uneven + last), len(best), finer, shares))
         finer = finer.finer(lengths)
     return min(best)[2:]
@@ -154,7 +172,10 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         lengths, lambda c: patch(c).buffer.nbytes <= room or prod(c.sizes) <= least
     )
     cycles = direct_cycles(schedule, form)
-    costs = groups * (200 + (0 if resident else columns * group_bytes / 100)), form.x.size * COPY_CYCLES
+    costs = (
+        groups * (200 + (0 if resident else columns * group_bytes / 100)),
+        patch_cycles(form) + prod(outputs) * SHARED_ROW_CYCLES,
+    )
     cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
     boxes, tasks = cut.boxes(schedule, cycles, groups, shares)
     copy = None if reads_in_place(form) else patch(cut)
@@ -170,6 +191,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         Run.of(channels, width, fixed),
         given(columns if resident else 1),
         not resident and width == panel,
+        form.body.outputs[0].size * real.size > target.caches.l3 // 8,
     )
     schedule.launch(
         spec,

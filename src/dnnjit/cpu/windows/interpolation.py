@@ -86,11 +86,8 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
     cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + weight(form.body.values) / 2.5)
-    team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(units))
     cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.target.caches.l2 // 4))
-    cut = cut.until(
-        [1] * len(units[1:]) + [0], lambda c: team == 1 or (2 * c.count >= wanted and c.imbalance(team) < 1.08)
-    )
+    cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
     boxes, tasks = cut.boxes(schedule, cycles)
     spec = Interpolate(
         form.real,

@@ -7,11 +7,12 @@ from math import prod
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels, panel_width
+from dnnjit.cpu.contraction.plan import SHARED_ROW_CYCLES
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
-from dnnjit.cpu.windows.direct import COPY_CYCLES, balanced, flat_panels
+from dnnjit.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, patch_cycles
 from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
 from dnnjit.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.forms.windows import Convolution, Window
@@ -49,7 +50,8 @@ def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
 
 def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
     """The tiles of a box. They should fit the second level, yet be enough to repay reading all the weights."""
-    least = 12 if weight_bytes <= caches.l2 else 24 if weight_bytes <= caches.l3 // 2 else 60
+    cheap = weight_bytes <= (caches.l3 // 2 if tile_bytes > caches.l2 // 8 else 2 * caches.l2)
+    least = 12 if cheap else 24 if weight_bytes <= caches.l3 // 2 else 60
     return max(least, min(48, caches.l2 // 3 // tile_bytes))
 
 
@@ -64,13 +66,14 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     )
 
     inward = outward = 0.0
+    crossed = form.body.outputs[0].strides[-1] != form.body.outputs[0].dtype.size
     for axis, t in enumerate(transforms):
         before, after = transforms[:axis], transforms[axis + 1 :]
         lines = prod(u.products for u in before) * prod(u.span for u in after)
         inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
         outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
-    outward += prod(t.size for t in transforms) * (3 + weight(form.body.values) / 2.5) + 20
-    inward = groups * tiles * ceil_div(depth, lanes) * inward + form.x.size * COPY_CYCLES * 1.3
+    outward += prod(t.size for t in transforms) * (3 + weight(form.body.values) / 2.5 + TRANSPOSE_CYCLES * crossed) + 20
+    inward = groups * tiles * ceil_div(depth, lanes) * inward + patch_cycles(form) * 1.3
 
     weight_bytes = points * depth * vectors * lanes * size
     boxes = max(1, tiles / _box_tiles(caches, points * depth * size, weight_bytes))
@@ -122,7 +125,10 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
     cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
     refetch = weight_bytes / L3_BYTES_PER_CYCLE * (0.5 if weight_bytes > target.caches.l2 else 0.15)
-    costs = groups * (refetch + points * depth * channels / 16), choice.input_cycles
+    costs = (
+        groups * (refetch + points * depth * channels / 16),
+        choice.input_cycles + images * prod(outputs) * SHARED_ROW_CYCLES,
+    )
     columns = ceil_div(channels, panel)
     cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
     boxes, tasks = cut.boxes(schedule, choice.cycles, groups, shares)

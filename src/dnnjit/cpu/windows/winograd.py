@@ -177,7 +177,7 @@ class Winograd(Spec):
                 tile = Tile(v, height, len(b.starts))
                 ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
                 tile.multiply(
-                    Lines([start + i * self.tile_step for i in range(height)], v.real.size, v.real), b, depth, ahead
+                    Lines([start + i * self.tile_step for i in range(height)], v.real.size, v.real), b, depth, [ahead]
                 )
                 tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
 
@@ -221,6 +221,6 @@ class Winograd(Spec):
 def _when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
     """Where any result is not finite, or where all are so small that subnormals may have gone into them."""
     size, tiny = abs(tree(Value.__add__, values)), 2.0 ** (-80 if v.real is F32 else -900)
-    with v.k.when(v.any(~(size < inf) | (size < tiny))):
+    with v.k.when(v.any(~(size < inf) | (size < tiny)), rare=True):
         with v.k.when(v.any(~(size < inf)) | (~v.any(size >= tiny) & v.any(size > 0))):
             yield

@@ -1,0 +1,158 @@
+"""Chooses a stencil's tile, and whether its input is read in place."""
+
+from dataclasses import replace
+from math import prod
+
+from dnnjit.core.view import View, ceil_div, pieces, round_up
+from dnnjit.cpu.contraction.panels import Panels
+from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.schedule import Schedule, varies
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
+from dnnjit.forms.body import Body, load, reduced, with_result
+from dnnjit.forms.families import Nest
+from dnnjit.forms.windows import Stencil, Window
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import given
+
+LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
+MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a patch
+REUSE_FOR_A_COPY = 20  # products for each input: with so many, gathering a block of channels into the cache pays
+BYTES_PER_CYCLE = 16
+
+
+def plan_stencil(schedule: Schedule, form: Stencil) -> None:
+    x, outputs, taps = form.x, form.body.shape[1:-1], prod(w.taps for w in form.windows)
+    padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[1:], outputs))
+    if not (form.w or padded) and (prod(outputs) == 1 or taps >= LARGE_WINDOW):
+        _plan_as_nest(schedule, form)
+        return
+    channels, inputs = form.body.shape[-1], form.w.shape[-2] if form.w else 1
+    block = 2 * LINE // form.real.size
+    reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
+    staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
+    for start, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
+
+        def blocks(
+            view: View, scale: int = form.group, start: int = start, count: int = count, size: int = size
+        ) -> View:
+            first, length = (n * scale // form.group for n in (start * block, size))
+            return view.slice(-1, first, count * length).split(-1, count, length).move(-2, 0)
+
+        w = form.w.slice(-1, start * block, count * size) if form.w else None
+        _launch(schedule, replace(form, x=blocks(x, inputs), w=w, body=form.body.map(blocks)), staged)
+
+
+def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
+    x, rank = form.x, len(form.windows)
+    steps = x.strides[1:-1]
+    windows = x.restride(
+        (*form.body.shape, *(w.taps for w in form.windows)),
+        (
+            x.strides[0],
+            *(w.stride * step for w, step in zip(form.windows, steps)),
+            x.strides[-1],
+            *(w.dilation * step for w, step in zip(form.windows, steps)),
+        ),
+        -sum(w.before * step for w, step in zip(form.windows, steps)),
+    )
+    value = load(windows) * load(windows) if form.kind == "squares" else load(windows)
+    totals = View.dense(form.body.shape, form.real, form.body.outputs[0].order)
+    wide = totals.restride(totals.shape + (1,) * rank, totals.strides + (0,) * rank)
+    store = wide, reduced("max" if form.kind == "max" else "sum", value)
+    schedule.add(Nest(Body.of(windows.shape, [store]), form.real, tuple(range(x.rank, x.rank + rank))))
+    schedule.add(Nest(with_result(form.body, load(totals)), form.real))
+
+
+def _segments(
+    window: Window, inputs: int, outputs: int, tile: int, padded: bool, general: bool
+) -> list[Segment] | None:
+    """A row's tiles, with equal neighbours as one segment. None where too many meet the padding.
+
+    The `general` form ends in single outputs, so that its code does not depend on the row's length.
+    """
+
+    def pattern(first: int, size: int) -> tuple[int, int, int]:
+        start, span = first * window.stride - window.before, window.span(size)
+        return (size, min(span, max(0, -start)), max(0, min(span, inputs - start))) if padded else (size, 0, span)
+
+    # The outputs from `left` to `right` read no padding.
+    left = min(outputs, ceil_div(max(0, window.before), window.stride)) if padded else 0
+    right = (
+        max(left, min(outputs, (inputs + window.before - window.span()) // window.stride + 1)) if padded else outputs
+    )
+    if max(left, outputs - right) > MOST_EDGE_TILES * tile:
+        return None
+    start = min(round_up(left, tile), outputs)
+    stop = max(start, right // tile * tile)
+    edge = [(first, min(first + tile, outputs)) for first in (*range(0, start, tile), *range(stop, outputs, tile))]
+    runs = [(first, last, pattern(first, last - first)) for first, last in edge]
+    if general and start <= right and outputs - right <= MOST_EDGE_TILES:
+        runs = [run for run in runs if run[0] < start] + [(o, o + 1, pattern(o, 1)) for o in range(right, outputs)]
+        runs.append((stop, right, (1, 0, window.span())))
+    elif start == stop:
+        return [Segment(given(first), given(last), *key) for first, last, key in runs]
+    runs.append((start, stop, (tile, 0, window.span(tile))))
+    return [
+        Segment(given(first), given(last), *key)
+        for first, last, key in sorted(runs, key=lambda run: (run[0], -run[2][0]))
+    ]
+
+
+def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
+    """The form's views have one more axis in front: the blocks of channels."""
+    target, real, x, windows = schedule.target, form.real, form.x, form.windows
+    (blocks, *outputs, channels), lanes, last = form.body.shape, schedule.lanes(real), windows[-1]
+    inputs, general = form.w.shape[-2] if form.w else 1, varies(form.layer, tuple(outputs[1:]))
+
+    # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole. With a stride,
+    # neighbours share few inputs, and a tile does better to follow memory along the channels.
+    room = target.registers - 1 - (last.taps if form.w and last.taps <= LONGEST_UNROLLED else 2) - (form.group > 1)
+    room -= 2 * (not target.fused)  # for a product on its way to the sum
+    crowded = x.strides[-2] % (4 * LINE) == 0 and target.vector_bytes < LINE
+    vectors = (
+        1 if staged or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
+    )
+    most = max(3, min(8, room // vectors))
+    if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.outputs):
+        most = max(most, min(lanes, 8))  # a transposed store is a whole square
+    tile = most if general or outputs[-1] >= 4 * most else ceil_div(outputs[-1], ceil_div(outputs[-1], most))
+
+    skips = last.taps <= LONGEST_UNROLLED or not last.is_padded(x.shape[-2], outputs[-1])
+    segments = _segments(last, x.shape[-2], outputs[-1], tile, True, general) if skips else None
+    padding = identity(form.kind) if segments is None else None
+    segments, staged = (
+        segments or _segments(last, x.shape[-2], outputs[-1], tile, False, general),
+        staged or not segments,
+    )
+    assert segments is not None
+
+    def patch(cut: Cut) -> View:
+        return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], real)
+
+    terms = prod(w.taps for w in windows) * inputs
+    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + weight(form.body.values) / 2.5)
+    cycles = max(cycles, (x.size + prod(form.body.shape)) * real.size / BYTES_PER_CYCLE)
+    cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
+    lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if staged else 1e-3)]
+    if staged:
+        least = 4 * patch(Cut(cut.units, cut.units)).buffer.nbytes
+        cut = cut.until(lengths, lambda c: patch(c).buffer.nbytes <= max(target.caches.l2 // 4, least))
+    cut = cut.shared(schedule, lengths, cycles, blocks)
+    boxes, tasks = cut.boxes(schedule, cycles, blocks)
+    copy = patch(cut) if staged else None
+    spec = StencilKernel(
+        real,
+        Source.of(x, windows, copy, padding),
+        Ref.exact(schedule.lay_out(form.w, Panels(lanes, len(windows) + 1, real))) if form.w else None,
+        Formula.of(form.body, len(outputs)),
+        boxes,
+        form.kind,
+        (inputs, form.group),
+        tile,
+        tuple(segments),
+        given(outputs[-1]),
+        channels,
+        vectors * lanes,
+    )
+    schedule.launch(spec, tasks, cycles, round_up(copy.buffer.nbytes, LINE) + LINE if copy else 0, "stencil", general)
