@@ -11,10 +11,13 @@ NORM_ERROR = 5e-7
 def softmax(x: np.ndarray, axis: int, logarithm: bool, epsilon: float) -> Bounds:
     """`epsilon` is that of the type in which the sums may be kept."""
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    log = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    total = np.exp(shifted).sum(axis, keepdims=True)
+    log = shifted - np.log(total)
     relative = max(10 * EPS, epsilon)
     if logarithm:
-        return Bounds.exact(log).widened(max(50 * EPS, epsilon), EPS)
+        # Each addition in f32 may put a sum in [1, 2) off by EPS / 2, however near zero its logarithm is.
+        roundings = np.where(total < 2, max(x.shape[axis] - 1, 2), 2)
+        return Bounds.exact(log).widened(max(50 * EPS, epsilon), roundings * EPS / 2)
     return Bounds.exact(np.exp(log)).widened(relative, EPS / 128)
 
 
@@ -35,8 +38,12 @@ def normalize(
     offset = 0.0 if shift is None else shift
     # The error follows the sizes of the terms where they cancel.
     terms = (abs(x) + abs(np.expand_dims(mean, axes))) * abs(gain) + np.abs(offset)
+    # The sums behind both statistics are exact in f32 while they count at most 2^24 quarters, or sixteenths.
+    in_quarters = not (x * 4 % 1).any() and not (mean * 4 % 1).any()
+    counts = np.maximum(4 * abs(x).sum(axes), 16 * np.square(centred).sum(axes))
+    error = 0 if in_quarters and counts.max(initial=0) <= 2**24 else NORM_ERROR
     return {
         "dst": Bounds.exact(centred * gain + offset).widened(absolute=NORM_ERROR * terms),
-        "mean": Bounds.exact(mean).widened(NORM_ERROR),
-        "variance": Bounds.exact(variance).widened(NORM_ERROR),
+        "mean": Bounds.exact(mean).widened(error),
+        "variance": Bounds.exact(variance).widened(error),
     }

@@ -65,22 +65,27 @@ def pool(
     return Bounds.exact(fold(np.add, x, 0.0) / count).widened(2 * EPS)  # the divisor may be applied as a reciprocal
 
 
-def resample(x: np.ndarray, size: Sizes, algorithm: str) -> Bounds:
-    """Output pixel o has its centre at (o + 1/2) * source / result - 1/2."""
-    y = x
+def _interpolate(x: np.ndarray, size: Sizes, coordinates: type[np.floating]) -> np.ndarray:
     for axis, result in enumerate(size, 2):
-        source, doubled = x.shape[axis], 2 * np.arange(result) + 1
-        if algorithm == "nearest":
-            y = y.take(doubled * source // (2 * result), axis)
-            continue
-        centre = np.clip(doubled * source / (2 * result) - 0.5, 0, source - 1)
+        source, middles = x.shape[axis], np.arange(result, dtype=coordinates) + 0.5
+        centre = np.clip(middles * source / result - 0.5, 0, source - 1).astype(np.float64)
         weight = (centre % 1).reshape(-1, *[1] * (x.ndim - axis - 1))
-        left, right = (y.take(edge(centre).astype(int), axis) for edge in (np.floor, np.ceil))
-        y = left * (1 - weight) + right * weight
+        left, right = (x.take(edge(centre).astype(int), axis) for edge in (np.floor, np.ceil))
+        x = left * (1 - weight) + right * weight
+    return x
+
+
+def resample(x: np.ndarray, size: Sizes, algorithm: str) -> Bounds:
+    """Output pixel o has its centre at (o + 1/2) * source / result - 1/2: exactly, or in f32 as in oneDNN."""
     if algorithm == "nearest":
-        return Bounds.exact(y)
-    # A centre computed in f32 is off by up to EPS times the extent, and so are the weights.
-    return Bounds.exact(y).widened(absolute=EPS * (2 + sum(x.shape[2:])) * abs(x).max(initial=0))
+        for axis, result in enumerate(size, 2):
+            x = x.take((2 * np.arange(result) + 1) * x.shape[axis] // (2 * result), axis)
+        return Bounds.exact(x)
+    exact, rounded = (
+        Bounds.exact(_interpolate(x, size, kind)).widened(absolute=7 * EPS * _interpolate(abs(x), size, kind))
+        for kind in (np.float64, np.float32)
+    )
+    return Bounds(np.minimum(exact.low, rounded.low), np.maximum(exact.high, rounded.high))
 
 
 def lrn(x: np.ndarray, size: int, algorithm: str, alpha: float, beta: float, k: float) -> Bounds:
