@@ -111,3 +111,26 @@ def test_pack_takes_only_arrays():
 def test_the_errors_are_also_pythons_own():
     assert {dj.Error, ValueError} <= set(dj.InvalidArguments.__mro__)
     assert {dj.Error, NotImplementedError} <= set(dj.Unimplemented.__mro__)
+
+
+def repeated(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: dj.concat([repeated(10**13, 2)] * 2, 1),
+        lambda: dj.binary(repeated(0, 2**40, 1), repeated(0, 1, 2**40), "add"),
+        lambda: dj.reorder(repeated(1, 3), [2**61, 1]),
+        lambda: dj.Memory(dj.Desc((0, 2**61, 2**61), "f32")),
+        lambda: dj.eltwise(repeated(3), "relu", 10**5000),
+        lambda: dj.config(threads=10**5000),
+        lambda: dj.Desc((None, 3), "f32").resolved((-1, 3)),
+        lambda: dj.plan(dj.Engine),
+        lambda: dj.plan(dj.eltwise, repeated(3), "relu", out=5),
+    ],
+)
+def test_absurd_sizes_and_values_are_refused(call):
+    with pytest.raises(dj.InvalidArguments):
+        call()

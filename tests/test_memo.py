@@ -108,3 +108,29 @@ def test_the_memo_keeps_no_operand_or_result_alive():
     del x, w
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_one_packed_in_two_places_is_not_mistaken_for_two():
+    p, q = dj.pack(np.float32([1, 2])), dj.pack(np.float32([10, 20]))
+    assert dj.binary(p, p, "add").tolist() == [2, 4]
+    assert dj.binary(p, q, "add").tolist() == [11, 22]
+    w, other = np.eye(8, dtype=np.float32), np.full((8, 8), 2, np.float32)
+    twice, pair = dj.pack(w), (dj.pack(w), dj.pack(other))
+    for a, b in [(twice, twice)] * 2 + [pair] * 2:
+        assert np.array_equal(dj.matmul(a, b), np.asarray(a) @ np.asarray(b))
+
+
+def test_statistics_follow_an_out_that_holds_packed_scales():
+    x, scale = normal(4, 8), dj.pack(np.float32([[0.5]]))
+    out = dj.Quantized(np.zeros(x.shape, np.int8), scale)
+    for _ in range(3):
+        _, mean, variance = dj.layer_norm(x, out=out, return_stats=True)
+        assert np.allclose([mean, variance], [x.mean(1), x.var(1)], atol=1e-6)
+    assert np.asarray(scale).tolist() == [[0.5]]
+
+
+def test_a_layout_that_rounds_leaves_the_snapshot():
+    w = np.full((16, 16, 3, 3), 2**24 + 1, np.int32)
+    packed = dj.pack(w)
+    dj.conv(normal(1, 16, 4, 4), packed)
+    assert np.array_equal(np.asarray(packed), w)

@@ -137,3 +137,15 @@ def test_only_the_cpu_engine_exists():
     assert dj.Stream().engine == dj.Engine("cpu")
     with pytest.raises(dj.Unimplemented, match="cuda"):
         dj.Engine("cuda")
+
+
+def test_quantization_is_part_of_the_plan():
+    x, values = np.float32([1, 2]), np.zeros(2, np.int8)
+    dj.plan(dj.eltwise, dj.Desc((2,), F32), "relu", out=dj.Quantized(values, 0.1))(x)
+    assert values.tolist() == [10, 20]
+    described = dj.Quantized(dj.Desc((2,), "s8"), 0.5)
+    assert dj.plan(dj.eltwise, described, "relu")(dj.Quantized(values, 0.5)).tolist() == [5, 10]
+    with pytest.raises(dj.InvalidArguments, match="Quantized"):
+        dj.plan(dj.eltwise, described, "relu")(values)
+    with pytest.raises(dj.InvalidArguments, match="Quantized"):
+        dj.plan(dj.eltwise, x, "relu", out=described)(x)

@@ -10,7 +10,8 @@ from dnnjit.api.memory import Memory
 from dnnjit.api.movement import concat, reduce, reorder, shuffle, sum
 from dnnjit.api.normalization import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
 from dnnjit.api.primitive import Primitive, plan
-from dnnjit.api.products import gemm, inner_product, matmul, pack
+from dnnjit.api.products import gemm, grouped_matmul, inner_product, matmul, pack
+from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
@@ -29,6 +30,7 @@ __all__ = [
     "Packed",
     "Primitive",
     "Quantized",
+    "Sparse",
     "Stream",
     "Unimplemented",
     "batch_norm",
@@ -42,6 +44,7 @@ __all__ = [
     "formulas",
     "gemm",
     "group_norm",
+    "grouped_matmul",
     "inner_product",
     "layer_norm",
     "log_softmax",

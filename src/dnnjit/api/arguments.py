@@ -15,7 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.api import arrays
 from dnnjit.api.memory import Memory
-from dnnjit.compiler.constants import Packed
+from dnnjit.api.sparse import Sparse
+from dnnjit.compiler.constants import Packed, Use
 from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
@@ -23,12 +24,14 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.forms.blocked import Blocked
-from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.forms.families import Compressed
+from dnnjit.ops.operands import Dropout, Quantized, SparseViews
 
 MAX_NESTING = 16
 HANDLERS: dict[type, Any] = {
     Packed: attrgetter("_leaves"),
     Memory: attrgetter("_leaves"),
+    Sparse: attrgetter("_leaves"),
     Desc: attrgetter("_key"),
     Quantized: attrgetter(*Quantized.__dataclass_fields__),
     Dropout: attrgetter(*Dropout.__dataclass_fields__),
@@ -41,7 +44,7 @@ def _scalar(given: np.generic) -> Any:
 
 @dataclass
 class Arguments:
-    sources: list[tuple[View, np.ndarray] | Packed] = field(default_factory=list)  # in the order of the native walk
+    sources: list[tuple[View, np.ndarray] | Use] = field(default_factory=list)  # in the order of the native walk
     by_identity: list[Any] = field(default_factory=list)  # these must outlive a signature that holds their ids
 
     def convert(self, given: Any, depth: int = 0) -> Any:
@@ -55,8 +58,11 @@ class Arguments:
         if kind in (Quantized, Dropout):
             return kind(*(self.convert(item, depth + 1) for item in HANDLERS[kind](given)))
         if kind is Packed:
-            self.sources.append(given)
-            return given.view()
+            self.sources.append(use := Use(given))
+            return use.view
+        if kind is Sparse:
+            shape, rows, columns = self.convert(given._leaves)
+            return SparseViews(shape, Compressed(*rows), Compressed(*columns))
         if kind is Memory:
             view = self.convert(given._leaves[1])
             return Blocked(given.desc, view).stand_in() if given.desc.is_blocked else view
@@ -81,7 +87,7 @@ class Arguments:
 
     def overlaps(self, written: list[View]) -> dict[View, View | None]:
         """Checks the outputs. Gives each input that overlaps one, with that output if it is the very same elements."""
-        plain = dict(source for source in self.sources if not isinstance(source, Packed))
+        plain = dict(source for source in self.sources if not isinstance(source, Use))
         found: dict[View, View | None] = {}
         for out in written:
             if out not in plain or not plain[out].flags.writeable:

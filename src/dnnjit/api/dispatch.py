@@ -137,8 +137,7 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
         with named_errors(operation.name):
             plan, is_new = _planned(operation, outputs, arguments)
             planned = time.perf_counter()
-            record.result = plan.make(outputs)
-            run = plan.runner(record.result)
+            record.result, run = plan.prepare(outputs)
             started = time.perf_counter()
             run()
             ended = time.perf_counter()

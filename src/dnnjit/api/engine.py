@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
+from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Engine:
     def __post_init__(self) -> None:
         if one_of("Engine: kind", self.kind, ("cpu", "cuda", "opencl", "sycl")) != "cpu":
             raise Unimplemented(f"Engine: there is no {self.kind} engine yet; use 'cpu'")
-        if self.index != 0:
-            raise InvalidArguments(f"Engine: index is {self.index!r}, but there is one CPU engine; use 0")
+        if not isinstance(self.index, int) or self.index:
+            raise InvalidArguments(f"Engine: index is {shown(self.index)}, but there is one CPU engine; use 0")
 
 
 @dataclass(frozen=True)

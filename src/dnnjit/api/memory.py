@@ -8,7 +8,7 @@ from dnnjit.api import arrays
 from dnnjit.compiler.program import run_now
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.memory import aligned_bytes
+from dnnjit.core.memory import aligned_bytes, check_addressable
 from dnnjit.forms.blocked import Blocked
 from dnnjit.jit.llvm import LOCK
 
@@ -55,6 +55,7 @@ class Memory:
         view = self._desc.physical()
         if view.dtype.bits == 4:
             raise Unimplemented("Memory: 4-bit types are not available yet; use an ml_dtypes array")
+        check_addressable(view)
         array = arrays.as_numpy(given) if arrays.is_array(given) else None
         if array is None or not array.flags.forc or array.dtype.hasobject or array.nbytes < view.buffer.nbytes:
             raise InvalidArguments(f"Memory: {self._desc} needs a contiguous buffer of {view.buffer.nbytes} bytes")

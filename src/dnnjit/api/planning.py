@@ -10,7 +10,7 @@ import numpy as np
 from dnnjit.api import arrays
 from dnnjit.api.arguments import HANDLERS, Arguments, physical, replace_views
 from dnnjit.api.memory import Memory
-from dnnjit.compiler.constants import Packed
+from dnnjit.compiler.constants import Use
 from dnnjit.compiler.program import Bound, Program, schedule
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
@@ -63,32 +63,28 @@ class Plan:
     keep: list[Any]
 
     @property
-    def make(self) -> Callable[[Any], Any]:
-        """Gives the result for a call's `outputs`. It holds no operand."""
+    def make(self) -> Callable[[Any], tuple[Any, list[Any]]]:
+        """For a call's `outputs`, gives the result and those of its arrays that are new. It holds no operand."""
         return partial(_make_result, self.allocators, self.several)
 
-    def runner(self, result: Any) -> Callable[[], None]:
-        return self.program.runner([*self.inputs, *_arrays_in(result)])
+    def prepare(self, outputs: Any) -> tuple[Any, Callable[[], None]]:
+        """The result, and the function that computes it."""
+        (result, fresh), walked = self.make(outputs), Arguments()
+        walked.convert(fresh)
+        return result, self.program.runner([*self.inputs, *(s[1] for s in walked.sources if not isinstance(s, Use))])
 
     def run(self, outputs: Any) -> Any:
-        result = self.make(outputs)
-        self.runner(result)()
+        result, compute = self.prepare(outputs)
+        compute()
         return result
 
 
-def _make_result(allocators: Sequence[Callable[[], Any]], several: bool, outputs: Any) -> Any:
+def _make_result(allocators: Sequence[Callable[[], Any]], several: bool, outputs: Any) -> tuple[Any, list[Any]]:
     for array in _written(outputs):
         arrays.mark_written(array)
-    out, results = split_outputs(outputs)[0], [allocate() for allocate in allocators]
-    if out is not None:
-        results.insert(0, out)
-    return tuple(results) if several else results[0]
-
-
-def _arrays_in(result: Any) -> list[np.ndarray]:
-    walked = Arguments()
-    walked.convert(result)
-    return [source[1] for source in walked.sources if not isinstance(source, Packed)]
+    out, fresh = split_outputs(outputs)[0], [allocate() for allocate in allocators]
+    results = fresh if out is None else [out, *fresh]
+    return tuple(results) if several else results[0], fresh
 
 
 def trace_call(
@@ -105,8 +101,20 @@ def trace_call(
         outputs, arguments = replace_views((outputs, arguments), lambda view: copies.get(view, view))
     out, dropout, _ = split_outputs(outputs)
     result = operation.describe(trace, Output(out, arguments[0], arguments[1], dropout), *arguments[2:])
-    trace.forms = without_stand_ins(trace.forms)
+    results = [*(result if isinstance(result, tuple) else [result]), *_written(outputs)]
+    trace.forms = without_stand_ins(_needed(trace.forms, {view.buffer for view in results if isinstance(view, View)}))
     return trace, result
+
+
+def _needed(forms: Sequence[Form], live: set[Buffer]) -> list[Form]:
+    """Without the forms whose results nothing uses."""
+    kept = []
+    for form in reversed(forms):
+        if any(view.buffer in live for view in form.body.outputs):
+            kept.append(form)
+            views = [*form.operands, *form.body.inputs]
+            live |= {view.buffer for view in views} | {physical(view).buffer for view in views}
+    return kept[::-1]
 
 
 def _is_pointwise(forms: Sequence[Form], source: View, out: View | None) -> bool:
@@ -151,17 +159,15 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     allocators = [_allocator(view, _first_array(arguments[2:])) for view in fresh]
 
     bound = Bound.of(schedule(trace.forms, operation.steady))
-    used, slots = bound.lifetimes, list[tuple[list[Buffer], np.ndarray]]()
+    used = bound.lifetimes
     for buffer in used:
         check_size(buffer.nbytes)
     for source in walked.sources:
-        if isinstance(source, Packed):
-            slots += source.buffers([buffer for buffer in used if buffer.constant is source])
-        else:
-            slots.append(([source[0].buffer], source[1]))
-    numbers = {buffer: number for number, (buffers, _) in enumerate(slots) for buffer in buffers}
-    first_fresh = len(slots) + len(_arrays_in(out))  # the result is walked whole, `out` included
-    numbers |= {physical(view).buffer: first_fresh + i for i, view in enumerate(fresh)}
+        if isinstance(source, Use):
+            source.restore_if(used)
+    slots = [slot for s in walked.sources for slot in (s.arrays() if isinstance(s, Use) else [(s[0].buffer, s[1])])]
+    buffers = [*(buffer for buffer, _ in slots), *(physical(view).buffer for view in fresh)]
+    numbers = {buffer: number for number, buffer in enumerate(buffers)}
     scratchpad = traced[2]
     if scratchpad is not None and not (isinstance(scratchpad, View) and scratchpad.is_dense):
         raise InvalidArguments("scratchpad must be a contiguous, writeable array")

@@ -12,6 +12,7 @@ from dnnjit.api.dispatch import Capture, named_errors
 from dnnjit.api.engine import Engine, Stream
 from dnnjit.api.memory import Memory
 from dnnjit.api.planning import Operation, Outputs, trace_call
+from dnnjit.api.sparse import Sparse
 from dnnjit.compiler import kernels
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import Bound, schedule
@@ -42,7 +43,7 @@ class _Hole:
 
 
 def _is_operand(given: Any) -> bool:
-    return isinstance(given, Desc | Packed | Memory | Quantized) or (
+    return isinstance(given, Desc | Packed | Memory | Quantized | Sparse) or (
         arrays.is_array(given) and not arrays.is_scalar(given)
     )
 
@@ -60,9 +61,12 @@ def _has_desc(given: Any) -> bool:
 
 
 def _check(name: str, expected: Any, given: Any) -> None:
-    """`expected` is an operand's shape and type, or a list of such."""
-    given = given.values if isinstance(given, Quantized) else given
-    if isinstance(expected, list):
+    """`expected` is an operand's `Desc`, alone or in a `Quantized`, or a list of such."""
+    if isinstance(expected, Quantized):
+        if not isinstance(given, Quantized):
+            raise InvalidArguments(f"{name} is {describe(given)}, but the plan has a Quantized; give its scale too")
+        _check(name, expected.values, given.values)
+    elif isinstance(expected, list):
         if not isinstance(given, list | tuple) or len(given) != len(expected):
             raise InvalidArguments(f"{name} is {describe(given)}, but the plan has a list of {len(expected)}")
         for i, pair in enumerate(zip(expected, given)):
@@ -75,7 +79,8 @@ def _check(name: str, expected: Any, given: Any) -> None:
 
 
 def _desc_of(given: Any) -> Any:
-    given = given.values if isinstance(given, Quantized) else given
+    if isinstance(given, Quantized):
+        return Quantized(_desc_of(given.values), None)
     if isinstance(given, list | tuple):
         return [_desc_of(item) for item in given]
     if isinstance(given, Desc | Memory):
@@ -99,7 +104,7 @@ class _Template:
     descs: Sequence[Any]
     positional: int  # how many of the holes are positional operands
     open: Sequence[int]  # the holes that the plan has no data for
-    out: Desc | None
+    out: Any
 
     def filled(self, given: Sequence[Any], bound: Sequence[Any], check: bool = False) -> Sequence[Any]:
         """The arguments that the planned function itself would pass."""
@@ -117,7 +122,7 @@ class _Template:
     def __call__(self, t: Trace, output: Output, given: Sequence[Any], bound: Sequence[Any]) -> Any:
         out_dtype, post_ops, *rest = self.filled(given, bound, check=True)
         output = replace(output, dtype=out_dtype, post_ops=post_ops)
-        if self.out is not None and output.out is not None:
+        if self.out is not None and (output.out is not None or isinstance(self.out, Quantized)):
             _check("out", self.out, output.out)
         elif self.out is not None:
             output = output.like(self.out)
@@ -158,7 +163,9 @@ class Primitive:
             self._out = None if out is None or _has_desc(out) else out
             self._bound = tuple(None if _has_desc(operand) else operand for operand in holes)
             unbound = [i for i, operand in enumerate(self._bound) if operand is None]
-            out_desc = None if out is None else self._chosen(0, _desc_of(out))
+            out = rebuilt(out, partial(self._chosen, 0), into=Quantized)
+            if (out_desc := _desc_of(out)) is None and out is not None:
+                raise InvalidArguments(f"out is {describe(out)}; use an array or a Desc")
             descs = [_desc_of(operand) for operand in holes]
             template = _Template(
                 operation.describe, Arguments().convert(arguments), descs, positional, unbound, out_desc
@@ -166,8 +173,11 @@ class Primitive:
             varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in _leaves(holes))
             self._operation = Operation(self.name, template, varies)
             self._kernels: dict[kernels.Loaded, None] = {}
-            self._compile([holes[i] for i in unbound], out_desc, TRIAL_SIZES if varies else (1,))
-            self.descs: tuple[Any, ...] = (*descs, *self._results)
+            self._compile([holes[i] for i in unbound], out, TRIAL_SIZES if varies else (1,))
+            self.descs: tuple[Any, ...] = (
+                *rebuilt(descs, lambda d: d.values if isinstance(d, Quantized) else d),
+                *self._results,
+            )
             kernels.trim()
 
     def _chosen(self, number: int, given: Any) -> Any:
@@ -176,7 +186,7 @@ class Primitive:
             return given
         return Desc(given.shape, given.dtype, "axb" if self.name in _IMAGES and not number and given.ndim else None)
 
-    def _compile(self, described: Sequence[Any], out: Desc | None, sizes: Sequence[int]) -> None:
+    def _compile(self, described: Sequence[Any], out: Any, sizes: Sequence[int]) -> None:
         """Plan at each size, and keep what the queries tell of the first."""
 
         def sized(size: int, given: Any) -> Any:
@@ -187,7 +197,7 @@ class Primitive:
         shapes, self._scratchpad = list[list[Shape]](), 0
         for size in sizes:
             walked, fit = Arguments(), partial(sized, size)
-            outputs = Outputs((fit(out), walked.convert(self._dropout)))
+            outputs = Outputs((rebuilt(walked.convert(out), fit, into=Quantized), walked.convert(self._dropout)))
             arguments = [
                 None,
                 None,
@@ -214,7 +224,7 @@ class Primitive:
     def __call__(self, *operands: Any, out: Any = None, scratchpad: Any = None, stream: Stream | None = None) -> Any:
         if stream is not None and not isinstance(stream, Stream):
             raise InvalidArguments(f"{self.name}: stream is a {type(stream).__name__}; use a Stream")
-        outputs = self._out if out is None and not operands else out
+        outputs = self._out if out is None else out
         if scratchpad is not None or self._dropout is not None:
             outputs = Outputs((outputs, self._dropout, scratchpad))
         return dispatch.call(self._operation, outputs, None, None, operands, self._bound)
@@ -265,7 +275,9 @@ def plan(op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None
     array([[21.],
            [43.]], dtype=float32)
     """
-    if not getattr(op, "__module__", "").startswith("dnnjit.api.") or "out" not in (op.__kwdefaults__ or ()):
+    if not getattr(op, "__module__", "").startswith("dnnjit.api.") or "out" not in (
+        getattr(op, "__kwdefaults__", None) or ()
+    ):
         raise InvalidArguments(f"plan: op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")
     if cache_blob is not None and not isinstance(cache_blob, bytes):
         raise InvalidArguments(f"plan: cache_blob is a {type(cache_blob).__name__}; use what cache_blob() returned")

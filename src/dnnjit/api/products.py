@@ -7,6 +7,7 @@ import numpy as np
 from dnnjit.api import arrays, dispatch
 from dnnjit.api.dispatch import Operation, Outputs
 from dnnjit.api.memory import Memory
+from dnnjit.api.sparse import Sparse
 from dnnjit.api.types import Array, PostOps
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments
@@ -14,6 +15,7 @@ from dnnjit.ops import products
 from dnnjit.ops.operands import Dropout, Quantized, describe, from_list
 
 _MATMUL = Operation("matmul", products.matmul)
+_GROUPED_MATMUL = Operation("grouped_matmul", products.grouped_matmul)
 _GEMM = Operation("gemm", products.gemm)
 _INNER_PRODUCT = Operation("inner_product", products.inner_product)
 
@@ -40,6 +42,29 @@ def matmul(
     """
     outputs = out if dropout is None else Outputs((out, dropout))
     return dispatch.call(_MATMUL, outputs, out_dtype, post_ops, a, b, bias, fpmath, accumulation)
+
+
+def grouped_matmul(
+    a: Array,
+    b: Array,
+    offsets: Array,
+    bias: Array = None,
+    *,
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
+) -> Array:
+    """a[rows of group g] @ b[g] + bias[g], for a (rows, K) and b (groups, K, N), as in a mixture of experts.
+
+    `offsets[g]` is the end row of group g. It is read when the kernel runs, so new sizes compile nothing.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.grouped_matmul(np.float32([[1], [2], [3]]), np.float32([[[10]], [[0]], [[100]]]), np.int32([2, 2, 3]))
+    array([[ 10.],
+           [ 20.],
+           [300.]], dtype=float32)
+    """
+    return dispatch.call(_GROUPED_MATMUL, out, out_dtype, post_ops, a, b, offsets, bias)
 
 
 def gemm(
@@ -92,7 +117,7 @@ def pack(w: Array) -> Array:
     >>> dj.pack(np.ones((3, 4), np.float32))
     Packed(shape=(3, 4), dtype=float32)
     """
-    if isinstance(w, Packed):
+    if isinstance(w, Packed | Sparse):
         return w
     if isinstance(w, Quantized):
         parts = (w.values, w.scale, w.zero_point, w.global_scale)

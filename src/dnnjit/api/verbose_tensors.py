@@ -13,7 +13,8 @@ import numpy as np
 
 from dnnjit.api import arrays
 from dnnjit.api.memory import Memory
-from dnnjit.compiler.constants import Packed
+from dnnjit.api.sparse import Sparse
+from dnnjit.compiler.constants import Packed, Use
 from dnnjit.core.dtypes import BOOL, F32, U8, as_dtype
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, parameters
@@ -34,6 +35,7 @@ class Tensor:
     is_packed: bool = False
     scale: Tensor | None = None
     zero_point: Tensor | None = None
+    encoding: str = ""  # of a sparse or grouped operand
 
     @staticmethod
     def of(given: Any) -> Tensor:
@@ -41,7 +43,9 @@ class Tensor:
             scale, zero_point = (None if p is None else Tensor.of(p) for p in (given.scale, given.zero_point))
             return replace(Tensor.of(given.values), scale=scale, zero_point=zero_point)
         if isinstance(given, Packed):
-            return Tensor(given.view(), is_packed=True)
+            return Tensor(Use(given).view, is_packed=True)
+        if isinstance(given, Sparse):  # it is held as CSR, whatever it was made from
+            return Tensor(View.dense(given.shape, as_dtype(given.dtype)), encoding="csr")
         if isinstance(given, Real | np.generic | list | tuple):
             return Tensor(View.dense(np.array(given).shape, F32))
         if isinstance(given, Memory) and given.desc.is_blocked:
@@ -71,7 +75,8 @@ class Tensor:
         """With its axes changed, and those of its scales and zero points alike."""
         scale, zero_point = (p.map(change) if p and p.view.size > 1 else p for p in (self.scale, self.zero_point))
         view = change(self.view)
-        return Tensor(view, self.blocked if view.shape == self.shape else "", self.is_packed, scale, zero_point)
+        blocked = self.blocked if view.shape == self.shape else ""
+        return replace(self, view=view, blocked=blocked, scale=scale, zero_point=zero_point)
 
     def padded(self, rank: int) -> Tensor:
         """With at least `rank` axes, as broadcasting adds them."""
@@ -83,6 +88,8 @@ class Tensor:
 
     def spelled(self, role: str) -> str:
         """ROLE:TYPE:FLAGS:blocked:TAG:STRIDES:f0, with the strides only where the tag does not imply them."""
+        if self.encoding:
+            return f"{role}:{self.dtype}::sparse:{self.encoding}::f0"
         view = self.view
         dense = View.dense(view.shape, view.dtype, view.order)
         strides = [own if n > 1 else usual for n, own, usual in zip(view.shape, view.strides, dense.strides)]

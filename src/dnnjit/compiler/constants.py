@@ -1,6 +1,6 @@
 """Constant weights. Laying them out is a node of the program that runs once, while planning."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from dnnjit.compiler.program import run_now
+from dnnjit.core.dtypes import F64
 from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.view import Buffer, View
 from dnnjit.cpu.schedule import Layout
 from dnnjit.jit.llvm import LOCK
 
-_PLAIN, _LAID_OUT = "plain", "laid out"
+_PLAIN = "plain"
 _tokens: dict[Hashable, int] = {}
 _next_token = count()
 MAX_TOKENS = 1 << 14
@@ -81,37 +82,52 @@ class Packed:
 
     # For the compiler, which holds LOCK
 
-    def view(self) -> View:
-        return replace(self._plain, buffer=Buffer(self._plain.buffer.nbytes, self))
-
-    def laid_out(self, source: View, layout: Layout) -> View:
-        """`source`, a view of `view()`, in a layout. The snapshot goes once the layouts hold all of it."""
+    def _lay_out(self, source: View, layout: Layout) -> Hashable:
+        """The key of a copy of `source` in a layout. The snapshot goes once the layouts hold all of it, exactly."""
         key: Hashable = (source.shape, source.strides, source.offset, layout)
         if key not in self._copies:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
             run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
-            laid.buffer.constant = _LAID_OUT
             copies = {**self._copies, key: (laid, data)}
-            if not self._covered():
+            is_exact = laid.dtype in (source.dtype, F64) or source.dtype.bits < 32
+            if is_exact and not self._covered():
                 self._sources[key] = source, layout
                 if self._covered():
                     del copies[_PLAIN]
             self._hold(copies)
-        return self._copies[key][0]
+        return key
 
     def _covered(self) -> bool:
         """Whether every element can be restored from the layouts."""
         sources, size = [source for source, _ in self._sources.values()], self._plain.dtype.size
         if len(sources) < 2:
-            return bool(sources) and sources[0].size == self._plain.size
+            return bool(sources) and sources[0].distinct().size == self._plain.size
         held = np.zeros(self._plain.size, bool)
         for view in sources:
             np.ndarray(view.shape, bool, held, view.offset // size, [s // size for s in view.strides])[...] = True
         return bool(held.all())
 
-    def buffers(self, stand_ins: list[Buffer]) -> list[tuple[list[Buffer], np.ndarray]]:
-        """Each array that a call passes, with the buffers that mean it. `stand_ins` are the `view()`s in use."""
-        if stand_ins and _PLAIN not in self._copies:
-            self._hold({**self._copies, _PLAIN: (self._plain, self._unpacked())})
-        return [(stand_ins if key is _PLAIN else [laid.buffer], data) for key, (laid, data) in self._copies.items()]
+
+class Use:
+    """One place where a `Packed` stands among a call's arguments. Another call may have other weights in each."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.packed, self.view = packed, replace(packed._plain, buffer=Buffer(packed._plain.buffer.nbytes, self))
+        self._buffers: dict[Hashable, Buffer] = {_PLAIN: self.view.buffer}
+
+    def laid_out(self, source: View, layout: Layout) -> View:
+        """`source`, a part of `view`, in a layout."""
+        key = self.packed._lay_out(source, layout)
+        laid = self.packed._copies[key][0]
+        return replace(laid, buffer=self._buffers.setdefault(key, Buffer(laid.buffer.nbytes, self)))
+
+    def restore_if(self, used: Collection[Buffer]) -> None:
+        """Bring the snapshot back where a program reads it."""
+        packed = self.packed
+        if self.view.buffer in used and _PLAIN not in packed._copies:
+            packed._hold({**packed._copies, _PLAIN: (packed._plain, packed._unpacked())})
+
+    def arrays(self) -> list[tuple[Buffer, np.ndarray]]:
+        """Each array that a call passes, with the buffer that means it."""
+        return [(self._buffers.get(key) or Buffer(), data) for key, (_, data) in self.packed._copies.items()]

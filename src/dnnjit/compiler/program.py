@@ -30,10 +30,11 @@ class Program:
     words: bytes
     kernels: tuple[kernels.Loaded, ...]
     embedded: tuple[np.ndarray, ...]  # arrays whose addresses are among the words
+    complaint: str  # what is wrong where one of its checks refuses a call
 
     def runner(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         """The caller keeps the program and the arrays alive."""
-        return partial(runtime().execute, self.words, [address_of(array) for array in arrays])
+        return partial(runtime().execute, self.words, [address_of(array) for array in arrays], self.complaint)
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         self.runner(arrays)()
@@ -116,7 +117,7 @@ class Bound:
             if len(arguments) > pool.MAX_ARGUMENTS or launch.tasks > pool.MAX_TASKS:
                 raise InvalidArguments("too many operands for one kernel; split the operation in two")
             cycles = int(min(launch.cycles, 2**62))
-            body += Step(kernel.library["kernel"], launch.tasks, launch.threads, cycles, len(arguments))
+            body += Step(kernel.library["kernel"], launch.tasks, launch.threads, cycles, launch.checks, len(arguments))
             for argument in arguments:
                 slot, offset = places[argument.buffer]
                 body += slot, offset + argument.value
@@ -124,7 +125,7 @@ class Bound:
         mode = pool.flush_bits(self.schedule.target) if flush else 0
         words = [*Header(len(launches), min(workspace, 2**62), home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
-        return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()))
+        return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)
 
 
 def _place(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core.dtypes import as_dtype
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.tags import Blocks, format_tag, parse_tag
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, round_up
 
@@ -22,7 +22,7 @@ def _whole_numbers(name: str, given: Any, rank: int | None = None, optional: boo
         (optional and n is None) or (isinstance(n, Integral) and 0 <= int(n) < 2**62) for n in given
     ):
         count = f"up to {MAX_RANK}" if rank is None else rank
-        raise InvalidArguments(f"Desc: {name} is {given!r:.80}; use {count} whole numbers, none negative")
+        raise InvalidArguments(f"Desc: {name} is {shown(given)}; use {count} whole numbers, none negative")
     return tuple(None if n is None else int(n) for n in given)
 
 
@@ -124,6 +124,7 @@ class Desc:
 
     def resolved(self, shape: Sequence[int]) -> Desc:
         """With its run-time dimensions taken from `shape`."""
+        shape = _whole_numbers("shape", shape)
         if len(shape) != self.ndim or any(own not in (None, n) for own, n in zip(self.shape, shape)):
             raise InvalidArguments(f"the shape is {tuple(shape)}, but its Desc has {self.shape}")
         return self._with(shape=tuple(shape))

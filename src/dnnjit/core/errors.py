@@ -1,5 +1,6 @@
 """The errors that dnnjit raises."""
 
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
@@ -16,8 +17,16 @@ class Unimplemented(Error, NotImplementedError):
     """The operation is valid, but dnnjit cannot run it."""
 
 
+def shown(value: Any) -> str:
+    """A user's value for a message: short, and safe where Python refuses to print an integer."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a huge number"
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """`value`, which must be one of the named choices."""
     if not isinstance(value, str) or value not in choices:
-        raise InvalidArguments(f"{name} is {value!r}; use one of {', '.join(choices)}")
+        raise InvalidArguments(f"{name} is {shown(value)}; use one of {', '.join(choices)}")
     return value

@@ -3,6 +3,7 @@
 import mmap
 import os
 from contextlib import suppress
+from math import prod
 
 import numpy as np
 
@@ -17,6 +18,12 @@ MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 def check_size(nbytes: int) -> None:
     if nbytes > MACHINE_BYTES:
         raise InvalidArguments(f"it needs {nbytes / 1e9:,.0f} GB, and this machine has {MACHINE_BYTES / 1e9:,.0f} GB")
+
+
+def check_addressable(view: View) -> None:
+    """NumPy needs this of an array's shape and strides even where it has no elements."""
+    if max([prod(n or 1 for n in view.shape) * view.dtype.size, *map(abs, view.strides)]) >= 2**62:
+        raise InvalidArguments(f"the shape {view.shape} or its strides do not fit in 64 bits")
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray:

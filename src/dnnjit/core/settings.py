@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
+from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
 
 MAX_THREADS = 1024
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
@@ -42,7 +42,7 @@ def _count(name: str, value: Any, most: int) -> int:
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= most:
-        raise InvalidArguments(f"{name} is {value!r}; use a whole number from 0 to {most}")
+        raise InvalidArguments(f"{name} is {shown(value)}; use a whole number from 0 to {most}")
     return int(value)
 
 
@@ -56,7 +56,7 @@ def _switch(name: str, value: Any) -> bool:
 
 def _runtime(name: str, value: Any) -> str:
     if not isinstance(value, str) or value.lower() in ("openmp", "tbb"):
-        raise Unimplemented(f"{name} is {value!r}; this version runs on 'pool' or 'sequential'")
+        raise Unimplemented(f"{name} is {shown(value)}; this version runs on 'pool' or 'sequential'")
     return _word(name, value, ("pool", "sequential"))
 
 
@@ -64,7 +64,7 @@ def _folder(name: str, value: Any) -> Path | bool:
     if isinstance(value, bool):
         return value
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
-        raise InvalidArguments(f"{name} is {value!r}; use a folder's path, or False for no disk cache")
+        raise InvalidArguments(f"{name} is {shown(value)}; use a folder's path, or False for no disk cache")
     return Path(os.path.expanduser(value)).absolute()
 
 

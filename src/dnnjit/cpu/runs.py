@@ -72,3 +72,23 @@ class RowTiles(Spec):
             yield tile, tile * self.height, self.height
         for tile in k.loop(k.max(start, self.tall), stop) if self.height > 1 else ():
             yield tile, tile * (self.height - 1) + self.tall, self.height - 1
+
+
+@dataclass(frozen=True)
+class AnyRows(Spec):
+    """Rows whose number is read when the kernel runs: whole tiles, and a last one with code for every height."""
+
+    height: int
+    rows: Int = None
+
+    @property
+    def count(self) -> Int:
+        return ceil_div(self.rows, self.height)
+
+    def each(self, k: Kernel, start: Int, stop: Int) -> Iterator[tuple[Int, Int, int]]:
+        whole = self.rows // self.height
+        for tile in k.loop(start, k.min(stop, whole)):
+            yield tile, tile * self.height, self.height
+        for height in range(1, self.height):
+            with k.when((stop > whole) & (start < stop) & (self.rows % self.height).eq(height)):
+                yield whole, whole * self.height, height

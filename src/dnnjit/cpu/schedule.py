@@ -63,6 +63,7 @@ class Launch:
     cycles: float  # estimated, on one thread
     name: str
     general: bool  # whether even its loose sizes are arguments
+    checks: bool = False
 
 
 @dataclass
@@ -74,6 +75,13 @@ class Schedule:
     steady: bool = False  # whether to prefer kernels that serve many sizes
     launches: list[Launch] = field(default_factory=list)
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
+
+    complaint: str = ""
+
+    def check(self, spec: KernelSpec, complaint: str) -> None:
+        """One task that may end the program, by writing 1 to its scratch. It comes before any output is written."""
+        self.launches.append(Launch(spec, 1, 1, 0, 0, "check", False, checks=True))
+        self.complaint = complaint
 
     @property
     def impl(self) -> str:

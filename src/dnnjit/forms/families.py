@@ -1,7 +1,7 @@
 """The forms that operations lower to. `real` is the precision, f32 or f64, between a form's loads and its stores."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dnnjit.core.dtypes import BOOL, F32, F64, DType
 from dnnjit.core.view import View
@@ -34,13 +34,41 @@ class Nest:
 
 @dataclass(frozen=True)
 class Contraction:
-    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body."""
+    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body.
+
+    With `scales`, b is constant and stands for (b - zero point) * scale, where each of their rows serves an equal run
+    of k. With `ends`, the one batch axis counts groups, and group g takes only the rows from ends[g - 1] to ends[g].
+    """
 
     a: View
+    b: View
+    body: Body
+    real: DType
+    scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
+    ends: View | None = None
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
+
+
+class Compressed(NamedTuple):
+    """Row i of a matrix holds `values[j]` in column `columns[j]`, for j from `starts[i]` to `starts[i + 1]`."""
+
+    starts: View
+    columns: View
+    values: View
+
+
+@dataclass(frozen=True)
+class SparseProduct:
+    """RESULT[m, n] = sum over a's stored elements of a[m, k] * b[k, n], then the body."""
+
+    a: Compressed
     b: View
     body: Body
     real: DType
 
     @property
     def operands(self) -> tuple[View, ...]:
-        return self.a, self.b
+        return *self.a, self.b

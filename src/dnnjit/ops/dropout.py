@@ -19,9 +19,7 @@ def _integer(t: Trace, name: str, given: Any) -> Expr:
     if isinstance(given, Integral) and -(2**63) <= int(given) < 2**64:
         given = t.constant(np.array(int(given) % 2**64, np.uint64).view(np.int64))
     if not isinstance(given, View) or given.size != 1 or given.dtype not in (S32, S64):
-        raise InvalidArguments(
-            f"dropout's {name} is {describe(given)[:40]}; use a 64-bit integer, or a 0-d array of one"
-        )
+        raise InvalidArguments(f"dropout's {name} is {describe(given)}; use a 64-bit integer, or a 0-d array of one")
     return load_integer(given.restride((), ()))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import E8M0, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.memory import check_addressable, check_size
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
 from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
@@ -110,6 +111,8 @@ class Output:
                 raise InvalidArguments(f"out has shape {view.shape}, but the result has {shape}")
             if asked not in (None, view.dtype):
                 raise InvalidArguments(f"out has type {view.dtype}, but out_dtype is {asked}; give only one of them")
+        check_size(view.buffer.nbytes)
+        check_addressable(view)
         if view.dtype in (S64, E8M0) and (view.dtype is not copied_type or self.post_ops):
             raise InvalidArguments(f"a result cannot have type {view.dtype}; use f32 or s32")
         return view

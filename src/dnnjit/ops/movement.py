@@ -8,13 +8,14 @@ from typing import Any
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import View
+from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import number
 from dnnjit.forms.body import RESULT, Body, load, merged, with_result
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, as_axis, as_integer, as_real, describe, precision, result_type
 
 BAND_BYTES, SHORT_ROW_BYTES = 4 << 20, 1024
+MOST_BAND_STEPS = 1024
 SUM_TERMS = 16  # arrays that one pass adds: more streams than the prefetchers follow
 
 
@@ -44,7 +45,7 @@ def _in_bands(bodies: list[Body], outer: int, nbytes: int) -> Iterator[Body]:
     if nbytes <= 2 * BAND_BYTES or nbytes > SHORT_ROW_BYTES * rows or None in flat:
         yield from bodies
         return
-    step = BAND_BYTES * rows // nbytes
+    step = max(BAND_BYTES * rows // nbytes, ceil_div(rows * len(bodies), MOST_BAND_STEPS))
     for first, (body, views) in product(range(0, rows, step), zip(bodies, flat)):
         yield replace(body, views=tuple(view.slice(0, first, min(step, rows - first)) for view in views or ()))
 

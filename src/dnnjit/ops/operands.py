@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View
 from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
-from dnnjit.forms.families import Form, Nest
+from dnnjit.forms.families import Compressed, Form, Nest
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,15 @@ class Dropout:
 
 
 @dataclass(frozen=True)
+class SparseViews:
+    """A `Sparse` as operations see it."""
+
+    shape: Shape
+    rows: Compressed
+    columns: Compressed  # the rows of its transpose
+
+
+@dataclass(frozen=True)
 class Operand:
     """An array or a number, checked. `value` reads it, broadcast as NumPy would."""
 
@@ -63,6 +72,7 @@ class Operand:
     view: View | None = None  # where `value` is a plain load
     order: Shape = ()
     is_integer: bool = False  # as it is stored
+    quantized: Quantized | None = None
 
 
 @dataclass
@@ -111,6 +121,7 @@ class Trace:
             None,
             values.order,
             not values.dtype.is_float,
+            given,
         )
 
     def quantization(self, name: str, given: Quantized, shape: Shape) -> tuple[Expr, Expr | None]:
@@ -138,6 +149,27 @@ class Trace:
                 view = wide
         return load(view)
 
+    def scaled_matrix(self, operand: Operand, real: DType, transposed: bool = False) -> tuple[View, ...] | None:
+        """Constant quantized weights as they are: the values, then the scale and zero point for each run of k."""
+        given = operand.quantized
+        if not (given and isinstance(given.values, View) and given.values.buffer.constant and given.values.size):
+            return None
+        axis = -1 if transposed else -2
+        parts = [p for p in (given.scale, given.global_scale, given.zero_point) if isinstance(p, View) and p.size > 1]
+        runs = {part.shape[axis] for part in parts} - {1}
+        if len(operand.shape) < 2 or len(runs) > 1:
+            return None
+        shape = list(operand.shape)
+        shape[axis] = max(runs, default=1)
+        views = [given.values]
+        for value in self.quantization(operand.name, given, tuple(shape)):
+            if value is not None and value.op != "load":
+                views.append(View.dense(shape, real))
+                self.map(tuple(shape), [(views[-1], value)], real)
+            elif value is not None:
+                views.append(value.payload.broadcast(shape))
+        return tuple(view.mT if transposed else view for view in views)
+
     def viewed(self, operand: Operand, real: DType) -> View:
         """The operand in memory, computed first if it is a formula."""
         if operand.view is not None:
@@ -148,20 +180,22 @@ class Trace:
 
 
 def describe(given: Any) -> str:
+    if isinstance(given, SparseViews):
+        return "a Sparse, which only matmul takes"
     if isinstance(given, View):
         return f"an array of shape {given.shape}"
-    return repr(given) if given is None or isinstance(given, str | Real) else f"a {type(given).__name__}"
+    return shown(given) if given is None or isinstance(given, str | Real) else f"a {type(given).__name__}"
 
 
 def as_real(name: str, given: Any) -> float:
     if not isinstance(given, Real) or (isinstance(given, int) and given.bit_length() > 1023):
-        raise InvalidArguments(f"{name} is {describe(given)[:40]}; use a number")
+        raise InvalidArguments(f"{name} is {describe(given)}; use a number")
     return float(given)
 
 
 def as_integer(name: str, given: Any, least: int | None = None) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral):
-        raise InvalidArguments(f"{name} is {describe(given)[:40]}; use a whole number")
+        raise InvalidArguments(f"{name} is {describe(given)}; use a whole number")
     if abs(int(given)) >= 2**40:
         raise InvalidArguments(f"{name} is too large; use a number under 2**40")
     if least is not None and int(given) < least:

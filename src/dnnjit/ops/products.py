@@ -4,15 +4,28 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, S32, DType
+import numpy as np
+
+from dnnjit.core.dtypes import F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, number
-from dnnjit.forms.body import RESULT, Body
-from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.families import Contraction, Nest, SparseProduct
 from dnnjit.ops.epilogue import Output, order_like
-from dnnjit.ops.operands import Operand, Trace, as_flag, as_real, broadcast_shape, fitted, result_type
+from dnnjit.ops.operands import (
+    Operand,
+    SparseViews,
+    Trace,
+    as_flag,
+    as_integer,
+    as_real,
+    broadcast_shape,
+    describe,
+    fitted,
+    result_type,
+)
 
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 
@@ -39,19 +52,27 @@ def _contract(
     shape: Shape,
     value: Expr,
     as_matrix: Callable[[View], View] = lambda view: view,
+    transposed: bool = False,
 ) -> View:
+    """`matrices` and `as_matrix` give the operands and the result the product's axes. B may be `transposed`."""
     dtype, real = product_types(*operands)
     ordered = order_like(operands[0], len(shape)) if len(operands[0].shape) == len(shape) else None
     view = output.view(shape, dtype, ordered)
     body: Body = output.body(t, value, view).map(as_matrix)
-    a, b = matrices(*(t.viewed(operand, real) for operand in operands))
-    batch = body.shape[:-2]
-    t.add(Contraction(a.broadcast(batch + a.shape[-2:]), b.broadcast(batch + b.shape[-2:]), body, real))
+    scaled = t.scaled_matrix(operands[1], real, transposed) if not transposed or len(operands[1].shape) == 2 else None
+    a, b = matrices(
+        t.viewed(operands[0], real),
+        (scaled[0].mT if transposed else scaled[0]) if scaled else t.viewed(operands[1], real),
+    )
+    a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *(scaled or ())[1:]))
+    t.add(Contraction(a, b, body, real, tuple(scales)))
     return view
 
 
 def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, accumulation: Any) -> View:
     check_math_modes(fpmath, accumulation)
+    if isinstance(a, SparseViews) or isinstance(b, SparseViews):
+        return _sparse_matmul(t, output, a, b, bias)
     a, b = t.operand("a", a), t.operand("b", b)
     for operand in (a, b):
         if not operand.shape:
@@ -73,6 +94,48 @@ def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, acc
     return _contract(t, output, (a, b), matrices, shape, value, as_matrix)
 
 
+def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
+    left = isinstance(a, SparseViews)
+    sparse, dense = (a, t.operand("b", b)) if left else (b, t.operand("a", a))
+    first, second = (sparse.shape, dense.shape) if left else (dense.shape, sparse.shape)
+    if len(dense.shape) not in (1, 2) or first[-1] != second[0]:
+        raise InvalidArguments(f"a is {first} and b is {second}; beside a Sparse, use a matrix or vector that fits it")
+    shape, stored = first[:-1] + second[1:], t.operand("the Sparse", sparse.rows.values)
+    dtype, real = product_types(*((stored, dense) if left else (dense, stored)))
+    view = output.view(shape, dtype)
+    body = output.body(t, RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape), view)
+
+    def oriented(matrix: View) -> View:
+        return matrix.insert(-1) if matrix.rank == 1 else matrix if left else matrix.mT
+
+    t.add(
+        SparseProduct(
+            sparse.rows if left else sparse.columns, oriented(t.viewed(dense, real)), body.map(oriented), real
+        )
+    )
+    return view
+
+
+def grouped_matmul(t: Trace, output: Output, a: Any, b: Any, offsets: Any, bias: Any) -> View:
+    a, b = t.operand("a", a), t.operand("b", b)
+    if len(a.shape) != 2 or len(b.shape) != 3 or a.shape[1] != b.shape[1] or (a.shape[0] and not b.shape[0]):
+        raise InvalidArguments(f"a is {a.shape} and b is {b.shape}; use (rows, K) and (groups, K, N)")
+    if isinstance(offsets, list | tuple):
+        offsets = t.constant(np.array([as_integer("an offset", end) for end in offsets], np.int64))
+    if not isinstance(offsets, View) or offsets.shape != b.shape[:1] or offsets.dtype not in (S32, S64):
+        raise InvalidArguments(f"offsets is {describe(offsets)}; use an s32 or s64 array of shape {b.shape[:1]}")
+    (dtype, real), (groups, _, columns), value = product_types(a, b), b.shape, RESULT
+    if bias is not None:
+        bias = t.viewed(t.operand("bias", bias), real)
+        fitted(t.operand("bias", bias), (groups, columns))
+        value += load(bias.broadcast((groups, columns)).insert(1))
+    view = output.view((a.shape[0], columns), dtype)
+    body = Body.of((groups, *view.shape), output.stores(t, value, view))
+    weights, *scales = t.scaled_matrix(b, real) or (t.viewed(b, real),)
+    t.add(Contraction(t.viewed(a, real).broadcast((groups, *a.shape)), weights, body, real, tuple(scales), offsets))
+    return view
+
+
 def gemm(t: Trace, output: Output, a: Any, b: Any, c: Any, alpha: Any, beta: Any, trans_a: Any, trans_b: Any) -> View:
     a, b, alpha, beta = t.operand("a", a), t.operand("b", b), as_real("alpha", alpha), as_real("beta", beta)
     trans_a, trans_b = as_flag("trans_a", trans_a), as_flag("trans_b", trans_b)
@@ -90,7 +153,13 @@ def gemm(t: Trace, output: Output, a: Any, b: Any, c: Any, alpha: Any, beta: Any
         value = value if beta == 0 else value + (old if beta == 1 else old * number(beta))
     first = replace(a, order=a.order[::-1] if trans_a and a.order != (0, 1) else a.order)
     return _contract(
-        t, output, (first, b), lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y), (m, n), value
+        t,
+        output,
+        (first, b),
+        lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y),
+        (m, n),
+        value,
+        transposed=trans_b,
     )
 
 
@@ -115,4 +184,4 @@ def inner_product(t: Trace, output: Output, x: Any, w: Any, bias: Any, fpmath: A
 
     value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
     first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x
-    return _contract(t, output, (first, w), matrices, shape, value)
+    return _contract(t, output, (first, w), matrices, shape, value, transposed=True)

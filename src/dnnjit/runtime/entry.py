@@ -28,7 +28,6 @@ class Context(NamedTuple):
     memo: Any
     handlers: Any
     miss: Any
-    out_of_memory: Any
     ndarray: Any
     int: Any
     float: Any
@@ -45,7 +44,7 @@ class Entry(NamedTuple):
     signature: bytes
     program: bytes
     make: Any  # gives the result, with its arrays allocated; None where the result is `outputs`
-    takes_outputs: bool  # whether `make` is called with them
+    takes_outputs: bool  # whether `make` is called with them, and then gives the result and its new arrays
     keep: Any
 
 
@@ -243,22 +242,22 @@ def _define_call(module: Module) -> None:
     _, arguments, count = k.parameters
     (walk, key), nothing = _described(k), k.constant(PTR, 0)
 
-    def give_if(condition: Value, function: str) -> None:
+    def plan_if(condition: Value) -> None:
         with k.when(condition):
             walk.release()
             k.call("PyErr_Clear", VOID)
-            k.give(k.call("PyObject_Vectorcall", PTR, walk.get(function), arguments, count, nothing))
+            k.give(k.call("PyObject_Vectorcall", PTR, walk.get("miss"), arguments, count, nothing))
 
-    give_if(key.eq(0), "miss")
+    plan_if(key.eq(0))
     number = k.call("PyLong_FromLongLong", PTR, key)
-    give_if(number.eq(0), "miss")
+    plan_if(number.eq(0))
     entry = k.call("PyDict_GetItem", PTR, walk.get("memo"), number)
     k.call("Py_DecRef", VOID, number)
-    give_if(entry.eq(0), "miss")
+    plan_if(entry.eq(0))
     signature, program, make, takes_outputs = (k.call("PyTuple_GetItem", PTR, entry, i) for i in range(4))
     length = 8 * walk.count(_WORD_COUNT)
-    give_if(k.load(I64, signature + _HEAD).ne(length), "miss")
-    give_if(k.call("memcmp", I32, signature + _BYTES, walk.state + _WORDS, length).ne(0), "miss")
+    plan_if(k.load(I64, signature + _HEAD).ne(length))
+    plan_if(k.call("memcmp", I32, signature + _BYTES, walk.state + _WORDS, length).ne(0))
     walk.hold(entry)
 
     result = k.var(k.load(PTR, arguments + 8))
@@ -269,7 +268,10 @@ def _define_call(module: Module) -> None:
             walk.release()
             k.give(nothing)
         walk.keep(result.value)
-        give_if(~walk.visit(result.value, 0), "miss")
+        fresh = k.var(result.value)
+        with k.when(given.ne(0)):
+            result.value, fresh.value = (k.call("PyTuple_GetItem", PTR, fresh.value, i) for i in range(2))
+        plan_if(~walk.visit(fresh.value, 0))
 
     thread = k.var(nothing)
     with k.when(k.load(I64, program + _BYTES + 8 * Header._fields.index("is_long")).ne(0)):
@@ -277,7 +279,7 @@ def _define_call(module: Module) -> None:
     status = k.call("execute", I64, walk.get("state"), program + _BYTES, walk.state + _SLOTS)
     with k.when(thread.value.ne(0)):
         k.call("PyEval_RestoreThread", VOID, thread.value)
-    give_if(status.ne(0), "out_of_memory")
+    plan_if(status.ne(0))  # nothing was written: Python meets the same trouble, and explains it
     k.call("Py_IncRef", VOID, result.value)
     walk.release()
     k.give(result.value)

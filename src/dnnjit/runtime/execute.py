@@ -16,6 +16,7 @@ from dnnjit.runtime import pool
 
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)
 
+OUT_OF_MEMORY, REFUSED = 1, 2
 KEPT_WORKSPACE = 64 << 20  # a larger one is freed after its call
 _PREFIX = 128  # of a workspace, holding its size
 
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     tasks: int
     threads: int
     cycles: int
+    checks: int  # whether the kernel only inspects operands, and writes 1 to its scratch to refuse them
     arguments: int
 
 
@@ -43,7 +45,7 @@ def fields(k: Kernel, record: type, address: Value) -> list[Value]:
 
 
 def define(module: Module, target: Target) -> None:
-    """Adds `execute(state, program, slots)`, which gives 0, or 1 where memory ran out and nothing was done."""
+    """Adds `execute(state, program, slots)`, which gives 0, OUT_OF_MEMORY, or REFUSED where a check ended it."""
     pool.define(module, target)
     k = module.function("execute", I64, PTR, PTR, PTR)
     state, program, slots = k.parameters
@@ -57,8 +59,11 @@ def define(module: Module, target: Target) -> None:
         pool.set_mode(k, target, callers_mode.value | mode_bits)
 
     cursor, own_arguments = k.var(program + 8 * len(Header._fields)), k.local(8 * pool.MAX_ARGUMENTS)
+    refusal = k.local(8)
+    k.store(0, refusal)
     for _ in k.loop(steps):
-        kernel, tasks, threads, cycles, count = fields(k, Step, cursor.value)
+        kernel, tasks, threads, cycles, checks, count = fields(k, Step, cursor.value)
+        tasks, threads = (k.select(k.load(I64, refusal).eq(0), n, 0) for n in (tasks, threads))
         pairs = cursor.value + 8 * len(Step._fields)
         cursor.value = pairs + 16 * count
         # While another Python thread has the pool, this one works alone.
@@ -77,7 +82,7 @@ def define(module: Module, target: Target) -> None:
             k.post(0, state + pool.BUSY)
         with k.when(~shared.value):
             for task in k.loop(tasks):
-                k.call(kernel.cast("inttoptr", PTR), VOID, arguments, task, scratch)
+                k.call(kernel.cast("inttoptr", PTR), VOID, arguments, task, k.select(checks.ne(0), refusal, scratch))
 
     with k.when(mode_bits.ne(0)):
         pool.set_mode(k, target, callers_mode.value)
@@ -86,7 +91,7 @@ def define(module: Module, target: Target) -> None:
         with k.when(size <= KEPT_WORKSPACE):
             spare.value = k.atomic("xchg", state + pool.WORKSPACE, spare.value)
         k.call("free", VOID, spare.value.cast("inttoptr", PTR))
-    k.give(k.index(0))
+    k.give(k.load(I64, refusal) * REFUSED)
 
 
 def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
@@ -102,7 +107,7 @@ def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
             # On huge pages, contiguous scratch is contiguous in the caches' sets too.
             place, total = k.local(8), (size + (_PREFIX + HUGE_PAGE - 1)) & -HUGE_PAGE
             with k.when(k.call("posix_memalign", I32, place, HUGE_PAGE, total).ne(0)):
-                k.give(k.index(1))
+                k.give(k.index(OUT_OF_MEMORY))
             block.value = k.load(PTR, place)
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 k.call("madvise", I32, block.value, total, k.constant(I32, mmap.MADV_HUGEPAGE))

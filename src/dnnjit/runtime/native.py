@@ -6,7 +6,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -36,10 +36,6 @@ def source(target: Target) -> Module:
     return module
 
 
-def out_of_memory(*_: Any) -> NoReturn:
-    raise InvalidArguments("there is not enough memory for this operation; use smaller operands")
-
-
 class Runtime:
     def __init__(self) -> None:
         target = host.levels()[0]
@@ -60,17 +56,17 @@ class Runtime:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         os.register_at_fork(after_in_child=lambda: ctypes.memset(self._state_address, 0, pool.STATE_BYTES))
 
-    def execute(self, program: bytes, addresses: Sequence[int]) -> None:
-        """Run a program, without the GIL, on the arrays at these addresses."""
+    def execute(self, program: bytes, addresses: Sequence[int], complaint: str) -> None:
+        """Run a program, without the GIL, on the arrays at these addresses. `complaint` explains a refusal."""
         slots = (ctypes.c_uint64 * (execute.FIRST_SLOT + len(addresses)))(*[0] * execute.FIRST_SLOT, *addresses)
-        if self._execute(self._state_address, program, slots):
-            out_of_memory()
+        if status := self._execute(self._state_address, program, slots):
+            raise InvalidArguments(complaint) if status == execute.REFUSED else MemoryError
 
     def builtins(
         self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]
     ) -> tuple[Callable[..., Any], Callable[..., bytes]]:
         """`call` and `signature`."""
-        objects = (memo, handlers, miss, out_of_memory, np.ndarray, int, float, str, list, tuple, bool, None)
+        objects = (memo, handlers, miss, np.ndarray, int, float, str, list, tuple, bool, None)
         struct.pack_into(f"{1 + len(objects)}Q", self._context, 8, self._state_address, *map(id, objects))
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
             ("PyCFunction_NewEx", ctypes.pythonapi)

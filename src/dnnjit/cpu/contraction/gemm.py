@@ -4,20 +4,41 @@ A task owns a block of row tiles by column groups. It takes the groups a chunk a
 time, and passes all its rows over that piece of B.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
+from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.panels import panel_lines
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, lane_counts, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref
-from dnnjit.cpu.runs import RowTiles, Run, share
+from dnnjit.cpu.runs import AnyRows, RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I64, Int, Value
 
 PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
+
+
+@dataclass(frozen=True)
+class Block:
+    """What one pass of tiles covers. The operands have their origins at its first k."""
+
+    a: Ref
+    b: Ref
+    scales: tuple[Ref, ...]
+    out: Formula
+    rows: RowTiles | AnyRows
+    tiles: tuple[Int, Int]
+    groups: tuple[Int, Int]
+    top: Int
+    depth: Int
+
+
+def read_end(v: Vectors, ends: Ref, group: Int) -> Value:
+    return v.k.load(formats.storage(ends.dtype), ends.moved(group).address).resize(I64, signed=True)
 
 
 @dataclass(frozen=True)
@@ -28,7 +49,7 @@ class Gemm(Spec):
     formula: Formula  # (batch..., m, n)
     batch: tuple[Int, ...]
     batches: Int
-    rows: RowTiles
+    rows: RowTiles | AnyRows
     width: int  # columns of a group
     groups: Run
     depth: Int
@@ -40,147 +61,156 @@ class Gemm(Spec):
     partials_at: Int  # where in scratch the sums wait between blocks of K
     ahead: frozenset[str]  # what is prefetched
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
+    nibbles: DType | None = None  # the type that B's words hold
+    scales: tuple[Ref, ...] = ()  # in panels, with a row for each `run` of k
+    run: int = 0
+    ends: Ref | None = None  # each batch's last row, of `rows.rows`
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
-        totals = (self.batches, self.groups.total, self.rows.count)
-        batches, (left, right), tiles = map(share, k.digits(task, self.parts), self.parts, totals)
-        for number in k.loop(*batches) if self.batch else [0]:
-            index = k.digits(number, self.batch)
+        k, formula, (across, along, down) = v.k, self.formula.prepared(v), v.k.digits(task, self.parts)
+        left, right = share(along, self.parts[1], self.groups.total)
+        for number in k.loop(*share(across, self.parts[0], self.batches)) if self.batch else [0]:
+            index, rows = k.digits(number, self.batch), self.rows
             a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
-            for first in k.loop(left, right, self.chunk):
+            if self.ends and isinstance(rows, AnyRows):  # clamped, since another thread may write them after the check
+                start = k.clamp(k.select(number > 0, read_end(v, self.ends, k.max(number - 1, 0)), 0), 0, rows.rows)
+                rows = replace(rows, rows=k.clamp(read_end(v, self.ends, number), start, rows.rows) - start)
+                a, out = a.moved(start, 0), out.moved(start, 0)
+            tiles, scales = share(down, self.parts[2], rows.count), tuple(ref.at(*index) for ref in self.scales)
+            for first in k.loop(left, k.select(tiles[0] < tiles[1], right, left), self.chunk):
                 groups = first, k.min(first + self.chunk, right)
-                if self.block_depth is None:
-                    self._block(v, a, b, out, tiles, groups, 0, self.depth, scratch)
-                    continue
-                for top in k.loop(0, self.depth, self.block_depth):
-                    depth = k.min(self.block_depth, self.depth - top)
-                    self._block(v, a.moved(top), b.moved(top, 0), out, tiles, groups, top, depth, scratch)
+                for top in [0] if self.block_depth is None else k.loop(0, self.depth, self.block_depth):
+                    depth = self.depth if self.block_depth is None else k.min(self.block_depth, self.depth - top)
+                    self._pass(
+                        v, Block(a.moved(top), b.moved(top, 0), scales, out, rows, tiles, groups, top, depth), scratch
+                    )
 
-    def _columns(self, v: Vectors, b: Ref, group: Int, columns: int) -> Lines:
+    def _columns(self, v: Vectors, block: Block, group: Int, columns: int) -> Lines:
         """A group's vectors, where they lie in B."""
+        b = block.b
         if self.panel:
-            return panel_lines(v, b, self.panel, self.width, group, columns)
+            lines = panel_lines(v, b, self.panel, self.width, group, columns)
+            return replace(lines, dtype=self.nibbles, nibbles=True) if self.nibbles else lines
         starts = [b.moved(group * self.width + j).address for j in range(0, columns, v.lanes)]
         return Lines(starts, b.strides[-2], b.dtype, lane_counts(v, columns))
 
-    def _staged(self, v: Vectors, scratch: Value, slot: Int, depth: Int, columns: int) -> Lines:
-        step = self.width * v.real.size
-        starts = [scratch + slot * depth * step + j * v.real.size for j in range(0, columns, v.lanes)]
-        return Lines(starts, step, v.real)
+    def _runs(self, v: Vectors, block: Block, group: Int, columns: int) -> Iterator[tuple[Int, Int, Lines]]:
+        """The block's k in runs that share their scales: each one's start, its length, and its vectors."""
+        lines = self._columns(v, block, group, columns)
+        if not self.scales:
+            yield 0, block.depth, lines
+            return
+        whole = is_(self.depth, self.run)
+        for start in [0] if whole else v.k.loop(0, block.depth, self.run):
+            rows = [ref.moved(0 if whole else (block.top + start) // self.run, 0) for ref in block.scales]
+            places = zip(*(panel_lines(v, ref, self.panel, self.width, group, columns).starts for ref in rows))
+            scales = [[replace(ref, address=address) for ref, address in zip(rows, addresses)] for addresses in places]
+            yield start, block.depth if whole else self.run, replace(lines.moved(start * lines.step), scales=scales)
 
-    def _pack(self, v: Vectors, b: Ref, groups: tuple[Int, Int], depth: Int, scratch: Value) -> None:
-        """Copy a piece of B into panels in scratch, reading it in memory order."""
-        k, along = v.k, 0 if self.panel else b.strides[-1]
+    def _staged(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
+        step = self.width * v.real.size
+        start = scratch + (group - block.groups[0]) * block.depth * step
+        return Lines([start + j * v.real.size for j in range(0, columns, v.lanes)], step, v.real)
+
+    def _widen(self, v: Vectors, block: Block, scratch: Value) -> None:
+        """Decode a piece of B's panels into scratch."""
+        for group, columns in self.groups.each(v.k, self.width, *block.groups):
+            staged = self._staged(v, block, scratch, group, columns)
+            for first, depth, lines in self._runs(v, block, group, columns):
+                for copy, p in enumerate(v.k.loop(depth, unroll=lines.unroll)):
+                    for j, (start, to) in enumerate(zip(lines.starts, staged.starts)):
+                        v.store(lines.vector(v, start + p * lines.step, j, copy), to + (first + p) * staged.step)
+
+    def _pack(self, v: Vectors, block: Block, scratch: Value) -> None:
+        """Copy a piece of a plain B into panels in scratch, reading it in memory order."""
+        k, b, depth = v.k, block.b, block.depth
 
         def copy(group: Int, columns: int, p: Int, rows: int) -> None:
-            source = self._columns(v, b, group, columns)
-            packed = self._staged(v, scratch, group - groups[0], depth, columns)
-            for start, to, count in zip(source.starts, packed.starts, lane_counts(v, columns)):
-                ref = Ref(start, b.dtype, (source.step, b.dtype.size if self.panel else along))
-                for i, vector in enumerate(ref.moved(p, 0).read(v, rows, count)):
-                    v.store(vector, to + (p + i) * packed.step)
+            staged = self._staged(v, block, scratch, group, columns)
+            for j, (to, count) in enumerate(zip(staged.starts, lane_counts(v, columns))):
+                for i, vector in enumerate(b.moved(p, group * self.width + j * v.lanes).read(v, rows, count)):
+                    v.store(vector, to + (p + i) * staged.step)
 
-        if self.panel or b.is_transposed:
-            rows = 1 if self.panel else v.lanes
-            for group, columns in self.groups.each(k, self.width, *groups):
-                for p in k.loop(depth // rows):
-                    copy(group, columns, p * rows, rows)
-                for p in k.loop(depth // rows * rows, depth) if rows > 1 else ():
+        if b.is_transposed:
+            for group, columns in self.groups.each(k, self.width, *block.groups):
+                for p in k.loop(depth // v.lanes):
+                    copy(group, columns, p * v.lanes, v.lanes)
+                for p in k.loop(depth // v.lanes * v.lanes, depth):
                     copy(group, columns, p, 1)
         else:
             for p in k.loop(depth):
-                for group, columns in self.groups.each(k, self.width, *groups):
-                    if isinstance(along, int):
-                        k.prefetch(b.moved(p + PACK_AHEAD, group * self.width).address)
+                for group, columns in self.groups.each(k, self.width, *block.groups):
+                    k.prefetch(b.moved(p + PACK_AHEAD, group * self.width).address)
                     copy(group, columns, p, 1)
 
-    def _block(
-        self,
-        v: Vectors,
-        a: Ref,
-        b: Ref,
-        out: Formula,
-        tiles: tuple[Int, Int],
-        groups: tuple[Int, Int],
-        top: Int,
-        depth: Int,
-        scratch: Value,
-    ) -> None:
-        k, size = v.k, v.real.size
+    def _pass(self, v: Vectors, block: Block, scratch: Value) -> None:
+        k, a, b = v.k, block.a, block.b
         if self.stage:
-            self._pack(v, b, groups, depth, scratch)
-        for number, row, height in self.rows.each(k, *tiles):
+            (self._widen if self.panel else self._pack)(v, block, scratch)
+        for number, row, height in block.rows.each(k, *block.tiles):
             rows = Lines([a.moved(row + i, 0).address for i in range(height)], a.strides[1], a.dtype)
-            for group, columns in self.groups.each(k, self.width, *groups):
-                slot, here = group - groups[0], out.moved(row, group * self.width)
+            for group, columns in self.groups.each(k, self.width, *block.groups):
+                here = block.out.moved(row, group * self.width)
                 if self.depth_rest is not None:
-                    starts = [b.moved(group * self.width + j).address for j in range(columns)]
-                    lines, ahead = Lines(starts, b.strides[0], b.dtype), self.width * b.strides[1] if self.ahead else 0
-                    finish(v, here, Tile(v, height, columns).dot(rows, lines, depth, self.depth_rest, ahead), columns)
+                    lines = Lines(
+                        [b.moved(group * self.width + j).address for j in range(columns)], b.strides[0], b.dtype
+                    )
+                    ahead = self.width * b.strides[1] if self.ahead else 0
+                    finish(
+                        v, here, Tile(v, height, columns).dot(rows, lines, block.depth, self.depth_rest, ahead), columns
+                    )
                     continue
-                lines = (
-                    self._staged(v, scratch, slot, depth, columns)
-                    if self.stage
-                    else self._columns(v, b, group, columns)
-                )
-                tile = Tile(v, height, len(lines.starts))
-                ahead = self._ahead(
-                    v,
-                    a.moved(row + height, 0),
-                    lines,
-                    number - tiles[0],
-                    slot,
-                    tiles[1] - tiles[0],
-                    groups[1] - groups[0],
-                    depth,
-                    b,
-                    groups[0],
-                )
                 if "results" in self.ahead:
                     prefetch_results(v, here, height, columns)
-                if self.block_depth is None:
-                    tile.multiply(rows, lines, depth, ahead)
-                    finish(v, here, tile.values(), columns)
-                    continue
-                place = ((number - tiles[0]) * self.chunk + slot) * (self.rows.height * self.width * size)
-                with k.when(top > 0):
-                    tile.restore(scratch + self.partials_at + place)
-                tile.multiply(rows, lines, depth, ahead)
-                with k.when(top + depth < self.depth):
-                    tile.save(scratch + self.partials_at + place)
-                with k.when(top + depth >= self.depth):
+                tile, visit = Tile(v, height, ceil_div(columns, v.lanes)), number - block.tiles[0]
+                slot = (visit * self.chunk + group - block.groups[0]) * (self.rows.height * self.width * v.real.size)
+                is_last = self.block_depth is None or block.top + block.depth >= self.depth
+                with k.when(block.top > 0):
+                    tile.restore(scratch + self.partials_at + slot)
+                staged = [(0, block.depth, self._staged(v, block, scratch, group, columns))]
+                for first, depth, lines in staged if self.stage else self._runs(v, block, group, columns):
+                    streams = self._ahead(v, block, a.moved(row + height, 0), lines, visit, group)
+                    tile.multiply(rows.moved(first * rows.step), lines, depth, streams, lines.unroll)
+                with k.when(is_last ^ True):
+                    tile.save(scratch + self.partials_at + slot)
+                with k.when(is_last):
                     finish(v, here, tile.values(), columns)
 
-    def _ahead(
-        self,
-        v: Vectors,
-        next_rows: Ref,
-        lines: Lines,
-        number: Int,
-        slot: Int,
-        tiles: Int,
-        groups: Int,
-        depth: Int,
-        b: Ref,
-        first: Int,
-    ) -> list[Ahead]:
+    def _ahead(self, v: Vectors, block: Block, next_rows: Ref, lines: Lines, visit: Int, group: Int) -> list[Ahead]:
         """Each tile that shares a piece of an operand fetches its share of the next piece."""
-        k, streams = v.k, []
+        k, b, depth, slot, streams = v.k, block.b, block.depth, group - block.groups[0], []
+        tiles, groups = (stop - start for start, stop in (block.tiles, block.groups))
         if "b" in self.ahead:  # the next panel follows this one in memory
             step = k.min(ceil_div(lines.step, tiles), LINE // 2)
-            streams.append(Ahead(lines.starts[0] + (lines.step + number * step) * depth, step))
+            streams.append(Ahead(lines.starts[0] + (lines.step + visit * step) * depth, step))
         if "b_rows" in self.ahead:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
-            later = b.moved(number % UNROLL * ceil_div(depth, UNROLL), (first + slot + groups) * self.width)
+            later = b.moved(visit % UNROLL * ceil_div(depth, UNROLL), (group + groups) * self.width)
             streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))
         if "next_b" in self.ahead:  # the next batch's B, which is dense
             step = k.min(ceil_div(self.width * v.real.size, tiles), LINE // 4)
-            streams.append(
-                Ahead(b.address + self.b.strides[-3] + (number * groups + slot) * step * depth, step, UNROLL)
-            )
+            streams.append(Ahead(b.address + self.b.strides[-3] + (visit * groups + slot) * step * depth, step, UNROLL))
         if "a_rows" in self.ahead:  # rows of A: one for each group
             streams.append(Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
         if "a_run" in self.ahead:  # rows of A that are one run
             step = k.min(ceil_div(self.rows.height * v.real.size, groups), LINE // 2)
             streams.append(Ahead(next_rows.address + slot * step * depth, step))
         return streams
+
+
+@dataclass(frozen=True)
+class CheckEnds(Spec):
+    """Refuses groups' ends that fall, or do not finish at `rows`."""
+
+    real: DType
+    ends: Ref
+    groups: Int
+    rows: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, last = v.k, v.k.var(0)
+        for group in k.loop(self.groups):
+            with k.when((end := read_end(v, self.ends, group)) < last.value):
+                k.store(1, scratch)
+            last.value = end
+        with k.when(last.value.ne(self.rows)):
+            k.store(1, scratch)

@@ -1,15 +1,16 @@
 """The packed layout of B: panels of NR columns, each read from top to bottom as one stream."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.dtypes import F32, F64, S4, S32, U4, DType
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.cpu.contraction.tile import Lines
+from dnnjit.cpu.contraction.tile import NIBBLES, Lines
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import lift
-from dnnjit.forms.body import Body
+from dnnjit.expr.primitives import floor
+from dnnjit.forms.body import Body, load
 from dnnjit.forms.families import Nest
 from dnnjit.isa.target import Target
 from dnnjit.jit.values import Int
@@ -46,6 +47,34 @@ class Panels:
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return [Nest.copy(packed, plain) for plain, packed in self._pieces(source, laid)]
+
+
+@dataclass(frozen=True)
+class NibblePanels:
+    """Panels of a 4-bit type at its true width: each column's 32-bit word holds eight values of k, the first lowest."""
+
+    width: int
+
+    def _words(self, source: View) -> View:
+        return View.dense((*source.shape[:-2], source.shape[-2] // NIBBLES, source.shape[-1]), S32)
+
+    def _nibble(self, source: View, number: int, dtype: DType = U4) -> View:
+        return replace(source.slice(-2, number, source.shape[-2] // NIBBLES, NIBBLES), dtype=dtype)
+
+    def allocate(self, source: View) -> View:
+        return Panels(self.width).allocate(self._words(source))
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        words, last = self._words(source), NIBBLES - 1
+        top = load(self._nibble(source, last, S4)) * 16.0**last
+        word = sum((load(self._nibble(source, i)) * 16.0**i for i in range(last)), top)
+        return [Nest(Body.of(words.shape, [(words, word)]), F64), *Panels(self.width).fill(words, laid)]
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        words = self._words(source)
+        above = [floor(load(words) / 16.0**i) for i in range(NIBBLES + 1)]
+        stores = [(self._nibble(source, i), above[i] - 16 * above[i + 1]) for i in range(NIBBLES)]
+        return [*Panels(self.width).restore(laid, words), Nest(Body.of(words.shape, stores), F64)]
 
 
 def panel_width(target: Target, lanes: int, columns: int) -> int:

@@ -1,14 +1,16 @@
-"""Chooses how a matrix product runs: which side fills the lanes, what is packed, the blocking and the tasks."""
+"""Chooses how a matrix product runs: which side fills the lanes, and what is packed."""
 
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 
 from dnnjit.core.view import View, ceil_div, pieces, round_up
-from dnnjit.cpu.contraction.gemm import Gemm
-from dnnjit.cpu.contraction.panels import Panels, panel_width
+from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_blocking, choose_parts, rows_spread, tile_shape
+from dnnjit.cpu.contraction.gemm import CheckEnds, Gemm
+from dnnjit.cpu.contraction.panels import NibblePanels, Panels, panel_width
+from dnnjit.cpu.contraction.tile import NIBBLES
 from dnnjit.cpu.formula import Formula, Ref, weight
-from dnnjit.cpu.runs import RowTiles, Run
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.runs import AnyRows, RowTiles, Run
+from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
 from dnnjit.forms.families import Contraction, Nest
@@ -19,10 +21,6 @@ from dnnjit.jit.specs import fixed, given, loose
 PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
 SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
-PAGE, PAGES_AT_HAND = 4096, 512  # well within the second-level TLB
-LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
-SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
-STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,17 @@ class Method:
 
 
 def plan_contraction(schedule: Schedule, form: Contraction) -> None:
-    form = _simplified(form)
+    if form.ends:
+        complaint = f"offsets must hold each group's end row: they never fall, and the last is {form.a.shape[-2]}"
+        schedule.check(CheckEnds(form.real, Ref.of(form.ends), *map(given, form.a.shape[:2])), complaint)
+    else:
+        form = _simplified(form)
     *batch, m, n = form.body.shape
     depth = form.a.shape[-1]
-    if depth == 0:
+    if form.ends or form.scales:
+        cycles = _outer_cycles(schedule, form) / (batch[0] if form.ends else 1)
+        _launch(schedule, Method("gemm_grouped" if form.ends else "gemm_scaled", cycles, form, False))
+    elif depth == 0:
         schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS:
         _plan_slices(schedule, form)
@@ -66,13 +71,15 @@ def _methods(schedule: Schedule, form: Contraction) -> list[Method]:
 def _simplified(form: Contraction) -> Contraction:
     """With as few batch axes as possible. One that B does not follow joins M."""
     axes = [axis for axis, n in enumerate(form.body.shape) if n != 1 or axis >= form.a.rank - 2]
-    b, *views = (view.permute(axes) for view in (form.b, form.a, *form.body.views))
-    for axis in reversed(range(b.rank - 2)):
-        if axis < b.rank - 3:
-            b, *views = merged([b, *views], axis, axis + 2) or [b, *views]
-        elif b.strides[axis] == 0 and (fewer := merged(views, axis, axis + 2)):
-            b, views = b.at(axis, 0), fewer
-    return Contraction(views[0], b, replace(form.body, views=tuple(views[1:])), form.real)
+    rights = [view.permute(axes) for view in (form.b, *form.scales)]
+    views, count = [view.permute(axes) for view in (form.a, *form.body.views)], len(rights)
+    for axis in reversed(range(len(axes) - 2)):
+        if axis < views[0].rank - 3:
+            joined = merged([*rights, *views], axis, axis + 2) or [*rights, *views]
+            rights, views = joined[:count], joined[count:]
+        elif not any(view.strides[axis] for view in rights) and (fewer := merged(views, axis, axis + 2)):
+            rights, views = [view.at(axis, 0) for view in rights], fewer
+    return Contraction(views[0], rights[0], replace(form.body, views=tuple(views[1:])), form.real, tuple(rights[1:]))
 
 
 def _plan_slices(schedule: Schedule, form: Contraction) -> None:
@@ -93,15 +100,14 @@ def _is_packable(b: View) -> bool:
     return b.buffer.constant is not None and b.shape[-1] >= 4  # padding a thinner one would outweigh it
 
 
+def _decoding(form: Contraction) -> int:
+    """The spare registers that it takes to turn B's elements into reals."""
+    simple = form.b.dtype is form.real or (form.b.dtype.size == 2 and form.real.size == 4)
+    return 2 if form.scales or not simple else int(form.b.dtype is not form.real)
+
+
 def _runs_along_k(a: View) -> bool:
     return a.strides[-1] == a.dtype.size
-
-
-def _rows_spread(target: Target, b: View) -> bool:
-    """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
-    depth, stride = b.shape[-2], abs(b.strides[-2])
-    sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
-    return stride * depth <= target.caches.l1 or depth <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
 
 
 def _finish_cycles(form: Contraction) -> float:
@@ -147,74 +153,6 @@ def padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
 
 
-def tile_shape(target: Target, rows: int, vectors: int) -> tuple[int, int]:
-    """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
-    most, wide = target.tile
-    if vectors < wide:
-        return 8, vectors
-    if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
-        height = ceil_div(rows, ceil_div(rows, most))
-        wide = max(wide, min(8, most * wide // height, (target.registers - 1 - height) // height))
-        wide -= wide % target.tile[1] if wide > 4 else 0
-    return most, min(wide, vectors)
-
-
-@dataclass(frozen=True)
-class Blocking:
-    depth: int  # KC
-    chunk: int  # groups
-    tiles: int  # the most in one task
-    ahead: frozenset[str]
-
-
-def _blocking(target: Target, form: Contraction, height: int, width: int, source: str) -> Blocking:
-    """`source` says how B is read: from "panels", "staged" into them, "plain", or as "dots"."""
-    (*batch, m, n), depth, size, caches = form.body.shape, form.a.shape[-1], form.real.size, target.caches
-    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, depth * n * form.b.dtype.size
-    tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
-
-    def even(longest: int) -> int:
-        return int(min(depth, round_up(ceil_div(depth, ceil_div(depth, max(longest, lanes))), lanes)))
-
-    ahead = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
-    if source == "dots":
-        return Blocking(
-            depth,
-            1 if a_bytes <= half else max(1, half // (depth * width * size)),
-            tiles,
-            frozenset(["b"] * (b_bytes > half)),
-        )
-    if source == "panels" and b_bytes > half:
-        # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
-        block = depth if tiles == 1 else even(half // 2 // (width * size))
-        return Blocking(
-            block,
-            1,
-            max(LEAST_TILES, half // (height * depth * size)),
-            frozenset(ahead | {"b"} if width == target.tile[1] * lanes else ahead),
-        )
-    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
-        ahead |= {"b_rows"} if b_bytes > half else set()
-        return Blocking(depth, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
-    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 and groups > 1:
-        block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
-    else:
-        # A chunk of B stays in the second level, and A passes over it a tile at a time.
-        block = even(caches.l1 // (height * size) // (2 if source == "staged" and tiles > 64 else 1))
-        chunk = half // (block * width * size)
-        if a_bytes <= half and source == "staged":  # then a chunk need only be wide enough to be read well
-            chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
-    if prod(batch) * a_bytes > half and tiles > 1:
-        ahead.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
-    if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):
-        ahead |= (
-            {"next_b"} if source != "panels" and b_bytes <= half and prod(batch) * b_bytes > caches.l3 // 8 else set()
-        )
-    chunk = max(1, min(chunk, groups))
-    most = tiles if block == depth else max(1, 2 * caches.l2 // (chunk * height * width * size))
-    return Blocking(block, chunk, most, frozenset(ahead))
-
-
 def _launch(schedule: Schedule, method: Method) -> None:
     form, target, lanes = method.form, schedule.target, schedule.lanes(method.form.real)
     (*batch, m, n), depth, real = form.body.shape, form.a.shape[-1], form.real
@@ -228,24 +166,29 @@ def _launch(schedule: Schedule, method: Method) -> None:
         height = ceil_div(m, ceil_div(m, most))
         width = min(lanes, 8, n, (target.registers - 1 - height) // height // 2 * 2)
     else:
-        most, vectors = tile_shape(target, m, ceil_div(n, lanes))
+        most, vectors = tile_shape(target, 1 << 30 if form.ends else m, ceil_div(n, lanes), _decoding(form))
         width = vectors * lanes
-    tiles, groups, b = ceil_div(m, most), ceil_div(n, width), form.b
+    # Groups' sizes are not known yet. Their blocking is that of the mean.
+    tiles, groups, b = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width), form.b
+    run = depth // form.scales[0].shape[-2] if form.scales else depth
+    nibbles = b.dtype.bits == 4 and run % NIBBLES == 0 and real.size == 4 and not method.dots and _is_packable(b)
 
     # A plain B serves as it is where the caches hold it well, or it is used too little to repay a copy.
     panel, size = 0, loose
     if method.dots:
         source = "dots"
-    elif _is_packable(b):
+    elif _is_packable(b) or form.scales:
         panel, size = panel_width(target, lanes, n), fixed
-        laid = schedule.lay_out(b.distinct(len(batch)), Panels(panel))
-        b = laid.broadcast([*batch, *laid.shape[-3:]])
-        source = "staged" if b.dtype is not real and tiles > 2 else "panels"
+        source = "staged" if _decoding(form) and tiles > (2 if b.dtype.size > 1 else 1) else "panels"
     else:
         in_place = _pack_cycles(b) == PACK_ROWS and (b.dtype is real or tiles <= 2)
-        source = "plain" if in_place and (tiles <= 2 or _rows_spread(target, b)) else "staged"
+        source = "plain" if in_place and (tiles <= 2 or rows_spread(target, b)) else "staged"
 
-    blocking = _blocking(target, form, most, width, source)
+    blocking = choose_blocking(target, form, most, width, source, run if run < depth else NIBBLES)
+    if form.ends:  # no scratch can be set aside for an unknown number of rows' sums
+        blocking = replace(
+            blocking, depth=depth, tiles=tiles, chunk=max(1, blocking.chunk * blocking.depth // max(depth, 1))
+        )
     cycles = max(method.cycles, prod(batch) * depth * n * b.dtype.size / 24)
     costs = (
         depth * width * ((0.4 + _pack_cycles(form.b)) if source == "staged" else 0.1),
@@ -253,17 +196,24 @@ def _launch(schedule: Schedule, method: Method) -> None:
     )
     if source == "plain" and blocking.depth < depth and tiles <= 2:  # each task starts every stream of B anew
         costs = costs[0], costs[1] + depth * 40
-    parts = _parts(schedule, cycles, (prod(batch), groups, tiles), ceil_div(tiles, blocking.tiles), *costs)
+    parts = choose_parts(schedule, cycles, (prod(batch), groups, tiles), ceil_div(tiles, blocking.tiles), *costs)
     stage = round_up(blocking.chunk * blocking.depth * width * real.size, LINE) * (source == "staged")
     partial = ceil_div(tiles, parts[2]) * blocking.chunk * most * width * real.size * (blocking.depth < depth)
+
+    def in_panels(view: View, layout: Layout) -> Ref:
+        laid = schedule.lay_out(view.distinct(len(batch)), layout)
+        ref = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
+        step = panel * laid.dtype.size * laid.shape[-2] // max(view.shape[-2], 1)
+        return replace(ref, strides=(*ref.strides[: len(batch)], laid.strides[-3], step, laid.dtype.size))
+
     spec = Gemm(
         real,
         Ref.of(form.a, len(batch)),
-        _packed_ref(b, len(batch)) if panel else Ref.of(b, len(batch)),
+        in_panels(b, NibblePanels(panel) if nibbles else Panels(panel)) if panel else Ref.of(b, len(batch)),
         Formula.of(form.body, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
-        RowTiles.of(m, most),
+        AnyRows(most, given(m)) if form.ends else RowTiles.of(m, most),
         width,
         Run.of(n, width, size),
         size(depth // lanes if method.dots else depth),
@@ -275,40 +225,9 @@ def _launch(schedule: Schedule, method: Method) -> None:
         given(stage) if stage and partial else 0,
         blocking.ahead,
         (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 else 1),
+        b.dtype if nibbles else None,
+        tuple(in_panels(view, Panels(panel)) for view in form.scales),
+        run if form.scales else 0,
+        Ref.of(form.ends) if form.ends else None,
     )
     schedule.launch(spec, prod(parts), cycles, stage + partial, method.name)
-
-
-def _packed_ref(b: View, outer: int) -> Ref:
-    ref = Ref.of(b, outer)
-    return replace(ref, strides=(*ref.strides[:outer], b.strides[-3], b.shape[-1] * b.dtype.size, b.dtype.size))
-
-
-def _parts(
-    schedule: Schedule, cycles: float, extents: tuple[int, int, int], least_rows: int, b_cycles: float, a_cycles: float
-) -> tuple[int, int, int]:
-    """Tasks along the batch, the groups and the tiles: the cut whose slowest thread finishes first.
-
-    Every task fetches its own groups of B, at `b_cycles` each, and its own tiles of A, at `a_cycles` each.
-    """
-    (batches, groups, tiles), team = extents, schedule.team(cycles)
-    wanted = schedule.tasks(cycles, prod(extents))
-    if team == 1 or batches >= 4 * wanted or batches % wanted == 0:
-        return min(batches, wanted), 1, least_rows
-    unit = cycles / prod(extents)
-
-    def finish_time(cut: tuple[int, int]) -> float:
-        wide, tall = ceil_div(groups, cut[0]), ceil_div(tiles, cut[1])
-        longest = wide * tall * unit + wide * b_cycles + tall * a_cycles + 150
-        tasks, mean = batches * cut[0] * cut[1], longest * groups / cut[0] / wide * tiles / cut[1] / tall
-        # Threads never run at quite the same speed, so the last task leaves the others idle for part of its length.
-        return float((ceil_div(tasks, team) - 1) * mean + 1.15 * longest)
-
-    counts = sorted({1, 2, 3, 4, 8, 16, *(team * f for f in (1, 2, 4, 8))})
-    cuts = {
-        (min(g, groups), min(tiles, t if t >= least_rows else round_up(least_rows, t)))
-        for g in counts
-        for t in counts
-        if g * t <= 4 * wanted
-    }
-    return batches, *min(sorted(cuts), key=finish_time)

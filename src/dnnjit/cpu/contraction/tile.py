@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dnnjit.core.dtypes import DType
-from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu import formats
+from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Var
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I32, Int, Value
 
 UNROLL = 4
+NIBBLES = 8
 INLINE_EPILOGUE = 6  # a longer formula is a loop over the tile's vectors, not a copy for each
 
 
@@ -24,9 +26,27 @@ class Lines:
     step: Int
     dtype: DType
     counts: Sequence[int] = ()  # lanes of each vector that may be read; all of them by default
+    nibbles: bool = False  # whether each lane is a word that holds eight values of k; `step` is then an eighth
+    scales: Sequence[Sequence[Ref]] = ()  # for each vector: its scale, and perhaps its zero point
 
     def moved(self, offset: Int) -> "Lines":
         return replace(self, starts=[start + offset for start in self.starts])
+
+    def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
+        """At step `copy` of a loop that is unrolled a multiple of `self.unroll` times."""
+        if self.nibbles:
+            word = v.k.load(I32.times(v.lanes), address - copy % NIBBLES * self.step)
+            value = formats.decode(v.target, word >> 4 * (copy % NIBBLES), self.dtype, v.type)
+        else:
+            value = v.load(address, self.dtype, self.counts[number] if self.counts else 0)
+        if not self.scales:
+            return value
+        scale, *zero_point = (v.load(ref.address, ref.dtype) for ref in self.scales[number])
+        return (value - zero_point[0] if zero_point else value) * scale
+
+    @property
+    def unroll(self) -> int:
+        return NIBBLES if self.nibbles else UNROLL
 
 
 @dataclass(frozen=True)
@@ -69,7 +89,7 @@ class Tile:
             columns: dict[int, Value] = {}
             for i, j in pairs if hold_columns else sorted(pairs, key=lambda pair: pair[1]):
                 if j not in columns:
-                    columns[j] = v.load(along_b.value + gaps[j], b.dtype, b.counts[j] if b.counts else 0)
+                    columns[j] = b.vector(v, along_b.value + gaps[j], j, copy)
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
                 self.sums[i][j].value = v.fma(rows[i], columns[j], self.sums[i][j].value)

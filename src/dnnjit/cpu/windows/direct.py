@@ -7,8 +7,8 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
-from dnnjit.cpu.contraction.plan import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import RowTiles, Run, is_, share

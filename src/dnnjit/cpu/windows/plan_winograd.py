@@ -6,8 +6,8 @@ from math import prod
 
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES
 from dnnjit.cpu.contraction.panels import Panels, panel_width
-from dnnjit.cpu.contraction.plan import SHARED_ROW_CYCLES
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule, varies
