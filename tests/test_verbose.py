@@ -101,6 +101,10 @@ BRGEMM = dj.ukernel.Brgemm(3, 4, 6, 2, lda=8, add_c=True, post_ops=["relu"])
 CALLS = {
     "1x8:8x1": lambda: dj.matmul(ones(8), ones(8), 1.0),
     "2x3x8:1x8x4": lambda: dj.matmul(ones(2, 3, 16)[..., :8], dj.Quantized(INT8, ones(2, 4), 1), fpmath="bf16"),
+    "--grouped=0:2:1+2 3x8:2x8x4": lambda: dj.grouped_matmul(ROWS, ones(2, 8, 4), np.int32([3, 3]), ones(2, 4)),
+    "--encoding=csr:: 3x8:8x4": lambda: dj.matmul(dj.Sparse.csr(ones(1), [5], [0, 1, 1, 1], (3, 8)), ones(8, 4)),
+    "--encoding=:csr: 3x8:8x4": lambda: dj.matmul(ROWS, dj.Sparse.coo(ones(1), [5], [2], (8, 4)), ones(4)),
+    "--encoding=:csr: 1x8:8x4": lambda: dj.matmul(ones(8), dj.Sparse.packed(INT8)),
     "8x3:3x8": lambda: dj.gemm(ROWS, ROWS, ones(8), alpha=2, beta=1, trans_a=True),
     "mb2ic4ih6iw5oc3": lambda: dj.inner_product(X, ones(3, 4, 6, 5), ones(3)),
     "g2mb2_ic4oc6_ih6oh3kh3sh2dh0ph0_iw5ow3kw2sw2dw0pw0": lambda: dj.conv(

@@ -21,9 +21,25 @@ def swapped_operands(call):
     return replace(call, operands=call.operands[::-1])
 
 
+def last_nonzero_dropped(call):
+    def thinner(operand):
+        values = operand.values.copy()
+        values.flat[np.flatnonzero(values)[-1]] = 0
+        return replace(operand, values=values)
+
+    return replace(call, operands=[thinner(x) if x and x.encoding else x for x in call.operands])
+
+
 # For each driver: a case, and a slightly different one that a faulty library might compute in its place.
 EXAMPLES = {
     "matmul": ("--bia-dt=f32 --attr-post-ops=relu:0.5 5x33:33x17", {"post_ops": [("relu", 0.25)]}),
+    "matmul --grouped=0:3:2+0+3": (
+        "--bia-dt=f32 --attr-post-ops=mul:f32:0 5x33:3x33x17",
+        {"options": {"offsets": np.int32([2, 3, 5])}},
+    ),
+    "matmul --encoding=csr+0.8::": ("--bia-dt=f32 5x33:33x17", last_nonzero_dropped),
+    "matmul --encoding=:coo+0.8:": ("5x33:33x17", last_nonzero_dropped),
+    "matmul --encoding=:packed+0.8:": ("5x33:33x17", last_nonzero_dropped),
     "ip": ("--attr-post-ops=relu mb3ic5ih2oc7", {"post_ops": []}),
     "conv": ("g2ic4oc6ih7kh3ph1", {"post_ops": [("linear", 1.0, 2.0**-10)]}),
     "deconv": ("g2ic4oc6ih4kh4sh2ph1", {"post_ops": [("linear", 1.0, 2.0**-10)]}),
@@ -78,6 +94,8 @@ def wrong_last_element(prepare, _):
 @pytest.mark.parametrize("subject", ["dnnjit", "torch"])
 @pytest.mark.parametrize("driver", EXAMPLES)
 def test_planted_faults_are_caught(driver, subject, monkeypatch):
+    if subject == "torch" and "--grouped" in driver:
+        pytest.skip("the torch peer has no grouped product")
     pytest.importorskip("torch") if subject == "torch" else require_operation(driver)
     text, changes = EXAMPLES[driver]
     case, prepare = one(f"--{driver} {text}"), implementation(subject)
@@ -89,7 +107,15 @@ def test_planted_faults_are_caught(driver, subject, monkeypatch):
         assert outcome.status == Status.FAILED and outcome.reason.startswith("dst["), outcome
 
 
-@pytest.mark.parametrize("driver", EXAMPLES)
+@pytest.mark.parametrize(("name", "largest"), [("grouped", 10**6), ("sparse", 7 * 10**6)])
+def test_a_sample_of_the_grouped_and_sparse_files_passes(name, largest, inputs):
+    cases = parse(["--matmul", f"--batch={inputs}/matmul/test_matmul_{name}_ci"])
+    small = [case for case in cases if np.prod(case.problem.shapes[1]) <= largest]
+    outcomes = [run_case(case, Trial()) for case in selection.sample(small, 6, seed=0)]
+    assert [(str(o.case), o.reason) for o in outcomes if o.status != Status.PASSED] == [] and len(outcomes) == 6
+
+
+@pytest.mark.parametrize("driver", [driver for driver in EXAMPLES if " " not in driver])
 def test_a_sample_of_the_smoke_file_passes(driver, inputs):
     require_operation(driver)
     cases = parse([f"--{driver}", f"--batch={inputs}/{driver}/test_{driver}_smoke"])
@@ -112,6 +138,9 @@ def test_a_sample_of_the_smoke_file_passes(driver, inputs):
         ("--concat --axis=0 2x3:2x4", Status.SKIPPED, "differ outside axis 0"),
         ("--shuffle --group=5 2x12", Status.SKIPPED, "do not divide"),
         ("--reduction 2x4:2x2", Status.SKIPPED, "reduced to 1"),
+        ("--matmul --grouped=0:2:3+2 4x8:2x8x5", Status.SKIPPED, "add up to M"),
+        ("--matmul --encoding=csr+1.5:: 4x8:8x5", Status.SKIPPED, "between 0 and 1"),
+        ("--matmul --encoding=csr:csr: 4x8:8x5", Status.UNIMPLEMENTED, "two sparse"),
         ("--eltwise --dir=BWD_D 8", Status.UNIMPLEMENTED, "backward"),
         ("--reorder --ddt=s8 --oflag=zp_comp:1 2x8", Status.UNIMPLEMENTED, "compensation"),
         ("--eltwise --attr-scales=wei:common:2 8", Status.UNIMPLEMENTED, "--attr-scales on wei"),
@@ -140,6 +169,22 @@ def test_cases_that_do_not_run_say_why(text, status, reason):
 )
 def test_an_exact_result_allows_only_its_rounding(got, dtype, expected, right):
     assert (compare("dst", np.array([got], dtype), Bounds.exact(np.array([expected]))) == "") == right
+
+
+def test_the_bound_of_log_softmax_admits_a_sum_in_f32_and_little_more():
+    call = build(one("--softmax --axis=1 --alg=logsoftmax 4099x5"))
+    x, bounds = call.given[0].real(), expect(call)["dst"]
+    shifted = x - x.max(1, keepdims=True)
+    sums = np.exp(shifted).astype(np.float32).cumsum(1)[:, -1:]  # the only steps that round
+    ideal = shifted - np.log(sums.astype(np.float64))
+    assert compare("dst", ideal.astype(np.float32), bounds) == ""
+    assert compare("dst", (ideal + 2**-22).astype(np.float32), bounds) != ""
+
+
+def test_statistics_with_exact_sums_allow_only_their_rounding():
+    for bounds in map(expect(build(one("--lnorm 5x67"))).get, ("mean", "variance")):
+        right = bounds.low.astype(np.float32)
+        assert compare("it", right, bounds) == "" and compare("it", np.nextafter(right, np.inf), bounds) != ""
 
 
 def test_the_depthwise_post_op_is_a_second_convolution():

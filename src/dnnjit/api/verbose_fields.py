@@ -90,6 +90,12 @@ def _matmul(line: Line, a: Any, b: Any, bias: Any, *modes: Any) -> None:
     line.modes(*modes[:2])
 
 
+def _grouped_matmul(line: Line, a: Any, b: Any, offsets: Any, bias: Any, *_: Any) -> None:
+    a, b, line.dst = replace(Tensor.of(a), encoding="grouped"), Tensor.of(b), replace(line.dst, encoding="grouped")
+    line.inputs += [("src", a), ("wei", b)] + ([] if bias is None else [("bia", Tensor.of(bias).padded(2))])
+    line.problem = f"{dims(a.shape)}:{dims(b.shape)}"
+
+
 def _gemm(line: Line, a: Any, b: Any, c: Any, alpha: float, beta: float, *transposed: bool) -> None:
     a, b = (Tensor.of(x).map(lambda v: v.mT) if flip else Tensor.of(x) for x, flip in zip((a, b), transposed))
     _product(line, a, b)
@@ -246,6 +252,7 @@ def _unknown(line: Line, *arguments: Any) -> None:
 # Each function's primitive in oneDNN, and its describer, which takes the arguments that follow `post_ops`.
 PRIMITIVES: dict[str, tuple[str, Callable[..., None]]] = {
     "matmul": ("matmul", _matmul),
+    "grouped_matmul": ("matmul", _grouped_matmul),
     "gemm": ("matmul", _gemm),
     "inner_product": ("inner_product", _inner_product),
     "conv": ("convolution", partial(_convolution, flip=False)),

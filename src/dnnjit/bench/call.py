@@ -49,6 +49,7 @@ class Operand:
     zero_point: np.ndarray | None = None
     free: bool = False  # the tag was `any`, so each implementation may choose the layout
     packed: bool = False  # constant weights with a free layout
+    encoding: str = ""  # "csr", "coo" or "packed": only the values other than zero are handed over
 
     @property
     def is_quantized(self) -> bool:
@@ -117,7 +118,8 @@ class Call:
     def traffic(self) -> tuple[int, int]:
         """The bytes that any implementation must read, and must write."""
         items = [*self.options.values(), *(item for post_op in self.post_ops for item in post_op)]
-        items += [array for x in self.given for array in (x.values, x.scale, x.zero_point)]
+        items += [x.values[x.values != 0] if x.encoding else x.values for x in self.given]
+        items += [array for x in self.given for array in (x.scale, x.zero_point)]
         items += [self.dst.values for post_op in self.post_ops if post_op[0] == "sum"]
         read = sum(true_bytes(item) for item in items if isinstance(item, np.ndarray))
         return read, sum(map(true_bytes, self.written().values()))

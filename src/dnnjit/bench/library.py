@@ -27,13 +27,23 @@ def _memory(copy: BlockedCopy) -> Any:
     return _public("Memory")(_public("Desc")(copy.values.shape, copy.values.dtype, copy.tag.text), copy.buffer)
 
 
+def _sparse(dense: np.ndarray, encoding: str) -> Any:
+    if encoding == "packed":
+        return _public("Sparse").packed(dense)
+    rows, columns = (indices.astype(np.int32) for indices in np.nonzero(dense))
+    if encoding == "coo":
+        return _public("Sparse").coo(dense[rows, columns], rows, columns, dense.shape)
+    row_starts = np.searchsorted(rows, range(len(dense) + 1)).astype(np.int32)
+    return _public("Sparse").csr(dense[rows, columns], columns, row_starts, dense.shape)
+
+
 def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
     """`memories` holds the stand-in of each blocked array, by the array's id."""
 
     def argument(item: Any) -> Any:
         if not isinstance(item, Operand):
             return memories.get(id(item), item)
-        value = argument(item.values)
+        value = _sparse(item.values, item.encoding) if item.encoding else argument(item.values)
         if item.is_quantized:
             value = _public("Quantized")(value, _factor(item.scale, 1.0), _factor(item.zero_point, None))
         return _public("pack")(value) if item.packed else value
@@ -48,6 +58,8 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
     operands = [*map(argument, call.operands)]
     if call.op == "group_norm":
         operands.insert(1, keywords.pop("groups"))
+    if call.op == "grouped_matmul":
+        operands.insert(2, keywords.pop("offsets"))
     return partial(_public(call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
 
 

@@ -31,6 +31,7 @@ ALGORITHMS |= {"convolution_winograd": "wino", "deconvolution_winograd": "wino"}
 # A log holds no values, so these stand in.
 SINGLE_VALUES = {"attr-scales": "0.5", "attr-zero-points": "1"}
 DROPOUT = "0.5:12345"
+MAX_GROUPS = 1_000_000
 
 
 class Descriptor(NamedTuple):
@@ -39,17 +40,19 @@ class Descriptor(NamedTuple):
     tag: str
     strides: str
     extra: str
+    encoding: str
 
     @staticmethod
     def read(text: str) -> "Descriptor":
         if len(parts := text.split(":")) < 7:
             raise ValueError(f"'{text}' is not a memory descriptor")
-        role, dtype, flags, _, tag, strides, extra = parts[:7]
+        role, dtype, flags, kind, tag, strides, extra = parts[:7]
+        encoding, tag = (tag, "") if kind == "sparse" else ("", tag)
         free = "a" in flags or not tag
         steps = strides.split("x")  # the bench lays out neither reversed nor broadcast arrays
         usable = not free and all(step.isdecimal() and int(step) for step in steps)
         role = role.removeprefix("diff_").replace("data", "src")
-        return Descriptor(role, dtype, "any" if free else tag, strides if usable else "", extra)
+        return Descriptor(role, dtype, "any" if free else tag, strides if usable else "", extra, encoding)
 
 
 def _joined(descriptors: Iterable[Descriptor], name: str) -> str:
@@ -70,6 +73,7 @@ def _layout_flags(driver: str, descriptors: list[Descriptor]) -> dict[str, str]:
         main, bias = [src, by_role["wei"], dst], by_role.get("bia")
         flags = {"dt": _joined(main, "dtype"), "bia-dt": bias.dtype if bias else ""}
         flags["bia_mask"] = bias.extra.partition("_mask")[2] if bias else ""
+        flags["encoding"] = _joined(main, "encoding")
         if driver == "brgemm":
             return flags | {"ld": ":".join(descriptor.strides.partition("x")[0] for descriptor in main)}
         return flags | {"stag": src.tag, "wtag": main[1].tag, "dtag": dst.tag, "strides": _joined(main, "strides")}
@@ -102,6 +106,14 @@ def _attribute_flags(text: str) -> dict[str, str]:
     return flags
 
 
+def _even_groups(problem: str) -> str:
+    """A value of `--grouped` for MxK:GxKxN, since a log holds no sizes."""
+    rows, count = (int(shape.partition("x")[0]) for shape in problem.split(":")[:2])
+    if count > MAX_GROUPS:
+        raise ValueError(f"it has over {MAX_GROUPS} groups")
+    return f"0:{count}:" + "+".join(str((rows + group) // count) for group in range(count))
+
+
 def words(fields: str) -> list[str]:
     """The arguments of `dnnjit bench` for a line's fields from its engine onwards."""
     if len(parts := fields.split(",")) < 9:
@@ -114,6 +126,8 @@ def words(fields: str) -> list[str]:
     flags = _layout_flags(driver, [Descriptor.read(text) for text in descriptors.split()])
     flags |= {name: value for name, _, value in (word.partition(":") for word in auxiliary.split())}
     flags |= _attribute_flags(attributes) | {"dir": DIRECTIONS.get(propagation, "")}
+    if "grouped" in flags.get("encoding", ""):
+        flags |= {"encoding": "", "grouped": _even_groups(problem)}
     algorithm = flags.get("alg", "").replace("_use_dst_for_bwd", "_dst")
     flags["alg"] = ALGORITHMS.get(algorithm, algorithm)
     if not engine.startswith("cpu"):

@@ -39,8 +39,6 @@ def build(case: Case, gentle: bool = False) -> Call:
         f"the {case.driver} driver": case.driver not in DRIVERS,
         "backward propagation": not case.is_forward,
         f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
-        "sparse operands": case.get("encoding", "").strip(":"),
-        "grouped operands": case.get("grouped"),
         "stochastic rounding": "stochastic" in case["attr-rounding-mode"].values(),
         "precomputed reductions": case["attr-precomputed-reductions"],
     }

@@ -1,19 +1,22 @@
 """The matmul, ip, conv and deconv drivers. Their data is whole numbers, so every order of summation is exact."""
 
 import math
+import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
 from dnnjit.bench.dtypes import DTYPES, limits, store
-from dnnjit.bench.errors import InvalidCase
+from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.syntax.tags import ABSTRACT, CHANNELS_LAST, ROW_MAJOR, Tag, tag
 
 EXACT_SUM = 2**20  # f32 holds 24 bits, and the scales of both operands can spread the terms over 4
 MODES = ("fpmath", "accumulation")
+USUAL_SPARSITY = 0.9  # the share of zeros, where an encoding names none
 
 
 def _factors(builder: Builder, source: Shape, weights: Shape, depth: int, usual: Tag) -> tuple[Operand, Operand]:
@@ -59,13 +62,63 @@ def _check_run_time_masks(case: Case, rank: int) -> None:
         raise InvalidCase("run-time dimensions need a layout other than any")
 
 
+def _group_sizes(case: Case) -> list[int]:
+    """From DIMENSION:COUNT:SIZE+SIZE+...[:LARGEST]. The last field is a hint, for which the library has no use."""
+    a, b, _ = case.problem.shapes
+    dimension, count, listed, *_ = case["grouped"].split(":")
+    sizes = [int(size) for size in listed.split("+")]
+    if int(dimension):
+        raise Unsupported("groups along a dimension other than the rows")
+    if (len(a), len(b)) != (2, 3) or not int(count) == len(sizes) == b[0] or sum(sizes) != a[0]:
+        raise InvalidCase("--grouped needs MxK:GxKxN, with G sizes that add up to M")
+    return sizes
+
+
+def _grouped_matmul(builder: Builder) -> Call:
+    case, sizes = builder.case, _group_sizes(builder.case)
+    a, b, result = case.problem.shapes
+    if case["encoding"].strip(":") or case["bia_mask"] != 2:
+        raise Unsupported("sparse operands, or a bias mask other than 2, with --grouped")
+    operands = [*_factors(builder, a, b, a[1], ROW_MAJOR), _bias(builder, (b[0], b[2]))]
+    options, flops = {"offsets": place(np.cumsum(sizes, dtype=np.int32))}, 2 * math.prod(result) * a[1]
+    dtype = DTYPES[case["dt"][2]]
+    call = builder.finish("grouped_matmul", operands, options, result, dtype, case["dtag"], ROW_MAJOR, flops)
+    post_ops = list(call.post_ops)
+    for index, spec in enumerate(case["attr-post-ops"]):
+        if spec.name == "mul" and spec.tensors[0].policy == 0:  # one factor for each group
+            factors = builder.numbers((b[0], 1), DTYPES[spec.tensors[0].dtype], 4)
+            post_ops[index] = "mul", place(np.repeat(factors, sizes, 0))
+    return replace(call, post_ops=post_ops)
+
+
+def _thin_out(builder: Builder, operand: Operand, spec: str) -> tuple[Operand, float]:
+    """Zeroes values as ENCODING[+SPARSITY] asks, and also gives the share that is left."""
+    if not spec:
+        return operand, 1
+    encoding, _, written = spec.partition("+")
+    if not re.fullmatch(r"(0*\.[0-9]+|0+\.?|1(\.0*)?)?", written):
+        raise InvalidCase(f"the sparsity {written} is not between 0 and 1")
+    if operand.values.ndim != 2 or operand.is_quantized:
+        raise Unsupported("batched or quantized sparse operands")
+    sparsity = float(written or USUAL_SPARSITY)
+    np.copyto(operand.values, 0, "unsafe", builder.random.random(operand.values.shape, np.float32) < sparsity)
+    return replace(operand, encoding=encoding, packed=False), 1 - sparsity
+
+
 def matmul(builder: Builder) -> Call:
-    a, b, result = builder.case.problem.shapes
+    case = builder.case
+    if case["grouped"]:
+        return _grouped_matmul(builder)
+    a, b, result = case.problem.shapes
     if len(a) != len(b):
         raise InvalidCase("shapes of different ranks need --grouped")
-    _check_run_time_masks(builder.case, len(a))
-    operands = [*_factors(builder, a, b, a[-1], ROW_MAJOR), _bias(builder, masked(result, builder.case["bia_mask"]))]
-    return _finish(builder, "matmul", operands, {}, result, ROW_MAJOR, 2 * math.prod(result) * a[-1])
+    _check_run_time_masks(case, len(a))
+    *encodings, of_result = (case["encoding"] or "::").split(":")
+    if of_result or all(encodings):
+        raise Unsupported("a sparse result, or two sparse operands")
+    operands, shares = zip(*map(partial(_thin_out, builder), _factors(builder, a, b, a[-1], ROW_MAJOR), encodings))
+    bias, flops = _bias(builder, masked(result, case["bia_mask"])), 2 * math.prod((*result, a[-1], *shares))
+    return _finish(builder, "matmul", [*operands, bias], {}, result, ROW_MAJOR, flops)
 
 
 def inner_product(builder: Builder) -> Call:

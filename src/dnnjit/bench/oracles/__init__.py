@@ -24,9 +24,15 @@ def _real(value: Operand | np.ndarray | None) -> Any:
     return None if value is None else value.real() if isinstance(value, Operand) else value.astype(np.float64)
 
 
+def _grouped_matmul(x: np.ndarray, w: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    return np.concatenate([group @ weights for group, weights in zip(np.split(x, offsets[:-1]), w, strict=True)])
+
+
 def _product(call: Call) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     if call.op == "matmul":
         return np.matmul
+    if call.op == "grouped_matmul":
+        return partial(_grouped_matmul, offsets=call.options["offsets"])
     if call.op == "inner_product":
         return lambda x, w: np.tensordot(x, w, (range(1, x.ndim), range(1, w.ndim)))
     geometry = {name: call.options[name] for name in ("stride", "padding", "dilation", "groups")}
@@ -51,7 +57,10 @@ def _contraction(call: Call, in_f64: bool) -> Bounds:
         result = result.widened(absolute=WINOGRAD_ERROR * abs(result.low).max(initial=0))
     if bias is None:
         return result.rounded(in_f64)
-    bias = bias if call.op == "matmul" else bias.reshape(-1, *[1] * (result.low.ndim - 2))
+    if call.op == "grouped_matmul":
+        bias = np.repeat(bias, np.diff(call.options["offsets"], prepend=0), 0)
+    elif call.op != "matmul":
+        bias = bias.reshape(-1, *[1] * (result.low.ndim - 2))
     return pointwise.with_constant(result.rounded(in_f64), bias, "add", in_f64)
 
 
@@ -79,7 +88,7 @@ def _shuffle(x: np.ndarray, groups: int, axis: int) -> np.ndarray:
 def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
     """The outputs before dropout and post-ops."""
     op, options = call.op, call.options
-    if op in ("matmul", "inner_product", "conv", "deconv"):
+    if op in ("matmul", "grouped_matmul", "inner_product", "conv", "deconv"):
         return {"dst": _contraction(call, in_f64)}
     if op.endswith("_norm"):
         return _normalization(call)

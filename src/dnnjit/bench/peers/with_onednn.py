@@ -13,6 +13,7 @@ from dnnjit.bench.call import Call, Contender, Operand
 from dnnjit.bench.dtypes import is_integer, is_nibble
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers import onednn_api as api
+from dnnjit.bench.peers.frameworks import lookup
 from dnnjit.bench.peers.onednn_api import Handle, describe, dims, invoke, type_code
 from dnnjit.bench.syntax.tags import ABSTRACT, tag
 
@@ -247,7 +248,7 @@ PRIMITIVES: dict[str, Callable[[_Plan, dict[str, Any]], Creation]] = {
 
 def _contender(call: Call, free_activations: bool) -> Contender:
     plan = _Plan(call, free_activations)
-    name, *arguments = PRIMITIVES[call.op](plan, call.options)
+    name, *arguments = lookup(PRIMITIVES, call.op)(plan, call.options)
     plan.set_attributes()
     stem, marker, version = name.partition("_v")
     maker = f"{stem}_primitive_desc_create{marker}{version}"
