@@ -114,3 +114,45 @@ def test_what_cannot_be_read_is_refused(make):
     dj.eltwise(torch.ones(3), "relu")
     with pytest.raises(dj.Error, match=r"^eltwise: "):
         dj.eltwise(make(), "relu")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_an_interruption_while_the_arguments_are_read_is_not_lost(error):
+    class Interrupted:
+        armed = False
+
+        def __dlpack_device__(self):
+            if self.armed:
+                self.armed = False
+                raise error
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            return np.ones(3, np.float32).__dlpack__(**options)
+
+    x = Interrupted()
+    dj.eltwise(x, "relu")
+    x.armed = True
+    with pytest.raises(error):
+        dj.binary(x, x, "add", post_ops=[("add", x)])
+
+
+def test_a_tensor_without_memory_is_refused_and_stays_resizable():
+    tensor = torch.ones(4)
+    dj.eltwise(tensor, "exp")
+    tensor.untyped_storage().resize_(0)
+    for empty in (tensor, torch._efficientzerotensor(4)):
+        with pytest.raises(dj.InvalidArguments, match="no memory"):
+            dj.eltwise(empty, "exp")
+
+
+def test_a_forward_mode_gradient_is_not_dropped():
+    dj.eltwise(torch.ones(2), "exp")
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(dj.InvalidArguments, match="forward-mode"):
+        dj.eltwise(forward.make_dual(torch.ones(2), torch.ones(2)), "exp")
+
+
+def test_a_primitives_first_operand_decides_the_kind_of_result():
+    add = dj.plan(dj.binary, torch.ones(2), dj.Desc((2,), "f32"), "add")
+    assert isinstance(add(np.ones(2, np.float32)), torch.Tensor)

@@ -149,3 +149,8 @@ def test_quantization_is_part_of_the_plan():
         dj.plan(dj.eltwise, described, "relu")(values)
     with pytest.raises(dj.InvalidArguments, match="Quantized"):
         dj.plan(dj.eltwise, x, "relu", out=described)(x)
+
+
+def test_a_run_time_dimension_may_have_to_equal_a_fixed_one():
+    a, w = normal(4, 300), normal(300, 4, seed=1)
+    assert_close(dj.plan(dj.matmul, dj.Desc((4, None), F32), w)(a), *oracles.matmul(a, w))

@@ -11,7 +11,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import BF16, E4M3, E5M2, E8M0, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.memory import allocate, check_size
+from dnnjit.core.memory import allocate, check_size, out_of_memory
 from dnnjit.core.view import View
 
 ALIGNED_FROM = 64 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
@@ -86,11 +86,28 @@ def _from_torch(tensor: Any) -> np.ndarray:
         raise Unimplemented(f"a tensor is {tensor.layout} on {tensor.device}; use a dense tensor on the CPU")
     if tensor.is_neg():
         raise InvalidArguments("a tensor is a lazily negated view; use its resolve_neg()")
+    if _has_tangent(tensor):
+        raise InvalidArguments("a tensor has a forward-mode gradient, which would be dropped; use its primal")
     dtype = as_dtype(tensor.dtype, "a tensor")
+    strides = tuple(stride * dtype.size for stride in tensor.stride())
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype.numpy)
+    reach = (tensor.storage_offset() + 1) * dtype.size + sum((n - 1) * s for n, s in zip(tensor.shape, strides))
     try:
-        return tensor.detach().view(getattr(torch, f"int{8 * dtype.size}")).numpy().view(dtype.numpy)
-    except (RuntimeError, TypeError) as error:
-        raise InvalidArguments(f"a tensor has no memory of its own to read: {error}") from error
+        address = tensor.data_ptr() if tensor.untyped_storage().nbytes() >= reach else 0
+    except (RuntimeError, NotImplementedError):
+        address = 0
+    if not address:
+        raise InvalidArguments("a tensor has no memory of its own to read, as when it is traced or freed")
+    # Not `tensor.numpy()`, which has no short floats, and would stop the tensor from ever being resized.
+    interface = {"version": 3, "data": (address, False), "shape": tuple(tensor.shape), "strides": strides}
+    holder = SimpleNamespace(tensor=tensor, __array_interface__=interface | {"typestr": f"|V{dtype.size}"})
+    return np.asarray(holder).view(dtype.numpy)
+
+
+def _has_tangent(tensor: Any) -> bool:
+    forward = sys.modules["torch"].autograd.forward_ad
+    return bool(forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None)
 
 
 def tensor_handler(kind: type) -> Any:
@@ -102,8 +119,10 @@ def tensor_handler(kind: type) -> Any:
     table = ctypes.cast(_capsule_pointer(capsule, b"dlpack_exchange_api"), ctypes.POINTER(ctypes.c_uint64))
     if table[0] & 0xFFFFFFFF != 1 or not table[_DLTENSOR_FROM_OBJECT]:
         return as_numpy
-    recording = torch.is_grad_enabled
-    return table[_DLTENSOR_FROM_OBJECT], lambda tensor: (tensor.requires_grad and recording()) or tensor.is_neg()
+    recording, forward = torch.is_grad_enabled, torch.autograd.forward_ad
+    return table[
+        _DLTENSOR_FROM_OBJECT
+    ], lambda tensor: (tensor.requires_grad and recording()) or tensor.is_neg() or forward._current_level >= 0
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -120,12 +139,20 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
         if dtype is None or view.dtype.bits == 4:
             raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
         strides = tuple(stride // view.dtype.size for stride in view.strides)
-        return partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
+        make = partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
+        return make if view.buffer.nbytes < ALIGNED_FROM else partial(_or_out_of_memory, make)
     if view.buffer.nbytes >= ALIGNED_FROM or not view.is_dense:
         return partial(allocate, view)
     if view.strides == View.dense(view.shape, view.dtype).strides:
         return partial(np.empty, view.shape, view.dtype.numpy)
     return lambda: np.ndarray(view.shape, view.dtype.numpy, strides=view.strides)
+
+
+def _or_out_of_memory(make: Callable[[], Any]) -> Any:
+    try:
+        return make()
+    except RuntimeError as error:
+        raise out_of_memory() from error
 
 
 def mark_written(given: Any) -> None:

@@ -21,6 +21,7 @@ from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
 from dnnjit.core.errors import Error, InvalidArguments
+from dnnjit.core.memory import out_of_memory
 from dnnjit.jit import disk
 from dnnjit.jit.llvm import LOCK
 from dnnjit.runtime.entry import Entry
@@ -96,7 +97,7 @@ def named_errors(name: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise InvalidArguments(f"{name}: there is not enough memory; use smaller operands") from error
+        raise InvalidArguments(f"{name}: {out_of_memory()}") from error
     except Error as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -147,8 +148,7 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
             report("error", record)
         raise
     record.impl, record.refused = plan.bound.schedule.impl, plan.bound.schedule.refused
-    if filled := getattr(operation.describe, "filled", None):  # a Primitive passes only its operands
-        record.arguments = filled(*arguments[2:])
+    record.arguments = operation.spelled_out(arguments)
     record.compiled = disk.compiles > compiles
     for event, seconds in (("dispatch", 0.0), ("create", planned - start), ("exec", ended - started)):
         if event in events and (is_new or event == "exec"):

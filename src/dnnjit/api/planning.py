@@ -30,6 +30,11 @@ class Operation:
     describe: Callable[..., Any]
     steady: bool = False  # whether to prefer kernels that serve many sizes
 
+    def spelled_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """A `Primitive` passes only its operands. These are the arguments that its function would have passed."""
+        filled = getattr(self.describe, "filled", None)
+        return arguments if filled is None else filled(*arguments[2:])
+
 
 class Outputs(tuple[Any, ...]):
     """`out`, `dropout` and perhaps a scratchpad: each may hold an array that is written."""
@@ -117,14 +122,14 @@ def _needed(forms: Sequence[Form], live: set[Buffer]) -> list[Form]:
     return kept[::-1]
 
 
-def _is_pointwise(forms: Sequence[Form], source: View, out: View | None) -> bool:
+def _is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
     """Whether `source` is done with before `out` is written, or each element is read only for its own result."""
     is_written = False
     for form in forms:
-        place = [(view.offset, view.strides) for view in form.body.outputs if out and view.buffer is out.buffer]
+        place = [(view.offset, view.strides) for view in form.body.outputs if view.buffer is out.buffer]
         reads = [[(view.offset, view.strides)] for view in form.body.inputs if view.buffer is source.buffer]
         gathers = any(view.buffer is source.buffer for view in form.operands)
-        if (reads or gathers) and (out is None or is_written or (place and (gathers or reads != [place] * len(reads)))):
+        if (reads or gathers) and (is_written or (place and (gathers or reads != [place] * len(reads)))):
             return False
         is_written = is_written or bool(place)
     return True
@@ -152,11 +157,13 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     traced_arguments = [walked.convert(argument) for argument in arguments]
     overlaps = walked.overlaps([physical(view) for view in _written(traced) if isinstance(view, View)])
     trace, result = trace_call(operation, traced, traced_arguments)
-    if copied := [view for view, same in overlaps.items() if not _is_pointwise(trace.forms, view, same)]:
+    if copied := [
+        view for view, same in overlaps.items() if same is None or not _is_pointwise(trace.forms, view, same)
+    ]:
         trace, result = trace_call(operation, traced, traced_arguments, copied)
     out = split_outputs(outputs)[0]
     fresh = (result if isinstance(result, tuple) else (result,))[out is not None :]
-    allocators = [_allocator(view, _first_array(arguments[2:])) for view in fresh]
+    allocators = [_allocator(view, _first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
 
     bound = Bound.of(schedule(trace.forms, operation.steady))
     used = bound.lifetimes

@@ -173,7 +173,10 @@ class Primitive:
             varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in _leaves(holes))
             self._operation = Operation(self.name, template, varies)
             self._kernels: dict[kernels.Loaded, None] = {}
-            self._compile([holes[i] for i in unbound], out, TRIAL_SIZES if varies else (1,))
+            # A run-time dimension may have to equal another operand's, or an option.
+            extents = [n for d in _leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*_leaves(arguments)]
+            sizes = (*TRIAL_SIZES, *sorted({n for n in extents if type(n) is int and n > 0}), TRIAL_SIZES[0])
+            self._compile([holes[i] for i in unbound], out, sizes if varies else (1,))
             self.descs: tuple[Any, ...] = (
                 *rebuilt(descs, lambda d: d.values if isinstance(d, Quantized) else d),
                 *self._results,
@@ -195,7 +198,7 @@ class Primitive:
             return view_of(given.resolved([size if n is None else n for n in given.shape]))
 
         shapes, self._scratchpad = list[list[Shape]](), 0
-        for size in sizes:
+        for turn, size in enumerate(sizes, 1):
             walked, fit = Arguments(), partial(sized, size)
             outputs = Outputs((rebuilt(walked.convert(out), fit, into=Quantized), walked.convert(self._dropout)))
             arguments = [
@@ -204,7 +207,7 @@ class Primitive:
                 rebuilt(walked.convert(described), fit, into=Quantized),
                 walked.convert(self._bound),
             ]
-            with suppress(*([Error] if shapes or size != sizes[-1] else [])):  # not every size suits every operation
+            with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
                 trace, result = trace_call(self._operation, outputs, arguments)
                 bound = Bound.of(schedule(trace.forms, self._operation.steady))
                 self._kernels |= {kernel: None for kernel, _ in bound.calls}
@@ -220,6 +223,7 @@ class Primitive:
         if len(shapes) > 1:
             varying = [[ns[0] if len(set(ns)) == 1 else None for ns in zip(*seen)] for seen in zip(*shapes)]
             self._results = [Desc(shape, d.dtype, d.tag or None) for shape, d in zip(varying, self._results)]
+            self._results[0] = out if isinstance(out, Desc) else self._results[0]
 
     def __call__(self, *operands: Any, out: Any = None, scratchpad: Any = None, stream: Stream | None = None) -> Any:
         if stream is not None and not isinstance(stream, Stream):

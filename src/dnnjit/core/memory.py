@@ -20,6 +20,10 @@ def check_size(nbytes: int) -> None:
         raise InvalidArguments(f"it needs {nbytes / 1e9:,.0f} GB, and this machine has {MACHINE_BYTES / 1e9:,.0f} GB")
 
 
+def out_of_memory() -> InvalidArguments:
+    return InvalidArguments("there is not enough memory; use smaller operands")
+
+
 def check_addressable(view: View) -> None:
     """NumPy needs this of an array's shape and strides even where it has no elements."""
     if max([prod(n or 1 for n in view.shape) * view.dtype.size, *map(abs, view.strides)]) >= 2**62:
@@ -33,7 +37,10 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
         raw, alignment = np.empty(nbytes + ALIGNMENT, np.uint8), ALIGNMENT
         start = -raw.ctypes.data % alignment
     else:
-        pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+        try:
+            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise out_of_memory() from error
         raw = np.frombuffer(pages, np.uint8)
         start = -raw.ctypes.data % HUGE_PAGE
         with suppress(OSError):
@@ -44,6 +51,9 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
 def allocate(view: View) -> np.ndarray:
     """An uninitialised array for a dense view, on a cache line."""
     check_size(view.buffer.nbytes)
-    raw = np.empty(view.buffer.nbytes + ALIGNMENT, np.uint8)
+    try:
+        raw = np.empty(view.buffer.nbytes + ALIGNMENT, np.uint8)
+    except MemoryError as error:
+        raise out_of_memory() from error
     start = -raw.__array_interface__["data"][0] % ALIGNMENT
     return np.ndarray(view.shape, view.dtype.numpy, raw, start, view.strides)

@@ -16,7 +16,7 @@ from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import DOUBLE, I8, I32, I64, PTR, VOID, Int, Type, Value
 from dnnjit.runtime.execute import FIRST_SLOT, Header
 
-MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 2048, 256, 512, 8  # a larger call is planned each time
+MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 8192, 1024, 2048, 8  # a larger call is planned each time
 _MAX_RANK = 64  # NumPy's
 
 
@@ -28,6 +28,7 @@ class Context(NamedTuple):
     memo: Any
     handlers: Any
     miss: Any
+    error: Any  # `dnnjit.Error`
     ndarray: Any
     int: Any
     float: Any
@@ -95,6 +96,12 @@ class _Walk:
         for i in self.k.loop(self.count(_KEPT_COUNT)):
             self.k.call("Py_DecRef", VOID, self.k.load(PTR, self.state + _KEPT + 8 * i))
 
+    def release_on_error(self) -> None:
+        """Where an exception is set, return with it."""
+        with self.k.when(self.k.call("PyErr_Occurred", PTR).ne(0)):
+            self.release()
+            self.k.give(self.k.constant(PTR, 0))
+
     def array(self, data: Value, rank: Value, shape: Value, strides: Value, unit: Int, size: Value) -> None:
         """Shape, strides (in `unit` bytes), address and bounds."""
         k = self.k
@@ -122,6 +129,7 @@ def define(module: Module) -> None:
     _define_call(module)
     k = module.function("signature", PTR, PTR, PTR, I64)
     walk, key = _described(k)
+    walk.release_on_error()
     walk.release()
     words = k.select(key.eq(0), 0, walk.count(_WORD_COUNT))
     k.store(key, walk.state + _WORDS - 8)  # the hash, then the words
@@ -140,6 +148,15 @@ def _define_visit(module: Module) -> None:
         with k.when(condition):
             k.call("PyErr_Clear", VOID)  # Python meets the same error, and explains it
             k.give(k.index(0))
+
+    def called(function: Value) -> Value:
+        """`function(item)`. An error that is not ours stays set: it may come from a signal's handler."""
+        result = k.call("PyObject_CallOneArg", PTR, function, item)
+        with k.when(result.eq(0)):
+            fail_if(k.call("PyErr_ExceptionMatches", I32, walk.get("error")).ne(0))
+            k.give(k.index(0))
+        walk.keep(result)
+        return result
 
     limits = ((_WORD_COUNT, MAX_WORDS), (_ARRAY_COUNT, MAX_ARRAYS), (_KEPT_COUNT, MAX_KEPT - 2))
     for counter, limit in limits:
@@ -176,22 +193,17 @@ def _define_visit(module: Module) -> None:
             for i in k.loop(length):
                 element = k.call(f"Py{name}_GetItem", PTR, item, i)
                 fail_if(element.eq(0))
-                fail_if(~walk.visit(element, depth + 1))
+                with k.when(~walk.visit(element, depth + 1)):
+                    k.give(k.index(0))
             done()
 
     handler = k.call("PyDict_GetItem", PTR, walk.get("handlers"), kind)
     fail_if(handler.eq(0))
     walk.hold(item)
     with k.when(k.load(PTR, handler + _TYPE).ne(walk.get("tuple"))):
-        readable = k.call("PyObject_CallOneArg", PTR, handler, item)
-        fail_if(readable.eq(0))
-        walk.keep(readable)
-        k.give(walk.visit(readable, depth + 1).resize(I64))
+        k.give(walk.visit(called(handler), depth + 1).resize(I64))
     describe, is_special = (k.call("PyTuple_GetItem", PTR, handler, i) for i in range(2))
-    special = k.call("PyObject_CallOneArg", PTR, is_special, item)
-    fail_if(special.eq(0))
-    walk.keep(special)
-    fail_if(k.call("PyObject_IsTrue", I32, special).ne(0))
+    fail_if(k.call("PyObject_IsTrue", I32, called(is_special)).ne(0))
     tensor = k.local(48)  # a DLTensor: data, device, rank, type, shape, strides, offset
     fail_if(k.call(k.call("PyLong_AsVoidPtr", PTR, describe), I32, item, tensor).ne(0))
 
@@ -199,7 +211,7 @@ def _define_visit(module: Module) -> None:
         return k.load(type, tensor + offset)
 
     rank, size = field(I32, 16).resize(I64), field(I8, 21).resize(I64) >> 3
-    fail_if(rank > _MAX_RANK)
+    fail_if((rank > _MAX_RANK) | field(I64, 0).eq(0))
     walk.write(field(I64, 8), field(I64, 16))
     walk.array(field(I64, 0) + field(I64, 40), rank, field(PTR, 24), field(PTR, 32), size, size)
     done()
@@ -244,8 +256,8 @@ def _define_call(module: Module) -> None:
 
     def plan_if(condition: Value) -> None:
         with k.when(condition):
+            walk.release_on_error()
             walk.release()
-            k.call("PyErr_Clear", VOID)
             k.give(k.call("PyObject_Vectorcall", PTR, walk.get("miss"), arguments, count, nothing))
 
     plan_if(key.eq(0))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import Error, InvalidArguments
 from dnnjit.isa import host
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
@@ -66,7 +66,7 @@ class Runtime:
         self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]
     ) -> tuple[Callable[..., Any], Callable[..., bytes]]:
         """`call` and `signature`."""
-        objects = (memo, handlers, miss, np.ndarray, int, float, str, list, tuple, bool, None)
+        objects = (memo, handlers, miss, Error, np.ndarray, int, float, str, list, tuple, bool, None)
         struct.pack_into(f"{1 + len(objects)}Q", self._context, 8, self._state_address, *map(id, objects))
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
             ("PyCFunction_NewEx", ctypes.pythonapi)

@@ -22,6 +22,7 @@ SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile
 # A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
 LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
+CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (1024, 128)  # of a transposition: memory wants longer runs than L3 does
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
 
@@ -123,17 +124,19 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
     if tiles < 4 * wanted and tiles % wanted and vectors >= 4 * wanted:
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
-        sides = (1024, 128) if prod(body.shape) * real.size > schedule.target.caches.l3 // 2 else (256, 32)
+        sides = MEMORY_BLOCK if prod(body.shape) * real.size > schedule.target.caches.l3 // 2 else CACHE_BLOCK
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
     formula = Formula.of(body, len(outer))
     if rows == height > 1:  # a gapless tile must be known as one
-        exact = [
-            replace(ref, strides=ref.strides[:-1] + view.strides[-1:]) for ref, view in zip(formula.refs, body.views)
+        refs = [
+            replace(ref, strides=(*ref.strides[:-1], step))
+            if (step := view.strides[-1]) == rows * view.dtype.size
+            else ref
+            for ref, view in zip(formula.refs, body.views)
         ]
-        gapless = [view.strides[-1] == rows * view.dtype.size for view in body.views]
-        formula = replace(formula, refs=tuple(e if g else r for e, g, r in zip(exact, gapless, formula.refs)))
+        formula = replace(formula, refs=tuple(refs))
     spec = Map(
         real,
         formula,

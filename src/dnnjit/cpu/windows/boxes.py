@@ -179,19 +179,18 @@ class Source(Spec):
                     inside = (i + start >= 0) & (i + start < extent) & inside
                 yield x.at(*index), patch.at(*index), inside
 
-        # A fill may run past its end, into what is written later or into the slack after the patch.
+        def pad(row: Ref, start: Int, stop: Int) -> None:
+            """It may run past its end, into what is written later or into the slack after the patch."""
+            for offset in () if self.padding is None else k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
+                v.store(v.constant(self.padding or 0), row.address + offset)
+
+        transposed = x.is_transposed and not flat
         for source, row, inside in rows():
-            for start, stop in (
-                (0, k.select(inside, left, spans[-1])),
-                (k.select(inside, right, spans[-1]), spans[-1]),
-            ):
-                if self.padding is not None:
-                    for offset in k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
-                        v.store(v.constant(self.padding), row.address + offset)
-                if is_(start, 0) and not (x.is_transposed and not flat):
-                    with k.when(inside):
-                        self._copy(v, Formula.copy(source, row).moved(left, 0), right - left, flat)
-        if x.is_transposed and not flat:  # a few channels at a time, each of which is a stream of its own
+            pad(row, 0, k.select(inside, left, spans[-1]))
+            with k.when(not transposed and inside):
+                self._copy(v, Formula.copy(source, row).moved(left, 0), right - left, flat)
+            pad(row, k.select(inside, right, spans[-1]), spans[-1])
+        if transposed:  # a few channels at a time, each of which is a stream of its own
             for block, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes):
                 for source, row, inside in rows():
                     with k.when(inside):

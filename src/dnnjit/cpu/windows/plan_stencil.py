@@ -1,6 +1,7 @@
 """Chooses a stencil's tile, and whether its input is read in place."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from dnnjit.core.view import View, ceil_div, pieces, round_up
@@ -31,16 +32,16 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     block = 2 * LINE // form.real.size
     reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
     staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
-    for start, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
+    for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
+        start, w = number * block, form.w
+        body = form.body.map(partial(_in_blocks, start, count, size))
+        source = _in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
+        _launch(schedule, replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, body=body), staged)
 
-        def blocks(
-            view: View, scale: int = form.group, start: int = start, count: int = count, size: int = size
-        ) -> View:
-            first, length = (n * scale // form.group for n in (start * block, size))
-            return view.slice(-1, first, count * length).split(-1, count, length).move(-2, 0)
 
-        w = form.w.slice(-1, start * block, count * size) if form.w else None
-        _launch(schedule, replace(form, x=blocks(x, inputs), w=w, body=form.body.map(blocks)), staged)
+def _in_blocks(start: int, count: int, size: int, view: View) -> View:
+    """The channels from `start` on as blocks, which become the first axis."""
+    return view.slice(-1, start, count * size).split(-1, count, size).move(-2, 0)
 
 
 def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
