@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow lint conformance bench wheel-check
+.PHONY: demo test test-slow test-shapes lint conformance bench wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -12,6 +12,11 @@ test: .venv/.peers
 
 test-slow: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto -m slow
+
+# The suite as AVX-512 and Arm machines plan it, with their kernels run in this CPU's instructions.
+test-shapes: .venv/.peers
+	$(BIN)/python -m pytest -q -n auto --shape avx512
+	$(BIN)/python -m pytest -q -n auto --shape neon
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

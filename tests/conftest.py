@@ -25,7 +25,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("dnnjit")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shape", choices=["avx512", "neon"], help="plan for that CPU, and run the kernels on this one")
+
+
 def pytest_configure(config):
+    if shape := config.getoption("shape"):
+        from support.shapes import stand_in  # not before its asserts are set to be rewritten
+
+        stand_in(shape)
     if hasattr(config, "workerinput"):  # an xdist worker inherits this environment
         return
     for name in [name for name in os.environ if name.startswith(("DNNJIT_", "ONEDNN_", "OMP_NUM_THREADS"))]:
@@ -35,7 +43,13 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
-@pytest.fixture(params=host.levels(), ids=lambda level: level.name)
+def pytest_generate_tests(metafunc):
+    own = any("isa" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "isa" in metafunc.fixturenames and not own:
+        metafunc.parametrize("isa", host.levels(), ids=lambda level: level.name, indirect=True)
+
+
+@pytest.fixture
 def isa(request):
     """Runs the test at each instruction set of this CPU, and gives its `Target`."""
     with dj.config(max_isa=request.param.name):

@@ -1,0 +1,27 @@
+"""Stand-ins for CPUs that this one is not: their vectors, registers and caches, in this CPU's instructions.
+
+LLVM splits vectors that are too wide and spills registers that are too many, so the planners and the kernels' logic
+are those of the real machine. Its instructions are not run.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from dnnjit.isa import host
+from dnnjit.isa.target import AVX512, NEON, Caches
+from support import processes
+
+# The caches of Sapphire Rapids and of Graviton 3.
+SHAPES = {
+    "avx512": replace(AVX512, caches=Caches(48 << 10, 2 << 20, 105 << 20)),
+    "neon": replace(NEON, caches=Caches(64 << 10, 1 << 20, 32 << 20)),
+}
+
+
+def stand_in(name):
+    """Make it the only level of this CPU, here and in what `run_python` starts."""
+    own = host.levels()[-1]
+    level = replace(SHAPES[name], machine=own.machine, register="", fused=own.fused, converts_f16=own.converts_f16)
+    host.levels = lambda: (level,)
+    processes.PRELUDE += f"sys.path.append({str(Path(__file__).parent.parent)!r})\n"
+    processes.PRELUDE += f"import support.shapes\nsupport.shapes.stand_in({name!r})\n"
