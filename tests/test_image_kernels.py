@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import images
 from support.arrays import channels_last, normal
+from support.checks import assert_close
 from support.images import LAYOUTS, assert_convolved
 from support.kernels import hot_loop, planned
 
@@ -88,3 +89,26 @@ def test_varying_shapes_share_a_few_kernels(series, groups, layout):
         x = normal(*shape, layout=LAYOUTS[layout](4))
         assert_convolved(dj.conv(x, packed, **options), *images.conv(x, w, **options))
         assert dj.cache_info().compiles - before <= MOST_COMPILES, shape
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize(
+    ("stride", "dilation", "padding"), [(1, 60, 60), (2, 62, 70), (3, 98, 150), (1, 2**24, 2**24)]
+)
+def test_a_wide_dilation_needs_no_wide_patch(stride, dilation, padding, groups, layout):
+    x, w = normal(2, 16, 71, 130, layout=LAYOUTS[layout](4)), normal(16, 16 // groups, 3, 3, seed=1)
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups, "algorithm": "direct"}
+    conv = dj.plan(dj.conv, x, dj.pack(w), **options)
+    assert conv.scratchpad_size < 4 << 20
+    if dilation > 1000:  # only the middle tap meets the image
+        assert_close(conv(), *images.conv(x, w[..., 1:2, 1:2], groups=groups))
+    else:
+        assert_close(conv(), *images.conv(x, w, stride=stride, dilation=dilation, padding=padding, groups=groups))
+
+
+def test_a_huge_padded_window_needs_no_patch():
+    x = normal(1, 3, 2, 2, 2)
+    pool = dj.plan(dj.pool, x, "max", 1024, padding=512, stride=1)
+    assert pool.scratchpad_size == 0
+    assert np.array_equal(pool(), np.broadcast_to(x.max((2, 3, 4), keepdims=True), (1, 3, 3, 3, 3)))

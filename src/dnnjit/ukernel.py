@@ -17,6 +17,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.ops import ukernel
 from dnnjit.ops.epilogue import post_op_list
 from dnnjit.ops.operands import as_flag, as_integer
+from dnnjit.core.memory import check_size
 from dnnjit.ops.ukernel import Matrix
 
 __all__ = ["Brgemm", "Transform"]
@@ -56,6 +57,7 @@ def _matrix(rows: int, columns: int, name: str, leading: Any, dtype: DType) -> M
 
 
 def _zeros(matrix: Matrix) -> np.ndarray:
+    check_size(matrix.span * matrix.dtype.size)
     return np.zeros(matrix.span, matrix.dtype.numpy)
 
 
@@ -181,7 +183,7 @@ class Brgemm:
         result = dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, status, self._description)
         if word[0]:
             raise InvalidArguments(
-                f"brgemm: offsets[{word[0] - 1}] is {tuple(map(int, offsets[word[0] - 1]))}, which does not place "
+                f"brgemm: offsets[{word[0] - 1}] is {tuple(np.asarray(offsets)[word[0] - 1].tolist())}, which does not place "
                 f"{self.m} x {self.k} inside a and {self.k} x {self.n} inside b; use byte offsets of whole elements"
             )
         return result
@@ -232,5 +234,6 @@ class Transform:
         """Writes and returns `out`, by default a fresh array of shape (panels, k, out_ld)."""
         if out is None:
             rows, width, _, dtype = self._description[2]
+            check_size(rows * width * dtype.size)
             out = np.empty((rows // self.k, self.k, width), dtype.numpy)
         return dispatch.call(_TRANSFORM, out, None, None, b, *self._description)

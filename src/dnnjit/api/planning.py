@@ -14,7 +14,7 @@ from dnnjit.compiler.constants import Use
 from dnnjit.compiler.program import Bound, Program, schedule
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.memory import aligned_bytes, check_size
+from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.blocked import without_stand_ins
 from dnnjit.forms.families import Form, Nest
@@ -167,8 +167,6 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
 
     bound = Bound.of(schedule(trace.forms, operation.steady))
     used = bound.lifetimes
-    for buffer in used:
-        check_size(buffer.nbytes)
     for source in walked.sources:
         if isinstance(source, Use):
             source.restore_if(used)

@@ -11,6 +11,7 @@ import numpy as np
 from dnnjit.compiler import kernels
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.memory import check_size
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import Layout, Schedule
@@ -105,6 +106,7 @@ class Bound:
         places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
         places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
         offsets, arena, stride, workspace = self._room([buffer for buffer in self.lifetimes if buffer not in places])
+        check_size(workspace)
         home = WORKSPACE_SLOT
         if scratchpad is not None:
             if (size := scratchpad.size * scratchpad.dtype.size) < workspace:
@@ -123,7 +125,7 @@ class Bound:
                 body += slot, offset + argument.value
         is_long = sum(launch.cycles for launch in launches) >= LONG_CYCLES
         mode = pool.flush_bits(self.schedule.target) if flush else 0
-        words = [*Header(len(launches), min(workspace, 2**62), home, arena, stride, mode, is_long), *body]
+        words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)
 

@@ -11,7 +11,7 @@ from dnnjit.expr.primitives import at_least, fma
 from dnnjit.forms.body import RESULT, load, reduced
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import float_result, inverse_deviation, moments, standardized
-from dnnjit.ops.operands import Trace, as_flag, as_integer
+from dnnjit.ops.operands import Trace, as_flag, as_integer, precision
 
 FUSED_COUNT = 1 << 16  # so many elements are still in the cache when their statistics are known
 
@@ -25,7 +25,7 @@ def _statistics(t: Trace, x: View, axes: Shape, mean: View, variance: View) -> N
     count = prod(x.shape[axis] for axis in axes)
     if not count:
         t.map(mean.shape, [(view, number(float("nan"))) for view in (mean, variance)])
-    elif x.dtype is F64:
+    elif precision(x.dtype) is F64:
         t.map(x.shape, list(zip((mean, variance), moments(load(x), count)[1:])), F64, axes)
     else:
         first = tuple(axis for axis in axes if axis != 2)
@@ -42,7 +42,7 @@ def _normalize(
     x = t.operand("x", x)
     if len(x.shape) < 2:
         raise InvalidArguments(f"x has shape {x.shape}; use (N, C, *spatial)")
-    (images, channels, *spatial), real = x.shape, F64 if x.dtype is F64 else F32
+    (images, channels, *spatial), real = x.shape, precision(x.dtype)
     count = channels if groups is None else as_integer("groups", groups, 1)
     if count and channels % count:
         raise InvalidArguments(f"x has {channels} channels, which groups={groups} does not divide")
@@ -75,7 +75,7 @@ def _normalize(
     scale, shift, source = parameter("scale", scale), parameter("shift", shift), grouped(t.viewed(x, real))
     view = output.view(x.shape, float_result(x), x.order)
     epilogue = output.body(t, RESULT, view).map(grouped).stores()
-    saved = [View.dense(rows, real) for _ in range(2 * as_flag("return_stats", stats))]
+    saved = [View.dense(rows, F64 if x.dtype is F64 else F32) for _ in range(2 * as_flag("return_stats", stats))]
 
     size = prod(source.shape[axis] for axis in axes)
     if given[0] is None and 0 < size <= FUSED_COUNT and x.order[-1] > 1 and x.shape[x.order[-1]] > 1:
@@ -92,17 +92,22 @@ def _normalize(
         mean, variance = (spread(checked(name, s, rows)) for name, s in zip(("mean", "variance"), given))
     if saved:
         t.map(mean.shape, list(zip(map(spread, saved), (load(mean), load(variance)))))
-    # y = (x - centre) * factor + offset. The offset takes up what rounding the mean to the centre lost.
+    # y = (x - centre) * factor * scale + offset. The offset takes up what rounding the mean to the centre lost.
     centre, factor, offset = (View.dense((mean.shape[0], count, members, *ones), real) for _ in range(3))
-    gain = inverse_deviation(load(variance), eps) * (1 if scale is None else scale)
-    t.map(centre.shape, [(centre, load(mean)), (factor, gain)], F64)
-    lost = (load(centre) - load(mean)) * load(factor) if given[0] is None else number(0)
+    t.map(centre.shape, [(centre, load(mean)), (factor, inverse_deviation(load(variance), eps))], F64)
+    lost = (
+        (load(centre) - load(mean)) * load(factor) * (1 if scale is None else scale) if given[0] is None else number(0)
+    )
     t.map(centre.shape, [(offset, lost if shift is None else lost + shift)], F64)
 
     def ungrouped(view: View) -> Expr:
         return load(view.merge(1, 3) or view)
 
-    value = fma(x.value - ungrouped(centre), ungrouped(factor), ungrouped(offset))
+    value = x.value - ungrouped(centre)
+    if scale is None:
+        value = fma(value, ungrouped(factor), ungrouped(offset))
+    else:  # not folded into the factor, where the product could overflow
+        value = fma(value * ungrouped(factor), ungrouped(scale.payload), ungrouped(offset))
     t.map(x.shape, output.stores(t, value, view))
     return (view, *saved) if saved else view
 

@@ -5,22 +5,18 @@ from typing import Any
 
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import View
 from dnnjit.expr.functions import exp_nonpositive, log
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
-from dnnjit.forms.body import Store, kept, load, reduced
+from dnnjit.forms.body import kept, load, reduced
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted, stored_types
+from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted
 from dnnjit.ops.products import check_math_modes
 
 
 def float_result(x: Operand) -> DType:
     return x.dtype if x.dtype and x.dtype.is_float else F32
-
-
-def _launch(t: Trace, view: View, stores: list[Store], axes: Shape) -> None:
-    t.map(view.shape, stores, F64 if F64 in stored_types(stores) else F32, axes)
 
 
 def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, logarithm: bool) -> View:
@@ -34,7 +30,7 @@ def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, loga
         power = kept(exp_nonpositive(shifted))
         value = power * (1 / reduced("sum", power))
     view = output.view(x.shape, float_result(x), x.order)
-    _launch(t, view, output.stores(t, value, view), (axis,))
+    t.map(view.shape, output.stores(t, value, view), reduced=(axis,))
     return view
 
 
@@ -102,13 +98,13 @@ def layer_norm(
     view = output.view(x.shape, float_result(x), x.order)
     stores = output.stores(t, standardized(centred, statistics[-1], eps, scale, shift), view)
     if not as_flag("return_stats", return_stats):
-        _launch(t, view, stores, (last,))
+        t.map(view.shape, stores, reduced=(last,))
         return view
     saved = [View.dense(rows, F64 if x.dtype is F64 else F32) for _ in statistics]
     summaries = [(place.insert(-1), value) for place, value in zip(saved, statistics)]
     if variance is not None or not prod(x.shape):  # nothing to sum: the mean of no elements is NaN
         summaries = summaries if variance is not None else [(place, number(float("nan"))) for place, _ in summaries]
-        _launch(t, summaries[0][0], summaries, ())
+        t.map(summaries[0][0].shape, summaries, reduced=())
         summaries = []
-    _launch(t, view, stores + summaries, (last,))
+    t.map(view.shape, stores + summaries, reduced=(last,))
     return view, *saved

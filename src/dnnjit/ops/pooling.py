@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, F64
+from dnnjit.core.dtypes import F32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import View, ceil_div
@@ -95,7 +95,7 @@ def lrn(t: Trace, output: Output, x: Any, size: Any, alpha: Any, beta: Any, k: A
         raise InvalidArguments(f"x has shape {x.shape}; use (N, C) and up to three spatial dimensions")
     if size > LARGEST_OPTION:
         raise InvalidArguments(f"size is {size}; at most {LARGEST_OPTION} is allowed")
-    view, real = output.view(x.shape, float_result(x), x.order), F64 if x.dtype is F64 else F32
+    view, real = output.view(x.shape, float_result(x), x.order), precision(x.dtype)
     source, terms = t.viewed(x, real), size if across else size ** len(x.shape[2:])
     base = fma(RESULT, number(as_real("alpha", alpha) / terms), number(as_real("k", k)))
     body = output.body(t, _divided(load(source), base, as_real("beta", beta)), view)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from dnnjit.core.view import View
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.schedule import Schedule, varies
+from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
 from dnnjit.cpu.windows.plan_winograd import best_winograd, plan_winograd
 from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
@@ -26,6 +27,9 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
             schedule.refuse(name, reason)
         schedule.add(simpler)
         return
+    if too_dilated(schedule, form):
+        schedule.add(*by_phases(form))
+        return
     winograd = "only direct sums were allowed" if form.algorithm == "direct" else best_winograd(schedule, form)
     estimates = {"direct": direct_cycles(schedule, form), "planar": planar_cycles(schedule, form)}
     estimates |= {"winograd": winograd} if isinstance(winograd, str) else {winograd.name: winograd.cycles}
@@ -40,7 +44,8 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
                 else f"estimated at {estimate / cycles[best]:.2f} times the cycles"
             )
             schedule.refuse(name, reason)
-    if best == "direct":
+    # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
+    if best == "direct" or (best == "planar" and varies(form.layer, form.body.shape[2:-1])):
         plan_direct(schedule, form)
     elif best == "planar":
         plan_planar(schedule, form, cycles[best])

@@ -9,6 +9,7 @@ from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
 from dnnjit.forms.body import Body, load, reduced, with_result
 from dnnjit.forms.families import Nest
@@ -28,8 +29,16 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     if not (form.w or padded) and (prod(outputs) == 1 or taps >= LARGE_WINDOW):
         _plan_as_nest(schedule, form)
         return
-    channels, inputs = form.body.shape[-1], form.w.shape[-2] if form.w else 1
+    if too_dilated(schedule, form):
+        schedule.add(*by_phases(form))
+        return
     block = 2 * LINE // form.real.size
+    if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
+        w = form.w.insert(-3) if form.w else None
+        body, windows = form.body.map(lambda view: view.insert(-2).insert(0)), (*form.windows, Window(1))
+        _launch(schedule, replace(form, x=x.insert(-2).insert(0), w=w, windows=windows, body=body), staged=False)
+        return
+    channels, inputs = form.body.shape[-1], form.w.shape[-2] if form.w else 1
     reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
     staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
     for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:

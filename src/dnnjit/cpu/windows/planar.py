@@ -12,7 +12,7 @@ from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.contraction.tile import Lines, Tile, finish, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import Run
-from dnnjit.cpu.schedule import Schedule, varies
+from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, flat_panels, unrolled_taps
@@ -111,4 +111,4 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
         form.body.outputs[0].size * real.size > target.caches.l3 // 8,
     )
     scratch = round_up(patch(cut).buffer.nbytes, LINE) + 2 * LINE
-    schedule.launch(spec, tasks, cycles, scratch, general=varies(form.layer, tuple(outputs)))
+    schedule.launch(spec, tasks, cycles, scratch)
