@@ -151,3 +151,13 @@ def test_a_result_is_dense_in_the_order_of_the_first_operand(function, layout):
     x = normal(3, 4, 5, layout=layout)
     for _ in range(2):
         assert function(x).transpose(layout.order or (0, 1, 2)).flags.c_contiguous
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_holds_integers_and_conditions_between_rows(isa, axis):
+    x, mask = normal(19, 21), np.empty((19, 21), np.uint8)
+    condition = normal(21, seed=1) > 0
+    dropout = dj.Dropout(0.5, 7, 3, mask)
+    got = dj.softmax(x, axis, dropout=dropout, post_ops=[("select", -1.0, condition)])
+    assert 0 < mask.mean() < 1
+    assert np.allclose(got, np.where(condition, dj.softmax(x, axis) * 2 * mask, -1), rtol=1e-6, atol=0)

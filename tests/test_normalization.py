@@ -82,3 +82,8 @@ def test_nan_and_infinity_stay_in_their_rows(isa, name, columns, layout):
     x = normal(19, columns, layout=layout)
     x[1, 0], x[3, -1], x[5, 2], x[7, -1], x[18] = np.nan, np.nan, np.inf, -np.inf, -np.inf
     assert_close(getattr(dj, name)(x), *getattr(oracles, name)(x))
+
+
+def test_log_softmax_keeps_the_digits_of_a_confident_prediction(isa):
+    x = np.float32([0, -20, -21] + [-200] * 64)
+    assert dj.log_softmax(x)[0] == pytest.approx(-np.log1p(np.exp(-20) + np.exp(-21)), rel=5e-7, abs=0)

@@ -171,16 +171,6 @@ def test_an_exact_result_allows_only_its_rounding(got, dtype, expected, right):
     assert (compare("dst", np.array([got], dtype), Bounds.exact(np.array([expected]))) == "") == right
 
 
-def test_the_bound_of_log_softmax_admits_a_sum_in_f32_and_little_more():
-    call = build(one("--softmax --axis=1 --alg=logsoftmax 4099x5"))
-    x, bounds = call.given[0].real(), expect(call)["dst"]
-    shifted = x - x.max(1, keepdims=True)
-    sums = np.exp(shifted).astype(np.float32).cumsum(1)[:, -1:]  # the only steps that round
-    ideal = shifted - np.log(sums.astype(np.float64))
-    assert compare("dst", ideal.astype(np.float32), bounds) == ""
-    assert compare("dst", (ideal + 2**-22).astype(np.float32), bounds) != ""
-
-
 def test_statistics_with_exact_sums_allow_only_their_rounding():
     for bounds in map(expect(build(one("--lnorm 5x67"))).get, ("mean", "variance")):
         right = bounds.low.astype(np.float32)

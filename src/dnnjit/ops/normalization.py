@@ -6,7 +6,7 @@ from typing import Any
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
-from dnnjit.expr.functions import exp_nonpositive, log
+from dnnjit.expr.functions import exp_nonpositive, log1p
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
 from dnnjit.forms.body import kept, load, reduced
@@ -25,7 +25,10 @@ def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, loga
     axis = as_axis(axis, len(x.shape))
     shifted = x.value - reduced("max_skipping_nan", x.value)  # a NaN reaches every result through the sum
     if logarithm:
-        value = shifted - log(reduced("sum", exp_nonpositive(shifted)))
+        # The largest term is 1. Summing the rest apart keeps the digits of a result near 0: a confident prediction.
+        is_top = equal(shifted, 0)
+        rest, tops = reduced("sum", select(is_top, 0, exp_nonpositive(shifted))), reduced("sum", select(is_top, 1, 0))
+        value = shifted - log1p(rest + (tops - 1))
     else:
         power = kept(exp_nonpositive(shifted))
         value = power * (1 / reduced("sum", power))

@@ -11,13 +11,10 @@ NORM_ERROR = 5e-7
 def softmax(x: np.ndarray, axis: int, logarithm: bool, epsilon: float) -> Bounds:
     """`epsilon` is that of the type in which the sums may be kept."""
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    total = np.exp(shifted).sum(axis, keepdims=True)
-    log = shifted - np.log(total)
+    log = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
     relative = max(10 * EPS, epsilon)
     if logarithm:
-        # Each addition in f32 may put a sum in [1, 2) off by EPS / 2, however near zero its logarithm is.
-        roundings = np.where(total < 2, max(x.shape[axis] - 1, 2), 2)
-        return Bounds.exact(log).widened(max(50 * EPS, epsilon), roundings * EPS / 2)
+        return Bounds.exact(log).widened(max(50 * EPS, epsilon), EPS)
     return Bounds.exact(np.exp(log)).widened(relative, EPS / 128)
 
 

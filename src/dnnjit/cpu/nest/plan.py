@@ -7,7 +7,7 @@ from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.nest.maps import Map
-from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
 from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
@@ -196,4 +196,4 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         given(tasks),
         given(width),
     )
-    schedule.launch(spec, tasks, cycles, (len(walk(body.values)) + keeps * prod(inner)) * width * size)
+    schedule.launch(spec, tasks, cycles, (HELD_VECTORS * len(walk(body.values)) + keeps * prod(inner)) * width * size)

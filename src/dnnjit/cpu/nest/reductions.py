@@ -13,8 +13,9 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, walk
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import Int, Type, Value
 
+HELD_VECTORS = 2  # the room for a value that waits between rows: its lanes may be 64 bits wide
 CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
 
 Known = Mapping[Expr, Sequence[Value]]
@@ -59,9 +60,9 @@ def _visit(
     return terms
 
 
-def _slots(v: Vectors, start: Value, nodes: Sequence[Expr], number: Int) -> Slots:
-    """In an array that holds a vector for each of `nodes` in each of its items, the places of item `number`."""
-    return lambda node: start + (number * len(nodes) + nodes.index(node)) * v.target.vector_bytes
+def _slots(v: Vectors, start: Value, nodes: Sequence[Expr], number: Int, vectors: int = 1) -> Slots:
+    """In an array that holds `vectors` for each of `nodes` in each of its items, the places of item `number`."""
+    return lambda node: start + (number * len(nodes) + nodes.index(node)) * vectors * v.target.vector_bytes
 
 
 def _store(v: Vectors, here: Formula, outputs: list[int], count: int, known: Known) -> None:
@@ -151,10 +152,13 @@ class AcrossLanes(Reduction):
         steps, full, summaries = self._analyse(formula, slice(len(self.outer), -1))
         held = list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
         saved = [node for step in steps for node in step.saves]
-        savings = scratch + self.width * len(held) * v.target.vector_bytes
+        savings, types = scratch + self.width * len(held) * HELD_VECTORS * v.target.vector_bytes, dict[Expr, Type]()
+
+        def places(j: Int) -> Slots:
+            return _slots(v, scratch, held, j, HELD_VECTORS)
 
         def recall(nodes: Sequence[Expr], j: Int) -> dict[Expr, list[Value]]:
-            return {node: [v.load(_slots(v, scratch, held, j)(node))] for node in nodes}
+            return {node: [k.load(types.get(node, v.type), places(j)(node))] for node in nodes}
 
         for unit in k.loop(*share(task, self.tasks, self.units)):
             *index, strip = k.digits(unit, [*self.outer, ceil_div(self.columns.total, self.width)])
@@ -162,10 +166,11 @@ class AcrossLanes(Reduction):
             block = formula.at(*index).moved(left * v.lanes)
             for step in steps if full else steps[:-1]:
                 for j, count in self._strip(v, left):
-                    slot = _slots(v, scratch, held, j)
+                    slot = places(j)
                     values = block.moved(j * v.lanes).evaluate(v, step.fixed, 1, count, recall(done, j))
                     for node, (value,) in zip(step.fixed, values):
-                        v.store(value, slot(node))
+                        k.store(value, slot(node))
+                        types[node] = value.type
                     for node in step.reductions:
                         v.store(v.constant(REDUCERS[node.payload][0]), slot(node))
                 for here, number, rows in self._rows(v, block):
@@ -174,7 +179,7 @@ class AcrossLanes(Reduction):
                         stores, fixed = [] if step.reductions else full, recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
                         for node, column in zip(step.reductions, terms):
-                            combine, place = REDUCERS[node.payload][1], _slots(v, scratch, held, j)(node)
+                            combine, place = REDUCERS[node.payload][1], places(j)(node)
                             v.store(combine(v.load(place), tree(combine, column)), place)
                 done += step.reductions
             for j, count in self._strip(v, left) if summaries else ():

@@ -41,10 +41,10 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
         return -skipped, len(range(first, inputs, window.dilation)), len(range(phase, outputs, period))
 
     def thinned(view: View, first: int, phases: int, phase_step: int, count: int, step: int) -> View:
-        stride, shape, strides = view.strides[axis], view.shape, view.strides
+        stride = view.strides[axis]
         return view.restride(
-            (*shape[:axis], phases, count, *shape[axis + 1 :]),
-            (*strides[:axis], phase_step * stride, step * stride, *strides[axis + 1 :]),
+            (*view.shape[:axis], phases, count, *view.shape[axis + 1 :]),
+            (*view.strides[:axis], phase_step * stride, step * stride, *view.strides[axis + 1 :]),
             first * stride,
         )
 
