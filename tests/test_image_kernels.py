@@ -112,3 +112,14 @@ def test_a_huge_padded_window_needs_no_patch():
     pool = dj.plan(dj.pool, x, "max", 1024, padding=512, stride=1)
     assert pool.scratchpad_size == 0
     assert np.array_equal(pool(), np.broadcast_to(x.max((2, 3, 4), keepdims=True), (1, 3, 3, 3, 3)))
+
+
+def test_a_size_keeps_its_bits_once_sizes_are_seen_to_vary(isa):
+    x, w = normal(1, 3, 9, 150), normal(11, 3, 3, 3, seed=1)
+    exact = dj.plan(dj.conv, x, w, padding=1, algorithm="direct")
+    with mock.patch("dnnjit.cpu.windows.plan.varies", return_value=True):
+        general = dj.plan(dj.conv, x, w, padding=1, algorithm="direct")
+        with mock.patch.object(Schedule, "launch", autospec=True, side_effect=Schedule.launch) as launch:
+            got = general()
+    assert exact.impl.startswith("planar") and type(launch.call_args.args[1]).__name__ == "Direct"
+    assert np.array_equal(got, exact())
