@@ -155,7 +155,8 @@ def _or_out_of_memory(make: Callable[[], Any]) -> Any:
         raise out_of_memory() from error
 
 
-def mark_written(given: Any) -> None:
-    """Tell autograd that a tensor has changed, as its own in-place operations do."""
+def mark_written(given: Any) -> Any:
+    """Tell autograd that a tensor has changed, as its own in-place operations do. Gives it back."""
     if is_tensor(given) and not given.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(given)
+    return given

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api.arguments import HANDLERS
+from dnnjit.api.arrays import is_tensor, mark_written
 from dnnjit.api.planning import Operation, Outputs, Plan, plan_call, split_outputs
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
@@ -121,6 +122,8 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
             entry = entry._replace(make=plan.allocators[0], takes_outputs=False)
         elif type(outputs) is np.ndarray and not plan.allocators:
             entry = entry._replace(make=None)
+        elif is_tensor(outputs) and not plan.allocators:
+            entry = entry._replace(make=lambda out: (mark_written(out), ()))
         is_new = key not in _memo
         if key:
             _remember(key, entry)

@@ -1,8 +1,8 @@
 """Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
 
-from dnnjit.core.dtypes import BF16, BOOL, E8M0, F16, F32, F64, DType
+from dnnjit.core.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, F64, DType
 from dnnjit.isa.target import Target
-from dnnjit.jit.values import FLOAT, HALF, I32, I64, Type, Value, float_type
+from dnnjit.jit.values import FLOAT, HALF, I16, I32, I64, Type, Value, float_type
 
 
 def storage(dtype: DType) -> Type:
@@ -19,8 +19,8 @@ def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
         if dtype.bits == 4:  # ml_dtypes ignores the byte's upper half
             integer = integer << 28 >> 28 if signed else integer & 15
         return integer.cast("sitofp", real)
-    if dtype is F16 and target.converts_f16:
-        raw = raw.bitcast(raw.type.of(HALF)).resize(FLOAT)
+    if dtype in (F16, E5M2, E4M3) and target.converts_f16:
+        raw = _through_f16(raw.resize(I16, signed=True), dtype)
     elif dtype not in (F32, F64):
         raw = _widen(raw.resize(I32), dtype)
     return raw.resize(real)
@@ -48,6 +48,14 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
 
 def _bias(dtype: DType) -> int:
     return (1 << dtype.bits - dtype.mantissa - 2) - 1
+
+
+def _through_f16(code: Value, dtype: DType) -> Value:
+    """e5m2 is the upper half of an f16. e4m3, one bit lower, is an f16 of 1/256 of its value, subnormals included."""
+    if dtype is E4M3:  # the exponent's top bit holds a copy of the sign; it must be set only for NaN, which carries
+        code = code << 7 ^ (code + 1 << 7) & 0x4000
+    value = (code << 8 if dtype is E5M2 else code).bitcast(code.type.of(HALF)).resize(FLOAT)
+    return value * 256 if dtype is E4M3 else value
 
 
 def _widen(code: Value, dtype: DType) -> Value:

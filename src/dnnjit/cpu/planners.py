@@ -1,26 +1,25 @@
-"""Which planner takes each form."""
+"""Which planner takes each form. Each is imported on first need, which keeps `import dnnjit` short."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from dnnjit.cpu.contraction.batches import plan_batch_reduce
-from dnnjit.cpu.contraction.plan import plan_contraction
-from dnnjit.cpu.contraction.sparse import plan_sparse
-from dnnjit.cpu.nest.plan import plan_nest
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.cpu.windows.interpolation import plan_interpolation
-from dnnjit.cpu.windows.plan import plan_convolution
-from dnnjit.cpu.windows.plan_stencil import plan_stencil
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, SparseProduct
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
+
+def _planner(module: str, name: str) -> Callable[[Schedule, Any], None]:
+    return lambda schedule, form: getattr(import_module(f"dnnjit.cpu.{module}"), name)(schedule, form)
+
+
 PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
-    Nest: plan_nest,
-    Contraction: plan_contraction,
-    SparseProduct: plan_sparse,
-    BatchReduce: plan_batch_reduce,
-    Convolution: plan_convolution,
-    Stencil: plan_stencil,
-    Interpolation: plan_interpolation,
+    Nest: _planner("nest.plan", "plan_nest"),
+    Contraction: _planner("contraction.plan", "plan_contraction"),
+    SparseProduct: _planner("contraction.sparse", "plan_sparse"),
+    BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
+    Convolution: _planner("windows.plan", "plan_convolution"),
+    Stencil: _planner("windows.plan_stencil", "plan_stencil"),
+    Interpolation: _planner("windows.interpolation", "plan_interpolation"),
 }

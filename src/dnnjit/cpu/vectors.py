@@ -93,7 +93,7 @@ class Vectors:
                 k.store(raw.lane(lane), address + lane * stride)
         elif count < self.lanes and self.target.masks:
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
-        elif self.stream:
+        elif self.stream and count == self.lanes:
             k.emit(VOID, f"store {raw}, {address}, align {STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
         else:
             k.store(raw.first(count), address)

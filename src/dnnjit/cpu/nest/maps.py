@@ -37,24 +37,29 @@ class Map(Spec):
             *index, down, along = k.digits(block, [*self.outer, *grid])
             plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
             for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
-                self._sweep(v, plane.moved(tile * self.height, 0), height, left)
+                self._row(v, plane.moved(tile * self.height, 0), height, left)
         if self.stream:
             v.finish_streams()  # such stores are not otherwise ordered before the end of the task
+
+    def _row(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
+        if not self.stream:
+            self._sweep(v, row, height, left)
+            return
+        aligned = (row.refs[0].address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
+        for writer, condition in ((replace(v, stream=True), aligned), (v, ~aligned)):
+            with v.k.when(condition):
+                self._sweep(writer, row, height, left)
 
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]
         start = row.moved(left * v.lanes)
         count = k.min(right, steps) - left if not is_(steps, 0) else 0
         grouped = count // self.unroll * self.unroll if self.unroll > 1 else 0
-        aligned = self.stream and (start.refs[0].address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
-        for stream, condition in ((True, aligned), (False, aligned ^ True)) if self.stream else [(False, True)]:
-            with k.when(condition):
-                for j in k.loop(0, grouped, self.unroll):
-                    here, writer = start.moved(j * v.lanes), replace(v, stream=stream)
-                    if height == 1:
-                        here.folded(v).tile(writer, self.unroll, v.lanes)
-                    else:
-                        here.wide_tile(writer, height, self.unroll)
+        for j in k.loop(0, grouped, self.unroll):
+            if height == 1:
+                start.moved(j * v.lanes).folded(v).tile(v, self.unroll, v.lanes)
+            else:
+                start.moved(j * v.lanes).wide_tile(v, height, self.unroll)
         for j in k.loop(grouped, count):
             start.moved(j * v.lanes).tile(v, height, v.lanes)
         if rest:

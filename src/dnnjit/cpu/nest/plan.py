@@ -11,6 +11,7 @@ from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes,
 from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.vectors import STREAM_ALIGNMENT
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
 from dnnjit.forms.body import Body, merged
@@ -22,7 +23,8 @@ SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile
 # A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
 LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
-CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (1024, 128)  # of a transposition: memory wants longer runs than L3 does
+CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory wants longer runs than L3 does
+STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
 
@@ -109,7 +111,7 @@ def _streams(schedule: Schedule, body: Body, height: int) -> bool:
     out, *others = body.outputs
     whole_lines = height == 1 and out.strides[-1] == out.dtype.size and out.shape[-1] * out.dtype.size >= 16 * LINE
     alone = not others and all(view.buffer is not out.buffer for view in body.inputs)
-    full = schedule.lanes(F64) * out.dtype.size >= 16  # a vector is at least one aligned store
+    full = schedule.lanes(F64) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
     return whole_lines and alone and full and out.size * out.dtype.size >= schedule.target.caches.l3
 
 
@@ -125,6 +127,8 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
         sides = MEMORY_BLOCK if prod(body.shape) * real.size > schedule.target.caches.l3 // 2 else CACHE_BLOCK
+        if rows <= sides[0] // 32:  # so few that the whole input of a long block stays in the second level
+            sides = rows, schedule.target.caches.l2 // 4 // (rows * real.size)
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
@@ -178,7 +182,7 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     outer, inner, columns = body.shape[: axes.start], body.shape[axes.start : -1], body.shape[-1]
     cycles, vectors, keeps = _cycles(body, lanes), ceil_div(columns, lanes), keep_count(body.values)
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
-    widest = min(4096 // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
+    widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
     if any(any(view.strides[axis] for axis in axes) for view in body.outputs):
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
     line = max(1, LINE // size)

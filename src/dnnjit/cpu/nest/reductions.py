@@ -176,6 +176,8 @@ class AcrossLanes(Reduction):
                 for here, number, rows in self._rows(v, block):
                     for j, count in self._strip(v, left):
                         slots = [_slots(v, savings, saved, number * self.width + j * rows + i) for i in range(rows)]
+                        if step is steps[0] and rows > 1:
+                            self._prefetch(v, here.moved(rows, j * v.lanes), rows)
                         stores, fixed = [] if step.reductions else full, recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
                         for node, column in zip(step.reductions, terms):
@@ -184,6 +186,12 @@ class AcrossLanes(Reduction):
                 done += step.reductions
             for j, count in self._strip(v, left) if summaries else ():
                 _store(v, block.moved(j * v.lanes), summaries, count, recall(done, j))
+
+    def _prefetch(self, v: Vectors, later: Formula, rows: int) -> None:
+        """The next run of rows. A strip's rows are too short for the hardware's prefetcher to gain on them."""
+        for ref in later.refs[len(later.values) :]:
+            for row in range(rows) if not is_(ref.strides[-2], 0) else ():
+                v.k.prefetch(ref.moved(row, 0).address, 2)
 
     def _strip(self, v: Vectors, left: Int) -> Iterator[tuple[Int, int]]:
         for j, count in self.columns.each(v.k, v.lanes, left, left + self.width):
