@@ -14,10 +14,10 @@ from dnnjit.api.dispatch import Operation, named_errors
 from dnnjit.api.types import Array, PostOps
 from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.memory import check_size
 from dnnjit.ops import ukernel
 from dnnjit.ops.epilogue import post_op_list
 from dnnjit.ops.operands import as_flag, as_integer
-from dnnjit.core.memory import check_size
 from dnnjit.ops.ukernel import Matrix
 
 __all__ = ["Brgemm", "Transform"]
@@ -182,8 +182,9 @@ class Brgemm:
         scales = a_scale, b_scale, d_scale
         result = dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, status, self._description)
         if word[0]:
+            pair = tuple(np.asarray(offsets)[word[0] - 1].tolist())
             raise InvalidArguments(
-                f"brgemm: offsets[{word[0] - 1}] is {tuple(np.asarray(offsets)[word[0] - 1].tolist())}, which does not place "
+                f"brgemm: offsets[{word[0] - 1}] is {pair}, which does not place "
                 f"{self.m} x {self.k} inside a and {self.k} x {self.n} inside b; use byte offsets of whole elements"
             )
         return result

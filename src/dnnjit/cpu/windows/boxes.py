@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from math import prod
 
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.windows import Window
+from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, fixed, given, loose
 from dnnjit.jit.values import Int, Value
@@ -23,6 +24,7 @@ ROW_PREFERENCE = 4  # a box is kept this many times longer along the last axis, 
 
 @dataclass(frozen=True)
 class Box:
+    number: Int
     share: Int  # which share of the output channels
     group: Int
     starts: Sequence[Int]
@@ -46,9 +48,12 @@ class Boxes(Spec):
 
     def each(self, k: Kernel, task: Value) -> Iterator[Box]:
         for number in k.loop(*share(task, self.tasks, self.count)):
-            part, *index, group = k.digits(number, [self.shares, *self.parts, self.groups])
-            starts, stops = zip(*map(share, index, self.parts, self.units))
-            yield Box(0 if is_(self.shares, 1) else part, group, starts, stops)
+            yield self.box(k, number)
+
+    def box(self, k: Kernel, number: Int) -> Box:
+        part, *index, group = k.digits(number, [self.shares, *self.parts, self.groups])
+        starts, stops = zip(*map(share, index, self.parts, self.units))
+        return Box(number, 0 if is_(self.shares, 1) else part, group, starts, stops)
 
 
 @dataclass(frozen=True)
@@ -203,14 +208,36 @@ class Source(Spec):
         k = v.k
         if flat and self.channels % v.lanes:
             line = copy.map(lambda ref: Ref(ref.address, ref.dtype, (0, ref.dtype.size)))
-            for first, count in overlapped(k, pixels * self.channels, v.lanes):
-                line.moved(first).tile(v, 1, count)
+            length, step = pixels * self.channels, 4 * v.lanes
+            for first in k.loop(0, length - step - v.lanes, step):
+                line.moved(first).folded(v).tile(v, 4, v.lanes)
+            done = round_up(k.max(length - step - v.lanes, 0), step)
+            for first, count in overlapped(k, length - done, v.lanes):
+                line.moved(done + first).tile(v, 1, count)
             return
         for pixel in k.loop(pixels):
             for j in k.loop(self.channels // v.lanes, unroll=4):
                 copy.moved(pixel, j * v.lanes).tile(v, 1, v.lanes)
             if rest := self.channels % v.lanes:
                 copy.moved(pixel, self.channels - rest).tile(v, 1, rest)
+
+
+class Trickle:
+    """Prefetches rows of memory a few lines at a time, so that they arrive during other work."""
+
+    def __init__(self, k: Kernel, start: Value, down: Int, rows: Int, length: Int, steps: Int) -> None:
+        self.k, self.down, self.length = k, down, length
+        self.row, self.offset, self.left = k.var(start), k.var(0), k.var(rows)
+        self.each = ceil_div(length, LINE * k.max(steps // rows, 1)) * LINE
+
+    def step(self) -> None:
+        k, offset = self.k, self.offset.value
+        for line in k.loop(offset, k.select(self.left.value > 0, k.min(offset + self.each, self.length), 0), LINE):
+            k.prefetch(self.row.value + line, 2)
+        ended = offset + self.each >= self.length
+        self.offset.value = k.select(ended, 0, offset + self.each)
+        self.row.value += k.select(ended, self.down, k.index(0))
+        self.left.value -= k.select(ended, k.index(1), 0)
 
 
 def overlapped(k: Kernel, length: Int, step: int) -> Iterator[tuple[Int, int]]:

@@ -23,6 +23,7 @@ from dnnjit.jit.values import Int, Value
 
 COPY_CYCLES = 0.25  # for each element of a patch
 TRANSPOSE_CYCLES = 6  # for each vector of results that is stored across the channels
+PREFETCH_TILES, PREFETCH_CHANNELS = 3, 32  # how far ahead; and the most input channels for each group of outputs
 SHORT_RUN = 32  # so many products in a row are written out in full
 
 
@@ -73,6 +74,7 @@ class Direct(Spec):
     chunk: Int  # groups that are taken over the whole box together
     prefetch: bool  # the next panel
     prefetch_results: bool
+    prefetch_inputs: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
@@ -94,12 +96,23 @@ class Direct(Spec):
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
                             lines = panel_lines(v, w, self.panel, self.width, group, columns)
                             tile = Tile(v, height, len(lines.starts))
+                            if self.prefetch_inputs:
+                                self._prefetch_inputs(v, inputs, group, height)
                             if self.prefetch_results:
                                 prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
                             ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
                             convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch)
                             finish(v, line.moved(pixel, group * self.width), tile.values(), columns)
                         visits.value += 1
+
+    def _prefetch_inputs(self, v: Vectors, x: Ref, group: Int, height: int) -> None:
+        """Each group's share of the rows that are new to a later tile."""
+        *above, last = self.source.windows
+        length = height * last.stride * self.source.channels * x.dtype.size
+        each = round_up(ceil_div(length, self.groups.total), LINE)
+        newest = x.moved(*(w.span() - 1 for w in above), 0, 0).address + PREFETCH_TILES * length + group * each
+        for row, offset in product(range(min(above[-1].stride, above[-1].taps) if above else 1), range(0, each, LINE)):
+            v.k.prefetch(newest + (offset - row * x.strides[-3] if row else offset), 2)
 
 
 def patch_cycles(form: Convolution) -> float:
@@ -167,7 +180,11 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     # group at a time, and then a large box repays each group's fetch.
     resident = columns * group_bytes <= l2 // 2
     room, lengths = l2 // (8 if resident else 2), [1, *(w.stride for w in windows[:-1]), height * windows[-1].stride]
+    if columns * group_bytes <= target.caches.l1 // 4:  # both fit the first level, and a box is a few whole rows
+        room, lengths[-1] = target.caches.l1 // 2, 1
     least = 1 if resident else 16
+    if resident and reads_in_place(form):  # nothing to fit, so whole rows make the longest streams
+        least = prod(outputs)
     cut = whole([*outputs[:-1], tiles]).until(
         lengths, lambda c: patch(c).buffer.nbytes <= room or prod(c.sizes) <= least
     )
@@ -192,6 +209,11 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         given(columns if resident else 1),
         not resident and width == panel,
         form.body.outputs[0].size * real.size > target.caches.l3 // 8,
+        copy is None
+        and resident
+        and groups == 1
+        and form.x.size * real.size > target.caches.l3 // 4
+        and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
     )
     schedule.launch(
         spec,

@@ -164,5 +164,6 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         given(outputs[-1]),
         channels,
         vectors * lanes,
+        not staged and last.stride <= 2 and (x.size + prod(form.body.shape)) * real.size > target.caches.l3 // 2,
     )
     schedule.launch(spec, tasks, cycles, round_up(copy.buffer.nbytes, LINE) + LINE if copy else 0, "stencil", general)

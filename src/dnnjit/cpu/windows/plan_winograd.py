@@ -106,6 +106,10 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
     )
 
 
+def _is_pixel_run(view: View) -> bool:
+    return view.strides[-2:] == (view.shape[-1] * view.dtype.size, view.dtype.size)
+
+
 def _odd_lines(nbytes: int) -> int:
     """A stride whose multiples fall in different sets of the cache."""
     return int(ceil_div(nbytes, LINE) | 1) * LINE
@@ -139,6 +143,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     room = int(most_tiles * 1.2) + most
     patch = _patch(cut, sizes, form, _odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = _odd_lines(room * tile_step), _odd_lines(room * panel * real.size)
+    out = form.body.outputs[0]
     tiles_at = round_up(patch.buffer.nbytes, LINE) + LINE
     spec = Winograd(
         real,
@@ -160,6 +165,9 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         tile_step,
         point_step,
         product_step,
+        groups == 1
+        and all(map(_is_pixel_run, (form.x, out)))
+        and (form.x.size + out.size) * real.size > target.caches.l3 // 2,
     )
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 

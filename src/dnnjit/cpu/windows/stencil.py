@@ -17,6 +17,7 @@ from dnnjit.cpu.runs import Run
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Source
 from dnnjit.forms.windows import Window
+from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import Int, Value
 
@@ -50,6 +51,7 @@ class StencilKernel(Spec):
     row: Int  # outputs
     channels: int  # of a block
     width: int  # channels of a tile
+    prefetch: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
@@ -64,6 +66,8 @@ class StencilKernel(Spec):
                 for segment, pixel in self._tiles(v, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
+                        if self.prefetch:
+                            self._prefetch(v, inputs, out.refs[0].moved(pixel, 0), j)
                         results = self._window(v, inputs, w, taps, segment, j * (self.width // v.lanes), columns)
                         finish(v, out.moved(pixel, j * self.width), results, columns)
 
@@ -79,6 +83,16 @@ class StencilKernel(Spec):
             (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
             for start, extent, w in zip(source.origin(position), source.extents, source.windows[:-1])
         ]
+
+    def _prefetch(self, v: Vectors, x: Ref, out: Ref, number: Int) -> None:
+        """In memory order, this tile's share of the next one's new inputs and of its results."""
+        *above, last = self.source.windows
+        newest = x.moved(*(w.span() - 1 for w in above), last.span(self.tile), 0)
+        rows = [newest.moved(-row, 0, 0) for row in range(min(above[-1].stride, above[-1].taps))] if above else [newest]
+        for ref, stride in (*((row, last.stride) for row in rows), (out.moved(self.tile, 0), 1)):
+            length = self.tile * stride * self.width * ref.dtype.size
+            for offset in range(0, length, LINE):
+                v.k.prefetch(ref.address + number * length + offset, 2)
 
     def _window(
         self,

@@ -18,7 +18,7 @@ from dnnjit.cpu.formula import Formula, Ref, tree
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows import toom_cook
-from dnnjit.cpu.windows.boxes import Box, Boxes, Source
+from dnnjit.cpu.windows.boxes import Box, Boxes, Source, Trickle
 from dnnjit.cpu.windows.direct import convolve_row
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.forms.body import Body, load
@@ -117,6 +117,7 @@ class Winograd(Spec):
     tile_step: int  # bytes from one transformed tile to the next, and from one point to the next
     point_step: int
     product_step: int
+    prefetch: bool  # whether the image and the result are channels-last, and too large for the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, sizes = v.k, self.formula.prepared(v), [1, *(t.size for t in self.transforms)]
@@ -127,8 +128,10 @@ class Winograd(Spec):
             for number, x, _ in self._tiles(v, box, patch):
                 self._transform_input(v, x, tiles + number * self.tile_step)
             left, right = share(box.share, self.boxes.shares, self.groups.total)
+            steps = (right - left) * prod(t.products for t in self.transforms) * ceil_div(prod(box.counts), self.height)
+            trickles = self._trickles(v, box, starts, counts, steps) if self.prefetch else []
             for group in k.loop(left, right):
-                self._multiply(v, tiles, self.transformed.at(box.group), group, prod(box.counts), products)
+                self._multiply(v, tiles, self.transformed.at(box.group), group, prod(box.counts), products, trickles)
                 first = group * self.width // v.lanes
                 for number, x, position in self._tiles(v, box, patch):
                     for j, count in Run.of(self.channels, v.lanes, fixed).each(
@@ -138,6 +141,17 @@ class Winograd(Spec):
                         out = formula.at(box.group).moved(*position, j * v.lanes)
                         weights = panel_lines(v, self.plain.at(box.group), self.panel, v.lanes, j, v.lanes)
                         self._transform_output(v, sums, out.at(0), position[1:], count, x, weights)
+
+    def _trickles(self, v: Vectors, box: Box, starts: list[Int], counts: list[Int], steps: Int) -> list[Trickle]:
+        """The first plane of this box's result, and of the next box's input."""
+        later, windows = self.boxes.box(v.k, box.number + 1), self.source.windows
+        origin = self.source.origin([n * t.size for n, t in zip(later.starts[1:], self.transforms)])
+        spans = [counts[0], *(w.span(n) for w, n in zip(windows, counts[1:]))]
+        places = (
+            (self.source.x.at(later.group).moved(later.starts[0], *origin, 0), spans),
+            (self.formula.refs[0].at(box.group).moved(*starts, 0), counts),
+        )
+        return [Trickle(v.k, r.address, r.strides[-3], n[-2], n[-1] * r.strides[-2], steps) for r, n in places]
 
     def _tiles(self, v: Vectors, box: Box, patch: Ref) -> Iterator[tuple[Int, Ref, list[Int]]]:
         """Each tile of a box: its number, its input, and its first output's position."""
@@ -160,7 +174,9 @@ class Winograd(Spec):
                 points,
             )
 
-    def _multiply(self, v: Vectors, tiles: Value, weights: Ref, group: Int, count: Int, products: Value) -> None:
+    def _multiply(
+        self, v: Vectors, tiles: Value, weights: Ref, group: Int, count: Int, products: Value, trickles: list[Trickle]
+    ) -> None:
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
         k, depth, row_bytes = v.k, self.source.channels, self.width * v.real.size
         lines, row_tiles = (
@@ -174,6 +190,8 @@ class Winograd(Spec):
             rows = RowTiles(self.height, row_tiles, tall)
             for number, row, height in rows.each(k, 0, row_tiles):
                 start = tiles + point * self.point_step + row * self.tile_step
+                for trickle in trickles:
+                    trickle.step()
                 tile = Tile(v, height, len(b.starts))
                 ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
                 tile.multiply(
