@@ -15,6 +15,7 @@ class Caches:
 
 
 LINE = 64  # bytes of a cache line
+PAGE = 4096  # and of a small page: addresses that far apart share a set of the first level
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from math import gcd, prod
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.families import Contraction
-from dnnjit.isa.target import LINE, Target
+from dnnjit.isa.target import LINE, PAGE, Target
 
-PAGE, PAGES_AT_HAND = 4096, 512  # well within the second-level TLB
+PAGES_AT_HAND = 512  # well within the second-level TLB
 LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
 SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice

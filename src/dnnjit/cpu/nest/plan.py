@@ -16,7 +16,7 @@ from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
 from dnnjit.forms.body import Body, merged
 from dnnjit.forms.families import Nest
-from dnnjit.isa.target import LINE
+from dnnjit.isa.target import LINE, PAGE
 from dnnjit.jit.specs import given, loose
 
 SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
@@ -189,15 +189,17 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     width = ceil_div(ceil_div(vectors, ceil_div(vectors, max(widest, line))), line) * line
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
+    crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
     spec = AcrossLanes(
         real,
         Formula.of(body, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes),
-        max(2, _unroll(body, 8)),
+        max(2, _unroll(body, 4 if crowded else 8)),
         given(units),
         given(tasks),
         given(width),
+        prod(body.shape) * max(view.dtype.size for view in body.inputs or body.views) > caches.l3 // 2,
     )
     schedule.launch(spec, tasks, cycles, (HELD_VECTORS * len(walk(body.values)) + keeps * prod(inner)) * width * size)

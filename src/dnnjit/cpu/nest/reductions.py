@@ -146,6 +146,7 @@ class AcrossLanes(Reduction):
     """
 
     width: Int
+    prefetch: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -176,7 +177,7 @@ class AcrossLanes(Reduction):
                 for here, number, rows in self._rows(v, block):
                     for j, count in self._strip(v, left):
                         slots = [_slots(v, savings, saved, number * self.width + j * rows + i) for i in range(rows)]
-                        if step is steps[0] and rows > 1:
+                        if self.prefetch and step is steps[0] and rows > 1:
                             self._prefetch(v, here.moved(rows, j * v.lanes), rows)
                         stores, fixed = [] if step.reductions else full, recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)

@@ -208,7 +208,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         Run.of(channels, width, fixed),
         given(columns if resident else 1),
         not resident and width == panel,
-        form.body.outputs[0].size * real.size > target.caches.l3 // 8,
+        form.body.outputs[0].size * real.size > 2 * l2,
         copy is None
         and resident
         and groups == 1

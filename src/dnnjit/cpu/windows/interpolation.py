@@ -60,7 +60,9 @@ class Interpolate(Spec):
                     factors = [factor for _, factor in taps if factor is not None]
                     row = self.x.at(image, *(i for i, _ in taps)).moved(low, 0)
                     rows.append((row, prod(factors[1:], start=factors[0]) if factors else None))
-                for pixel, height in overlapped(k, high + 1 - low, v.lanes if self.x.is_transposed else 1):
+                in_place = len(rows) == 1 and not self.x.is_transposed  # nothing to blend
+                source, step = rows[0][0] if in_place else line, v.lanes if self.x.is_transposed else 1
+                for pixel, height in () if in_place else overlapped(k, high + 1 - low, step):
                     for j, count in vectors.each(k, v.lanes):
                         tiles = [row.moved(pixel, j * v.lanes).read(v, height, count) for row, _ in rows]
                         blended = [_blend(v, [(t, f) for t, (_, f) in zip(terms, rows)]) for terms in zip(*tiles)]
@@ -70,7 +72,18 @@ class Interpolate(Spec):
                     out = formula.at(image, *position).moved(tile * self.tile, 0)
                     for j, count in vectors.each(k, v.lanes):
                         results = [
-                            _blend(v, [(v.load(line.moved(i - low, j * v.lanes).address), f) for i, f in pixel_taps])
+                            _blend(
+                                v,
+                                [
+                                    (
+                                        source.moved(i - low, j * v.lanes).read(v, 1, count if in_place else v.lanes)[
+                                            0
+                                        ],
+                                        f,
+                                    )
+                                    for i, f in pixel_taps
+                                ],
+                            )
                             for pixel_taps in pixels
                         ]
                         out.moved(j * v.lanes).tile(v, height, count, results)

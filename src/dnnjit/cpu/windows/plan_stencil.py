@@ -11,7 +11,7 @@ from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
-from dnnjit.forms.body import Body, load, reduced, with_result
+from dnnjit.forms.body import load, reduced, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import Stencil, Window
 from dnnjit.isa.target import LINE
@@ -67,11 +67,9 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
         -sum(w.before * step for w, step in zip(form.windows, steps)),
     )
     value = load(windows) * load(windows) if form.kind == "squares" else load(windows)
-    totals = View.dense(form.body.shape, form.real, form.body.outputs[0].order)
-    wide = totals.restride(totals.shape + (1,) * rank, totals.strides + (0,) * rank)
-    store = wide, reduced("max" if form.kind == "max" else "sum", value)
-    schedule.add(Nest(Body.of(windows.shape, [store]), form.real, tuple(range(x.rank, x.rank + rank))))
-    schedule.add(Nest(with_result(form.body, load(totals)), form.real))
+    total = reduced("max" if form.kind == "max" else "sum", value)
+    body = form.body.map(lambda view: view.restride(windows.shape, view.strides + (0,) * rank))
+    schedule.add(Nest(with_result(body, total), form.real, tuple(range(x.rank, x.rank + rank))))
 
 
 def _segments(
