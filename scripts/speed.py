@@ -20,7 +20,7 @@ from dnnjit.bench.workers import run_cases
 from dnnjit.cli import guarded
 
 ROOT = Path(__file__).resolve().parents[1]
-NETWORKS = ("resnet_50", "vgg_19", "mobilenet", "mobilenet_dw", "resnext_101", "unet", "3d_unet", "1d_wavenet")
+NETWORKS = ("resnet_50", "vgg_19", "mobilenet", "mobilenet_dw", "resnext_101", "unet", "1d_wavenet")
 # The words of each race. A batch file is named from the folder of benchdnn's inputs.
 RACES = [
     "--matmul --batch=matmul/shapes_bert",
@@ -32,6 +32,7 @@ RACES = [
     "--softmax --alg=SOFTMAX,LOGSOFTMAX 1536x128 64x32000",
     "--lnorm --dir=FWD_I --flags=CH,CM 128x768 4096x1024",
     *(f"--conv --alg=auto --mb=1,8 --batch=conv/shapes_{network}" for network in NETWORKS),
+    "--conv --alg=auto --mb=1 --batch=conv/shapes_3d_unet",  # at batch 8, both sides' arrays need over 24 GB
     "--deconv mb1ic256ih28oc128kh2sh2 mb1ic128ih32oc64kh4sh2ph1",
     "--pool --dir=FWD_I --tag=axb --alg=max,avg_np mb8ic64ih112oh56kh3sh2ph1 mb8ic2048ih7kh7",
     "--resampling --dir=FWD_I --tag=axb --alg=nearest,linear mb1ic64ih64oh128",
@@ -84,7 +85,7 @@ def main() -> int:
         print(f"{race}: {'; '.join(notes)}", flush=True)
         sections += [f"## `{race}`", "\n".join(f"- {note}" for note in notes)]
         sections += [markdown.table(race_rows(results))] if results.timed() else []
-    options.output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+        options.output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     return int(wrong)
 
 

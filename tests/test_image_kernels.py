@@ -93,9 +93,7 @@ def test_varying_shapes_share_a_few_kernels(series, groups, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("groups", [1, 16])
-@pytest.mark.parametrize(
-    ("stride", "dilation", "padding"), [(1, 60, 60), (2, 62, 70), (3, 98, 150), (1, 2**24, 2**24)]
-)
+@pytest.mark.parametrize(("stride", "dilation", "padding"), [(1, 60, 60), (2, 62, 70), (3, 98, 150), (1, 2**24, 2**24)])
 def test_a_wide_dilation_needs_no_wide_patch(stride, dilation, padding, groups, layout):
     x, w = normal(2, 16, 71, 130, layout=LAYOUTS[layout](4)), normal(16, 16 // groups, 3, 3, seed=1)
     options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups, "algorithm": "direct"}

@@ -13,7 +13,7 @@ from dnnjit.forms.body import merged, with_result
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.forms.windows import Convolution, Stencil
 
-SHORT_ROW = 19  # pixels: a longer row is tiles of five and six
+SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
 
 
 def plan_convolution(schedule: Schedule, form: Convolution) -> None:
