@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import oracles
 from support.arrays import SIZES, broadcastable, layouts, normal, operands, shapes, transposed, wide, written
@@ -21,11 +21,24 @@ sizes = st.sampled_from([*SIZES, 0, 130])
 LARGE = [521, 1024, 1601, 2311], [64, 131, 256, 263], SIZES  # one of each, in any order
 
 
+def terms_differ(a, b):
+    """The tolerance is for roundings that mostly cancel. Those of a sum of equal terms all go one way."""
+    return a.shape[-1] <= 16 or a.strides[-1] or b.strides[-2]
+
+
+@pytest.mark.parametrize("weights", [np.asarray, dj.pack])
+def test_both_operands_broadcast_along_k(isa, real, weights):
+    column, row = np.arange(17, dtype=real)[:, None], np.arange(131, dtype=real)
+    got = dj.matmul(np.broadcast_to(column, (17, 263)), weights(np.broadcast_to(row, (263, 131))))
+    assert np.array_equal(got, 263 * column * row)
+
+
 @settings(max_examples=50)
 @given(data=st.data(), m=sizes, k=sizes, n=sizes, batch=st.just(()) | shapes(1, 10, most=12))
 def test_matmul(isa, real, data, m, k, n, batch):
     a = data.draw(operands((*batch, m, k), real))
     b = data.draw(operands((*data.draw(broadcastable(batch)), k, n), real))
+    assume(terms_differ(a, b))
     bias = data.draw(st.none() | broadcastable((*batch, m, n)).flatmap(lambda shape: operands(shape, real)))
     weights, layout = dj.pack(b) if data.draw(st.booleans()) else b, data.draw(layouts(a.ndim, output=True))
     got = written(lambda out: dj.matmul(a, weights, bias, out=out), (*batch, m, n), real, layout)
@@ -146,6 +159,7 @@ def test_the_same_weights_serve_every_use_and_instruction_set():
 def test_large_products_in_any_layout(isa, real, data, extents):
     m, k, n = extents
     plain = data.draw(operands((m, k), real)), data.draw(operands((k, n), real))
+    assume(terms_differ(*plain))
     a, b = (data.draw(st.sampled_from([np.asarray, np.asarray, dj.pack]))(x) for x in plain)
     layout = data.draw(layouts(2, output=True))
     got = same_on_any_threads(lambda: written(lambda out: dj.matmul(a, b, out=out), (m, n), real, layout))

@@ -127,7 +127,9 @@ class StencilKernel(Spec):
                         for o, t in uses:
                             factor = factors[t] if factors else value
                             sums[o][j].value = self._join(v, sums[o][j].value, value.shuffle(picks), factor)
-                    if len(counts) > 1 or not v.target.fused:
+                        if not v.target.fused:  # each product needs a register on its way to its sum
+                            v.settle([row[j] for row in sums])
+                    if len(counts) > 1:
                         v.settle([row[j] for row in sums])
         return [[total.value for total in row] for row in sums]
 
