@@ -91,13 +91,19 @@ class Direct(Spec):
                 for image, *index in k.grid(counts[:-1]):
                     row, line = x.at(image), out.at(image, *index)
                     row = row.moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
+                    # A patch's rows are fetched a box ahead. Rows that are read in place, a few tiles ahead.
+                    below = [
+                        s + i + (0 if self.source.patch is None else n)
+                        for s, i, n in zip(starts[1:], index, counts[1:])
+                    ]
+                    later = self.source.x.at(box.group, starts[0] + image).moved(*self.source.origin([*below, 0]), 0)
                     for _, pixel, height in self.tiles.each(k, box.starts[-1], box.stops[-1]):
                         inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
                             lines = panel_lines(v, w, self.panel, self.width, group, columns)
                             tile = Tile(v, height, len(lines.starts))
                             if self.prefetch_inputs:
-                                self._prefetch_inputs(v, inputs, group, height)
+                                self._prefetch_inputs(v, later.moved(pixel * windows[-1].stride, 0), group, height)
                             if self.prefetch_results:
                                 prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
                             ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
@@ -110,7 +116,11 @@ class Direct(Spec):
         *above, last = self.source.windows
         length = height * last.stride * self.source.channels * x.dtype.size
         each = round_up(ceil_div(length, self.groups.total), LINE)
-        newest = x.moved(*(w.span() - 1 for w in above), 0, 0).address + PREFETCH_TILES * length + group * each
+        newest = (
+            x.moved(*(w.span() - 1 for w in above), 0, 0).address
+            + PREFETCH_TILES * length * (self.source.patch is None)
+            + group * each
+        )
         for row, offset in product(range(min(above[-1].stride, above[-1].taps) if above else 1), range(0, each, LINE)):
             v.k.prefetch(newest + (offset - row * x.strides[-3] if row else offset), 2)
 
@@ -209,10 +219,10 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         given(columns if resident else 1),
         not resident and width == panel,
         form.body.outputs[0].size * real.size > 2 * l2,
-        copy is None
-        and resident
+        resident
         and groups == 1
-        and form.x.size * real.size > target.caches.l3 // 4
+        and form.x.strides[-2:] == (form.x.shape[-1] * real.size, real.size)
+        and form.x.size * real.size > (target.caches.l3 // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
     )
     schedule.launch(

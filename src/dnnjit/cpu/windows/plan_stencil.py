@@ -116,7 +116,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole. With a stride,
     # neighbours share few inputs, and a tile does better to follow memory along the channels.
     room = target.registers - 1 - (last.taps if form.w and last.taps <= LONGEST_UNROLLED else 2) - (form.group > 1)
-    room -= 2 * (not target.fused)  # for a product on its way to the sum
+    room -= 3 * (not target.fused)  # for products on their way to the sums
     crowded = x.strides[-2] % (4 * LINE) == 0 and target.vector_bytes < LINE
     vectors = (
         1 if staged or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
