@@ -32,6 +32,8 @@ def rows_spread(target: Target, b: View) -> bool:
     """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
     depth, stride = b.shape[-2], abs(b.strides[-2])
     sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
+    if stride % target.vector_bytes and 2 * LINE * depth > target.caches.l1:  # each step would read two lines
+        return stride * depth <= target.caches.l1
     return stride * depth <= target.caches.l1 or depth <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
 
 
