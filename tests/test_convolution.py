@@ -83,7 +83,7 @@ PATHS = {
         (3, 3),
         {"stride": 2, "groups": 64},
         "StencilKernel",
-        lambda s: s.width > 8,
+        in_place,
     ),
     "long depthwise": ((2, 19, 131), 19, (31,), {"padding": 15, "groups": 19}, "StencilKernel", patched),
     "multiplier": ((1, 19, 23, 21), 38, (5, 5), {"groups": 19}, "StencilKernel", lambda s: s.group == (1, 2)),

@@ -73,7 +73,7 @@ def _plot_path(options: argparse.Namespace, trial: Trial) -> Path | None:
     if not options.plot:
         return Path(DEFAULT_PLOT) if options.plot is None and trial.timed and trial.peers and can_draw else None
     if not can_draw:
-        raise UsageError("--plot needs `pip install 'dnnjit[plot]'`")
+        raise UsageError("--plot needs `pip install '.[plot]'`")
     if not trial.timed or not options.plot.endswith(PLOT_SUFFIXES):
         raise UsageError(f"--plot needs --mode=P, and a file name that ends in one of {', '.join(PLOT_SUFFIXES)}")
     return Path(options.plot)

@@ -14,4 +14,4 @@ def implementation(name: str) -> Implementation:
     try:
         return importlib.import_module(module).prepare
     except ImportError as error:
-        raise UsageError(f"the {name} peer needs `pip install 'dnnjit[peers]'` ({error})") from None
+        raise UsageError(f"the {name} peer needs `pip install '.[peers]'` ({error})") from None
