@@ -13,6 +13,7 @@ from support.kernels import hot_loop, planned
 
 import dnnjit as dj
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.isa import host
 from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
 from dnnjit.jit.specs import outline
 
@@ -97,8 +98,9 @@ def test_varying_shapes_share_a_few_kernels(series, groups, layout):
 def test_a_wide_dilation_needs_no_wide_patch(stride, dilation, padding, groups, layout):
     x, w = normal(2, 16, 71, 130, layout=LAYOUTS[layout](4)), normal(16, 16 // groups, 3, 3, seed=1)
     options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups, "algorithm": "direct"}
-    conv = dj.plan(dj.conv, x, dj.pack(w), **options)
-    assert conv.scratchpad_size < 4 << 20
+    with dj.config(threads=1):
+        conv = dj.plan(dj.conv, x, dj.pack(w), **options)
+    assert conv.scratchpad_size < 4 * host.levels()[-1].caches.l2
     if dilation > 1000:  # only the middle tap meets the image
         assert_close(conv(), *images.conv(x, w[..., 1:2, 1:2], groups=groups))
     else:
