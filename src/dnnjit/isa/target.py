@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from dnnjit.core.view import ceil_div
 from dnnjit.jit.llvm import Machine
 
 
@@ -16,6 +17,11 @@ class Caches:
 
 LINE = 64  # bytes of a cache line
 PAGE = 4096  # and of a small page: addresses that far apart share a set of the first level
+
+
+def odd_lines(nbytes: int) -> int:
+    """The least stride of `nbytes` or more whose multiples fall in different sets of the cache."""
+    return int(ceil_div(nbytes, LINE) | 1) * LINE
 
 
 @dataclass(frozen=True)

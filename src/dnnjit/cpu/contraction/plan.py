@@ -14,7 +14,7 @@ from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
 from dnnjit.forms.families import Contraction, Nest
-from dnnjit.isa.target import LINE, Target
+from dnnjit.isa.target import LINE, Target, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
 # Cycles for each element of B that is packed, by how it lies: along its rows, along its columns, or neither.
@@ -148,8 +148,8 @@ def _needs_copy(target: Target, form: Contraction) -> bool:
 
 def padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     """A fresh matrix whose rows are an odd number of cache lines apart, so that they fall in different sets."""
-    lines = ceil_div(shape[-1] * form.real.size, LINE) | 1
-    row = lines * LINE // form.real.size if lines > 8 else shape[-1]
+    stride = odd_lines(shape[-1] * form.real.size)
+    row = stride // form.real.size if stride > 8 * LINE else shape[-1]
     return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
 
 

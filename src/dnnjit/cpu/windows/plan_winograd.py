@@ -16,7 +16,7 @@ from dnnjit.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, p
 from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
 from dnnjit.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.forms.windows import Convolution, Window
-from dnnjit.isa.target import LINE, Caches
+from dnnjit.isa.target import LINE, Caches, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
 ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
@@ -110,11 +110,6 @@ def _is_pixel_run(view: View) -> bool:
     return view.strides[-2:] == (view.shape[-1] * view.dtype.size, view.dtype.size)
 
 
-def _odd_lines(nbytes: int) -> int:
-    """A stride whose multiples fall in different sets of the cache."""
-    return int(ceil_div(nbytes, LINE) | 1) * LINE
-
-
 def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None:
     target, real, windows, transforms = schedule.target, form.real, form.windows, choice.transforms
     (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
@@ -123,7 +118,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     plain, transformed = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
     tile_step = round_up(depth, lanes) * real.size
-    tile_step = _odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
+    tile_step = odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
     weight_bytes, sizes = transformed.size * real.size // groups, [1, *(t.size for t in transforms)]
     most_tiles = _box_tiles(target.caches, points * tile_step, weight_bytes)
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
@@ -141,8 +136,8 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     general = varies(form.layer, tuple(outputs))
     height = most if general else ceil_div(count, ceil_div(count, most))
     room = int(most_tiles * 1.2) + most
-    patch = _patch(cut, sizes, form, _odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
-    point_step, product_step = _odd_lines(room * tile_step), _odd_lines(room * panel * real.size)
+    patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
+    point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * real.size)
     out = form.body.outputs[0]
     tiles_at = round_up(patch.buffer.nbytes, LINE) + LINE
     spec = Winograd(

@@ -17,7 +17,7 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, flat_panels, unrolled_taps
 from dnnjit.forms.windows import Convolution, Window
-from dnnjit.isa.target import LINE
+from dnnjit.isa.target import LINE, odd_lines
 from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import Value
 
@@ -89,8 +89,8 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
     def patch(cut: Cut) -> View:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * width]
         *shape, row, _ = patch_view(sizes, windows, 1, real).shape
-        plane = ceil_div(prod(shape[2:]) * row * real.size, LINE) | 1  # lines: so that channels fall in different sets
-        dense = View.dense([*shape[:2], plane * LINE // real.size], real)
+        plane = odd_lines(prod(shape[2:]) * row * real.size)
+        dense = View.dense([*shape[:2], plane // real.size], real)
         return dense.split(2, *shape[2:], row, 1)
 
     lengths = [1, 1, *(w.stride for w in form.windows[:-1]), width / 4]
