@@ -1,6 +1,9 @@
 """Deep-learning primitives in Python, compiled at run time for your shapes and your CPU."""
 
-from dnnjit import formulas, ukernel
+from importlib import import_module
+from typing import Any
+
+from dnnjit import formulas
 from dnnjit.api import threadpools  # noqa: F401 (it registers itself)
 from dnnjit.api.config import cache_info, config
 from dnnjit.api.elementwise import binary, eltwise, prelu, select
@@ -62,5 +65,22 @@ __all__ = [
     "shuffle",
     "softmax",
     "sum",
-    "ukernel",
 ]
+
+# Names that are imported on first use, which keeps `import dnnjit` short: each one's module, or None if it is one.
+_LAZY: dict[str, str | None] = {
+    "ukernel": None,
+}
+__all__ += list(_LAZY)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")
+    module = import_module(f"dnnjit.{_LAZY[name] or name}")
+    globals()[name] = found = getattr(module, name) if _LAZY[name] else module
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
