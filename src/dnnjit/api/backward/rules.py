@@ -1,0 +1,92 @@
+"""What a `vjp` rule is given, and what it gives back.
+
+A rule runs the forward pass and names the one backward operation that finishes the job. It reads only the shapes and
+types of its operands, so the same rule serves arrays, the tracers of `compile` and the descriptors of `plan`.
+"""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from inspect import Parameter, signature
+from typing import Any, NamedTuple
+
+from dnnjit.api.backward import MODULES
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+
+
+class Pullback(NamedTuple):
+    """`op(dy, *saved, **options)` gives the wanted gradients: one alone, or a tuple in the order of `Call.wanted`."""
+
+    op: Callable[..., Any]
+    saved: tuple[Any, ...]
+    options: Mapping[str, Any]
+    takes: int = 1  # how many of the forward results have a gradient: they are `op`'s first operands, and may be None
+
+
+class Call:
+    """A forward call. Every parameter of the operation is an attribute, with its default where none was given.
+
+    `out` overlaps no operand. Post-ops and dropout are not the rule's concern: it gives the gradients without them.
+    """
+
+    __slots__ = ("__dict__", "_op", "apply", "wanted")
+
+    def __init__(
+        self, op: Callable[..., Any], arguments: dict[str, Any], wanted: tuple[str, ...], apply: Callable[..., Any]
+    ) -> None:
+        self.__dict__, self._op = arguments, op
+        self.wanted = wanted  # the names of the operands whose gradients are asked for: one or more
+        self.apply = apply  # `apply(op, *operands, **options)` runs any operation; under `plan` it gives descriptors
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{self._op.__name__} has no parameter {name!r}")
+
+    def run(self, **changes: Any) -> Any:
+        """The forward operation's result, with some of its arguments changed."""
+        return self.apply(self._op, **{**self.__dict__, **changes} if changes else self.__dict__)
+
+    def options(self, *names: str) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in names}
+
+
+Derive = Callable[[Call], tuple[Any, Pullback]]
+
+
+class Rule(NamedTuple):
+    derive: Derive
+    differentiable: tuple[str, ...]  # the parameters that have gradients
+    saves_result: bool  # whether the pullback reads the result, which must then be free of post-ops
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+    count: int  # of parameters
+
+
+_RULES: dict[Callable[..., Any], Rule] = {}
+
+
+def rule(op: Callable[..., Any], *differentiable: str, saves_result: bool = False) -> Callable[[Derive], Derive]:
+    """Registers a function from a `Call` of the public function `op` to its result and `Pullback`."""
+    parameters = signature(op).parameters.values()
+    positional = tuple(p.name for p in parameters if p.kind is Parameter.POSITIONAL_OR_KEYWORD)
+    defaults = {p.name: p.default for p in parameters if p.default is not Parameter.empty}
+
+    def register(derive: Derive) -> Derive:
+        _RULES[op] = Rule(derive, differentiable, saves_result, positional, defaults, len(parameters))
+        return derive
+
+    return register
+
+
+def rule_of(op: Any) -> Rule:
+    try:
+        return _RULES[op]
+    except (KeyError, TypeError):
+        pass
+    home = getattr(op, "__module__", None)
+    if not callable(op) or not isinstance(home, str) or not home.startswith("dnnjit.api."):
+        raise InvalidArguments(f"op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")
+    name = getattr(op, "__name__", repr(op))
+    if name in MODULES:
+        import_module(MODULES[name])
+    if op not in _RULES:
+        raise Unimplemented(f"{home.split('.')[2]}.{name} has no gradient")
+    return _RULES[op]

@@ -1,0 +1,59 @@
+"""What every backward operation shares: its checks, where its results go, and sums over broadcast axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dnnjit.core.dtypes import F32
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import Expr, lift
+from dnnjit.forms.body import reduced
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Operand, Trace, describe
+
+
+def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:
+    """The gradient of a result of `shape`."""
+    operand = t.operand(name, dy)
+    if operand.shape != shape:
+        raise InvalidArguments(f"{name} has shape {operand.shape}, but the forward result has {shape}")
+    return operand
+
+
+def wanted(wrt: Any, present: Sequence[str]) -> tuple[str, ...]:
+    """The names in `wrt`, each one of the operands that are `present`. None is all of those."""
+    if wrt is None:
+        return tuple(present)
+    if not isinstance(wrt, str | list | tuple) or not wrt:
+        raise InvalidArguments(f"wrt is {describe(wrt)}; use a tuple of one or more of {', '.join(present)}")
+    names = tuple(one_of("wrt", name, present) for name in ((wrt,) if isinstance(wrt, str) else wrt))
+    if len(set(names)) < len(names):
+        raise InvalidArguments(f"wrt is {wrt}; name each operand once")
+    return names
+
+
+def outputs(output: Output, names: Sequence[str]) -> dict[str, Output]:
+    """`out`, `out_dtype` and the post-ops are the first gradient's."""
+    return {name: Output() if i else output for i, name in enumerate(names)}
+
+
+def place(output: Output, operand: Operand) -> View:
+    """Where an operand's gradient goes. A fresh one has the operand's shape, type and order of axes."""
+    dtype = operand.dtype if operand.dtype and operand.dtype.is_float else F32
+    return output.view(operand.shape, dtype, operand.order)
+
+
+def broadcast_axes(own: Shape, shape: Shape) -> Shape:
+    """The axes of `shape` along which an operand of shape `own` is repeated."""
+    padded = (1,) * (len(shape) - len(own)) + own
+    return tuple(axis for axis, (n, m) in enumerate(zip(padded, shape)) if n != m)
+
+
+def store_sum(t: Trace, output: Output, view: View, value: Expr, shape: Shape) -> None:
+    """`value` has `shape`. Its sum over the axes along which `view` broadcasts goes to `view`."""
+    if 0 in shape:
+        t.map(view.shape, output.stores(t, lift(0.0), view))
+    elif axes := broadcast_axes(view.shape, shape):
+        t.map(shape, output.stores(t, reduced("sum", value), view), reduced=axes)
+    else:
+        t.map(shape, output.stores(t, value, view))
