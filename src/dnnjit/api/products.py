@@ -121,7 +121,8 @@ def pack(w: Array) -> Array:
         return w
     if isinstance(w, Quantized):
         parts = (w.values, w.scale, w.zero_point, w.global_scale)
-        return Quantized(*(p if p is None or isinstance(p, int | float | np.generic) else pack(p) for p in parts))
+        packed = [p if p is None or isinstance(p, int | float | np.generic) else pack(p) for p in parts]
+        return Quantized(packed[0], packed[1], packed[2], packed[3], w.group)
     with dispatch.named_errors("pack"):
         if not arrays.is_array(w) and not isinstance(w, list | tuple | Memory):
             raise InvalidArguments(f"w is {describe(w)}; use an array")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,17 +11,22 @@ import numpy as np
 
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, shown
-from dnnjit.core.view import MAX_RANK, Buffer, Shape, View
+from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, ceil_div
 from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Compressed, Form, Nest
+from dnnjit.ops.groups import Repeated, without_repeats
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """Stands for `(values - zero_point) * scale * global_scale`, as an operand or as `out=`.
 
-    `scale` and `zero_point` are scalars, or have `values`' rank with each dimension dividing `values`'.
+    `scale` and `zero_point` are scalars, or have `values`' rank with each dimension dividing `values`'. `group`, one
+    length or one for each axis, says instead how many neighbours share a scale, and the last group may then be shorter.
+
+    With `dynamic`, an operation that has it as `out=` computes and writes the scales and zero points too.
+    `reductions` are oneDNN's precomputed sums of the values, for each run of the last axis.
 
     >>> import numpy as np, dnnjit as dj
     >>> dj.eltwise(dj.Quantized(np.uint8([0, 10, 20]), 0.5, 10), "relu")
@@ -32,6 +37,9 @@ class Quantized:
     scale: Any
     zero_point: Any = None
     global_scale: Any = None
+    group: Any = None
+    dynamic: bool = False
+    reductions: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -72,7 +80,7 @@ class Operand:
     view: View | None = None  # where `value` is a plain load
     order: Shape = ()
     is_integer: bool = False  # as it is stored
-    quantized: Quantized | None = None
+    quantized: Quantized | None = None  # its `group` is None, or a length for each axis if a last group is shorter
 
 
 @dataclass
@@ -81,6 +89,7 @@ class Trace:
 
     forms: list[Form] = field(default_factory=list)
     embedded: dict[Buffer, np.ndarray] = field(default_factory=dict)
+    repeated: dict[Buffer, Repeated] = field(default_factory=dict)
 
     def constant(self, array: np.ndarray) -> View:
         """An array that the program carries with it, so it may depend only on the call's signature."""
@@ -92,7 +101,9 @@ class Trace:
         self.forms.append(form)
 
     def map(self, shape: Shape, stores: Sequence[Store], real: DType | None = None, reduced: Shape = ()) -> None:
-        self.add(Nest(Body.of(shape, stores), real or precision(*stored_types(stores)), reduced))
+        nest = Nest(Body.of(shape, stores), real or precision(*stored_types(stores)), reduced)
+        for part in without_repeats(nest, self.repeated):
+            self.add(part)
 
     def array(self, name: str, given: Any, any_type: bool = False) -> View:
         view = self.constant(from_list(name, given)) if isinstance(given, list | tuple | Real) else given
@@ -112,6 +123,8 @@ class Trace:
             return Operand(name, view.shape, view.dtype, load(view), view, view.order, not view.dtype.is_float)
         values = self.array(f"{name}.values", given.values)
         scale, zero_point = self.quantization(name, given, values.shape)
+        if given.reductions is not None:
+            self._check_reductions(f"{name}.reductions", given.reductions, values.shape)
         value = (load(values) if zero_point is None else load(values) - zero_point) * scale
         return Operand(
             name,
@@ -121,33 +134,49 @@ class Trace:
             None,
             values.order,
             not values.dtype.is_float,
-            given,
+            replace(given, group=self._uneven_group(name, given, values.shape)),
         )
 
     def quantization(self, name: str, given: Quantized, shape: Shape) -> tuple[Expr, Expr | None]:
         """The whole scale and the zero point, for each element."""
-        scale = self._parameter(f"{name}.scale", given.scale, shape)
+        group = as_group(f"{name}.group", given.group, len(shape))
+        scale = self._parameter(f"{name}.scale", given.scale, shape, group)
         if given.global_scale is not None:
-            scale *= self._parameter(f"{name}.global_scale", given.global_scale, shape)
+            scale *= self._parameter(f"{name}.global_scale", given.global_scale, shape, group)
         if given.zero_point is None:
             return scale, None
-        return scale, self._parameter(f"{name}.zero_point", given.zero_point, shape)
+        return scale, self._parameter(f"{name}.zero_point", given.zero_point, shape, group)
 
-    def _parameter(self, name: str, given: Any, shape: Shape) -> Expr:
+    def _parameter(self, name: str, given: Any, shape: Shape, group: Shape | None) -> Expr:
         if isinstance(given, Real):
             return number(as_real(name, given))
         view = self.array(name, given, any_type=True)
-        if view.size == 1 and view.rank <= len(shape):
+        if not (lengths := group_lengths(name, view.shape, shape, group)):
             return load(view)
-        if view.rank != len(shape) or any(n % own if own else n for n, own in zip(shape, view.shape)):
-            raise InvalidArguments(f"{name} has shape {view.shape}; use a scalar, or a shape that divides {shape}")
-        for axis, (n, own) in enumerate(zip(shape, view.shape)):
-            if own not in (1, n):  # a group's value is repeated for each of its members
-                wide = View.dense([*view.shape[:axis], n, *view.shape[axis + 1 :]], F64 if view.dtype is F64 else F32)
-                groups = wide.split(axis, own, n // own)
-                self.add(Nest.copy(view.insert(axis + 1).broadcast(groups.shape), groups))
-                view = wide
-        return load(view)
+        # Any form can read a value for each element. `map` does without it, and what nothing reads is not computed.
+        extents = [shape[axis] if axis in lengths else n for axis, n in enumerate(view.shape)]
+        wide = View.dense(extents, precision(view.dtype) if view.dtype.is_float else view.dtype, view.order)
+        self.repeated[wide.buffer] = repeated = Repeated(wide, view, lengths)
+        for nest in repeated.fill():
+            self.add(nest)
+        return load(wide)
+
+    def _uneven_group(self, name: str, given: Quantized, shape: Shape) -> Shape | None:
+        """The group's lengths, unless the parameters' shapes say all that they do."""
+        group = as_group(name, given.group, len(shape))
+        for part in (given.scale, given.zero_point, given.global_scale) if group else ():
+            own = () if part is None else self.array(name, part, any_type=True).shape
+            if any(shape[axis] % length for axis, length in group_lengths(name, own, shape, group).items()):
+                return group
+        return None
+
+    def _check_reductions(self, name: str, given: Any, shape: Shape) -> None:
+        view = self.array(name, given)
+        fits = view.rank == len(shape) > 0 and view.shape[:-1] == shape[:-1] and not shape[-1] % max(view.shape[-1], 1)
+        if view.dtype is not S32 or not fits:
+            raise InvalidArguments(
+                f"{name} is {view.dtype} of shape {view.shape}; use s32 sums of equal runs along the rows of {shape}"
+            )
 
     def scaled_matrix(self, operand: Operand, real: DType, transposed: bool = False) -> tuple[View, ...] | None:
         """Constant quantized weights as they are: the values, then the scale and zero point for each run of k."""
@@ -157,7 +186,7 @@ class Trace:
         axis = -1 if transposed else -2
         parts = [p for p in (given.scale, given.global_scale, given.zero_point) if isinstance(p, View) and p.size > 1]
         runs = {part.shape[axis] for part in parts} - {1}
-        if len(operand.shape) < 2 or len(runs) > 1:
+        if len(operand.shape) < 2 or len(runs) > 1 or given.group:
             return None
         shape = list(operand.shape)
         shape[axis] = max(runs, default=1)
@@ -215,6 +244,34 @@ def as_axis(given: Any, rank: int) -> int:
         allowed = f"use {-rank} to {rank - 1}" if rank else "give it one or more"
         raise InvalidArguments(f"axis is {axis}, but x has {rank} dimensions; {allowed}")
     return axis % rank
+
+
+def as_group(name: str, given: Any, rank: int) -> Shape | None:
+    """A group's length along each axis."""
+    if given is None:
+        return None
+    lengths = given if isinstance(given, list | tuple) else [given] * rank
+    if len(lengths) != rank:
+        raise InvalidArguments(f"{name} has {len(lengths)} lengths; use one number, or one for each of {rank} axes")
+    return tuple(as_integer(name, length, 1) for length in lengths)
+
+
+def group_lengths(name: str, own: Shape, shape: Shape, group: Shape | None) -> dict[int, int]:
+    """For a parameter of shape `own`: the axes that it neither follows nor is broadcast along, and its groups there."""
+    if all(n == 1 for n in own) and len(own) <= len(shape):
+        return {}
+    axes = [axis for axis, (count, n) in enumerate(zip(own, shape)) if count not in (1, n)]
+    if group is None:
+        if len(own) != len(shape) or any(not own[axis] or shape[axis] % own[axis] for axis in axes):
+            raise InvalidArguments(f"{name} has shape {own}; use a scalar, a shape that divides {shape}, or group=")
+        return {axis: max(1, shape[axis] // own[axis]) for axis in axes}
+    if len(own) != len(shape) or any(own[axis] != ceil_div(shape[axis], group[axis]) for axis in axes):
+        counts = tuple(map(ceil_div, shape, group))
+        raise InvalidArguments(
+            f"{name} has shape {own}, but {shape} in groups of {group} has {counts} of them; "
+            "along each axis, use that number, 1 or the values' own"
+        )
+    return {axis: group[axis] for axis in axes}
 
 
 def broadcast_shape(*named: tuple[str, Shape]) -> Shape:
