@@ -5,8 +5,9 @@ that it knows at once and otherwise comes to `plan_and_run`.
 """
 
 import struct
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -55,6 +56,7 @@ class Record:
 _memo: dict[int, Entry] = {}
 _settings_numbers: dict[tuple[Any, ...], int] = {}
 _native: tuple[Callable[..., Any], Callable[..., bytes]] | None = None
+_recorders: dict[int, Callable[..., Any]] = {}  # by the thread whose function is being traced
 
 
 def call(operation: Operation, outputs: Any, *arguments: Any) -> Any:
@@ -62,13 +64,49 @@ def call(operation: Operation, outputs: Any, *arguments: Any) -> Any:
 
     This definition serves only the first call, and then gives way to the native one.
     """
+    _start()
+    return call(operation, outputs, *arguments)
+
+
+def _start() -> None:
     global _native
     with LOCK:
         native = _native or runtime().builtins(_memo, HANDLERS, plan_and_run)
         _events(settings.current())  # a bad variable is reported before anything changes
         _native = native
         settings_changed()
-    return call(operation, outputs, *arguments)
+
+
+def signature(arrays: Sequence[Any]) -> bytes:
+    """What a plan for these arrays could depend on. It is empty where the native walk cannot read them."""
+    if _native is None:
+        _start()
+    assert _native is not None
+    return _native[1](None, None, arrays)[8:]
+
+
+def recorder() -> Any:
+    """What takes this thread's calls, if a function is being traced."""
+    return _recorders.get(threading.get_ident()) if _recorders else None
+
+
+@contextmanager
+def recorded_by(record: Callable[..., Any]) -> Iterator[None]:
+    """This thread's calls go to `record`, and run nothing."""
+    with LOCK:
+        _recorders[threading.get_ident()] = record
+        settings_changed()
+    try:
+        yield
+    finally:
+        with LOCK:
+            del _recorders[threading.get_ident()]
+            settings_changed()
+
+
+def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
+    record = None if isinstance(split_outputs(outputs)[0], Capture) else recorder()
+    return (record or run)(operation, outputs, *arguments)
 
 
 def _events(now: settings.Settings) -> frozenset[str]:
@@ -89,7 +127,8 @@ def settings_changed() -> None:
         key = (now.max_isa, thread_count(), now.flush_subnormals)
         runtime().mark_settings(_settings_numbers.setdefault(key, len(_settings_numbers)))
         events = _events(now)
-        globals()["call"] = partial(_call_verbosely, events) if events else _native[0]
+        run = partial(_call_verbosely, events) if events else _native[0]
+        globals()["call"] = partial(_record_or, run) if _recorders else run
         _trim()
 
 
@@ -114,7 +153,11 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
     """The call's plan, now in the memo, and whether it is new there."""
     assert _native is not None
     with LOCK:
-        plan = plan_call(operation, outputs, arguments)
+        plan = (
+            operation.describe(outputs, arguments)
+            if operation.plans_itself
+            else plan_call(operation, outputs, arguments)
+        )
         signature = _native[1](operation, outputs, *arguments)
         key, keep = struct.unpack_from("q", signature)[0], (plan.program, plan.keep, operation)
         entry = Entry(signature[8:], plan.program.words, plan.make, True, keep)
@@ -171,6 +214,13 @@ def _forget(key: int) -> None:
     if entry := _memo.pop(key, None):
         for kernel in entry.keep[0].kernels:
             kernel.on_eviction.pop(key, None)
+
+
+def forget(operations: Collection[Operation]) -> None:
+    """Drop their programs, and with those the constants that they hold."""
+    for key, entry in list(_memo.items()):
+        if entry.keep[2] in operations:
+            _forget(key)
 
 
 def _trim() -> None:

@@ -29,6 +29,7 @@ class Operation:
     name: str
     describe: Callable[..., Any]
     steady: bool = False  # whether to prefer kernels that serve many sizes
+    plans_itself: bool = False  # as a graph does: then `describe(outputs, arguments)` gives the whole `Plan`
 
     def spelled_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """A `Primitive` passes only its operands. These are the arguments that its function would have passed."""
@@ -49,7 +50,7 @@ def split_outputs(outputs: Any) -> tuple[Any, Any, Any]:
     return outputs[0], outputs[1], outputs[2] if len(outputs) > 2 else None
 
 
-def _written(outputs: Any) -> list[Any]:
+def written_arrays(outputs: Any) -> list[Any]:
     out, dropout, scratchpad = split_outputs(outputs)
     return [
         out.values if isinstance(out, Quantized) else out,
@@ -85,7 +86,7 @@ class Plan:
 
 
 def _make_result(allocators: Sequence[Callable[[], Any]], several: bool, outputs: Any) -> tuple[Any, list[Any]]:
-    for array in _written(outputs):
+    for array in written_arrays(outputs):
         arrays.mark_written(array)
     out, fresh = split_outputs(outputs)[0], [allocate() for allocate in allocators]
     results = fresh if out is None else [out, *fresh]
@@ -106,7 +107,7 @@ def trace_call(
         outputs, arguments = replace_views((outputs, arguments), lambda view: copies.get(view, view))
     out, dropout, _ = split_outputs(outputs)
     result = operation.describe(trace, Output(out, arguments[0], arguments[1], dropout), *arguments[2:])
-    results = [*(result if isinstance(result, tuple) else [result]), *_written(outputs)]
+    results = [*(result if isinstance(result, tuple) else [result]), *written_arrays(outputs)]
     trace.forms = without_stand_ins(_needed(trace.forms, {view.buffer for view in results if isinstance(view, View)}))
     return trace, result
 
@@ -122,7 +123,7 @@ def _needed(forms: Sequence[Form], live: set[Buffer]) -> list[Form]:
     return kept[::-1]
 
 
-def _is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
+def is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
     """Whether `source` is done with before `out` is written, or each element is read only for its own result."""
     is_written = False
     for form in forms:
@@ -135,7 +136,7 @@ def _is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
     return True
 
 
-def _allocator(view: View, first: Any) -> Callable[[], Any]:
+def allocator(view: View, first: Any) -> Callable[[], Any]:
     if blocked := view.buffer.blocked:
         size = blocked.desc.nbytes
         return lambda: Memory(blocked.desc, aligned_bytes(size))
@@ -155,15 +156,13 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     walked = Arguments()
     traced = Outputs(map(walked.convert, split_outputs(outputs)))
     traced_arguments = [walked.convert(argument) for argument in arguments]
-    overlaps = walked.overlaps([physical(view) for view in _written(traced) if isinstance(view, View)])
+    overlaps = walked.overlaps([physical(view) for view in written_arrays(traced) if isinstance(view, View)])
     trace, result = trace_call(operation, traced, traced_arguments)
-    if copied := [
-        view for view, same in overlaps.items() if same is None or not _is_pointwise(trace.forms, view, same)
-    ]:
+    if copied := [view for view, same in overlaps.items() if same is None or not is_pointwise(trace.forms, view, same)]:
         trace, result = trace_call(operation, traced, traced_arguments, copied)
     out = split_outputs(outputs)[0]
     fresh = (result if isinstance(result, tuple) else (result,))[out is not None :]
-    allocators = [_allocator(view, _first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
+    allocators = [allocator(view, _first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
 
     bound = Bound.of(schedule(trace.forms, operation.steady))
     used = bound.lifetimes

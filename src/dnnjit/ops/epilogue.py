@@ -88,6 +88,7 @@ class Output:
     post_ops: Any = None
     dropout: Any = None
     layout: Desc | None = None  # of a fresh result
+    order: Shape | None = None  # of a fresh result's axes, where a graph chooses it
 
     def like(self, desc: Desc) -> "Output":
         if self.dtype is not None and as_dtype(self.dtype, "out_dtype").numpy != desc.dtype:
@@ -102,7 +103,7 @@ class Output:
             if view.offset or view.overlaps_itself:
                 raise InvalidArguments(f"{self.layout} has an offset or shared elements; give a Memory of it as out=")
         elif self.out is None:
-            view = View.dense(shape, asked or dtype, order)
+            view = View.dense(shape, asked or dtype, self.order or order)
         else:
             view = self.out.values if isinstance(self.out, Quantized) else self.out
             if not isinstance(view, View) or view.buffer.constant:

@@ -1,0 +1,108 @@
+"""A function that is traced once for each signature, and then runs as one native call."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit.api import arrays, dispatch
+from dnnjit.api.planning import Operation, Outputs
+from dnnjit.api.tracing import trees
+from dnnjit.api.tracing.lowering import Lowered, Lowering
+from dnnjit.api.tracing.recording import Recording, is_plain_array, view_of_array
+from dnnjit.compiler.fusion import Folded
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.jit.llvm import LOCK
+from dnnjit.ops.operands import describe
+
+MOST_TRACES = 128  # of one function; the oldest makes room
+
+
+@dataclass(frozen=True)
+class Traced:
+    recording: Recording
+    lowering: Lowering
+    operation: Operation
+
+
+def _forget(traces: dict[Hashable, Traced]) -> None:
+    """The memo would keep a dead graph's weights alive."""
+    dispatch.forget({traced.operation for traced in traces.values()})
+
+
+class Compiled:
+    def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
+        if not callable(function):
+            raise InvalidArguments(f"compile: fn is {describe(function)}; use a function of arrays")
+        self.function, self.fuse = function, fuse
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._traces: dict[Hashable, Traced] = {}
+        self._kinds: set[Hashable] = set()  # the signatures met so far, without their sizes
+        self._folded = Folded()
+        weakref.finalize(self, _forget, self._traces).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.function, self.fuse)
+
+    def __call__(self, *arguments: Any, scratchpad: Any = None, **keywords: Any) -> Any:
+        if dispatch.recorder() is not None:  # inside another graph, of which this becomes a part
+            return self.function(*arguments, **keywords)
+        traced, slots = self._traced(arguments, keywords)
+        recording = traced.recording
+        outputs = None
+        if scratchpad is not None and not is_plain_array(scratchpad):
+            raise InvalidArguments(f"compile: scratchpad is {describe(scratchpad)}; use an array")
+        if recording.written or scratchpad is not None:
+            outputs = Outputs((None, [slots[number] for number in recording.written], scratchpad))
+        found = [*slots, *dispatch.call(traced.operation, outputs, None, None, slots)]
+        for number in recording.written:
+            arrays.mark_written(slots[number])
+        if recording.outline is trees.LEAF:
+            return found[recording.results[0]]
+        return trees.unflatten(recording.outline, (found[number] for number in recording.results))
+
+    def _traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, list[Any]]:
+        """The trace for these arguments, and the arrays that its program takes."""
+        leaves: list[Any] = []
+        outline = trees.flatten((arguments, keywords), is_plain_array, leaves)
+        key = outline, dispatch.signature(leaves) or _slow_signature(leaves)
+        try:
+            traced = self._traces.get(key)
+        except TypeError as error:
+            raise InvalidArguments(
+                f"compile: an argument that is not an array must be hashable, since each value is traced anew: {error}"
+            ) from None
+        if traced is None:
+            traced = self._trace(outline, leaves, key)
+        return traced, leaves + traced.recording.captured
+
+    def _trace(self, outline: Any, leaves: list[Any], key: Hashable) -> Traced:
+        recording = Recording(self.function, outline, leaves)
+        kind = tuple((view.dtype, view.rank) for view in recording.slots[: len(leaves)])
+        with LOCK:
+            # The first sizes get kernels of their own. Once they are seen to change, kernels must serve any.
+            lowering = Lowering(recording, self._folded, kind in self._kinds, self.fuse)
+            self._kinds.add(kind)
+            if len(self._traces) >= MOST_TRACES:
+                dispatch.forget({self._traces.pop(next(iter(self._traces))).operation})
+            operation = Operation(self.name, lowering, plans_itself=True)
+            return self._traces.setdefault(key, Traced(recording, lowering, operation))
+
+    def _lowered(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
+        traced, slots = self._traced(arguments, keywords)
+        with dispatch.named_errors(self.name), LOCK:
+            return traced, traced.lowering.lowered(traced.lowering.checked(slots)), slots
+
+    def scratchpad_size(self, *arguments: Any, **keywords: Any) -> int:
+        """The bytes that `scratchpad=` needs for a call with these arguments, at the present number of threads."""
+        traced, lowered, _ = self._lowered(arguments, keywords)
+        return lowered.bound.workspace({*traced.lowering.external, *lowered.embedded})
+
+
+def _slow_signature(leaves: Sequence[Any]) -> Hashable:
+    """For arrays that the native walk has not met yet, or too many for it."""
+    views = [view_of_array(leaf)[0] for leaf in leaves]
+    return dispatch.signature(leaves) or (
+        dispatch.signature([]),
+        *((type(leaf), view.dtype, view.shape, view.strides) for leaf, view in zip(leaves, views)),
+    )

@@ -1,0 +1,177 @@
+"""From a recording to its program: guard against overlap, fuse, fold constants, schedule and link."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from dnnjit.api.arguments import physical, replace_views
+from dnnjit.api.planning import Plan, allocator, is_pointwise, split_outputs, trace_call
+from dnnjit.api.tracing.recording import Node, Recording, view_of_array
+from dnnjit.compiler.fusion import Folded, Step, optimized
+from dnnjit.compiler.program import Bound, Program, schedule
+from dnnjit.core import settings
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import Buffer, View
+from dnnjit.forms.families import Form, Nest
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """Which of a call's arrays share memory with one that is written."""
+
+    groups: tuple[tuple[int, ...], ...]  # of slots
+    same_start: frozenset[tuple[int, int]]
+
+    @staticmethod
+    def of(arrays: Sequence[np.ndarray], written: Sequence[int]) -> "Overlaps":
+        bounds = [byte_bounds(array) for array in arrays] if written else []
+        groups: list[set[int]] = []
+        same_start = set()
+        for i in written:
+            low, high = bounds[i]
+            group = {j for j, (start, end) in enumerate(bounds) if low < end and start < high} | {i}
+            same_start |= {(i, j) for j in group if bounds[j] == bounds[i] and arrays[j].strides == arrays[i].strides}
+            joined = group.union(*(other for other in groups if other & group))
+            groups = [*(other for other in groups if not other & group), joined]
+        return Overlaps(tuple(tuple(sorted(group)) for group in groups if len(group) > 1), frozenset(same_start))
+
+
+@dataclass(frozen=True)
+class Lowered:
+    steps: list[Step]
+    ends: list[int]  # how many launches there are up to each step's last
+    bound: Bound
+    embedded: dict[Buffer, np.ndarray]
+
+
+class Lowering:
+    """The planner of a recording's `Operation`. It is called as `(written arrays, scratchpad), None, None, slots`."""
+
+    def __init__(self, recording: Recording, folded: Folded, steady: bool, fuse: bool) -> None:
+        self.recording, self._folded, self._steady, self._fuse = recording, folded, steady, fuse
+        self._lowered: dict[Hashable, Lowered] = {}
+
+    def lowered(self, arrays: Sequence[np.ndarray]) -> Lowered:
+        """The caller holds `llvm.LOCK`."""
+        overlaps = Overlaps.of(arrays, self.recording.written)
+        if overlaps not in self._lowered:
+            self._lowered = {overlaps: self._lower(overlaps)}
+        return self._lowered[overlaps]
+
+    def _lower(self, overlaps: Overlaps) -> Lowered:
+        recording, embedded = self.recording, dict(self.recording.embedded)
+        buffers = [view.buffer for view in recording.slots]
+        aliases = {buffers[number]: buffers[group[0]] for group in overlaps.groups for number in group}
+        same_start = {(buffers[i], buffers[j]) for i, j in overlaps.same_start}
+        steps = [
+            Step.of(form, (node.operation.name,))
+            for node in recording.nodes
+            for form in _guarded(node, aliases, same_start, embedded)
+        ]
+        uses = list(recording.uses.values())
+        if self._fuse:
+            steps, made = optimized(steps, set(self.external), aliases, embedded, self._folded)
+            uses += made
+        planned, ends = schedule([], self._steady), []
+        for step in steps:
+            planned.add(step.form)
+            ends.append(len(planned.launches))
+        bound = Bound.of(planned)
+        used = bound.lifetimes
+        for use in uses:
+            use.restore_if(used)
+            embedded |= {buffer: array for buffer, array in use.arrays() if buffer in used}
+        return Lowered(steps, ends, bound, embedded)
+
+    @property
+    def external(self) -> list[Buffer]:
+        return [physical(view).buffer for view in (*self.recording.slots, *self.recording.fresh)]
+
+    def checked(self, slots: Sequence[Any]) -> list[np.ndarray]:
+        arrays = []
+        for number, (recorded, given) in enumerate(zip(self.recording.slots, slots)):
+            view, array = view_of_array(given)
+            if replace(view, buffer=recorded.buffer) != recorded:
+                raise InvalidArguments(
+                    f"a captured array had shape {recorded.shape} in {recorded.dtype} when it was traced, and its "
+                    "shape, strides or type have changed; pass it as an argument, or compile the function again"
+                )
+            if number in self.recording.written and not array.flags.writeable:
+                raise InvalidArguments("out is read-only; use a writeable array")
+            if number in self.recording.written and view.overlaps_itself:
+                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+            arrays.append(array)
+        return arrays
+
+    def __call__(self, outputs: Any, arguments: Sequence[Any]) -> Plan:
+        recording, (_, _, slots), scratchpad = self.recording, arguments, split_outputs(outputs)[2]
+        arrays = self.checked(slots)
+        lowered = self.lowered(arrays)
+        leading, pad = [arrays[number] for number in recording.written], None
+        numbers: dict[Buffer, int] = {}
+        if scratchpad is not None:
+            pad, memory = _scratchpad(scratchpad, arrays)
+            numbers[pad.buffer] = len(leading)
+            leading.append(memory)
+        numbers |= {buffer: number for number, buffer in enumerate(self.external, len(leading))}
+        program: Program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals, pad)
+        allocators = [allocator(view, next(iter(slots), None)) for view in recording.fresh]
+        return Plan(lowered.bound, program, [*leading, *arrays], allocators, True, [])
+
+
+def _scratchpad(given: Any, others: Sequence[np.ndarray]) -> tuple[View, np.ndarray]:
+    view, array = view_of_array(given)
+    if not view.is_dense or not array.flags.writeable:
+        raise InvalidArguments("scratchpad must be a contiguous, writeable array")
+    if Overlaps.of([array, *others], [0]).groups:
+        raise InvalidArguments("scratchpad overlaps an operand; give it memory of its own")
+    return view, array
+
+
+def _guarded(
+    node: Node,
+    aliases: dict[Buffer, Buffer],
+    same_start: set[tuple[Buffer, Buffer]],
+    embedded: dict[Buffer, np.ndarray],
+) -> Iterator[Form]:
+    """The node's forms. An input that its `out` would overwrite too early is copied first."""
+
+    def is_at_risk(source: View, out: View) -> bool:
+        if aliases.get(source.buffer, source.buffer) is not aliases.get(out.buffer, out.buffer):
+            return False
+        is_comparable = source.buffer is out.buffer or (out.buffer, source.buffer) in same_start
+        if is_comparable and not _ranges_meet(source, out):
+            return False
+        is_same = is_comparable and source.dtype.size == out.dtype.size
+        return not (is_same and is_pointwise(node.forms, source, out))
+
+    inputs = map(physical, node.inputs if node.written else ())
+    copies = {view: view for view in inputs if any(is_at_risk(view, out) for out in node.written)}
+    if not copies:
+        yield from node.forms
+        return
+    for view in copies:
+        distinct = view.distinct()
+        copy = View.dense(distinct.shape, view.dtype, view.order)
+        copies[view] = copy.broadcast(view.shape)
+        yield Nest.copy(distinct, copy)
+    arguments = replace_views(node.arguments, lambda view: copies.get(view, view))
+    trace, result = trace_call(node.operation, node.outputs, arguments)
+    embedded |= trace.embedded
+    yield from trace.forms
+    for new, old in zip(result if isinstance(result, tuple) else (result,), node.results):
+        if new.buffer is not old.buffer:  # further results, which later nodes look for where they were traced
+            yield Nest.copy(new, old)
+
+
+def _ranges_meet(a: View, b: View) -> bool:
+    def bounds(view: View) -> tuple[int, int]:
+        reaches = [(n - 1) * stride for n, stride in zip(view.shape, view.strides)]
+        low = view.offset + sum(reach for reach in reaches if reach < 0)
+        return low, low + sum(map(abs, reaches)) + view.dtype.size
+
+    (low, high), (start, end) = bounds(a), bounds(b)
+    return bool(a.size and b.size and low < end and start < high)

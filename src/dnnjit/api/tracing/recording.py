@@ -1,0 +1,186 @@
+"""One run of a traced function: each call that it made, as forms over buffers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.api import arrays, dispatch
+from dnnjit.api.arguments import Arguments, physical
+from dnnjit.api.movement import reorder
+from dnnjit.api.planning import Operation, Outputs, split_outputs, trace_call, written_arrays
+from dnnjit.api.tracing import trees
+from dnnjit.api.tracing.values import Tracer
+from dnnjit.compiler.constants import Packed, Use
+from dnnjit.compiler.program import address_of
+from dnnjit.core.desc import Desc
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import Buffer, View
+from dnnjit.forms.families import Form
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Trace, describe, from_list
+
+CHANNELS_LAST = ("conv", "deconv")  # their fresh results take that layout, and later operations keep it
+
+
+@dataclass(frozen=True)
+class Node:
+    """A call, with a view in place of each array."""
+
+    operation: Operation
+    outputs: Outputs
+    arguments: list[Any]
+    inputs: list[View]
+    results: tuple[View, ...]
+    forms: list[Form]
+
+    @property
+    def written(self) -> list[View]:
+        """Memory that it was given to write."""
+        return [physical(view) for view in written_arrays(self.outputs) if isinstance(view, View)]
+
+
+class _Walk(Arguments):
+    """Converts one call's arguments, and notes the views among them."""
+
+    def __init__(self, recording: "Recording") -> None:
+        super().__init__()
+        self.recording, self.views = recording, list[View]()
+
+    def convert(self, given: Any, depth: int = 0) -> Any:
+        if not isinstance(given, Tracer | Packed) and not is_plain_array(given):
+            return super().convert(given, depth)
+        self.views.append(view := self.recording.lift(given).view)
+        return view
+
+
+_NEVER_ARRAYS = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.generic, Tracer, Packed)
+
+
+def is_plain_array(given: Any) -> bool:
+    return type(given) is np.ndarray or (not isinstance(given, _NEVER_ARRAYS) and arrays.is_array(given))
+
+
+def view_of_array(array: Any) -> tuple[View, np.ndarray]:
+    walk = Arguments()
+    walk.convert(array)
+    (source,) = walk.sources
+    assert not isinstance(source, Use)
+    return source
+
+
+def _channels_last(operation: Operation) -> Operation:
+    def described(t: Trace, output: Output, x: Any, *rest: Any) -> Any:
+        return operation.describe(t, replace(output, order=(0, *range(2, len(x.shape)), 1)), x, *rest)
+
+    return replace(operation, describe=described)
+
+
+class Recording:
+    """`slots` are the views of the arrays that a call passes: the function's arguments, then what it captured."""
+
+    def __init__(self, function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> None:
+        self.nodes: list[Node] = []
+        self.slots = [view_of_array(leaf)[0] for leaf in leaves]
+        self.captured: list[Any] = []
+        self.uses: dict[Packed, Use] = {}
+        self.embedded: dict[Buffer, np.ndarray] = {}
+        self.fresh: list[View] = []  # the results that each call allocates
+        self._captures: dict[Hashable, View] = {}
+        self._turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
+        self._is_open = True
+        arguments, keywords = trees.unflatten(outline, (Tracer(self, view) for view in self.slots[:]))
+        try:
+            with dispatch.recorded_by(self):
+                returned = function(*arguments, **keywords)
+                results: list[Any] = []
+                self.outline = trees.flatten(returned, lambda x: isinstance(x, Tracer) or is_plain_array(x), results)
+                self.results = self._placed(results)
+        finally:
+            self._is_open = False
+        outputs = {view.buffer for node in self.nodes for form in node.forms for view in form.body.outputs}
+        self.written = [number for number, view in enumerate(self.slots) if view.buffer in outputs]
+
+    def lift(self, given: Any) -> Tracer:
+        """An array or a `Packed` that the function did not get as an argument, as a traced value."""
+        if isinstance(given, Tracer):
+            if given.recording is not self or not self._is_open:
+                raise InvalidArguments(
+                    "a traced value has outlived its function; return it, and use the graph's result"
+                )
+            return given
+        if isinstance(given, Packed):
+            if given not in self.uses:
+                self.uses[given] = Use(given)
+            return Tracer(self, self.uses[given].view)
+        given = from_list("a value", given) if isinstance(given, list | tuple) else given
+        if not is_plain_array(given):
+            raise InvalidArguments(f"a value is {describe(given)}; use an array")
+        key: Hashable = id(given)
+        if type(given) is np.ndarray:  # slicing makes a new object each time
+            key = address_of(given), given.shape, given.strides, given.dtype, given.flags.writeable
+        if key not in self._captures:
+            self._captures[key] = view_of_array(given)[0]
+            self.slots.append(self._captures[key])
+            self.captured.append(given)
+        return Tracer(self, self._captures[key])
+
+    def __call__(self, operation: Operation, outputs: Any, *arguments: Any) -> Any:
+        """In place of `dispatch.call`."""
+        out, dropout, _ = split_outputs(outputs)
+        with dispatch.named_errors(operation.name):
+            traced, walk = Outputs(_Walk(self).convert((out, dropout))), _Walk(self)
+            converted = [walk.convert(argument) for argument in arguments]
+            is_turned = any(view.buffer in self._turned for view in walk.views)
+            if operation.name in CHANNELS_LAST and out is None and _is_row_major_image(converted[2]):
+                operation, is_turned = _channels_last(operation), True
+            trace, result = trace_call(operation, traced, converted)
+            node = Node(operation, traced, converted, walk.views, _as_tuple(result), trace.forms)
+            if any(view.overlaps_itself for view in node.written):
+                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+        self.nodes.append(node)
+        self.embedded |= trace.embedded
+        fresh = node.results[out is not None :]
+        if is_turned and operation.name != "reorder":
+            self._turned.update(view.buffer for view in fresh)
+        results = [*([] if out is None else [out]), *(Tracer(self, view) for view in fresh)]
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def copied(self, value: Tracer, order: Sequence[int] | None = None) -> Tracer:
+        view = View.dense(value.shape, value.view.dtype, order)
+        copy: Tracer = reorder(value, Desc(view.shape, view.dtype, [s // view.dtype.size for s in view.strides]))
+        return copy
+
+    def _placed(self, results: Sequence[Any]) -> list[int]:
+        """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
+        views = [self.lift(result).view for result in results]
+        numbers = {view: number for number, view in enumerate(self.slots)}
+        taken = {view.buffer for view in self.slots}
+        for view in views:
+            if view in numbers:
+                continue
+            is_whole = view.is_dense and view.size * view.dtype.size == view.buffer.nbytes > 0 and not view.offset
+            is_turned = view.buffer in self._turned and view.order != tuple(range(view.rank))
+            own = view
+            if is_turned or not is_whole or view.buffer in taken or view.buffer.constant:
+                own = self.copied(Tracer(self, view), None if is_turned else view.order).view
+            taken.add(own.buffer)
+            numbers[view] = len(self.slots) + len(self.fresh)
+            self.fresh.append(own)
+        return [numbers[view] for view in views]
+
+
+def _as_tuple(result: Any) -> tuple[View, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _is_row_major_image(x: Any) -> bool:
+    view = getattr(x, "values", x)
+    return isinstance(view, View) and view.rank > 2 and view.order == tuple(range(view.rank))
+
+
+def lift(value: Any) -> Any:
+    """Inside a traced function, a captured array or `Packed` as a traced value, which has operators and views."""
+    recording = dispatch.recorder()
+    return value if recording is None else recording.lift(value)

@@ -1,0 +1,50 @@
+"""Nested containers as a flat list of leaves and a hashable outline."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from dnnjit.core.errors import InvalidArguments
+
+MAX_DEPTH = 32
+LEAF = None  # the outline of a leaf; any other is (type, keys, children), or (type, value, None) for a static value
+
+
+def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int = 0) -> Any:
+    """The outline of `given`, whose leaves are appended to `leaves`. Sequences, dicts and dataclasses are opened."""
+    if is_leaf(given):
+        leaves.append(given)
+        return LEAF
+    if depth > MAX_DEPTH:
+        raise InvalidArguments(f"an argument or result is nested more than {MAX_DEPTH} deep")
+    kind = type(given)
+    keys: Hashable
+    if isinstance(given, list | tuple):
+        keys, items = None, given
+    elif isinstance(given, dict):
+        keys, items = tuple(given), list(given.values())
+    elif dataclasses.is_dataclass(kind):
+        keys = tuple(field.name for field in dataclasses.fields(kind))
+        items = [getattr(given, key) for key in keys]
+    else:
+        return kind, given.hex() if kind is float else given, None  # its digits tell 0.0 from -0.0, and match a NaN
+    return kind, keys, tuple([flatten(item, is_leaf, leaves, depth + 1) for item in items])
+
+
+def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is LEAF:
+        return next(leaves)
+    kind, keys, children = outline
+    if children is None:
+        return float.fromhex(keys) if kind is float else keys
+    items = [unflatten(child, leaves) for child in children]
+    if keys is None:
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    if issubclass(kind, dict):
+        rebuilt = kind.__new__(kind)
+        rebuilt.update(zip(keys, items))
+        return rebuilt
+    rebuilt = object.__new__(kind)  # a constructor's checks were made on the original
+    for key, item in zip(keys, items):
+        object.__setattr__(rebuilt, key, item)
+    return rebuilt

@@ -1,0 +1,217 @@
+"""What stands for an array while a function is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from dnnjit.api.dispatch import named_errors
+from dnnjit.api.elementwise import binary, eltwise
+from dnnjit.api.movement import reduce, reorder
+from dnnjit.api.products import matmul
+from dnnjit.api.tracing import views
+from dnnjit.core.dtypes import BOOL, F32, as_dtype
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import X
+from dnnjit.ops.operands import as_axis
+
+if TYPE_CHECKING:
+    from dnnjit.api.tracing.recording import Recording
+
+Operator = Callable[..., Any]
+
+
+def _binary(algorithm: str, dtype: Any = None) -> Operator:
+    return lambda a, b, out=None: binary(a, b, algorithm, out=out, out_dtype=dtype if out is None else None)
+
+
+def _unary(algorithm: Any) -> Operator:
+    return lambda x, out=None: eltwise(x, algorithm, out=out)
+
+
+def _divide(a: Any, b: Any, out: Any = None) -> Any:
+    """As in NumPy, the quotient of integers is a float."""
+    is_whole = not any(as_dtype(x.dtype).is_float for x in (a, b) if hasattr(x, "dtype"))
+    return binary(a, b, "div", out=out, out_dtype=F32 if is_whole and out is None else None)
+
+
+def _power(x: Any, exponent: Any, out: Any = None) -> Any:
+    if not isinstance(exponent, Real):
+        raise Unimplemented("the exponent of ** is an array; use a number")
+    return eltwise(x, "pow", 1.0, float(exponent), out=out)
+
+
+# By the name of NumPy's ufunc, which reaches the same operator.
+OPERATORS: dict[str, Operator] = {
+    "add": _binary("add"),
+    "subtract": _binary("sub"),
+    "multiply": _binary("mul"),
+    "divide": _divide,
+    "power": _power,
+    "maximum": _binary("max"),
+    "minimum": _binary("min"),
+    "less": _binary("lt", BOOL),
+    "less_equal": _binary("le", BOOL),
+    "greater": _binary("gt", BOOL),
+    "greater_equal": _binary("ge", BOOL),
+    "equal": _binary("eq", BOOL),
+    "not_equal": _binary("ne", BOOL),
+    "matmul": matmul,
+    "negative": _unary(-X),
+    "absolute": _unary("abs"),
+    "rint": _unary("round"),
+    **{name: _unary(name) for name in ("exp", "log", "sqrt", "square", "tanh")},
+}
+
+
+def _forward(name: str) -> Operator:
+    return lambda *operands: OPERATORS[name](*operands)
+
+
+def _methods(name: str) -> tuple[Operator, Operator, Operator]:
+    """An operator, its reflection, and its form in place."""
+    return _forward(name), lambda a, b: OPERATORS[name](b, a), lambda a, b: OPERATORS[name](a, b, out=a)
+
+
+def _reduction(algorithm: str) -> Operator:
+    return lambda x, axis=None, *, keepdims=False: reduce(x, algorithm, axis, keepdims=keepdims)
+
+
+class Tracer:
+    """An array whose shape and type are known, and whose values come only when the graph runs."""
+
+    __slots__ = ("recording", "view")
+
+    def __init__(self, recording: Recording, view: View) -> None:
+        self.recording, self.view = recording, view
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.view.rank
+
+    @property
+    def size(self) -> int:
+        return self.view.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.view.dtype.numpy
+
+    @property
+    def strides(self) -> Shape:
+        return self.view.strides
+
+    def __repr__(self) -> str:
+        return f"Tracer(shape={self.shape}, dtype={self.dtype})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a value with no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tracer]:
+        return (self[i] for i in range(len(self)))
+
+    # Views
+
+    def _viewed(self, name: str, change: Callable[[View], View]) -> Tracer:
+        with named_errors(name):
+            if self.view.buffer.blocked:
+                raise InvalidArguments("the value has a blocked layout, which has no views; reorder it to a plain one")
+            return Tracer(self.recording, change(self.view))
+
+    def reshape(self, *shape: Any) -> Tracer:
+        """A view where strides can express it, and else a copy."""
+
+        def change(view: View) -> View:
+            extents = views.resolved_shape(view.shape, views.whole_numbers("the shape", shape))
+            found = views.reshaped(view, extents) or views.reshaped(self.copy().view, extents)
+            assert found is not None
+            return found
+
+        return self._viewed("reshape", change)
+
+    def transpose(self, *axes: Any) -> Tracer:
+        order = axes if axes not in ((), (None,)) else tuple(reversed(range(self.ndim)))
+        return self._viewed("transpose", lambda view: views.permuted(view, views.whole_numbers("axes", order)))
+
+    def swapaxes(self, first: int, second: int) -> Tracer:
+        with named_errors("swapaxes"):
+            axes, i, j = list(range(self.ndim)), as_axis(first, self.ndim), as_axis(second, self.ndim)
+        axes[i], axes[j] = j, i
+        return self.transpose(axes)
+
+    @property
+    def T(self) -> Tracer:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tracer:
+        return self.swapaxes(-1, -2)
+
+    def squeeze(self, axis: int | tuple[int, ...] | None = None) -> Tracer:
+        listed = axis if isinstance(axis, tuple) else [axis]
+        ones = [i for i, n in enumerate(self.shape) if n == 1]
+        with named_errors("squeeze"):
+            dropped = ones if axis is None else [as_axis(each, self.ndim) for each in listed]
+            if not set(dropped) <= set(ones):
+                raise InvalidArguments(f"axis is {axis}, but the shape is {self.shape}; name axes of size 1")
+        return self.reshape([n for i, n in enumerate(self.shape) if i not in dropped])
+
+    def broadcast_to(self, *shape: Any) -> Tracer:
+        return self._viewed("broadcast_to", lambda view: views.broadcast(view, views.whole_numbers("shape", shape)))
+
+    def __getitem__(self, index: Any) -> Tracer:
+        return self._viewed("indexing", lambda view: views.indexed(view, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        place = self[index]
+        if isinstance(value, Tracer) and value.view == place.view:  # as after `x[i] += y`
+            return
+        source = self.recording.lift(np.asarray(value, self.dtype) if isinstance(value, Real) else value)
+        reorder(source.broadcast_to(place.shape), out=place)
+
+    def copy(self) -> Tracer:
+        """A row-major copy."""
+        return self.recording.copied(self)
+
+    def astype(self, dtype: Any) -> Tracer:
+        """Rounded to nearest, and saturated for integers, as `out_dtype` does."""
+        converted: Tracer = reorder(self, out_dtype=dtype)
+        return converted
+
+    # Arithmetic
+
+    __add__, __radd__, __iadd__ = _methods("add")
+    __sub__, __rsub__, __isub__ = _methods("subtract")
+    __mul__, __rmul__, __imul__ = _methods("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _methods("divide")
+    __pow__, __rpow__, __ipow__ = _methods("power")
+    __matmul__, __rmatmul__, __imatmul__ = _methods("matmul")
+    __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __neg__, __abs__ = _forward("negative"), _forward("absolute")
+    __hash__ = object.__hash__
+    sum, mean, max, min, prod = map(_reduction, ("sum", "mean", "max", "min", "mul"))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        (out,) = options.pop("out", (None,))
+        if method != "__call__" or options or ufunc.__name__ not in OPERATORS:
+            raise Unimplemented(f"np.{ufunc.__name__} cannot be traced in this way; use dnnjit's operations")
+        return OPERATORS[ufunc.__name__](*operands, out=out)
+
+    def _unknown(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArguments(
+            f"a traced value of shape {self.shape} has no data until the graph runs, so Python and NumPy cannot read "
+            "it or branch on it; use dj.select and dnnjit's other operations, with out= to write into an array"
+        )
+
+    __bool__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _unknown
