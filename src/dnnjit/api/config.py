@@ -9,6 +9,7 @@ from dnnjit.compiler import kernels
 from dnnjit.core import settings
 from dnnjit.core.settings import Settings
 from dnnjit.jit import disk
+from dnnjit.runtime.native import thread_count
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def config(
     asked = {name: value for name, value in locals().items() if value is not None}
     with dispatch.named_errors("config"):
         scope = Scope(settings.current(), settings.changed(**asked))
+        thread_count(scope.settings)  # a runtime that cannot be had is refused before anything changes
         dispatch.install(scope.settings)
     return scope
 

@@ -72,7 +72,7 @@ def _write_header() -> None:
     now = settings.current()
     _write(
         f"info,dnnjit v{import_module('dnnjit').__version__}",
-        f"info,cpu,runtime:{now.runtime},nthr:{thread_count()}",
+        f"info,cpu,runtime:{now.runtime if isinstance(now.runtime, str) else 'threadpool'},nthr:{thread_count()}",
         f"info,cpu,isa:{host.target(now.max_isa).name}",
         "info,gpu,runtime:none",
         f"primitive,info,template:{'timestamp,' * _has_timestamps()}{TEMPLATE},exec_time",

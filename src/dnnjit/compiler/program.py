@@ -20,8 +20,9 @@ from dnnjit.forms.families import Form
 from dnnjit.isa import host
 from dnnjit.isa.target import LINE
 from dnnjit.runtime import pool
+from dnnjit.runtime.control import flush_bits
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
-from dnnjit.runtime.native import runtime
+from dnnjit.runtime.native import runtime, thread_count
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
 
@@ -43,11 +44,6 @@ class Program:
 
 def address_of(array: np.ndarray) -> int:
     return int(array.ctypes.data)
-
-
-def thread_count() -> int:
-    now = settings.current()
-    return 1 if now.runtime == "sequential" else now.threads or host.usable_cpus()
 
 
 def _fold(source: View, layout: Layout) -> View:
@@ -124,7 +120,7 @@ class Bound:
                 slot, offset = places[argument.buffer]
                 body += slot, offset + argument.value
         is_long = sum(launch.cycles for launch in launches) >= LONG_CYCLES
-        mode = pool.flush_bits(self.schedule.target) if flush else 0
+        mode = flush_bits(self.schedule.target) if flush else 0
         words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)

@@ -1,18 +1,16 @@
 """NumPy arrays as the storage behind views."""
 
-import mmap
-import os
-from contextlib import suppress
 from math import prod
 
 import numpy as np
 
+from dnnjit.core import system
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
-MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MACHINE_BYTES = system.physical_bytes()
 
 
 def check_size(nbytes: int) -> None:
@@ -33,18 +31,17 @@ def check_addressable(view: View) -> None:
 def aligned_bytes(nbytes: int) -> np.ndarray:
     """Long-lived memory on a cache line. All its whole huge pages are asked for as such: weights outrun the TLB."""
     check_size(nbytes)
-    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes < HUGE_PAGE or not system.HAS_HUGE_PAGES:
         raw, alignment = np.empty(nbytes + ALIGNMENT, np.uint8), ALIGNMENT
         start = -raw.ctypes.data % alignment
     else:
         try:
-            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+            pages = system.private_pages(nbytes + HUGE_PAGE)
         except OSError as error:
             raise out_of_memory() from error
         raw = np.frombuffer(pages, np.uint8)
         start = -raw.ctypes.data % HUGE_PAGE
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes // HUGE_PAGE * HUGE_PAGE)
+        system.ask_for_huge_pages(pages, start, nbytes // HUGE_PAGE * HUGE_PAGE)
     return raw[start : start + nbytes]
 
 

@@ -7,9 +7,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
+from dnnjit.core.errors import InvalidArguments, one_of, shown
 
 MAX_THREADS = 1024
+RUNTIMES = ("pool", "openmp", "tbb", "sequential")
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 
 # oneDNN's names for a cap, and the widest of our levels that each allows.
@@ -29,7 +30,7 @@ ISA_CAPS = {
 class Settings:
     threads: int = 0  # 0: as many as the affinity mask and the cgroup quota allow
     max_isa: str = "all"
-    runtime: str = "pool"
+    runtime: Any = "pool"  # one of RUNTIMES, or the user's own pool
     fpmath: str = "strict"
     verbose: str = "none"
     cache_dir: Path | bool = True  # True: the user's cache folder; False: no disk cache
@@ -54,10 +55,15 @@ def _switch(name: str, value: Any) -> bool:
     return _word(name, str(value), ("0", "1", "false", "true")) in ("1", "true")
 
 
-def _runtime(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value.lower() in ("openmp", "tbb"):
-        raise Unimplemented(f"{name} is {shown(value)}; this version runs on 'pool' or 'sequential'")
-    return _word(name, value, ("pool", "sequential"))
+def _runtime(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return _word(name, value, RUNTIMES)
+    is_pool = any(callable(getattr(value, method, None)) for method in ("submit", "parallel_for"))
+    has_processes = any(kind.__name__ == "ProcessPoolExecutor" for kind in type(value).__mro__)
+    if not is_pool or has_processes or isinstance(value, type):
+        choices = f"{', '.join(map(repr, RUNTIMES))}, or a pool of threads with submit(f) or parallel_for(n, f)"
+        raise InvalidArguments(f"{name} is {shown(value)}; use {choices}")
+    return value
 
 
 def _folder(name: str, value: Any) -> Path | bool:

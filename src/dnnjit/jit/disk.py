@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from dnnjit.core import settings
+from dnnjit.core import settings, system
 from dnnjit.jit import llvm
 
 MAX_BYTES = 512 << 20
@@ -78,8 +78,7 @@ def _checksum(key: bytes, code: bytes) -> bytes:
 
 def _read(path: Path, key: bytes) -> bytes | None:
     with suppress(OSError), path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid == os.geteuid() and not status.st_mode & 0o022:  # never run what another user could write
+        if system.is_private(os.fstat(file.fileno())):  # never run what another user could write
             checksum, code = file.read(_DIGEST), file.read()
             if checksum == _checksum(key, code):
                 return code

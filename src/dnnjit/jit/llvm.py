@@ -1,6 +1,5 @@
 """IR to object code, and object code to callable addresses."""
 
-import os
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from dnnjit.core import system
+
 # Held while anything is planned or compiled, and across `fork`: a child must not inherit it, or llvmlite's own lock,
 # from a thread that it does not have.
 LOCK = threading.RLock()
 for _lock in (llvm.ffi.lib._lock._lock, LOCK):  # the handlers before a fork run in reverse order
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 VERSION = llvm.llvm_version_info
 

@@ -5,14 +5,17 @@ then for each launch a `Step` and its arguments. An argument is two words, a slo
 address. Slot 0 holds zero, slot 1 the workspace, and the rest the call's arrays.
 """
 
-import mmap
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
+from dnnjit.core import system
 from dnnjit.core.memory import HUGE_PAGE
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Module
-from dnnjit.jit.values import I32, I64, PTR, VOID, Value
-from dnnjit.runtime import pool
+from dnnjit.jit.values import I64, PTR, VOID, Value
+from dnnjit.runtime import guests, pool
+from dnnjit.runtime.control import get_mode, set_mode, system_call
 
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)
 
@@ -40,58 +43,92 @@ class Step(NamedTuple):
     arguments: int
 
 
-def fields(k: Kernel, record: type, address: Value) -> list[Value]:
-    return [k.load(I64, address + 8 * i) for i in range(len(record._fields))]  # type: ignore[attr-defined]
+def fields(k: Kernel, record: Any, address: Value) -> Any:
+    """A `Header` or a `Step` of run-time values."""
+    return record(*(k.load(I64, address + 8 * i) for i in range(len(record._fields))))
+
+
+Share = Callable[[Any, Callable[[Value], None]], Value]
+
+
+def run_steps(k: Kernel, program: Value, slots: Value, own_arguments: Value, share: Share) -> Value:
+    """Runs a program's steps in order. Gives 0, or REFUSED where a check ended it.
+
+    `share(step, write_arguments)` runs a step on several threads, and tells whether it could.
+    """
+    header, refusal = fields(k, Header, program), k.local(8)
+    scratch, cursor = scratch_of(k, program, slots), k.var(program + 8 * len(Header._fields))
+    k.store(0, refusal)
+    for _ in k.loop(header.steps):
+        step = fields(k, Step, cursor.value)
+        with k.when(k.load(I64, refusal).eq(0)):
+            write = partial(_write_arguments, k, cursor.value + 8 * len(Step._fields), step.arguments, slots)
+            shared = k.var(step.threads > 1)
+            with k.when(shared.value):
+                shared.value = share(step, write)
+            with k.when(~shared.value):
+                write(own_arguments)
+                room = k.select(step.checks.ne(0), refusal, scratch)
+                for task in k.loop(step.tasks):
+                    k.call(step.kernel.cast("inttoptr", PTR), VOID, own_arguments, task, room)
+        cursor.value += 8 * len(Step._fields) + 16 * step.arguments
+    return k.load(I64, refusal) * REFUSED
+
+
+def _write_arguments(k: Kernel, pairs: Value, count: Value, slots: Value, arguments: Value) -> None:
+    for i in k.loop(count):
+        word = k.load(I64, slots + 8 * k.load(I64, pairs + 16 * i)) + k.load(I64, pairs + 16 * i + 8)
+        k.store(word, arguments + 8 * i)
+
+
+def scratch_of(k: Kernel, program: Value, slots: Value) -> Value:
+    """The first thread's."""
+    header = fields(k, Header, program)
+    return k.load(PTR, slots + 8 * header.scratch_slot) + header.scratch
 
 
 def define(module: Module, target: Target) -> None:
     """Adds `execute(state, program, slots)`, which gives 0, OUT_OF_MEMORY, or REFUSED where a check ended it."""
     pool.define(module, target)
+    guests.define(module)
     k = module.function("execute", I64, PTR, PTR, PTR)
     state, program, slots = k.parameters
-    steps, size, scratch_slot, scratch_start, scratch_stride, mode_bits, _ = fields(k, Header, program)
-    block = _take_workspace(k, state, size)
+    header = fields(k, Header, program)
+    block = _take_workspace(k, state, header.workspace)
     k.store(0, slots + 8 * ZERO_SLOT)
     k.store(block + _PREFIX, slots + 8 * WORKSPACE_SLOT)
-    scratch, callers_mode = k.load(PTR, slots + 8 * scratch_slot) + scratch_start, k.var(0)
-    with k.when(mode_bits.ne(0)):
-        callers_mode.value = pool.get_mode(k, target)
-        pool.set_mode(k, target, callers_mode.value | mode_bits)
+    callers_mode = k.var(0)
+    with k.when(header.mode.ne(0)):
+        callers_mode.value = get_mode(k, target)
+        set_mode(k, target, callers_mode.value | header.mode)
 
-    cursor, own_arguments = k.var(program + 8 * len(Header._fields)), k.local(8 * pool.MAX_ARGUMENTS)
-    refusal = k.local(8)
-    k.store(0, refusal)
-    for _ in k.loop(steps):
-        kernel, tasks, threads, cycles, checks, count = fields(k, Step, cursor.value)
-        tasks, threads = (k.select(k.load(I64, refusal).eq(0), n, 0) for n in (tasks, threads))
-        pairs = cursor.value + 8 * len(Step._fields)
-        cursor.value = pairs + 16 * count
-        # While another Python thread has the pool, this one works alone.
-        shared = k.var(threads > 1)
-        with k.when(shared.value):
-            shared.value = k.swap_if(state + pool.BUSY, 0, 1)
-        arguments = k.select(shared.value, state + pool.ARGUMENTS, own_arguments)
-        for i in k.loop(count):
-            word = k.load(I64, slots + 8 * k.load(I64, pairs + 16 * i)) + k.load(I64, pairs + 16 * i + 8)
-            k.store(word, arguments + 8 * i)
-        with k.when(shared.value):
-            job = (kernel, scratch, scratch_stride, pool.get_mode(k, target))
-            for offset, value in zip((pool.KERNEL, pool.SCRATCH, pool.SCRATCH_STRIDE, pool.MODE), job):
+    def share(step: Any, write_arguments: Callable[[Value], None]) -> Value:
+        is_ours = k.swap_if(state + pool.BUSY, 0, 1)  # while another Python thread has the pool, this one works alone
+        with k.when(is_ours):
+            write_arguments(state + pool.ARGUMENTS)
+            mode = get_mode(k, target)
+            job = {
+                pool.KERNEL: step.kernel,
+                pool.SCRATCH: scratch_of(k, program, slots),
+                pool.SCRATCH_STRIDE: header.scratch_stride,
+                pool.MODE: mode,
+                pool.CALLERS_MODE: k.select(header.mode.ne(0), callers_mode.value, mode),
+            }
+            for offset, value in job.items():
                 k.store(value, state + offset)
-            k.call("parallel", VOID, state, tasks, threads, cycles)
+            k.call("parallel", VOID, state, step.tasks, step.threads, step.cycles)
             k.post(0, state + pool.BUSY)
-        with k.when(~shared.value):
-            for task in k.loop(tasks):
-                k.call(kernel.cast("inttoptr", PTR), VOID, arguments, task, k.select(checks.ne(0), refusal, scratch))
+        return is_ours
 
-    with k.when(mode_bits.ne(0)):
-        pool.set_mode(k, target, callers_mode.value)
-    with k.when(size > 0):
+    status = run_steps(k, program, slots, k.local(8 * pool.MAX_ARGUMENTS), share)
+    with k.when(header.mode.ne(0)):
+        set_mode(k, target, callers_mode.value)
+    with k.when(header.workspace > 0):
         spare = k.var(block.cast("ptrtoint", I64))
-        with k.when(size <= KEPT_WORKSPACE):
+        with k.when(header.workspace <= KEPT_WORKSPACE):
             spare.value = k.atomic("xchg", state + pool.WORKSPACE, spare.value)
-        k.call("free", VOID, spare.value.cast("inttoptr", PTR))
-    k.give(k.load(I64, refusal) * REFUSED)
+        system_call(k, "free", block=spare.value.cast("inttoptr", PTR))
+    k.give(status)
 
 
 def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
@@ -103,13 +140,13 @@ def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
         with k.when(block.value.ne(0)):
             room.value = k.load(I64, block.value)
         with k.when(room.value < size):
-            k.call("free", VOID, block.value)
+            system_call(k, "free", block=block.value)
             # On huge pages, contiguous scratch is contiguous in the caches' sets too.
-            place, total = k.local(8), (size + (_PREFIX + HUGE_PAGE - 1)) & -HUGE_PAGE
-            with k.when(k.call("posix_memalign", I32, place, HUGE_PAGE, total).ne(0)):
+            total = (size + (_PREFIX + HUGE_PAGE - 1)) & -HUGE_PAGE
+            block.value = system_call(k, "allocate", PTR, alignment=HUGE_PAGE, size=total)
+            with k.when(block.value.eq(0)):
                 k.give(k.index(OUT_OF_MEMORY))
-            block.value = k.load(PTR, place)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                k.call("madvise", I32, block.value, total, k.constant(I32, mmap.MADV_HUGEPAGE))
+            if system.CALLS[system.NAME].advise:
+                system_call(k, "advise", block=block.value, size=total)
             k.store(total - _PREFIX, block.value)
     return block.value

@@ -1,21 +1,20 @@
 """Compiles and loads the runtime, once for a process."""
 
 import ctypes
-import mmap
-import os
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from dnnjit.core import settings, system
 from dnnjit.core.errors import Error, InvalidArguments
 from dnnjit.isa import host
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
-from dnnjit.runtime import entry, execute, pool
+from dnnjit.runtime import entry, execute, guests, pool
 
 _METH_FASTCALL = 0x80
 
@@ -46,15 +45,52 @@ class Runtime:
             if name.startswith("Py")
         }
         self.compiled = disk.object_code(str(module), target.machine)
-        self._library = llvm.Library(self.compiled.code, ("execute", "call", "signature"), python)
-        self._state = mmap.mmap(-1, pool.STATE_BYTES, mmap.MAP_PRIVATE)
-        self._state_address = ctypes.addressof(ctypes.c_char.from_buffer(self._state))
+        self._library = llvm.Library(self.compiled.code, ("execute", "call", "signature", *guests.EXPORTS), python)
+        self._states: dict[str, Any] = {}  # the pool's, and one for each guest
+        self._state_address = self._state("pool")
+        self._launcher: guests.Launcher | None = None
+        self._inherited: list[Any] = []  # the user's pools that a fork left without threads
         self._execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
         self._context = bytearray(8 * len(entry.Context._fields))
         self._keep: list[Any] = []
         # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        os.register_at_fork(after_in_child=lambda: ctypes.memset(self._state_address, 0, pool.STATE_BYTES))
+        system.at_fork(after_in_child=self._forget_threads)
+
+    def _state(self, name: str) -> int:
+        if name not in self._states:
+            self._states[name] = system.private_pages(pool.STATE_BYTES)
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._states[name]))
+
+    def _forget_threads(self) -> None:
+        for name in self._states:
+            ctypes.memset(self._state(name), 0, pool.STATE_BYTES)
+        if self._launcher:
+            self._inherited.append(self._launcher.pool)
+        self._state_address = self._state("pool")
+        struct.pack_into("Q", self._context, 8, self._state_address)
+
+    def _state_for(self, chosen: Any) -> int:
+        """A guest's threads do not survive a fork, and libgomp would wait for them for ever: a child uses our pool."""
+        functions: list[Any]
+        if isinstance(chosen, str):
+            if chosen not in guests.FUNCTIONS or system.is_forked():
+                return self._state("pool")
+            name, functions = chosen, [guests.library(chosen)[f] for f in guests.FUNCTIONS[chosen].values()]
+        elif any(chosen is dead for dead in self._inherited):
+            return self._state("pool")
+        else:
+            if self._launcher is None:
+                join = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library["join"])
+                self._launcher = guests.Launcher(partial(join, self._state("python")))
+            self._launcher.use(chosen)
+            name, functions = "python", [self._launcher.callback]
+        state = self._state(name)
+        words = {guests.ADDRESSES + 8 * i: ctypes.cast(f, ctypes.c_void_p).value or 0 for i, f in enumerate(functions)}
+        words |= {guests.THREADS: thread_count(), pool.LAUNCHER: self._library[f"launch_{name}"]}
+        for offset, word in words.items():
+            ctypes.c_uint64.from_address(state + offset).value = word
+        return state
 
     def execute(self, program: bytes, addresses: Sequence[int], complaint: str) -> None:
         """Run a program, without the GIL, on the arrays at these addresses. `complaint` explains a refusal."""
@@ -79,8 +115,21 @@ class Runtime:
         return call, signature
 
     def mark_settings(self, number: int) -> None:
-        """Every later signature starts with `number`."""
-        struct.pack_into("Q", self._context, 0, number)
+        """Every later signature starts with `number`, and every later program runs on the settings' runtime."""
+        self._state_address = self._state_for(settings.current().runtime)
+        struct.pack_into("2Q", self._context, 0, number, self._state_address)
+
+
+def thread_count(now: settings.Settings | None = None) -> int:
+    """The setting, or else what the runtime itself would use."""
+    now = now or settings.current()
+    if not isinstance(now.runtime, str):
+        return now.threads or guests.size_of(now.runtime) or host.usable_cpus()
+    if now.runtime in guests.FUNCTIONS:
+        library = guests.library(now.runtime)
+        if now.runtime == "openmp" and not now.threads:
+            return max(1, min(int(library.omp_get_max_threads()), host.usable_cpus()))
+    return 1 if now.runtime == "sequential" else now.threads or host.usable_cpus()
 
 
 @cache

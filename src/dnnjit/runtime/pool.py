@@ -4,15 +4,15 @@ The caller gives each thread of a team a range of tasks, in one word. Anyone may
 compare-and-swap, and the caller waits for tasks and not for threads: a worker that sleeps, or has lost its core, holds
 nobody up unless it is inside a task. A job is read only after a claim, when it cannot end, so no epoch is needed.
 
-The state is plain memory that starts as zeros, and a forked child resets it by zeroing it again.
+The state is plain memory that starts as zeros, and a forked child resets it by zeroing it again. A state with a
+LAUNCHER has no workers of its own, and borrows threads instead (`guests.py`).
 """
-
-import time
 
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel, Module
-from dnnjit.jit.values import I32, I64, PTR, VOID, Int, Value
+from dnnjit.jit.values import I64, PTR, VOID, Int, Value
+from dnnjit.runtime.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
 
 MAX_ARGUMENTS = 2048
 MAX_TASKS = (1 << 26) - 1  # a range is team size, next task and end, in 11, 26 and 26 bits
@@ -21,54 +21,24 @@ WAKE_CYCLES = 60_000  # a lone job shorter than this is done before a sleeper co
 
 # Offsets in the state. What different threads write lies two lines apart, beyond the adjacent-line prefetcher.
 _APART = 2 * LINE
-BUSY, STARTED, LAST_JOB = 0, 8, 16
+BUSY, STARTED, LAST_JOB, LAUNCHER, CALLERS_MODE = range(0, 40, 8)
 DONE = _APART
 WORKSPACE = 2 * _APART
 KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, ARGUMENTS = (3 * _APART + 8 * i for i in range(5))
-_WORKERS = 4 * _APART + 8 * MAX_ARGUMENTS
+GUEST = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
+_WORKERS = GUEST + 4 * _APART
 _RANGE, _ASLEEP, _NUMBER, _HANDLE, _MUTEX, _CONDITION = 0, _APART, _APART + 8, _APART + 16, 2 * _APART, 3 * _APART
+_TAKEN, SEAT_ROOM = _ASLEEP, _MUTEX  # what a borrowed thread has in their place
 _WORKER_BYTES = 4 * _APART
 STATE_BYTES = _WORKERS + MAX_THREADS * _WORKER_BYTES
 
 
-def get_mode(k: Kernel, target: Target) -> Value:
-    """The floating-point control register."""
-    if not target.is_x86:
-        return k.call("llvm.aarch64.get.fpcr", I64)
-    place = k.local(4)
-    k.call("llvm.x86.sse.stmxcsr", VOID, place)
-    return k.load(I32, place).resize(I64) & ~0x3F  # without the sticky exception flags
-
-
-def set_mode(k: Kernel, target: Target, mode: Value) -> None:
-    if target.is_x86:
-        place = k.local(4)
-        k.store(mode.resize(I32), place)
-        k.call("llvm.x86.sse.ldmxcsr", VOID, place)
-    else:
-        k.call("llvm.aarch64.set.fpcr", VOID, mode)
-
-
-def flush_bits(target: Target) -> int:
-    """The mode's bits that turn subnormal inputs and results to zero."""
-    return 0x8040 if target.is_x86 else 1 << 24
-
-
-def _pause(k: Kernel, target: Target) -> None:
-    if target.is_x86:
-        k.call("llvm.x86.sse2.pause", VOID)
-    else:
-        k.call("llvm.aarch64.hint", VOID, k.constant(I32, 1))
-
-
-def _now(k: Kernel) -> Value:
-    place = k.local(16)
-    k.call("clock_gettime", I32, k.constant(I32, time.CLOCK_MONOTONIC), place)
-    return k.load(I64, place) * 1_000_000_000 + k.load(I64, place + 8)
-
-
-def _worker(state: Value, number: Int) -> Value:
+def worker(state: Value, number: Int) -> Value:
     return state + _WORKERS + number * _WORKER_BYTES
+
+
+def _bed(own: Value) -> dict[str, Value]:
+    return {"lock": own + _MUTEX, "condition": own + _CONDITION}
 
 
 def _has_tasks(word: Value) -> Value:
@@ -79,6 +49,7 @@ def define(module: Module, target: Target) -> None:
     """Adds `parallel(state, tasks, threads, cycles)`. Its caller holds BUSY and has written the job."""
     _define_work(module, target)
     _define_worker(module, target)
+    _define_join(module, target)
     _define_parallel(module, target)
 
 
@@ -89,17 +60,15 @@ def _define_work(module: Module, target: Target) -> None:
     count = k.var(0)
     for turn in k.loop(team):
         victim = k.select(me + turn < team, me + turn, me + turn - team)
-        place = _worker(state, victim) + _RANGE
+        place = worker(state, victim) + _RANGE
         with k.forever() as leave:
             word = k.peek(place)
             leave(~_has_tasks(word) | (word >> 52 <= me))  # a later job's team may not include this thread
             # The owner takes from the front and a thief from the back, so each keeps to its own data.
             task = k.select(turn.eq(0), word >> 26 & MAX_TASKS, (word & MAX_TASKS) - 1)
             with k.when(k.swap_if(place, word, word + k.select(turn.eq(0), 1 << 26, -1))):
-                mode = k.load(I64, state + MODE)
-                with k.when(count.value.eq(0) & me.ne(0)):
-                    with k.when(get_mode(k, target).ne(mode)):
-                        set_mode(k, target, mode)
+                with k.when(count.value.eq(0)):
+                    ensure_mode(k, target, k.load(I64, state + MODE))
                 scratch = k.load(PTR, state + SCRATCH) + me * k.load(I64, state + SCRATCH_STRIDE)
                 k.call(k.load(PTR, state + KERNEL), VOID, state + ARGUMENTS, task, scratch)
                 count.value += 1
@@ -118,61 +87,90 @@ def _define_worker(module: Module, target: Target) -> None:
         with k.forever() as ready:
             word.value = k.peek(own + _RANGE)
             ready(_has_tasks(word.value))
-            _pause(k, target)
+            pause(k, target)
             spins.value += 1
             with k.when((spins.value & 127).eq(0)):
-                now = _now(k)
+                now = nanoseconds(k)
                 since.value = k.select(since.value.eq(0), now, since.value)
                 with k.when(now - since.value > SPIN_NS // 8):
-                    k.call("sched_yield", I32)  # whoever shares this core has more use for it
+                    system_call(k, "give_way")  # whoever shares this core has more use for it
                 with k.when(now - since.value > SPIN_NS):
-                    k.call("pthread_mutex_lock", I32, own + _MUTEX)
+                    system_call(k, "lock", **_bed(own))
                     k.atomic("xchg", own + _ASLEEP, 1)
                     with k.when(~_has_tasks(k.peek(own + _RANGE))):
-                        k.call("pthread_cond_wait", I32, own + _CONDITION, own + _MUTEX)
+                        system_call(k, "sleep", **_bed(own))
                     k.atomic("xchg", own + _ASLEEP, 0)
-                    k.call("pthread_mutex_unlock", I32, own + _MUTEX)
+                    system_call(k, "unlock", **_bed(own))
                     since.value = 0
         for line in range(5):
             k.prefetch(state + KERNEL + line * LINE)
         k.call("work", VOID, state, me, word.value >> 52)
 
 
+def _define_join(module: Module, target: Target) -> None:
+    """Works in a seat, with its range and its scratch. Gives 0 where another thread has that seat."""
+    k = module.function("join", I64, PTR, I64)
+    state, seat = k.parameters
+    own = worker(state, seat)
+    with k.when(~k.swap_if(own + _TAKEN, 0, 1)):
+        k.give(k.index(0))
+    team = k.peek(own + _RANGE) >> 52
+    with k.when(seat < team), keeping_mode(k, target):
+        k.call("work", VOID, state, seat, team)
+    k.post(0, own + _TAKEN)
+    k.give(k.index(1))
+
+
 def _define_parallel(module: Module, target: Target) -> None:
     k = module.function("parallel", VOID, PTR, I64, I64, I64)
     state, tasks, team, cycles = k.parameters
-    nothing = k.constant(PTR, 0)
-    for number in k.loop(k.load(I64, state + STARTED) + 1, team):  # the others take the share of one that cannot start
-        own = _worker(state, number)
-        k.store(number, own + _NUMBER)
-        k.store(number, state + STARTED)
-        k.call("pthread_mutex_init", I32, own + _MUTEX, nothing)
-        k.call("pthread_cond_init", I32, own + _CONDITION, nothing)
-        k.call("pthread_create", I32, own + _HANDLE, nothing, Value(k, PTR, "@worker"), own)
+    launcher = k.load(PTR, state + LAUNCHER)
     k.post(0, state + DONE)
     for turn in k.loop(team):
         number = team - 1 - turn
         word = team << 52 | (number * tasks // team) << 26 | (number + 1) * tasks // team
-        k.post(word, _worker(state, number) + _RANGE)
-    k.emit(VOID, "fence seq_cst")  # a worker that is falling asleep sees its range, or is seen to sleep
-    worthwhile, asked = k.var(cycles >= WAKE_CYCLES), k.var(0)
-    for number in k.loop(1, team):
-        own = _worker(state, number)
-        with k.when(k.peek(own + _ASLEEP).ne(0)):
-            with k.when(asked.value.eq(0)):
-                now, asked.value = _now(k), 1
-                worthwhile.value |= now - k.load(I64, state + LAST_JOB) < SPIN_NS
-                k.store(now, state + LAST_JOB)
-            with k.when(worthwhile.value):
-                k.call("pthread_mutex_lock", I32, own + _MUTEX)
-                k.post(0, own + _ASLEEP)
-                k.call("pthread_mutex_unlock", I32, own + _MUTEX)
-                k.call("pthread_cond_signal", I32, own + _CONDITION)
-    k.call("work", VOID, state, 0, team)
+        k.post(word, worker(state, number) + _RANGE)
+    has_worked = k.var(launcher.eq(0))
+    with k.when(launcher.eq(0)):
+        _start_workers(k, state, team)
+        _wake_workers(k, state, team, cycles)
+        k.call("work", VOID, state, 0, team)
+    with k.when(launcher.ne(0)), keeping_mode(k, target):
+        ensure_mode(k, target, k.load(I64, state + CALLERS_MODE))  # a thread that starts now would inherit ours
+        k.call(launcher, VOID, state, team)
     spins = k.var(0)
     with k.forever() as leave:
         leave(k.peek(state + DONE).eq(tasks))
-        _pause(k, target)
+        with k.when(~has_worked.value):
+            has_worked.value = k.call("join", I64, state, 0).ne(0)
+        pause(k, target)
         spins.value += 1
         with k.when((spins.value & 1023).eq(0)):
-            k.call("sched_yield", I32)  # the last task may be waiting for this very core
+            system_call(k, "give_way")  # the last task may be waiting for this very core
+
+
+def _start_workers(k: Kernel, state: Value, team: Value) -> None:
+    for number in k.loop(k.load(I64, state + STARTED) + 1, team):  # the others take the share of one that cannot start
+        own = worker(state, number)
+        k.store(number, own + _NUMBER)
+        k.store(number, state + STARTED)
+        system_call(k, "make_lock", **_bed(own))
+        system_call(k, "make_condition", **_bed(own))
+        system_call(k, "start", handle=own + _HANDLE, function=Value(k, PTR, "@worker"), data=own)
+
+
+def _wake_workers(k: Kernel, state: Value, team: Value, cycles: Value) -> None:
+    k.emit(VOID, "fence seq_cst")  # a worker that is falling asleep sees its range, or is seen to sleep
+    worthwhile, asked = k.var(cycles >= WAKE_CYCLES), k.var(0)
+    for number in k.loop(1, team):
+        own = worker(state, number)
+        with k.when(k.peek(own + _ASLEEP).ne(0)):
+            with k.when(asked.value.eq(0)):
+                now, asked.value = nanoseconds(k), 1
+                worthwhile.value |= now - k.load(I64, state + LAST_JOB) < SPIN_NS
+                k.store(now, state + LAST_JOB)
+            with k.when(worthwhile.value):
+                system_call(k, "lock", **_bed(own))
+                k.post(0, own + _ASLEEP)
+                system_call(k, "unlock", **_bed(own))
+                system_call(k, "wake", **_bed(own))
