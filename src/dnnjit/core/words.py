@@ -1,0 +1,65 @@
+"""Neighbours along a sum as one element, so that a dot-product instruction looks like a multiply-add to its kernel."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View
+
+WORD_BITS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Word(DType):
+    """`count` elements, which a load turns into the bits of one f32 lane, each as an `operand`.
+
+    Where `operand` has the element's width and the other sign, the load moves the values by half their range.
+    """
+
+    element: DType = F32
+    operand: DType = F32
+    gap: int = 0  # bytes from one element to the next, where they are not neighbours in memory
+
+    @property
+    def count(self) -> int:
+        return WORD_BITS // self.operand.bits
+
+    @property
+    def offset(self) -> int:
+        """What a load adds to each element."""
+        return 0 if self.element.is_float else value_offset(self.element, self.operand)
+
+    @property
+    def compact(self) -> "Word":
+        return word(self.element, self.operand)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def value_offset(element: DType, operand: DType) -> int:
+    """The least move that brings every value of one integer type into another."""
+    (low, high), (least, most) = element.limits, operand.limits
+    return max(least - low, 0) or min(most - high, 0)
+
+
+@cache
+def word(element: DType, operand: DType, gap: int = 0) -> Word:
+    count = WORD_BITS // operand.bits
+    bits = 8 * element.size * (1 if gap else count)
+    return Word(f"{element}x{count}", f"uint{bits}", bits, "float", element=element, operand=operand, gap=gap)
+
+
+def in_words(view: View, axis: int, operand: DType) -> View:
+    """`axis`, whose extent holds whole words, counted in them."""
+    count, step = WORD_BITS // operand.bits, view.strides[axis]
+    dtype = word(view.dtype, operand, 0 if step == view.dtype.size or count == 1 else step)
+    return replace(view.slice(axis, 0, view.shape[axis] // count, count), dtype=dtype)
+
+
+def in_elements(view: View) -> View:
+    """A view of words with one more axis, for their elements. Any other is left as it is."""
+    if not isinstance(dtype := view.dtype, Word):
+        return view
+    step = dtype.gap or dtype.element.size
+    return View(view.buffer, dtype.element, (*view.shape, dtype.count), (*view.strides, step), view.offset)

@@ -1,0 +1,37 @@
+"""Dot-product instructions, as rows of a table."""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.core.dtypes import S32, DType
+from dnnjit.core.words import WORD_BITS
+
+S16 = DType("s16", "int16", 16, "signed")  # no array has it
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Adds to each 32-bit lane of sums the products of the `depth` values that the lane holds in `a` and in `b`.
+
+    Integers are summed in s32, and floats in f32.
+    """
+
+    a: DType
+    b: DType
+    intrinsic: str = ""  # LLVM's name; with none, the definition is written out in plain IR
+    # "dot" takes the sums too. "pairs" gives the products' sums alone. "halves" gives two saturated 16-bit sums a lane.
+    style: str = "dot"
+    then: str = ""  # for "halves": the intrinsic of the "pairs" row that adds them
+    limit: int = 0  # the greatest magnitude in `b` with which it is exact; 0 for any
+    swapped: bool = False  # whether the instruction takes `b` first
+
+    @property
+    def depth(self) -> int:
+        return WORD_BITS // self.a.bits
+
+    @property
+    def transposed(self) -> "Dot":
+        """For the product of the operands' transposes."""
+        return replace(self, a=self.b, b=self.a, swapped=not self.swapped)
+
+
+PLAIN = Dot(S32, S32)  # an integer multiply and an add, which every CPU has
