@@ -70,6 +70,9 @@ __all__ = [
 # Names that are imported on first use, which keeps `import dnnjit` short: each one's module, or None if it is one.
 _LAZY: dict[str, str | None] = {
     "ukernel": None,
+    "attention": "api.attention",
+    "gather": "api.indexing",
+    "scatter": "api.indexing",
     "Graph": "api.graph",
     "compile": "api.graph",
     "backward": None,

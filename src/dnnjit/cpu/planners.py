@@ -5,8 +5,10 @@ from importlib import import_module
 from typing import Any
 
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.forms.attention import Attention
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, SparseProduct
+from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
 
@@ -19,6 +21,8 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     Contraction: _planner("contraction.plan", "plan_contraction"),
     SparseProduct: _planner("contraction.sparse", "plan_sparse"),
     BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
+    Indexed: _planner("indexed", "plan_indexed"),
+    Attention: _planner("attention.plan", "plan_attention"),
     Convolution: _planner("windows.plan", "plan_convolution"),
     Stencil: _planner("windows.plan_stencil", "plan_stencil"),
     Interpolation: _planner("windows.interpolation", "plan_interpolation"),

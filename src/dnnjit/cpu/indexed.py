@@ -1,0 +1,130 @@
+"""Gathers and scatters: rows that are moved whole, each to or from the place that an index names."""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.cpu import formats
+from dnnjit.cpu.formula import Formula, Ref
+from dnnjit.cpu.runs import Run, is_, share
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.body import RESULT, merged
+from dnnjit.forms.indexed import Indexed
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.values import I64, Int, Value
+
+VECTORS = 4  # of a row that are moved in one step
+CYCLES_PER_ROW = 8
+CYCLES_PER_VECTOR = 3
+
+
+def read_index(k: Kernel, ref: Ref) -> Value:
+    return k.load(formats.storage(ref.dtype), ref.address).resize(I64, signed=True)
+
+
+@dataclass(frozen=True)
+class CheckRange(Spec):
+    """Refuses a call unless every integer lies from `least` to `most`."""
+
+    real: DType
+    integers: Ref
+    shape: tuple[Int, ...]
+    least: Int
+    most: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k = v.k
+        for place in k.grid(self.shape):
+            integer = read_index(k, self.integers.at(*place))
+            with k.when((integer < self.least) | (integer > self.most), rare=True):
+                k.store(1, scratch)
+
+
+def check_range(schedule: Schedule, integers: View, least: int, most: int, complaint: str) -> None:
+    integers = integers.distinct()
+    integers = integers.merge(0, integers.rank) or integers
+    ref, shape = Ref.of(integers, integers.rank), tuple(map(given, integers.shape))
+    schedule.check(CheckRange(F32, ref, shape, given(least), given(most)), complaint)
+
+
+@dataclass(frozen=True)
+class IndexedRows(Spec):
+    """A gather's tasks share the rows. A scatter's share the indices' values, so that each element has one writer."""
+
+    real: DType
+    source: Ref
+    indices: Ref
+    formula: Formula
+    steps: tuple[Int, ...]
+    extent: Int
+    outer: tuple[Int, ...]
+    rows: Int  # in all
+    columns: Run  # in steps of VECTORS vectors
+    scatters: bool
+    raw: bool
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        first, last = (0, self.rows) if self.scatters else share(task, self.tasks, self.rows)
+        *planes, height = self.outer
+        for plane in k.loop(first // height, ceil_div(last, height)):
+            place, top = k.digits(plane, planes), plane * height
+            for row in k.loop(k.max(first - top, 0), k.min(last - top, height)):
+                index = read_index(k, self.indices.at(*place, row))
+                index = k.select(index < 0, index + self.extent, index)
+                source, *refs = (
+                    replace(ref, address=ref.address + index * step).at(*place, row)
+                    for ref, step in zip((self.source, *formula.refs), self.steps)
+                )
+                with k.when(not self.scatters or is_(self.tasks, 1) or (index % self.tasks).eq(task)):
+                    self._move(v, source, replace(formula, refs=tuple(refs)))
+
+    def _move(self, v: Vectors, source: Ref, formula: Formula) -> None:
+        for number, columns in self.columns.each(v.k, VECTORS * v.lanes):
+            for left in range(0, columns, v.lanes):
+                column, count = number * VECTORS * v.lanes + left, min(v.lanes, columns - left)
+                value = v.load(source.moved(column).address, source.dtype, count, source.strides[-1])
+                formula.moved(column).folded(v).tile(v, 1, count, [value])
+
+
+def _as_rows(views: list[View], plain: View) -> list[View]:
+    """With a last axis along which the index, the first view, stays the same. `plain` is the side without indices."""
+    order = [axis for axis in plain.order if plain.shape[axis] > 1]
+    if not order or views[0].strides[order[-1]]:
+        return [view.insert(0).insert(-1) for view in views]
+    views = [view.move(order[-1], -1) for view in views]
+    while views[0].rank > 2 and views[0].shape[-2] > 1 and (joined := merged(views, views[0].rank - 2, views[0].rank)):
+        views = joined
+    return [view.insert(0) for view in views]
+
+
+def plan_indexed(schedule: Schedule, form: Indexed) -> None:
+    body, extent, out = form.body, form.extent, form.body.outputs[0]
+    allowed = f"use {-extent} to {extent - 1}" if extent else "it has no elements"
+    check_range(schedule, form.indices, -extent, extent - 1, f"an index lies outside its axis; {allowed}")
+    indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
+    raw = body.values == (RESULT,) and source.dtype is out.dtype
+    real = (F64 if out.dtype.size == F64.size else F32) if raw else form.real
+    (*outer, columns), lanes = source.shape, schedule.lanes(real)
+    rows = source.size // columns
+    cycles = rows * (CYCLES_PER_ROW + CYCLES_PER_VECTOR * ceil_div(columns, lanes))
+    # Every task of a scatter reads all of the indices, which only long rows repay.
+    tasks = min(schedule.team(cycles), ceil_div(columns, lanes)) if form.scatters else schedule.tasks(cycles, rows)
+    spec = IndexedRows(
+        real,
+        Ref.of(source, len(outer)),
+        Ref.of(indices, len(outer)),
+        Formula.of(replace(body, views=tuple(views)), len(outer)),
+        tuple(map(given, form.steps)),
+        given(extent),
+        tuple(map(given, outer)),
+        given(rows),
+        Run.of(columns, VECTORS * lanes, loose),
+        form.scatters,
+        raw,
+        given(tasks) if columns > lanes or not form.scatters else 1,
+    )
+    schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

@@ -1,0 +1,56 @@
+"""Attention, whose matrix of scores is never held whole."""
+
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import Expr
+from dnnjit.forms.body import NOWHERE, RESULT, Body
+
+LOG_SUM = Expr("log_sum")  # as the value of a body's last output: the logarithm of the softmax's denominator
+
+
+def formula(shape: Shape, value: Expr) -> Body:
+    """A body that is only evaluated: its output lies nowhere."""
+    return Body.of(shape, [(View(NOWHERE, F32, (), ()), value)])
+
+
+def changes(body: Body) -> bool:
+    """Whether a formula of RESULT is anything but RESULT."""
+    return body.values != (RESULT,)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The weights that each query gives the keys: dropout(softmax(modify(q @ k.T))), over the keys that it sees.
+
+    The outer axes end with the heads of k and v, and each of those serves a `group` of query heads. Every body is a
+    `formula`. Query i sees key j if j < length and, where it is causal, j <= i + shift. The shift is 0 for "top_left"
+    and length - queries for "bottom_right".
+    """
+
+    q: Body  # (*outer, group, queries, width), already scaled
+    k: Body  # (*outer, keys, width)
+    v: Body  # (*outer, keys, value width)
+    modify: Body  # (*outer, group, queries, keys), of RESULT
+    dropout: Body  # likewise, and linear
+    causal: str | None
+    length: View | None  # (*outer), in place of the number of keys
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        bodies = (self.q, self.k, self.v, self.modify, self.dropout)
+        return *(view for body in bodies for view in body.inputs), *([self.length] if self.length else [])
+
+
+@dataclass(frozen=True)
+class Attention:
+    """RESULT = weights @ v, or 0 for a query whose scores are all -inf, then the body."""
+
+    scores: Scores
+    body: Body  # (*outer, group, queries, value width)
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.scores.operands

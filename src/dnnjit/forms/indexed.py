@@ -1,0 +1,29 @@
+"""Moves whose one side is addressed through an array of indices."""
+
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.forms.body import Body
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """RESULT = source, then the body, at every position of `indices`. All three have one shape.
+
+    View i of (source, *body.views) lies `steps[i]` bytes further on for each unit of the index there. An index runs
+    from -extent to extent - 1, and a negative one counts from the end. Where two positions write one element, the
+    later does so last.
+    """
+
+    source: View
+    indices: View
+    steps: tuple[int, ...]
+    extent: int
+    body: Body
+    real: DType
+    scatters: bool  # whether it is the body that is indexed, so that some of its output is left as it was
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.source, self.indices, *(self.body.views if self.scatters else ())

@@ -1,0 +1,152 @@
+"""Reads and writes at indices that are known only when the kernel runs."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core.dtypes import F32, F64, S32, S64
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import MAX_RANK, Shape, View
+from dnnjit.expr.node import lift
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.indexed import Indexed
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import (
+    Quantized,
+    Trace,
+    as_axis,
+    as_flag,
+    as_group,
+    as_integer,
+    broadcast_shape,
+    describe,
+    fitted,
+    precision,
+)
+
+
+def integers(t: Trace, name: str, given: Any) -> View:
+    """An array of indices or lengths. Python's whole numbers, alone or in lists, count as s64."""
+    if isinstance(given, Integral | list | tuple):
+        try:
+            array = np.array(given)
+        except ValueError:
+            array = np.array(None)
+        if array.dtype.kind == "i" or not array.size:
+            return t.constant(array.astype(np.int64))
+    if not isinstance(given, View) or given.dtype not in (S32, S64):
+        found = f"an array of {given.dtype}" if isinstance(given, View) else describe(given)
+        raise InvalidArguments(f"{name} is {found}; use s32 or s64 integers")
+    return given
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """The elements that some indices pick from a table."""
+
+    table: Shape
+    axis: int
+    indices: View  # with the rank of `shape`
+    shape: Shape
+
+    @staticmethod
+    def of(t: Trace, table: Shape, indices: Any, axis: Any, along: Any) -> "_Selection":
+        indices, axis = integers(t, "indices", indices), as_axis(axis, len(table))
+        if not as_flag("along", along):
+            before, after = table[:axis], table[axis + 1 :]
+            if len(shape := (*before, *indices.shape, *after)) > MAX_RANK:
+                raise InvalidArguments(f"the indices pick {len(shape)} dimensions; at most {MAX_RANK} are allowed")
+            for _ in after:
+                indices = indices.insert(-1)
+            return _Selection(table, axis, indices, shape)
+        if indices.rank != len(table):
+            raise InvalidArguments(f"indices has shape {indices.shape}; with along=True, use {len(table)} dimensions")
+        others = (*table[:axis], 1, *table[axis + 1 :])
+        return _Selection(table, axis, indices, broadcast_shape(("the other axes", others), ("indices", indices.shape)))
+
+    def origin(self, view: View) -> View:
+        """A view of the table's rank at index 0, with axes of size 1 in place of the indexed one."""
+        view = view.at(self.axis, 0)
+        while view.rank < len(self.shape):
+            view = view.insert(self.axis)
+        return view
+
+    def read(self, t: Trace, table: View, body: Body) -> None:
+        source, steps = self.origin(table).broadcast(body.shape), (table.strides[self.axis], *[0] * len(body.views))
+        real = precision(table.dtype, *(view.dtype for view in body.views))
+        t.add(Indexed(source, self.indices.broadcast(body.shape), steps, self.table[self.axis], body, real, False))
+
+    def write(self, t: Trace, source: View, body: Body) -> None:
+        """`body` has the table's shape."""
+        steps = (0, *(view.strides[self.axis] for view in body.views))
+        real = precision(source.dtype, *(view.dtype for view in body.views))
+        body = body.map(lambda view: self.origin(view).broadcast(self.shape))
+        source, indices = source.broadcast(self.shape), self.indices.broadcast(self.shape)
+        t.add(Indexed(source, indices, steps, self.table[self.axis], body, real, True))
+
+    def quantized(self, t: Trace, x: Quantized) -> Quantized:
+        """The picked elements, still quantized."""
+        parts = x.values, x.scale, x.zero_point, x.global_scale
+        values, scale, zero_point, global_scale = (self._part(t, part) for part in parts)
+        group, ones = as_group("x.group", x.group, len(self.table)), [1] * (len(self.shape) - len(self.table) + 1)
+        group = group and (*group[: self.axis], *ones, *group[self.axis + 1 :])
+        return Quantized(values, scale, zero_point, global_scale, group)
+
+    def _part(self, t: Trace, part: Any) -> Any:
+        if not isinstance(part, View) or part.size == 1:
+            return part.restride((), ()) if isinstance(part, View) else part
+        if part.shape[self.axis] == 1:
+            return self.origin(part)
+        shape = broadcast_shape(("a part of x", self.origin(part).shape), ("indices", self.indices.shape))
+        self.read(t, part, Body((picked := View.dense(shape, part.dtype),), (RESULT,)))
+        return picked
+
+
+def _picks_parts(x: Quantized, selection: _Selection, along: bool) -> bool:
+    """Whether a table's scales can be picked as its values are, so that only the picked elements are decoded."""
+    extent = selection.table[selection.axis]
+    parts = [part for part in (x.scale, x.zero_point, x.global_scale) if isinstance(part, View) and part.size > 1]
+    return not along and extent > 1 and all(part.shape[selection.axis] in (1, extent) for part in parts)
+
+
+def gather(t: Trace, output: Output, x: Any, indices: Any, axis: Any, along: Any) -> View:
+    table = t.operand("x", x, any_type=True)
+    selection, dtype = _Selection.of(t, table.shape, indices, axis, along), table.dtype or F32
+    view = output.view(selection.shape, dtype, copied_type=dtype)
+    if isinstance(x, Quantized) and _picks_parts(x, selection, along):
+        t.map(view.shape, output.stores(t, t.operand("x", selection.quantized(t, x)).value, view))
+    else:
+        selection.read(t, t.viewed(table, dtype), output.body(t, RESULT, view))
+    return view
+
+
+def scatter(t: Trace, output: Output, values: Any, indices: Any, axis: Any, along: Any, accumulate: Any) -> View:
+    table = output.out.values if isinstance(output.out, Quantized) else output.out
+    if not isinstance(table, View):
+        raise InvalidArguments(f"out is {describe(table)}; give the array that is written to as out=")
+    values, selection = t.operand("values", values, any_type=True), _Selection.of(t, table.shape, indices, axis, along)
+    fitted(values, selection.shape)
+    view = output.view(table.shape, table.dtype, copied_type=values.dtype)
+    value = RESULT + t.operand("out", output.out).value if as_flag("accumulate", accumulate) else RESULT
+    selection.write(t, t.viewed(values, values.dtype or F64), output.body(t, value, view))
+    return view
+
+
+def gather_backward(t: Trace, output: Output, dy: Any, indices: Any, shape: Any, axis: Any, along: Any) -> View:
+    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
+        raise InvalidArguments(f"shape is {describe(shape)}; use the shape of gather's x")
+    dy, shape = t.operand("dy", dy), tuple(as_integer("a dimension", n, 0) for n in shape)
+    selection, real = _Selection.of(t, shape, indices, axis, along), precision(dy.dtype)
+    if dy.shape != selection.shape:
+        raise InvalidArguments(f"dy has shape {dy.shape}, but the result of gather has {selection.shape}")
+    view = output.view(shape, dy.dtype or F32)
+    # The caller's array is written only once the indices have passed, and a short type is rounded only once.
+    direct = output.out is None and view.dtype is real and not output.post_ops
+    sums = view if direct else View.dense(shape, real)
+    t.map(shape, [(sums, lift(0.0))], real)
+    selection.write(t, t.viewed(dy, real), Body.of(shape, [(sums, load(sums) + RESULT)]))
+    if not direct:
+        t.map(shape, output.stores(t, load(sums), view))
+    return view
