@@ -76,6 +76,7 @@ _LAZY: dict[str, str | None] = {
     "Graph": "api.graph",
     "compile": "api.graph",
     "backward": None,
+    "rnn": "api.recurrent",
     "vjp": "api.vjp",
 }
 __all__ += list(_LAZY)

@@ -9,6 +9,7 @@ from dnnjit.forms.attention import Attention
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, SparseProduct
 from dnnjit.forms.indexed import Indexed
+from dnnjit.forms.recurrence import Recurrence
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
 
@@ -23,6 +24,7 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
     Indexed: _planner("indexed", "plan_indexed"),
     Attention: _planner("attention.plan", "plan_attention"),
+    Recurrence: _planner("recurrence.plan", "plan_recurrence"),
     Convolution: _planner("windows.plan", "plan_convolution"),
     Stencil: _planner("windows.plan_stencil", "plan_stencil"),
     Interpolation: _planner("windows.interpolation", "plan_interpolation"),

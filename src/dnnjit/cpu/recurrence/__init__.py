@@ -1,0 +1,1 @@
+"""Recurrences: a whole sequence in one kernel."""

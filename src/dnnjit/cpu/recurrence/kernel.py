@@ -1,0 +1,168 @@
+"""The loop over time, around tiles that hold every gate of a block of hidden units.
+
+Weights are panels of (gate, k, column), so a block is one run of *strips*: for each of its panels, each gate's columns
+from top to bottom. Tiles multiply a few strips at a time, and the cell's formula takes their sums from the stack.
+"""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div, pieces
+from dnnjit.cpu.contraction.gemm import read_end
+from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, prefetch_results
+from dnnjit.cpu.formula import Formula, Ref
+from dnnjit.cpu.recurrence.team import Team
+from dnnjit.cpu.runs import RowTiles, is_, share
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.recurrence import gate_result
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import I1, Int, Value
+
+STREAM_AHEAD = 1024  # bytes: what the third level delivers in the time that it takes to answer
+STATE_LINES = 32  # a state of so few lines is fetched all at once from the cores that wrote it
+FEW_ROWS = 3  # under this, the formula takes its independent chains from a row's vectors and not from the rows
+
+
+@dataclass(frozen=True)
+class Product(Spec):
+    """One stage."""
+
+    a: Ref  # (t, row, k)
+    b: Ref  # (panel, gate, k, column)
+    formula: Formula  # (t, row, unit)
+    gates: int
+    depth: int
+    units: int
+    panel: int  # columns
+    span: int  # panels of a block
+    strips: int  # the most in one tile
+    streams: bool  # whether a thread's weights outgrow its second level
+
+    @property
+    def blocks(self) -> int:
+        return int(ceil_div(self.units, self.span * self.panel))
+
+    def at(self, t: Int) -> "Product":
+        return replace(self, a=self.a.at(t), formula=self.formula.at(t))
+
+    def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
+        """A range of blocks, in either order, for a range of row tiles."""
+        k, width = v.k, self.span * self.panel
+        sums = k.local(self.span * self.gates * rows.height * self.panel * v.real.size)
+        for turn in k.loop(*blocks):
+            block = k.select(back, blocks[0] + blocks[1] - 1 - turn, turn)
+            for first, count, columns in pieces(self.units, width):
+                with k.when(count == self.blocks or (block >= first if first else block < count)):
+                    for number, row, height in rows.each(k, *tiles):
+                        formula = self.formula.moved(row, block * width)
+                        prefetch_results(v, formula, height, columns)
+                        visit = None if rows.tall is None else (number - tiles[0], tiles[1] - tiles[0], back)
+                        self._multiply(v, self.a.moved(row, 0), block, height, columns, sums, visit)
+                        self._finish(v, formula, height, columns, sums)
+
+    def _multiply(
+        self, v: Vectors, a: Ref, block: Int, height: int, columns: int, sums: Value, visit: tuple[Int, ...] | None
+    ) -> None:
+        """Leaves `sums` as (strip, row, column). The last panel's padding is multiplied too."""
+        k, b, row_bytes = v.k, self.b, self.panel * v.real.size
+        step, offsets = self.panel * b.dtype.size, range(0, self.panel, v.lanes)
+        rows = Lines([a.moved(i, 0).address for i in range(height)], a.strides[1], a.dtype)
+        strip_bytes, block_strips = self.depth * step, self.span * self.gates
+        origin = b.address + block * (block_strips * strip_bytes)
+        for first, count, taken in pieces(ceil_div(columns, self.panel) * self.gates, self.strips):
+            for turn in k.loop(first, first + count):
+                strip = turn * self.strips
+                starts = [origin + (strip + i) * strip_bytes for i in range(taken)]
+                ahead = []
+                if self.streams and visit:  # each tile fetches its share of the block that comes next
+                    number, visits, back = visit
+                    pace = k.min(ceil_div(step, visits), LINE // 2)
+                    following = origin + k.select(back, -1, 1) * (block_strips * strip_bytes)
+                    ahead = [Ahead(following + (number * block_strips + strip) * self.depth * pace, pace)]
+                elif self.streams and taken <= 2:  # more would crowd the loads, and the hardware follows them
+                    ahead = [Ahead(start + STREAM_AHEAD, step, max(1, LINE // step), 1) for start in starts]
+                tile = Tile(v, height, taken * len(offsets))
+                lines = Lines([start + j * b.dtype.size for start in starts for j in offsets], step, b.dtype)
+                tile.multiply(rows, lines, self.depth, ahead)
+                for i, row in enumerate(tile.values()):
+                    for j, total in enumerate(row):
+                        place = ((strip + j // len(offsets)) * height + i) * row_bytes
+                        v.store(total, sums + place + j % len(offsets) * v.target.vector_bytes)
+
+    def _finish(self, v: Vectors, formula: Formula, height: int, columns: int, sums: Value) -> None:
+        k, (whole, rest) = v.k, divmod(columns, v.lanes)
+
+        def cell(here: Formula, places: list[tuple[Int, Int]], count: int) -> None:
+            """`places` gives the row and the vector that each row of `here` stands for."""
+            results = {}
+            for gate in range(self.gates):
+                addresses = []
+                for row, vector in places:
+                    panel, column = vector * v.lanes // self.panel, vector * v.lanes % self.panel
+                    addresses.append(sums + (((panel * self.gates + gate) * height + row) * self.panel + column) * size)
+                results[gate_result(gate)] = [v.load(address) for address in addresses]
+            for ref, vectors in zip(here.refs, here.evaluate(v, here.values, len(places), count, results)):
+                ref.write(v, vectors, count)
+
+        size = v.real.size
+        if height < FEW_ROWS and whole > 1:
+            for i in k.loop(height):
+                cell(formula.moved(i, 0).folded(v), [(i, j) for j in range(whole)], v.lanes)
+        else:
+            for j in k.loop(whole):
+                cell(formula.moved(j * v.lanes), [(i, j) for i in range(height)], v.lanes)
+        if rest:
+            cell(formula.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
+
+    def fetch_state(self, v: Vectors, rows: RowTiles) -> None:
+        offsets = range(0, self.depth * self.a.dtype.size, LINE)
+        if rows.tall is None and rows.height * len(offsets) <= STATE_LINES:
+            for i in range(rows.height):
+                for offset in offsets:
+                    v.k.prefetch(self.a.moved(i, 0).address + offset)
+
+
+@dataclass(frozen=True)
+class Recurrent(Spec):
+    """Each group of rows goes through the whole sequence without the others: as one task, or as a team of tasks."""
+
+    real: DType
+    stages: tuple[Product, ...]
+    steps: Int
+    rows: RowTiles
+    groups: Int
+    team: Team | None
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, team = v.k, self.team
+        stages = [replace(stage, formula=stage.formula.prepared(v)) for stage in self.stages]
+        group, me = k.digits(task, (self.groups, team.members)) if team else (task, 0)
+        tiles = (0, 1) if is_(self.rows.count, 1) else share(group, self.groups, self.rows.count)
+        alone = k.var(k.constant(I1, 0))
+        for t in k.loop(self.steps):
+            for number, stage in enumerate(stages):
+                # Turning round at each step, a sweep starts with the weights that the cache still holds.
+                now, back = stage.at(t), (t & int(stage.streams)).ne(0)
+                if team is None:
+                    now.sweep(v, self.rows, tiles, (0, stage.blocks), back)
+                    continue
+                now.fetch_state(v, self.rows)
+                for piece in team.step(v, group, me, t * len(stages) + number, back, alone):
+                    now.sweep(v, self.rows, tiles, share(piece, team.pieces, stage.blocks), back)
+
+
+@dataclass(frozen=True)
+class CheckLengths(Spec):
+    """Refuses a length under 0 or over `steps`."""
+
+    real: DType
+    lengths: Ref
+    rows: Int
+    steps: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        for row in v.k.loop(self.rows):
+            length = read_end(v, self.lengths, row)
+            with v.k.when((length < 0) | (length > self.steps)):
+                v.k.store(1, scratch)

@@ -1,0 +1,82 @@
+"""Chooses a recurrence's tiles, and whether threads split its rows, its hidden units, or neither."""
+
+from dataclasses import replace
+
+from dnnjit.core.dtypes import F32
+from dnnjit.core.view import View, ceil_div
+from dnnjit.cpu.contraction.panels import Panels, panel_width
+from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.recurrence.kernel import CheckLengths, Product, Recurrent
+from dnnjit.cpu.recurrence.team import COUNTER_BYTES, Team
+from dnnjit.cpu.runs import RowTiles
+from dnnjit.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
+from dnnjit.expr.node import lift
+from dnnjit.forms.body import Body
+from dnnjit.forms.families import Nest
+from dnnjit.forms.recurrence import Recurrence, Stage
+from dnnjit.jit.specs import Argument, given
+
+INDEPENDENT_SUMS = 8  # two multipliers, each with a latency of four
+MEETING_CYCLES = 1200  # for two threads to tell each other that a stage is done, and to fetch its results
+L2_BYTES_PER_CYCLE = 32
+L3_WAIT = 0.02  # cycles for each byte of weights from the third level that prefetching does not hide
+
+
+def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
+    (steps, batch, _), target = form.stages[0].a.shape, schedule.target
+    if form.lengths:
+        check = CheckLengths(form.real, Ref.of(form.lengths), given(batch), given(steps))
+        schedule.check(check, "lengths must lie between 0 and the number of steps in x")
+    rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
+    products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
+    weight_bytes = sum(p.gates * p.depth * p.units * p.b.dtype.size for p in products)
+    cycles = max(sum(_cycles(schedule, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
+    blocks = max(product.blocks for product in products)
+
+    def step_time(cut: tuple[int, int]) -> float:
+        groups, members = cut
+        work = cycles * ceil_div(tiles, groups) / tiles * ceil_div(blocks, members) / blocks
+        missed = max(0, weight_bytes / members - target.caches.l2)
+        return float(work + missed * L3_WAIT + len(products) * MEETING_CYCLES * (members - 1) ** 0.5)
+
+    threads = schedule.team(steps * cycles)
+    cuts = [(g, m) for g in range(1, min(threads, tiles) + 1) for m in range(1, min(threads // g, blocks) + 1)]
+    groups, members = min(cuts, key=step_time)
+    team = None
+    if members > 1:
+        each = max(1, min(TASKS_PER_THREAD, blocks // members, int(cycles / groups / members / CYCLES_PER_TASK)))
+        counters = View.dense([groups * (members * each + 1) * COUNTER_BYTES // F32.size], F32)
+        schedule.add(Nest(Body.of(counters.shape, [(counters, lift(0.0))]), F32))
+        team = Team(Argument(0, counters.buffer), given(members), given(each))
+    streams = weight_bytes / members > target.caches.l2 * 3 / 4
+    stages = tuple(replace(product, streams=streams) for product in products)
+    spec = Recurrent(form.real, stages, given(steps), rows, given(groups), team)
+    schedule.launch(spec, groups * members, steps * cycles)
+
+
+def _cycles(schedule: Schedule, product: Product, batch: int) -> float:
+    """For one step."""
+    vectors = (
+        ceil_div(product.units, product.panel) * product.panel * product.a.dtype.size / schedule.target.vector_bytes
+    )
+    return float(batch * vectors * (product.gates * product.depth + weight(product.formula.values)) / 2)
+
+
+def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
+    (gates, depth, units), target, lanes = stage.b.shape, schedule.target, schedule.lanes(form.real)
+    panel = panel_width(target, lanes, units)
+    # Narrow weights stay narrow where the tile waits for their bytes, and not for its multipliers.
+    is_short = stage.b.dtype.size < form.real.size and stage.b.dtype.bits >= 8
+    narrow = is_short and tiles == 1 and stage.b.size * form.real.size > target.caches.l2 * height
+    laid = schedule.lay_out(stage.b, Panels(panel, 2, None if narrow else form.real)) if depth else stage.a
+
+    # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
+    sums = height * panel // lanes
+    fitting = max(1, (target.registers - 1 - height - (narrow or not target.fused)) // sums)
+    strips = min(ceil_div(INDEPENDENT_SUMS, sums), fitting)
+    strips = gates if strips < gates <= fitting and gates % strips else strips
+    span = min(max(1, strips // gates), ceil_div(units, panel))
+    weights = Ref(Argument(laid.offset, laid.buffer), laid.dtype, ())
+    return Product(
+        Ref.of(stage.a, 1), weights, Formula.of(stage.body, 1), gates, depth, units, panel, span, strips, False
+    )

@@ -1,0 +1,140 @@
+"""A recurrent network's forward pass: for each track, the input's product at all steps at once, then the recurrence."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.memory import check_size
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr, lift, rewrite
+from dnnjit.forms.body import load
+from dnnjit.forms.recurrence import Recurrence, gate_result
+from dnnjit.ops import products
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, result_type
+from dnnjit.ops.recurrent import cells
+from dnnjit.ops.recurrent.network import Network, Tapes, Track, live_steps, network, stage, step_inputs, where_live
+
+Weights = tuple[View, Expr | None]  # values, and the scale of their columns, in the same shape
+
+
+def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpmath: Any, keep: Any) -> tuple[Any, ...]:
+    products.check_math_modes(fpmath, None)
+    net, keep = network(t, operands, lengths, *options), as_flag("return_workspace", keep)
+    x, found = net.operands["x"], net.operands
+    dtype = _float(result_type(x, found["w_layer"], found["w_iter"]))
+    y = output.view(net.y_shape, dtype, x.order)
+    h = Output().view(net.h_shape, _float(found["h0"].dtype) if "h0" in found else dtype)
+    c = Output().view(net.c_shape, _float(found["c0"].dtype) if "c0" in found else dtype)
+    tapes = Tapes(net, keep)
+    check_size(tapes.workspace.buffer.nbytes)
+    results = y, h, c, *[tapes.workspace] * keep
+    if not net.steps or not net.batch:
+        output.stores(t, lift(0.0), y)
+        for name, state in (("h0", h), ("c0", c)):
+            fits = name in found and found[name].shape == state.shape
+            t.map(state.shape, [(state, found[name].value if fits else lift(0.0))])
+        return results
+
+    live = live_steps(t, net)
+    inputs, first = step_inputs(t, net, live), x.quantized or x.view
+    if live is not None and keep:  # the backward pass multiplies what lies past a row's end by 0, so it must be finite
+        first = t.viewed(replace(x, value=where_live(live, x.value), view=None), net.real)
+    weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
+    bias = t.viewed(found["bias"], net.real) if "bias" in found else None
+    starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
+    for layer, tracks in enumerate(tapes.tracks):
+        for track in tracks:
+            source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
+            _multiply_input(t, net, track, source, bias and track.of(bias))
+            for start, tape in zip(starts, (track.rows[0], *track.memory[:1])):
+                t.map(tape.shape[1:], [(track.first(tape), load(track.of(start)) if start else lift(0.0))])
+            t.add(_recurrence(net, track, inputs(track), weights, bias and track.of(bias), keep))
+            for state, tape in zip((h, c), (track.rows[-1], *track.memory[1:])):
+                t.map(tape.shape[1:], [(track.of(state), load(track.last(tape)))])
+    ends = [load(track.rows[-1]) for track in tapes.tracks[-1]]
+    value = ends[0] + ends[1] if net.direction == "sum" else load(tapes.joined)
+    t.map(y.shape, output.stores(t, where_live(live, value), y))
+    return results
+
+
+def _float(dtype: DType | None) -> DType:
+    return dtype if dtype and dtype.is_float else F32
+
+
+def _column_scaled(t: Trace, operand: Operand, real: DType) -> Weights:
+    """Quantized weights stay as they are where their scale can wait for the sums."""
+    given = operand.quantized
+    if given and given.zero_point is None and isinstance(given.values, View):
+        scales = [view for view in (given.scale, given.global_scale) if isinstance(view, View) and view.size > 1]
+        if all(view.shape[2] == 1 for view in scales):
+            return given.values, t.quantization(operand.name, given, operand.shape)[0]
+    return t.viewed(operand, real), None
+
+
+def _changed(given: Any, change: Callable[[View], View | None]) -> Any:
+    """A view, or each array of a `Quantized` that has the values' axes, changed. None if any change gives that."""
+    if isinstance(given, View):
+        return change(given)
+    parts = {name: view for name, view in vars(given).items() if isinstance(view, View)}
+    changed = {
+        name: change(view) if view.size > 1 or name == "values" else view.restride((), ())
+        for name, view in parts.items()
+    }
+    return None if None in changed.values() else replace(given, **changed)
+
+
+def _multiply_input(t: Trace, net: Network, track: Track, source: Any, bias: View | None) -> None:
+    """The gates' sums start as x w_layer + bias. That is a `matmul`, with all its ways for integers."""
+    operand, (layers, sides, _, gates, hidden) = net.operands["w_layer"], net.operands["w_layer"].shape
+    sums, bias = track.sums.slice(2, 0, gates), bias and bias.slice(0, 0, gates)
+
+    def own(view: View) -> View:
+        return view.at(0, track.layer * view.shape[0] // layers).at(0, track.side * view.shape[1] // sides)
+
+    def side_by_side(view: View) -> View | None:
+        return view.merge(view.rank - 2, view.rank) if view.shape[-2:] in ((1, 1), (gates, hidden)) else None
+
+    weights = _changed(operand.quantized or operand.view, own)
+    matrix, row = _changed(weights, side_by_side), bias and side_by_side(bias)
+    if isinstance(source, View) and not source.dtype.is_float:
+        source = Quantized(source, 1.0)  # so that the product is a real
+    if matrix and (row or not bias):
+        products.matmul(t, Output(side_by_side(sums)), source, matrix, row, None, None)
+    else:  # one product for each gate
+        weights = _changed(weights, lambda view: view.move(1, 0).insert(1))
+        products.matmul(t, Output(sums.move(2, 0)), source, weights, bias and bias.insert(1).insert(1), None, None)
+
+
+def _recurrence(
+    net: Network, track: Track, inputs: dict[Expr, Expr], weights: Mapping[str, Weights], bias: View | None, keep: bool
+) -> Recurrence:
+    stages = []
+    for number, part in enumerate(net.parts):
+        (values, scale), totals = weights[part.weights], {}
+        for gate, which in enumerate(part.sums):
+            total, name = gate_result(gate), cells.SUMS[which]
+            if scale is not None:
+                total *= _gate_scale(track, part, scale, values, gate)
+            if which < net.gates:
+                total += inputs[name]
+            elif which < net.sums and bias:
+                total += load(bias.at(0, which))
+            totals[name] = total
+        stores = list(zip((track.rows[number + 1], *track.memory[1:]), part.values))
+        later = [name for other in net.parts[number + 1 :] for name in other.variables]
+        saved = [which for which in part.sums if which < net.sums and (keep or cells.SUMS[which] in later)]
+        stores += [(track.sums.at(2, which), cells.SUMS[which]) for which in saved]
+        b = track.weights(part, values)
+        stages.append(stage(track.rows[number], b, stores, inputs | totals, track.is_reversed))
+    return Recurrence(tuple(stages), net.real, None if track.layer or track.side else net.lengths)
+
+
+def _gate_scale(track: Track, part: cells.Part, scale: Expr, values: View, gate: int) -> Expr:
+    def narrowed(node: Expr) -> Expr | None:
+        if node.op != "load":
+            return None
+        return load(track.weights(part, node.payload.broadcast(values.shape)).at(0, gate).at(0, 0))
+
+    return rewrite([scale], narrowed)[0]
