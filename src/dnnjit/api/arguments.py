@@ -23,7 +23,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
-from dnnjit.forms.blocked import Blocked
+from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.families import Compressed
 from dnnjit.ops.operands import Dropout, Quantized, SparseViews
 
@@ -64,8 +64,7 @@ class Arguments:
             shape, rows, columns = self.convert(given._leaves)
             return SparseViews(shape, Compressed(*rows), Compressed(*columns))
         if kind is Memory:
-            view = self.convert(given._leaves[1])
-            return Blocked(given.desc, view).stand_in() if given.desc.is_blocked else view
+            return stand_in(given.desc, self.convert(given._leaves[1]))
         if isinstance(given, np.generic):
             HANDLERS[kind] = _scalar
             return given.item()
@@ -111,7 +110,7 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
 
 def physical(view: View) -> View:
     """The memory behind a view, which may be a stand-in."""
-    return view.buffer.blocked.physical if view.buffer.blocked else view
+    return physical(view.buffer.blocked.physical) if view.buffer.blocked else view
 
 
 def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = ()) -> Any:
@@ -130,6 +129,6 @@ def replace_views(given: Any, change: Callable[[View], View]) -> Any:
         if not isinstance(item, View):
             return item
         blocked = item.buffer.blocked
-        return Blocked(blocked.desc, change(blocked.physical)).stand_in() if blocked else change(item)
+        return stand_in(blocked.desc, change(physical(item))) if blocked else change(item)
 
     return rebuilt(given, leaf, (Quantized, Dropout))

@@ -7,14 +7,18 @@ import numpy as np
 from dnnjit.api import arrays
 from dnnjit.compiler.program import run_now
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, check_addressable
-from dnnjit.forms.blocked import Blocked
+from dnnjit.core.view import View
+from dnnjit.forms.blocked import stand_in
+from dnnjit.forms.nibbles import without_nibbles
 from dnnjit.jit.llvm import LOCK
 
 
 class Memory:
     """A `Desc` with a buffer: the user's own contiguous one, or a fresh one of zeros. `np.asarray` gives its values.
+
+    A 4-bit type has two values a byte, the first in the low half.
 
     >>> import numpy as np, dnnjit as dj
     >>> memory = dj.reorder(np.float32([[1, 2, 3]]), "aB4b")
@@ -52,15 +56,16 @@ class Memory:
 
     @buffer.setter
     def buffer(self, given: Any) -> None:
-        view = self._desc.physical()
-        if view.dtype.bits == 4:
-            raise Unimplemented("Memory: 4-bit types are not available yet; use an ml_dtypes array")
+        view, nbytes = self._desc.physical(), self._desc.nbytes
         check_addressable(view)
         array = arrays.as_numpy(given) if arrays.is_array(given) else None
-        if array is None or not array.flags.forc or array.dtype.hasobject or array.nbytes < view.buffer.nbytes:
-            raise InvalidArguments(f"Memory: {self._desc} needs a contiguous buffer of {view.buffer.nbytes} bytes")
+        if array is None or not array.flags.forc or array.dtype.hasobject or array.nbytes < nbytes:
+            raise InvalidArguments(f"Memory: {self._desc} needs a contiguous buffer of {nbytes} bytes")
         self._owner, self._buffer = given, array.reshape(-1, order="A").view(np.uint8)
         offset = view.offset if view.size else 0
+        if view.dtype.bits == 4:  # the bytes say nothing of the layout, so the signature must
+            self._leaves = (str(self._desc._key), self._buffer[offset // 2 : nbytes])
+            return
         digits = np.ndarray(view.shape, view.dtype.numpy, self._buffer, offset, view.strides)
         self._leaves = (f"{self.shape} {self._desc.digits}", digits)
 
@@ -68,12 +73,23 @@ class Memory:
         """Set the padding of the blocks to zero. Every operation does so for the `Memory` that it writes."""
         if not self._buffer.flags.writeable:
             raise InvalidArguments("Memory: the buffer is read-only, so its padding cannot be set")
-        physical = self._desc.physical()
-        with LOCK:
-            run_now(list(Blocked(self._desc, physical).zero_padding()), {physical.buffer: self._buffer})
+        if self._desc.is_blocked:
+            memory = View.of(self._leaves[1])
+            forms = without_nibbles(list(stand_in(self._desc, memory).buffer.blocked.zero_padding()))
+            with LOCK:
+                run_now(forms, {memory.buffer: self._leaves[1]})
+
+    def _digits(self, copy: bool | None) -> np.ndarray:
+        view, stored = self._desc.physical(), self._leaves[1]
+        if view.dtype.bits != 4:
+            return stored
+        if copy is False:
+            raise ValueError("Memory: an array holds one 4-bit value a byte, so it must be a copy")
+        codes = np.stack([stored & 15, stored >> 4], -1)
+        return np.ndarray(view.shape, view.dtype.numpy, codes, view.offset % 2 if view.size else 0, view.strides)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        padded = self._leaves[1].reshape(self._desc.padded_shape, copy=copy)
+        padded = self._digits(copy).reshape(self._desc.padded_shape, copy=copy)
         real: Any = (*map(slice, self.shape), ...)
         return np.array(padded[real], dtype, copy=None if copy else copy)
 

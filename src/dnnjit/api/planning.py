@@ -30,6 +30,7 @@ class Operation:
     describe: Callable[..., Any]
     steady: bool = False  # whether to prefer kernels that serve many sizes
     plans_itself: bool = False  # as a graph does: then `describe(outputs, arguments)` gives the whole `Plan`
+    assemble: Callable[[Sequence[Any], Any], Any] | None = None  # the public result, from the arguments and the arrays
 
     def spelled_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """A `Primitive` passes only its operands. These are the arguments that its function would have passed."""
@@ -54,6 +55,7 @@ def written_arrays(outputs: Any) -> list[Any]:
     out, dropout, scratchpad = split_outputs(outputs)
     return [
         out.values if isinstance(out, Quantized) else out,
+        *((out.scale, out.zero_point) if isinstance(out, Quantized) and out.dynamic else ()),
         isinstance(dropout, Dropout) and dropout.mask,
         scratchpad,
     ]
@@ -106,7 +108,8 @@ def trace_call(
     if copies:
         outputs, arguments = replace_views((outputs, arguments), lambda view: copies.get(view, view))
     out, dropout, _ = split_outputs(outputs)
-    result = operation.describe(trace, Output(out, arguments[0], arguments[1], dropout), *arguments[2:])
+    output = Output(out, arguments[0], arguments[1], dropout)
+    result = output.finish(trace, operation.describe(trace, output, *arguments[2:]))
     results = [*(result if isinstance(result, tuple) else [result]), *written_arrays(outputs)]
     trace.forms = without_stand_ins(_needed(trace.forms, {view.buffer for view in results if isinstance(view, View)}))
     return trace, result

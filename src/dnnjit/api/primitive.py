@@ -158,6 +158,7 @@ class Primitive:
             raise InvalidArguments(f"plan: {error}") from None
 
         self.name = operation.name
+        self._assemble = operation.assemble and partial(operation.assemble, arguments)
         with named_errors(self.name), llvm.LOCK:
             holes = [rebuilt(a, partial(self._chosen, i), into=Quantized) for i, a in enumerate(holes)]
             self._out = None if out is None or _has_desc(out) else out
@@ -231,7 +232,8 @@ class Primitive:
         outputs = self._out if out is None else out
         if scratchpad is not None or self._dropout is not None:
             outputs = Outputs((outputs, self._dropout, scratchpad))
-        return dispatch.call(self._operation, outputs, None, None, operands, self._bound)
+        result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
+        return result if self._assemble is None else self._assemble(result)
 
     @property
     def impl(self) -> str:

@@ -41,6 +41,19 @@ class DType:
         low = -(1 << self.bits - 1) if self.kind == "signed" else 0
         return low, low + (1 << self.bits) - 1
 
+    @property
+    def least_normal(self) -> float:
+        """Of a float type with a sign."""
+        return 2.0 ** (2 - (1 << self.bits - self.mantissa - 2))
+
+    @property
+    def largest(self) -> float:
+        """The greatest finite value."""
+        if not self.is_float or not self.mantissa:
+            return 2.0**127 if self.is_float else float(self.limits[1])
+        top = 2 / self.least_normal * (1 if self.specials == "ieee" else 2)
+        return top * (2 - 2.0**-self.mantissa * (2 if self.specials == "nan" else 1))
+
     def __repr__(self) -> str:
         return self.name
 
@@ -63,6 +76,7 @@ U8 = DType("u8", "uint8", 8, "unsigned")
 S4 = DType("s4", "int4", 4, "signed")
 U4 = DType("u4", "uint4", 4, "unsigned")
 BOOL = DType("bool", "bool", 1, "bool")
+U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two bytes as one
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
 _BY_NAME = {t.name: t for t in ALL}

@@ -34,6 +34,8 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         return value.ne(0).resize(storage(dtype))
     if dtype is F16 and target.converts_f16 and value.type.bits == 32:
         return value.resize(HALF).bitcast(value.type.of(storage(dtype)))
+    if dtype is E8M0:
+        return _exponent(value).resize(storage(dtype))
     if dtype.is_float:
         return _shorten(value, dtype).resize(storage(dtype))
     # Integers saturate, and NaN gives 0. `high + 1` is a power of two, so every precision holds it exactly.
@@ -74,6 +76,15 @@ def _widen(code: Value, dtype: DType) -> Value:
         first = top if dtype.specials == "nan" else top >> dtype.mantissa << dtype.mantissa
         result = k.select(magnitude >= first, normal | 0x7F800000, result)
     return (result | (code & top + 1) << 32 - dtype.bits).bitcast(real)
+
+
+def _exponent(value: Value) -> Value:
+    """e8m0's code, as ml_dtypes rounds: ties go up, and zero, negative values and overflow give NaN."""
+    k, wide, bits = value.k, F32 if value.type.bits == 32 else F64, value.bitcast(value.type.as_integer)
+    code = ((bits >> wide.mantissa - 1) + 1 >> 1) - (_bias(wide) - _bias(F32))
+    least = 3 << F32.mantissa - 2 if wide is F32 else 2 * (_bias(F64) - _bias(F32)) + 1 << F64.mantissa - 1
+    code = k.select(bits < least, 0, code)  # the bits of 1.5 * 2^-127, which is subnormal in f32
+    return k.select((bits <= 0) | (code > 255), 255, code)
 
 
 def _shorten(value: Value, dtype: DType) -> Value:

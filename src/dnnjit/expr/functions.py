@@ -85,7 +85,13 @@ def gelu_tanh(x: Expr) -> Expr:
     return apply("gelu_tanh", x)
 
 
+def binade(x: Expr) -> Expr:
+    """The greatest power of two up to |x|: 0 for a subnormal, and infinity for a NaN."""
+    return apply("binade", x)
+
+
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "binade": Precision.binade,
     "exp": exponentials.exp,
     "exp_nonpositive": exponentials.exp_nonpositive,
     "expm1": exponentials.expm1,

@@ -1,7 +1,7 @@
 """The Philox4x32-10 generator (Salmon and others, 2011), on 32-bit words held in 64-bit lanes."""
 
 from dnnjit.expr.node import Expr
-from dnnjit.expr.primitives import equal, select
+from dnnjit.expr.primitives import equal, select, to_integer, to_real
 
 _WORD = 0xFFFFFFFF
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -19,6 +19,12 @@ def philox(counter: tuple[Expr, ...], key: tuple[Expr, ...]) -> tuple[Expr, ...]
         counter = high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0
         key = tuple(word + step & _WORD for word, step in zip(key, _KEY_STEPS))
     return counter
+
+
+def uniform(index: Expr, seed: Expr) -> Expr:
+    """A real from 0 up to 1, in steps of 2^-24, for each pair of 64-bit integers."""
+    word = philox((*_halves(index), *_halves(seed)), _halves(seed))[0]
+    return to_real(to_integer(word >> 8, 32)) * 2.0**-24
 
 
 def draw(index: Expr, seed: Expr, offset: Expr) -> Expr:

@@ -37,6 +37,9 @@ class Precision:
         """n in the place of a real's exponent, for rounded = rounder + n."""
         return bits(rounded) << self.mantissa
 
+    def binade(self, x: Expr) -> Expr:
+        return from_bits(bits(x) & 2 * self.bias + 1 << self.mantissa)
+
     def product(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         """a b rounded, and what the rounding lost."""
         high = a * b

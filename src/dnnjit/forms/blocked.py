@@ -10,11 +10,12 @@ from itertools import product
 from math import prod
 
 from dnnjit.core.desc import Desc
-from dnnjit.core.dtypes import F32
+from dnnjit.core.dtypes import F32, U8
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Form, Nest
+from dnnjit.forms.nibbles import Nibbles, without_nibbles
 
 Span = tuple[int, Shape]  # the first index, and how far each digit runs
 
@@ -44,6 +45,21 @@ class Blocked:
             for span in _cover(shape[axis], padded[axis], digits[axis]):
                 box = self.box([span if a == axis else (0, d) for a, d in enumerate(digits)])
                 yield Nest(Body.of(box.shape, [(box, lift(0.0))]), F32)
+
+
+def memory_of(desc: Desc) -> View:
+    """A fresh buffer, as a `Memory` holds it."""
+    return View.dense((desc.nbytes,), U8) if desc.physical().dtype.bits == 4 else desc.physical()
+
+
+def stand_in(desc: Desc, memory: View) -> View:
+    """What an operation sees of a `Memory`."""
+    digits = Nibbles(desc, memory).stand_in() if desc.physical().dtype.bits == 4 else memory
+    return Blocked(desc, digits).stand_in() if desc.is_blocked else digits
+
+
+def _is_stand_in(view: View) -> bool:
+    return isinstance(view.buffer.blocked, Blocked)
 
 
 def _cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
@@ -78,7 +94,7 @@ def _direct(form: Form, shared: set[Buffer]) -> set[Buffer]:
         return set()
     whole: dict[Buffer, bool] = {}
     for view in form.body.views:
-        if (blocked := view.buffer.blocked) and view.buffer not in shared:
+        if isinstance(blocked := view.buffer.blocked, Blocked) and view.buffer not in shared:
             plain = blocked.stand_in().broadcast(blocked.desc.shape)
             as_it_is = (view.shape, view.strides, view.dtype) == (plain.shape, plain.strides, plain.dtype)
             whole[view.buffer] = whole.get(view.buffer, True) and as_it_is
@@ -94,7 +110,7 @@ def _exchange(buffer: Buffer, inward: bool) -> Iterator[Nest]:
 
 
 def without_stand_ins(forms: Sequence[Form]) -> list[Form]:
-    writers = [view.buffer for form in forms for view in form.body.outputs if view.buffer.blocked]
+    writers = [view.buffer for form in forms for view in form.body.outputs if _is_stand_in(view)]
     shared = {buffer for buffer in writers if writers.count(buffer) > 1}
     filled: set[Buffer] = set()
     written: dict[Buffer, None] = {}
@@ -102,12 +118,11 @@ def without_stand_ins(forms: Sequence[Form]) -> list[Form]:
     for form in forms:
         direct = _direct(form, shared)
         for view in (*form.operands, *form.body.inputs):
-            if view.buffer.blocked and view.buffer not in direct | filled:
+            if _is_stand_in(view) and view.buffer not in direct | filled | written.keys():
                 filled.add(view.buffer)
                 result += _exchange(view.buffer, inward=True)
-        written |= {
-            view.buffer: None for view in form.body.outputs if view.buffer.blocked and view.buffer not in direct
-        }
+        written |= {view.buffer: None for view in form.body.outputs if _is_stand_in(view) and view.buffer not in direct}
         result += _in_boxes(form, direct) if direct and isinstance(form, Nest) else [form]
     result += (nest for buffer in written for nest in _exchange(buffer, inward=False))
-    return result + [nest for buffer in dict.fromkeys(writers) for nest in buffer.blocked.zero_padding()]
+    result += (nest for buffer in dict.fromkeys(writers) for nest in buffer.blocked.zero_padding())
+    return without_nibbles(result)

@@ -1,24 +1,27 @@
 """What happens between an operation's own result and memory: dropout, post-ops, quantization and the one rounding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dnnjit.core.desc import Desc
-from dnnjit.core.dtypes import E8M0, S64, DType, as_dtype
+from dnnjit.core.dtypes import F32, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_addressable, check_size
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
 from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
 from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
-from dnnjit.forms.blocked import Blocked
+from dnnjit.forms.blocked import memory_of, stand_in
 from dnnjit.forms.body import Body, Store, load
-from dnnjit.ops.dropout import dropped
-from dnnjit.ops.operands import Operand, Quantized, Trace, as_real, describe, fitted
+from dnnjit.forms.families import Nest
+from dnnjit.ops.dropout import dropped, stochastic_rounding
+from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, as_real, describe, fitted
+from dnnjit.ops.scales import Rounding, write_dynamic
 
 MAX_POST_OPS = 32
 MAX_FORMULA_NODES = 1000
+STOCHASTIC = "stochastic_round"
 
 BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": lambda a, b: a + b,
@@ -76,7 +79,7 @@ def _checked(formula: Expr) -> Expr:
 
 def view_of(desc: Desc) -> View:
     """A fresh buffer in a layout."""
-    return Blocked(desc, desc.physical()).stand_in() if desc.is_blocked else desc.physical()
+    return stand_in(desc, memory_of(desc)) if desc.is_blocked else desc.physical()
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,12 @@ class Output:
     dropout: Any = None
     layout: Desc | None = None  # of a fresh result
     order: Shape | None = None  # of a fresh result's axes, where a graph chooses it
+    # Where `out` has dynamic scales, the operation writes a temporary, and its rounding waits here for `finish`.
+    postponed: list[Rounding] = field(default_factory=list, compare=False)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return isinstance(self.out, Quantized) and as_flag("out.dynamic", self.out.dynamic)
 
     def like(self, desc: Desc) -> "Output":
         if self.dtype is not None and as_dtype(self.dtype, "out_dtype").numpy != desc.dtype:
@@ -114,21 +123,46 @@ class Output:
                 raise InvalidArguments(f"out has type {view.dtype}, but out_dtype is {asked}; give only one of them")
         check_size(view.buffer.nbytes)
         check_addressable(view)
-        if view.dtype in (S64, E8M0) and (view.dtype is not copied_type or self.post_ops):
+        if view.dtype is S64 and (view.dtype is not copied_type or self.post_ops):
             raise InvalidArguments(f"a result cannot have type {view.dtype}; use f32 or s32")
-        return view
+        return View.dense(shape, F32, view.order) if self.is_dynamic else view
 
     def stores(self, t: Trace, value: Expr, view: View) -> list[Store]:
         """The stores that take `value` to `view`, which comes first."""
         others: list[Store] = []
         if self.dropout is not None:
             value, others = dropped(t, self.dropout, value, view)
-        for post_op in post_op_list(self.post_ops):
-            value = self._post_op(t, post_op, value, view)
+        value, rounding = self.unrounded(t, value, self.out.values if self.is_dynamic else view)
+        if self.is_dynamic:
+            self.postponed.extend([rounding] if rounding else [])
+            return [(view, value), *others]
         if isinstance(self.out, Quantized):
             scale, zero_point = t.quantization("out", self.out, view.shape)
             value = value / scale if zero_point is None else value / scale + zero_point
-        return [(view, value), *others]
+        return [(view, rounding(value) if rounding else value), *others]
+
+    def unrounded(self, t: Trace, value: Expr, view: View) -> tuple[Expr, Rounding | None]:
+        """The value after the post-ops, and the rounding that the last one may ask for: it follows `out`'s scale."""
+        post_ops, rounding = post_op_list(self.post_ops), None
+        if post_ops and isinstance(name := post_ops[-1][0], str) and name == STOCHASTIC and len(post_ops[-1]) == 2:
+            rounding = stochastic_rounding(t, post_ops.pop()[1], view)
+        for post_op in post_ops:
+            value = self._post_op(t, post_op, value, view)
+        return value, rounding
+
+    def finish(self, t: Trace, result: Any) -> Any:
+        """The operation's result, after dynamic scales are computed from it."""
+        if not self.is_dynamic:
+            return result
+        first, *others = result if isinstance(result, tuple) else [result]
+        if first.buffer is self.out.values.buffer:
+            raise InvalidArguments("this operation computes no scales; give out's, or quantize its result")
+        value, last = load(first), t.forms[-1] if t.forms else None
+        if isinstance(last, Nest) and last.body.outputs == (first.broadcast(first.shape),):
+            ((_, formula),) = last.body.stores()
+            value = formula if formula.op == "load" else value  # a mere copy is not made
+        write_dynamic(t, value, self.out, *self.postponed[:1])
+        return (self.out.values, *others) if isinstance(result, tuple) else self.out.values
 
     def body(self, t: Trace, value: Expr, view: View) -> Body:
         return Body.of(view.shape, self.stores(t, value, view))
@@ -142,7 +176,9 @@ class Output:
             return [fitted(t.operand(f"the {name} post-op's {label}", a), view.shape) for label, a in zip(labels, args)]
 
         if not isinstance(name, Expr):
-            one_of("a post-op", name, [*ACTIVATIONS, *BINARY, "prelu", "select", "sum"])
+            one_of("a post-op", name, [*ACTIVATIONS, *BINARY, "prelu", "select", "sum", STOCHASTIC])
+        if name == STOCHASTIC:
+            raise InvalidArguments(f"the post-op {name!r} comes last, and is written ({name!r}, seed)")
         if name in BINARY:
             return BINARY[name](value, *operands("operand"))
         if name == "prelu":
@@ -157,6 +193,8 @@ class Output:
     def _sum(self, value: Expr, view: View, scale: Any = 1, zero_point: Any = 0, dtype: Any = None) -> Expr:
         if self.out is None:
             raise InvalidArguments("the sum post-op adds out's old values; give out=")
+        if self.is_dynamic:
+            raise InvalidArguments("the sum post-op adds out's old values, which new scales would change; use add")
         scale, zero_point = as_real("sum's scale", scale), as_real("sum's zero point", zero_point)
         stored = view.dtype if dtype is None else as_dtype(dtype, "sum's type")
         if stored.size != view.dtype.size:
