@@ -7,9 +7,10 @@ from dnnjit.api import dispatch
 from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array, PostOps
 from dnnjit.core.desc import Desc
-from dnnjit.ops import movement, reduction
+from dnnjit.ops import movement, quantization, reduction
 
 _REORDER = Operation("reorder", movement.reorder)
+_COMPENSATED_REORDER = Operation("compensated_reorder", quantization.compensated_reorder)
 _CONCAT = Operation("concat", movement.concat)
 _SUM = Operation("sum", movement.sum_arrays)
 _SHUFFLE = Operation("shuffle", movement.shuffle)
@@ -20,16 +21,23 @@ def reorder(
     x: Array,
     layout: str | Sequence[int] | Desc | None = None,
     *,
+    compensation: str | Sequence[str] | None = None,
+    channels: int | Sequence[int] = 0,
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
 ) -> Array:
     """A copy in another layout or type. `layout` is a tag, strides or a `Desc`; a blocked one gives a `Memory`.
 
+    For int8 weights, `compensation` adds an s32 array to the result for each of "zero_point" and "s8s8": -1 and -128
+    times the sum of the stored values, over every axis but `channels`.
+
     >>> import numpy as np, dnnjit as dj
     >>> dj.reorder(np.zeros((1, 3, 2, 2), np.float32), "nhwc").strides
     (48, 4, 24, 12)
     """
+    if compensation is not None:
+        return dispatch.call(_COMPENSATED_REORDER, out, out_dtype, post_ops, x, layout, compensation, channels)
     return dispatch.call(_REORDER, out, out_dtype, post_ops, x, layout)
 
 
