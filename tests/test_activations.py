@@ -28,13 +28,13 @@ def each(function):
 
 # The oracles are written once, over either of these. mpmath's arguments are cut off far past where f64 saturates.
 DOUBLE = SimpleNamespace(
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "rint")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "rint", "sin", "cos")},
     erf=scipy.special.erf,
     normal=scipy.special.ndtr,
     real=float,
 )
 EXACT = SimpleNamespace(
-    **{name: each(getattr(mpmath, name)) for name in ("log", "log1p", "sqrt")},
+    **{name: each(getattr(mpmath, name)) for name in ("log", "log1p", "sqrt", "sin", "cos")},
     **{
         name: each(lambda x, f=f: f(max(-5000, min(x, 5000))))
         for name, f in dict(exp=mpmath.exp, expm1=mpmath.expm1, tanh=mpmath.tanh, erf=mpmath.erf).items()
@@ -115,7 +115,14 @@ CASES = [
     Case("swish", lambda m, x: x / 2, (0,)),
     *(Case("swish", lambda m, x, a=a: gated(x, logistic(m, a * x)), (a,)) for a in (1, ODD, -SMALL)),
     Case("tanh", lambda m, x: m.tanh(x)),
-    Case("erf", lambda m, x: m.erf(x), formula=functions.erf(X)),
+    *(Case(name, lambda m, x, name=name: getattr(m, name)(x)) for name in ("erf", "sin", "cos")),
+    *(
+        Case(name, lambda m, x, name=name: getattr(np, name)(x.astype(float)))
+        for name in ("ceil", "floor", "sign", "trunc")
+    ),
+    Case("neg", lambda m, x: -x),
+    Case("reciprocal", lambda m, x: 1 / x),
+    Case("rsqrt", lambda m, x: 1 / m.sqrt(x)),
     Case("expm1", lambda m, x: m.expm1(x), formula=functions.expm1(X)),
     Case("log1p", lambda m, x: m.log1p(x), formula=functions.log1p(X)),
 ]
@@ -187,6 +194,14 @@ def check(case, x):
         assert error[i] <= max(ULPS, absolute[i]), f"{name}: {got[i]!r} at {x[i]!r} is {error[i]} ulp from {want[i]!r}"
         limits = np.isinf(x)
         np.testing.assert_array_equal(got[limits], want[limits].astype(x.dtype))
+
+
+@every_type
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_the_nearest_approaches_to_multiples_of_half_pi(name, dtype):
+    worst = [16367173 * 2.0**72, 6381956970095103 * 2.0**797 if dtype == np.float64 else 0]
+    turns = np.concatenate([np.arange(300), np.geomspace(300, 2.0**40, 600).round(), [29, 204551, 9206271]])
+    check(next(case for case in CASES if case.name == name), np.array([*worst, *turns * (np.pi / 2)], dtype))
 
 
 def test_every_activation_has_a_case():

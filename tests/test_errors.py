@@ -50,7 +50,7 @@ BAD_CALLS = [
     (dj.eltwise, ([[1, 2], [3]], "relu"), {}, "not a rectangle"),
     (dj.eltwise, (np.zeros((1,) * 13), "relu"), {}, "13 dimensions; at most 12"),
     (dj.binary, (A, B, "add"), {}, r"a \(3, 4\) and b \(4, 4\) do not broadcast"),
-    (dj.binary, (A, A, "pow"), {}, "use one of add"),
+    (dj.binary, (A, A, "hypot"), {}, "use one of add"),
     (dj.select, (B > 0, A, A), {}, r"condition \(4, 4\)"),
     (dj.prelu, (A, normal(3)), {}, r"w \(3,\)"),
     (dj.softmax, (A, 2), {}, "axis is 2, but x has 2 dimensions; use -2 to 1"),

@@ -73,6 +73,7 @@ _LAZY: dict[str, str | None] = {
     "attention": "api.attention",
     "gather": "api.indexing",
     "scatter": "api.indexing",
+    **dict.fromkeys(("arange", "argmax", "argmin", "cast", "cumsum", "full", "iota", "pad"), "api.tensors"),
     "Graph": "api.graph",
     "compile": "api.graph",
     "backward": None,

@@ -6,12 +6,13 @@
 array([0., 9.], dtype=float32)
 """
 
-from dnnjit.expr.functions import erf, exp, expm1, log, log1p, logistic, tanh
+from dnnjit.expr.functions import cos, erf, exp, expm1, log, log1p, logistic, sin, tanh
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import equal, floor, maximum, minimum, not_equal, rint, select, sqrt
 
 __all__ = [
     "X",
+    "cos",
     "equal",
     "erf",
     "exp",
@@ -25,6 +26,7 @@ __all__ = [
     "not_equal",
     "rint",
     "select",
+    "sin",
     "sqrt",
     "tanh",
 ]

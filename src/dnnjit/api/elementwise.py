@@ -41,6 +41,9 @@ def binary(
 ) -> Array:
     """add, sub, mul, div, min or max of a and b, or the comparison ge, gt, le, lt, eq or ne as 1 and 0.
 
+    Beyond oneDNN's there are pow, floor_div and mod (as in Python), trunc_div and fmod (as in C), logical_and,
+    logical_or and logical_xor, and on the bits of integers: and, or, xor, shl and shr.
+
     >>> import numpy as np, dnnjit as dj
     >>> dj.binary(np.float32([[1], [2]]), np.float32([10, 20]), "add")
     array([[11., 21.],

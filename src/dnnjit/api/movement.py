@@ -94,7 +94,7 @@ def reduce(
     out: Array = None,
     out_dtype: Any = None,
 ) -> Array:
-    """max, min, sum, mul or mean over axes, or a norm.
+    """max, min, sum, mul, mean, any or all over axes, or a norm.
 
     With s the sum of |x| ** p, norm_lp_power_p_max is max(s, eps) and norm_lp_power_p_sum is s + eps. norm_lp_max and
     norm_lp_sum are their p-th roots.

@@ -10,15 +10,21 @@ def storage(dtype: DType) -> Type:
     return float_type(dtype.bits) if dtype in (F32, F64) else Type(f"i{8 * dtype.size}")
 
 
+def decode_integer(raw: Value, dtype: DType, whole: Type) -> Value:
+    if dtype is BOOL:
+        return raw.ne(0).resize(whole)
+    signed = dtype.kind == "signed"
+    if dtype.bits == 4:  # ml_dtypes ignores the byte's upper half
+        integer = raw.resize(I32)
+        raw = integer << 28 >> 28 if signed else integer & 15
+    return raw.resize(whole, signed)
+
+
 def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
     if dtype is BOOL:
         return raw.ne(0).cast("uitofp", real)
     if not dtype.is_float:
-        signed, whole = dtype.kind == "signed", I64 if dtype.bits == 64 else I32
-        integer = raw.resize(whole, signed)
-        if dtype.bits == 4:  # ml_dtypes ignores the byte's upper half
-            integer = integer << 28 >> 28 if signed else integer & 15
-        return integer.cast("sitofp", real)
+        return decode_integer(raw, dtype, I64 if dtype.bits == 64 else I32).cast("sitofp", real)
     if dtype in (F16, E5M2, E4M3) and target.converts_f16:
         raw = _through_f16(raw.resize(I16, signed=True), dtype)
     elif dtype not in (F32, F64):
@@ -32,6 +38,8 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         return value.resize(storage(dtype))
     if dtype is BOOL:
         return value.ne(0).resize(storage(dtype))
+    if not value.type.is_float:  # an integer formula leaves its low bits
+        return (value & 15 if dtype.bits == 4 else value).resize(storage(dtype))
     if dtype is F16 and target.converts_f16 and value.type.bits == 32:
         return value.resize(HALF).bitcast(value.type.of(storage(dtype)))
     if dtype is E8M0:

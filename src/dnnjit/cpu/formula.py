@@ -10,7 +10,6 @@ from itertools import product
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.cpu import formats
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.spelling import evaluate
 from dnnjit.cpu.vectors import Vectors
@@ -157,15 +156,10 @@ class Formula(Spec):
         if node.op == "number":
             return [self.numbers[node.payload]] * rows
         k, ref = v.k, self.refs[node.payload]
-        if node.op == "load":
-            return ref.read(v, rows, count)
-        addresses = [ref.moved(i, 0).address for i in range(rows)]
-        if node.op == "position":
-            steps = k.constant(I64.times(v.lanes), range(v.lanes)) * ref.strides[-1]
-            return [steps + address.cast("ptrtoint", I64) for address in addresses]
-        assert is_(ref.strides[-1], 0), "integer operands are scalars"
-        element, signed = formats.storage(ref.dtype), ref.dtype.kind == "signed"
-        return [k.load(element, address).resize(I64, signed).splat(v.lanes) for address in addresses]
+        if node.op != "position":
+            return ref.read(replace(v, whole=node.op == "load_integer"), rows, count)
+        steps = k.constant(I64.times(v.lanes), range(v.lanes)) * ref.strides[-1]
+        return [steps + ref.moved(i, 0).address.cast("ptrtoint", I64) for i in range(rows)]
 
     def evaluate(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.attention import Attention
 from dnnjit.forms.batches import BatchReduce
-from dnnjit.forms.families import Contraction, Nest, SparseProduct
+from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.recurrence import Recurrence
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
@@ -19,6 +19,7 @@ def _planner(module: str, name: str) -> Callable[[Schedule, Any], None]:
 
 PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     Nest: _planner("nest.plan", "plan_nest"),
+    Scan: _planner("nest.scans", "plan_scan"),
     Contraction: _planner("contraction.plan", "plan_contraction"),
     SparseProduct: _planner("contraction.sparse", "plan_sparse"),
     BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),

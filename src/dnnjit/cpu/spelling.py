@@ -6,7 +6,7 @@ from typing import Any
 
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.node import Expr, X, walk
 from dnnjit.jit.values import DOUBLE, Type, Value, float_type
 
 
@@ -26,6 +26,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "shl": operator.lshift,
     "shr": operator.rshift,
+    "quotient": lambda a, b: a.k.pure(a.type, f"sdiv {a}, {b.text}"),
     "eq": Value.eq,
     "ne": Value.ne,
     "bits": lambda x: x.bitcast(x.type.as_integer),
@@ -48,7 +49,18 @@ def _typed(v: Vectors, args: list[Any]) -> list[Value]:
     return [model.like(arg) for arg in args]
 
 
+def _rarely(v: Vectors, formula: Expr, condition: Value, x: Value, usual: Value) -> Value:
+    with v.k.scope():
+        result = v.k.var(usual)
+        with v.k.when(v.any(condition), rare=True):
+            ((value,),) = evaluate(v, [formula], {X: [x]}, 1)
+            result.value = v.k.select(condition, value, usual)
+        return result.value
+
+
 def _spell(v: Vectors, node: Expr, args: list[Any]) -> Value:
+    if node.op == "rarely":
+        return _rarely(v, node.payload, *args)
     if node.op == "select":
         return v.k.select(args[0], *_typed(v, args[1:]))
     if node.op == "to_integer":

@@ -8,7 +8,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.cpu import formats
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Var
-from dnnjit.jit.values import I1, VOID, Int, Type, Value, float_type
+from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value, float_type
 
 STREAM_ALIGNMENT = 16  # what malloc gives
 
@@ -19,12 +19,15 @@ class Vectors:
     target: Target
     real: DType  # f32 or f64: what all arithmetic is done in
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
+    whole: bool = False  # loads give integers, exactly, in 64-bit lanes
     stream: bool = False  # whole vectors are stored around the caches
 
     def holds(self, dtype: DType) -> bool:
         return dtype.size <= self.real.size
 
     def _decode(self, raw: Value, dtype: DType, real: Type) -> Value:
+        if self.whole:
+            return formats.decode_integer(raw, dtype, I64)
         if not self.raw:
             return formats.decode(self.target, raw, dtype, real)
         return raw.bitcast(raw.type.as_integer).resize(real.as_integer).bitcast(raw.type.of(real))

@@ -12,7 +12,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.expr import functions
 from dnnjit.expr.exponentials import SHORT_POWERS
 from dnnjit.expr.node import Expr, number
-from dnnjit.expr.primitives import at_least, at_most, fma, not_equal, rint, select, sqrt
+from dnnjit.expr.primitives import at_least, at_most, ceil, floor, fma, not_equal, rint, select, sqrt, trunc
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,17 @@ ACTIVATIONS: dict[str, Activation] = {
     "square": Activation("x^2", lambda x: x * x),
     "swish": Activation("x / (1 + e^(-alpha x))", _swish, {"alpha": 1.0}),
     "tanh": Activation("tanh(x)", functions.tanh),
+    # Beyond oneDNN's
+    "ceil": Activation("the least whole number that is not under x", ceil),
+    "cos": Activation("cos(x)", functions.cos),
+    "erf": Activation("erf(x)", functions.erf),
+    "floor": Activation("the greatest whole number that is not over x", floor),
+    "neg": Activation("-x", lambda x: -x),
+    "reciprocal": Activation("1 / x", lambda x: 1 / x),
+    "rsqrt": Activation("1 / sqrt(x)", lambda x: 1 / sqrt(x)),
+    "sign": Activation("1 if x > 0, -1 if x < 0, else x", lambda x: select(x > 0, 1.0, select(x < 0, -1.0, x))),
+    "sin": Activation("sin(x)", functions.sin),
+    "trunc": Activation("x to the nearest whole number towards zero", trunc),
 }
 
 

@@ -5,7 +5,7 @@ Every one is within 4 ulp over all of f32 and f64, keeps a NaN, and gives its li
 
 from collections.abc import Callable, Iterable
 
-from dnnjit.expr import exponentials, gaussian, logarithms
+from dnnjit.expr import circular, exponentials, gaussian, logarithms
 from dnnjit.expr.node import Expr, Like, apply, rewrite
 from dnnjit.expr.precision import Precision
 
@@ -43,6 +43,21 @@ def power(x: Like, y: Like) -> Expr:
 def tanh(x: Expr) -> Expr:
     """(e^2x - 1) / (e^2x + 1)."""
     return apply("tanh", x)
+
+
+def sin(x: Expr) -> Expr:
+    """The sine of x radians. NaN at an infinity."""
+    return apply("sin", x)
+
+
+def cos(x: Expr) -> Expr:
+    """The cosine of x radians. NaN at an infinity."""
+    return apply("cos", x)
+
+
+def fmod(x: Expr, y: Expr) -> Expr:
+    """x - trunc(x / y) y, exactly while |x / y| is under 2^69 (2^156 in f64)."""
+    return apply("fmod", x, y)
 
 
 def erf(x: Expr) -> Expr:
@@ -99,6 +114,9 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log1p": logarithms.log1p,
     "pow": exponentials.power,
     "tanh": exponentials.tanh,
+    "sin": circular.sin,
+    "cos": circular.cos,
+    "fmod": circular.fmod,
     "erf": gaussian.erf,
     "logistic": exponentials.logistic,
     "silu": exponentials.silu,

@@ -35,6 +35,25 @@ def floor(x: Expr) -> Expr:
     return apply("floor", x)
 
 
+def ceil(x: Expr) -> Expr:
+    return -floor(-x)
+
+
+def trunc(x: Expr) -> Expr:
+    """The nearest whole number towards zero."""
+    return select(x < 0, ceil(x), floor(x))
+
+
+def quotient(a: Expr, b: Expr) -> Expr:
+    """Of integers, cut towards zero. No lane of `b` may be 0 or -1."""
+    return apply("quotient", a, b)
+
+
+def rarely(condition: Expr, formula: Expr, x: Expr, usual: Expr) -> Expr:
+    """`formula`, with `x` for its `X`, where the condition holds. It costs nothing where no neighbour needs it."""
+    return apply("rarely", condition, x, usual, payload=formula)
+
+
 def at_least(x: Like, bound: Like) -> Expr:
     """max(x, bound) in one instruction: a NaN in `x` stays, one in `bound` is ignored."""
     return select(apply("lt", x, bound), bound, x)

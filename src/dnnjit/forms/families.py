@@ -52,6 +52,19 @@ class Contraction:
         return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
 
 
+@dataclass(frozen=True)
+class Scan:
+    """RESULT[..., i, j] = x[..., 0, j] + ... + x[..., i, j], then the body. Integers are summed as 64-bit ones."""
+
+    x: View
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,)
+
+
 class Compressed(NamedTuple):
     """Row i of a matrix holds `values[j]` in column `columns[j]`, for j from `starts[i]` to `starts[i + 1]`."""
 

@@ -3,37 +3,79 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dnnjit.core.errors import one_of
+from dnnjit.core.dtypes import BOOL, F64, S64, DType
+from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
+from dnnjit.expr.primitives import to_real
+from dnnjit.ops.arithmetic import COMPARISONS, ON_INTEGERS, ON_REALS, UNARY_ON_INTEGERS, exactly, is_whole, saturated
 from dnnjit.ops.epilogue import BINARY, Output, choose, order_like, unary
 from dnnjit.ops.epilogue import prelu as leaky
 from dnnjit.ops.operands import Operand, Trace, broadcast_shape, result_type
 
 
-def _map(t: Trace, output: Output, value: Expr, operands: Sequence[Operand], typed: Sequence[Operand] = ()) -> View:
+def _result(output: Output, operands: Sequence[Operand], dtype: DType) -> View:
     shape = broadcast_shape(*((operand.name, operand.shape) for operand in operands))
     first = next((operand for operand in operands if operand.shape), operands[0])
-    view = output.view(shape, result_type(*(typed or operands)), order_like(first, len(shape)))
-    t.map(shape, output.stores(t, value, view))
+    return output.view(shape, dtype, order_like(first, len(shape)), copied_type=S64)
+
+
+def _store_integer(t: Trace, output: Output, value: Expr, view: View) -> View:
+    if output.is_plain:
+        t.map(view.shape, [(view, saturated(value, view.dtype))])
+    else:
+        t.map(view.shape, output.stores(t, to_real(value), view), F64)
     return view
 
 
+def _is_long(*views: Any) -> bool:
+    """Whether any has a type that f64, in which other integers are computed, does not hold."""
+    return any(isinstance(view, View) and view.dtype is S64 for view in views)
+
+
 def eltwise(t: Trace, output: Output, x: Any, algorithm: Any, alpha: Any, beta: Any) -> View:
-    x = t.operand("x", x)
-    return _map(t, output, unary(algorithm, x.value, alpha, beta), [x])
+    is_exact = _is_long(x) and isinstance(algorithm, str) and algorithm in UNARY_ON_INTEGERS
+    x = t.operand("x", x, any_type=is_exact)
+    value = unary(algorithm, x.value, alpha, beta)
+    view = output.view(x.shape, result_type(x), x.order, copied_type=S64 if is_exact else None)
+    if is_exact:
+        return _store_integer(t, output, UNARY_ON_INTEGERS[algorithm](exactly(t, "x", x.view)), view)
+    t.map(x.shape, output.stores(t, value, view))
+    return view
 
 
 def binary(t: Trace, output: Output, a: Any, b: Any, algorithm: Any) -> View:
-    a, b = t.operand("a", a), t.operand("b", b)
-    return _map(t, output, BINARY[one_of("algorithm", algorithm, BINARY)](a.value, b.value), [a, b])
+    operands = [t.operand("a", a, any_type=_is_long(a)), t.operand("b", b, any_type=_is_long(b))]
+    algorithm, are_whole = one_of("algorithm", algorithm, {**ON_REALS, **ON_INTEGERS}), is_whole(a) and is_whole(b)
+    if algorithm not in ON_REALS and not are_whole:
+        raise InvalidArguments(f"{algorithm} works on the bits of integers and booleans; cast a and b to such a type")
+    view = _result(output, operands, BOOL if algorithm.startswith("logical") else result_type(*operands))
+    if are_whole and algorithm in COMPARISONS and _is_long(a, b):
+        value = BINARY[algorithm](exactly(t, "a", a), exactly(t, "b", b))
+    elif are_whole and algorithm in ON_INTEGERS and (algorithm not in BINARY or _is_long(a, b, view)):
+        value = ON_INTEGERS[algorithm](exactly(t, "a", a), exactly(t, "b", b))
+        if algorithm == "shl" and output.is_plain and not view.dtype.is_float:  # bits that leave the type are lost
+            t.map(view.shape, [(view, value)])
+            return view
+        return _store_integer(t, output, value, view)
+    else:
+        value = ON_REALS[algorithm](operands[0].value, operands[1].value)
+    t.map(view.shape, output.stores(t, value, view), F64 if algorithm.endswith(("mod", "_div")) else None)
+    return view
 
 
 def select(t: Trace, output: Output, condition: Any, a: Any, b: Any) -> View:
-    condition, a, b = t.operand("condition", condition), t.operand("a", a), t.operand("b", b)
-    return _map(t, output, choose(condition.value, a.value, b.value), [condition, a, b], [a, b])
+    named = (("condition", condition), ("a", a), ("b", b))
+    operands = [t.operand(name, given, any_type=_is_long(given)) for name, given in named]
+    view = _result(output, operands, result_type(*operands[1:]))
+    if is_whole(a) and is_whole(b) and _is_long(a, b, view):
+        return _store_integer(t, output, choose(operands[0].value, exactly(t, "a", a), exactly(t, "b", b)), view)
+    t.map(view.shape, output.stores(t, choose(*(operand.value for operand in operands)), view))
+    return view
 
 
 def prelu(t: Trace, output: Output, x: Any, w: Any) -> View:
     x, w = t.operand("x", x), t.operand("w", w)
-    return _map(t, output, leaky(x.value, w.value), [x, w], [x])
+    view = _result(output, [x, w], result_type(x))
+    t.map(view.shape, output.stores(t, leaky(x.value, w.value), view))
+    return view

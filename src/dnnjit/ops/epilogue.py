@@ -99,6 +99,11 @@ class Output:
     def is_dynamic(self) -> bool:
         return isinstance(self.out, Quantized) and as_flag("out.dynamic", self.out.dynamic)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the value is stored as it is."""
+        return not self.post_ops and self.dropout is None and not isinstance(self.out, Quantized)
+
     def like(self, desc: Desc) -> "Output":
         if self.dtype is not None and as_dtype(self.dtype, "out_dtype").numpy != desc.dtype:
             raise InvalidArguments(f"out_dtype is {self.dtype}, but the result's Desc is {desc}; give only one of them")

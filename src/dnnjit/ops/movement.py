@@ -32,10 +32,10 @@ def reorder(t: Trace, output: Output, x: Any, layout: Any) -> View:
     return view
 
 
-def _operands(t: Trace, arrays: Any) -> list[Operand]:
+def _operands(t: Trace, arrays: Any, any_type: bool = False) -> list[Operand]:
     if not isinstance(arrays, list | tuple) or not arrays:
         raise InvalidArguments(f"arrays is {describe(arrays)}; use a list of one or more arrays")
-    return [t.operand(f"arrays[{i}]", array) for i, array in enumerate(arrays)]
+    return [t.operand(f"arrays[{i}]", array, any_type) for i, array in enumerate(arrays)]
 
 
 def _in_bands(bodies: list[Body], outer: int, nbytes: int) -> Iterator[Body]:
@@ -51,7 +51,7 @@ def _in_bands(bodies: list[Body], outer: int, nbytes: int) -> Iterator[Body]:
 
 
 def concat(t: Trace, output: Output, arrays: Any, axis: Any) -> View:
-    first, *_ = parts = _operands(t, arrays)
+    first, *_ = parts = _operands(t, arrays, any_type=True)
     axis = as_axis(axis, len(first.shape))
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
@@ -59,7 +59,8 @@ def concat(t: Trace, output: Output, arrays: Any, axis: Any) -> View:
             raise InvalidArguments(
                 f"{part.name} is {part.shape} and arrays[0] is {first.shape}; only axis {axis} may differ"
             )
-    view = output.view((*before, sum(part.shape[axis] for part in parts), *after), result_type(*parts), first.order)
+    shape, dtype = (*before, sum(part.shape[axis] for part in parts), *after), result_type(*parts)
+    view = output.view(shape, dtype, first.order, copied_type=dtype)
     body, start, bodies = output.body(t, RESULT, view), 0, []
     for part in parts:
         views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in body.views)

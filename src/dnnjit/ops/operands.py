@@ -112,7 +112,9 @@ class Trace:
         if view.rank > MAX_RANK:
             raise InvalidArguments(f"{name} has {view.rank} dimensions; at most {MAX_RANK} are allowed")
         if view.dtype in (S64, E8M0) and not any_type:
-            raise InvalidArguments(f"{name} has type {view.dtype}, which no arithmetic takes; convert it to f32 or s32")
+            raise InvalidArguments(
+                f"{name} has type {view.dtype}, which this operation does not take; convert it to f32 or s32"
+            )
         return view
 
     def operand(self, name: str, given: Any, any_type: bool = False) -> Operand:
@@ -293,12 +295,12 @@ def fitted(operand: Operand, shape: Shape) -> Expr:
 
 
 def result_type(*operands: Operand) -> DType:
-    """The first float's type, or f64 if any has it. With no floats, the type that all share, else s32."""
+    """The first float's type, or f64 if any has it. With no floats, the type that all share, else s32 or s64."""
     types = [operand.dtype for operand in operands if operand.dtype]
     floats = [dtype for dtype in types if dtype.is_float]
     if floats:
         return F64 if F64 in floats else floats[0]
-    return F32 if not types else types[0] if len(set(types)) == 1 else S32
+    return F32 if not types else types[0] if len(set(types)) == 1 else S64 if S64 in types else S32
 
 
 def precision(*dtypes: DType | None) -> DType:

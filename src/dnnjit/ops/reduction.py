@@ -1,19 +1,22 @@
 """Reductions over any axes."""
 
-from math import prod
+from math import inf, prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, S32
+from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import View
+from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import activation
-from dnnjit.expr.node import Expr, lift, number, substitute
-from dnnjit.expr.primitives import at_least
-from dnnjit.forms.body import RESULT, reduced
+from dnnjit.expr.node import Expr, lift, number, substitute, walk
+from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_integer, to_real
+from dnnjit.forms.body import RESULT, position, reduced
+from dnnjit.ops.arithmetic import exactly, saturated
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, as_axis, as_flag, as_real, precision, stored_types
+from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_integer, as_real, precision
 
 _KINDS = {"max": "max", "min": "min", "sum": "sum", "mul": "product", "mean": "sum"}
+_TESTS = {"any": "max", "all": "min"}
+_LIMB_BITS = 22
 _NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 
 
@@ -32,24 +35,82 @@ def _value(x: Expr, algorithm: str, count: int, p: float, eps: float) -> Expr:
     return total if "power" in algorithm else activation("pow", total, 1.0, 1 / p)
 
 
-def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims: Any, p: Any, eps: Any) -> View:
-    x, algorithm = t.operand("x", x), one_of("algorithm", algorithm, [*_KINDS, *_NORMS])
-    rank, keepdims = len(x.shape), as_flag("keepdims", keepdims)
+def _long_extreme(x: Expr, kind: str) -> Expr:
+    """The greatest or least 64-bit integer, as two halves that f64 holds exactly: the upper one decides first."""
+    upper = reduced(kind, to_real(x >> 32))
+    loser = -inf if kind == "max" else inf
+    lower = reduced(kind, select(equal(to_real(x >> 32), upper), to_real(x & 0xFFFFFFFF), loser))
+    return to_integer(upper, 64) << 32 | to_integer(lower, 64)
+
+
+def _long_sum(x: Expr) -> Expr:
+    """The sum of 64-bit integers, from those of limbs so short that f64 adds 2^31 of them exactly."""
+    total = lift(0)
+    for shift in range(0, 64, _LIMB_BITS):
+        limb = to_integer(x >> shift & (1 << _LIMB_BITS) - 1, 32)
+        total += to_integer(reduced("sum", to_real(limb)), 64) << shift
+    return total
+
+
+def _axes(axis: Any, rank: int) -> Shape:
     listed = range(rank) if axis is None else axis if isinstance(axis, list | tuple) else [axis]
     axes = tuple(sorted(as_axis(each, rank) for each in listed))
     if len(set(axes)) < len(axes):
         raise InvalidArguments(f"axis is {axis}; name each axis once")
-    count, ones = prod(x.shape[a] for a in axes), tuple(1 if a in axes else n for a, n in enumerate(x.shape))
-    value = _value(x.value, algorithm, count, as_real("p", p), as_real("eps", eps))
+    return axes
 
-    dtype = x.dtype or F32
-    if not dtype.is_float and algorithm not in ("max", "min"):
-        dtype = S32 if algorithm in ("sum", "mul") else F32
-    kept = [a for a in range(rank) if keepdims or a not in axes]
-    view = output.view(tuple(ones[a] for a in kept), dtype, tuple(kept.index(a) for a in x.order if a in kept))
+
+def _result(output: Output, x: Operand, axes: Shape, keepdims: Any, dtype: DType) -> View:
+    kept = [a for a in range(len(x.shape)) if as_flag("keepdims", keepdims) or a not in axes]
+    shape, order = (
+        tuple(1 if a in axes else x.shape[a] for a in kept),
+        tuple(kept.index(a) for a in x.order if a in kept),
+    )
+    return output.view(shape, dtype, order, copied_type=S64)
+
+
+def _store(t: Trace, output: Output, x: Operand, axes: Shape, value: Expr, view: View, least: DType) -> View:
     body = output.body(t, RESULT, view)
-    for a in () if keepdims else axes:
+    for a in () if view.rank == len(x.shape) else axes:
         body = body.map(lambda operand, a=a: operand.insert(a))  # type: ignore[misc]
     stores = [(place, substitute(formula, RESULT, value)) for place, formula in body.stores()]
-    t.map(x.shape if count else ones, stores, precision(dtype, *stored_types(stores)), axes)
+    shape = x.shape if all(x.shape[a] for a in axes) else body.shape
+    read = [node.payload.dtype for node in walk(formula for _, formula in stores) if node.op == "load"]
+    t.map(shape, stores, precision(least, *read), axes)
     return view
+
+
+def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims: Any, p: Any, eps: Any) -> View:
+    is_long = isinstance(x, View) and x.dtype is S64
+    x, algorithm = t.operand("x", x, is_long), one_of("algorithm", algorithm, [*_KINDS, *_NORMS, *_TESTS])
+    axes, keepdims = _axes(axis, len(x.shape)), as_flag("keepdims", keepdims)
+    count, dtype = prod(x.shape[a] for a in axes), x.dtype or F32
+    if algorithm in _TESTS:
+        value = reduced(_TESTS[algorithm], to_real(not_equal(x.value, 0))) if count else lift(float(algorithm == "all"))
+        return _store(t, output, x, axes, value, _result(output, x, axes, keepdims, BOOL), F32)
+    value = _value(x.value, algorithm, count, as_real("p", p), as_real("eps", eps))
+    if not dtype.is_float and algorithm not in ("max", "min"):
+        dtype = F32 if algorithm not in ("sum", "mul") else S64 if is_long else S32
+    view = _result(output, x, axes, keepdims, dtype)
+    if is_long and count and algorithm in ("sum", "max", "min") and output.is_plain:
+        exact = exactly(t, "x", x.view)
+        value = saturated(_long_sum(exact) if algorithm == "sum" else _long_extreme(exact, algorithm), view.dtype)
+    return _store(t, output, x, axes, value, view, precision(dtype, view.dtype))
+
+
+def position_of(t: Trace, output: Output, x: Any, axis: Any, keepdims: Any, last: Any, kind: str) -> View:
+    """One pass finds the extreme, and a second the first or last place that holds it."""
+    x, last = t.operand("x", x, any_type=True), as_flag("last", last)
+    axes = _axes(axis if axis is None else as_integer("axis", axis), len(x.shape))
+    if not (count := prod(x.shape[a] for a in axes)):
+        raise InvalidArguments(f"the reduced axes are empty, and {kind} has no value for no elements")
+    if x.dtype is S64:
+        found = equal(exactly(t, "x", x.view), _long_extreme(exactly(t, "x", x.view), kind))
+    else:
+        found = equal(x.value, reduced(kind, x.value)) | not_equal(x.value, x.value)
+    steps = [prod(x.shape[b] for b in axes if b > a) if a in axes else 0 for a in range(len(x.shape))]
+    is_short = count <= 1 << F32.mantissa + 1
+    index = to_real(to_integer(position(x.shape, tuple(steps)), 32 if is_short else 64))
+    value = reduced("max_skipping_nan", select(found, index if last else -index, -inf))
+    view = _result(output, x, axes, keepdims, S64)
+    return _store(t, output, x, axes, abs(value), view, precision(x.dtype, F32 if is_short else F64))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import lcm, prod
 
-from dnnjit.core.dtypes import DType
+from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
 from dnnjit.cpu.nest.passes import depths
 from dnnjit.expr.node import Expr, rewrite, walk
@@ -29,12 +29,14 @@ def rows_together(body: Body, lanes: int) -> int:
 
 def map_rows_together(body: Body, real: DType, count: int) -> Iterator[Nest]:
     """An operand that is the same for every row is first written out `count` times."""
+    integers = {node.payload for node in walk(body.values) if node.op == "load_integer"}
     for start, groups, length in pieces(body.shape[-2], count):
         views = [view.slice(-2, start * count, groups * length).split(-2, groups, length) for view in body.views]
         for i, view in enumerate(views):
             if length == count and view.strides[-1] and not view.strides[-2]:
                 source = view.distinct(view.rank - 2)
-                yield Nest.copy(source, repeated := View.dense(source.shape, real))
+                dtype = view.dtype if i in integers or view.dtype is S64 else real
+                yield Nest.copy(source, repeated := View.dense(source.shape, dtype))
                 views[i] = repeated.broadcast(view.shape)
         yield Nest(replace(body, views=tuple(views)), real)
 

@@ -1,0 +1,55 @@
+"""Running sums. Each lane has a sum of its own, so the order of the additions is that of the plain loop."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.cpu.formula import Formula, Ref
+from dnnjit.cpu.runs import Run, share
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.families import Scan
+from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.values import I64, Int, Value
+
+CYCLES_PER_ROW = 4  # the latency of an addition
+
+
+@dataclass(frozen=True)
+class RunningSums(Spec):
+    """A unit is one vector of columns. Its rows go in square tiles, so that the summed axis may have unit stride."""
+
+    real: DType
+    x: Ref
+    formula: Formula
+    outer: tuple[Int, ...]
+    rows: Int
+    columns: Run
+    units: Int
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, reader = v.k, self.formula.prepared(v), replace(v, whole=not self.x.dtype.is_float)
+        for unit in k.loop(*share(task, self.tasks, self.units)):
+            *index, vector = k.digits(unit, [*self.outer, self.columns.total])
+            for number, count in self.columns.each(k, v.lanes, vector, vector + 1):
+                total = k.var(k.constant(v.type.of(I64) if reader.whole else v.type, -0.0))
+                tiled = self.rows // v.lanes * v.lanes
+                for start, stop, height in ((0, tiled, v.lanes), (tiled, self.rows, 1)):
+                    for row in k.loop(start, stop, height):
+                        sums = []
+                        for term in self.x.at(*index).moved(row, number * v.lanes).read(reader, height, count):
+                            total.value += term
+                            sums.append(total.value)
+                        formula.at(*index).moved(row, number * v.lanes).tile(v, height, count, sums)
+
+
+def plan_scan(schedule: Schedule, scan: Scan) -> None:
+    (*outer, rows, columns), lanes = scan.x.shape, schedule.lanes(scan.real)
+    units = prod(outer) * ceil_div(columns, lanes)
+    cycles = units * rows * CYCLES_PER_ROW
+    tasks = schedule.tasks(cycles, units)
+    operands = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
+    sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
+    schedule.launch(RunningSums(scan.real, *operands, *sizes), tasks, cycles)

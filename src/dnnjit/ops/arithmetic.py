@@ -1,0 +1,122 @@
+"""The arithmetic that frameworks have beside oneDNN's: exact 64-bit integers, bits, remainders and powers."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core.dtypes import BOOL, S64, DType
+from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.view import View
+from dnnjit.expr import functions
+from dnnjit.expr.node import Expr
+from dnnjit.expr.primitives import at_least, at_most, equal, not_equal, quotient, rint, select, to_integer, to_real
+from dnnjit.forms.body import load_integer
+from dnnjit.ops.epilogue import BINARY
+from dnnjit.ops.operands import Trace
+
+Binary = Callable[[Expr, Expr], Expr]
+
+
+def is_whole(given: Any) -> bool:
+    """Whether an argument is an integer, or an array of integers or booleans."""
+    return isinstance(given, Integral) or (isinstance(given, View) and not given.dtype.is_float)
+
+
+def exactly(t: Trace, name: str, given: Any) -> Expr:
+    """An argument that `is_whole`, as 64 bits."""
+    if isinstance(given, View):
+        return load_integer(given)
+    if not S64.limits[0] <= given <= S64.limits[1]:
+        raise InvalidArguments(f"{name} is {shown(given)}, which s64 cannot hold")
+    return load_integer(t.constant(np.array(given, np.int64)))
+
+
+def saturated(value: Expr, dtype: DType) -> Expr:
+    """An integer as a store to `dtype` should see it. Left alone, the store would keep its low bits."""
+    if dtype.is_float:
+        return to_real(value)
+    return value if dtype in (S64, BOOL) else at_most(at_least(value, dtype.limits[0]), dtype.limits[1])
+
+
+def _bit(condition: Expr) -> Expr:
+    return to_integer(condition, 64)
+
+
+def _signs_differ(rest: Expr, b: Expr) -> Expr:
+    """Whether a quotient that was cut towards zero, and left `rest`, is above its floor."""
+    return not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
+
+
+def _floored(rest: Expr, b: Expr) -> Expr:
+    return select(_signs_differ(rest, b), rest + b, rest)
+
+
+def _real_trunc_div(a: Expr, b: Expr) -> Expr:
+    rest = functions.fmod(a, b)
+    return select(equal(rest, rest), rint((a - rest) / b), a / b)
+
+
+def _trunc_div(a: Expr, b: Expr) -> Expr:
+    """0 for a divisor of 0. That one and -1 never reach the instruction, which would trap."""
+    is_zero, negates = equal(b, 0), equal(b, -1)
+    return select(is_zero, 0, select(negates, -a, quotient(a, select(is_zero | negates, 1, b))))
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    return select(equal(b, 0), 0, a - _trunc_div(a, b) * b)
+
+
+def _power(a: Expr, b: Expr) -> Expr:
+    """By squaring. After 64 factors any base but -1, 0 and 1 has overflowed, and for those only parity counts."""
+    exponent = select((b < 0) | (b > 63), b & 1 | 62, b)
+    result, square = select(equal(exponent & 1, 0), 1, a), a
+    for bit in range(1, 6):
+        square *= square
+        result = select(equal(exponent >> bit & 1, 0), result, result * square)
+    return select((b < 0) & not_equal(a, 1) & not_equal(a, -1), 0, result)
+
+
+def _shift(b: Expr) -> Expr:
+    return select((b < 0) | (b > 63), 63, b)
+
+
+def _logical(combine: Binary) -> Binary:
+    return lambda a, b: to_real(combine(not_equal(a, 0), not_equal(b, 0)))
+
+
+ON_REALS: dict[str, Binary] = {
+    **BINARY,
+    "pow": functions.power,
+    "trunc_div": _real_trunc_div,
+    "floor_div": lambda a, b: _real_trunc_div(a, b) - to_real(_signs_differ(functions.fmod(a, b), b)),
+    "fmod": functions.fmod,
+    "mod": lambda a, b: _floored(functions.fmod(a, b), b),
+    "logical_and": _logical(Expr.__and__),
+    "logical_or": _logical(Expr.__or__),
+    "logical_xor": _logical(Expr.__xor__),
+}
+ON_INTEGERS: dict[str, Binary] = {
+    **{name: BINARY[name] for name in ("add", "sub", "mul")},
+    "min": at_most,
+    "max": at_least,
+    "pow": _power,
+    "trunc_div": _trunc_div,
+    "floor_div": lambda a, b: _trunc_div(a, b) - _bit(_signs_differ(_fmod(a, b), b)),
+    "fmod": _fmod,
+    "mod": lambda a, b: _floored(_fmod(a, b), b),
+    "and": Expr.__and__,
+    "or": Expr.__or__,
+    "xor": Expr.__xor__,
+    "shl": lambda a, b: select(equal(_shift(b), b), a << _shift(b), 0),
+    "shr": lambda a, b: a >> _shift(b),
+}
+COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")  # one formula serves reals and integers, and gives a real
+UNARY_ON_INTEGERS: dict[str, Callable[[Expr], Expr]] = {
+    "abs": lambda x: select(x < 0, -x, x),
+    "neg": Expr.__neg__,
+    "sign": lambda x: _bit(x > 0) - _bit(x < 0),
+    "square": lambda x: x * x,
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda x: x),
+}
