@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.forms.adjoints import Collection, Correlation
 from dnnjit.forms.attention import Attention
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
@@ -29,4 +30,6 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     Convolution: _planner("windows.plan", "plan_convolution"),
     Stencil: _planner("windows.plan_stencil", "plan_stencil"),
     Interpolation: _planner("windows.interpolation", "plan_interpolation"),
+    Correlation: _planner("adjoints.plan", "plan_correlation"),
+    Collection: _planner("adjoints.collect", "plan_collection"),
 }
