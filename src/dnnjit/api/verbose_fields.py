@@ -13,6 +13,9 @@ from dnnjit.ops.operands import Dropout
 from dnnjit.ops.windows import per_axis, read_padding, slide
 
 INFERENCE, TRAINING = "forward_inference", "forward_training"
+RNN_ROLES = ("src_layer", "wei_layer", "wei_iter", "bias", "src_iter", "src_iter_c", "wei_peephole", "wei_proj")
+RNN_DIRECTIONS = {"forward": "unidirectional_left2right", "reverse": "unidirectional_right2left"}
+RNN_DIRECTIONS |= {"concat": "bidirectional_concat", "sum": "bidirectional_sum"}
 
 
 @dataclass
@@ -244,6 +247,24 @@ def _transform(line: Line, b: Any, stored: Any, transposed: bool, packed: Any) -
     _unary(line, "src", source, propagation="undef")
 
 
+def _rnn(line: Line, operands: Any, lengths: Any, options: Any, fpmath: Any, keep: Any) -> None:
+    (cell, direction, function, _), line.propagation = options, TRAINING if keep else INFERENCE
+    line.take(**dict(zip(RNN_ROLES, operands)))
+    line.modes(fpmath, None)
+    found = {role: tensor.shape for role, tensor in line.inputs}
+    (steps, batch, channels), (layers, _, start, _, hidden) = found["src_layer"], found["wei_iter"]
+    algorithm = cell if cell.startswith("lbr") else f"vanilla_{cell.replace('vanilla', 'rnn')}"
+    function = f"eltwise_{function or 'tanh'}" if cell == "vanilla" else "undef"
+    line.auxiliary = f"alg:{algorithm} direction:{RNN_DIRECTIONS[direction]} activation:{function}"
+    width = found.get("wei_proj", (hidden,))[-1]
+    line.problem = f"l{layers}t{steps}mb{batch}sic{start}slc{channels}dhc{hidden}dic{width}"
+
+
+def _backward_rnn(line: Line, incoming: Any, operands: Any, workspace: Any, *rest: Any) -> None:
+    _rnn(line, operands, *rest)
+    line.propagation = "backward"
+
+
 def _unknown(line: Line, *arguments: Any) -> None:
     line.inputs += [("src", Tensor.of(given).padded(1)) for given in arguments if arrays.is_array(given)]
     line.problem = ":".join(dims(tensor.shape) for _, tensor in line.inputs)
@@ -275,6 +296,8 @@ PRIMITIVES: dict[str, tuple[str, Callable[..., None]]] = {
     "sum": ("sum", _sum),
     "shuffle": ("shuffle", _shuffle),
     "reduce": ("reduction", _reduce),
+    "rnn": ("rnn", _rnn),
+    "backward.rnn": ("rnn", _backward_rnn),
     "brgemm": ("brgemm", _brgemm),
     "transform": ("transform", _transform),
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -84,6 +84,7 @@ class Call:
     dropout: Dropout | None = None
     flops: float = 0
     blocked: Sequence[tuple[np.ndarray, Tag]] = ()  # those of the arrays above to hand over in a blocked layout
+    peer_error: float = 0  # of the largest value, where a peer's formula is rougher than its result's type
 
     @property
     def given(self) -> list[Operand]:
@@ -96,7 +97,7 @@ class Call:
             return ()
         return ("variance",) if self.op == "rms_norm" else ("mean", "variance")
 
-    def fresh(self) -> "Call":
+    def fresh(self) -> Self:
         """The same call on its own copy of everything that it writes."""
         copies = {id(array): place(array) for array in self.written().values()}
 

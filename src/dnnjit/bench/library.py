@@ -9,7 +9,7 @@ import numpy as np
 import dnnjit
 from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
-from dnnjit.bench.drivers import brgemm
+from dnnjit.bench.drivers import brgemm, recurrent
 from dnnjit.bench.errors import Unsupported
 
 
@@ -37,17 +37,18 @@ def _sparse(dense: np.ndarray, encoding: str) -> Any:
     return _public("Sparse").csr(dense[rows, columns], columns, row_starts, dense.shape)
 
 
-def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
+def _argument(memories: dict[int, Any], item: Any) -> Any:
     """`memories` holds the stand-in of each blocked array, by the array's id."""
+    if not isinstance(item, Operand):
+        return memories.get(id(item), item)
+    value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
+    if item.is_quantized:
+        value = _public("Quantized")(value, _factor(item.scale, 1.0), _factor(item.zero_point, None))
+    return _public("pack")(value) if item.packed else value
 
-    def argument(item: Any) -> Any:
-        if not isinstance(item, Operand):
-            return memories.get(id(item), item)
-        value = _sparse(item.values, item.encoding) if item.encoding else argument(item.values)
-        if item.is_quantized:
-            value = _public("Quantized")(value, _factor(item.scale, 1.0), _factor(item.zero_point, None))
-        return _public("pack")(value) if item.packed else value
 
+def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
+    argument = partial(_argument, memories)
     if call.op == "zero_padding":
         return argument(call.dst).zero_padding
     keywords = {name: argument(value) for name, value in (call.options | {"out": call.dst}).items()}
@@ -67,6 +68,8 @@ def prepare(call: Call) -> list[Contender]:
     if isinstance(call, brgemm.BatchCall):
         return brgemm.prepare(call)
     call = call.fresh()
+    if isinstance(call, recurrent.RecurrentCall):
+        return recurrent.prepare(call, partial(_argument, {}))
     staging = Staging(call)
     run = _bind(call, {key: _memory(copy) for key, copy in staging.copies.items()})
     staging.soil_outputs()

@@ -90,6 +90,24 @@ def _layout_flags(driver: str, descriptors: list[Descriptor]) -> dict[str, str]:
     }
 
 
+def _rnn_flags(descriptors: list[Descriptor], propagation: str) -> dict[str, str]:
+    found = {descriptor.role: descriptor for descriptor in reversed(descriptors) if descriptor.dtype != "undef"}
+    if not {"src_layer", "wei_layer"} <= set(found):
+        raise ValueError("it has no source, or no weights")
+    x, weights = found["src_layer"], found["wei_layer"]
+    y, start = found.get("dst_layer") or found.get("dst", x), found.get("src_iter", x)
+    bias = found.get("bias", x).dtype
+    cfg = [start.dtype, x.dtype, start.dtype, y.dtype] if weights.dtype == "s8" else dict.fromkeys([x.dtype, bias])
+    return {
+        "prop": DIRECTIONS.get(propagation, ""),
+        "cfg": "".join(cfg),
+        "tag": _joined([x, weights, x if propagation == "backward" else y], "tag"),
+        "trivial-strides": "true",
+        "with-peephole": "true" * ("wei_peephole" in found),
+        "with-projection": "true" * ("wei_proj" in found),
+    }
+
+
 def _quantization(flag: str, text: str) -> str:
     """From ARGUMENT:MASK:TYPE[:GROUPS], where a mask of 0 needs a value."""
     return re.sub(r"(^|\+)(\w+):0(?=:|\+|$)(:\w+)?(:host_scalar)?", rf"\1\2:common:{SINGLE_VALUES[flag]}\3", text)
@@ -119,15 +137,17 @@ def words(fields: str) -> list[str]:
     if len(parts := fields.split(",")) < 9:
         raise ValueError("it is cut short")
     engine, kind, _, propagation, descriptors, attributes, auxiliary, problem = parts[:8]
-    if (driver := DRIVERS.get(kind, kind)) not in GRAMMARS or driver in ("rnn", "sdpa"):
+    if (driver := DRIVERS.get(kind, kind)) not in GRAMMARS or driver == "sdpa":
         raise ValueError(f"lines of the {kind} primitive cannot be replayed")
     if not problem[:1].isalnum():
         raise ValueError(f"'{problem}' is not a problem")
-    flags = _layout_flags(driver, [Descriptor.read(text) for text in descriptors.split()])
+    described = [Descriptor.read(text) for text in descriptors.split()]
+    flags = _rnn_flags(described, propagation) if driver == "rnn" else _layout_flags(driver, described)
     flags |= {name: value for name, _, value in (word.partition(":") for word in auxiliary.split())}
     flags |= _attribute_flags(attributes) | {"dir": DIRECTIONS.get(propagation, "")}
     if "grouped" in flags.get("encoding", ""):
         flags |= {"encoding": "", "grouped": _even_groups(problem)}
+    flags |= {name: flags[name].rpartition("_")[2] for name in ("direction", "activation") if name in flags}
     algorithm = flags.get("alg", "").replace("_use_dst_for_bwd", "_dst")
     flags["alg"] = ALGORITHMS.get(algorithm, algorithm)
     if not engine.startswith("cpu"):

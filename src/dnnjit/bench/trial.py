@@ -42,15 +42,15 @@ def _verify(results: dict[str, np.ndarray], expected: dict[str, Bounds], source:
             raise WrongValues(source + problem)
 
 
-def _near(theirs: np.ndarray) -> Bounds:
+def _near(theirs: np.ndarray, error: float) -> Bounds:
     """The values that agree with a peer's: either side may have rounded the other way."""
     values = theirs.astype(np.float64)
     if is_integer(theirs.dtype):
-        return Bounds.exact(values).widened(absolute=1.0)
+        return Bounds.exact(values).widened(absolute=max(1.0, error * abs(values).max(initial=0)))
     sizes = abs(values)
     # The type's lowest value marks a maximum over nothing, and says nothing about the size of the data.
     largest = sizes.max(initial=0, where=sizes < 1e30)
-    return Bounds.exact(values).widened(absolute=max(PEER_ERROR, 2 * epsilon(theirs.dtype)) * largest)
+    return Bounds.exact(values).widened(absolute=max(PEER_ERROR, error, 2 * epsilon(theirs.dtype)) * largest)
 
 
 def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[str, Contender]]:
@@ -60,7 +60,7 @@ def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[
         with suppress(Unsupported):
             rivals += [(peer, contender) for contender in implementation(peer)(call)]
     for peer, contender in rivals:
-        _verify({"dst": ours}, {"dst": _near(contender.results()["dst"])}, f"against {peer}, ")
+        _verify({"dst": ours}, {"dst": _near(contender.results()["dst"], call.peer_error)}, f"against {peer}, ")
     return rivals
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dnnjit.bench.call import Call
-from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, reductions, rows, stencils
+from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, recurrent, reductions, rows, stencils
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.syntax.cases import Case
@@ -29,6 +29,7 @@ DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "concat": movement.concat,
     "sum": movement.weighted_sum,
     "shuffle": movement.shuffle,
+    "rnn": recurrent.rnn,
     "zeropad": movement.zero_padding,
 }
 
@@ -37,7 +38,7 @@ def build(case: Case, gentle: bool = False) -> Call:
     """The case's call. `gentle` data has no extreme values: it suits timing, and peers that saturate or flush."""
     lacking = {
         f"the {case.driver} driver": case.driver not in DRIVERS,
-        "backward propagation": not case.is_forward,
+        "backward propagation": not case.is_forward and case.driver != "rnn",
         f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
         "stochastic rounding": "stochastic" in case["attr-rounding-mode"].values(),
         "precomputed reductions": case["attr-precomputed-reductions"],

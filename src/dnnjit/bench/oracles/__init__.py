@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.call import PADDING, Call, Operand, spread
+from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
-from dnnjit.bench.oracles import dropout, pointwise, reductions, rows, windows
+from dnnjit.bench.oracles import dropout, pointwise, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
 
 WINOGRAD_ERROR = 2e-5  # of the largest output
@@ -169,6 +170,8 @@ def _quantize(x: Bounds, dst: Operand, in_f64: bool) -> Bounds:
 
 def expect(call: Call) -> dict[str, Bounds]:
     """Bounds on each output of the call, before its rounding to the output's type."""
+    if isinstance(call, RecurrentCall):
+        return recurrent.expect(call)
     in_f64 = any(operand.values.dtype == F64 for operand in call.given)
     with np.errstate(all="ignore"):
         outputs = _primitive(call, in_f64)

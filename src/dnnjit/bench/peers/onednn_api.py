@@ -143,10 +143,16 @@ def _wanted(descriptor: Handle, number: int) -> ctypes.c_void_p:
 class Primitive:
     """A primitive whose arrays have been brought, once, into the layouts that it asked for."""
 
-    def __init__(self, descriptor: Handle, arrays: dict[int, np.ndarray | BlockedCopy], free: set[int]) -> None:
+    def __init__(
+        self, descriptor: Handle, arrays: dict[int, Any], free: set[int], forward: "Primitive | None" = None
+    ) -> None:
+        """A backward primitive reads the workspace of its `forward` one."""
         memories = {number: memory(array) for number, array in arrays.items()}
         if library.dnnl_memory_desc_get_size(workspace := _wanted(descriptor, WORKSPACE)):
-            memories[WORKSPACE] = Handle("memory", workspace, ENGINE, ctypes.c_void_p(_ALLOCATE))
+            self.workspace: Handle = (
+                forward.workspace if forward else Handle("memory", workspace, ENGINE, ctypes.c_void_p(_ALLOCATE))
+            )
+            memories[WORKSPACE] = self.workspace
         self._restore: list[Callable[[], int]] = []
         for number in free:
             wanted = _wanted(descriptor, number)

@@ -10,9 +10,11 @@ import numpy as np
 
 from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import Call, Contender, Operand
+from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import is_integer, is_nibble
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers import onednn_api as api
+from dnnjit.bench.peers import onednn_recurrent
 from dnnjit.bench.peers.frameworks import lookup
 from dnnjit.bench.peers.onednn_api import Handle, describe, dims, invoke, type_code
 from dnnjit.bench.syntax.tags import ABSTRACT, tag
@@ -279,6 +281,8 @@ def _zero_padding(call: Call) -> Contender:
 def prepare(call: Call) -> list[Contender]:
     if is_nibble(call.dst.values.dtype):
         raise Unsupported("a 4-bit result")
+    if isinstance(call, RecurrentCall):
+        return onednn_recurrent.prepare(call.fresh())
     if call.op == "zero_padding":
         return [_zero_padding(call.fresh())]
     contenders, refusal = [], Unsupported()

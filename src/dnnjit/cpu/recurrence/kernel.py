@@ -38,13 +38,15 @@ class Product(Spec):
     span: int  # panels of a block
     strips: int  # the most in one tile
     streams: bool  # whether a thread's weights outgrow its second level
+    starts_idle: bool
+    is_busy: Value | bool = True  # at one step: whether it has a product
 
     @property
     def blocks(self) -> int:
         return int(ceil_div(self.units, self.span * self.panel))
 
     def at(self, t: Int) -> "Product":
-        return replace(self, a=self.a.at(t), formula=self.formula.at(t))
+        return replace(self, a=self.a.at(t), formula=self.formula.at(t), is_busy=not self.starts_idle or t > 0)
 
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
         """A range of blocks, in either order, for a range of row tiles."""
@@ -84,7 +86,8 @@ class Product(Spec):
                     ahead = [Ahead(start + STREAM_AHEAD, step, max(1, LINE // step), 1) for start in starts]
                 tile = Tile(v, height, taken * len(offsets))
                 lines = Lines([start + j * b.dtype.size for start in starts for j in offsets], step, b.dtype)
-                tile.multiply(rows, lines, self.depth, ahead)
+                with k.when(self.is_busy):
+                    tile.multiply(rows, lines, self.depth, ahead)
                 for i, row in enumerate(tile.values()):
                     for j, total in enumerate(row):
                         place = ((strip + j // len(offsets)) * height + i) * row_bytes

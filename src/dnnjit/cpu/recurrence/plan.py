@@ -19,6 +19,8 @@ from dnnjit.jit.specs import Argument, given
 INDEPENDENT_SUMS = 8  # two multipliers, each with a latency of four
 MEETING_CYCLES = 1200  # for two threads to tell each other that a stage is done, and to fetch its results
 L2_BYTES_PER_CYCLE = 32
+DECODING_ROWS = 3  # a taller tile keeps the vector units too busy to decode weights as well
+FEW_PASSES = 2  # of tiles over the weights
 L3_WAIT = 0.02  # cycles for each byte of weights from the third level that prefetching does not hide
 
 
@@ -27,6 +29,10 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     if form.lengths:
         check = CheckLengths(form.real, Ref.of(form.lengths), given(batch), given(steps))
         schedule.check(check, "lengths must lie between 0 and the number of steps in x")
+    is_packed = any(stage.b.buffer.constant for stage in form.stages)
+    if steps == 1 and (not is_packed or form.stages[0].starts_idle):  # the weights are used too little to lay them out
+        schedule.add(*form.unrolled())
+        return
     rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
     products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
     weight_bytes = sum(p.gates * p.depth * p.units * p.b.dtype.size for p in products)
@@ -65,10 +71,14 @@ def _cycles(schedule: Schedule, product: Product, batch: int) -> float:
 def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
     (gates, depth, units), target, lanes = stage.b.shape, schedule.target, schedule.lanes(form.real)
     panel = panel_width(target, lanes, units)
-    # Narrow weights stay narrow where the tile waits for their bytes, and not for its multipliers.
-    is_short = stage.b.dtype.size < form.real.size and stage.b.dtype.bits >= 8
-    narrow = is_short and tiles == 1 and stage.b.size * form.real.size > target.caches.l2 * height
-    laid = schedule.lay_out(stage.b, Panels(panel, 2, None if narrow else form.real)) if depth else stage.a
+    laid = schedule.lay_out(stage.b, Panels(panel, 2))
+    # Narrow weights are decoded in the tile where it waits for their bytes, or uses them too little to repay a copy.
+    wide_bytes, passes = stage.b.size * form.real.size, stage.a.shape[0] * tiles
+    is_starved = tiles == 1 and wide_bytes > (target.caches.l2 if height <= DECODING_ROWS else target.caches.l3 // 2)
+    if laid.dtype is not form.real and not is_starved and passes > FEW_PASSES:
+        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, form.real)))
+        laid = wide
+    narrow = laid.dtype is not form.real
 
     # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
     sums = height * panel // lanes
@@ -77,6 +87,5 @@ def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, ti
     strips = gates if strips < gates <= fitting and gates % strips else strips
     span = min(max(1, strips // gates), ceil_div(units, panel))
     weights = Ref(Argument(laid.offset, laid.buffer), laid.dtype, ())
-    return Product(
-        Ref.of(stage.a, 1), weights, Formula.of(stage.body, 1), gates, depth, units, panel, span, strips, False
-    )
+    a, formula = Ref.of(stage.a, 1), Formula.of(stage.body, 1)
+    return Product(a, weights, formula, gates, depth, units, panel, span, strips, False, stage.starts_idle)

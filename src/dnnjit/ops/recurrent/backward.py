@@ -73,7 +73,7 @@ class _Slopes:
 
     sums: View  # (steps, batch, gate, unit): of the gates' sums
     products: list[View]  # for each part, (steps, batch, gate, unit): of its product
-    later: View  # the first part's, from the step that follows; zeros after the last
+    later: View  # the first part's, from the step that follows
     carried: dict[Expr, View]  # of the last step's h and c, by every way but the first part's product
     spread: dict[Expr, View]  # of the peepholes and the attention, before they are summed
 
@@ -144,7 +144,6 @@ class _Pass:
                 sums.slice(2, part.sums[0], len(part.sums)) if is_shared else tape(len(part.sums), passed.shape[2])
             )
         later = whole[0].slice(0, not track.is_reversed, steps)
-        self.t.map(later.shape[1:], [(track.last(later), ZERO)])
         carried = {}
         for name, seed, units in [(cells.H, "dh", net.width), (cells.C, "dc", net.hidden)][: 1 + net.has_memory]:
             carried[name] = view = net.rows(1, units).at(0, 0)
@@ -160,7 +159,7 @@ class _Pass:
             is_last, passed = number == len(net.parts) - 1, gate_result(0)
             a = self._flat(slopes.later if is_last else slopes.products[number + 1], 2)
             b = self._transposed(track, net.parts[0 if is_last else number + 1]).insert(0)
-            if is_last and net.steps == 1:
+            if is_last and net.steps == 1:  # nothing is multiplied, and the weights may be of another width
                 a, b = a.slice(2, 0, 0), a.restride((1, 0, net.width), (0, 0, 0))
             if is_last:
                 passed += load(slopes.carried[cells.H])
@@ -168,7 +167,7 @@ class _Pass:
             seeds = [passed, *(load(slopes.carried[cells.C]) for _ in part.values[1:])]
             found = cells.pull_back(dict(zip(part.values, seeds)))
             stores = self._stores(slopes, {name: found[name] for name in part.variables if name in found}, is_last)
-            stages.append(stage(a, b, stores, self.inputs(track), not track.is_reversed))
+            stages.append(replace(stage(a, b, stores, self.inputs(track), not track.is_reversed), starts_idle=is_last))
         self.t.add(Recurrence(tuple(stages), net.real))
         return slopes
 
