@@ -65,6 +65,11 @@ def erf(x: Expr) -> Expr:
     return apply("erf", x)
 
 
+def normal(x: Expr) -> Expr:
+    """(1 + erf(x / sqrt(2))) / 2, the normal distribution's function. Its error is absolute, as `gelu_erf`'s is."""
+    return apply("normal", x)
+
+
 def logistic(x: Expr) -> Expr:
     """1 / (1 + e^-x)."""
     return apply("logistic", x)
@@ -118,6 +123,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "cos": circular.cos,
     "fmod": circular.fmod,
     "erf": gaussian.erf,
+    "normal": gaussian.normal,
     "logistic": exponentials.logistic,
     "silu": exponentials.silu,
     "swish": exponentials.swish,

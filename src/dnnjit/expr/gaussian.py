@@ -32,6 +32,11 @@ def erf(p: Precision, x: Expr) -> Expr:
     return select(abs(x) >= 1, p.with_sign(far, x), fma(polynomial(x * x, ERF[p.width]), x, x))
 
 
+def normal(p: Precision, x: Expr) -> Expr:
+    tail = select(abs(x) > _reach(p), 0.0, _tail(p, abs(x)))
+    return select(x < 0, tail, select(x >= 0, 1 - tail, x))
+
+
 def gelu_erf(p: Precision, x: Expr) -> Expr:
     """max(x, 0) - |x| tail(|x|). The second term is dropped beyond its reach, by making |x| zero."""
     a = select(bits(abs(x)) < bits(lift(_reach(p))), abs(x), 0.0)  # an integer comparison spares the multipliers

@@ -7,7 +7,7 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.forms.body import reduced
+from dnnjit.forms.body import Store, reduced
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, describe
 
@@ -57,3 +57,21 @@ def store_sum(t: Trace, output: Output, view: View, value: Expr, shape: Shape) -
         t.map(shape, output.stores(t, reduced("sum", value), view), reduced=axes)
     else:
         t.map(shape, output.stores(t, value, view))
+
+
+def store_sums(t: Trace, output: Output, terms: Sequence[tuple[Operand, Expr]], shape: Shape) -> tuple[View, ...]:
+    """The gradient of each operand, which is its term summed over the axes along which the operand broadcasts.
+
+    Those that sum over the same axes share a pass, and the longest sums go first, before an `out` can overwrite dy.
+    """
+    views, passes = [], dict[Shape, list[Store]]()
+    for (operand, value), each in zip(terms, [output, *[Output()] * len(terms)]):
+        views.append(view := place(each, operand))
+        if 0 in shape:
+            store_sum(t, each, view, value, shape)
+        else:
+            axes = broadcast_axes(view.shape, shape)
+            passes.setdefault(axes, []).extend(each.stores(t, reduced("sum", value) if axes else value, view))
+    for axes in sorted(passes, key=len, reverse=True):
+        t.map(shape, passes[axes], reduced=axes)
+    return tuple(views)
