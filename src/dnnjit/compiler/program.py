@@ -1,7 +1,8 @@
 """Forms to launches, and launches to a program: kernels found, temporaries placed, arguments written out."""
 
 import struct
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
+from dnnjit.cpu.proving import proven
 from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.forms.body import NOWHERE
 from dnnjit.forms.families import Form
@@ -25,6 +27,8 @@ from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header
 from dnnjit.runtime.native import runtime, thread_count
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
+
+_elsewhere: list[Any] = [None]
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,22 @@ def _fold(source: View, layout: Layout) -> View:
     return source.buffer.constant.laid_out(source, layout)
 
 
+@contextmanager
+def planning_for(elsewhere: Any) -> Iterator[None]:
+    """Plan for a `standalone.Elsewhere`, or with None for this machine. The caller holds `llvm.LOCK`."""
+    _elsewhere.append(elsewhere)
+    try:
+        yield
+    finally:
+        _elsewhere.pop()
+
+
 def schedule(forms: Sequence[Form], steady: bool = False) -> Schedule:
-    planned = Schedule(host.target(settings.current().max_isa), thread_count(), PLANNERS, _fold, steady)
+    if _elsewhere[-1]:
+        planned: Schedule = _elsewhere[-1].schedule(steady)
+    else:
+        target = host.target(settings.current().max_isa)
+        planned = Schedule(proven(target), thread_count(), PLANNERS, _fold, steady)
     planned.add(*forms)
     return planned
 
@@ -65,6 +83,8 @@ class Bound:
 
     @staticmethod
     def of(planned: Schedule) -> "Bound":
+        if _elsewhere[-1]:
+            return _elsewhere[-1].bind(planned)
         return Bound(
             planned, [kernels.kernel_for(launch.spec, planned.target, launch.general) for launch in planned.launches]
         )
@@ -145,4 +165,5 @@ def _place(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, in
 def run_now(forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
     """Plan forms and run them once. The caller holds `llvm.LOCK`."""
     numbers = {buffer: number for number, buffer in enumerate(arrays)}
-    Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))
+    with planning_for(None):
+        Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))

@@ -13,7 +13,19 @@ def _elements(vector: Value, dtype: DType) -> Value:
     return vector.bitcast(element.times(vector.type.lanes * WORD_BITS // dtype.bits))
 
 
+def _scalable(vector: Value) -> Value:
+    """As LLVM's type for a whole SVE register, which holds a multiple of 128 bits."""
+    bits = 16 if vector.type.element == BFLOAT.element else vector.type.bits
+    type = Type(f"<vscale x {128 // bits} x {vector.type.element}>")
+    name = f"llvm.vector.insert.{vector.type.lanes}{vector.type.element}"  # LLVM completes the name
+    return vector.k.call(name, type, Value(vector.k, type, "poison"), vector, 0)
+
+
 def multiply_add(dot: Dot, a: Value, b: Value, sums: Value) -> Value:
+    if 0 < dot.lanes < (lanes := sums.type.lanes):
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        low, high = (multiply_add(dot, *(vector.shuffle(half) for vector in (a, b, sums))) for half in halves)
+        return low.shuffle(range(lanes), high)
     k, total = sums.k, sums if dot.a.is_float else sums.bitcast(sums.type.of(I32))
     operands = [_elements(a, dot.a), _elements(b, dot.b)][:: -1 if dot.swapped else 1]
     if not dot.intrinsic:
@@ -21,11 +33,21 @@ def multiply_add(dot: Dot, a: Value, b: Value, sums: Value) -> Value:
             total += x * y
     elif dot.style == "dot":
         total = k.call(dot.intrinsic, total.type, total, *operands)
+    elif dot.style == "last":
+        total = k.call(dot.intrinsic, total.type, *operands, total)
+    elif dot.style == "scalable":
+        scalable = [_scalable(vector) for vector in (total, *operands)]
+        total = k.call(
+            f"llvm.vector.extract.{total.type.suffix}",
+            total.type,
+            k.call(dot.intrinsic, scalable[0].type, *scalable),
+            0,
+        )
     elif dot.style == "pairs":
         total += k.call(dot.intrinsic, total.type, *operands)
     else:
-        halves = k.call(dot.intrinsic, I16.times(2 * sums.type.lanes), *operands)
-        total += k.call(dot.then, total.type, halves, halves.like(1))
+        pairs = k.call(dot.intrinsic, I16.times(2 * sums.type.lanes), *operands)
+        total += k.call(dot.then, total.type, pairs, pairs.like(1))
     return total.bitcast(sums.type)
 
 

@@ -19,10 +19,13 @@ class Dot:
     b: DType
     intrinsic: str = ""  # LLVM's name; with none, the definition is written out in plain IR
     # "dot" takes the sums too. "pairs" gives the products' sums alone. "halves" gives two saturated 16-bit sums a lane.
+    # "last" is "dot" with the sums as the last operand. "scalable" is "dot" on SVE's types.
     style: str = "dot"
     then: str = ""  # for "halves": the intrinsic of the "pairs" row that adds them
     limit: int = 0  # the greatest magnitude in `b` with which it is exact; 0 for any
     swapped: bool = False  # whether the instruction takes `b` first
+    lanes: int = 0  # of the instruction, where it is narrower than the target's vectors
+    untried: bool = False  # never run by this project: it is checked against its definition before its first use
 
     @property
     def depth(self) -> int:
