@@ -71,6 +71,7 @@ __all__ = [
 _LAZY: dict[str, str | None] = {
     "ukernel": None,
     "attention": "api.attention",
+    "gated_mlp": "api.attention",
     "gather": "api.indexing",
     "scatter": "api.indexing",
     **dict.fromkeys(("arange", "argmax", "argmin", "cast", "cumsum", "full", "iota", "pad"), "api.tensors"),

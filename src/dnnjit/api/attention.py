@@ -7,9 +7,11 @@ from dnnjit.api.dispatch import Operation, Outputs
 from dnnjit.api.types import Array, PostOps
 from dnnjit.expr.node import Expr
 from dnnjit.ops import attention as attending
+from dnnjit.ops import gated_mlp as gating
 from dnnjit.ops.operands import Dropout
 
 _ATTENTION = Operation("attention", attending.attention)
+_GATED_MLP = Operation("gated_mlp", gating.gated_mlp)
 
 
 def attention(
@@ -47,3 +49,26 @@ def attention(
     return dispatch.call(
         _ATTENTION, outputs, out_dtype, post_ops, q, k, v, mask, causal, scale, softcap, score, key_length, return_stats
     )
+
+
+def gated_mlp(
+    x: Array,
+    w_gate: Array,
+    w_up: Array,
+    w_down: Array,
+    *,
+    activation: str | Expr = "swish",
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
+) -> Array:
+    """(activation(x @ w_gate) * (x @ w_up)) @ w_down, for x (..., K) and weights (K, H), (K, H) and (H, N).
+
+    The hidden layer is not rounded to x's type, and takes a bounded amount of memory for any number of rows.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> w = np.float32([[1, -1]])
+    >>> dj.gated_mlp(np.float32([[3]]), w, w, np.float32([[1], [1]]), activation="relu")
+    array([[9.]], dtype=float32)
+    """
+    return dispatch.call(_GATED_MLP, out, out_dtype, post_ops, x, w_gate, w_up, w_down, activation)
