@@ -7,6 +7,7 @@ from dnnjit.api import dispatch
 from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array, PostOps
 from dnnjit.ops import convolution, pooling
+from dnnjit.ops.operands import as_flag
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -14,6 +15,7 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 _CONV = Operation("conv", convolution.conv)
 _DECONV = Operation("deconv", convolution.deconv)
 _POOL = Operation("pool", pooling.pool)
+_POOL_WITH_INDICES = Operation("pool", pooling.pool_with_indices)
 _RESAMPLE = Operation("resample", pooling.resample)
 _LRN = Operation("lrn", pooling.lrn)
 
@@ -85,19 +87,27 @@ def pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
 ) -> Array:
     """Each window's "max", "avg_include_padding" or "avg_exclude_padding".
 
-    A `kernel` of None is the whole image, and `stride` defaults to the kernel.
+    A `kernel` of None is the whole image, and `stride` defaults to the kernel. With `return_indices`, "max" also
+    gives each maximum's row-major position in its image, as s32: the first of equals, the last NaN, or -1 for a window
+    of only padding.
 
     >>> import numpy as np, dnnjit as dj
     >>> dj.pool(np.float32([[[1, 2, 3, 4, 5]]]), "max", 2, ceil_mode=True)
     array([[[2., 4., 5.]]], dtype=float32)
     """
-    return dispatch.call(_POOL, out, out_dtype, post_ops, x, algorithm, kernel, stride, padding, dilation, ceil_mode)
+    operation = (
+        _POOL_WITH_INDICES if return_indices is not False and as_flag("return_indices", return_indices) else _POOL
+    )
+    return dispatch.call(
+        operation, out, out_dtype, post_ops, x, algorithm, kernel, stride, padding, dilation, ceil_mode
+    )
 
 
 def resample(

@@ -42,7 +42,7 @@ def expected_error(transforms: tuple[Transform, ...], channels: int) -> float:
     return float(2**-24 * 0.45 * (channels + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
-def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
+def axis_transforms(window: Window, outputs: int) -> list[Transform]:
     longest = ceil_div(window.taps, window.stride)
     sizes = range(1, min(outputs, MOST_PRODUCTS + 1 - longest) + 1) if longest > 1 else [1]
     return [transform(size, window.taps, window.stride) for size in sizes or [1]]
@@ -93,7 +93,7 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
     """
     if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
         return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
-    options = [_axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
+    options = [axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
     choices = [
         _estimate(schedule, form, transforms)
         for transforms in product(*options)

@@ -78,17 +78,19 @@ def _along(v: Vectors, matrix: Matrix, axis: int, shape: Sequence[int], source: 
             v.store(value, to + i * result.strides[axis])
 
 
-def _dense(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Ref:
+def dense_ref(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Ref:
     return Ref(address, v.real, tuple(step * prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
-def _transform(v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None) -> Ref:
+def transform_axes(
+    v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None
+) -> Ref:
     """Apply a matrix to each of the first axes, through the stack."""
     size, shape = v.target.vector_bytes, list(shape)
     for axis, matrix in enumerate(matrices):
         after = [len(matrix) if a == axis else n for a, n in enumerate(shape)]
         last = result if axis == len(matrices) - 1 else None
-        to = last or _dense(v, v.k.local(prod(after) * size), after, size)
+        to = last or dense_ref(v, v.k.local(prod(after) * size), after, size)
         _along(v, matrix, axis, shape, source, to)
         source, shape = to, after
     return source
@@ -165,8 +167,8 @@ class Winograd(Spec):
     def _transform_input(self, v: Vectors, x: Ref, tile: Value) -> None:
         matrices, size = [t.inputs for t in self.transforms], v.target.vector_bytes
         for j in v.k.loop(ceil_div(self.source.channels, v.lanes)):  # the patch has room for whole vectors
-            points = _dense(v, tile + j * size, [len(m) for m in matrices], self.point_step)
-            _transform(
+            points = dense_ref(v, tile + j * size, [len(m) for m in matrices], self.point_step)
+            transform_axes(
                 v,
                 matrices,
                 [t.span for t in self.transforms],
@@ -203,7 +205,7 @@ class Winograd(Spec):
         self, v: Vectors, sums: Value, out: Formula, position: Sequence[Int], count: int, x: Ref, weights: Lines
     ) -> None:
         k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
-        lines = _transform(v, [t.outputs for t in above], shape, _dense(v, sums, shape, self.product_step), None)
+        lines = transform_axes(v, [t.outputs for t in above], shape, dense_ref(v, sums, shape, self.product_step), None)
         for index in k.grid([k.min(t.size, n - first) for t, n, first in zip(above, self.outputs, position)]):
             line = lines.at(*index)
             values = toom_cook.apply(v, last.outputs, [v.load(line.moved(i).address) for i in range(last.products)])

@@ -1,0 +1,1 @@
+"""The kernels that only the gradients of convolution, pooling and resampling need."""

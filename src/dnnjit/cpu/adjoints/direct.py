@@ -1,0 +1,150 @@
+"""A weight gradient summed directly: for each tap a product with the pixels as K, and no im2col.
+
+The pixels are cut into slices by shape alone, and each slice has sums of its own. So channels can be shared out among
+any number of threads without changing a bit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import ceil_div
+from dnnjit.cpu.contraction.tile import Lines, Tile
+from dnnjit.cpu.formula import REDUCERS, Ref
+from dnnjit.cpu.runs import RowTiles, Run, share
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.boxes import Boxes, Source
+from dnnjit.isa.target import LINE
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Int, Value
+
+PIXEL_UNROLL = 2  # a row of a box is short, so a longer step would leave much of it to the remainder
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one task sums: some boxes, for one block of x's channels and a range of dy's panels."""
+
+    slice: Int
+    group: Int
+    source: Source
+    sums: Ref  # (taps..., input, output)
+    panels: tuple[Int, Int]
+
+
+@dataclass(frozen=True)
+class Operands(Spec):
+    """Both sides of a correlation, its partial sums, and how they are shared out."""
+
+    source: Source  # of the first block of channels
+    dy: Source  # of the first panel
+    sums: Ref  # (slice, group, taps..., input, output), with room for whole vectors
+    boxes: Boxes  # whose tasks are the slices
+    groups: Int
+    blocks: Int
+    shares: Int
+    width: int
+    panels: Run
+    panel_at: Int  # the offset of dy's copy in scratch, and its bytes
+    panel_bytes: Int
+
+    def part(self, k: Kernel, task: Value) -> Part:
+        number, group, block, part = k.digits(task, [self.boxes.tasks, self.groups, self.blocks, self.shares])
+        first = block * self.source.channels
+        source = replace(self.source, x=self.source.x.moved(first))
+        sums = self.sums.at(number, group).moved(first, 0)
+        return Part(number, group, source, sums, share(part, self.shares, self.panels.total))
+
+    def box_range(self, part: Part) -> tuple[Int, Int]:
+        return share(part.slice, self.boxes.tasks, self.boxes.count)
+
+    def fetch_panel(
+        self, v: Vectors, part: Part, panel: Int, columns: int, box: Sequence[Sequence[Int]], scratch: Value
+    ) -> Ref:
+        """A panel of dy, for a box's starts and counts. Lanes past its end are zeros."""
+        if columns % v.lanes:
+            clear(v, scratch + self.panel_at, self.panel_bytes)
+        source = replace(self.dy, x=self.dy.x.moved(panel * self.width), channels=columns)
+        return source.fetch(v, part.group, box[0], box[1], scratch + self.panel_at)
+
+
+def clear(v: Vectors, address: Value, nbytes: Int) -> None:
+    for offset in v.k.loop(0, nbytes, v.target.vector_bytes):
+        v.store(v.constant(0), address + offset)
+
+
+def prefetch_sums(tile: Tile, address: Value, down: Int) -> None:
+    for row in range(tile.rows):
+        for offset in range(0, tile.vectors * tile.v.target.vector_bytes, LINE):
+            tile.v.k.prefetch(address + row * down + offset)
+
+
+def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
+    """Store a box's sums, on top of the earlier boxes'. Each box starts from zero, which keeps chains short."""
+    v = tile.v
+    with v.k.when(is_later):
+        for i, row in enumerate(tile.sums):
+            for j, total in enumerate(row):
+                total.value += v.load(address + i * down + j * v.target.vector_bytes)
+    tile.save(address, down)
+
+
+@dataclass(frozen=True)
+class Verdict(Spec):
+    """The largest magnitudes that the tasks of Winograd's kernel have found, one vector from each."""
+
+    largest: Ref
+    count: Int
+
+    def is_suspect(self, v: Vectors) -> Value:
+        """Whether any result is not finite, or all are so small that subnormals may have gone into them."""
+        greater, size = REDUCERS["max"][1], v.k.var(v.constant(0))
+        for number in v.k.loop(self.count):
+            size.value = greater(size.value, v.load(self.largest.at(number).address))
+        tiny = 2.0 ** (-80 if v.real is F32 else -900)
+        return v.any(~(size.value < inf)) | (~v.any(size.value >= tiny) & v.any(size.value > 0))
+
+
+@dataclass(frozen=True)
+class DirectWeights(Spec):
+    """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
+
+    real: DType
+    operands: Operands
+    taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
+    rows: RowTiles  # of that run
+    verdict: Verdict | None  # with one, the kernel runs only to replace suspect results
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, operands = v.k, self.operands
+        if self.verdict:
+            with k.when(~self.verdict.is_suspect(v)):
+                k.give()
+        part = operands.part(k, task)
+        first, last = operands.box_range(part)
+        for number in k.loop(first, last):
+            box = operands.boxes.box(k, number)
+            x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
+            for panel, columns in operands.panels.each(k, operands.width, *part.panels):
+                dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
+                for _, row, height in self.rows.each(k, 0, self.rows.count):
+                    for tap in k.grid(self.taps):
+                        tile = Tile(v, height, ceil_div(columns, v.lanes))
+                        sums = part.sums.moved(*tap, row, panel * operands.width)
+                        prefetch_sums(tile, sums.address, sums.strides[-2])
+                        offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
+                        self._multiply(tile, x.moved(*offsets, row), dy, box.counts)
+                        accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
+
+    def _multiply(self, tile: Tile, x: Ref, dy: Ref, counts: Sequence[Int]) -> None:
+        v, steps = tile.v, [1, *(w.stride for w in self.operands.source.windows)]
+        for index in v.k.grid(counts[:-1], hot=True):
+            a, b = x.at(*(i * step for i, step in zip(index, steps))), dy.at(*index)
+            tile.multiply(
+                Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.real),
+                Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.real),
+                counts[-1],
+                unroll=PIXEL_UNROLL,
+            )

@@ -1,0 +1,287 @@
+"""Chooses the kernel of a weight gradient, and its blocking."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from math import prod
+
+from dnnjit.core.dtypes import F32
+from dnnjit.core.view import View, ceil_div, pieces, round_up
+from dnnjit.cpu.adjoints.direct import DirectWeights, Operands, Verdict
+from dnnjit.cpu.adjoints.plan_depthwise import plan_depthwise
+from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
+from dnnjit.cpu.adjoints.winograd import Points, WinogradWeights, transposed
+from dnnjit.cpu.contraction.panels import panel_width
+from dnnjit.cpu.formula import Ref
+from dnnjit.cpu.runs import RowTiles, Run
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
+from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, LONGEST_FILTER, MOST_POINTS, axis_transforms
+from dnnjit.cpu.windows.toom_cook import Transform
+from dnnjit.expr.node import lift
+from dnnjit.forms.adjoints import Correlation
+from dnnjit.forms.body import merged, with_result
+from dnnjit.forms.families import Nest
+from dnnjit.forms.windows import Window
+from dnnjit.isa.target import LINE, odd_lines
+from dnnjit.jit.specs import fixed, given
+
+BOX_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
+SLICE_PIXELS, SLICE_TILES = 768, 192
+BOX_TILES, LARGE_BOX_TILES = 56, 128  # K of Winograd's tiles: where a block's products are near, and where they are not
+DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
+LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
+MOST_GAPS = 32  # inputs that a window may span for each of its taps
+TASKS_PER_THREAD = 2
+
+
+def plan_correlation(schedule: Schedule, form: Correlation) -> None:
+    if not form.x.size or not form.dy.size:
+        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+        return
+    if prod(w.span() / w.taps for w in form.windows) > MOST_GAPS:
+        schedule.add(*_by_taps(form))
+        return
+    form = _simplified(form)
+    if plan_depthwise(schedule, form):
+        return
+    cycles = _direct_cycles(schedule, form)
+    choice = "only direct sums were allowed" if form.algorithm == "direct" else _best_winograd(schedule, form)
+    if not isinstance(choice, str) and choice.cycles >= cycles and form.algorithm != "winograd":
+        choice = f"estimated at {choice.cycles / cycles:.2f} times the cycles"
+    if isinstance(choice, str):
+        schedule.refuse("winograd_weights", choice)
+        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS))
+        _plan_direct(schedule, form, sums, None)
+    else:
+        sums = _sums(schedule, form, choice.slices)
+        _plan_direct(schedule, form, sums, _plan_winograd(schedule, form, sums, choice))
+    join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
+
+
+def _by_taps(form: Correlation) -> Iterator[Correlation]:
+    """One form for each tap of the axis with the widest gaps, so that no patch holds those."""
+    axis = max(range(len(form.windows)), key=lambda a: form.windows[a].span() / form.windows[a].taps)
+    window = form.windows[axis]
+    for tap in range(window.taps):
+        single = Window(1, window.stride, 1, window.before - tap * window.dilation)
+        body = replace(form.body, views=tuple(view.slice(1 + axis, tap, 1) for view in form.body.views))
+        yield replace(form, windows=(*form.windows[:axis], single, *form.windows[axis + 1 :]), body=body)
+
+
+def _simplified(form: Correlation) -> Correlation:
+    """Without the inputs that a single tap skips, and with the pixels as one long row where no tap tells them apart."""
+    x, windows = form.x, list(form.windows)
+    for axis, (window, outputs) in enumerate(zip(form.windows, form.dy.shape[2:])):
+        if window.taps == 1 and not window.is_padded(x.shape[2 + axis], outputs):
+            x, windows[axis] = x.slice(2 + axis, -window.before, outputs, window.stride), Window(1)
+    if x.shape[2:-1] == form.dy.shape[2:-1] and all(window == Window(1) for window in windows):
+        body = form.body.map(lambda view: view.restride(*((a[0], a[1], *a[-2:]) for a in (view.shape, view.strides))))
+        if views := merged([x, form.dy], 1, x.rank - 1):
+            return replace(form, x=views[0].insert(1), dy=views[1].insert(1), windows=(Window(1),), body=body)
+        if views := merged([x, form.dy], 2, x.rank - 1):
+            return replace(form, x=views[0], dy=views[1], windows=(Window(1),), body=body)
+    return replace(form, x=x, windows=tuple(windows))
+
+
+def _is_one_run(schedule: Schedule, form: Correlation) -> bool:
+    """Whether the channels are so few that a tile's rows should run on through a row of taps."""
+    return form.x.shape[-1] < 2 * schedule.target.tile[0] and form.windows[-1].dilation == 1
+
+
+def _sums(schedule: Schedule, form: Correlation, slices: int) -> View:
+    """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose."""
+    (*above, outputs), out = form.body.shape, form.body.outputs[0]
+    shape = [slices, *above, round_up(outputs, schedule.lanes(form.real))]
+    order = list(range(len(shape)))
+    if not _is_one_run(schedule, form) and abs(out.strides[-2]) > abs(out.strides[-3]):
+        order.insert(2, order.pop(-2))
+    return View.dense(shape, form.real, order)
+
+
+def _tile_rows(schedule: Schedule, form: Correlation) -> int:
+    return schedule.target.tile[0] if form.dy.shape[-1] > schedule.lanes(form.real) else 8
+
+
+def _even_block(channels: int, most: int, unit: int) -> int:
+    return int(min(channels, round_up(ceil_div(channels, ceil_div(channels, max(most, 1))), unit)))
+
+
+def _pixel_bytes(channels: int, size: int) -> int:
+    """A tile reads one line of each pixel, so those should fall in different sets of the cache."""
+    return odd_lines(channels * size) if channels * size % (4 * LINE) == 0 else channels * size
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """Blocks of x's channels, and shares of dy's panels."""
+
+    block: int
+    shares: int
+    width: int
+
+    @staticmethod
+    def of(schedule: Schedule, form: Correlation, slices: int, block: int, cycles: float) -> "_Sharing":
+        (groups, *_, inputs, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+        width, team = panel_width(schedule.target, lanes, outputs), schedule.team(cycles)
+        panels, shares = ceil_div(outputs, width), 1
+        while team > 1 and slices * groups * (inputs // block) * shares < TASKS_PER_THREAD * team:
+            if block >= 2 * LEAST_BLOCK and (block > 2 * outputs // shares or 2 * shares > panels):
+                block = _even_block(inputs, round_up(ceil_div(block, 2), lanes), lanes)
+            elif 2 * shares <= panels:
+                shares *= 2
+            else:
+                break
+        return _Sharing(block, shares, width)
+
+    def launches(
+        self, form: Correlation, sums: View, cut: Cut, sizes: Sequence[int], pixel_bytes: int, padding: float | None
+    ) -> Iterator[tuple[Operands, int, int, int, float]]:
+        """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work."""
+        real, (slices, groups, *_, inputs, _) = form.real, sums.shape
+        outputs, points = [n * size for n, size in zip(cut.sizes, sizes)], [Window(1)] * len(form.windows)
+        patch = patch_view(outputs, form.windows, pixel_bytes // real.size, real)
+        panel = patch_view(outputs, points, self.width, real)
+        panel_at = round_up(patch.buffer.nbytes, LINE) + LINE
+        for number, count, size in pieces(inputs, self.block):
+            operands = Operands(
+                Source.of(form.x.slice(-1, number * self.block, size), form.windows, patch),
+                Source.of(form.dy, points, panel, padding),
+                Ref.of(sums.slice(-2, number * self.block, size), 2),
+                sliced_boxes(cut, slices),
+                given(groups),
+                given(count) if size > 1 else 1,
+                given(self.shares),
+                self.width,
+                Run.of(form.dy.shape[-1], self.width, fixed),
+                given(panel_at),
+                given(panel.buffer.nbytes),
+            )
+            scratch = panel_at + round_up(panel.buffer.nbytes, LINE) + LINE
+            yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
+
+
+def _direct_cycles(schedule: Schedule, form: Correlation) -> float:
+    (*rows, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+    each = 0.55 if outputs > lanes else 0.65
+    return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
+
+
+def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Verdict | None) -> None:
+    real, windows, inputs, lanes = form.real, form.windows, form.x.shape[-1], schedule.lanes(form.real)
+    half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
+
+    def patch_bytes(cut: Cut, channels: int) -> int:
+        return patch_view(cut.sizes, windows, channels, real).buffer.nbytes
+
+    def fits(cut: Cut) -> bool:
+        pixels = prod(cut.sizes)
+        return pixels <= BOX_PIXELS and (patch_bytes(cut, min(inputs, lanes)) <= half or pixels == 1)
+
+    cut = cut_for(units, [1] * len(units), sums.shape[0], fits)
+    one_run, cycles = _is_one_run(schedule, form), _direct_cycles(schedule, form)
+    block = _even_block(inputs, min(DIRECT_BLOCK, half // patch_bytes(cut, 1)), lanes)
+    sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else block, cycles)
+    pixel_bytes, taps = _pixel_bytes(sharing.block, real.size), tuple(w.taps for w in windows)
+    for operands, channels, tasks, scratch, part in sharing.launches(
+        form, sums, cut, [1] * len(units), pixel_bytes, None
+    ):
+        rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
+        spec = DirectWeights(real, operands, (*taps[:-1], 1) if one_run else taps, rows, verdict)
+        # As a stand-by it is not the call's main work, but it may need the team.
+        schedule.launch(spec, tasks, cycles * part / (MOST_POINTS if verdict else 1), scratch)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    cycles: float
+    transforms: tuple[Transform, ...]
+    units: tuple[int, ...]
+    slices: int
+    block: int
+    box_tiles: int
+
+    @property
+    def error(self) -> float:
+        """In f32, over the largest result. The sums round before the last transform magnifies them."""
+        tiles = prod(self.units) / self.slices
+        chain = min(tiles, self.box_tiles) + tiles / self.box_tiles
+        return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(map(_growth, self.transforms)))
+
+
+@cache
+def _growth(t: Transform) -> float:
+    return Transform(t.inputs, transposed(t.outputs), transposed(t.filters)).growth
+
+
+def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
+    """For one vector of a tile. Each line's points are loaded or stored, and take about three operations each."""
+    lines = (prod(after[:axis]) * prod(before[axis + 1 :]) for axis in range(len(before)))
+    return float(sum(n * 1.6 * max(a, b) for n, a, b in zip(lines, before, after))) + 10
+
+
+def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform, ...]) -> _Choice:
+    (groups, *taps, inputs, outputs), lanes, caches = form.body.shape, schedule.lanes(form.real), schedule.target.caches
+    sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
+    units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
+    tiles, vectors, block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
+    slices = slice_count(form, tiles, SLICE_TILES)
+    near = prod(points) * block * outputs * form.real.size <= 2 * caches.l2
+    box_tiles = BOX_TILES if near else LARGE_BOX_TILES
+    box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.real.size)))
+    boxes = slices * ceil_div(tiles, slices * box_tiles)
+    multiply = prod(points) * inputs * vectors * (tiles * (0.53 if vectors > 1 else 0.65) + 3 * boxes)
+    spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans))
+    spread += ceil_div(inputs, block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes))
+    back = slices * inputs * vectors * (_transform_cycles(points, taps) + 4 * prod(taps))
+    return _Choice(groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, block, box_tiles)
+
+
+def _best_winograd(schedule: Schedule, form: Correlation) -> _Choice | str:
+    """The quickest tile that keeps the promised error, or why there is none."""
+    if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
+        return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
+    choices = [
+        _estimate(schedule, form, transforms)
+        for transforms in product(*map(axis_transforms, form.windows, form.dy.shape[2:-1]))
+        if any(t.size > 1 for t in transforms) and prod(t.products for t in transforms) <= MOST_POINTS
+    ]
+    choices = [choice for choice in choices if form.real is not F32 or choice.error <= ERROR_BOUND]
+    return min(choices, key=lambda c: c.cycles) if choices else "no tile saves products within the error bound"
+
+
+def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> Verdict:
+    real, lanes, transforms = form.real, schedule.lanes(form.real), choice.transforms
+    sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
+    cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.box_tiles)
+    sharing = _Sharing.of(schedule, form, choice.slices, choice.block, choice.cycles)
+    row_bytes, panels = sharing.width * real.size, ceil_div(form.dy.shape[-1], sharing.width)
+    product_step = odd_lines(sharing.block * row_bytes)
+    kept = cut.count > choice.slices  # whether every panel's products wait for the next box
+    if kept:
+        least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
+        sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
+    pixel_bytes = _pixel_bytes(round_up(sharing.block, lanes), real.size)
+    input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (pixel_bytes, row_bytes))
+
+    launches = list(sharing.launches(form, sums, cut, sizes, pixel_bytes, 0))
+    largest, done = View.dense([sum(launch[2] for launch in launches), lanes], real), 0
+    for operands, channels, tasks, start, part in launches:
+        products_at = start + points * (input_step + gradient_step)
+        spec = WinogradWeights(
+            real,
+            operands,
+            transforms,
+            RowTiles.of(channels, _tile_rows(schedule, form)),
+            Points(given(start), input_step, pixel_bytes),
+            Points(given(start + points * input_step), gradient_step, row_bytes),
+            Points(given(products_at), product_step, row_bytes),
+            given(points * product_step * kept),
+            Ref.exact(largest.slice(0, done, tasks)),
+        )
+        scratch = products_at + points * product_step * (ceil_div(panels, sharing.shares) if kept else 1)
+        name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
+        schedule.launch(spec, tasks, choice.cycles * part, scratch, name)
+        done += tasks
+    return Verdict(Ref.exact(largest), given(done))

@@ -1,0 +1,125 @@
+"""A weight gradient through Winograd's transforms.
+
+Where y = A'((G w) * (B' x)), the gradient is dw = G'((A dy) * (B' x)). That is linear in the products, so they are
+summed over all tiles, as one matrix product for each point, and transformed back once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.cpu.adjoints.direct import Operands, accumulate, clear, prefetch_sums
+from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
+from dnnjit.cpu.formula import REDUCERS, Ref
+from dnnjit.cpu.runs import RowTiles
+from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.toom_cook import Matrix, Transform
+from dnnjit.cpu.windows.winograd import dense_ref, transform_axes
+from dnnjit.isa.target import LINE
+from dnnjit.jit.kernel import Var
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Int, Value
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix))
+
+
+@dataclass(frozen=True)
+class Points(Spec):
+    """A matrix for each point, in scratch: where they start, and the bytes to the next point and to the next row."""
+
+    start: Int
+    point_step: int
+    row_step: int
+
+    def row(self, scratch: Value, point: Int, row: Int) -> Value:
+        return scratch + self.start + point * self.point_step + row * self.row_step
+
+
+@dataclass(frozen=True)
+class WinogradWeights(Spec):
+    """A box's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
+
+    real: DType
+    operands: Operands
+    transforms: tuple[Transform, ...]
+    rows: RowTiles  # of a block's input channels
+    inputs: Points  # tiles by channels
+    gradients: Points  # tiles by a panel's columns
+    products: Points  # channels by a panel's columns
+    panel_step: Int  # between panels' products; 0 where a slice is one box, so that each is done with at once
+    largest: Ref  # a vector for each task
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
+        part, largest = operands.part(k, task), k.var(v.constant(0))
+        first, last = operands.box_range(part)
+        if part.source.channels % v.lanes:  # the lanes past the last channel are never used, but must not be slow
+            clear(v, scratch, operands.panel_at)
+        for number in k.loop(first, last):
+            box = operands.boxes.box(k, number)
+            starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (box.starts, box.counts))
+            x = part.source.fetch(v, part.group, starts, counts, scratch)
+            steps = [1, *(t.size * w.stride for t, w in zip(self.transforms, part.source.windows))]
+            for tile, origin in _tiles(v, x, box.counts, steps):
+                matrices = [t.inputs for t in self.transforms]
+                _spread(v, matrices, origin, part.source.channels, self.inputs, scratch, tile)
+            for panel, columns in operands.panels.each(k, operands.width, *part.panels):
+                dy = operands.fetch_panel(v, part, panel, columns, (starts, counts), scratch)
+                for tile, origin in _tiles(v, dy, box.counts, sizes):
+                    matrices = [transposed(t.outputs) for t in self.transforms]
+                    _spread(v, matrices, origin, columns, self.gradients, scratch, tile)
+                own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
+                self._multiply(v, scratch, own, vectors, prod(box.counts), k.index(number) > first)
+                with k.when(k.index(number + 1).eq(last)):
+                    self._finish(v, own, vectors, part.sums.moved(panel * operands.width), largest)
+        v.store(largest.value, self.largest.at(task).address)
+
+    def _multiply(self, v: Vectors, scratch: Value, own: Value, vectors: int, tiles: Int, is_later: Value) -> None:
+        k, inputs, gradients, products = v.k, self.inputs, self.gradients, self.products
+        step = k.min(ceil_div(inputs.row_step, self.rows.count), LINE // 2)
+        for point in k.loop(prod(t.products for t in self.transforms)):
+            starts = [gradients.row(scratch, point, 0) + j * v.target.vector_bytes for j in range(vectors)]
+            for number, row, height in self.rows.each(k, 0, self.rows.count):
+                tile, sums = Tile(v, height, vectors), products.row(own, point, row)
+                prefetch_sums(tile, sums, products.row_step)
+                channels = [inputs.row(scratch, point, 0) + (row + i) * v.real.size for i in range(height)]
+                tile.multiply(
+                    Lines(channels, inputs.row_step, v.real),
+                    Lines(starts, gradients.row_step, v.real),
+                    tiles,
+                    [Ahead(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
+                )
+                accumulate(tile, sums, products.row_step, is_later)
+
+    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref, largest: Var) -> None:
+        matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
+        for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
+            start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
+            taps = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
+            transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), taps)
+            size = v.k.var(v.constant(0))
+            for *above, _ in v.k.grid([*map(len, matrices[:-1]), 1]):
+                size.value += sum(abs(v.load(taps.at(*above, t).address)) for t in range(len(matrices[-1])))
+            largest.value = REDUCERS["max"][1](largest.value, size.value)
+
+
+def _tiles(v: Vectors, patch: Ref, counts: Sequence[Int], steps: Sequence[int]) -> Iterator[tuple[Int, Ref]]:
+    number = v.k.var(0)
+    for index in v.k.grid(counts):
+        yield number.value, patch.moved(*(i * step for i, step in zip(index, steps)), 0)
+        number.value += 1
+
+
+def _spread(
+    v: Vectors, matrices: Sequence[Matrix], origin: Ref, channels: int, points: Points, scratch: Value, tile: Int
+) -> None:
+    """Transform a tile of a patch, into its row of every point's matrix."""
+    for j in v.k.loop(v.k.index(ceil_div(channels, v.lanes))):
+        offset = j * v.target.vector_bytes
+        result = dense_ref(v, points.row(scratch, 0, tile) + offset, [len(m) for m in matrices], points.point_step)
+        source = Ref(origin.address + offset, v.real, origin.strides[1:-1])
+        transform_axes(v, matrices, [len(m[0]) for m in matrices], source, result)

@@ -1,0 +1,230 @@
+"""The gradients of convolution, deconvolution, pooling, resampling and LRN."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core.dtypes import F32, F64, S32, S64, DType
+from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import lift, number
+from dnnjit.expr.primitives import fma
+from dnnjit.forms.adjoints import Collection, Correlation, Lists
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.windows import Window
+from dnnjit.ops import convolution, pooling
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.gradients import incoming, outputs, place, store_sum, wanted
+from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, precision
+from dnnjit.ops.windows import channels_last, per_axis, read_padding, slide, spatial_rank
+
+
+def _saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Operand:
+    """A forward operand. One whose values are not read may be only a shape, and is then taken to be like dy."""
+    if not (isinstance(given, tuple | list) and all(isinstance(n, int) for n in given)):
+        return t.operand(name, given)
+    if is_read:
+        raise InvalidArguments(f"{name} is only a shape, but the gradients that are asked for need its values")
+    shape = tuple(as_integer(f"{name}'s shape", n, 0) for n in given)
+    order = dy.order if name == "x" and len(shape) == len(dy.shape) else tuple(range(len(shape)))
+    return Operand(name, shape, dy.dtype, lift(0.0), None, order)
+
+
+def _grouped(view: View, groups: int) -> View:
+    """(N, C, spatial...) as (group, N, spatial..., channel)."""
+    return view.split(1, groups, view.shape[1] // groups).move(2, -1).move(1, 0)
+
+
+def _aimed(t: Trace, output: Output, operand: Operand) -> Output:
+    """For a forward operation that computes this operand's gradient."""
+    if output.out is not None:
+        return output
+    view = place(output, operand)
+    output.stores(t, RESULT, view)  # refuses the post-ops that need an out
+    return replace(output, out=view)
+
+
+def _convolution_gradients(
+    t: Trace,
+    output: Output,
+    given: tuple[Any, Any, Any, Any],
+    groups: Any,
+    algorithm: Any,
+    wrt: Any,
+    geometry: Callable[[Operand, Operand], tuple[tuple[Window, ...], Shape]],
+    transposed: bool,
+) -> tuple[View, ...]:
+    """`geometry` gives the windows and the forward result's extents. The windows slide over the wider image."""
+    names = wanted(wrt, ("x", "w") if given[3] is None else ("x", "w", "bias"))
+    dy, groups = t.operand("dy", given[0]), as_integer("groups", groups, 1)
+    x, w = _saved(t, "x", given[1], dy, "w" in names), _saved(t, "w", given[2], dy, "x" in names)
+    one_of("algorithm", algorithm, convolution.ALGORITHMS)
+    if len(w.shape) != spatial_rank(x) + 2:
+        raise InvalidArguments(f"x {x.shape} has {len(x.shape)} dimensions, but w {w.shape} has {len(w.shape)}")
+    if w.shape[0] % groups:
+        raise InvalidArguments(f"w {w.shape} has {w.shape[0]} filters, which groups={groups} does not divide")
+    inputs, channels = (w.shape[0], w.shape[1] * groups)[:: 1 if transposed else -1]
+    if x.shape[1] != inputs:
+        raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape} with groups={groups} needs {inputs}")
+    windows, extents = geometry(x, w)
+    incoming(t, given[0], (x.shape[0], channels, *extents))
+    wide, narrow = (dy, x) if transposed else (x, dy)
+    places, results = outputs(output, names), {}
+
+    if "w" in names:
+        real, results["w"] = F64 if F64 in (x.dtype, dy.dtype) else F32, place(places["w"], w)
+        body = places["w"].body(t, RESULT, results["w"])
+        body = body.map(lambda view: view.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1))
+        sides = [_grouped(t.viewed(side, real), groups) for side in (wide, narrow)]
+        t.add(Correlation(sides[0], sides[1], windows, body, real, algorithm))
+    if "bias" in names:
+        bias = _saved(t, "bias", given[3], dy, False)
+        if bias.shape != (channels,):
+            raise InvalidArguments(f"bias has shape {bias.shape}, but there are {channels} output channels")
+        results["bias"], total = place(places["bias"], bias), View.dense([channels], precision(dy.dtype, bias.dtype))
+        store_sum(t, Output(), total.split(0, channels, *[1] * len(extents)), dy.value, dy.shape)
+        t.map(total.shape, places["bias"].stores(t, load(total), results["bias"]))
+    if "x" in names and not all(x.shape[2:]):
+        results["x"] = place(places["x"], x)
+    elif "x" in names:
+        # The padding after is whatever makes the extents come out, since a stride may have left some inputs unread.
+        sizes = zip(windows, narrow.shape[2:], wide.shape[2:])
+        pads = [(window.before, window.span(m) - window.before - n) for window, m, n in sizes]
+        strides, dilations = [window.stride for window in windows], [window.dilation for window in windows]
+        forward = (t, _aimed(t, places["x"], x), given[0], given[2], None, strides, pads)
+        if transposed:
+            results["x"] = convolution.conv(*forward, dilations, groups, algorithm)
+        else:
+            results["x"] = convolution.deconv(*forward, 0, dilations, groups, algorithm, None, None)
+    return tuple(results[name] for name in names)
+
+
+def conv(
+    t: Trace,
+    output: Output,
+    dy: Any,
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    algorithm: Any,
+    wrt: Any,
+) -> tuple[View, ...]:
+    def geometry(x: Operand, w: Operand) -> tuple[tuple[Window, ...], Shape]:
+        return slide(x.shape[2:], w.shape[2:], stride, padding, dilation)[:2]
+
+    return _convolution_gradients(t, output, (dy, x, w, bias), groups, algorithm, wrt, geometry, False)
+
+
+def deconv(
+    t: Trace,
+    output: Output,
+    dy: Any,
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: Any,
+    algorithm: Any,
+    wrt: Any,
+) -> tuple[View, ...]:
+    def geometry(x: Operand, w: Operand) -> tuple[tuple[Window, ...], Shape]:
+        return spread(x.shape, w.shape, stride, padding, output_padding, dilation)
+
+    return _convolution_gradients(t, output, (dy, x, w, bias), groups, algorithm, wrt, geometry, True)
+
+
+def spread(
+    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any
+) -> tuple[tuple[Window, ...], Shape]:
+    """For a deconvolution: the windows of the convolution that it transposes, and its output's extents."""
+    rank = len(x) - 2
+    plain = list(map(Window, w[2:], per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
+    pads = read_padding(padding, [window.span() - window.stride for window in plain])
+    extra = per_axis("output_padding", output_padding, rank, 0)
+    extents = tuple(window.span(n) - sum(pad) + more for window, n, pad, more in zip(plain, x[2:], pads, extra))
+    if min(*extents, *w[2:], *x[2:]) < 1:
+        raise InvalidArguments(f"x {x} and w {w} with padding {pads} leave no output: it would be {extents}")
+    return tuple(window._replace(before=before) for window, (before, _) in zip(plain, pads)), extents
+
+
+def _collect(
+    t: Trace, output: Output, x: Operand, dy: Operand, lists: Sequence[Lists], real: DType, routes: View | None = None
+) -> View:
+    view = place(output, x)
+    body, source = output.body(t, RESULT, view).map(channels_last), channels_last(t.viewed(dy, real))
+    t.add(Collection(source, tuple(lists), body, real, "routed" if routes else "sum", routes and channels_last(routes)))
+    return view
+
+
+def pool(
+    t: Trace,
+    output: Output,
+    dy: Any,
+    x: Any,
+    algorithm: Any,
+    kernel: Any,
+    indices: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+) -> View:
+    is_max = one_of("algorithm", algorithm, pooling.POOLING) == "max"
+    x = _saved(t, "x", x, t.operand("dy", dy), is_max and indices is None)
+    windows, extents, divisors = pooling.pool_windows(x, algorithm, kernel, stride, padding, dilation, ceil_mode)
+    dy = incoming(t, dy, x.shape[:2] + extents)
+    real, lists = pooling.position_precision(x, dy.dtype) if is_max else precision(x.dtype, dy.dtype), []
+    if indices is not None:
+        indices = t.array("indices", indices, any_type=True)
+        if not is_max:
+            raise InvalidArguments(f"algorithm is {algorithm!r}, which has no indices; leave them out")
+        if indices.shape != dy.shape or indices.dtype not in (S32, S64):
+            raise InvalidArguments(f"indices are {indices.dtype} {indices.shape}; use s32 or s64 of shape {dy.shape}")
+    elif is_max:
+        indices = pooling.find_maxima(t, x, windows, extents, [])
+    for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
+        result, source = pooling.window_pairs(window, n, m)
+        weights = None if is_max else (1 / divisors[axis][result]).astype(real.numpy)
+        lists.append(pooling.listed(t, n, source, result, weights))
+    return _collect(t, output, x, dy, lists, real, indices)
+
+
+def resample(t: Trace, output: Output, dy: Any, x: Any, algorithm: Any) -> View:
+    dy, linear = t.operand("dy", dy), one_of("algorithm", algorithm, ("nearest", "linear")) == "linear"
+    x = _saved(t, "x", x, dy, False)
+    if spatial_rank(x) != spatial_rank(dy) or x.shape[:2] != dy.shape[:2] or not all(x.shape[2:] + dy.shape[2:]):
+        raise InvalidArguments(f"dy {dy.shape} is no resampling of x {x.shape}: only the spatial extents may differ")
+    real, lists = precision(x.dtype, dy.dtype), []
+    place(output, x)  # refuses a size that no table could be made for
+    for n, m in zip(x.shape[2:], dy.shape[2:]):
+        sources, weights = pooling.sample_taps(n, m, linear)
+        results = np.repeat(np.arange(m), sources.shape[1])
+        flat = None if weights is None else weights.ravel().astype(real.numpy)
+        lists.append(pooling.listed(t, n, sources.ravel(), results, flat))
+    return _collect(t, output, x, dy, lists, real)
+
+
+def lrn(t: Trace, output: Output, dy: Any, x: Any, size: Any, alpha: Any, beta: Any, k: Any, algorithm: Any) -> View:
+    """With y = x / base ** beta: dx = dy / base ** beta - 2 beta alpha / n * x * sum of the neighbours' dy y / base."""
+    x = t.operand("x", x)
+    (size, across, terms), dy = pooling.lrn_options(x, size, algorithm), incoming(t, dy, x.shape)
+    view, real = place(output, x), precision(x.dtype, dy.dtype)
+    source, scale, beta = t.viewed(x, real), as_real("alpha", alpha) / terms, as_real("beta", beta)
+    rank = len(x.shape)  # the temporaries lie as the stencil's lanes want them
+    own, shares = (View.dense(x.shape, real, None if across else [0, *range(2, rank), 1]) for _ in range(2))
+    base = fma(RESULT, number(scale), number(as_real("k", k)))
+    direct = pooling.divided(dy.value, base, beta)
+    first = Body.of(x.shape, [(own, direct), (shares, direct * load(source) / base)])
+    t.add(pooling.neighbourhood(source, first, size, across, real, "squares"))
+    second = output.body(t, fma(RESULT * load(source), number(-2 * beta * scale), load(own)), view)
+    t.add(pooling.neighbourhood(shares, second, size, across, real, "sum"))
+    return view
