@@ -50,7 +50,33 @@ class Attention:
     scores: Scores
     body: Body  # (*outer, group, queries, value width)
     real: DType
+    keeps_nan: bool = False  # whether such a query gives NaN instead, as a softmax on its own does
 
     @property
     def operands(self) -> tuple[View, ...]:
         return self.scores.operands
+
+
+@dataclass(frozen=True)
+class AttentionGradients:
+    """With weights P = e^(score - log_sum), and dS = P (dropout(dy @ v.T) - offset) the gradient of the final scores:
+
+    dv = dropout(P).T @ dy, dk = (slope dS).T @ q and dq = (slope dS) @ k, for the scaled q.
+    """
+
+    scores: Scores
+    slope: Body  # of `modify`, as a formula of RESULT, wherever a key is not hidden
+    dy: Body  # (*outer, group, queries, value width)
+    log_sum: View  # (*outer, group, queries)
+    offset: View  # likewise: the sum of y dy
+    gradients: tuple[View, ...]  # dv, dk, dq and perhaps dS, in `real`
+    real: DType
+
+    @property
+    def body(self) -> Body:
+        """It only names the outputs, each of which has a shape of its own."""
+        return Body(self.gradients, (RESULT,) * len(self.gradients))
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return *self.scores.operands, *self.slope.inputs, *self.dy.inputs, self.log_sum, self.offset

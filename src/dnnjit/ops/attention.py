@@ -105,26 +105,30 @@ def _alignment(causal: Any) -> str | None:
     return "top_left" if causal else None
 
 
-def modification(t: Trace, problem: Problem, mask: Any, softcap: Any, score: Any) -> Modification:
-    """The user's formula, then the cap, then the mask."""
+def reshaping(softcap: Any, score: Any) -> Modification:
+    """The user's formula, and then the cap."""
     if softcap is not None and not 0 < as_real("softcap", softcap) < inf:
         raise InvalidArguments(f"softcap is {softcap}; use a positive number, or None")
     if score is not None and not isinstance(score, Expr):
         raise InvalidArguments(f"score is {describe(score)}; use a formula of dnnjit.formulas.X")
-    if mask is not None:
-        mask = t.operand("mask", mask)
-        fitted(mask, (*problem.rows, problem.k.shape[-2]))
-        if mask.dtype and mask.dtype is not BOOL and not mask.dtype.is_float:
-            raise InvalidArguments(f"mask has type {mask.dtype}; use bool to choose keys, or floats to add to scores")
 
-    def modify(value: Expr) -> Expr:
+    def reshape(value: Expr) -> Expr:
         value = value if score is None else unary(score, value)
-        value = value if softcap is None else tanh(value * number(1 / softcap)) * number(softcap)
-        if mask is None:
-            return value
-        return choose(mask.value, value, lift(-inf)) if mask.dtype is BOOL else value + mask.value
+        return value if softcap is None else tanh(value * number(1 / softcap)) * number(softcap)
 
-    return modify
+    return reshape
+
+
+def masking(t: Trace, problem: Problem, given: Any, before: Modification) -> Modification:
+    if given is None:
+        return before
+    mask = t.operand("mask", given)
+    value = fitted(mask, (*problem.rows, problem.k.shape[-2]))
+    if mask.dtype is BOOL:
+        return lambda score: choose(value, before(score), lift(-inf))
+    if mask.dtype and not mask.dtype.is_float:
+        raise InvalidArguments(f"mask has type {mask.dtype}; use bool to choose keys, or floats to add to the scores")
+    return lambda score: before(score) + value
 
 
 def attend(
@@ -166,5 +170,5 @@ def attention(
     return_stats: Any,
 ) -> View | tuple[View, View]:
     problem = Problem.of(t, q, k, v)
-    modify = modification(t, problem, mask, softcap, score)
+    modify = masking(t, problem, mask, reshaping(softcap, score))
     return attend(t, output, problem, scale, modify, causal, key_length, as_flag("return_stats", return_stats))

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
-from dnnjit.cpu.attention.heads import columns, modified, read
+from dnnjit.cpu.attention.heads import columns, is_transposed, modified, read, read_rows
 from dnnjit.cpu.contraction.tile import Lines, Tile
-from dnnjit.cpu.formula import Formula
+from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import LINE, Target, odd_lines
@@ -36,6 +36,10 @@ class Matrix:
 
     def at(self, row: Int, column: Int = 0) -> Value:
         return self.address + row * self.pitch + column * self.size
+
+    def formula(self, real: DType) -> Formula:
+        ref = Ref(self.address, real, (self.pitch, self.size))
+        return Formula.copy(ref, ref)
 
     def moved(self, row: Int, column: Int = 0) -> "Matrix":
         return replace(self, address=self.at(row, column))
@@ -72,7 +76,12 @@ def fill(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int, value: V
 
 def copy_rows(v: Vectors, source: Formula, matrix: Matrix, rows: Int, padded: Int, width: int) -> None:
     """A formula's first `rows`, and zeros up to `padded`."""
-    for row in v.k.loop(rows):
+    squares = rows // v.lanes * v.lanes if is_transposed(source) else 0
+    for column, count in columns(v, width, 1) if is_transposed(source) else ():
+        for top in v.k.loop(0, squares, v.lanes):
+            for i, vector in enumerate(read_rows(v, source.moved(top, column), v.lanes, count)):
+                v.store(vector, matrix.at(top + i, column))
+    for row in v.k.loop(squares, rows):
         prefetch_row(v, source.at(row + ROWS_AHEAD), width, 1)
         for column, count in columns(v, width):
             v.store(read(v, source.at(row), column, count), matrix.at(row, column))
@@ -136,6 +145,20 @@ def accumulate(
                 for left, value in zip(lefts, row):
                     old = v.load(place := sums.at(top + i, left))
                     v.store(old + value if scale is None else v.fma(old, scale, value), place)
+
+
+def add_row(v: Vectors, weight: Value, row: Formula, sums: Matrix, width: int) -> None:
+    """The first row of sums += weight * row."""
+    for column, count in columns(v, width, 1):
+        v.store(v.fma(weight, read(v, row, column, count), v.load(sums.at(0, column))), sums.at(0, column))
+
+
+def all_finite(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int) -> Value:
+    spoiled = v.k.var(v.below(0))
+    for row in v.k.loop(start, stop):
+        for column, _ in columns(v, width):
+            spoiled.value |= (v.load(matrix.at(row, column)) * 0).ne(0)
+    return ~v.any(spoiled.value)
 
 
 def modify_strip(v: Vectors, formula: Formula, source: Matrix, scores: Matrix, keys: Int, queries: Int) -> None:

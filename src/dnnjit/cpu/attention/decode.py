@@ -1,4 +1,4 @@
-"""Attention for a few queries, which is bound by reading k and v. Both are used where they lie, whatever their type.
+"""Attention for a few queries, which is bound by reading k and v. Their rows are used in place, whatever their type.
 
 The rows are every query of every head in a group. A task takes them past one piece of the keys, and leaves each row's
 sums, maximum and total for `JoinPieces`. Memory is never idle: a block's values are prefetched while its keys are
@@ -6,16 +6,27 @@ multiplied, and the next block's keys while its values are.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.cpu.attention import blocks
 from dnnjit.cpu.attention.blocks import Matrix, Room
-from dnnjit.cpu.attention.heads import HIDDEN, Heads, Results, columns, greater, lowest, modified, read, weights
+from dnnjit.cpu.attention.heads import (
+    HIDDEN,
+    Heads,
+    Results,
+    columns,
+    greater,
+    is_transposed,
+    lowest,
+    modified,
+    read,
+    weights,
+)
 from dnnjit.cpu.contraction.tile import Tile, lane_counts
-from dnnjit.cpu.formula import Ref
+from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import Run, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.jit.specs import Spec
@@ -28,6 +39,8 @@ STATISTICS = 2  # vectors after a row's sums: its maximum and its total, in ever
 
 
 class DecodeScratch(NamedTuple):
+    keys: Matrix  # a block of k, if it lies transposed
+    values: Matrix
     products: Matrix  # a vector for each row and key, whose lanes add up to the score
     scores: Matrix
     factors: Matrix
@@ -38,6 +51,8 @@ class DecodeScratch(NamedTuple):
     def of(room: Room, lanes: int, height: int, rows: Int, width: int, value_width: int) -> "DecodeScratch":
         rows = round_up(rows, height)
         return DecodeScratch(
+            room.matrix(KEY_BLOCK, round_up(width, lanes)),
+            room.matrix(KEY_BLOCK, round_up(value_width, lanes)),
             room.matrix(height * KEY_BLOCK, lanes),
             room.matrix(height, KEY_BLOCK),
             room.matrix(height, lanes),
@@ -79,21 +94,31 @@ class AttendPieces(Spec):
         for block in k.loop(*share(piece, self.pieces, ceil_div(keys, KEY_BLOCK))):
             key = block * KEY_BLOCK
             count = k.min(keys - key, KEY_BLOCK)
+            here = replace(
+                head,
+                k=_in_rows(v, head.k.moved(key, 0), room.keys, count, head.width),
+                v=_in_rows(v, head.v.moved(key, 0), room.values, count, head.value_width),
+            )
             for top in k.loop(0, rows, self.height):
-                self._multiply_keys(v, head, room, top, key, count)
+                self._multiply_keys(v, here, room, top, count)
                 for i in k.loop(k.min(rows - top, self.height)):
                     _weigh(v, head, room, top, i, key, count)
-                self._add_values(v, head, room, top, key, count)
+                self._add_values(v, here, room, top, shared := head.seen(k, 0, key, count))
+                # A weight of 0 would not hide a NaN, so each row adds for itself the keys that only some see.
+                for i in k.loop(k.min(rows - top, self.height)) if head.causal else ():
+                    for j in k.loop(shared, head.seen(k, (top + i) % head.queries, key, count)):
+                        weight = v.broadcast(room.scores.at(i, j))
+                        blocks.add_row(v, weight, here.v.at(j), room.sums.moved(top + i), head.value_width)
 
         for row in k.loop(rows):
             for column, _ in columns(v, wide):
                 v.store(v.load(room.sums.at(row, column)), self.partial.at(task, row, column).address)
 
-    def _multiply_keys(self, v: Vectors, head: Heads, room: DecodeScratch, top: Int, key: Int, count: Int) -> None:
+    def _multiply_keys(self, v: Vectors, head: Heads, room: DecodeScratch, top: Int, count: Int) -> None:
         k = v.k
         together = min(KEYS_TOGETHER, 1 << (v.target.registers // 2 // self.height).bit_length() - 1)
         for first in k.loop(0, count, together, hot=True):
-            places = [key + k.min(first + j, count - 1) for j in range(together)]  # the last key stands in for more
+            places = [k.min(first + j, count - 1) for j in range(together)]  # the last key stands in for more
             for place in places:
                 blocks.prefetch_row(v, head.v.at(place), head.value_width, PREFETCH_LEVEL)
             tile = Tile(v, self.height, together)
@@ -106,7 +131,7 @@ class AttendPieces(Spec):
                 v.settle([total for sums in tile.sums for total in sums])
             tile.save(room.products.at(first), KEY_BLOCK * room.products.pitch)
 
-    def _add_values(self, v: Vectors, head: Heads, room: DecodeScratch, top: Int, key: Int, count: Int) -> None:
+    def _add_values(self, v: Vectors, head: Heads, room: DecodeScratch, top: Int, count: Int) -> None:
         k, span = v.k, v.target.registers // 2 // self.height * v.lanes
         passes = Run.of(head.value_width, span, int)
         for number, width in passes.each(k, span):
@@ -115,12 +140,10 @@ class AttendPieces(Spec):
             tile = Tile(v, self.height, len(counts))
             for j in k.loop(count, hot=True):
                 ahead, part = k.digits(number * count + j, [None, passes.total])  # in the order of memory
-                blocks.prefetch_row(
-                    v, head.k.at(key + KEY_BLOCK + ahead), head.width, PREFETCH_LEVEL, part, passes.total
-                )
+                blocks.prefetch_row(v, head.k.at(KEY_BLOCK + ahead), head.width, PREFETCH_LEVEL, part, passes.total)
                 shares = [v.broadcast(room.scores.at(i, j)) for i in range(self.height)]
                 for left, lanes, sums in zip(lefts, counts, zip(*tile.sums)):
-                    value = read(v, head.v.at(key + j), left, lanes)
+                    value = read(v, head.v.at(j), left, lanes)
                     for total, weight in zip(sums, shares):
                         total.value = v.fma(weight, value, total.value)
                 v.settle([total for sums in tile.sums for total in sums])
@@ -128,6 +151,13 @@ class AttendPieces(Spec):
                 factor = v.load(room.factors.at(i))
                 for left, value in zip(lefts, row):
                     v.store(v.fma(v.load(room.sums.at(top + i, left)), factor, value), room.sums.at(top + i, left))
+
+
+def _in_rows(v: Vectors, block: Formula, matrix: Matrix, count: Int, width: int) -> Formula:
+    if not is_transposed(block):
+        return block
+    blocks.copy_rows(v, block, matrix, count, count, width)
+    return matrix.formula(v.real)
 
 
 def _statistics(v: Vectors, row: Value, value_width: int) -> Sequence[Value]:

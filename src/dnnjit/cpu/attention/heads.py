@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from dnnjit.core.view import View
 from dnnjit.cpu.contraction.tile import lane_counts
 from dnnjit.cpu.formula import REDUCERS, Formula, Ref
 from dnnjit.cpu.indexed import read_index
@@ -33,12 +34,17 @@ greater = REDUCERS["max_skipping_nan"][1]  # a NaN reaches the result through it
 
 
 def formula_of(body: Body, shaping: int = 1) -> Formula:
-    """Only a stride of 0 or of one element, and only in the last `shaping` axes, is compiled in."""
+    """Only a stride of 0 or of one element is compiled in: in the last `shaping` axes, or of a transposed operand."""
 
-    def unbaked(ref: Ref) -> Ref:
+    def ref_of(view: View) -> Ref:
+        ref = Ref.of(view, view.rank - (2 if Ref.exact(view).is_transposed else shaping))
         return replace(ref, strides=tuple(given(s.value) if isinstance(s, Argument) else s for s in ref.strides))
 
-    return Formula.of(body, len(body.shape) - shaping).map(unbaked)
+    return replace(Formula.of(body), refs=tuple(map(ref_of, body.views)))
+
+
+def is_transposed(formula: Formula) -> bool:
+    return any(ref.is_transposed for ref in formula.refs)
 
 
 @dataclass(frozen=True)
@@ -88,14 +94,18 @@ class Heads(Spec):
 
 def read(v: Vectors, row: Formula, column: Int, count: int) -> Value:
     """A formula's vector at a column of its last axis. Lanes past `count` are 0."""
-    value = row.moved(column).folded(v).evaluate(v, row.values, 1, count)[0][0]
-    return value if count == v.lanes else v.k.select(v.below(count), value, 0)
+    return read_rows(v, row.moved(column).folded(v), 1, count)[0]
 
 
-def columns(v: Vectors, width: int) -> Iterator[tuple[Int, int]]:
+def read_rows(v: Vectors, formula: Formula, rows: int, count: int) -> list[Value]:
+    (tile,) = formula.evaluate(v, formula.values, rows, count)
+    return [value if count == v.lanes else v.k.select(v.below(count), value, 0) for value in tile]
+
+
+def columns(v: Vectors, width: int, unroll: int = ROW_UNROLL) -> Iterator[tuple[Int, int]]:
     """The first column and the lanes of each vector of a row."""
     whole = width // v.lanes * v.lanes
-    for column in v.k.loop(0, whole, v.lanes, unroll=ROW_UNROLL):
+    for column in v.k.loop(0, whole, v.lanes, unroll=unroll):
         yield column, v.lanes
     for count in lane_counts(v, width - whole):
         yield whole, count
@@ -160,16 +170,17 @@ class Results(Spec):
 
     formula: Formula
     log_sum: Ref | None
+    keeps_nan: bool
 
     def at(self, *index: Int) -> Results:
-        return Results(self.formula.at(*index), self.log_sum.at(*index) if self.log_sum else None)
+        return Results(self.formula.at(*index), self.log_sum.at(*index) if self.log_sum else None, self.keeps_nan)
 
     def prepared(self, v: Vectors) -> Results:
         return replace(self, formula=self.formula.prepared(v))
 
     def store_row(self, v: Vectors, sums: Value, width: int, most: Value, total: Value) -> None:
         """`sums` points to a row's weighted values, and `total` is its sum of weights, relative to e^most."""
-        factor, empty = (1 / total.lane(0)).splat(v.lanes), total.eq(0)
+        factor, empty = (1 / total.lane(0)).splat(v.lanes), not self.keeps_nan and total.eq(0)
         for column, count in columns(v, width):
             value = v.k.select(empty, 0, v.load(sums + column * v.real.size) * factor)
             self.formula.moved(column).folded(v).tile(v, 1, count, [value])

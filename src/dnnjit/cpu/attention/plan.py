@@ -31,11 +31,12 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
         check_range(schedule, scores.length, 0, keys, f"key_length lies outside k; use 0 to {keys}")
 
 
-def _results(body: Body) -> Results:
+def _results(form: Attention) -> Results:
+    body = form.body
     if body.values[-1] is not LOG_SUM:
-        return Results(formula_of(body), None)
+        return Results(formula_of(body), None, form.keeps_nan)
     *stores, (log_sum, _) = body.stores()
-    return Results(formula_of(Body.of(body.shape, stores)), Ref.of(log_sum, log_sum.rank))
+    return Results(formula_of(Body.of(body.shape, stores)), Ref.of(log_sum, log_sum.rank), form.keeps_nan)
 
 
 def plan_attention(schedule: Schedule, form: Attention) -> None:
@@ -57,7 +58,7 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     )
     room, most = Room(0, form.real), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
-    spec = AttendStrips(form.real, heads, _results(form.body), given(parts), given(most))
+    spec = AttendStrips(form.real, heads, _results(form), given(parts), given(most))
     schedule.launch(spec, prod(outer) * parts, cycles, room.taken, "attention")
 
 
@@ -81,6 +82,6 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(given, form.body.shape[:-1]))
     by_row = Ref.of(partial.move(-4, -2), partial.rank - 1)
     join = JoinPieces(
-        real, by_row, _results(form.body), shape, given(pieces), heads.value_width, given(count * rows), given(tasks)
+        real, by_row, _results(form), shape, given(pieces), heads.value_width, given(count * rows), given(tasks)
     )
     schedule.launch(join, tasks, cycles, partial.shape[-1] * real.size)

@@ -134,5 +134,21 @@ def _attend(
 
     if head.dropout:
         blocks.modify_strip(v, head.dropout.at(member).moved(query, key), scores, scores, keys, queries)
-    sums, extents = room.sums.moved(strip * STRIP * v.lanes), (STRIP * v.lanes, keys, head.value_width)
-    blocks.accumulate(v, scores, room.values, sums, extents, True, lambda row: v.broadcast(room.factors.at(0, row)))
+    _add_values(v, head, room, room.sums.moved(strip * STRIP * v.lanes), origin, shape)
+
+
+def _add_values(
+    v: Vectors, head: Heads, room: StripScratch, sums: Matrix, origin: tuple[Int, Int, Int], shape: tuple[Int, Int]
+) -> None:
+    """A weight of 0 does not hide a NaN. Where a key that only some queries see has one, each adds its own."""
+    k, (_, query, key), (queries, keys), width = v.k, origin, shape, head.value_width
+    shared = head.seen(k, query, key, keys)
+    if head.causal:
+        shared = k.select(blocks.all_finite(v, room.values, shared, keys, width), keys, shared)
+    extents = STRIP * v.lanes, shared, width
+    blocks.accumulate(v, room.scores, room.values, sums, extents, True, lambda i: v.broadcast(room.factors.at(0, i)))
+    with k.when(bool(head.causal) and shared < keys, rare=True):
+        for i in k.loop(queries):
+            for j in k.loop(shared, head.seen(k, query + i, key, keys)):
+                weight = v.broadcast(room.scores.at(j, i))
+                blocks.add_row(v, weight, room.values.formula(v.real).at(j), sums.moved(i), width)
