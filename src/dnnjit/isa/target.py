@@ -46,6 +46,10 @@ class Target:
         return self.machine.triple.startswith("x86_64")
 
     @property
+    def big_endian(self) -> bool:
+        return self.machine.triple.startswith("s390x")
+
+    @property
     def features(self) -> set[str]:
         return {f[1:] for f in self.machine.features.split(",") if f[0] == "+"}
 
