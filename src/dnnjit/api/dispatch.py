@@ -167,6 +167,8 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
             entry = entry._replace(make=None)
         elif is_tensor(outputs) and not plan.allocators:
             entry = entry._replace(make=lambda out: (mark_written(out), ()))
+        if operation.plans_itself:
+            entry = entry._replace(refuse=partial(_refuse, f"{operation.name}: {plan.program.complaint}"))
         is_new = key not in _memo
         if key:
             _remember(key, entry)
@@ -201,6 +203,10 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
             record.milliseconds = 1e3 * seconds
             report(event, record)
     return record.result
+
+
+def _refuse(complaint: str) -> None:
+    raise InvalidArguments(complaint)
 
 
 def _remember(key: int, entry: Entry) -> None:

@@ -99,7 +99,7 @@ class Bound:
                     spans[argument.buffer] = spans.get(argument.buffer, (step,))[0], step
         return spans
 
-    def _room(self, temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int, int, int]:
+    def room(self, temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int, int, int]:
         """Their offsets in the workspace, where scratch starts, each thread's share of it, and the whole size."""
         offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b in temporaries})
         launches = [launch for launch in self.schedule.launches if launch.scratch]
@@ -108,7 +108,7 @@ class Bound:
 
     def workspace(self, external: Collection[Buffer]) -> int:
         """Bytes, where every other buffer is a temporary."""
-        return self._room([b for b in self.lifetimes if b not in external and not b.constant])[-1]
+        return self.room([b for b in self.lifetimes if b not in external and not b.constant])[-1]
 
     def link(
         self,
@@ -121,7 +121,7 @@ class Bound:
         places = {None: (ZERO_SLOT, 0), NOWHERE: (ZERO_SLOT, 0)}
         places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
         places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
-        offsets, arena, stride, workspace = self._room([buffer for buffer in self.lifetimes if buffer not in places])
+        offsets, arena, stride, workspace = self.room([buffer for buffer in self.lifetimes if buffer not in places])
         check_size(workspace)
         home = WORKSPACE_SLOT
         if scratchpad is not None:

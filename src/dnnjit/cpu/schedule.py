@@ -77,6 +77,7 @@ class Schedule:
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 
     complaint: str = ""
+    general: bool = False  # whether sizes have been seen to vary. That may choose kernels, but never their arithmetic
 
     def check(self, spec: KernelSpec, complaint: str) -> None:
         """One task that may end the program, by writing 1 to its scratch. It comes before any output is written."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import DOUBLE, I8, I32, I64, PTR, VOID, Int, Type, Value
-from dnnjit.runtime.execute import FIRST_SLOT, Header
+from dnnjit.runtime.execute import FIRST_SLOT, REFUSED, Header
 
 MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 8192, 1024, 2048, 8  # a larger call is planned each time
 _MAX_RANK = 64  # NumPy's
@@ -47,6 +47,7 @@ class Entry(NamedTuple):
     make: Any  # gives the result, with its arrays allocated; None where the result is `outputs`
     takes_outputs: bool  # whether `make` is called with them, and then gives the result and its new arrays
     keep: Any
+    refuse: Any = None  # raises the complaint of a program that must not run twice: it may write before a check
 
 
 # CPython's and NumPy's structures
@@ -291,6 +292,9 @@ def _define_call(module: Module) -> None:
     status = k.call("execute", I64, walk.get("state"), program + _BYTES, walk.state + _SLOTS)
     with k.when(thread.value.ne(0)):
         k.call("PyEval_RestoreThread", VOID, thread.value)
+    refuse = k.call("PyTuple_GetItem", PTR, entry, Entry._fields.index("refuse"))
+    with k.when(status.eq(REFUSED) & refuse.ne(walk.get("none"))):
+        k.call("PyObject_Vectorcall", PTR, refuse, nothing, 0, nothing)
     plan_if(status.ne(0))  # nothing was written: Python meets the same trouble, and explains it
     k.call("Py_IncRef", VOID, result.value)
     walk.release()

@@ -10,10 +10,11 @@ from dnnjit.api.planning import Operation, Outputs
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.lowering import Lowered, Lowering
 from dnnjit.api.tracing.recording import Recording, is_plain_array, view_of_array
+from dnnjit.api.tracing.reports import StepReport, as_dot, as_text, step_reports, step_times
 from dnnjit.compiler.fusion import Folded
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.jit.llvm import LOCK
-from dnnjit.ops.operands import describe
+from dnnjit.ops.operands import as_integer, describe
 
 MOST_TRACES = 128  # of one function; the oldest makes room
 
@@ -92,6 +93,42 @@ class Compiled:
         traced, slots = self._traced(arguments, keywords)
         with dispatch.named_errors(self.name), LOCK:
             return traced, traced.lowering.lowered(traced.lowering.checked(slots)), slots
+
+    def steps(self, *arguments: Any, **keywords: Any) -> list[StepReport]:
+        """What a call with these arguments runs, after fusion. This compiles it, and runs nothing."""
+        traced, lowered, _ = self._lowered(arguments, keywords)
+        return step_reports(traced.lowering, lowered)
+
+    def explain(self, *arguments: Any, **keywords: Any) -> str:
+        """`steps` as a table."""
+        traced, lowered, _ = self._lowered(arguments, keywords)
+        return self._table(traced, step_reports(traced.lowering, lowered))
+
+    def dot(self, *arguments: Any, **keywords: Any) -> str:
+        """`steps` as a drawing, in Graphviz's language."""
+        return as_dot(self.steps(*arguments, **keywords))
+
+    def profile(self, *arguments: Any, repeats: int = 10, **keywords: Any) -> str:
+        """`explain`, with each step's median time. The graph runs `repeats` times, with all its writes in place."""
+        traced, lowered, slots = self._lowered(arguments, keywords)
+        with dispatch.named_errors(self.name), LOCK:
+            memory = traced.lowering.checked(slots)
+            times = step_times(traced.lowering, lowered, memory, as_integer("repeats", repeats, 1))
+        reports = step_reports(traced.lowering, lowered)
+        return self._table(traced, [report._replace(milliseconds=each) for report, each in zip(reports, times)])
+
+    def _table(self, traced: Traced, reports: Sequence[StepReport]) -> str:
+        return as_text(f"{self.name}: {len(traced.recording.nodes)} operations in {len(reports)} steps", reports)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"
+
+    def __str__(self) -> str:
+        """`explain` for the arguments that were traced last."""
+        for traced in reversed(list(self._traces.values())):
+            if lowered := traced.lowering.latest:
+                return self._table(traced, step_reports(traced.lowering, lowered))
+        return repr(self)
 
     def scratchpad_size(self, *arguments: Any, **keywords: Any) -> int:
         """The bytes that `scratchpad=` needs for a call with these arguments, at the present number of threads."""

@@ -1,6 +1,6 @@
 """From a recording to its program: guard against overlap, fuse, fold constants, schedule and link."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from dnnjit.api.arguments import physical, replace_views
 from dnnjit.api.planning import Plan, allocator, is_pointwise, split_outputs, trace_call
 from dnnjit.api.tracing.recording import Node, Recording, view_of_array
 from dnnjit.compiler.fusion import Folded, Step, optimized
-from dnnjit.compiler.program import Bound, Program, schedule
+from dnnjit.compiler.program import Bound
+from dnnjit.compiler.steps import bind_steps
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
@@ -41,8 +42,9 @@ class Overlaps:
 
 @dataclass(frozen=True)
 class Lowered:
+    overlaps: Overlaps
     steps: list[Step]
-    ends: list[int]  # how many launches there are up to each step's last
+    spans: list[range]  # of each step's launches
     bound: Bound
     embedded: dict[Buffer, np.ndarray]
 
@@ -50,16 +52,16 @@ class Lowered:
 class Lowering:
     """The planner of a recording's `Operation`. It is called as `(written arrays, scratchpad), None, None, slots`."""
 
-    def __init__(self, recording: Recording, folded: Folded, steady: bool, fuse: bool) -> None:
-        self.recording, self._folded, self._steady, self._fuse = recording, folded, steady, fuse
-        self._lowered: dict[Hashable, Lowered] = {}
+    def __init__(self, recording: Recording, folded: Folded, general: bool, fuse: bool) -> None:
+        self.recording, self._folded, self._general, self._fuse = recording, folded, general, fuse
+        self.latest: Lowered | None = None
 
     def lowered(self, arrays: Sequence[np.ndarray]) -> Lowered:
         """The caller holds `llvm.LOCK`."""
         overlaps = Overlaps.of(arrays, self.recording.written)
-        if overlaps not in self._lowered:
-            self._lowered = {overlaps: self._lower(overlaps)}
-        return self._lowered[overlaps]
+        if self.latest is None or self.latest.overlaps != overlaps:
+            self.latest = self._lower(overlaps)
+        return self.latest
 
     def _lower(self, overlaps: Overlaps) -> Lowered:
         recording, embedded = self.recording, dict(self.recording.embedded)
@@ -73,18 +75,14 @@ class Lowering:
         ]
         uses = list(recording.uses.values())
         if self._fuse:
-            steps, made = optimized(steps, set(self.external), aliases, embedded, self._folded)
+            steps, made = optimized(steps, set(buffers), self.external, aliases, embedded, self._folded)
             uses += made
-        planned, ends = schedule([], self._steady), []
-        for step in steps:
-            planned.add(step.form)
-            ends.append(len(planned.launches))
-        bound = Bound.of(planned)
+        bound, spans = bind_steps(steps, self._general, aliases)
         used = bound.lifetimes
         for use in uses:
             use.restore_if(used)
             embedded |= {buffer: array for buffer, array in use.arrays() if buffer in used}
-        return Lowered(steps, ends, bound, embedded)
+        return Lowered(overlaps, steps, spans, bound, embedded)
 
     @property
     def external(self) -> list[Buffer]:
@@ -117,7 +115,7 @@ class Lowering:
             numbers[pad.buffer] = len(leading)
             leading.append(memory)
         numbers |= {buffer: number for number, buffer in enumerate(self.external, len(leading))}
-        program: Program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals, pad)
+        program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals, pad)
         allocators = [allocator(view, next(iter(slots), None)) for view in recording.fresh]
         return Plan(lowered.bound, program, [*leading, *arrays], allocators, True, [])
 

@@ -180,7 +180,16 @@ def _is_row_major_image(x: Any) -> bool:
     return isinstance(view, View) and view.rank > 2 and view.order == tuple(range(view.rank))
 
 
-def lift(value: Any) -> Any:
-    """Inside a traced function, a captured array or `Packed` as a traced value, which has operators and views."""
+def traced(value: Any) -> Any:
+    """Inside a compiled function, a captured array or `Packed` as a traced value. Elsewhere, `value` itself.
+
+    NumPy's own arithmetic on a captured array would run once, while tracing. On this, it is part of the graph.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> w = np.float32([1, 2])
+    >>> graph = dj.compile(lambda x: x + dj.traced(w) * 10)
+    >>> graph(np.float32([0, 0])), w.fill(3), graph(np.float32([0, 0]))
+    (array([10., 20.], dtype=float32), None, array([30., 30.], dtype=float32))
+    """
     recording = dispatch.recorder()
     return value if recording is None else recording.lift(value)

@@ -1,21 +1,40 @@
-"""Rewrites a graph's forms into fewer."""
+"""Rewrites a graph's forms into fewer. Each pass takes time in proportion to the graph."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from dnnjit.compiler.constants import Use
+from dnnjit.compiler.fusion.attention import form_attention
+from dnnjit.compiler.fusion.cleaning import drop_dead, share_common, split_versions
+from dnnjit.compiler.fusion.flow import Flow, Step
+from dnnjit.compiler.fusion.folding import Folded
+from dnnjit.compiler.fusion.merging import inline_maps, merge_steps
+from dnnjit.compiler.fusion.siblings import join_siblings
+from dnnjit.core.view import Buffer
+
+__all__ = ["Folded", "Step", "optimized"]
 
 
-@dataclass
-class Step:
-    form: object
-    names: tuple
-
-    @staticmethod
-    def of(form, names):
-        return Step(form, names)
-
-
-class Folded:
-    pass
-
-
-def optimized(steps, external, aliases, embedded, folded):
-    return steps, []
+def optimized(
+    steps: Sequence[Step],
+    given: Collection[Buffer],
+    results: Collection[Buffer],
+    aliases: Mapping[Buffer, Buffer],
+    embedded: Mapping[Buffer, np.ndarray],
+    folded: Folded,
+) -> tuple[list[Step], list[Use]]:
+    """The steps that have the same effect on the `given` buffers and the `results`, and the constants made for them."""
+    flow = Flow(split_versions(steps, given), {*given, *results}, aliases)
+    drop_dead(flow)
+    share_common(flow)
+    uses = folded.fold(flow, embedded)
+    inline_maps(flow)
+    merge_steps(flow)
+    drop_dead(flow)
+    form_attention(flow)
+    drop_dead(flow)
+    if copies := join_siblings(flow):
+        flow = Flow([*copies, *(step for _, step in flow)], flow.external, aliases)
+        uses += folded.fold(flow, embedded)
+    return [step for _, step in flow], uses

@@ -29,6 +29,7 @@ class Map(Spec):
     stream: bool  # whether aligned rows are written around the caches
     blocks: Int
     tasks: Int
+    singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -64,4 +65,5 @@ class Map(Spec):
             start.moved(j * v.lanes).tile(v, height, v.lanes)
         if rest:
             with k.when(right > steps):
-                row.moved(steps * v.lanes).tile(v, height, rest)
+                for j in [0] if self.singles is None else k.loop(self.singles):
+                    row.moved(steps * v.lanes + j).tile(v, height, rest)

@@ -25,6 +25,7 @@ LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
 CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory wants longer runs than L3 does
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
+LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
 
@@ -141,18 +142,21 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
             for ref, view in zip(formula.refs, body.views)
         ]
         formula = replace(formula, refs=tuple(refs))
+    # One kernel serves every remainder, where that costs little beside the rest of the row or the call.
+    any_rest = schedule.general and columns % lanes and (vectors > LONG_ROW or planes * rows <= FEW_ROWS)
     spec = Map(
         real,
         formula,
         tuple(map(given, outer)),
         height,
         Run.of(rows, height),
-        Run.of(columns, lanes),
+        Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
         _streams(schedule, body, height),
         given(blocks),
         given(tasks),
+        given(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
 

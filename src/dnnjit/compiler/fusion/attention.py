@@ -1,0 +1,157 @@
+"""A product, any formula, a softmax and another product become attention, which never holds the scores whole.
+
+This runs after the element-wise rules, so it does not matter how the scale, the mask or the softmax were spelled.
+"""
+
+from dataclasses import replace
+from itertools import permutations
+
+from dnnjit.compiler.fusion.flow import Flow, Step
+from dnnjit.compiler.fusion.indexing import all_carried, carried, is_anchor
+from dnnjit.compiler.fusion.merging import is_map, read_back, reduced_axes, substituted
+from dnnjit.core.dtypes import BOOL
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.forms.attention import Attention, Scores, formula
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.families import Contraction, Nest
+
+
+def _softmax_operand(value: Expr) -> Expr | None:
+    """S, where the value is e^(S - max S) over the sum of that."""
+    (value,) = rewrite([value], lambda node: node.args[0] if node.op == "keep" else None)
+    if value.op == "mul" and value.args[1].op == "div" and value.args[1].args[0].op == "const":
+        power, (one, total) = value.args[0], value.args[1].args
+        if one.payload != 1:
+            return None
+    elif value.op == "div":
+        power, total = value.args
+    else:
+        return None
+    if (total.op, total.payload, total.args) != ("reduce", "sum", (power,)):
+        return None
+    if power.op not in ("exp", "exp_nonpositive") or power.args[0].op != "sub":
+        return None
+    score, top = power.args[0].args
+    is_shifted = top.op == "reduce" and top.payload in ("max", "max_skipping_nan") and top.args == (score,)
+    return score if is_shifted and all(node.op != "reduce" for node in walk([score])) else None
+
+
+def _is_plain_product(form: object) -> bool:
+    if not isinstance(form, Contraction) or form.ends or form.scales or len(form.body.values) > 1:
+        return False
+    # Constant weights are packed, which serves a product better.
+    return all(view.dtype.is_float and view.size and not view.buffer.constant for view in (form.a, form.b))
+
+
+def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | None:
+    """The step whose one result only `reader` wants, if it can wait until step `last`."""
+    number = flow.producer(view.buffer, reader)
+    if number is None or not flow.is_private(view.buffer, number, reader):
+        return None
+    step = flow[number]
+    outputs = step.form.body.outputs
+    is_whole = len(outputs) == 1 and is_anchor(outputs[0]) and outputs[0].dtype is view.dtype
+    is_steady = not any(number < each <= last for buffer in step.reads for each in flow.writers(buffer))
+    return number if is_whole and is_steady else None
+
+
+def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Body, View] | None:
+    """The score as a formula of the first product, and where that was stored, both with the axes of `weights`."""
+    ((anchor, value),), axes = softmax.body.stores(), reduced_axes(softmax)
+    if not axes or len(axes) > 1 or (score := _softmax_operand(value)) is None:
+        return None
+    if read_back(value, anchor.dtype) is None or anchor.dtype is BOOL:
+        return None
+    if (softmax.body.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
+        return None
+    body, (stored,) = formula(anchor.shape, score), first.body.outputs
+    if (views := all_carried(body.views, anchor, weights)) is None:
+        return None
+    places = {view for view in views if view.buffer is stored.buffer}
+    if len(places) != 1 or (place := places.pop()).dtype is not stored.dtype:
+        return None
+    if (epilogue := all_carried(first.body.inputs, stored, place)) is None:
+        return None
+    ((_, value),) = replace(first.body, views=(place, *epilogue)).stores()
+    known = {place: read_back(value, stored.dtype)}
+    stores = substituted(replace(body, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
+    return None if stores is None else (formula(weights.shape, stores[0][1]), place)
+
+
+def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
+    """q and k, with the batch axes of `place`, which must keep the product's rows and columns apart."""
+    stored, depth = first.body.outputs[0], first.a.shape[-1]
+    rows = first.a.at(-1, 0).insert(-1).broadcast(stored.shape)
+    columns = first.b.at(-2, 0).insert(-2).broadcast(stored.shape)
+    sides = list(zip(all_carried((rows, columns), stored, place) or (), (first.a.strides[-1], first.b.strides[-2])))
+    for (q, q_step), (k, k_step) in permutations(sides, 2):  # the scores may have been computed transposed
+        if not q.strides[-1] and not k.strides[-2]:
+            q, k = q.at(-1, 0), k.at(-2, 0)
+            return q.restride((*q.shape, depth), (*q.strides, q_step)), k.restride(
+                (*k.shape, depth), (*k.strides, k_step)
+            )
+    return None
+
+
+def _before_copy(flow: Flow, view: View, last: int) -> View:
+    """The same elements where a plain copy took them from, if that memory is unchanged at step `last`."""
+    number = flow.producer(view.buffer, last)
+    if number is None or len(flow.writers(view.buffer)) > 1 or not is_map(form := flow[number].form):
+        return view
+    anchor, source = form.body.views[0], form.body.views[-1]
+    if [value.op for value in form.body.values] != ["load"] or not anchor.dtype is source.dtype is view.dtype:
+        return view
+    if not is_anchor(anchor) or any(number <= each <= last for each in flow.writers(source.buffer)):
+        return view
+    return carried(source, anchor, view) or view
+
+
+def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, View, View]:
+    """How many neighbouring heads have the same keys and values, and those without the repeats."""
+    heads = k.shape[-3]
+    for group in (n for n in range(heads, 1, -1) if heads % n == 0):
+        keys, values = (_before_copy(flow, view.split(-3, heads // group, group), last) for view in (k, v))
+        if not keys.strides[-3] and not values.strides[-3]:
+            return group, keys.at(-3, 0), values.at(-3, 0)
+    return 1, k, v
+
+
+def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
+    first, softmax, second = (flow[number].form for number in numbers)
+    if not _is_plain_product(first) or not first.real is softmax.real is second.real or not is_anchor(second.a):
+        return None
+    found = _modification(first, softmax, second.a)
+    if found is None or (factors := _factors(first, found[1])) is None:
+        return None
+    group, k, v = _shared_heads(flow, factors[1].insert(0), second.b.insert(0), numbers[-1])
+
+    def grouped(body: Body) -> Body:
+        return body.map(lambda view: view.insert(0).split(-3, k.shape[-3], group))
+
+    q_body, k_body, v_body = (formula(view.shape, load(view)) for view in (factors[0], k, v))
+    modify, no_dropout = grouped(found[0]), grouped(formula(second.a.shape, RESULT))
+    scores = Scores(grouped(q_body), k_body, v_body, modify, no_dropout, None, None)
+    form = Attention(scores, grouped(second.body), second.real, keeps_nan=True)
+    written = flow.memory(second.body.outputs[0].buffer)
+    return None if any(flow.memory(view.buffer) is written for view in form.operands) else form
+
+
+def form_attention(flow: Flow) -> None:
+    for last, step in flow:
+        if not _is_plain_product(step.form):
+            continue
+        weights = step.form.a
+        if sum(view.buffer is weights.buffer for view in (*step.form.operands, *step.form.body.inputs)) > 1:
+            continue
+        middle = _private_producer(flow, weights, last, last)
+        if middle is None or not isinstance(flow[middle].form, Nest):
+            continue
+        for view in flow[middle].form.body.inputs:
+            first = _private_producer(flow, view, middle, last)
+            if first is not None and (form := _attention(flow, (first, middle, last))):
+                names = flow[first].names + flow[middle].names + step.names
+                flow.put(first, None)
+                flow.put(middle, None)
+                flow.put(last, Step.of(form, names))
+                break
