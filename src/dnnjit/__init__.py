@@ -78,6 +78,7 @@ _LAZY: dict[str, str | None] = {
     "Graph": "api.graph",
     "compile": "api.graph",
     "backward": None,
+    "dropout": "api.random",
     "rnn": "api.recurrent",
     "vjp": "api.vjp",
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from dnnjit.api import arrays, dispatch
@@ -17,7 +18,7 @@ from dnnjit.compiler import kernels
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
+from dnnjit.core.errors import Error, InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.epilogue import Output, view_of
@@ -236,6 +237,11 @@ class Primitive:
         return result if self._assemble is None else self._assemble(result)
 
     @property
+    def results(self) -> tuple[Desc, ...]:
+        """The descriptors of what a call gives: the last of `descs`."""
+        return tuple(self._results)
+
+    @property
     def impl(self) -> str:
         """The kernel that does most of the work, and its instruction set."""
         return self._example.schedule.impl
@@ -262,7 +268,11 @@ class Primitive:
         return disk.to_blob([runtime().compiled, *(kernel.compiled for kernel in self._kernels)])
 
     def backward(self, wrt: Any = None) -> "Primitive":
-        raise Unimplemented(f"{self.name}: backward passes are not available yet")
+        """The primitive that gives the gradients that `vjp` would, as one of `dnnjit.backward`'s operations.
+
+        It takes the result's gradient and then what that operation needs of the forward pass, which `descs` lists.
+        """
+        return import_module("dnnjit.api.vjp").backward_primitive(*self._recipe, wrt)
 
     def __repr__(self) -> str:
         return f"Primitive({self.name}, {self.impl})"

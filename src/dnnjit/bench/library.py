@@ -55,7 +55,7 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
     if call.post_ops:
         keywords["post_ops"] = [(name, *map(argument, rest)) if rest else name for name, *rest in call.post_ops]
     if drop := call.dropout:
-        keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset, argument(drop.mask))
+        keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset or None, argument(drop.mask))
     operands = [*map(argument, call.operands)]
     if call.op == "group_norm":
         operands.insert(1, keywords.pop("groups"))

@@ -11,6 +11,7 @@ from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.recurrence import Recurrence
+from dnnjit.forms.segments import SegmentProduct
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
 
@@ -23,6 +24,7 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     Scan: _planner("nest.scans", "plan_scan"),
     Contraction: _planner("contraction.plan", "plan_contraction"),
     SparseProduct: _planner("contraction.sparse", "plan_sparse"),
+    SegmentProduct: _planner("contraction.segments", "plan_segments"),
     BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
     Indexed: _planner("indexed", "plan_indexed"),
     Attention: _planner("attention.plan", "plan_attention"),

@@ -12,7 +12,7 @@ from dnnjit.expr import functions
 from dnnjit.expr.activations import activation, parameters
 from dnnjit.expr.functions import exp, exp_nonpositive, log, logistic
 from dnnjit.expr.node import Expr, Like, X, apply, lift, number, substitute, walk
-from dnnjit.expr.primitives import at_least, at_most, equal, fma, select, sqrt
+from dnnjit.expr.primitives import at_least, at_most, equal, fma, rint, select, sqrt
 
 FLAT = 800.0  # e^-this is 0 in f64
 GAUSSIAN_FLAT = 40.0  # and so is e^(-this^2 / 2)
@@ -116,6 +116,7 @@ _FROM_INPUT: dict[str, Callable[..., Expr]] = {
     "round": lambda dy, x: lift(0.0),
     "soft_relu": lambda dy, x, alpha: dy * logistic(_scaled(alpha, x)),
     "sqrt": lambda dy, x: dy * 0.5 / sqrt(x),
+    "sign": lambda dy, x: lift(0.0),
     "square": lambda dy, x: dy * (x + x),
     "swish": lambda dy, x, alpha: dy * (_swish_slope(_scaled(alpha, x)) if alpha else 0.5),
     "tanh": lambda dy, x: dy * (4 * _logistic_pair(x + x)[1]),
@@ -138,7 +139,7 @@ def gradient(name: str, dy: Expr, x: Expr, alpha: float | None = None, beta: flo
     values = parameters(name, alpha, beta)
     if name in _FROM_INPUT:
         return _FROM_INPUT[name](dy, x, **values)
-    return dy * substitute(derivative(activation(name, X, alpha, beta), X), X, x)
+    return along(activation(name, X, alpha, beta), dy, x)
 
 
 def slope(name: str, x: Expr, alpha: float | None = None, beta: float | None = None) -> Expr:
@@ -170,6 +171,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     "div": lambda f, a, b: (1 / b, -f / b),
     "fma": lambda f, a, b, c: (b, a, ONE),
     "pow": lambda f, x, y: (_power_slope(x, y), select(equal(x, 0) & (y >= 0), 0.0, f * log(x))),
+    "fmod": lambda f, a, b: (ONE, rint((f - a) / b)),
     "sqrt": lambda f, x: (0.5 / f,),
     "exp": lambda f, x: (f,),
     "exp_nonpositive": lambda f, x: (f,),
@@ -183,7 +185,21 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     "silu": lambda f, x: (_swish_slope(x),),
     **{name: lambda f, x: (slope(f.op, x),) for name in ("abs", "tanh", "logistic", "mish", "gelu_erf", "gelu_tanh")},
 }
-_STEPS = ("rint", "floor", "to_real", "lt", "le", "eq", "ne", "and", "or", "xor", "not")  # flat between their jumps
+_STEPS = (
+    "rint",
+    "floor",
+    "ceil",
+    "trunc",
+    "to_real",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "and",
+    "or",
+    "xor",
+    "not",
+)  # flat between their jumps
 
 
 def derivative(formula: Expr, variable: Expr) -> Expr:
@@ -205,6 +221,12 @@ def derivative(formula: Expr, variable: Expr) -> Expr:
         else:
             raise Unimplemented(f"the formula has {node.op}, which has no derivative")
     return slopes.get(formula, lift(0.0))
+
+
+def along(formula: Expr, dy: Expr, x: Expr) -> Expr:
+    """dy times the slope at x of a formula of `X`."""
+    found = derivative(formula, X)
+    return found if found is lift(0.0) else _product(dy, substitute(found, X, x))
 
 
 def _product(a: Expr, b: Expr) -> Expr:

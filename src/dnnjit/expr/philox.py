@@ -27,12 +27,19 @@ def uniform(index: Expr, seed: Expr) -> Expr:
     return to_real(to_integer(word >> 8, 32)) * 2.0**-24
 
 
-def draw(index: Expr, seed: Expr, offset: Expr) -> Expr:
-    """Element `index` of oneDNN's stream: 32 random bits. It lays out its counter differently where `offset` is 0."""
-    first, short = index & ~3, equal(offset, 0)
-    low, (seed_low, seed_high) = first & _WORD, _halves(seed)
-    counter = (select(short, a, b) for a, b in zip((low, low + 1, low, low + 3), (*_halves(offset), *_halves(first))))
-    words = philox(tuple(counter), (seed_low, select(short, seed_low, seed_high)))
-    which = select(short, 2, index & 3)
-    even, odd = (select(which < 2, words[i], words[i + 2]) for i in range(2))
-    return select(equal(which & 1, 0), even, odd)
+def block(first: Expr, seed: Expr, offset: Expr | None) -> tuple[Expr, ...]:
+    """32 random bits for each of the elements `first` to `first + 3` of oneDNN's stream. `first` is a multiple of 4.
+
+    Without an offset, oneDNN 3.13 lays out the counter differently, and gives all four elements the same word.
+    """
+    if offset is not None:
+        return philox((*_halves(offset), *_halves(first)), _halves(seed))
+    low = first & _WORD
+    return (philox((low, low + 1, low, low + 3), (seed & _WORD,) * 2)[2],) * 4
+
+
+def draw(index: Expr, seed: Expr, offset: Expr | None) -> Expr:
+    """The word of one element, for a kernel that cannot share a block among neighbours."""
+    words = block(index & ~3, seed, offset)
+    even, odd = (select(equal(index & 2, 0), words[i], words[i + 2]) for i in range(2))
+    return select(equal(index & 1, 0), even, odd)

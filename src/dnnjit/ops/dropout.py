@@ -1,17 +1,19 @@
 """The random parts of an epilogue: dropout and stochastic rounding."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import BOOL, E8M0, F64, S32, S64, U8
+from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, U8, DType
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import View
+from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import Expr
-from dnnjit.expr.philox import draw, uniform
-from dnnjit.expr.primitives import as_f64, at_least, at_most, select, to_integer, to_real
+from dnnjit.expr.philox import block, draw, uniform
+from dnnjit.expr.primitives import as_f64, at_least, at_most, not_equal, select, to_integer, to_real
 from dnnjit.expr.rounding import stochastic
 from dnnjit.forms.body import Store, load, load_integer, position
 from dnnjit.ops.operands import Dropout, Trace, as_real, describe
@@ -44,15 +46,43 @@ def stochastic_rounding(t: Trace, seed: Any, result: View) -> Callable[[Expr], E
     return lambda value: value if result.dtype is F64 else stochastic(value, result.dtype, chance)
 
 
-def dropped(t: Trace, dropout: Any, value: Expr, result: View) -> tuple[Expr, list[Store]]:
-    """The value after dropout, and the store of the mask if one is wanted."""
+def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | None]:
+    """The word that a draw must exceed for its element to be kept, the seed and the offset."""
     if not isinstance(dropout, Dropout):
         raise InvalidArguments(f"dropout is {describe(dropout)}; use dj.Dropout(probability, seed)")
-    p, mask = _probability(t, dropout.probability), dropout.mask
-    index = position(result.shape, View.dense(result.shape, U8).strides)
-    seed, offset = (seed_word(t, f"dropout's {name}", getattr(dropout, name)) for name in ("seed", "offset"))
-    random = draw(index, seed, offset)
-    kept = random > to_integer(as_f64(p) * 0xFFFFFFFF, 64)
+    bar, mask = to_integer(as_f64(_probability(t, dropout.probability)) * 0xFFFFFFFF, 64), dropout.mask
     if mask is not None and not (isinstance(mask, View) and mask.shape == result.shape and mask.dtype in (U8, BOOL)):
         raise InvalidArguments(f"dropout's mask is {describe(mask)}; use a u8 array of shape {result.shape}")
-    return select(kept, value * (1 / (1 - p)), 0), [] if mask is None else [(mask, to_real(kept))]
+    offset = None if dropout.offset is None else seed_word(t, "dropout's offset", dropout.offset)
+    return bar, seed_word(t, "dropout's seed", dropout.seed), offset
+
+
+def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | None) -> Expr:
+    """value / (1 - probability) where the mask is not zero, else 0. It is its own gradient."""
+    gain = 1 / (1 - _probability(t, probability))
+    real = F64 if dtype is F64 else F32
+    t.map((), [(factor := View.dense((), real), gain)], real)  # divided once, not for each vector
+    return select(not_equal(mask, 0), value * load(factor), 0)
+
+
+def dropped(t: Trace, dropout: Any, value: Expr, result: View) -> tuple[Expr, list[Store]]:
+    """The value after dropout, and the store of the mask if one is wanted. It draws in place, and needs no memory."""
+    bar, seed, offset = _checked(t, dropout, result)
+    kept = draw(position(result.shape, View.dense(result.shape, U8).strides), seed, offset) > bar
+    value = select(kept, value * (1 / (1 - _probability(t, dropout.probability))), 0)
+    return value, [] if dropout.mask is None else [(dropout.mask, to_real(kept))]
+
+
+def masked(t: Trace, dropout: Any, value: Expr, result: View) -> tuple[Expr, list[Store]]:
+    """As `dropped`, for a quarter of the arithmetic: a first pass makes four bytes of mask from each block."""
+    bar, seed, offset = _checked(t, dropout, result)
+    t.map((), [(threshold := View.dense((), S64), bar)], F64)
+    packed = View.dense((ceil_div(result.size, 4),), S32)
+    words = block(position(packed.shape, (4,)), seed, offset)
+    words = words if sys.byteorder == "little" else words[::-1]
+    flags = [(load_integer(threshold) - word >> 63) & 1 << 8 * i for i, word in enumerate(words)]
+    t.map(packed.shape, [(packed, flags[0] | flags[1] | flags[2] | flags[3])], F32)
+    kept = load(replace(View.dense(result.shape, U8), buffer=packed.buffer))
+    return thinned(t, value, kept, dropout.probability, result.dtype), [] if dropout.mask is None else [
+        (dropout.mask, kept)
+    ]

@@ -15,7 +15,7 @@ from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, t
 from dnnjit.forms.blocked import memory_of, stand_in
 from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Nest
-from dnnjit.ops.dropout import dropped, stochastic_rounding
+from dnnjit.ops.dropout import masked, stochastic_rounding
 from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, as_real, describe, fitted
 from dnnjit.ops.scales import Rounding, write_dynamic
 
@@ -136,7 +136,7 @@ class Output:
         """The stores that take `value` to `view`, which comes first."""
         others: list[Store] = []
         if self.dropout is not None:
-            value, others = dropped(t, self.dropout, value, view)
+            value, others = masked(t, self.dropout, value, view)
         value, rounding = self.unrounded(t, value, self.out.values if self.is_dynamic else view)
         if self.is_dynamic:
             self.postponed.extend([rounding] if rounding else [])

@@ -51,7 +51,8 @@ class Dropout:
     """Zeroes each result with `probability` and scales the rest by 1 / (1 - probability), before the post-ops.
 
     `probability`, `seed` and `offset` may be 0-d arrays, which are read when the kernel runs. `mask`, a u8 array of
-    the result's shape, is set to 1 where the result was kept. The stream is oneDNN's.
+    the result's shape, is set to 1 where the result was kept. The stream is oneDNN's with an offset. An `offset` of
+    None gives its stream without one, in which each four neighbours share a draw.
     """
 
     probability: Any

@@ -10,6 +10,7 @@ from inspect import Parameter, signature
 from typing import Any, NamedTuple
 
 from dnnjit.api.backward import MODULES
+from dnnjit.core.dtypes import DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 
 
@@ -25,7 +26,7 @@ class Pullback(NamedTuple):
 class Call:
     """A forward call. Every parameter of the operation is an attribute, with its default where none was given.
 
-    `out` overlaps no operand. Post-ops and dropout are not the rule's concern: it gives the gradients without them.
+    `out` overlaps no operand. Post-ops, and the dropout that comes just before them, are not the rule's concern.
     """
 
     __slots__ = ("__dict__", "_op", "apply", "wanted")
@@ -47,6 +48,10 @@ class Call:
     def options(self, *names: str) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in names}
 
+    def typed_as(self, name: str) -> dict[str, Any]:
+        """The option for a gradient of its operand's type, for a backward operation that never sees the operand."""
+        return {"out_dtype": getattr(self.__dict__[name], "dtype", "f32")}
+
 
 Derive = Callable[[Call], tuple[Any, Pullback]]
 
@@ -57,7 +62,7 @@ class Rule(NamedTuple):
     saves_result: bool  # whether the pullback reads the result, which must then be free of post-ops
     positional: tuple[str, ...]
     defaults: dict[str, Any]
-    count: int  # of parameters
+    names: frozenset[str]  # of all parameters
 
 
 _RULES: dict[Callable[..., Any], Rule] = {}
@@ -70,7 +75,9 @@ def rule(op: Callable[..., Any], *differentiable: str, saves_result: bool = Fals
     defaults = {p.name: p.default for p in parameters if p.default is not Parameter.empty}
 
     def register(derive: Derive) -> Derive:
-        _RULES[op] = Rule(derive, differentiable, saves_result, positional, defaults, len(parameters))
+        _RULES[op] = Rule(
+            derive, differentiable, saves_result, positional, defaults, frozenset(p.name for p in parameters)
+        )
         return derive
 
     return register
@@ -90,3 +97,17 @@ def rule_of(op: Any) -> Rule:
     if op not in _RULES:
         raise Unimplemented(f"{home.split('.')[2]}.{name} has no gradient")
     return _RULES[op]
+
+
+_FLOAT_TYPES: dict[Any, DType | None] = {}
+
+
+def float_type(given: Any) -> DType | None:
+    """The type of a floating-point array, tracer or descriptor. None for anything else."""
+    dtype = getattr(given, "dtype", None)
+    if dtype is None:
+        return None
+    if dtype not in _FLOAT_TYPES:
+        found = as_dtype(dtype, "an array")
+        _FLOAT_TYPES[dtype] = found if found.is_float else None
+    return _FLOAT_TYPES[dtype]

@@ -1,0 +1,62 @@
+"""Dropout as an operation of its own."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.api import dispatch
+from dnnjit.api.dispatch import Operation, Outputs
+from dnnjit.api.types import Array, PostOps
+from dnnjit.core.dtypes import U8
+from dnnjit.core.view import View
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.normalization import float_result
+from dnnjit.ops.operands import Dropout, Trace, as_flag
+
+
+def _describe(t: Trace, output: Output, x: Any, return_mask: Any) -> View | tuple[View, View]:
+    x = t.operand("x", x)
+    view = output.view(x.shape, float_result(x), x.order)
+    if not as_flag("return_mask", return_mask):
+        t.map(x.shape, output.stores(t, x.value, view))
+        return view
+    asked, mask = output.dropout.mask, View.dense(x.shape, U8, x.order)
+    output = replace(output, dropout=replace(output.dropout, mask=mask if asked is None else asked))
+    stores = output.stores(t, x.value, view)
+    t.map(x.shape, stores if asked is None else [*stores, (mask, stores[1][1])])
+    return view, mask
+
+
+_DROPOUT = Operation("dropout", _describe)
+
+
+def _read_at_run_time(given: Any) -> Any:
+    """A Python integer is part of a call's signature, so each new one would be planned anew. An array is not."""
+    return np.array(given, np.int64) if type(given) is int and -(2**63) <= given < 2**63 else given
+
+
+def dropout(
+    x: Array,
+    probability: Any,
+    *,
+    seed: Any,
+    offset: Any = 0,
+    mask: Array = None,
+    return_mask: bool = False,
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
+) -> Array:
+    """Zeroes each element with `probability`, and scales the rest by 1 / (1 - probability).
+
+    The draws are `Dropout`'s: they depend on `seed`, `offset` and the element's row-major index alone. These
+    numbers may be 0-d arrays, which are read when the kernel runs. `mask`, a u8 array, is set to 1 where an element was
+    kept. `return_mask` gives `(y, mask)` with a new one.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> sorted(set(dj.dropout(np.ones(100, np.float32), 0.5, seed=1).tolist()))
+    [0.0, 2.0]
+    """
+    drawn = Dropout(probability, _read_at_run_time(seed), _read_at_run_time(offset), mask)
+    return dispatch.call(_DROPOUT, Outputs((out, drawn)), out_dtype, post_ops, x, return_mask)

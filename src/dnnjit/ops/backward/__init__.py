@@ -1,0 +1,1 @@
+"""Backward operations: each takes a result's gradient and what was saved, and gives the operands' gradients."""
