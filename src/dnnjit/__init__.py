@@ -70,6 +70,8 @@ __all__ = [
 # Names that are imported on first use, which keeps `import dnnjit` short: each one's module, or None if it is one.
 _LAZY: dict[str, str | None] = {
     "ukernel": None,
+    "quantize": "api.quantization",
+    "dequantize": "api.quantization",
     "attention": "api.attention",
     "gated_mlp": "api.attention",
     "gather": "api.indexing",
