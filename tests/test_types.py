@@ -8,7 +8,7 @@ from support.arrays import Layout, guarded, normal, transposed, wide, written
 from support.checks import assert_close, assert_equal
 
 import dnnjit as dj
-from dnnjit.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, F16, S4, S8, S32, U4, U8
+from dnnjit.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, S4, S8, S32, U4, U8
 from dnnjit.formulas import X
 
 FLOATS, INTEGERS = [BF16, F16, E5M2, E4M3, E2M1], [S8, U8, S4, U4]
@@ -63,6 +63,22 @@ def test_integers_round_to_even_and_saturate(isa, real, dtype):
     x = np.append(np.arange(-300, 300, 0.25), [2**31, -(2**31), 2**31 - 128, 1e30, -1e30, np.inf, -np.inf]).astype(real)
     limits = ml_dtypes.iinfo(dtype.numpy)
     assert_equal(converted(x, dtype.numpy), np.clip(np.rint(wide(x)), limits.min, limits.max))
+
+
+def test_e8m0_loads_and_rounds_as_ml_dtypes_does(isa, real):
+    powers = every_value(E8M0)
+    assert_equal(dj.reorder(guarded(powers), out_dtype=real), powers)
+    ties = (1.5 * wide(powers)).astype(np.float32)
+    x = np.concatenate([np.float32(powers), ties, np.nextafter(ties, 0), np.float32([0, -0.0, -1, np.inf, 1e-45])])
+    assert_equal(converted(x.astype(real), E8M0.numpy), x.astype(E8M0.numpy))
+
+
+@pytest.mark.parametrize("source", [BF16, F16, E5M2, E4M3, E2M1, S8, U8], ids=str)
+def test_every_value_converts_to_every_float(source):
+    values = every_value(source)
+    for dtype in FLOATS:
+        kept = values[~np.isnan(wide(values))] if dtype is E2M1 else values
+        assert_same_floats(dj.reorder(kept, out_dtype=dtype.name), kept.astype(np.float32).astype(dtype.numpy))
 
 
 def test_s32_keeps_every_bit(isa):

@@ -6,6 +6,8 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import guarded, wide
+from support.checks import assert_equal
 
 import dnnjit as dj
 from dnnjit import cli, ukernel
@@ -158,3 +160,21 @@ def test_the_bench_driver_agrees_with_its_oracle(capsys):
     flags = "--bs=3 --beta=0,1 --ld=20:96:96 --attr-post-ops=,sum:2 --attr-scales=,src:common:0.5+wei:per_oc"
     assert cli.main(["bench", "--jobs=1", "--brgemm", *flags.split(), "13x16:16x35"]) == 0
     assert "tests:8 passed:8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("of_a", "of_b"), [(128, None), (None, np.int8([[3] * 18 + [-7]])), (np.int32([[200]] * 7), -2)]
+)
+def test_zero_points_alpha_and_beta(isa, of_a, of_b):
+    random = np.random.default_rng(0)
+    a, b = (
+        guarded(random.integers(0, 256, (3, 7, 33), np.uint8)),
+        guarded(random.integers(-128, 128, (3, 33, 19), np.int8)),
+    )
+    c, offsets = random.integers(-99, 99, (7, 19), np.int32), [(i * a[0].nbytes, i * b[0].nbytes) for i in (2, 0, 1)]
+    sums = ((wide(a) - (0 if of_a is None else of_a)) @ (wide(b) - (0 if of_b is None else of_b))).sum(0)
+    kernel = Brgemm(7, 19, 33, 3, a_dtype="u8", b_dtype="s8", alpha=2, beta=-3)
+    d = kernel.execute(a, b, offsets, c, c.copy(), a_zero_point=of_a, b_zero_point=of_b, d_zero_point=5)
+    assert_equal(d, 2 * sums - 3 * c + 5)
+    with pytest.raises(dj.InvalidArguments, match=r"offsets\[1\]"):
+        kernel.execute(a, b, [(0, 0), (10**6, 10**6), (0, 0)], c, a_zero_point=of_a, b_zero_point=of_b)

@@ -17,7 +17,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.ops import ukernel
 from dnnjit.ops.epilogue import post_op_list
-from dnnjit.ops.operands import as_flag, as_integer
+from dnnjit.ops.operands import as_flag, as_integer, as_real
 from dnnjit.ops.ukernel import Matrix
 
 __all__ = ["Brgemm", "Transform"]
@@ -72,7 +72,9 @@ def _pairs(offsets: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Brgemm:
-    """C = sum of A_i @ B_i (+ C with `add_c`), or D = post_ops(that sum * a_scale * b_scale) / d_scale.
+    """C = alpha * sum of A_i @ B_i + beta * C, or D = post_ops(that * a_scale * b_scale) / d_scale + d_zero_point.
+
+    `add_c` stands for a `beta` of 1. A's and B's zero points are taken off their elements before the products.
 
     Each A_i is m x k and each B_i is k x n. All matrices are row-major, and a leading dimension, in elements,
     defaults to the row's length. C's type defaults to that of the sums, and D's to C's.
@@ -98,6 +100,8 @@ class Brgemm:
     c_dtype: Any = None
     d_dtype: Any = None
     add_c: bool = False
+    alpha: float = 1
+    beta: float | None = None
     post_ops: PostOps = None
     _description: tuple[Any, ...] = field(init=False, repr=False)
 
@@ -111,8 +115,13 @@ class Brgemm:
             matrices = [_matrix(m, k, "lda", self.lda, a), _matrix(k, n, "ldb", self.ldb, b)]
             matrices += [_matrix(m, n, "ldc", self.ldc, c), _matrix(m, n, "ldd", self.ldd, d)]
             post_op_list(self.post_ops)
+            beta = float(as_flag("add_c", self.add_c)) if self.beta is None else as_real("beta", self.beta)
+            if self.add_c and beta != 1:
+                raise InvalidArguments(f"beta is {beta}, but add_c means a beta of 1; give only one of them")
             # Plain tuples, which the native entry point reads without calling back into Python.
-            object.__setattr__(self, "_description", (batch, as_flag("add_c", self.add_c), *map(tuple, matrices)))
+            object.__setattr__(
+                self, "_description", (batch, (as_real("alpha", self.alpha), beta), *map(tuple, matrices))
+            )
 
     @staticmethod
     def b_pack_type(a_dtype: Any = "f32", b_dtype: Any = "f32") -> str:
@@ -130,16 +139,17 @@ class Brgemm:
         """Whether this CPU can run the kernel. It can run every one that the constructor accepts."""
         return True
 
-    def generate(self, *, a_scale: Array = None, b_scale: Array = None, d_scale: Array = None) -> None:
+    def generate(self, **scales: Array) -> None:
         """Compiles the kernel now, and not in the first `execute`, by running it on zeros.
 
-        That is the kernel that writes D where `post_ops`, `d_dtype`, `ldd` or a scale is given, and else C.
+        `scales` are `execute`'s scales and zero points. The kernel writes D where one of those, `post_ops`, `d_dtype`
+        or `ldd` is given, and else C.
         """
         batch, _, *matrices = self._description
         a, b, c, d = (_zeros(Matrix(*matrix)) for matrix in matrices)
-        into_d = any(item is not None for item in (self.post_ops, self.d_dtype, self.ldd, a_scale, b_scale, d_scale))
+        into_d = any(item is not None for item in (self.post_ops, self.d_dtype, self.ldd, *scales.values()))
         offsets = np.zeros((batch, 2), np.int64)
-        self.execute(a, b, offsets, c, d if into_d else None, a_scale=a_scale, b_scale=b_scale, d_scale=d_scale)
+        self.execute(a, b, offsets, c, d if into_d else None, **scales)
 
     def set_hw_context(self) -> None:
         """Readies this thread's matrix registers. No kernel uses any, so it does nothing."""
@@ -159,6 +169,9 @@ class Brgemm:
         a_scale: Array = None,
         b_scale: Array = None,
         d_scale: Array = None,
+        a_zero_point: Array = None,
+        b_zero_point: Array = None,
+        d_zero_point: Array = None,
         post_ops: PostOps = None,
         scratchpad: Array = None,
     ) -> Array:
@@ -175,11 +188,11 @@ class Brgemm:
             post_ops = self.post_ops if post_ops is None else post_ops
             if c is None:
                 raise InvalidArguments("brgemm: c is None; use an array")
-        elif post_ops is None and a_scale is None and b_scale is None and d_scale is None:
+        elif post_ops is None and a_scale is None and b_scale is None and d_scale is None and d_zero_point is None:
             c, d = None, c
         else:
             raise InvalidArguments("brgemm: scales and post-ops apply on the way to D; give d, which may be c itself")
-        scales = a_scale, b_scale, d_scale
+        scales = a_scale, b_scale, d_scale, a_zero_point, b_zero_point, d_zero_point
         result = dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, status, self._description)
         if word[0]:
             pair = tuple(np.asarray(offsets)[word[0] - 1].tolist())

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dnnjit.core.dtypes import F32, S64, DType
+import numpy as np
+
+from dnnjit.core.dtypes import F32, F64, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View, ceil_div
-from dnnjit.expr.node import lift
+from dnnjit.expr.node import Expr, lift, number
 from dnnjit.forms.batches import BatchReduce
-from dnnjit.forms.body import RESULT, load
+from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Nest
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Quantized, Trace, describe, fitted
@@ -54,6 +56,33 @@ def _place(name: str, given: Any, matrix: Matrix, may_be_block: bool = True) -> 
     return view
 
 
+def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
+    """The sums of A's rows (side 0) or of B's columns (1) over the batch: a product with ones, which stay in place."""
+    (m, depth), n = form.a.shape, form.b.shape[1]
+    offsets = View.dense(form.offsets.shape, S64)
+    t.add(Nest.copy(form.offsets.at(1, side), offsets.at(1, side)))
+    t.map(offsets.shape[:1], [(offsets.at(1, 1 - side), lift(0.0))], F64)
+    sums, other = View.dense((1, n) if side else (m, 1), form.real), (form.b, form.a)[side]
+    ones = t.constant(np.ones(depth, other.dtype.numpy)).restride((depth,), (other.dtype.size,))
+    a, b = (ones.insert(0), form.b) if side else (form.a, ones.split(0, depth, 1))
+    t.add(replace(form, a=a, b=b, offsets=offsets, body=Body.of(sums.shape, [(sums, RESULT)])))
+    return load(sums)
+
+
+def _without_zero_points(t: Trace, form: BatchReduce, of_a: Any, of_b: Any) -> Expr:
+    """sum of (a - za)(b - zb) = sum of a b - za * sum of b - zb * (sum of a - za * the number of terms)."""
+    (m, n), terms, value = form.body.shape, form.a.shape[1] * form.offsets.shape[0], RESULT
+    if of_a is not None:
+        of_a = fitted(t.operand("a_zero_point", of_a), (m, 1))
+        value -= of_a * _sums_along_k(t, form, 1)
+    if of_b is not None:
+        rows = _sums_along_k(t, form, 0)
+        value -= fitted(t.operand("b_zero_point", of_b), (1, n)) * (
+            rows if of_a is None else rows - of_a * number(terms)
+        )
+    return value
+
+
 def brgemm(
     t: Trace,
     output: Output,
@@ -61,12 +90,12 @@ def brgemm(
     b: Any,
     offsets: Any,
     c: Any,
-    scales: tuple[Any, Any, Any],
+    scales: tuple[Any, ...],
     status: View,
     description: tuple[Any, ...],
 ) -> View:
     """The result goes to D where there is a `c`. Otherwise it goes to C, which is then `out`."""
-    batch, add_c, *matrices = description
+    batch, (alpha, beta), *matrices = description
     of_a, of_b, of_c, of_d = (Matrix(*matrix) for matrix in matrices)
     left, right = _place("a", a, of_a, may_be_block=False), _place("b", b, of_b, may_be_block=False)
     if (
@@ -79,13 +108,18 @@ def brgemm(
         raise InvalidArguments(f"offsets is {found}; use {batch} pairs of byte offsets, as int64 of shape ({batch}, 2)")
     sums = _place("c", output.out if c is None else c, of_c)
     result = sums if c is None else _place("d", output.out, of_d)
-    value = RESULT + load(sums) if add_c else RESULT
-    for name, scale in zip(("a_scale", "b_scale"), scales):
-        value = value if scale is None else value * fitted(t.operand(name, scale), result.shape)
-    body = replace(output, out=result if scales[2] is None else Quantized(result, scales[2])).body(t, value, result)
     limits = (a.size - of_a.span) * a.dtype.size, (b.size - of_b.span) * b.dtype.size
     _, real = product_types(t.operand("a", left), t.operand("b", right))
-    t.add(BatchReduce(left, right, offsets, limits, status, body, real))
+    form = BatchReduce(left, right, offsets, limits, status, Body.of(result.shape, [(result, RESULT)]), real)
+    value = _without_zero_points(t, form, *scales[3:5])
+    value = value if alpha == 1 else value * number(alpha)
+    if beta:
+        value += load(sums) if beta == 1 else load(sums) * number(beta)
+    for name, scale in zip(("a_scale", "b_scale"), scales):
+        value = value if scale is None else value * fitted(t.operand(name, scale), result.shape)
+    scale, zero_point = scales[2], scales[5]
+    out = result if scale is zero_point is None else Quantized(result, 1 if scale is None else scale, zero_point)
+    t.add(replace(form, body=replace(output, out=out).body(t, value, result)))
     return output.out
 
 
