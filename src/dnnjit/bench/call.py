@@ -12,6 +12,7 @@ from dnnjit.bench.syntax.tags import Tag
 
 CACHE_LINE = 64
 PADDING = "uncleared padding"  # the name of an output: how many elements of a blocked result's padding are not zero
+STOCHASTIC = "stochastic_round"  # the post-op that stands for the rounding mode
 TAKE_A_LIST = ("concat", "sum")
 
 
@@ -50,6 +51,8 @@ class Operand:
     free: bool = False  # the tag was `any`, so each implementation may choose the layout
     packed: bool = False  # constant weights with a free layout
     encoding: str = ""  # "csr", "coo" or "packed": only the values other than zero are handed over
+    dynamic: bool = False  # the call writes the scale too
+    reductions: np.ndarray | None = None  # precomputed sums of runs of the last axis
 
     @property
     def is_quantized(self) -> bool:
@@ -94,7 +97,7 @@ class Call:
     def statistics(self) -> tuple[str, ...]:
         """The names of what the call returns after its result."""
         if not self.options.get("return_stats"):
-            return ()
+            return self.options.get("compensation", ())
         return ("variance",) if self.op == "rms_norm" else ("mean", "variance")
 
     def fresh(self) -> Self:
@@ -107,14 +110,15 @@ class Call:
         return replace(
             self,
             operands=[x and replace(x, values=own(x.values)) for x in self.operands],
-            dst=replace(self.dst, values=own(self.dst.values)),
+            dst=replace(self.dst, values=own(self.dst.values), scale=own(self.dst.scale)),
             dropout=self.dropout and replace(self.dropout, mask=own(self.dropout.mask)),
             blocked=[(own(array), tag) for array, tag in self.blocked],
         )
 
     def written(self) -> dict[str, np.ndarray]:
-        mask = self.dropout.mask if self.dropout else None
-        return {"dst": self.dst.values} | ({} if mask is None else {"mask": mask})
+        mask, scale = self.dropout.mask if self.dropout else None, self.dst.scale if self.dst.dynamic else None
+        arrays = {"scale": scale, "dst": self.dst.values, "mask": mask}
+        return {name: array for name, array in arrays.items() if array is not None}
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that any implementation must read, and must write."""

@@ -43,7 +43,8 @@ def _argument(memories: dict[int, Any], item: Any) -> Any:
         return memories.get(id(item), item)
     value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
     if item.is_quantized:
-        value = _public("Quantized")(value, _factor(item.scale, 1.0), _factor(item.zero_point, None))
+        scale, zero_point = _factor(item.scale, 1.0), _factor(item.zero_point, None)
+        value = _public("Quantized")(value, scale, zero_point, dynamic=item.dynamic, reductions=item.reductions)
     return _public("pack")(value) if item.packed else value
 
 

@@ -1,14 +1,16 @@
 """Spreads cases over processes, and survives a case that kills its process."""
 
+import gc
 import multiprocessing
 import os
 import queue
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from itertools import chain, takewhile
 
 import dnnjit
 from dnnjit.bench.outcome import Outcome, Status
@@ -16,6 +18,8 @@ from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.trial import Trial, run_case
 
 CASES_PER_WORKER = 8  # fewer do not repay starting a process
+NEIGHBOURS = 32  # consecutive cases that one process takes: they share kernels, and compiling is most of the work
+WORKER_KERNELS = 4096
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -32,7 +36,9 @@ def _end_with_parent() -> None:
 def _start_worker() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
-    dnnjit.config(threads=1)
+    dnnjit.config(threads=1, cache_capacity=WORKER_KERNELS)
+    gc.freeze()
+    gc.set_threshold(50_000)  # tracing makes many objects and few cycles
 
 
 def _worker() -> ProcessPoolExecutor:
@@ -50,7 +56,7 @@ def _single_threaded_children() -> Iterator[None]:
             del os.environ[name]
 
 
-def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Iterator[Outcome]:
+def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Generator[Outcome, None, None]:
     """The outcomes in order. Timed cases run here, one at a time; `jobs=0` checks on every core."""
     jobs = jobs or min(available_cores(), len(cases) // CASES_PER_WORKER)
     if trial.timed or jobs <= 1:
@@ -59,14 +65,19 @@ def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Iterator[Ou
     # Each process has a pool of its own and one case at a time, so that a crash names its case.
     idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
 
-    def dispatch(case: Case) -> Outcome:
-        worker = idle.get()
+    length, ended = max(1, min(NEIGHBOURS, len(cases) // (jobs * CASES_PER_WORKER))), threading.Event()
+
+    def dispatch(start: int) -> list[Outcome]:
+        worker, outcomes = idle.get(), []
         try:
-            return worker.submit(run_case, case, trial).result()
-        except BrokenProcessPool:
-            worker.shutdown()
-            worker = _worker()
-            return Outcome(case, Status.FAILED, "the process that ran this case died")
+            for case in takewhile(lambda _: not ended.is_set(), cases[start : start + length]):
+                try:
+                    outcomes.append(worker.submit(run_case, case, trial).result())
+                except BrokenProcessPool:
+                    worker.shutdown()
+                    worker = _worker()
+                    outcomes.append(Outcome(case, Status.FAILED, "the process that ran this case died"))
+            return outcomes
         finally:
             idle.put(worker)
 
@@ -75,8 +86,9 @@ def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Iterator[Ou
         try:
             for _ in range(jobs):
                 idle.put(_worker())
-            yield from dispatchers.map(dispatch, cases)
+            yield from chain.from_iterable(dispatchers.map(dispatch, range(0, len(cases), length)))
         finally:
+            ended.set()
             dispatchers.shutdown(cancel_futures=True)
             while not idle.empty():
                 idle.get().shutdown()

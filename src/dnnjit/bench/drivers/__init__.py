@@ -40,8 +40,9 @@ def build(case: Case, gentle: bool = False) -> Call:
         f"the {case.driver} driver": case.driver not in DRIVERS,
         "backward propagation": not case.is_forward and case.driver != "rnn",
         f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
-        "stochastic rounding": "stochastic" in case["attr-rounding-mode"].values(),
-        "precomputed reductions": case["attr-precomputed-reductions"],
+        "stochastic rounding of a gradient": any(
+            role != "dst" and mode == "stochastic" for role, mode in case["attr-rounding-mode"].items()
+        ),
     }
     for feature, wanted in lacking.items():
         if wanted:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Call, Dropout, Operand, place
+from dnnjit.bench.call import STOCHASTIC, Call, Dropout, Operand, place
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, limits, store, whole_range
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.attributes import DYNAMIC_POLICIES, ELTWISE, Broadcast, Policy, PostOp, Quantization
@@ -110,7 +110,9 @@ class Builder:
         if isinstance(policy, int):
             return policy
         if policy in DYNAMIC_POLICIES:
-            raise Unsupported("dynamic scales")
+            if role != "dst":
+                raise InvalidCase(f"dynamic scales on {role}")
+            return POLICY_MASKS["per_tensor"]
         driver, last = self.case.driver, 1 << rank - 1
         if driver == "matmul" and role in ("src", "wei", "dst"):
             return {"per_oc": last, "per_dim_1": last, "per_ocic": last | last >> 1}.get(policy, POLICY_MASKS[policy])
@@ -141,7 +143,18 @@ class Builder:
         zero_point = self._factors("attr-zero-points", role, values.shape, (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0))
         if role == "wei" and zero_point is not None and not is_integer(values.dtype):
             raise InvalidCase("zero points on floating-point weights")
-        return Operand(values, scale, zero_point, free)
+        dynamic = scale is not None and self.case["attr-scales"][role].policy in DYNAMIC_POLICIES
+        if dynamic and (zero_point is not None or is_integer(values.dtype) or values.itemsize > 1):
+            raise InvalidCase("dynamic scales need an f8 or f4 destination without a zero point")
+        return Operand(values, scale, zero_point, free, dynamic=dynamic, reductions=self._reductions(role, values))
+
+    def _reductions(self, role: str, values: np.ndarray) -> np.ndarray | None:
+        if (spec := self.case["attr-precomputed-reductions"].get(role)) is None:
+            return None
+        length = spec.groups[1] if spec.groups else values.shape[-1]
+        if (self.case.driver, role) != ("matmul", "src") or not is_integer(values.dtype) or values.shape[-1] % length:
+            raise InvalidCase("precomputed reductions are sums over equal runs of an integer matmul source's rows")
+        return values.astype(np.int32).reshape(*values.shape[:-1], -1, length).sum(-1, np.int32)
 
     def array(self, values: np.ndarray, tag: Tag, strides: Shape = ()) -> np.ndarray:
         """`values` laid out, and noted for a blocked copy where the tag has blocks."""
@@ -224,6 +237,8 @@ class Builder:
                 kernel, stride, padding = spec.numbers
                 shape = (*shape[:2], *((size + 2 * padding - kernel) // stride + 1 for size in shape[2:]))
                 dtype = DTYPES.get(spec.dtype, F32)
+        if case["attr-rounding-mode"].get("dst") == "stochastic":
+            post_ops.append((STOCHASTIC, int(self.random.integers(1 << 32))))
         strides = case.get("strides", [()])[-1]
         dst = self.operand("dst", self._old_values(shape, dtype), tag, usual, strides)
         if case.get("inplace"):

@@ -1,7 +1,7 @@
 """The reorder, concat, sum, shuffle and zeropad drivers, which mostly move data."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.tags import ROW_MAJOR
 
 T = TypeVar("T")
+COMPENSATIONS = {"zp_comp": "zero_point", "s8s8_comp": "s8s8"}
 MAGNITUDES = (1, 20, 300, 70_000)  # the last two are beyond the 8-bit integers, and beyond f16
 
 
@@ -30,6 +31,17 @@ def _for_each(values: Sequence[T], count: int, flag: str) -> Sequence[T]:
     return [*values] * (count // len(values))
 
 
+def _compensation(flags: str, rank: int, dtype: str) -> dict[str, Any]:
+    """From KIND:MASK[+KIND:MASK], where a mask has a bit for each dimension that is not summed."""
+    if not flags:
+        return {}
+    kinds, masks = zip(*(flag.split(":") for flag in flags.split("+")))
+    if dtype != "s8" or len(set(masks)) > 1 or not 0 < int(masks[0]) < 1 << rank:
+        raise InvalidCase("compensation needs an s8 result, and one mask of its dimensions")
+    channels = tuple(axis for axis in range(rank) if int(masks[0]) >> axis & 1)
+    return {"compensation": tuple(COMPENSATIONS[kind] for kind in dict.fromkeys(kinds)), "channels": channels}
+
+
 def reorder(builder: Builder) -> Call:
     case = builder.case
     shape, source_type, result_type = case.problem.shapes[0], DTYPES[case["sdt"]], DTYPES[case["ddt"]]
@@ -38,11 +50,12 @@ def reorder(builder: Builder) -> Call:
     for role, dtype in (("src", source_type), ("dst", result_type)):
         if role in case["attr-zero-points"] and not is_integer(dtype):
             raise InvalidCase(f"zero points on a floating-point {role}")
-    if case["oflag"] or case["cross-engine"] != "none":
-        raise Unsupported("compensation" if case["oflag"] else "a reorder between engines")
+    if case["cross-engine"] != "none":
+        raise Unsupported("a reorder between engines")
+    options = _compensation(case["oflag"], len(shape), case["ddt"])
     values = _hard_to_convert(builder, shape, source_type)
     src = builder.operand("src", values, case["stag"], strides=case["strides"][0])
-    return builder.finish("reorder", [src], {}, shape, result_type, case["dtag"], ROW_MAJOR)
+    return builder.finish("reorder", [src], options, shape, result_type, case["dtag"], ROW_MAJOR)
 
 
 def concat(builder: Builder) -> Call:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, Call, Operand, spread
+from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, spread
 from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
-from dnnjit.bench.oracles import dropout, pointwise, recurrent, reductions, rows, windows
+from dnnjit.bench.oracles import dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
 
 WINOGRAD_ERROR = 2e-5  # of the largest output
@@ -168,6 +168,20 @@ def _quantize(x: Bounds, dst: Operand, in_f64: bool) -> Bounds:
     return x
 
 
+def _stored(x: Bounds, call: Call, in_f64: bool) -> dict[str, Bounds]:
+    """The result on its way to the destination, and what is computed from it there."""
+    outputs, dtype = {}, call.dst.values.dtype
+    if call.dst.dynamic:
+        x, outputs["scale"] = quantization.dynamic(x, call.dst)
+    else:
+        x = _quantize(x, call.dst, in_f64)
+    if any(post_op[0] == STOCHASTIC for post_op in call.post_ops):
+        x = quantization.stochastic(x, dtype)
+    for kind in call.options.get("compensation", ()):
+        outputs[kind] = quantization.compensation(x, dtype, kind, call.options["channels"])
+    return outputs | {"dst": x}
+
+
 def expect(call: Call) -> dict[str, Bounds]:
     """Bounds on each output of the call, before its rounding to the output's type."""
     if isinstance(call, RecurrentCall):
@@ -182,7 +196,7 @@ def expect(call: Call) -> dict[str, Bounds]:
             result = pointwise.select(kept, scaled, Bounds.exact(np.zeros(())))
             outputs["mask"] = Bounds.exact(kept.astype(np.float64))
         for post_op in call.post_ops:
-            result = _post_op(result, post_op, call.dst.values, in_f64)
-        outputs["dst"] = _quantize(result, call.dst, in_f64)
+            result = result if post_op[0] == STOCHASTIC else _post_op(result, post_op, call.dst.values, in_f64)
+        outputs |= _stored(result, call, in_f64)
     outputs[PADDING] = Bounds.exact(np.zeros(1))
     return {name: outputs[name] for name in (*call.written(), *call.statistics, PADDING)}
