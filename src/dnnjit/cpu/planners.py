@@ -9,6 +9,7 @@ from dnnjit.forms.adjoints import Collection, Correlation
 from dnnjit.forms.attention import Attention
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
+from dnnjit.forms.filters import FilterTransform
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.recurrence import Recurrence
 from dnnjit.forms.segments import SegmentProduct
@@ -32,6 +33,7 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     Convolution: _planner("windows.plan", "plan_convolution"),
     Stencil: _planner("windows.plan_stencil", "plan_stencil"),
     Interpolation: _planner("windows.interpolation", "plan_interpolation"),
+    FilterTransform: _planner("windows.filters", "plan_filter_transform"),
     Correlation: _planner("adjoints.plan", "plan_correlation"),
     Collection: _planner("adjoints.collect", "plan_collection"),
 }
