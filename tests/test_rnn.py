@@ -1,5 +1,7 @@
 """Recurrent networks and their gradients, against PyTorch in float64."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,10 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.arrays import guarded, is_untouched, layouts, normal, poisoned, wide
 from support.checks import THREAD_COUNTS
+from support.kernels import hot_loop, planned
 from support.recurrent import GATES, SIDES, assert_near, check_backward, check_forward, problem, reference
 
 import dnnjit as dj
+from dnnjit.cpu.recurrence.kernel import Recurrent
 from dnnjit.cpu.schedule import Launch
+from dnnjit.forms.recurrence import gate_result
+from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
 
 
 @pytest.mark.parametrize("cell", GATES)
@@ -22,6 +28,34 @@ def test_each_cell_in_both_directions_through_two_layers(cell):
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 83), (7, 19)])
 def test_tiles_and_tails(isa, batch, hidden):
     check_forward(problem("lstm", batch=batch, hidden=hidden, channels=3), cell="lstm")
+
+
+@pytest.mark.parametrize(("cell", "dtype", "width"), [("lstm", np.float32, 3), ("augru", np.float16, None)])
+def test_a_large_batch_multiplies_x_step_by_step(cell, dtype, width):
+    operands = problem(cell, "sum", batch=25, hidden=8, layers=2, width=width, dtype=dtype)
+    check_forward(operands, cell=cell, direction="sum")
+    check_backward(operands, cell=cell, direction="sum", lengths=np.arange(25) % 4)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lbr_gru"])
+def test_one_step(cell):
+    operands = problem(cell, steps=1, hidden=8)
+    check_backward(operands, cell=cell)
+    check_backward(operands, {"w_iter": dj.pack(operands["w_iter"])}, cell=cell)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 64])
+@pytest.mark.parametrize("target", [SSE41, AVX2, AVX512, NEON], ids=lambda target: target.name)
+def test_the_tiles_stay_in_registers(target, batch):
+    operands = problem("lstm", batch=batch, hidden=256)
+    (spec,) = [spec for spec in planned(lambda: dj.rnn(**operands, cell="lstm"), target) if isinstance(spec, Recurrent)]
+    bare = [
+        replace(stage, formula=replace(stage.formula, values=tuple(map(gate_result, range(2)))))
+        for stage in spec.stages
+    ]
+    loop = hot_loop(replace(spec, stages=tuple(bare)), target)  # the cell's formula has more multiplies than a tile
+    assert len(loop.multiplies) >= 24
+    assert not loop.spills and not loop.calls
 
 
 def test_gradients_at_each_level(isa):
@@ -73,7 +107,7 @@ def test_any_layout(data, cell, direction, hidden):
     check_backward(operands, cell=cell, direction=direction)
 
 
-@pytest.mark.parametrize(("cell", "batch", "hidden"), [("lstm", 1, 256), ("gru", 14, 72)])
+@pytest.mark.parametrize(("cell", "batch", "hidden"), [("lstm", 1, 256), ("gru", 14, 72), ("lstm", 25, 320)])
 def test_bits_do_not_depend_on_threads(cell, batch, hidden):
     operands, found = problem(cell, steps=5, batch=batch, hidden=hidden, channels=4), []
     for threads in THREAD_COUNTS:
@@ -95,12 +129,12 @@ def test_a_team_finishes_where_its_tasks_run_one_after_another(monkeypatch):
     assert [launch.tasks for launch in launches if launch.name == "recurrent"] == [4]
 
 
-@pytest.mark.parametrize(("cell", "dtype", "hidden"), [("gru", np.float32, 8), ("lstm", ml_dtypes.bfloat16, 200)])
+@pytest.mark.parametrize(("cell", "dtype", "hidden"), [("gru", np.float32, 64), ("lstm", ml_dtypes.bfloat16, 200)])
 def test_packed_weights(cell, dtype, hidden):
     operands = problem(cell, "sum", batch=1, hidden=hidden, channels=8, dtype=dtype)
     packed = {name: dj.pack(operands[name]) for name in ("w_layer", "w_iter")}
     check_forward(operands, packed, cell=cell, direction="sum")
-    assert packed["w_iter"].nbytes <= 2.1 * operands["w_iter"].nbytes
+    assert packed["w_iter"].nbytes <= 1.1 * operands["w_iter"].nbytes
     assert np.array_equal(np.asarray(packed["w_iter"]), operands["w_iter"])
     check_backward(operands, packed, cell=cell, direction="sum")
 
@@ -150,6 +184,16 @@ def test_vjp():
     assert_near(h, wanted[1], "h")
     for got, (name, leaf) in zip(back((dy, None, None)), leaves.items(), strict=True):
         assert_near(got, leaf.grad, name)
+
+
+def test_compiled_with_its_gradients():
+    def step(*operands):
+        results, back = dj.vjp(dj.rnn, operands[0] * 2, *operands[1:], cell="gru", direction="sum")
+        return results[0] + 1, *back(results)
+
+    operands = problem("gru", "sum", hidden=8, layers=2).values()
+    for got, want in zip(dj.compile(step)(*operands), step(*operands), strict=True):
+        assert_near(got, torch.tensor(wide(want)), "a result")
 
 
 def test_a_gradient_adds_to_out():

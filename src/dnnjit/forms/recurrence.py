@@ -1,7 +1,8 @@
 """Products that feed one another through time."""
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
+from typing import NamedTuple
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
@@ -15,14 +16,20 @@ def gate_result(gate: int) -> Expr:
     return Expr("result", (), gate)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """gate_result(g)[t, n, j] = sum over k of a[t, n, k] * b[g, k, j], then the body, whose shape is (T, N, units)."""
+class Term(NamedTuple):
+    """The sum over k of a[t, n, k] * b[g, k, j]. `a` is of the recurrence's real type."""
 
     a: View
     b: View
+
+
+@dataclass(frozen=True)
+class Stage:
+    """gate_result(g)[t, n, j] is the sum of the terms. Then comes the body, whose shape is (T, N, units)."""
+
+    terms: tuple[Term, ...]
     body: Body
-    starts_idle: bool = False  # whether the first step has no product: its results are 0, and `a` is not read
+    starts_idle: bool = False  # whether the first step has no product: its results are 0
 
 
 @dataclass(frozen=True)
@@ -46,20 +53,22 @@ class Recurrence:
     def unrolled(self) -> list[Form]:
         """The same as plain products and nests: a few for each step."""
         forms: list[Form] = []
-        for t, stage in product(range(self.stages[0].a.shape[0]), self.stages):
-            (gates, _, units), a = stage.b.shape, stage.a.at(0, t)
-            sums, is_idle = View.dense((a.shape[0], gates, units), self.real), stage.starts_idle and not t
-            if not is_idle and (matrices := merged([stage.b.move(0, 1), sums], 1, 3)):
-                forms.append(Contraction(a, matrices[0], Body((matrices[1],), (RESULT,)), self.real))
-            elif not is_idle:
-                batches = a.broadcast((gates, *a.shape))
-                forms.append(Contraction(batches, stage.b, Body((sums.move(1, 0),), (RESULT,)), self.real))
-            results = {gate_result(gate): lift(0.0) if is_idle else load(sums.at(1, gate)) for gate in range(gates)}
+        for t, stage in product(range(self.stages[0].body.shape[0]), self.stages):
+            (_, rows, units), gates = stage.body.shape, stage.terms[0].b.shape[0]
+            totals: list[Expr] = []
+            for a, b in () if stage.starts_idle and not t else stage.terms:
+                sums = View.dense((rows, gates, units), self.real)
+                b, out = merged([b.move(0, 1), sums], 1, 3) or (b, sums.move(1, 0))  # all gates at once, or a batch
+                a = a.at(0, t).broadcast((*out.shape[:-1], a.shape[2]))
+                forms.append(Contraction(a, b, Body((out,), (RESULT,)), self.real))
+                parts = [load(sums.at(1, gate)) for gate in range(gates)]
+                totals = [total + part for total, part in zip(totals, parts)] or parts
+            results = {gate_result(gate): total for gate, total in enumerate(totals or [lift(0.0)] * gates)}
             views, values = zip(*replace(stage.body, views=tuple(view.at(0, t) for view in stage.body.views)).stores())
             forms.append(Nest(Body.of(views[0].shape, list(zip(views, rewrite(values, results.get)))), self.real))
         return forms
 
     @property
     def operands(self) -> tuple[View, ...]:
-        read = [view for stage in self.stages for view in (stage.a, stage.b, *stage.body.inputs)]
+        read = [view for stage in self.stages for view in chain(*stage.terms, stage.body.inputs)]
         return *read, *([self.lengths] if self.lengths else [])

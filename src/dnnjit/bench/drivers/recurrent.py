@@ -128,7 +128,9 @@ def rnn(builder: Builder) -> RecurrentCall:
             tag = source_tag if name == "x" else ROW_MAJOR
             operands.append(_data(builder, _uniform(builder, shape), types[name], tag))
         elif name == "attention":
-            operands.append(Operand(store(abs(_uniform(builder, shape)), types["c0"])))
+            # oneDNN's backward pass is the derivative of its forward one only where the attention is 0.
+            reach = case.is_forward or not builder.gentle
+            operands.append(Operand(store(abs(_uniform(builder, shape)) * reach, types["c0"])))
         else:
             operands.append(Operand(store(_uniform(builder, shape), types["bias"])))
     options = {"cell": CELLS[case["alg"]][0], "direction": DIRECTIONS[case["direction"]], **builder.modes("fpmath")}

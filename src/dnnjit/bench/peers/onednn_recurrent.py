@@ -60,8 +60,8 @@ def prepare(call: RecurrentCall) -> list[Contender]:
     arrays["y"] = place(call.seeds["y"]) if call.seeds else call.dst.values
     arrays["h"] = place(np.zeros((*arrays["h0"].shape[:3], width), arrays["h0"].dtype))
     arrays |= {"c": place(arrays["c0"].copy())} if "c0" in arrays else {}
-    descriptor, *operands = _create(call, api.TRAINING if call.trains else api.INFERENCE, [arrays])
-    primitive, dst = api.Primitive(descriptor, *operands), call.dst.values
+    descriptor, numbered, free = _create(call, api.TRAINING if call.trains else api.INFERENCE, [arrays])
+    primitive, dst = api.Primitive(descriptor, numbered, free), call.dst.values
     if call.seeds:
         primitive.compute()
         gradients = {name: place(np.zeros(array.shape, F32)) for name, array in arrays.items()}

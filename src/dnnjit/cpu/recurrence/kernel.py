@@ -19,20 +19,29 @@ from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I1, Int, Value
 
-STREAM_AHEAD = 1024  # bytes: what the third level delivers in the time that it takes to answer
+STREAM_AHEAD = 2048  # bytes: twice what the third level delivers in the time that it takes to answer
 STATE_LINES = 32  # a state of so few lines is fetched all at once from the cores that wrote it
 FEW_ROWS = 3  # under this, the formula takes its independent chains from a row's vectors and not from the rows
+
+
+Visit = tuple[Int, Int, Value] | None  # with several row tiles: which one, of how many, and whether the sweep runs back
+
+
+@dataclass(frozen=True)
+class Factors(Spec):
+    a: Ref  # (t, row, k)
+    weights: Int  # the address of (panel, gate, k, column)
+    dtype: DType
+    depth: int
 
 
 @dataclass(frozen=True)
 class Product(Spec):
     """One stage."""
 
-    a: Ref  # (t, row, k)
-    b: Ref  # (panel, gate, k, column)
+    terms: tuple[Factors, ...]
     formula: Formula  # (t, row, unit)
     gates: int
-    depth: int
     units: int
     panel: int  # columns
     span: int  # panels of a block
@@ -46,7 +55,8 @@ class Product(Spec):
         return int(ceil_div(self.units, self.span * self.panel))
 
     def at(self, t: Int) -> "Product":
-        return replace(self, a=self.a.at(t), formula=self.formula.at(t), is_busy=not self.starts_idle or t > 0)
+        terms = tuple(replace(term, a=term.a.at(t)) for term in self.terms)
+        return replace(self, terms=terms, formula=self.formula.at(t), is_busy=not self.starts_idle or t > 0)
 
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
         """A range of blocks, in either order, for a range of row tiles."""
@@ -60,38 +70,41 @@ class Product(Spec):
                         formula = self.formula.moved(row, block * width)
                         prefetch_results(v, formula, height, columns)
                         visit = None if rows.tall is None else (number - tiles[0], tiles[1] - tiles[0], back)
-                        self._multiply(v, self.a.moved(row, 0), block, height, columns, sums, visit)
+                        self._multiply(v, row, block, height, columns, sums, visit)
                         self._finish(v, formula, height, columns, sums)
 
-    def _multiply(
-        self, v: Vectors, a: Ref, block: Int, height: int, columns: int, sums: Value, visit: tuple[Int, ...] | None
-    ) -> None:
+    def _multiply(self, v: Vectors, row: Int, block: Int, height: int, columns: int, sums: Value, visit: Visit) -> None:
         """Leaves `sums` as (strip, row, column). The last panel's padding is multiplied too."""
-        k, b, row_bytes = v.k, self.b, self.panel * v.real.size
-        step, offsets = self.panel * b.dtype.size, range(0, self.panel, v.lanes)
-        rows = Lines([a.moved(i, 0).address for i in range(height)], a.strides[1], a.dtype)
-        strip_bytes, block_strips = self.depth * step, self.span * self.gates
-        origin = b.address + block * (block_strips * strip_bytes)
+        k, row_bytes, offsets = v.k, self.panel * v.real.size, range(0, self.panel, v.lanes)
         for first, count, taken in pieces(ceil_div(columns, self.panel) * self.gates, self.strips):
             for turn in k.loop(first, first + count):
-                strip = turn * self.strips
-                starts = [origin + (strip + i) * strip_bytes for i in range(taken)]
-                ahead = []
-                if self.streams and visit:  # each tile fetches its share of the block that comes next
-                    number, visits, back = visit
-                    pace = k.min(ceil_div(step, visits), LINE // 2)
-                    following = origin + k.select(back, -1, 1) * (block_strips * strip_bytes)
-                    ahead = [Ahead(following + (number * block_strips + strip) * self.depth * pace, pace)]
-                elif self.streams and taken <= 2:  # more would crowd the loads, and the hardware follows them
-                    ahead = [Ahead(start + STREAM_AHEAD, step, max(1, LINE // step), 1) for start in starts]
-                tile = Tile(v, height, taken * len(offsets))
-                lines = Lines([start + j * b.dtype.size for start in starts for j in offsets], step, b.dtype)
+                strip, tile = turn * self.strips, Tile(v, height, taken * len(offsets))
                 with k.when(self.is_busy):
-                    tile.multiply(rows, lines, self.depth, ahead)
-                for i, row in enumerate(tile.values()):
-                    for j, total in enumerate(row):
+                    for term in self.terms:
+                        self._accumulate(tile, term, row, block, strip, taken, visit)
+                for i, totals in enumerate(tile.values()):
+                    for j, total in enumerate(totals):
                         place = ((strip + j // len(offsets)) * height + i) * row_bytes
                         v.store(total, sums + place + j % len(offsets) * v.target.vector_bytes)
+
+    def _accumulate(
+        self, tile: Tile, term: Factors, row: Int, block: Int, strip: Int, taken: int, visit: Visit
+    ) -> None:
+        v, size, block_strips = tile.v, term.dtype.size, self.span * self.gates
+        step, ahead = self.panel * size, []
+        strip_bytes = term.depth * step
+        origin = term.weights + block * (block_strips * strip_bytes)
+        starts = [origin + (strip + i) * strip_bytes for i in range(taken)]
+        if self.streams and visit:  # each tile fetches its share of the block that comes next
+            number, visits, back = visit
+            pace = v.k.min(ceil_div(step * taken, visits), LINE // 2)
+            following = origin + v.k.select(back, -1, 1) * (block_strips * strip_bytes)
+            ahead = [Ahead(following + (number * block_strips + strip) // taken * term.depth * pace, pace)]
+        elif self.streams and taken <= 2:  # more would crowd the loads, and the hardware follows them
+            ahead = [Ahead(start + STREAM_AHEAD, step, max(1, LINE // step), 1) for start in starts]
+        rows = Lines([term.a.moved(row + i, 0).address for i in range(tile.rows)], term.a.strides[1], term.a.dtype)
+        vectors = [start + j * size for start in starts for j in range(0, self.panel, v.lanes)]
+        tile.multiply(rows, Lines(vectors, step, term.dtype), term.depth, ahead)
 
     def _finish(self, v: Vectors, formula: Formula, height: int, columns: int, sums: Value) -> None:
         k, (whole, rest) = v.k, divmod(columns, v.lanes)
@@ -119,11 +132,11 @@ class Product(Spec):
             cell(formula.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
 
     def fetch_state(self, v: Vectors, rows: RowTiles) -> None:
-        offsets = range(0, self.depth * self.a.dtype.size, LINE)
+        state, offsets = self.terms[-1].a, range(0, self.terms[-1].depth * v.real.size, LINE)
         if rows.tall is None and rows.height * len(offsets) <= STATE_LINES:
             for i in range(rows.height):
                 for offset in offsets:
-                    v.k.prefetch(self.a.moved(i, 0).address + offset)
+                    v.k.prefetch(state.moved(i, 0).address + offset)
 
 
 @dataclass(frozen=True)

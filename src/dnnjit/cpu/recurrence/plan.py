@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from dnnjit.core.dtypes import F32
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, Ref, weight
-from dnnjit.cpu.recurrence.kernel import CheckLengths, Product, Recurrent
+from dnnjit.cpu.recurrence.kernel import CheckLengths, Factors, Product, Recurrent
 from dnnjit.cpu.recurrence.team import COUNTER_BYTES, Team
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Nest
-from dnnjit.forms.recurrence import Recurrence, Stage
+from dnnjit.forms.recurrence import Recurrence, Stage, Term
 from dnnjit.jit.specs import Argument, given
 
 INDEPENDENT_SUMS = 8  # two multipliers, each with a latency of four
@@ -25,18 +25,18 @@ L3_WAIT = 0.02  # cycles for each byte of weights from the third level that pref
 
 
 def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
-    (steps, batch, _), target = form.stages[0].a.shape, schedule.target
+    (steps, batch, _), target = form.stages[0].body.shape, schedule.target
     if form.lengths:
         check = CheckLengths(form.real, Ref.of(form.lengths), given(batch), given(steps))
         schedule.check(check, "lengths must lie between 0 and the number of steps in x")
-    is_packed = any(stage.b.buffer.constant for stage in form.stages)
+    is_packed = any(term.b.buffer.constant for stage in form.stages for term in stage.terms)
     if steps == 1 and (not is_packed or form.stages[0].starts_idle):  # the weights are used too little to lay them out
         schedule.add(*form.unrolled())
         return
     rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
     products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
-    weight_bytes = sum(p.gates * p.depth * p.units * p.b.dtype.size for p in products)
-    cycles = max(sum(_cycles(schedule, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
+    weight_bytes = sum(p.gates * p.units * term.depth * term.dtype.size for p in products for term in p.terms)
+    cycles = max(sum(_cycles(schedule, form, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
     blocks = max(product.blocks for product in products)
 
     def step_time(cut: tuple[int, int]) -> float:
@@ -60,32 +60,33 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     schedule.launch(spec, groups * members, steps * cycles)
 
 
-def _cycles(schedule: Schedule, product: Product, batch: int) -> float:
+def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
     """For one step."""
-    vectors = (
-        ceil_div(product.units, product.panel) * product.panel * product.a.dtype.size / schedule.target.vector_bytes
-    )
-    return float(batch * vectors * (product.gates * product.depth + weight(product.formula.values)) / 2)
+    vectors = round_up(product.units, product.panel) // schedule.lanes(form.real)
+    multiplies = product.gates * sum(term.depth for term in product.terms)
+    return float(batch * vectors * (multiplies + weight(product.formula.values)) / 2)
+
+
+def _factors(schedule: Schedule, real: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
+    """A tile decodes narrow weights where it waits for their bytes, or uses them too little to repay a copy."""
+    caches, passes = schedule.target.caches, term.a.shape[0] * tiles
+    is_starved = tiles == 1 and term.b.size * real.size > (caches.l2 if height <= DECODING_ROWS else caches.l3 // 2)
+    laid = schedule.lay_out(term.b, Panels(panel, 2))
+    if laid.dtype is not real and not is_starved and passes > FEW_PASSES:
+        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, real)))
+        laid = wide
+    return Factors(Ref.of(term.a, 1), Argument(laid.offset, laid.buffer), laid.dtype, term.b.shape[1])
 
 
 def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
-    (gates, depth, units), target, lanes = stage.b.shape, schedule.target, schedule.lanes(form.real)
+    (gates, _, units), target, lanes = stage.terms[0].b.shape, schedule.target, schedule.lanes(form.real)
     panel = panel_width(target, lanes, units)
-    laid = schedule.lay_out(stage.b, Panels(panel, 2))
-    # Narrow weights are decoded in the tile where it waits for their bytes, or uses them too little to repay a copy.
-    wide_bytes, passes = stage.b.size * form.real.size, stage.a.shape[0] * tiles
-    is_starved = tiles == 1 and wide_bytes > (target.caches.l2 if height <= DECODING_ROWS else target.caches.l3 // 2)
-    if laid.dtype is not form.real and not is_starved and passes > FEW_PASSES:
-        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, form.real)))
-        laid = wide
-    narrow = laid.dtype is not form.real
+    terms = tuple(_factors(schedule, form.real, term, panel, height, tiles) for term in stage.terms)
 
     # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
-    sums = height * panel // lanes
-    fitting = max(1, (target.registers - 1 - height - (narrow or not target.fused)) // sums)
+    sums, spare = height * panel // lanes, not target.fused or any(term.dtype is not form.real for term in terms)
+    fitting = max(1, (target.registers - 1 - height - spare) // sums)
     strips = min(ceil_div(INDEPENDENT_SUMS, sums), fitting)
     strips = gates if strips < gates <= fitting and gates % strips else strips
     span = min(max(1, strips // gates), ceil_div(units, panel))
-    weights = Ref(Argument(laid.offset, laid.buffer), laid.dtype, ())
-    a, formula = Ref.of(stage.a, 1), Formula.of(stage.body, 1)
-    return Product(a, weights, formula, gates, depth, units, panel, span, strips, False, stage.starts_idle)
+    return Product(terms, Formula.of(stage.body, 1), gates, units, panel, span, strips, False, stage.starts_idle)

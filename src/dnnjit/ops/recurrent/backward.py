@@ -13,7 +13,7 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
 from dnnjit.forms.body import RESULT, Body, Store, load
 from dnnjit.forms.families import Contraction, Nest
-from dnnjit.forms.recurrence import Recurrence, gate_result
+from dnnjit.forms.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import gradients, products
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace, describe
@@ -43,7 +43,7 @@ def rnn(
         raise InvalidArguments(
             f"workspace is {describe(workspace)}; use what return_workspace=True gave: {size} contiguous {net.real}"
         )
-    if not net.has_memory and getattr(incoming[2], "size", 0):
+    if not net.has_memory and isinstance(incoming[2], View) and incoming[2].size:
         raise InvalidArguments("dc is given, but only an 'lstm' has a c; use None")
     shapes = {"dy": net.y_shape, "dh": net.h_shape, "dc": net.c_shape}
     seeds = {
@@ -167,7 +167,9 @@ class _Pass:
             seeds = [passed, *(load(slopes.carried[cells.C]) for _ in part.values[1:])]
             found = cells.pull_back(dict(zip(part.values, seeds)))
             stores = self._stores(slopes, {name: found[name] for name in part.variables if name in found}, is_last)
-            stages.append(replace(stage(a, b, stores, self.inputs(track), not track.is_reversed), starts_idle=is_last))
+            stages.append(
+                replace(stage([Term(a, b)], stores, self.inputs(track), not track.is_reversed), starts_idle=is_last)
+            )
         self.t.add(Recurrence(tuple(stages), net.real))
         return slopes
 

@@ -1,4 +1,4 @@
-"""A recurrent network's forward pass: for each track, the input's product at all steps at once, then the recurrence."""
+"""A recurrent network's forward pass: for each layer and direction, the input's product and then the recurrence."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from dnnjit.core.memory import check_size
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.forms.body import load
-from dnnjit.forms.recurrence import Recurrence, gate_result
+from dnnjit.forms.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, result_type
@@ -39,18 +39,22 @@ def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpm
 
     live = live_steps(t, net)
     inputs, first = step_inputs(t, net, live), x.quantized or x.view
-    if live is not None and keep:  # the backward pass multiplies what lies past a row's end by 0, so it must be finite
-        first = t.viewed(replace(x, value=where_live(live, x.value), view=None), net.real)
+    # The backward pass multiplies what lies past a row's end by 0, so that must be finite.
+    is_scattered = not x.view or x.dtype is not net.real or x.view.strides[2] not in (0, net.real.size)
+    if (live is not None and keep) or (net.is_stepwise and is_scattered):
+        first = net.rows(net.steps, x.shape[2])
+        t.map(x.shape, [(first, where_live(live, x.value))], net.real)
     weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
     bias = t.viewed(found["bias"], net.real) if "bias" in found else None
     starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
     for layer, tracks in enumerate(tapes.tracks):
         for track in tracks:
             source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
-            _multiply_input(t, net, track, source, bias and track.of(bias))
+            if not net.is_stepwise:
+                _multiply_input(t, net, track, source, bias and track.of(bias))
             for start, tape in zip(starts, (track.rows[0], *track.memory[:1])):
                 t.map(tape.shape[1:], [(track.first(tape), load(track.of(start)) if start else lift(0.0))])
-            t.add(_recurrence(net, track, inputs(track), weights, bias and track.of(bias), keep))
+            t.add(_recurrence(net, track, source, inputs(track), weights, bias and track.of(bias), keep))
             for state, tape in zip((h, c), (track.rows[-1], *track.memory[1:])):
                 t.map(tape.shape[1:], [(track.of(state), load(track.last(tape)))])
     ends = [load(track.rows[-1]) for track in tapes.tracks[-1]]
@@ -108,7 +112,13 @@ def _multiply_input(t: Trace, net: Network, track: Track, source: Any, bias: Vie
 
 
 def _recurrence(
-    net: Network, track: Track, inputs: dict[Expr, Expr], weights: Mapping[str, Weights], bias: View | None, keep: bool
+    net: Network,
+    track: Track,
+    source: Any,
+    inputs: dict[Expr, Expr],
+    weights: Mapping[str, Weights],
+    bias: View | None,
+    keep: bool,
 ) -> Recurrence:
     stages = []
     for number, part in enumerate(net.parts):
@@ -117,7 +127,7 @@ def _recurrence(
             total, name = gate_result(gate), cells.SUMS[which]
             if scale is not None:
                 total *= _gate_scale(track, part, scale, values, gate)
-            if which < net.gates:
+            if which < net.gates and not net.is_stepwise:
                 total += inputs[name]
             elif which < net.sums and bias:
                 total += load(bias.at(0, which))
@@ -126,8 +136,10 @@ def _recurrence(
         later = [name for other in net.parts[number + 1 :] for name in other.variables]
         saved = [which for which in part.sums if which < net.sums and (keep or cells.SUMS[which] in later)]
         stores += [(track.sums.at(2, which), cells.SUMS[which]) for which in saved]
-        b = track.weights(part, values)
-        stages.append(stage(track.rows[number], b, stores, inputs | totals, track.is_reversed))
+        terms = [Term(track.rows[number], track.weights(part, values))]
+        if net.is_stepwise and part.weights == "w_iter" and (w_layer := net.operands["w_layer"].view):
+            terms.insert(0, Term(source, track.weights(part, w_layer)))
+        stages.append(stage(terms, stores, inputs | totals, track.is_reversed))
     return Recurrence(tuple(stages), net.real, None if track.layer or track.side else net.lengths)
 
 

@@ -1,7 +1,7 @@
 """A recurrent network's operands, checked, and the tapes on which its steps leave their results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -13,7 +13,7 @@ from dnnjit.core.view import Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import select, to_real
 from dnnjit.forms.body import Body, Store, load, position
-from dnnjit.forms.recurrence import Stage
+from dnnjit.forms.recurrence import Stage, Term
 from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, describe
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
@@ -22,6 +22,9 @@ OPERANDS = ("x", "w_layer", "w_iter", "bias", "h0", "c0", "w_peephole", "w_proje
 DIRECTIONS = {"forward": (False,), "reverse": (True,), "concat": (False, True), "sum": (False, True)}  # which run back
 ROW_UNIT = 16  # elements. Long rows are an odd number of these apart, so that they fall in different sets of a cache
 LONG_ROW = 128
+# From this batch on, one step repays fetching the input's weights, so long as they come from a cache. Multiplying x
+# step by step then spares the sums of all steps their trip through memory.
+STEPWISE_BATCH, STEPWISE_WEIGHTS = 24, 2 << 20  # rows, and elements of both matrices
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ class Network:
     def sums(self) -> int:
         """Of `hidden` units each: the gates', and a linear-before-reset cell's one more."""
         return max(self.gates, self.parts[0].sums[-1] + 1)
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether the input's product is a term of the recurrence, and not one product over all steps before it."""
+        x, *weights = (self.operands[name] for name in OPERANDS[:3])
+        are_floats = not any(operand.is_integer or operand.quantized for operand in (x, *weights))
+        fits = sum(prod(operand.shape[2:]) for operand in weights) <= STEPWISE_WEIGHTS
+        return are_floats and fits and self.sums == self.gates and self.steps > 1 and self.batch >= STEPWISE_BATCH
 
     @property
     def has_memory(self) -> bool:
@@ -196,14 +207,16 @@ class Tapes:
             for side, is_reversed in enumerate(net.reverses):
                 h, before = self.joined.slice(2, side * net.width, net.width), 2 * is_reversed
                 previous = h.slice(0, before, steps) if net.start_width == net.width else rows(steps, net.start_width)
-                between = [rows(steps, net.hidden) if kept else _every_step(net) for _ in net.parts[1:]]
+                between = [rows(steps, net.hidden) if kept else _every_step(net, net.hidden) for _ in net.parts[1:]]
                 memory: tuple[View, ...] = ()
                 if net.has_memory and kept:
                     c = rows(steps + 1, net.hidden)
                     memory = c.slice(0, is_reversed, steps), c.slice(0, not is_reversed, steps)
                 elif net.has_memory:
-                    memory = (_every_step(net),) * 2
-                sums = rows(steps, net.sums * net.hidden).split(2, net.sums, net.hidden)
+                    memory = (_every_step(net, net.hidden),) * 2
+                units = net.sums * net.hidden
+                sums = rows(steps, units) if kept or not net.is_stepwise else _every_step(net, units)
+                sums = sums.split(2, net.sums, net.hidden)
                 track = Track(layer, side, is_reversed, sums, (previous, *between, h.slice(0, 1, steps)), memory)
                 self.tracks[-1].append(track)
         self.joined = self.joined.slice(0, 1, steps)
@@ -212,9 +225,9 @@ class Tapes:
             home.buffer.nbytes = self.size * net.real.size
 
 
-def _every_step(net: Network) -> View:
+def _every_step(net: Network, units: int) -> View:
     """One step's rows, which the next writes over."""
-    return net.rows(1, net.hidden).broadcast((net.steps, net.batch, net.hidden))
+    return net.rows(1, units).broadcast((net.steps, net.batch, units))
 
 
 def live_steps(t: Trace, net: Network) -> Expr | None:
@@ -249,12 +262,14 @@ def step_inputs(t: Trace, net: Network, live: Expr | None) -> Callable[[Track], 
     return inputs
 
 
-def stage(a: View, b: View, stores: Sequence[Store], inputs: Mapping[Expr, Expr], is_reversed: bool) -> Stage:
+def stage(terms: Sequence[Term], stores: Sequence[Store], inputs: Mapping[Expr, Expr], is_reversed: bool) -> Stage:
     """With `inputs` in place of the cell's variables, and the steps in the order in which they run."""
     values = rewrite([value for _, value in stores], inputs.get)
-    body = Body.of((*a.shape[:2], b.shape[2]), [(view, value) for (view, _), value in zip(stores, values)])
+    body = Body.of(
+        (*terms[0].a.shape[:2], terms[0].b.shape[2]), [(view, value) for (view, _), value in zip(stores, values)]
+    )
 
     def ordered(view: View) -> View:
         return view.slice(0, view.shape[0] - 1, view.shape[0], -1) if is_reversed else view
 
-    return Stage(ordered(a), b, replace(body, views=tuple(map(ordered, body.views))))
+    return Stage(tuple(Term(ordered(a), b) for a, b in terms), body.map(ordered))
