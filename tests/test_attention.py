@@ -108,16 +108,18 @@ def test_short_floats_round_once(queries, dtype):
 
 @each_kernel
 @pytest.mark.parametrize(
-    ("dtype", "groups"), [(np.int8, 1), (ml_dtypes.uint4, 2), (ml_dtypes.float8_e4m3fn, 0)], ids=["s8", "u4", "f8"]
+    ("dtype", "groups"),
+    [(np.int8, 1), (ml_dtypes.uint4, 5), (np.uint8, 20), (ml_dtypes.float8_e4m3fn, 0)],
+    ids=["s8", "u4", "u8", "f8"],
 )
 def test_quantized_keys_and_values(queries, dtype, groups):
-    q, *plain = heads(queries, 50, 32)
+    q, *plain = heads(queries, 50, 160)
     quantized, reals = [], []
     for array in plain:
         values = guarded(np.clip(np.round(3 * array + 7), 0, 15).astype(dtype))
-        scale = guarded(0.1 + abs(normal(2, 2, 50, groups)) / 8) if groups else np.array(0.25, np.float32)
+        scale = guarded(0.1 + abs(normal(2, 2, 50, groups)) / 16) if groups else np.array(0.25, np.float32)
         quantized.append(dj.Quantized(values, scale, 7))
-        reals.append((wide(values) - 7) * (np.repeat(scale, 32 // groups, -1) if groups else scale))
+        reals.append((wide(values) - 7) * (np.repeat(scale, 160 // groups, -1) if groups else scale))
     assert_close(dj.attention(q, *quantized), *expected(q, *reals))
 
 
@@ -150,6 +152,11 @@ def test_keys_past_the_length_are_not_read(queries, causal):
     q, k, v = normal(queries, 16), normal(9, 16), normal(9, 16, seed=1)
     longer = [np.lib.stride_tricks.as_strided(x, (64, 16)) for x in (k, v)]
     assert_close(dj.attention(q, *longer, key_length=np.array(9)), *expected(q, k, v))
+
+
+def test_a_quantized_cache_is_read_in_place():
+    cache = dj.Quantized(dj.Desc((1, 8, 32768, 128), "s8"), dj.Desc((1, 8, 32768, 4), "f16"))
+    assert dj.plan(dj.attention, dj.Desc((1, 32, 1, 128), "f32"), cache, cache).scratchpad_size < 1 << 20
 
 
 def test_a_cache_serves_every_step_with_one_program():

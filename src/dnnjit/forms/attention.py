@@ -8,6 +8,7 @@ from dnnjit.expr.node import Expr
 from dnnjit.forms.body import NOWHERE, RESULT, Body
 
 LOG_SUM = Expr("log_sum")  # as the value of a body's last output: the logarithm of the softmax's denominator
+RUN_UNIT = 16  # no vector of reals is longer, so none spans two runs of columns
 
 
 def formula(shape: Shape, value: Expr) -> Body:
@@ -27,6 +28,8 @@ class Scores:
     The outer axes end with the heads of k and v, and each of those serves a `group` of query heads. Every body is a
     `formula`. Query i sees key j if j < length and, where it is causal, j <= i + shift. The shift is 0 for "top_left"
     and length - queries for "bottom_right".
+
+    An input of k or v may have fewer columns than they do. Each then serves a run of a multiple of RUN_UNIT columns.
     """
 
     q: Body  # (*outer, group, queries, width), already scaled

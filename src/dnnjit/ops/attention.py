@@ -10,7 +10,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.functions import tanh
 from dnnjit.expr.node import Expr, lift, number
-from dnnjit.forms.attention import LOG_SUM, Attention, Scores, formula
+from dnnjit.forms.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
 from dnnjit.forms.body import NOWHERE, RESULT, Body, Store
 from dnnjit.ops.dropout import dropped
 from dnnjit.ops.epilogue import Output, choose, order_like, unary
@@ -69,6 +69,21 @@ class Problem:
     def by_query(self, width: int, value: Expr) -> Body:
         return formula((*self.rows, width), value).map(self.grouped)
 
+    def _by_key(self, t: Trace, operand: Operand) -> Body:
+        """Scales for groups of a row's columns are read where they are, since a cache is too large to repeat them."""
+        shape = (*self.outer, *operand.shape[-2:])
+
+        def direct(view: View) -> View:
+            found = t.repeated.get(view.buffer)
+            if not found or list(found.lengths) != [found.wide.rank - 1]:
+                return view
+            (length,) = found.lengths.values()
+            if length % RUN_UNIT or shape[-1] % length:
+                return view
+            return found.source.broadcast((*shape[:-1], shape[-1] // length))
+
+        return formula(shape, operand.value).map(direct)
+
     def scale(self, t: Trace, given: Any) -> Expr:
         if given is None:
             return number(1 / sqrt(self.q.shape[-1] or 1))
@@ -83,7 +98,7 @@ class Problem:
         """Also gives the store of dropout's mask, if one is wanted."""
         shape = (*self.rows, self.k.shape[-2])
         kept, mask = (RESULT, []) if dropout is None else dropped(t, dropout, RESULT, View(NOWHERE, F32, shape, ()))
-        k, v = (formula((*self.outer, *operand.shape[-2:]), operand.value) for operand in (self.k, self.v))
+        k, v = (self._by_key(t, operand) for operand in (self.k, self.v))
         q = self.by_query(self.q.shape[-1], self.q.value * scale)
         changes = (self.by_query(shape[-1], value) for value in (modify(RESULT), kept))
         return Scores(q, k, v, next(changes), next(changes), _alignment(causal), self._length(t, key_length)), mask
@@ -131,6 +146,15 @@ def masking(t: Trace, problem: Problem, given: Any, before: Modification) -> Mod
     return lambda score: before(score) + value
 
 
+def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
+    """Each query's log-sum-exp alone, from a pass over one column of zeros."""
+    unused, log_sum = (View.dense((*problem.rows, 1), problem.real) for _ in range(2))
+    body = Body.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
+    zeros, plain = formula((*scores.v.shape[:-1], 1), lift(0.0)), formula(scores.dropout.shape, RESULT)
+    t.add(Attention(replace(scores, v=zeros, dropout=plain), body, problem.real))
+    return log_sum.at(-1, 0)
+
+
 def attend(
     t: Trace,
     output: Output,
@@ -147,7 +171,7 @@ def attend(
     view = output.view(shape, problem.dtype, order_like(problem.q, len(shape)))
     stores, log_sum = replace(output, dropout=None).stores(t, RESULT, view), View.dense(problem.rows, problem.real)
     if return_stats and not shape[-1]:
-        raise InvalidArguments("v has a width of 0; with return_stats, use 1 or more")
+        return view, log_sums(t, problem, scores)
     body = Body.of(shape, [*stores, (log_sum.insert(-1), LOG_SUM)] if return_stats else stores)
     t.add(Attention(scores, body.map(problem.grouped), problem.real))
     if masks:

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from dnnjit.core.view import View
+from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.tile import lane_counts
 from dnnjit.cpu.formula import REDUCERS, Formula, Ref
 from dnnjit.cpu.indexed import read_index
@@ -25,12 +26,30 @@ from dnnjit.forms.attention import Scores, changes
 from dnnjit.forms.body import RESULT, Body
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, given
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I64, Int, Value
 
 HIDDEN = float("-inf")  # the score of a key that a query does not see
 ROW_UNROLL = 8  # vectors of a row that are moved in one step
 
 greater = REDUCERS["max_skipping_nan"][1]  # a NaN reaches the result through its weight instead
+
+
+@dataclass(frozen=True)
+class InRuns(Formula):
+    """Some operands have one element for each run of columns. Inside a run, they are broadcast."""
+
+    runs: tuple[tuple[int, int, Int], ...] = ()  # the operand's number, the run's length and the bytes to the next
+
+    def prepared(self, v: Vectors) -> Formula:
+        prepared = super().prepared(v)
+        return replace(self, values=prepared.values, numbers=prepared.numbers)
+
+    def moved(self, *index: Int) -> Formula:
+        """Only one move may leave column 0."""
+        refs = list(super().moved(*index).refs)
+        for number, length, step in self.runs:
+            refs[number] = replace(refs[number], address=refs[number].address + index[-1] // length * step)
+        return replace(self, refs=tuple(refs))
 
 
 def formula_of(body: Body, shaping: int = 1) -> Formula:
@@ -40,7 +59,13 @@ def formula_of(body: Body, shaping: int = 1) -> Formula:
         ref = Ref.of(view, view.rank - (2 if Ref.exact(view).is_transposed else shaping))
         return replace(ref, strides=tuple(given(s.value) if isinstance(s, Argument) else s for s in ref.strides))
 
-    return replace(Formula.of(body), refs=tuple(map(ref_of, body.views)))
+    width, views, runs = body.shape[-1], list(body.views), []
+    for number, view in enumerate(body.views):
+        if view.shape[-1] != width:
+            runs.append((number, width // view.shape[-1], given(view.strides[-1])))
+            views[number] = view.slice(-1, 0, 1).broadcast(body.shape)
+    parts = tuple(map(ref_of, views)), body.values, Formula.of(body).numbers
+    return InRuns(*parts, tuple(runs)) if runs else Formula(*parts)
 
 
 def is_transposed(formula: Formula) -> bool:
@@ -113,31 +138,35 @@ def columns(v: Vectors, width: int, unroll: int = ROW_UNROLL) -> Iterator[tuple[
 
 def _edge_tile(v: Vectors, ref: Ref, rows: int, valid: tuple[Int, Int]) -> list[Value]:
     """A tile of an operand that may end inside it, after `valid` rows and lanes. The rest is some finite number."""
-    k, size = v.k, v.target.vector_bytes
+    k = v.k
     needs = [n >= most for n, most, stride in zip(valid, (rows, v.lanes), ref.strides[-2:]) if not is_(stride, 0)]
     needs = [need for need in needs if need is not True]
     if not needs:
         return ref.read(v, rows, v.lanes)
-    whole, tile = needs[0] & needs[-1], [k.var(v.constant(0)) for _ in range(rows)]
-    with k.when(whole):
+    zero = k.constant(I64.times(v.lanes), 0) if v.whole else v.constant(0)
+    inside, tile = needs[0] & needs[-1], [k.var(zero) for _ in range(rows)]
+    with k.when(inside):
         for var, vector in zip(tile, ref.read(v, rows, v.lanes)):
             var.value = vector
-    with k.when(~whole):
-        staged = k.local(rows * size)
+    with k.when(~inside):
+        element, size = formats.storage(ref.dtype), ref.dtype.size
+        staged = Ref(k.local(rows * v.lanes * size), ref.dtype, (v.lanes * size, size))
         for i in range(rows):
-            v.store(v.constant(0), staged + i * size)
+            k.store(k.constant(element.times(v.lanes), 0), staged.at(i).address)
         for i, j in k.grid((k.min(valid[0], rows), k.min(valid[1], v.lanes))):
-            element = v.broadcast(ref.moved(i, j).address, ref.dtype)
-            k.store(element.lane(0), staged + i * size + j * v.real.size)
-        for i, var in enumerate(tile):
-            var.value = v.load(staged + i * size)
+            k.store(k.load(element, ref.moved(i, j).address), staged.at(i, j).address)
+        for var, vector in zip(tile, staged.read(v, rows, v.lanes)):
+            var.value = vector
     return [var.value for var in tile]
 
 
 def modified(v: Vectors, formula: Formula, tile: Sequence[Value], valid: tuple[Int, Int]) -> list[Value]:
     """A formula of RESULT on a tile at its origin. Its operands are read only in the `valid` rows and lanes."""
-    loads = [node for node in walk(formula.values) if node.op == "load"]
-    known = {node: _edge_tile(v, formula.refs[node.payload], len(tile), valid) for node in loads}
+    known = {
+        node: _edge_tile(replace(v, whole=node.op == "load_integer"), formula.refs[node.payload], len(tile), valid)
+        for node in walk(formula.values)
+        if node.op in ("load", "load_integer")
+    }
     return formula.evaluate(v, formula.values, len(tile), v.lanes, {RESULT: tile, **known})[0]
 
 
