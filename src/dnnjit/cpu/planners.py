@@ -6,7 +6,7 @@ from typing import Any
 
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.adjoints import Collection, Correlation
-from dnnjit.forms.attention import Attention
+from dnnjit.forms.attention import Attention, AttentionGradients
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
 from dnnjit.forms.filters import FilterTransform
@@ -28,6 +28,7 @@ PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
     SegmentProduct: _planner("contraction.segments", "plan_segments"),
     BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
     Indexed: _planner("indexed", "plan_indexed"),
+    AttentionGradients: _planner("attention.gradients", "plan_attention_gradients"),
     Attention: _planner("attention.plan", "plan_attention"),
     Recurrence: _planner("recurrence.plan", "plan_recurrence"),
     Convolution: _planner("windows.plan", "plan_convolution"),
