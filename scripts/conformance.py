@@ -93,7 +93,7 @@ class Suite:
 def files(inputs: Path) -> list[Path]:
     patterns = [
         f"{driver}/{name}"
-        for driver in dict.fromkeys([*DRIVERS, *(path.name for path in sorted(inputs.iterdir()))])
+        for driver in DRIVERS
         for name in ("test_*_smoke", "test_*_ci", *FURTHER_FILES.get(driver, ()))
     ]
     return [path for pattern in patterns for path in sorted(inputs.glob(pattern))]
