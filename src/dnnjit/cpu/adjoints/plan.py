@@ -34,6 +34,8 @@ DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
 LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
 MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
+FMA_LATENCY = 4
+STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
 def plan_correlation(schedule: Schedule, form: Correlation) -> None:
@@ -162,9 +164,15 @@ class _Sharing:
             yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
 
 
+def _product_cycles(rows: int, vectors: int) -> float:
+    """For one vector. A tile with few sums waits for each one's last product."""
+    return max(0.53 if vectors > 1 else 0.65, FMA_LATENCY / (rows * min(vectors, 2)))
+
+
 def _direct_cycles(schedule: Schedule, form: Correlation) -> float:
     (*rows, outputs), lanes = form.body.shape, schedule.lanes(form.real)
-    each = 0.55 if outputs > lanes else 0.65
+    run = rows[-1] * (rows[-2] if _is_one_run(schedule, form) else 1)
+    each = _product_cycles(run, ceil_div(outputs, lanes)) + 0.02
     return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
 
 
@@ -189,8 +197,7 @@ def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Ver
     ):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
         spec = DirectWeights(real, operands, (*taps[:-1], 1) if one_run else taps, rows, verdict)
-        # As a stand-by it is not the call's main work, but it may need the team.
-        schedule.launch(spec, tasks, cycles * part / (MOST_POINTS if verdict else 1), scratch)
+        schedule.launch(spec, tasks, cycles * part * (STANDBY_SHARE if verdict else 1), scratch)
 
 
 @dataclass(frozen=True)
@@ -231,9 +238,9 @@ def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform
     box_tiles = BOX_TILES if near else LARGE_BOX_TILES
     box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.real.size)))
     boxes = slices * ceil_div(tiles, slices * box_tiles)
-    multiply = prod(points) * inputs * vectors * (tiles * (0.53 if vectors > 1 else 0.65) + 3 * boxes)
-    spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans))
-    spread += ceil_div(inputs, block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes))
+    multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * boxes)
+    spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans) + prod(points))
+    spread += ceil_div(inputs, block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes) + prod(points))
     back = slices * inputs * vectors * (_transform_cycles(points, taps) + 4 * prod(taps))
     return _Choice(groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, block, box_tiles)
 

@@ -21,8 +21,9 @@ from dnnjit.cpu.windows import toom_cook
 from dnnjit.cpu.windows.boxes import Box, Boxes, Source, Trickle
 from dnnjit.cpu.windows.direct import convolve_row
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
-from dnnjit.forms.body import Body, load
+from dnnjit.forms.body import RESULT, Body
 from dnnjit.forms.families import Nest
+from dnnjit.forms.filters import FilterTransform
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import Int, Value
@@ -50,28 +51,20 @@ class Transformed:
             0, *shape
         )
 
-    def fill(self, source: View, laid: View) -> list[Nest]:
-        current, final = self.parts(source, laid)
-        forms = self.panels.fill(source, current)
-        for axis, transform in enumerate(self.transforms, 2):
-            shape = (*final.shape[: axis + 1], *current.shape[axis + 1 :])
-            result = final if axis == final.rank - 3 else View.dense(shape, laid.dtype)
-            stores = []
-            for point, row in enumerate(transform.filters):
-                first, *rest = (load(current.at(axis, tap)) * float(c) for tap, c in enumerate(row) if c)
-                stores.append((result.at(axis, point), sum(rest, first)))
-            forms.append(Nest(Body.of(stores[0][0].shape, stores), laid.dtype))
-            current = result
-        return forms
+    def fill(self, source: View, laid: View) -> list[FilterTransform]:
+        plain, transformed = self.parts(source, laid)
+        matrices = tuple(t.filters for t in self.transforms)
+        return [FilterTransform(source, plain, matrices, Body((transformed,), (RESULT,)), laid.dtype)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return self.panels.restore(self.parts(source, laid)[0], source)
 
 
-def _along(v: Vectors, matrix: Matrix, axis: int, shape: Sequence[int], source: Ref, result: Ref) -> None:
+def _along(v: Vectors, matrix: Matrix, axis: int, shape: Sequence[Int], source: Ref, result: Ref) -> None:
     """One transform over every line of `axis`. The refs have `shape`'s axes, and a vector at each index."""
     others = [1 if a == axis else n for a, n in enumerate(shape)]
-    for index in product(*map(range, others)) if prod(others) <= UNROLLED_LINES else v.k.grid(others):
+    is_few = isinstance(others[-1], int) and prod(others) <= UNROLLED_LINES
+    for index in product(*map(range, others)) if is_few else v.k.grid(others):
         start, to = source.moved(*index).address, result.moved(*index).address
         values = [v.load(start + i * source.strides[axis]) for i in range(shape[axis])]
         for i, value in enumerate(toom_cook.apply(v, matrix, values)):
@@ -83,15 +76,15 @@ def dense_ref(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Re
 
 
 def transform_axes(
-    v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None
+    v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None, used: Int = None
 ) -> Ref:
-    """Apply a matrix to each of the first axes, through the stack."""
+    """Apply a matrix to each of the first axes, through the stack. Of a further axis, only so much may be `used`."""
     size, shape = v.target.vector_bytes, list(shape)
     for axis, matrix in enumerate(matrices):
         after = [len(matrix) if a == axis else n for a, n in enumerate(shape)]
         last = result if axis == len(matrices) - 1 else None
         to = last or dense_ref(v, v.k.local(prod(after) * size), after, size)
-        _along(v, matrix, axis, shape, source, to)
+        _along(v, matrix, axis, shape if used is None else [*shape[:-1], used], source, to)
         source, shape = to, after
     return source
 
