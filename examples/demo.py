@@ -8,6 +8,8 @@ import numpy as np
 from timing import race
 from transformer import Affine, EncoderBlock, Weights, split_heads
 
+import dnnjit as dj
+
 WIDTH, HEADS, HIDDEN = 384, 12, 1536
 TOKENS = (16, 128, 512)
 TOLERANCE = 2e-5
@@ -58,7 +60,7 @@ def numpy_block(w: Weights, x: np.ndarray) -> np.ndarray:
 def main(bursts: int = 3) -> None:
     random = np.random.default_rng(0)
     weights = seeded_weights(random)
-    block = EncoderBlock(weights)
+    block = dj.compile(EncoderBlock(weights))
     print(f"A transformer block in f32: width {WIDTH}, {HEADS} heads, {HIDDEN} hidden units.\n")
     for tokens in TOKENS:
         x = random.standard_normal((1, tokens, WIDTH), np.float32)

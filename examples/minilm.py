@@ -1,4 +1,4 @@
-"""Embeds sentences with all-MiniLM-L6-v2 on dnnjit, checks them against transformers, and times both.
+"""Embeds sentences with all-MiniLM-L6-v2 as one native call, checks them against transformers, and times both.
 
 It needs `pip install ".[examples]"`, and downloads the weights (90 MB) from the Hugging Face hub on its first run.
 """
@@ -56,9 +56,9 @@ class MiniLM:
 
     def __call__(self, ids: np.ndarray, present: np.ndarray) -> np.ndarray:
         """The mean of each sentence's tokens, at unit length. `present` is 0 for padding."""
-        x = dj.layer_norm(dj.binary(self.words[ids], self.positions[: ids.shape[1]], "add"), *self.norm, eps=self.eps)
+        x = dj.layer_norm(dj.gather(self.words, ids) + self.positions[: ids.shape[1]], *self.norm, eps=self.eps)
         present = present.astype(np.float32)[:, None]
-        mask = None if present.all() else dj.select(present[:, None], 0, -np.inf)
+        mask = present[:, None] > 0
         for block in self.blocks:
             x = block(x, mask)
         return dj.rms_norm(dj.matmul(present, x)[:, 0], x.shape[-1] ** -0.5, eps=0)
@@ -74,7 +74,7 @@ def reference(model: BertModel, ids: np.ndarray, present: np.ndarray) -> np.ndar
 def main(bursts: int = 7) -> None:
     logging.set_verbosity_error()  # it would report the pooler's weights, which sentence embeddings do not use
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL, add_pooling_layer=False)
-    ours, theirs = MiniLM(model.eval()), partial(reference, model)
+    ours, theirs = dj.compile(MiniLM(model.eval())), partial(reference, model)
 
     def checked(texts: list[str], **options: object) -> tuple[tuple[np.ndarray, np.ndarray], str]:
         encoded = tokenizer(texts, return_tensors="np", **options)

@@ -1,4 +1,4 @@
-"""Classifies a picture with ResNet-50 on dnnjit, checks the logits against transformers, and times both.
+"""Classifies a picture with ResNet-50 as one native call, checks the logits against transformers, and times both.
 
 Usage: python resnet.py [picture]. It needs `pip install ".[examples]"`, and downloads the weights (100 MB) from the
 Hugging Face hub on its first run.
@@ -74,7 +74,10 @@ def pixels(picture: Image.Image) -> np.ndarray:
 def main(path: str | None = None, bursts: int = 7) -> None:
     x = pixels(Image.open(path) if path else Image.fromarray(load_sample_image("china.jpg")))
     model = ResNetForImageClassification.from_pretrained(MODEL).eval().requires_grad_(False)
-    ours, theirs = partial(ResNet(model), x), partial(reference, model.to(memory_format=torch.channels_last), x)
+    ours, theirs = (
+        partial(dj.compile(ResNet(model)), x),
+        partial(reference, model.to(memory_format=torch.channels_last), x),
+    )
     logits = ours()
     error = abs(logits - theirs()).max()
     if not error < TOLERANCE:

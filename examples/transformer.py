@@ -1,4 +1,4 @@
-"""A BERT-style encoder block on dnnjit: six products, a softmax and two norms, with no copy in between."""
+"""A BERT-style encoder block on dnnjit: `compile` makes it four products, attention and two norms."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,12 +42,11 @@ class EncoderBlock:
         )
 
     def __call__(self, x: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        """x is (batch, tokens, width). `mask` is added to the scores: -inf hides a key."""
+        """x is (batch, tokens, width). `mask` is False for the keys that are hidden."""
         w = self.weights
         q, k, v = split_heads(dj.matmul(x, *self.qkv), w.heads)
-        scores = dj.matmul(q, k.mT, post_ops=[("mul", q.shape[-1] ** -0.5), *([] if mask is None else [("add", mask)])])
         # A result is laid out like its first operand, so each token's heads end up side by side, as they are in q.
-        context = dj.matmul(dj.softmax(scores, out=scores), v).swapaxes(1, 2).reshape(x.shape)
-        x = dj.layer_norm(dj.matmul(context, *self.projection, post_ops=[("add", x)]), *w.attention_norm, eps=w.eps)
-        hidden = dj.matmul(x, *self.up, post_ops=[w.activation])
-        return dj.layer_norm(dj.matmul(hidden, *self.down, post_ops=[("add", x)]), *w.output_norm, eps=w.eps)
+        context = dj.attention(q, k, v, mask).swapaxes(1, 2).reshape(x.shape)
+        x = dj.layer_norm(dj.matmul(context, *self.projection) + x, *w.attention_norm, eps=w.eps)
+        hidden = dj.eltwise(dj.matmul(x, *self.up), w.activation)
+        return dj.layer_norm(dj.matmul(hidden, *self.down) + x, *w.output_norm, eps=w.eps)

@@ -79,6 +79,7 @@ _LAZY: dict[str, str | None] = {
     **dict.fromkeys(("arange", "argmax", "argmin", "cast", "cumsum", "full", "iota", "pad"), "api.tensors"),
     "Graph": "api.graph",
     "compile": "api.graph",
+    "traced": "api.tracing.recording",
     "backward": None,
     "dropout": "api.random",
     "rnn": "api.recurrent",

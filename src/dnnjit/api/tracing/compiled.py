@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from dnnjit.api import arrays, dispatch
@@ -17,6 +18,14 @@ from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.operands import as_integer, describe
 
 MOST_TRACES = 128  # of one function; the oldest makes room
+
+_array_types: set[type] = set()  # those met so far: a call with nothing else has no containers to open
+
+
+@cache
+def _positional(count: int) -> Any:
+    """The outline of a call with so many arrays."""
+    return trees.flatten(((...,) * count, {}), lambda given: given is ..., [])
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,10 @@ class Compiled:
             raise InvalidArguments(f"compile: scratchpad is {describe(scratchpad)}; use an array")
         if recording.written or scratchpad is not None:
             outputs = Outputs((None, [slots[number] for number in recording.written], scratchpad))
-        found = [*slots, *dispatch.call(traced.operation, outputs, None, None, slots)]
+        fresh = dispatch.call(traced.operation, outputs, None, None, slots)
         for number in recording.written:
             arrays.mark_written(slots[number])
+        found = [*slots, fresh] if len(recording.fresh) == 1 else [*slots, *fresh]
         if recording.outline is trees.LEAF:
             return found[recording.results[0]]
         return trees.unflatten(recording.outline, (found[number] for number in recording.results))
@@ -65,7 +75,11 @@ class Compiled:
     def _traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, list[Any]]:
         """The trace for these arguments, and the arrays that its program takes."""
         leaves: list[Any] = []
-        outline = trees.flatten((arguments, keywords), is_plain_array, leaves)
+        if keywords or not _array_types.issuperset(map(type, arguments)):
+            outline = trees.flatten((arguments, keywords), is_plain_array, leaves)
+            _array_types.update(type(leaf) for leaf in leaves)
+        else:
+            outline, leaves = _positional(len(arguments)), list(arguments)
         key = outline, dispatch.signature(leaves) or _slow_signature(leaves)
         try:
             traced = self._traces.get(key)
@@ -79,7 +93,7 @@ class Compiled:
 
     def _trace(self, outline: Any, leaves: list[Any], key: Hashable) -> Traced:
         recording = Recording(self.function, outline, leaves)
-        kind = tuple((view.dtype, view.rank) for view in recording.slots[: len(leaves)])
+        kind = tuple((view.dtype, *(n == 1 for n in view.shape)) for view in recording.slots[: len(leaves)])
         with LOCK:
             # The first sizes get kernels of their own. Once they are seen to change, kernels must serve any.
             lowering = Lowering(recording, self._folded, kind in self._kinds, self.fuse)

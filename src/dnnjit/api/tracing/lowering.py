@@ -117,7 +117,7 @@ class Lowering:
         numbers |= {buffer: number for number, buffer in enumerate(self.external, len(leading))}
         program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals, pad)
         allocators = [allocator(view, next(iter(slots), None)) for view in recording.fresh]
-        return Plan(lowered.bound, program, [*leading, *arrays], allocators, True, [])
+        return Plan(lowered.bound, program, [*leading, *arrays], allocators, len(allocators) != 1, [])
 
 
 def _scratchpad(given: Any, others: Sequence[np.ndarray]) -> tuple[View, np.ndarray]:

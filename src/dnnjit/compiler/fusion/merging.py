@@ -153,6 +153,14 @@ def _aligned(producer: Any, consumer: Nest) -> Body | None:
     return None
 
 
+def _feeds_a_reduction(flow: Flow, number: int) -> bool:
+    (buffer, *others), form = flow[number].writes, flow[number].form
+    reader = next(iter(flow.readers(buffer)), None)
+    if others or reader is None or not is_map(form) or not flow.is_private(buffer, number, reader):
+        return False
+    return reduced_axes(flow[reader].form) is not None
+
+
 def _merged(flow: Flow, earlier: int, later: int) -> Any:
     first, second = flow[earlier], flow[later]
     producer, consumer = first.form, second.form
@@ -169,7 +177,10 @@ def _merged(flow: Flow, earlier: int, later: int) -> Any:
     stores = substituted(body.stores(), first.writes, {view: read_back(value, view.dtype) for view, value in own})
     if stores is None:
         return None
-    stores += [store for store in own if not flow.is_private(store[0].buffer, earlier, later)]
+    still_wanted = [store for store in own if not flow.is_private(store[0].buffer, earlier, later)]
+    if still_wanted and reduced_axes(producer) is None and _feeds_a_reduction(flow, later):
+        return None  # inlined there, it takes no store at all
+    stores += still_wanted
     form = with_body(producer, Body.of(body.shape, stores))
     if reduced_axes(consumer) is not None:
         form = replace(form, reduced=consumer.reduced)

@@ -1,0 +1,320 @@
+"""A fused graph gives what its operations give one by one, and what float64 gives, in few steps."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.checks import assert_equal, same_on_any_threads
+
+import dnnjit as dj
+from dnnjit.compiler.fusion.indexing import carried
+from dnnjit.core.dtypes import U8
+from dnnjit.core.view import Buffer, View
+
+TOLERANCE = 2e-5  # of the largest value, through a few layers in f32
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def assert_near(got, want):
+    want = np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    scale = max(1, abs(want[np.isfinite(want)]).max(initial=0))
+    np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * scale)
+
+
+def check(function, *arguments, kernels, want=None):
+    """The graph runs just these kernels, and agrees with `want`, or with the same function of float64 arrays."""
+    graph = dj.compile(function)
+    found = [step.kernel.split(":")[0] for step in graph.steps(*arguments)]
+    assert len(found) == len(kernels) and all(map(str.startswith, found, kernels)), str(graph)
+    want = (
+        function(*(a.astype(np.float64) if a.dtype == np.float32 else a for a in arguments)) if want is None else want
+    )
+    assert_near(graph(*arguments), want)
+    return graph
+
+
+def softmax(x):
+    power = np.exp(x - x.max(-1, keepdims=True))
+    return power / power.sum(-1, keepdims=True)
+
+
+def test_maps_join_a_products_epilogue_through_views(isa):
+    w, bias, residual = normal(19, 24), normal(3, 8), normal(13, 3, 8).swapaxes(0, 1)
+
+    def layer(x):
+        heads = ((x @ w).reshape(13, 3, 8) + bias).transpose(1, 0, 2)
+        return np.tanh(heads * 0.5) * heads + residual
+
+    graph = check(layer, x := normal(13, 19), kernels=["gemm"])
+    same_on_any_threads(lambda: graph(x))
+
+
+def test_spelled_out_norms_and_softmax_are_one_reduction_each(isa):
+    def layer_norm(x, y):
+        x = x + y
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * y[0]
+
+    check(layer_norm, normal(5, 67), normal(5, 67, seed=1), kernels=["along"])
+    check(lambda x: x * ((x**2).mean(-1, keepdims=True) + 1e-6) ** -0.5, normal(5, 67), kernels=["along"])
+    check(softmax, normal(5, 67), kernels=["along"])
+    check(lambda x: softmax(np.tanh(x).T), normal(21, 67), kernels=["across"])
+
+
+def test_a_broadcast_map_is_inlined_through_a_reshape_that_joins_its_axes():
+    bias = normal(4, 1)
+    check(lambda x: (x + bias).reshape(3, 20).sum(1), normal(3, 4, 5), kernels=[""])
+
+
+def test_dead_and_repeated_operations_go():
+    w = normal(8, 8)
+
+    def function(x):
+        np.exp(x @ w.T)
+        return dj.concat([(x @ w)[:2], (x @ w)[::2]])
+
+    check(function, normal(4, 8), kernels=["gemm", "map", "map"])
+
+
+def test_a_repeat_after_a_write_is_not_shared():
+    def function(x):
+        before = x.sum(0)
+        x += 1
+        return (x.sum(0) - before).sum()
+
+    assert dj.compile(function)(np.zeros((3, 5), np.float32)) == 15
+
+
+def test_constants_fold_once_and_are_packed():
+    w, scale = normal(24, 16), normal(24, 1)
+    packed = dj.pack(w), dj.pack(scale)
+    want = (x := normal(7, 16)) @ (w.astype(np.float64) * scale * 2).T
+    graph = check(lambda x: x @ (dj.traced(packed[0]) * packed[1] * 2).T, x, kernels=["gemm"], want=want)
+    assert_near(graph(x[:3]), want[:3])
+    folded = [
+        {id(use.buffer.constant.packed) for use in t.lowering.latest.steps[0].form.operands[1:]}
+        for t in graph._traces.values()
+    ]
+    assert folded[0] == folded[1]
+
+
+def test_folding_tells_constants_apart():
+    first, second = dj.pack(np.float32([1, 2])), dj.pack(np.float32([3, 4]))
+
+    def function(x):
+        return [x + dj.traced(w)[i] * factor for w in (first, second) for i in (0, 1) for factor in (1.5, -2)]
+
+    assert_equal(np.stack(dj.compile(function)(np.zeros((), np.float32))), [1.5, -2, 3, -4, 4.5, -6, 6, -8])
+
+
+def test_a_constant_that_is_then_written_is_not_folded():
+    w = dj.pack(np.float32([1, 2, 3]))
+
+    def function(x):
+        y = dj.traced(w) * 2
+        early = y + x
+        y[1:] += x[1:]
+        return early * y
+
+    graph = dj.compile(function)
+    for _ in range(2):
+        assert_equal(graph(np.float32([1, 1, 1])), [6, 25, 49])
+
+
+@pytest.mark.parametrize("constant", [dj.pack, np.asarray])
+def test_batch_norm_and_a_residual_join_a_convolution(constant):
+    x, w, (scale, shift, mean, variance) = normal(2, 16, 9, 9), normal(16, 16, 3, 3), abs(normal(4, 16)) + 0.1
+    parts = [constant(part) for part in (w, scale, shift, mean, variance)]
+
+    def block(x):
+        w, scale, shift, mean, variance = parts
+        for _ in range(2):
+            y = dj.batch_norm(dj.conv(x, w, padding=1), scale, shift, mean=mean, variance=variance)
+            x = dj.eltwise(dj.binary(y, x, "add"), "relu")
+        return x
+
+    graph = dj.compile(block)
+    assert_near(got := graph(x), block(x.astype(np.float64)))
+    assert got.flags.c_contiguous
+    layers = [step for step in graph.steps(x) if "conv" in step.operations]
+    assert [step.operations[:4] for step in layers] == [("conv", "batch_norm", "binary", "eltwise")] * 2
+    assert len(graph.steps(x)) == (2 if constant is dj.pack else 4)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_sibling_products_become_one(quantized):
+    values = [np.random.default_rng(n).integers(-8, 8, (64, n)) for n in (16, 16, 5)]
+    scales, biases = [abs(normal(2, w.shape[1], seed=i)) / 8 for i, w in enumerate(values)], normal(3, 16)
+    plain = [np.float32(w * scale.repeat(32, 0)) for w, scale in zip(values, scales)]
+    weights = [dj.Quantized(w.astype(ml_dtypes.int4), s) for w, s in zip(values, scales)] if quantized else plain
+    layers = [(dj.pack(w), dj.pack(bias[: w.shape[1]])) for w, bias in zip(weights, biases)]
+
+    def combined(q, k, v):
+        return (q.reshape(2, 3, 4, 4) @ k.reshape(2, 3, 4, 4)).sum(3).mT @ v
+
+    x = normal(2, 3, 64)
+    want = combined(*(x.astype(np.float64) @ w + bias[: w.shape[1]] for w, bias in zip(plain, biases)))
+    graph = dj.compile(lambda x: combined(*(dj.matmul(x, *layer) for layer in layers)))
+    assert_near(graph(x), want)
+    assert graph.steps(x)[0].operations == ("matmul",) * 3
+
+
+def test_a_gated_mlp_holds_no_activation_apart():
+    gate, up, down = normal(16, 40), normal(16, 40, seed=1), normal(40, 16)
+    graph = dj.compile(lambda x: x + (dj.eltwise(x @ gate, "swish") * (x @ up)) @ down)
+    x = normal(5, 16).astype(np.float64)
+    assert_near(graph(np.float32(x)), x + (x @ gate / (1 + np.exp(-x @ gate)) * (x @ up)) @ down)
+    assert [step.kernel[:4] for step in graph.steps(np.float32(x))] == ["gemm"] * 3
+
+
+@pytest.mark.parametrize("spelling", [dj.softmax, softmax])
+@pytest.mark.parametrize("queries", [1, 19])
+def test_spelled_out_attention_is_fused(spelling, queries):
+    q, k, v = normal(2, queries, 6, 8), normal(2, 2, 23, 8), normal(2, 2, 23, 5)
+    mask = np.where(normal(2, 1, queries, 23) > -0.5, 0, -np.inf).astype(np.float32)
+    mask[1, 0, 0] = -np.inf
+
+    def repeated(x):
+        shape = (2, 2, 3, *x.shape[2:])
+        x = np.broadcast_to(x[:, :, None], shape) if isinstance(x, np.ndarray) else x[:, :, None].broadcast_to(shape)
+        return x.reshape(2, 6, *shape[3:])
+
+    def attention(q, k, v, mask):
+        scores = np.tanh(q.swapaxes(1, 2) @ repeated(k).mT / math.sqrt(8)) * 3 + mask
+        return (spelling(scores) @ repeated(v)).swapaxes(1, 2).reshape(2, queries, 30) + 1
+
+    with np.errstate(invalid="ignore"):
+        graph = check(attention, q, k, v, mask, kernels=["attention"])
+    assert np.isnan(graph(q, k, v, mask)[1, 0]).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("flipped", [False, True])
+def test_only_a_softmax_over_the_keys_is_attention(axis, flipped):
+    def function(q, k, v):
+        weights = dj.softmax(q @ k, axis)
+        return (weights.T if flipped else weights) @ v
+
+    kernels = ["attention"] if axis != flipped else ["gemm", "", "gemm"]
+    check(function, *(normal(9, 9, seed=seed) for seed in range(3)), kernels=kernels)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.bool_, ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_a_quantizing_cast_stays(dtype):
+    x = np.float32([0, 0.3, -1.6, 2.5, 100.7, 200.2])
+    want = dj.reorder(dj.reorder(x * 2, out_dtype=dtype), out_dtype=np.float32) + 1
+    assert_equal(dj.compile(lambda x: (x * 2).astype(dtype).astype(np.float32) + 1)(x), want)
+
+
+def test_a_long_chain_is_cut_into_bounded_kernels():
+    def chain(x, y):
+        for _ in range(300):
+            x = x * 0.5 + y
+        return x
+
+    graph = dj.compile(chain)
+    assert_near(graph(normal(9), y := normal(9, seed=1)), 2 * y)
+    assert len(graph.steps(y, y)) < 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_carried_view_names_the_element_that_belongs_with_each_address(seed):
+    random, found = np.random.default_rng(seed), 0
+
+    def addresses(view):
+        return view.offset + np.tensordot(view.strides, np.indices(view.shape), 1).astype(int)
+
+    for _ in range(300):
+        shape = tuple(map(int, random.integers(1, 5, 3)))
+        anchor = View.dense(shape, U8, list(map(int, random.permutation(3))))
+        anchor = anchor.slice(0, shape[0] - 1, shape[0], -1) if random.random() < 0.3 else anchor
+        other = View(Buffer(), U8, shape, tuple(map(int, random.choice([0, 1, 2, 4, 6, -3], 3))), 50)
+        strides, extents = random.choice([0, 1, 2, 3, 4, 6, 8, -1, -2], 2), random.integers(1, 5, 2)
+        place = anchor.restride(map(int, extents), map(int, strides), int(random.integers(8)) - anchor.offset)
+        if not 0 <= addresses(place).min() <= addresses(place).max() < anchor.size:
+            continue
+        if (view := carried(other, anchor, place)) is not None:
+            table = np.empty(anchor.size, int)
+            table[addresses(anchor)] = addresses(other)
+            assert_equal(addresses(view), table[addresses(place)])
+            found += 1
+    assert found > 30
+
+
+def random_program(seed, length):
+    """A function of three (6, 6) arrays, which NumPy can run as well as a graph. It writes in place, and into views."""
+
+    def program(*arguments):
+        random, values = np.random.default_rng(seed), list(arguments)
+
+        def pick():
+            return values[-1 - min(int(random.geometric(0.45)) - 1, len(values) - 1)]
+
+        def viewed():
+            x = pick()
+            return [x, x, x, x.T, x[::-1], x[:, ::-1].T][random.integers(6)]
+
+        def operand():
+            x = viewed()
+            return [x, x, x, x[2], x[:, 1:2], x[3, 4:5]][random.integers(6)]
+
+        for _ in range(length):
+            kind, x, axis = random.integers(13), viewed(), int(random.integers(2))
+            if kind < 3:
+                values.append([np.add, np.multiply, np.maximum][kind](x, operand()))
+            elif kind == 3:
+                values.append(np.tanh(x * 0.7))
+            elif kind == 4:
+                values.append(x @ viewed() * 0.2)
+            elif kind == 5:
+                values.append(viewed() - x.mean(axis, keepdims=True))
+            elif kind == 6:
+                values.append(softmax(x) @ viewed())
+            elif kind == 7:
+                values.append(x.reshape(2, 3, 3, 2).transpose(2, 0, 3, 1).copy().reshape(6, 6))
+            elif kind == 8:
+                x += operand() * 0.5 if axis else operand()
+            elif kind == 9:
+                x[1:4] = viewed()[2:5] * 0.9 if axis else viewed()[2:5]
+            elif kind == 10:
+                np.matmul(np.tanh(viewed()) if axis else viewed(), np.tanh(viewed()), out=x)
+            elif kind == 11:
+                np.tanh(viewed(), out=x)
+            else:
+                values.append(x * 1 + x.max(axis))
+        return values[-1], values[-2].T, pick()[1:, ::2]
+
+    return program
+
+
+def check_random_program(seed):
+    program = random_program(seed, 5 + seed % 9)
+
+    def arguments(memory):
+        """Every third program has arguments that overlap."""
+        rows = [(0, 6, 12), (0, 6, 12), (0, 0, 3 * (seed % 5))][seed % 3]
+        return [memory[row : row + 6] for row in rows]
+
+    start = normal(18, 6, seed=seed)
+    wanted = program(*arguments(wanted_memory := start.astype(np.float64)))
+    for fuse in (True, False):
+        got = dj.compile(program, fuse=fuse)(*arguments(memory := start.copy()))
+        for pair in zip([*got, memory], [*wanted, wanted_memory]):
+            assert_near(*pair)
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_random_programs_with_writes_in_place(seed):
+    check_random_program(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(50, 650, 100))
+def test_many_more_random_programs(first):
+    for seed in range(first, first + 100):
+        check_random_program(seed)
