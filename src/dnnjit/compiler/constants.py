@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from dnnjit.compiler.program import run_now
-from dnnjit.core.dtypes import F64
+from dnnjit.core.dtypes import F64, S8
 from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.view import Buffer, View
+from dnnjit.core.words import in_elements
 from dnnjit.cpu.schedule import Layout
+from dnnjit.isa.target import SAFE_WEIGHT
 from dnnjit.jit.llvm import LOCK
 
 _PLAIN = "plain"
@@ -23,13 +25,17 @@ MAX_TOKENS = 1 << 14
 class Packed:
     """An immutable snapshot of weights, made by `pack`. It is laid out for each use on first need."""
 
-    __slots__ = ("__weakref__", "_copies", "_leaves", "_plain", "_sources")
+    __slots__ = ("__weakref__", "_copies", "_leaves", "_magnitude", "_plain", "_sources")
 
     def __init__(self, array: np.ndarray) -> None:
         given = View.of(array)
         self._plain = View.dense(given.shape, given.dtype, given.order)
         snapshot = allocate(self._plain)
         snapshot[...] = array
+        is_small = (
+            given.dtype is S8 and snapshot.size and -SAFE_WEIGHT <= snapshot.min() <= snapshot.max() <= SAFE_WEIGHT
+        )
+        self._magnitude = SAFE_WEIGHT if is_small else None
         self._copies: dict[Hashable, tuple[View, np.ndarray]] = {}
         self._sources: dict[Hashable, tuple[View, Layout]] = {}
         self._hold({_PLAIN: (self._plain, snapshot)})
@@ -38,7 +44,7 @@ class Packed:
         # Weights with equal tokens hold the same layouts in the same order, so they share their memo entries.
         if len(_tokens) > MAX_TOKENS:
             _tokens.clear()
-        key = (self._plain.dtype, self._plain.shape, self._plain.strides, *copies)
+        key = (self._plain.dtype, self._plain.shape, self._plain.strides, self._magnitude, *copies)
         self._copies = copies
         self._leaves = (_tokens.setdefault(key, next(_next_token)), *(array for _, array in copies.values()))
 
@@ -90,8 +96,8 @@ class Packed:
             data = aligned_bytes(laid.buffer.nbytes)
             run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
             copies = {**self._copies, key: (laid, data)}
-            is_exact = laid.dtype in (source.dtype, F64) or source.dtype.bits < 32
-            if is_exact and not self._covered():
+            is_exact = laid.dtype in (source.dtype, F64) or in_elements(source).dtype.bits < 32
+            if is_exact and layout.restore(laid, source) and not self._covered():
                 self._sources[key] = source, layout
                 if self._covered():
                     del copies[_PLAIN]
@@ -100,7 +106,7 @@ class Packed:
 
     def _covered(self) -> bool:
         """Whether every element can be restored from the layouts."""
-        sources, size = [source for source, _ in self._sources.values()], self._plain.dtype.size
+        sources, size = [in_elements(source) for source, _ in self._sources.values()], self._plain.dtype.size
         if len(sources) < 2:
             return bool(sources) and sources[0].distinct().size == self._plain.size
         held = np.zeros(self._plain.size, bool)
@@ -115,6 +121,11 @@ class Use:
     def __init__(self, packed: Packed) -> None:
         self.packed, self.view = packed, replace(packed._plain, buffer=Buffer(packed._plain.buffer.nbytes, self))
         self._buffers: dict[Hashable, Buffer] = {_PLAIN: self.view.buffer}
+
+    @property
+    def magnitude(self) -> int | None:
+        """A bound on the weights that is tighter than their type's, and holds for all that share their programs."""
+        return self.packed._magnitude
 
     def laid_out(self, source: View, layout: Layout) -> View:
         """`source`, a part of `view`, in a layout."""

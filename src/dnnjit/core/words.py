@@ -30,11 +30,21 @@ class Word(DType):
         return 0 if self.element.is_float else value_offset(self.element, self.operand)
 
     @property
+    def is_ready(self) -> bool:
+        """Whether a load leaves its bits as they are."""
+        return self.bits == WORD_BITS and not self.offset and self.element.bits >= 8
+
+    @property
     def compact(self) -> "Word":
         return word(self.element, self.operand)
 
     def __repr__(self) -> str:
         return self.name
+
+
+def is_as(dtype: DType, real: DType) -> bool:
+    """Whether elements go into a kernel's lanes unchanged."""
+    return dtype is real or (isinstance(dtype, Word) and dtype.is_ready)
 
 
 def value_offset(element: DType, operand: DType) -> int:

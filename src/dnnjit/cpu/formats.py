@@ -1,6 +1,8 @@
 """Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
 
 from dnnjit.core.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, F64, DType
+from dnnjit.core.words import Word
+from dnnjit.cpu.dots import decode_words, encode_words
 from dnnjit.isa.target import Target
 from dnnjit.jit.values import FLOAT, HALF, I16, I32, I64, Type, Value, float_type
 
@@ -21,6 +23,8 @@ def decode_integer(raw: Value, dtype: DType, whole: Type) -> Value:
 
 
 def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
+    if isinstance(dtype, Word):
+        return decode_words(raw, dtype)
     if dtype is BOOL:
         return raw.ne(0).cast("uitofp", real)
     if not dtype.is_float:
@@ -34,6 +38,8 @@ def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
 
 def encode(target: Target, value: Value, dtype: DType) -> Value:
     k = value.k
+    if isinstance(dtype, Word):
+        return encode_words(value, dtype)
     if dtype in (F32, F64):
         return value.resize(storage(dtype))
     if dtype is BOOL:

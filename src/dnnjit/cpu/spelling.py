@@ -31,7 +31,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "ne": Value.ne,
     "bits": lambda x: x.bitcast(x.type.as_integer),
     "from_bits": lambda i: i.bitcast(float_type(i.type.bits, i.type.lanes)),
-    "as_f64": lambda x: x.resize(DOUBLE),
+    "as_f64": lambda x: x.resize(DOUBLE) if x.type.is_float else x.cast("sitofp", DOUBLE),
     "sqrt": lambda x: x.k.intrinsic("sqrt", x),
     "rint": lambda x: x.k.intrinsic("roundeven", x),
     "floor": lambda x: x.k.intrinsic("floor", x),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dnnjit.core.dtypes import DType
+from dnnjit.core.words import Word
 from dnnjit.cpu import formats
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Var
@@ -23,7 +24,7 @@ class Vectors:
     stream: bool = False  # whole vectors are stored around the caches
 
     def holds(self, dtype: DType) -> bool:
-        return dtype.size <= self.real.size
+        return dtype.size <= self.real.size and len(_gaps(dtype)) == 1
 
     def _decode(self, raw: Value, dtype: DType, real: Type) -> Value:
         if self.whole:
@@ -67,15 +68,19 @@ class Vectors:
 
     def broadcast(self, address: Value, dtype: DType | None = None) -> Value:
         dtype = dtype or self.real
-        raw = self.k.load(formats.storage(dtype), address)
+        raw = _joined([self.k.load(formats.storage(dtype), address + gap) for gap in _gaps(dtype)])
         return self._decode(raw, dtype, self.type.times(1)).splat(self.lanes)
 
     def load(self, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None) -> Value:
         """`count` elements (0: a whole vector), `stride` bytes apart. No other byte is read; other lanes are finite."""
-        k, dtype, count = self.k, dtype or self.real, count or self.lanes
-        element = formats.storage(dtype)
+        dtype, count = dtype or self.real, count or self.lanes
         if isinstance(stride, int) and stride == 0:
             return self.broadcast(address, dtype)
+        raw = _joined([self._load_bits(address + gap, dtype, count, stride) for gap in _gaps(dtype)])
+        return self._decode(raw, dtype, self.type)
+
+    def _load_bits(self, address: Value, dtype: DType, count: int, stride: Int) -> Value:
+        k, element = self.k, formats.storage(dtype)
         if not _adjacent(stride, dtype):
             raw = k.vector([k.load(element, address + lane * stride) for lane in range(count)]).padded(self.lanes)
         elif count < self.lanes and self.target.masks:
@@ -83,14 +88,18 @@ class Vectors:
             raw = k.call(f"llvm.masked.load.{whole.suffix}.p0", whole, address, self.below(count), k.constant(whole, 0))
         else:
             raw = k.load(element.times(count), address).padded(self.lanes)
-        return self._decode(raw, dtype, self.type)
+        return raw
 
     def store(
         self, value: Value, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None
     ) -> None:
         """The first `count` lanes (0: all), each rounded once. No other byte is written."""
-        k, dtype, count = self.k, dtype or self.real, count or self.lanes
-        raw = self._encode(value, dtype)
+        dtype, count = dtype or self.real, count or self.lanes
+        for gap, raw in zip(gaps := _gaps(dtype), _parted(self._encode(value, dtype), len(gaps))):
+            self._store_bits(raw, address + gap, dtype, count, stride)
+
+    def _store_bits(self, raw: Value, address: Value, dtype: DType, count: int, stride: Int) -> None:
+        k = self.k
         if not _adjacent(stride, dtype):
             for lane in range(count):
                 k.store(raw.lane(lane), address + lane * stride)
@@ -146,6 +155,28 @@ class Vectors:
             level = [combine(a.shuffle(own, b), a.shuffle(other, b)) for a, b in zip(level[::2], level[1::2])]
             width *= 2
         return level[0]
+
+
+def _gaps(dtype: DType) -> list[int]:
+    """Where the parts of an element lie."""
+    return [i * dtype.gap for i in range(dtype.count)] if isinstance(dtype, Word) and dtype.gap else [0]
+
+
+def _joined(parts: Sequence[Value]) -> Value:
+    """Each lane's parts side by side, in the order of memory."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
+    lanes, bits = first.type.lanes, first.type.bits
+    zipped = first.shuffle([lane + side * lanes for lane in range(lanes) for side in (0, 1)], second)
+    return zipped.bitcast(Type(f"i{2 * bits}", lanes))
+
+
+def _parted(raw: Value, count: int) -> list[Value]:
+    if count == 1:
+        return [raw]
+    parts = raw.bitcast(Type(f"i{raw.type.bits // count}", raw.type.lanes * count))
+    return [parts.shuffle(range(part, parts.type.lanes, count)) for part in range(count)]
 
 
 def _adjacent(stride: Int, dtype: DType) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from dnnjit.core.dtypes import BOOL, F32, F64, DType
 from dnnjit.core.view import View
 from dnnjit.forms.body import Body
+from dnnjit.forms.dots import Dot
 
 
 class Form(Protocol):
@@ -36,7 +37,7 @@ class Nest:
 class Contraction:
     """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body.
 
-    With `scales`, b is constant and stands for (b - zero point) * scale, where each of their rows serves an equal run
+    With `scales`, b stands for (b - zero point) * scale, where each of their rows serves an equal run
     of k. With `ends`, the one batch axis counts groups, and group g takes only the rows from ends[g - 1] to ends[g].
     """
 
@@ -46,6 +47,7 @@ class Contraction:
     real: DType
     scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
     ends: View | None = None
+    dot: Dot | None = None  # set by a planner, once a and b are words for it
 
     @property
     def operands(self) -> tuple[View, ...]:

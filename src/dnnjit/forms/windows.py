@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.forms.body import Body
+from dnnjit.forms.dots import Dot
 
 
 class Window(NamedTuple):
@@ -35,6 +36,7 @@ class Convolution:
     body: Body
     real: DType
     algorithm: str = "auto"
+    dot: Dot | None = None  # set by a planner, once x and w are words for it
 
     @property
     def operands(self) -> tuple[View, ...]:

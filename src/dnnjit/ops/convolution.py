@@ -7,9 +7,10 @@ from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
-from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.body import RESULT, Body, load, with_result
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.ops.epilogue import Output, post_op_list
+from dnnjit.ops.integers import epilogue_type, factor, scaled_sum
 from dnnjit.ops.operands import Operand, Trace, as_integer
 from dnnjit.ops.products import check_math_modes, product_types
 from dnnjit.ops.windows import per_axis, read_padding, slide, spatial_rank
@@ -34,9 +35,20 @@ def _grouped(view: View, groups: int) -> View:
 
 
 def _form(
-    t: Trace, output: Output, x: Operand, w: Operand, bias: Any, shape: Shape, groups: int, algorithm: Any
+    t: Trace,
+    output: Output,
+    x: Operand,
+    w: Operand,
+    bias: Any,
+    shape: Shape,
+    groups: int,
+    algorithm: Any,
+    channel_axis: int = 0,
 ) -> tuple[View, Convolution]:
-    """The result, and a form that still lacks its windows and has the weights as they were given."""
+    """The result, and a form that still lacks its windows and has the weights as they were given.
+
+    `channel_axis` is the axis of the weights that the result's channels follow.
+    """
     (dtype, real), value = product_types(x, w), RESULT
     if bias is not None:
         channels = t.viewed(t.operand("bias", bias), real)
@@ -44,11 +56,21 @@ def _form(
             raise InvalidArguments(f"bias has shape {channels.shape}, but there are {shape[1]} output channels")
         value += load(channels.restride(shape[1:2] + (1,) * len(shape[2:]), channels.strides + (0,) * len(shape[2:])))
     view = output.view(shape, dtype, x.order)
-    body = output.body(t, value, view).map(lambda operand: _grouped(operand, groups))
+    body = output.body(t, value, view)
     one_of("algorithm", algorithm, ALGORITHMS)
+    first = factor(t, x, range(1, len(shape)))
+    second = factor(t, w, [axis for axis in range(len(shape)) if axis != channel_axis or (channel_axis and groups > 1)])
+    if first and second and second.zero_point is None:
+        ones = (1,) * len(shape[2:])
+        images = first.placed(lambda p: p.restride((shape[0], 1, *ones), p.strides))
+        filters = second.placed(lambda p: p.restride((shape[1], *ones), p.strides[channel_axis:][:1] + p.strides[2:]))
+        inputs, weights, real = first.values, second.values, epilogue_type(body)
+        body = with_result(body, scaled_sum(images, filters, 0))
+    else:
+        inputs, weights = t.viewed(x, real), t.viewed(w, real)
+    body = body.map(lambda operand: _grouped(operand, groups))
     exact = x.is_integer and w.is_integer  # Winograd rounds
-    inputs = _grouped(t.viewed(x, real), groups)
-    return view, Convolution(inputs, t.viewed(w, real), (), body, real, "direct" if exact else algorithm)
+    return view, Convolution(_grouped(inputs, groups), weights, (), body, real, "direct" if exact else algorithm)
 
 
 def conv(
@@ -122,7 +144,7 @@ def deconv(
     if (count := prod(map(len, phases))) > MOST_PHASES:
         raise InvalidArguments(f"the strides' product is {count}; at most {MOST_PHASES} is allowed")
 
-    view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[1] * groups, *extents), groups, algorithm)
+    view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[1] * groups, *extents), groups, algorithm, 1)
     weights = form.w.split(0, groups, w.shape[0] // groups).move(1, -1).move(1, -1)
     for phase in product(*phases):
         taps, views, windows = weights, form.body.views, []

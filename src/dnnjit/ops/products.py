@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, number
-from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.body import RESULT, Body, load, with_result
 from dnnjit.forms.families import Contraction, Nest, SparseProduct
 from dnnjit.ops.epilogue import Output, order_like
+from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
 from dnnjit.ops.operands import (
     Operand,
     SparseViews,
@@ -44,6 +45,11 @@ def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
     return dtype if dtype.is_float else S32, F64 if dtype is F64 or (a.is_integer and b.is_integer) else F32
 
 
+def _repeated(view: View) -> View:
+    """The view's shape, at no cost to rearrange."""
+    return view.restride(view.shape, [0] * view.rank)
+
+
 def _contract(
     t: Trace,
     output: Output,
@@ -51,19 +57,30 @@ def _contract(
     matrices: Callable[[View, View], tuple[View, View]],
     shape: Shape,
     value: Expr,
+    summed: tuple[Sequence[int], Sequence[int]],
     as_matrix: Callable[[View], View] = lambda view: view,
     transposed: bool = False,
 ) -> View:
-    """`matrices` and `as_matrix` give the operands and the result the product's axes. B may be `transposed`."""
+    """`matrices` and `as_matrix` give the operands and the result the product's axes. B may be `transposed`.
+
+    `summed` has each operand's own axes that the sum runs over.
+    """
     dtype, real = product_types(*operands)
     ordered = order_like(operands[0], len(shape)) if len(operands[0].shape) == len(shape) else None
     view = output.view(shape, dtype, ordered)
     body: Body = output.body(t, value, view).map(as_matrix)
-    scaled = t.scaled_matrix(operands[1], real, transposed) if not transposed or len(operands[1].shape) == 2 else None
-    a, b = matrices(
-        t.viewed(operands[0], real),
-        (scaled[0].mT if transposed else scaled[0]) if scaled else t.viewed(operands[1], real),
-    )
+    first, second = (factor(t, operand, axes) for operand, axes in zip(operands, summed))
+    if first and second:
+        a, b = matrices(first.values, second.values)
+        rows = first.placed(lambda view: matrices(view, _repeated(second.values))[0].slice(-1, 0, 1))
+        columns = second.placed(lambda view: matrices(_repeated(first.values), view)[1].slice(-2, 0, 1))
+        body, real, scaled = with_result(body, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(body), None
+    else:
+        real = summing_type(t, real, *operands)
+        is_matrix = not transposed or len(operands[1].shape) == 2
+        scaled = t.scaled_matrix(operands[1], real, transposed) if is_matrix else None
+        weights = (scaled[0].mT if transposed else scaled[0]) if scaled else t.viewed(operands[1], real)
+        a, b = matrices(t.viewed(operands[0], real), weights)
     a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *(scaled or ())[1:]))
     t.add(Contraction(a, b, body, real, tuple(scales)))
     return view
@@ -91,7 +108,7 @@ def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, acc
         return x.insert(0) if row else x, y.insert(-1) if column else y
 
     value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
-    return _contract(t, output, (a, b), matrices, shape, value, as_matrix)
+    return _contract(t, output, (a, b), matrices, shape, value, ([-1], [0 if column else -2]), as_matrix)
 
 
 def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
@@ -131,8 +148,14 @@ def grouped_matmul(t: Trace, output: Output, a: Any, b: Any, offsets: Any, bias:
         value += load(bias.broadcast((groups, columns)).insert(1))
     view = output.view((a.shape[0], columns), dtype)
     body = Body.of((groups, *view.shape), output.stores(t, value, view))
-    weights, *scales = t.scaled_matrix(b, real) or (t.viewed(b, real),)
-    t.add(Contraction(t.viewed(a, real).broadcast((groups, *a.shape)), weights, body, real, tuple(scales), offsets))
+    if (first := factor(t, a, [1])) and (second := factor(t, b, [1])):
+        placed = first.placed(lambda view: view.slice(1, 0, 1)), second.placed(lambda view: view.slice(1, 0, 1))
+        body, real = with_result(body, scaled_sum(*placed, a.shape[1])), epilogue_type(body)
+        rows, weights, scales = first.values, second.values, []
+    else:
+        real = summing_type(t, real, a, b)
+        rows, (weights, *scales) = t.viewed(a, real), t.scaled_matrix(b, real) or (t.viewed(b, real),)
+    t.add(Contraction(rows.broadcast((groups, *a.shape)), weights, body, real, tuple(scales), offsets))
     return view
 
 
@@ -159,6 +182,7 @@ def gemm(t: Trace, output: Output, a: Any, b: Any, c: Any, alpha: Any, beta: Any
         lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y),
         (m, n),
         value,
+        ([0 if trans_a else 1], [1 if trans_b else 0]),
         transposed=trans_b,
     )
 
@@ -184,4 +208,4 @@ def inner_product(t: Trace, output: Output, x: Any, w: Any, bias: Any, fpmath: A
 
     value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
     first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x
-    return _contract(t, output, (first, w), matrices, shape, value, transposed=True)
+    return _contract(t, output, (first, w), matrices, shape, value, (range(1, rank), range(1, rank)), transposed=True)

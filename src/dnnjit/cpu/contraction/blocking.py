@@ -11,13 +11,14 @@ from dnnjit.isa.target import LINE, PAGE, Target
 PAGES_AT_HAND = 512  # well within the second-level TLB
 LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
 SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
+DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
 def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0) -> tuple[int, int]:
     """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
     most, wide = target.tile
-    if spare > 1 and most < rows <= 2 * most - 2:  # few enough rows to decode B in the tile, which needs registers
+    if spare > 1 and most < rows <= DECODED_TILES * (most - 1):  # B is decoded in the tile, which needs registers
         most -= 1
     if vectors < wide:
         return 8, vectors
@@ -65,12 +66,11 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
     if source == "panels" and b_bytes > half:
         # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
         block = depth if tiles == 1 else even(half // 2 // (width * size))
-        return Blocking(
-            block,
-            1,
-            max(LEAST_TILES, half // (height * depth * size)),
-            frozenset(ahead | {"b"} if width == target.tile[1] * lanes and not form.scales else ahead),
-        )
+        if form.b.dtype.size < size or form.scales:
+            ahead.add("streams")
+        elif width == target.tile[1] * lanes:
+            ahead.add("b")
+        return Blocking(block, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
     if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
         ahead |= {"b_rows"} if b_bytes > half else set()
         return Blocking(depth, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))

@@ -6,20 +6,35 @@ time, and passes all its rows over that piece of B.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu import formats
+from dnnjit.cpu.contraction.narrow import NarrowLines, multiply_narrow
 from dnnjit.cpu.contraction.panels import panel_lines
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, lane_counts, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import AnyRows, RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.dots import Dot
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I64, Int, Value
 
+STREAM_AHEAD = 1024  # bytes of a panel that is read once
 PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
+
+
+@dataclass(frozen=True)
+class Narrow(Spec):
+    """How B's panels are decoded, where they have scales or fewer than 16 bits."""
+
+    dtype: DType
+    nibbles: bool
+    gain: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,8 @@ class Gemm(Spec):
     partials_at: Int  # where in scratch the sums wait between blocks of K
     ahead: frozenset[str]  # what is prefetched
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
-    nibbles: DType | None = None  # the type that B's words hold
+    instruction: Dot | None = None
+    narrow: Narrow | None = None
     scales: tuple[Ref, ...] = ()  # in panels, with a row for each `run` of k
     run: int = 0
     ends: Ref | None = None  # each batch's last row, of `rows.rows`
@@ -90,22 +106,23 @@ class Gemm(Spec):
         b = block.b
         if self.panel:
             lines = panel_lines(v, b, self.panel, self.width, group, columns)
-            return replace(lines, dtype=self.nibbles, nibbles=True) if self.nibbles else lines
+            if (narrow := self.narrow) is None:
+                return lines
+            return NarrowLines(lines.starts, lines.step, narrow.dtype, (), narrow.nibbles, narrow.gain)
         starts = [b.moved(group * self.width + j).address for j in range(0, columns, v.lanes)]
         return Lines(starts, b.strides[-2], b.dtype, lane_counts(v, columns))
 
-    def _runs(self, v: Vectors, block: Block, group: Int, columns: int) -> Iterator[tuple[Int, Int, Lines]]:
-        """The block's k in runs that share their scales: each one's start, its length, and its vectors."""
-        lines = self._columns(v, block, group, columns)
-        if not self.scales:
-            yield 0, block.depth, lines
-            return
+    def _runs(self, v: Vectors, block: Block, group: Int, columns: int, lines: Any) -> Iterator[tuple[Int, Int, Any]]:
+        """The block's k in runs that share their scales: each one's start, its length, and its `NarrowLines`."""
         whole = is_(self.depth, self.run)
         for start in [0] if whole else v.k.loop(0, block.depth, self.run):
             rows = [ref.moved(0 if whole else (block.top + start) // self.run, 0) for ref in block.scales]
-            places = zip(*(panel_lines(v, ref, self.panel, self.width, group, columns).starts for ref in rows))
-            scales = [[replace(ref, address=address) for ref, address in zip(rows, addresses)] for addresses in places]
-            yield start, block.depth if whole else self.run, replace(lines.moved(start * lines.step), scales=scales)
+            places = [panel_lines(v, ref, self.panel, self.width, group, columns).starts for ref in rows]
+            for ref, addresses in zip(rows, places) if "streams" in self.ahead and not whole else ():
+                for address in addresses[:: max(1, LINE // (v.lanes * ref.dtype.size))]:
+                    v.k.prefetch(address + STREAM_AHEAD // 4)
+            parameters = [[replace(ref, address=address) for ref, address in zip(rows, own)] for own in zip(*places)]
+            yield start, block.depth if whole else self.run, lines.moved(start * lines.step).in_run(v, parameters)
 
     def _staged(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
         step = self.width * v.real.size
@@ -116,7 +133,9 @@ class Gemm(Spec):
         """Decode a piece of B's panels into scratch."""
         for group, columns in self.groups.each(v.k, self.width, *block.groups):
             staged = self._staged(v, block, scratch, group, columns)
-            for first, depth, lines in self._runs(v, block, group, columns):
+            whole = self._columns(v, block, group, columns)
+            runs = self._runs(v, block, group, columns, whole) if self.scales else [(0, block.depth, whole)]
+            for first, depth, lines in runs:
                 for copy, p in enumerate(v.k.loop(depth, unroll=lines.unroll)):
                     for j, (start, to) in enumerate(zip(lines.starts, staged.starts)):
                         v.store(lines.vector(v, start + p * lines.step, j, copy), to + (first + p) * staged.step)
@@ -157,32 +176,48 @@ class Gemm(Spec):
                     )
                     ahead = self.width * b.strides[1] if self.ahead else 0
                     finish(
-                        v, here, Tile(v, height, columns).dot(rows, lines, block.depth, self.depth_rest, ahead), columns
+                        v,
+                        here,
+                        Tile(v, height, columns, self.instruction).dot(
+                            rows, lines, block.depth, self.depth_rest, ahead
+                        ),
+                        columns,
                     )
                     continue
                 if "results" in self.ahead:
                     prefetch_results(v, here, height, columns)
-                tile, visit = Tile(v, height, ceil_div(columns, v.lanes)), number - block.tiles[0]
+                tile, visit = Tile(v, height, ceil_div(columns, v.lanes), self.instruction), number - block.tiles[0]
                 slot = (visit * self.chunk + group - block.groups[0]) * (self.rows.height * self.width * v.real.size)
                 is_last = self.block_depth is None or block.top + block.depth >= self.depth
                 with k.when(block.top > 0):
                     tile.restore(scratch + self.partials_at + slot)
-                staged = [(0, block.depth, self._staged(v, block, scratch, group, columns))]
-                for first, depth, lines in staged if self.stage else self._runs(v, block, group, columns):
-                    streams = self._ahead(v, block, a.moved(row + height, 0), lines, visit, group)
-                    tile.multiply(rows.moved(first * rows.step), lines, depth, streams, lines.unroll)
+                streams = partial(self._ahead, v, block, a.moved(row + height, 0), visit, group)
+                if self.stage:
+                    lines = self._staged(v, block, scratch, group, columns)
+                else:
+                    lines = self._columns(v, block, group, columns)
+                if isinstance(lines, NarrowLines):
+                    runs = partial(self._runs, v, block, group, columns) if self.scales else None
+                    multiply_narrow(tile, rows, lines, runs, block.depth, streams)
+                else:
+                    tile.multiply(rows, lines, block.depth, streams(lines))
                 with k.when(is_last ^ True):
                     tile.save(scratch + self.partials_at + slot)
                 with k.when(is_last):
                     finish(v, here, tile.values(), columns)
 
-    def _ahead(self, v: Vectors, block: Block, next_rows: Ref, lines: Lines, visit: Int, group: Int) -> list[Ahead]:
+    def _ahead(self, v: Vectors, block: Block, next_rows: Ref, visit: Int, group: Int, lines: Lines) -> list[Ahead]:
         """Each tile that shares a piece of an operand fetches its share of the next piece."""
         k, b, depth, slot, streams = v.k, block.b, block.depth, group - block.groups[0], []
         tiles, groups = (stop - start for start, stop in (block.tiles, block.groups))
         if "b" in self.ahead:  # the next panel follows this one in memory
             step = k.min(ceil_div(lines.step, tiles), LINE // 2)
             streams.append(Ahead(lines.starts[0] + (lines.step + visit * step) * depth, step))
+        if "streams" in self.ahead:  # each panel is read once, from afar
+            for start, offset in product(lines.starts[:: self.panel // v.lanes], range(0, lines.step, LINE)):
+                streams.append(
+                    Ahead(start + offset + STREAM_AHEAD, lines.step, min(lines.unroll, ceil_div(LINE, lines.step)), 1)
+                )
         if "b_rows" in self.ahead:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
             later = b.moved(visit % UNROLL * ceil_div(depth, UNROLL), (group + groups) * self.width)
             streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dnnjit.core.dtypes import F32, F64, S4, S32, U4, DType
-from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.cpu.contraction.tile import NIBBLES, Lines
+from dnnjit.core.dtypes import F32, U4, U8, DType
+from dnnjit.core.view import Buffer, View, ceil_div, round_up
+from dnnjit.core.words import Word, in_elements
+from dnnjit.cpu.contraction.narrow import NIBBLES
+from dnnjit.cpu.contraction.tile import Lines
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import floor
 from dnnjit.forms.body import Body, load
 from dnnjit.forms.families import Nest
-from dnnjit.isa.target import Target
+from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.values import Int
 
 
@@ -27,7 +29,8 @@ class Panels:
     def allocate(self, source: View) -> View:
         *above, columns = source.shape
         above.insert(len(above) - self.depth_axes, ceil_div(columns, self.width))
-        return View.dense([*above, self.width], self.dtype or source.dtype)
+        own = source.dtype.compact if isinstance(source.dtype, Word) else source.dtype
+        return View.dense([*above, self.width], self.dtype or own)
 
     def _by_column(self, laid: View) -> View:
         return laid.move(-2 - self.depth_axes, -2)
@@ -51,30 +54,37 @@ class Panels:
 
 @dataclass(frozen=True)
 class NibblePanels:
-    """Panels of a 4-bit type at its true width: each column's 32-bit word holds eight values of k, the first lowest."""
+    """Panels of a 4-bit type at its true width, in the order that `narrow.NIBBLES` gives."""
 
     width: int
 
-    def _words(self, source: View) -> View:
-        return View.dense((*source.shape[:-2], source.shape[-2] // NIBBLES, source.shape[-1]), S32)
+    def _bytes(self, source: View) -> View:
+        """A plain matrix of the packed bytes, with the axes (..., word, column, byte)."""
+        depth, columns = self._halves(source)[0].shape[-3:-1]
+        return View.dense((*source.shape[:-2], depth, columns, NIBBLES // 2), U8)
 
-    def _nibble(self, source: View, number: int, dtype: DType = U4) -> View:
-        return replace(source.slice(-2, number, source.shape[-2] // NIBBLES, NIBBLES), dtype=dtype)
+    def _halves(self, source: View) -> tuple[View, View]:
+        """The values for the bytes' low halves and for their high ones."""
+        if isinstance(source.dtype, Word):
+            steps = replace(in_elements(source), dtype=U4).split(-3, source.shape[-2] // 2, 2)
+        else:
+            steps = replace(source, dtype=U4).split(-2, source.shape[-2] // NIBBLES, 2, NIBBLES // 2).mT
+        return steps.at(-3, 0), steps.at(-3, 1)
 
     def allocate(self, source: View) -> View:
-        return Panels(self.width).allocate(self._words(source))
+        laid = Panels(self.width).allocate(replace(self._bytes(source).at(-1, 0), dtype=F32))
+        return replace(laid, buffer=Buffer(laid.buffer.nbytes + 2 * LINE), offset=LINE)  # loads overlap either end
 
     def fill(self, source: View, laid: View) -> list[Nest]:
-        words, last = self._words(source), NIBBLES - 1
-        top = load(self._nibble(source, last, S4)) * 16.0**last
-        word = sum((load(self._nibble(source, i)) * 16.0**i for i in range(last)), top)
-        return [Nest(Body.of(words.shape, [(words, word)]), F64), *Panels(self.width).fill(words, laid)]
+        octets, (low, high) = self._bytes(source), self._halves(source)
+        joined = Nest(Body.of(octets.shape, [(octets, load(low) + 16 * load(high))]), F32)
+        return [joined, *Panels(self.width).fill(replace(octets.at(-1, 0), dtype=F32), laid)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
-        words = self._words(source)
-        above = [floor(load(words) / 16.0**i) for i in range(NIBBLES + 1)]
-        stores = [(self._nibble(source, i), above[i] - 16 * above[i + 1]) for i in range(NIBBLES)]
-        return [*Panels(self.width).restore(laid, words), Nest(Body.of(words.shape, stores), F64)]
+        octets, (low, high) = self._bytes(source), self._halves(source)
+        stores = [(low, load(replace(octets, dtype=U4))), (high, floor(load(octets) / 16))]
+        plain = Panels(self.width).restore(laid, replace(octets.at(-1, 0), dtype=F32))
+        return [*plain, Nest(Body.of(octets.shape, stores), F32)]
 
 
 def panel_width(target: Target, lanes: int, columns: int) -> int:

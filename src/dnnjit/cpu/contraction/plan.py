@@ -1,19 +1,32 @@
 """Chooses how a matrix product runs: which side fills the lanes, and what is packed."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
+from dnnjit.core.dtypes import E4M3, F32, F64
 from dnnjit.core.view import View, ceil_div, pieces, round_up
-from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_blocking, choose_parts, rows_spread, tile_shape
-from dnnjit.cpu.contraction.gemm import CheckEnds, Gemm
+from dnnjit.core.words import Word, is_as
+from dnnjit.cpu.contraction.blocking import (
+    DECODED_TILES,
+    SHARED_ROW_CYCLES,
+    choose_blocking,
+    choose_parts,
+    rows_spread,
+    tile_shape,
+)
+from dnnjit.cpu.contraction.gemm import CheckEnds, Gemm, Narrow
+from dnnjit.cpu.contraction.narrow import NIBBLES, quick_gain
 from dnnjit.cpu.contraction.panels import NibblePanels, Panels, panel_width
-from dnnjit.cpu.contraction.tile import NIBBLES
+from dnnjit.cpu.contraction.words import as_words, choose_dot, is_raw, offset_body, summed, with_integer_sums, with_sums
 from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import AnyRows, RowTiles, Run
 from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B, is_byte, with_leaf
 from dnnjit.isa.target import LINE, Target, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
@@ -32,6 +45,32 @@ class Method:
 
 
 def plan_contraction(schedule: Schedule, form: Contraction) -> None:
+    if form.dot is None and not form.scales and is_byte(form.a.dtype) and is_byte(form.b.dtype):
+        _plan_bytes(schedule, form)
+    else:
+        _plan(schedule, form)
+
+
+def _plan_bytes(schedule: Schedule, form: Contraction) -> None:
+    depth, rank = form.a.shape[-1], form.a.rank
+    dot = choose_dot(schedule.target, form.a, form.b, depth) if depth else None
+    if form.ends and form.real is F64 and not is_raw(offset_body(form.body, form.a.dtype, dot)):
+        dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
+    body = offset_body(form.body, form.a.dtype, dot)
+    for leaf, view, axis in ((SUM_OF_A, form.a, rank - 1), (SUM_OF_B, form.b, rank - 2)):
+        body = with_sums(body, leaf, partial(summed, schedule, view, range(axis, axis + 1)))
+    if dot is None:  # f64 holds every sum exactly
+        _plan(schedule, replace(form, body=body, real=F64))
+    else:
+        with_integer_sums(schedule, body, form.real, lambda own: _plan_words(schedule, replace(form, body=own), dot))
+
+
+def _plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:
+    a, b = as_words(schedule, form.a, -1, dot.a, True), as_words(schedule, form.b, -2, dot.b, False)
+    _plan(schedule, replace(form, a=a, b=b, real=F32, dot=dot))
+
+
+def _plan(schedule: Schedule, form: Contraction) -> None:
     if form.ends:
         complaint = f"offsets must hold each group's end row: they never fall, and the last is {form.a.shape[-2]}"
         schedule.check(CheckEnds(form.real, Ref.of(form.ends), *map(given, form.a.shape[:2])), complaint)
@@ -44,8 +83,10 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
         _launch(schedule, Method("gemm_grouped" if form.ends else "gemm_scaled", cycles, form, False))
     elif depth == 0:
         schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
-    elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS:
+    elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
         _plan_slices(schedule, form)
+    elif form.real is F32 and form.a.dtype.is_float and (dot := choose_dot(schedule.target, form.a, form.b, depth)):
+        _plan_words(schedule, form, dot)
     else:
         methods = sorted(_methods(schedule, form), key=lambda method: method.cycles)
         for method in methods[1:]:
@@ -55,7 +96,8 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 
 def _methods(schedule: Schedule, form: Contraction) -> list[Method]:
     """Either side may fill the lanes: C transposed is B transposed times A transposed."""
-    flipped = Contraction(form.b.mT, form.a.mT, form.body.map(lambda view: view.mT), form.real)
+    body, dot = form.body.map(lambda view: view.mT), form.dot and form.dot.transposed
+    flipped = replace(form, a=form.b.mT, b=form.a.mT, body=body, dot=dot)
     sides = [(form, ""), (flipped, "_transposed")]
     if _is_packable(form.b) and (_runs_along_k(form.a) or form.a.shape[-2] < 2 * schedule.lanes(form.real)):
         sides.pop()  # one layout serves every number of rows
@@ -79,7 +121,8 @@ def _simplified(form: Contraction) -> Contraction:
             rights, views = joined[:count], joined[count:]
         elif not any(view.strides[axis] for view in rights) and (fewer := merged(views, axis, axis + 2)):
             rights, views = [view.at(axis, 0) for view in rights], fewer
-    return Contraction(views[0], rights[0], replace(form.body, views=tuple(views[1:])), form.real, tuple(rights[1:]))
+    body = replace(form.body, views=tuple(views[1:]))
+    return replace(form, a=views[0], b=rights[0], body=body, scales=tuple(rights[1:]))
 
 
 def _plan_slices(schedule: Schedule, form: Contraction) -> None:
@@ -102,8 +145,22 @@ def _is_packable(b: View) -> bool:
 
 def _decoding(form: Contraction) -> int:
     """The spare registers that it takes to turn B's elements into reals."""
-    simple = form.b.dtype is form.real or (form.b.dtype.size == 2 and form.real.size == 4)
-    return 2 if form.scales or not simple else int(form.b.dtype is not form.real)
+    dtype = form.b.dtype
+    if form.scales or (dtype.element if isinstance(dtype, Word) else dtype).bits == 4:
+        return 2
+    return 0 if is_as(dtype, form.real) else 1 if form.dot or (dtype.size == 2 and form.real is F32) else 2
+
+
+def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
+    """For B in panels."""
+    if _decoding(form) < 2:
+        return None
+    dtype = form.b.dtype.compact if isinstance(form.b.dtype, Word) else form.b.dtype
+    element, count = (dtype.element, dtype.count) if isinstance(dtype, Word) else (dtype, 1)
+    whole_words = run * count % NIBBLES == 0 and count in ((1,) if form.dot is None else (NIBBLES // 2,))
+    nibbles = element.bits == 4 and whole_words and form.real is F32 and _is_packable(form.b)
+    gain = quick_gain(schedule.target, form.real, dtype, nibbles) if _is_packable(form.b) else 1.0
+    return Narrow(dtype, nibbles, gain)
 
 
 def _runs_along_k(a: View) -> bool:
@@ -143,7 +200,7 @@ def _needs_copy(target: Target, form: Contraction) -> bool:
     """Whether A is better rewritten first: broadcasts convert slowly, and a stride along k wastes the cache."""
     a = form.a
     scattered = not _runs_along_k(a) and abs(a.strides[-1]) * a.shape[-1] > target.caches.l1
-    return a.dtype is not form.real or (scattered and a.shape[-2] > 1)
+    return not is_as(a.dtype, form.real) or (scattered and a.shape[-2] > 1)
 
 
 def padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
@@ -171,7 +228,6 @@ def _launch(schedule: Schedule, method: Method) -> None:
     # Groups' sizes are not known yet. Their blocking is that of the mean.
     tiles, groups, b = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width), form.b
     run = depth // form.scales[0].shape[-2] if form.scales else depth
-    nibbles = b.dtype.bits == 4 and run % NIBBLES == 0 and real.size == 4 and not method.dots and _is_packable(b)
 
     # A plain B serves as it is where the caches hold it well, or it is used too little to repay a copy.
     panel, size = 0, loose
@@ -179,10 +235,15 @@ def _launch(schedule: Schedule, method: Method) -> None:
         source = "dots"
     elif _is_packable(b) or form.scales:
         panel, size = panel_width(target, lanes, n), fixed
-        source = "staged" if _decoding(form) and tiles > (2 if b.dtype.size > 1 else 1) else "panels"
+        source = "staged" if _decoding(form) and tiles > (DECODED_TILES if _decoding(form) > 1 else 2) else "panels"
     else:
-        in_place = _pack_cycles(b) == PACK_ROWS and (b.dtype is real or tiles <= 2)
+        in_place = _pack_cycles(b) == PACK_ROWS and (is_as(b.dtype, real) or tiles <= 2)
         source = "plain" if in_place and (tiles <= 2 or rows_spread(target, b)) else "staged"
+
+    narrow, body = _narrow(schedule, form, run) if panel else None, form.body
+    if narrow and narrow.dtype is E4M3 and narrow.gain != 1 and source == "panels":
+        sums = summed(schedule, b, range(b.rank - 2, b.rank - 1))  # NaN for each column that holds one
+        body = with_leaf(body, RESULT, RESULT + load(sums) * 0)
 
     blocking = choose_blocking(target, form, most, width, source, run if run < depth else NIBBLES)
     if form.ends:  # no scratch can be set aside for an unknown number of rows' sums
@@ -209,8 +270,10 @@ def _launch(schedule: Schedule, method: Method) -> None:
     spec = Gemm(
         real,
         Ref.of(form.a, len(batch)),
-        in_panels(b, NibblePanels(panel) if nibbles else Panels(panel)) if panel else Ref.of(b, len(batch)),
-        Formula.of(form.body, len(batch)),
+        in_panels(b, NibblePanels(panel) if narrow and narrow.nibbles else Panels(panel))
+        if panel
+        else Ref.of(b, len(batch)),
+        Formula.of(body, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
         AnyRows(most, given(m)) if form.ends else RowTiles.of(m, most),
@@ -225,7 +288,8 @@ def _launch(schedule: Schedule, method: Method) -> None:
         given(stage) if stage and partial else 0,
         blocking.ahead,
         (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 else 1),
-        b.dtype if nibbles else None,
+        form.dot,
+        narrow,
         tuple(in_panels(view, Panels(panel)) for view in form.scales),
         run if form.scales else 0,
         Ref.of(form.ends) if form.ends else None,

@@ -1,20 +1,23 @@
 """The micro-kernels: a block of sums, held in registers for a whole reduction, and the epilogue that stores it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
+from math import inf
 
-from dnnjit.core.dtypes import DType
-from dnnjit.cpu import formats
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.cpu import dots
+from dnnjit.cpu.formula import Formula, tree, weight
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.dots import Dot
 from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Var
-from dnnjit.jit.values import I32, Int, Value
+from dnnjit.jit.values import Int, Value
 
 UNROLL = 4
-NIBBLES = 8
 INLINE_EPILOGUE = 6  # a longer formula is a loop over the tile's vectors, not a copy for each
 
 
@@ -26,27 +29,17 @@ class Lines:
     step: Int
     dtype: DType
     counts: Sequence[int] = ()  # lanes of each vector that may be read; all of them by default
-    nibbles: bool = False  # whether each lane is a word that holds eight values of k; `step` is then an eighth
-    scales: Sequence[Sequence[Ref]] = ()  # for each vector: its scale, and perhaps its zero point
 
     def moved(self, offset: Int) -> "Lines":
         return replace(self, starts=[start + offset for start in self.starts])
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
         """At step `copy` of a loop that is unrolled a multiple of `self.unroll` times."""
-        if self.nibbles:
-            word = v.k.load(I32.times(v.lanes), address - copy % NIBBLES * self.step)
-            value = formats.decode(v.target, word >> 4 * (copy % NIBBLES), self.dtype, v.type)
-        else:
-            value = v.load(address, self.dtype, self.counts[number] if self.counts else 0)
-        if not self.scales:
-            return value
-        scale, *zero_point = (v.load(ref.address, ref.dtype) for ref in self.scales[number])
-        return (value - zero_point[0] if zero_point else value) * scale
+        return v.load(address, self.dtype, self.counts[number] if self.counts else 0)
 
     @property
     def unroll(self) -> int:
-        return NIBBLES if self.nibbles else UNROLL
+        return UNROLL
 
 
 @dataclass(frozen=True)
@@ -64,10 +57,11 @@ def lane_counts(v: Vectors, columns: int) -> list[int]:
 
 
 class Tile:
-    """`rows` by `vectors` sums."""
+    """`rows` by `vectors` sums. With an `instruction`, the operands are words, and the sums are of its type."""
 
-    def __init__(self, v: Vectors, rows: int, vectors: int) -> None:
-        self.v, self.rows, self.vectors = v, rows, vectors
+    def __init__(self, v: Vectors, rows: int, vectors: int, instruction: Dot | None = None) -> None:
+        self.v, self.rows, self.vectors, self.instruction = v, rows, vectors, instruction
+        self._multiply_add = v.fma if instruction is None else partial(dots.multiply_add, instruction)
         self.sums: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
 
     def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead] = (), unroll: int = UNROLL) -> None:
@@ -92,8 +86,8 @@ class Tile:
                     columns[j] = b.vector(v, along_b.value + gaps[j], j, copy)
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
-                self.sums[i][j].value = v.fma(rows[i], columns[j], self.sums[i][j].value)
-            v.settle([total for row in self.sums for total in row])
+                self.sums[i][j].value = self._multiply_add(rows[i], columns[j], self.sums[i][j].value)
+            v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
 
@@ -106,7 +100,7 @@ class Tile:
             for j, start in enumerate(b.starts):
                 column = v.load(start + p * v.lanes * b.step, b.dtype, count)
                 for row, sums in zip(rows, self.sums):
-                    sums[j].value = v.fma(row, column, sums[j].value)
+                    sums[j].value = self._multiply_add(row, column, sums[j].value)
 
         for copy, p in enumerate(v.k.loop(vectors, unroll=2, hot=True)):
             if copy == 0 and not is_(ahead, 0):
@@ -115,20 +109,24 @@ class Tile:
             step(p, v.lanes)
         if rest:
             step(vectors, rest)  # the other lanes are zero on both sides
-        return [[v.each_across(Value.__add__, row)] for row in self.values()]
+        return [[v.each_across(partial(dots.add_sums, self.instruction), row)] for row in self.values()]
+
+    @property
+    def each(self) -> list[Var]:
+        return [total for row in self.sums for total in row]
 
     def values(self) -> list[list[Value]]:
         return [[total.value for total in row] for row in self.sums]
 
     def save(self, address: Value, down: Int = None) -> None:
-        for total, place in self._places(address, down):
+        for total, place in self.places(address, down):
             self.v.store(total.value, place)
 
     def restore(self, address: Value, down: Int = None) -> None:
-        for total, place in self._places(address, down):
+        for total, place in self.places(address, down):
             total.value = self.v.load(place)
 
-    def _places(self, address: Value, down: Int) -> list[tuple[Var, Value]]:
+    def places(self, address: Value, down: Int = None) -> list[tuple[Var, Value]]:
         size = self.v.target.vector_bytes
         down = self.vectors * size if down is None else down
         return [(t, address + i * down + j * size) for i, row in enumerate(self.sums) for j, t in enumerate(row)]
@@ -148,6 +146,15 @@ def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], col
         formula.moved(j * v.lanes).tile(v, rows, counts[j], [row[j] for row in results])
     for j in v.k.loop(looped):
         formula.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])
+
+
+@contextmanager
+def when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
+    """Where any result is not finite, or where all are so small that subnormals may have gone into them."""
+    size, tiny = abs(tree(Value.__add__, values)), 2.0 ** (-80 if v.real is F32 else -900)
+    with v.k.when(v.any(~(size < inf) | (size < tiny)), rare=True):
+        with v.k.when(v.any(~(size < inf)) | (~v.any(size >= tiny) & v.any(size > 0))):
+            yield
 
 
 def prefetch_results(v: Vectors, formula: Formula, rows: int, columns: int) -> None:

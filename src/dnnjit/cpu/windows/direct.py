@@ -7,6 +7,7 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.words import is_as
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
@@ -15,6 +16,7 @@ from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.windows import Convolution
 from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Kernel
@@ -75,6 +77,7 @@ class Direct(Spec):
     prefetch: bool  # the next panel
     prefetch_results: bool
     prefetch_inputs: bool
+    instruction: Dot | None
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
@@ -101,7 +104,7 @@ class Direct(Spec):
                         inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
                             lines = panel_lines(v, w, self.panel, self.width, group, columns)
-                            tile = Tile(v, height, len(lines.starts))
+                            tile = Tile(v, height, len(lines.starts), self.instruction)
                             if self.prefetch_inputs:
                                 self._prefetch_inputs(v, later.moved(pixel * windows[-1].stride, 0), group, height)
                             if self.prefetch_results:
@@ -140,7 +143,7 @@ def direct_cycles(schedule: Schedule, form: Convolution) -> float:
 def reads_in_place(form: Convolution) -> bool:
     x, outputs = form.x, form.body.shape[2:-1]
     padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[2:-1], outputs))
-    return not padded and x.dtype is form.real and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
+    return not padded and is_as(x.dtype, form.real) and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
 
 
 def balanced(
@@ -224,6 +227,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         and form.x.strides[-2:] == (form.x.shape[-1] * real.size, real.size)
         and form.x.size * real.size > (target.caches.l3 // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
+        form.dot,
     )
     schedule.launch(
         spec,

@@ -2,15 +2,22 @@
 
 from dataclasses import replace
 
+from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View
+from dnnjit.core.words import word
+from dnnjit.cpu.contraction.words import choose_dot, offset_body, with_integer_sums
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
 from dnnjit.cpu.windows.plan_winograd import best_winograd, plan_winograd
 from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
+from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_weights_sums
 from dnnjit.expr.node import lift
+from dnnjit.expr.primitives import as_f64
 from dnnjit.forms.body import merged, with_result
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.integers import SUM_OF_B, is_byte, with_leaf
 from dnnjit.forms.windows import Convolution, Stencil
 
 SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
@@ -18,10 +25,14 @@ SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
 
 def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if not form.x.size or not form.w.size:
-        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+        schedule.add(Nest(with_result(with_leaf(form.body, SUM_OF_B, as_f64(lift(0.0))), lift(0.0)), form.real))
         return
     form = _without_unit_axes(form)
-    if simpler := _as_stencil(schedule, form) or _as_product(schedule, form):
+    dot = choose_dot(schedule.target, form.x, form.w, terms(form))
+    is_integer = is_byte(form.x.dtype) and is_byte(form.w.dtype)
+    if is_integer and (dot is None or _as_stencil(schedule, form)):
+        form, dot = replace(in_reals(schedule, form), algorithm="direct"), None
+    if simpler := _as_stencil(schedule, form) or _as_product(schedule, form, dot):
         reason = "the groups are narrower than a vector" if isinstance(simpler, Stencil) else "there is only one tap"
         for name in ("winograd", "direct"):
             schedule.refuse(name, reason)
@@ -29,6 +40,9 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
         return
     if too_dilated(schedule, form):
         schedule.add(*by_phases(form))
+        return
+    if dot and is_integer:
+        _plan_integers(schedule, form, dot)
         return
     winograd = "only direct sums were allowed" if form.algorithm == "direct" else best_winograd(schedule, form)
     estimates = {"direct": direct_cycles(schedule, form), "planar": planar_cycles(schedule, form)}
@@ -45,12 +59,23 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
             )
             schedule.refuse(name, reason)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
-    if best == "direct" or (best == "planar" and varies(form.layer, form.body.shape[2:-1])):
+    if dot and form.real is F32 and best in ("direct", "planar"):
+        plan_direct(schedule, in_words(schedule, form, dot))
+    elif best == "direct" or (best == "planar" and varies(form.layer, form.body.shape[2:-1])):
         plan_direct(schedule, form)
     elif best == "planar":
         plan_planar(schedule, form, cycles[best])
     elif not isinstance(winograd, str):
         plan_winograd(schedule, form, winograd)
+
+
+def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
+    body, words = (
+        with_weights_sums(schedule, form, offset_body(form.body, form.x.dtype, dot)),
+        in_words(schedule, form, dot),
+    )
+    schedule.refuse("winograd", "its sums would not be exact")
+    with_integer_sums(schedule, body, form.real, lambda own: plan_direct(schedule, replace(words, body=own)))
 
 
 def _without_unit_axes(form: Convolution) -> Convolution:
@@ -77,10 +102,12 @@ def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
     )
 
 
-def _as_product(schedule: Schedule, form: Convolution) -> Contraction | None:
+def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contraction | None:
     """Where there is one tap, no padding, and the pixels are one axis of rows."""
     x, w, last = form.x, form.w, form.x.rank - 1
-    if x.dtype is not form.real:  # a product would convert the whole image first
+    is_ready = x.dtype is form.real or (dot and word(x.dtype, dot.a).is_ready)
+    if not is_ready and (dot is None or x.size * form.real.size > schedule.target.caches.l3 // 4):
+        # A product would convert the whole image first.
         return None
     for axis, (window, outputs) in enumerate(zip(form.windows, form.body.shape[2:]), 2):
         if window.taps > 1 or window.is_padded(x.shape[axis], outputs):

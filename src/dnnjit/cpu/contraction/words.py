@@ -1,0 +1,109 @@
+"""Rewrites a product of narrow operands as one of words, which the ordinary kernels take with a `Dot` row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+
+from dnnjit.core.dtypes import F32, F64, S32, DType
+from dnnjit.core.view import View, round_up
+from dnnjit.core.words import WORD_BITS, in_words, value_offset
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.expr.node import Expr, lift
+from dnnjit.expr.primitives import as_f64, bits, to_real
+from dnnjit.forms.body import RESULT, Body, load, reduced, with_result
+from dnnjit.forms.dots import PLAIN, Dot
+from dnnjit.forms.families import Nest
+from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions, reinterpreted, with_leaf, with_sum
+from dnnjit.isa.target import Target
+
+EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
+
+
+def choose_dot(target: Target, a: View, b: View, depth: int) -> Dot | None:
+    """The quickest row that is exact for these operands, over `depth` terms."""
+    if not (is_byte(a.dtype) and is_byte(b.dtype)):
+        return next((dot for dot in target.dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float), None)
+    if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
+        return None
+    largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
+    for dot in target.dots:
+        if dot.a.is_float or value_offset(b.dtype, dot.b):
+            continue
+        if not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)):
+            return dot
+    return PLAIN
+
+
+def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
+    """`axis` in words. It is copied first where it needs padding with zeros, or has gaps and must be `contiguous`."""
+    count, extent, axis = WORD_BITS // operand.bits, view.shape[axis], axis % view.rank
+    has_gaps = view.strides[axis] != view.dtype.size and count > 1
+    if extent % count or (has_gaps and (contiguous or not view.strides[axis])):
+        shape = [n if other == axis or view.strides[other] else 1 for other, n in enumerate(view.shape)]
+        source = view.restride(shape, view.strides)
+        order = [*(other for other in view.order if other != axis), axis] if contiguous else view.order
+        shape[axis] = round_up(extent, count)
+        copy = View.dense(shape, view.dtype, order)
+        padding = copy.slice(axis, extent, shape[axis] - extent)
+        schedule.add(Nest.copy(source, copy.slice(axis, 0, extent)))
+        schedule.add(Nest(Body.of(padding.shape, [(padding, lift(0.0))]), F32))
+        view = copy.broadcast([*view.shape[:axis], shape[axis], *view.shape[axis + 1 :]])
+    return in_words(view, axis, operand)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Weights summed over some axes, which keep their place with one index. For constants it is done once."""
+
+    axes: tuple[int, ...]
+    dtype: DType
+
+    def allocate(self, source: View) -> View:
+        return View.dense([1 if axis in self.axes else n for axis, n in enumerate(source.shape)], self.dtype)
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        if not source.size:
+            return [Nest(Body.of(laid.shape, [(laid, lift(0.0))]), self.dtype)]
+        return [Nest(Body.of(source.shape, [(laid, reduced("sum", load(source)))]), self.dtype, self.axes)]
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return []
+
+
+def sums_type(terms: int) -> DType:
+    """The narrowest real that holds a sum of so many bytes."""
+    return F32 if terms * 255 <= EXACT_IN_F32 else F64
+
+
+def summed(schedule: Schedule, view: View, axes: range) -> View:
+    kept = [n if view.strides[axis] or axis in axes else 1 for axis, n in enumerate(view.shape)]
+    layout = Sums(tuple(axes), sums_type(prod(view.shape[axis] for axis in axes)))
+    return schedule.lay_out(view.restride(kept, view.strides), layout)
+
+
+def offset_body(body: Body, a: DType, dot: Dot | None) -> Body:
+    """Where the instruction takes `a` with the other sign, its values move, and the sum moves back."""
+    offset = 0 if dot is None or dot.a.is_float else value_offset(a, dot.a)
+    return with_sum(body, EXACT - offset * SUM_OF_B) if offset else body
+
+
+def is_raw(body: Body) -> bool:
+    """Whether it stores integer sums as they are."""
+    return body.values == (RESULT,) and body.outputs[0].dtype is S32
+
+
+def with_integer_sums(schedule: Schedule, body: Body, real: DType, plan: Callable[[Body], None]) -> None:
+    """Call `plan` with the body that takes s32 sums from f32 lanes."""
+    if is_raw(body):
+        plan(reinterpreted(body, F32))
+    elif real is F32:
+        plan(with_sum(body, as_f64(bits(RESULT)), to_real(bits(RESULT))))
+    else:  # f64 takes twice the registers, so its epilogue is a pass of its own
+        sums = View.dense(body.shape, F32, body.outputs[0].order)
+        plan(Body((sums,), (RESULT,)))
+        schedule.add(Nest(with_result(body, load(replace(sums, dtype=S32))), real))
+
+
+def with_sums(body: Body, leaf: Expr, sums: Callable[[], View]) -> Body:
+    """With a sum that the body names read from memory, if it names it."""
+    return with_leaf(body, leaf, as_f64(load(sums()))) if mentions(body, leaf) else body

@@ -1,0 +1,77 @@
+"""Quantized integer operands of a product, with their scales and zero points taken out of the sum."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.primitives import as_f64, narrow
+from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, is_byte
+from dnnjit.ops.operands import Operand, Trace, precision
+
+
+@dataclass(frozen=True)
+class Factor:
+    """(values - zero_point) * scale, where neither parameter varies along the sum."""
+
+    values: View
+    scale: Expr | None = None
+    zero_point: Expr | None = None
+
+    def placed(self, place: Callable[[View], View]) -> "Factor":
+        """`place` takes a parameter, broadcast to the values' shape, to the result's axes."""
+
+        def moved(value: Expr | None) -> Expr | None:
+            def leaf(node: Expr) -> Expr | None:
+                return load(place(node.payload.broadcast(self.values.shape))) if node.op == "load" else None
+
+            return None if value is None else rewrite([value], leaf)[0]
+
+        return Factor(self.values, moved(self.scale), moved(self.zero_point))
+
+
+def factor(t: Trace, operand: Operand, summed: Sequence[int]) -> Factor | None:
+    """None unless it holds integers of up to 8 bits, and its parameters are the same along the `summed` axes."""
+    if (given := operand.quantized) is None:
+        return Factor(operand.view) if operand.view and is_byte(operand.view.dtype) else None
+    values = t.array(operand.name, given.values)
+    if not is_byte(values.dtype):
+        return None
+    scale, zero_point = t.quantization(operand.name, given, values.shape)
+    if zero_point is not None and zero_point.op == "number" and zero_point.payload == 0:
+        zero_point = None
+    parameters = [
+        node.payload for node in walk([scale] if zero_point is None else [scale, zero_point]) if node.op == "load"
+    ]
+    if any(view.broadcast(values.shape).strides[axis] for view in parameters for axis in summed):
+        return None
+    return Factor(values, scale, zero_point)
+
+
+def epilogue_type(body: Body) -> DType:
+    """What follows an exact sum needs f64 only where the result has more bits than f32."""
+    return precision(*(view.dtype for view in body.outputs))
+
+
+def summing_type(t: Trace, real: DType, *operands: Operand) -> DType:
+    """For operands that `factor` does not take. Bytes with scales along the sum are reals, like any others."""
+    stored = [
+        operand.view or t.array(operand.name, operand.quantized and operand.quantized.values) for operand in operands
+    ]
+    return F32 if all(is_byte(view.dtype) for view in stored) else real
+
+
+def scaled_sum(a: Factor, b: Factor, depth: int) -> Expr:
+    """The product of two placed factors, from the sum of `depth` products of their values."""
+    exact = EXACT
+    if a.zero_point is not None:
+        exact -= as_f64(a.zero_point) * SUM_OF_B
+    if b.zero_point is not None:
+        centred = SUM_OF_A if a.zero_point is None else SUM_OF_A - as_f64(a.zero_point) * depth
+        exact -= as_f64(b.zero_point) * centred
+    value = RESULT if exact is EXACT else narrow(exact)
+    for scale in (a.scale, b.scale):
+        value = value if scale is None else value * scale
+    return value

@@ -1,0 +1,146 @@
+"""Products of 8-bit and 4-bit integers are exact, with every dot-product instruction and every layout."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.arrays import SIZES, guarded, normal, wide, written
+from support.checks import assert_close, assert_equal, same_on_any_threads
+
+import dnnjit as dj
+
+S8, U8, S4, U4 = np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4
+
+
+def integers(dtype, *shape, most=None):
+    limits, random = ml_dtypes.iinfo(dtype), np.random.default_rng(shape)
+    low, high = (limits.min, limits.max) if most is None else (-most, most)
+    return guarded(random.integers(low, high + 1, shape).astype(dtype))
+
+
+def exact(a, b):
+    return a.astype(np.int64) @ b.astype(np.int64)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("types", [(U8, S8), (S8, S8), (U8, U8), (S8, S4), (U8, U4)], ids=str)
+def test_packed_weights(isa, types, rows):
+    a, b = integers(types[0], rows, 136), integers(types[1], 136, 77)
+    packed = dj.pack(b)
+    assert_equal(written(lambda out: dj.matmul(a, packed, out=out), (rows, 77), np.int32), exact(a, b))
+    assert_equal(np.asarray(packed).astype(int), b.astype(int))
+
+
+@pytest.mark.parametrize("weight", [-128, 127, -65, 65, -64, 64])
+def test_nothing_saturates_on_the_way(isa, weight):
+    a, b = np.full((7, 64), 255, U8), np.full((64, 24), weight, S8)
+    assert_equal(dj.matmul(a, dj.pack(b)), exact(a, b))
+
+
+def test_small_weights_share_no_program_with_large_ones():
+    a = np.full((7, 64), 255, U8)
+    for b in [np.full((64, 24), weight, S8) for weight in (3, 127, 3, 127)]:
+        packed = dj.pack(b)
+        for _ in range(2):
+            assert_equal(dj.matmul(a, packed), exact(a, b))
+
+
+def test_a_sum_past_s32_saturates():
+    a, b = np.full((1, 70_000), 255, U8), np.full((70_000, 2), -128, S8)
+    assert_equal(dj.matmul(a, b), np.full((1, 2), -(2**31)))
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_types_sizes_and_layouts(data):
+    m, k, n = (data.draw(st.sampled_from(SIZES)) for _ in range(3))
+    a, b = (
+        integers(dtype, *shape[::-1]).T if data.draw(st.booleans()) else integers(dtype, *shape)
+        for shape, dtype in (
+            ((m, k), data.draw(st.sampled_from([U8, S8]))),
+            ((k, n), data.draw(st.sampled_from([S8, U8, S4, U4]))),
+        )
+    )
+    bias = integers(np.int32, n, most=2**30) if data.draw(st.booleans()) else None
+    got = dj.matmul(a, dj.pack(b) if data.draw(st.booleans()) else b, bias)
+    assert_equal(got, exact(a, b) + (0 if bias is None else bias))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_zero_points_cancel_exactly(isa, packed):
+    a, b = integers(U8, 9, 4096) // 64 + 250, integers(U8, 4096, 21) // 64 + 250
+    za, zb, sa, sb = (
+        integers(U8, 9, 1) // 64 + 250,
+        integers(np.int32, 1, 21, most=2) + 251,
+        normal(9, 1),
+        normal(1, 21),
+    )
+    weights = dj.Quantized(b, sb, zb)
+    got = dj.matmul(dj.Quantized(a, sa, za), dj.pack(weights) if packed else weights)
+    want = exact(a - za.astype(int), b - zb) * wide(sa) * wide(sb)
+    assert_close(got, want, abs(want))
+
+
+def test_a_zero_point_does_not_keep_a_second_copy_of_the_weights():
+    b = dj.pack(integers(S8, 256, 256))
+    dj.matmul(dj.Quantized(integers(U8, 1, 256), 0.5, 3), b)
+    assert b.nbytes < 1.1 * 256 * 256
+
+
+def test_four_bit_weights_stay_at_four_bits():
+    b = dj.pack(integers(S4, 256, 256))
+    dj.matmul(integers(U8, 1, 256), b)
+    assert b.nbytes < 0.6 * 256 * 256
+
+
+def test_inner_product_and_groups_of_rows():
+    x, w, scale = integers(U8, 5, 6, 3, 3), integers(S8, 19, 6, 3, 3), normal(19, 1, 1, 1)
+    want = exact(x.reshape(5, -1).astype(int) - 9, w.reshape(19, -1).T) * wide(scale).ravel() / 4
+    assert_close(dj.inner_product(dj.Quantized(x, 0.25, 9), dj.pack(dj.Quantized(w, scale))), want, abs(want))
+    a, b = integers(S8, 20, 36), integers(S8, 3, 36, 19)
+    want = np.concatenate([exact(a[:13], b[0]), exact(a[13:], b[2])])
+    assert_equal(dj.grouped_matmul(a, dj.pack(b), np.int32([13, 13, 20])), want)
+    assert_equal(dj.grouped_matmul(a, b, np.int32([13, 13, 20]), np.int32([2**30])), want + 2**30)
+
+
+def test_the_same_bits_on_any_threads():
+    a, b = integers(U8, 100, 700), dj.pack(integers(S8, 700, 300))
+    assert_equal(same_on_any_threads(lambda: dj.matmul(a, b)), exact(a, np.asarray(b)))
+
+
+LAYERS = {
+    "3x3": ((2, 16, 9, 11), (24, 16, 3, 3), {"padding": 1}),
+    "wide 3x3": ((1, 66, 13, 14), (40, 66, 3, 3), {"padding": 1}),
+    "three channels": ((1, 3, 15, 15), (20, 3, 5, 5), {"padding": 2, "stride": 2}),
+    "1x1": ((2, 20, 5, 5), (17, 20, 1, 1), {}),
+    "groups": ((1, 12, 7, 7), (22, 6, 3, 2), {"groups": 2, "dilation": 2, "padding": 1}),
+    "depthwise": ((1, 19, 7, 7), (19, 1, 3, 3), {"groups": 19, "padding": 1}),
+}
+
+
+def channels_last(x):
+    return np.moveaxis(guarded(np.moveaxis(x, 1, -1).copy()), -1, 1)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(("dtype", "zero_point"), [(U8, 7), (S8, None)])
+def test_convolution(isa, layer, dtype, zero_point):
+    image, filters, options = LAYERS[layer]
+    x, w = integers(dtype, *image), integers(S8, *filters)
+    want = torch.conv2d(torch.from_numpy(wide(x) - (zero_point or 0)), torch.from_numpy(wide(w)), **options).numpy()
+    if zero_point is None:
+        assert_equal(dj.conv(x, w, **options), want)
+        return
+    scale, packed = normal(len(w), 1, 1, 1), dj.pack(w)
+    got = dj.conv(dj.Quantized(channels_last(x), 0.5, zero_point), dj.Quantized(packed, scale), **options)
+    assert_close(got, want := want * wide(scale)[..., 0] / 2, abs(want))
+    assert_equal(np.asarray(packed), w)
+
+
+def test_deconvolution(isa):
+    x, w, scale = channels_last(integers(S8, 1, 10, 5, 6)), integers(S8, 10, 18, 4, 3), normal(1, 18, 1, 1)
+    want = torch.conv_transpose2d(torch.from_numpy(wide(x) + 5), torch.from_numpy(wide(w)), stride=2, padding=1).numpy()
+    got = dj.deconv(dj.Quantized(x, 1.0, -5), dj.pack(dj.Quantized(w, scale)), stride=2, padding=1)
+    assert_close(got, want := want * wide(scale), abs(want))
