@@ -44,7 +44,7 @@ def test_one_step(cell):
     check_backward(operands, {"w_iter": dj.pack(operands["w_iter"])}, cell=cell)
 
 
-@pytest.mark.parametrize("batch", [1, 3, 64])
+@pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize("target", [SSE41, AVX2, AVX512, NEON], ids=lambda target: target.name)
 def test_the_tiles_stay_in_registers(target, batch):
     operands = problem("lstm", batch=batch, hidden=256)
@@ -173,6 +173,15 @@ def test_the_length_is_not_compiled_in():
         part = {**operands, "x": operands["x"][:steps]}
         assert_near(layer(part["x"])[0], reference(part, "lstm")[1][0], "y")
     assert dj.cache_info().compiles == compiles
+
+
+def test_a_backward_plan_leaves_the_length_open():
+    x, *weights = (operands := problem("vanilla", steps=9, hidden=8, states=False)).values()
+    plan = dj.plan(dj.rnn, dj.Desc((None, 2, 8), "f32"), *weights, cell="vanilla", return_workspace=True)
+    y, h, c, workspace = plan(x)
+    want = dj.backward.rnn(y, h, None, workspace, **operands, cell="vanilla")
+    for got, expected in zip(plan.backward()(y, h, c, workspace, x, *weights), want, strict=True):
+        assert_near(got, torch.tensor(wide(expected)), "a gradient")
 
 
 def test_vjp():

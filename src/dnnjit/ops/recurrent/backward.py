@@ -19,7 +19,17 @@ from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace, describe
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
-from dnnjit.ops.recurrent.network import Network, Tapes, Track, live_steps, network, stage, step_inputs, where_live
+from dnnjit.ops.recurrent.network import (
+    Network,
+    Tapes,
+    Track,
+    live_steps,
+    network,
+    stage,
+    step_inputs,
+    where_live,
+    workspace_shape,
+)
 
 ZERO = lift(0.0)
 
@@ -37,11 +47,11 @@ def rnn(
 ) -> tuple[View, ...]:
     products.check_math_modes(fpmath, None)
     net = network(t, operands, lengths, *options)
-    names, size = gradients.wanted(wrt, list(net.operands)), Tapes(net, True).size
-    fits = isinstance(workspace, View) and (workspace.shape, workspace.dtype) == ((size,), net.real)
-    if not fits or not workspace.is_dense:
+    names, shape = gradients.wanted(wrt, list(net.operands)), workspace_shape(net)
+    fits = isinstance(workspace, View) and (workspace.shape, workspace.dtype) == (shape, net.real)
+    if not fits or not (workspace.is_dense and workspace.merge(0, 3)):
         raise InvalidArguments(
-            f"workspace is {describe(workspace)}; use what return_workspace=True gave: {size} contiguous {net.real}"
+            f"workspace is {describe(workspace)}; use what return_workspace=True gave: {shape} in {net.real}, row-major"
         )
     if not net.has_memory and isinstance(incoming[2], View) and incoming[2].size:
         raise InvalidArguments("dc is given, but only an 'lstm' has a c; use None")
@@ -57,7 +67,7 @@ def rnn(
     if is_indirect := output.out is not None or bool(output.post_ops):
         places[names[0]] = View.dense(first.shape, net.real, first.order)
     if net.steps and net.batch:
-        _Pass(t, net, places, seeds).run(Tapes(net, True, workspace))
+        _Pass(t, net, places, seeds).run(Tapes(net, workspace))
     else:
         for name, view in places.items():
             seed = seeds.get({"h0": "dh", "c0": "dc"}.get(name, ""))

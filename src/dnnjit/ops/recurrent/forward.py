@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from dnnjit.core.dtypes import F32, DType
-from dnnjit.core.memory import check_size
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.forms.body import load
@@ -14,7 +13,17 @@ from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, result_type
 from dnnjit.ops.recurrent import cells
-from dnnjit.ops.recurrent.network import Network, Tapes, Track, live_steps, network, stage, step_inputs, where_live
+from dnnjit.ops.recurrent.network import (
+    Network,
+    Tapes,
+    Track,
+    live_steps,
+    network,
+    stage,
+    step_inputs,
+    where_live,
+    workspace_shape,
+)
 
 Weights = tuple[View, Expr | None]  # values, and the scale of their columns, in the same shape
 
@@ -27,9 +36,8 @@ def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpm
     y = output.view(net.y_shape, dtype, x.order)
     h = Output().view(net.h_shape, _float(found["h0"].dtype) if "h0" in found else dtype)
     c = Output().view(net.c_shape, _float(found["c0"].dtype) if "c0" in found else dtype)
-    tapes = Tapes(net, keep)
-    check_size(tapes.workspace.buffer.nbytes)
-    results = y, h, c, *[tapes.workspace] * keep
+    workspace = Output().view(workspace_shape(net), net.real) if keep else None
+    tapes, results = Tapes(net, workspace), (y, h, c, workspace) if keep else (y, h, c)
     if not net.steps or not net.batch:
         output.stores(t, lift(0.0), y)
         for name, state in (("h0", h), ("c0", c)):

@@ -1,7 +1,7 @@
 """A recurrent network's operands, checked, and the tapes on which its steps leave their results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -186,15 +186,15 @@ class Track:
 
 
 class Tapes:
-    """Each layer's tracks. To be `kept` for the backward pass, they are cut from one workspace."""
+    """Each layer's tracks. To be kept for the backward pass, they are cut from a workspace."""
 
-    def __init__(self, net: Network, kept: bool, workspace: View | None = None) -> None:
-        self.size, steps, sides = 0, net.steps, len(net.reverses)
-        home = workspace or View.dense([1], net.real)
+    def __init__(self, net: Network, workspace: View | None) -> None:
+        self.size, steps, sides, kept = 0, net.steps, len(net.reverses), workspace is not None
 
         def take(shape: Shape) -> View:
             start, self.size = self.size, self.size + round_up(prod(shape), ROW_UNIT)
-            return home.restride(shape, View.dense(shape, net.real).strides, start * net.real.size)
+            assert workspace is not None
+            return workspace.restride(shape, View.dense(shape, net.real).strides, start * net.real.size)
 
         def rows(count: int, units: int) -> View:
             return net.rows(count, units, take if kept else None)
@@ -220,9 +220,11 @@ class Tapes:
                 track = Track(layer, side, is_reversed, sums, (previous, *between, h.slice(0, 1, steps)), memory)
                 self.tracks[-1].append(track)
         self.joined = self.joined.slice(0, 1, steps)
-        self.workspace = home.restride([self.size], [net.real.size])
-        if workspace is None:
-            home.buffer.nbytes = self.size * net.real.size
+
+
+def workspace_shape(net: Network) -> Shape:
+    """It follows x's steps and batch, so that a plan can leave those open. A long sequence never touches its end."""
+    return net.steps, net.batch, Tapes(replace(net, steps=1, batch=1), View.dense((), net.real)).size
 
 
 def _every_step(net: Network, units: int) -> View:
