@@ -9,6 +9,7 @@ from typing import Any
 from dnnjit.api import arrays, verbose_tensors
 from dnnjit.api.verbose_tensors import Tensor, activation, dims
 from dnnjit.core.view import Buffer, Shape, View
+from dnnjit.ops.epilogue import STOCHASTIC
 from dnnjit.ops.operands import Dropout
 from dnnjit.ops.windows import per_axis, read_padding, slide
 
@@ -332,9 +333,13 @@ def fields(record: Any) -> str:
     attributes = line.attributes
     for attribute in ("scale", "zero_point"):
         attributes += _quantization(tensors, record.name, attribute)
-    if terms := verbose_tensors.post_ops(line.first_post_ops, line.fit) + verbose_tensors.post_ops(
-        line.post_ops, line.fit
-    ):
+    terms = [
+        term for given in (line.first_post_ops, line.post_ops) for term in verbose_tensors.post_ops(given, line.fit)
+    ]
+    if STOCHASTIC in terms:
+        terms.remove(STOCHASTIC)
+        attributes.append("attr-rounding-mode:dst:stochastic")
+    if terms:
         attributes.append(f"attr-post-ops:{'+'.join(terms)}")
     if isinstance(record.outputs, tuple) and any(isinstance(item, Dropout) for item in record.outputs):
         attributes.append("attr-dropout")
