@@ -260,3 +260,39 @@ def test_lrn(layout, algorithm, beta):
 def test_bad_arguments(call, message):
     with pytest.raises(dj.InvalidArguments, match=message):
         call(normal(2, 4, 6))
+
+
+def test_many_groups_share_one_verdict():
+    x, w = normal(1, 70 * 9, 6, 6, layout=LAST), normal(70 * 9, 9, 3, 3)
+    x[0, -1, 3, 3] = np.inf
+    check_convolution("conv", x, w, LAST, "winograd", ("w",), groups=70)
+
+
+def test_packed_weights_and_blocked_images():
+    x, w, dy = normal(2, 19, 6, 7), normal(5, 19, 3, 3), normal(2, 5, 4, 5)
+    blocked = dj.reorder(x, "nChw8c")
+    for got, want in zip(
+        dj.backward.conv(dy, blocked, dj.pack(w), algorithm="direct"), dj.backward.conv(dy, x, w, algorithm="direct")
+    ):
+        assert_equal(got, want)
+
+
+def test_one_plan_serves_any_batch():
+    w = normal(8, 8, 3, 3)
+    x = dj.Desc((None, 8, 10, 10), np.float32, "nhwc")
+    backward = dj.plan(dj.backward.conv, x, x, w, padding=1)
+    for batch in (1, 3, 20):
+        x = normal(batch, 8, 10, 10, layout=LAST)
+        for got, want in zip(backward(x, x, w), autograd(convolved("conv", padding=1), x, x, w, np.zeros(8))):
+            images.assert_convolved(got, want, 0)
+
+
+def test_a_compiled_step_gives_the_same_gradients():
+    def step(x, w, bias):
+        y, conv_back = dj.vjp(dj.conv, x, w, bias, padding=1, post_ops=["relu"])
+        z, pool_back = dj.vjp(dj.pool, y, "max", 3, stride=2)
+        return conv_back(*pool_back(z))
+
+    operands = normal(2, 5, 9, 9, layout=LAST), normal(12, 5, 3, 3), normal(12)
+    for got, want in zip(dj.compile(step)(*operands), step(*operands), strict=True):
+        images.assert_convolved(got, wide(want), 0)

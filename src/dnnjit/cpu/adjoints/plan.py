@@ -10,7 +10,7 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, pieces, round_up
 from dnnjit.cpu.adjoints.direct import DirectWeights, Operands, Verdict
 from dnnjit.cpu.adjoints.plan_depthwise import plan_depthwise
-from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
+from dnnjit.cpu.adjoints.slices import MOST_SLICES, cut_for, join_slices, slice_count, sliced_boxes
 from dnnjit.cpu.adjoints.winograd import Points, WinogradWeights, transposed
 from dnnjit.cpu.contraction.panels import panel_width
 from dnnjit.cpu.formula import Ref
@@ -21,7 +21,7 @@ from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, LONGEST_FILTER, MOST_P
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
-from dnnjit.forms.body import merged, with_result
+from dnnjit.forms.body import Body, load, merged, reduced, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import Window
 from dnnjit.isa.target import LINE, odd_lines
@@ -54,7 +54,7 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
         choice = f"estimated at {choice.cycles / cycles:.2f} times the cycles"
     if isinstance(choice, str):
         schedule.refuse("winograd_weights", choice)
-        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS))
+        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS, form.dy.shape[0]))
         _plan_direct(schedule, form, sums, None)
     else:
         sums = _sums(schedule, form, choice.slices)
@@ -233,7 +233,7 @@ def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform
     sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
     units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
     tiles, vectors, block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
-    slices = slice_count(form, tiles, SLICE_TILES)
+    slices = slice_count(form, tiles, SLICE_TILES, groups)
     near = prod(points) * block * outputs * form.real.size <= 2 * caches.l2
     box_tiles = BOX_TILES if near else LARGE_BOX_TILES
     box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.real.size)))
@@ -291,4 +291,7 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
         name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
         schedule.launch(spec, tasks, choice.cycles * part, scratch, name)
         done += tasks
+    if done > MOST_SLICES:  # every task of the stand-by reads them all
+        each, largest, done = largest, View.dense([1, lanes], real), 1
+        schedule.add(Nest(Body.of(each.shape, [(largest, reduced("max", load(each)))]), real, (0,)))
     return Verdict(Ref.exact(largest), given(done))

@@ -8,6 +8,7 @@ from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
+from dnnjit.cpu.windows.plan_stencil import in_blocks
 from dnnjit.forms.adjoints import Correlation
 from dnnjit.forms.body import merged
 from dnnjit.forms.windows import Window
@@ -59,17 +60,13 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     tall = ceil_div(taps[-2], ceil_div(taps[-2], spare // wide))
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)
     for number, count, size in pieces(channels, block):
-
-        def blocks(view: View, per_group: int, at: int = 0) -> View:
-            first, length = (n * per_group // outputs for n in (number * block, size))  # noqa: B023
-            return view.slice(-1, first, count * length).split(-1, count, length).move(-2, at)  # noqa: B023
-
+        first = number * block
         x_patch, dy_patch = patches(cut, size)
         spec = DepthwiseWeights(
             real,
-            Source.of(blocks(x, inputs), windows, x_patch, None),
-            Source.of(blocks(dy, outputs), points, dy_patch, None),
-            Ref.of(blocks(sums, outputs, 1), 2),
+            Source.of(in_blocks(first // outputs * inputs, count, size // outputs * inputs, x), windows, x_patch, None),
+            Source.of(in_blocks(first, count, size, dy), points, dy_patch, None),
+            Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
             sliced_boxes(cut, slices),
             given(count),
             (inputs, outputs),

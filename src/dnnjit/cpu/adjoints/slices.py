@@ -19,9 +19,12 @@ PARTIAL_BYTES = 16 << 20  # of all slices' sums together, where there are severa
 SLICE_IMBALANCE = 1.15
 
 
-def slice_count(form: Correlation, terms: int, least: int) -> int:
-    """A power of two, so that it suits most teams. Each slice has `least` terms or more, to repay its own sums."""
-    most = min(MOST_SLICES, terms // least, PARTIAL_BYTES // (prod(form.body.shape) * form.real.size))
+def slice_count(form: Correlation, terms: int, least: int, groups: int = 1) -> int:
+    """A power of two, so that it suits most teams. Each slice has `least` terms or more, to repay its own sums.
+
+    Where so many `groups` are tasks of their own, fewer slices are needed.
+    """
+    most = min(MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.body.shape) * form.real.size))
     return 1 << max(most, 1).bit_length() - 1
 
 

@@ -43,12 +43,12 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
     for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
         start, w = number * block, form.w
-        body = form.body.map(partial(_in_blocks, start, count, size))
-        source = _in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
+        body = form.body.map(partial(in_blocks, start, count, size))
+        source = in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
         _launch(schedule, replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, body=body), staged)
 
 
-def _in_blocks(start: int, count: int, size: int, view: View) -> View:
+def in_blocks(start: int, count: int, size: int, view: View) -> View:
     """The channels from `start` on as blocks, which become the first axis."""
     return view.slice(-1, start, count * size).split(-1, count, size).move(-2, 0)
 
