@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dnnjit.bench.call import Call
-from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, recurrent, reductions, rows, stencils
+from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, recurrent, reductions, rows, sdpa, stencils
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.syntax.cases import Case
@@ -30,6 +30,7 @@ DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "sum": movement.weighted_sum,
     "shuffle": movement.shuffle,
     "rnn": recurrent.rnn,
+    "sdpa": sdpa.sdpa,
     "zeropad": movement.zero_padding,
 }
 

@@ -211,7 +211,7 @@ class Builder:
     def _dropout(self, op: str, shape: Shape, usual: Tag) -> Dropout | None:
         if not (spec := self.case["attr-dropout"]):
             return None
-        if op not in ("matmul", "eltwise", "softmax", "log_softmax"):
+        if op not in ("matmul", "eltwise", "softmax", "log_softmax", "attention"):
             raise Unsupported(f"dropout on {op}")
         mask = None
         if spec.mask.text != "undef":

@@ -10,7 +10,7 @@ import numpy as np
 from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, spread
 from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
-from dnnjit.bench.oracles import dropout, pointwise, quantization, recurrent, reductions, rows, windows
+from dnnjit.bench.oracles import attention, dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
 
 WINOGRAD_ERROR = 2e-5  # of the largest output
@@ -93,6 +93,8 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
         return {"dst": _contraction(call, in_f64)}
     if op.endswith("_norm"):
         return _normalization(call)
+    if op == "attention":
+        return attention.expect(call)
     if op == "zero_padding":
         return {"dst": Bounds.exact(call.dst.real())}
     x, *others = (operand.real() for operand in call.given)
@@ -190,7 +192,7 @@ def expect(call: Call) -> dict[str, Bounds]:
     with np.errstate(all="ignore"):
         outputs = _primitive(call, in_f64)
         result = outputs["dst"].rounded(in_f64)
-        if drop := call.dropout:
+        if (drop := call.dropout) and call.op != "attention":
             kept = dropout.kept(result.low.shape, drop.probability, drop.seed, drop.offset)
             scaled = _quantize(result, Operand(call.dst.values, np.array(1 - drop.probability)), in_f64)
             result = pointwise.select(kept, scaled, Bounds.exact(np.zeros(())))

@@ -75,6 +75,16 @@ def _pool(options: dict[str, Any], x: Any) -> Step:
     return partial(getattr(functional, f"avg_pool{rank}d"), *window, count_include_pad=padding_counts)
 
 
+def _attention(options: dict[str, Any], q: Any, k: Any, v: Any, mask: Any) -> Step:
+    if options.get("causal") == "bottom_right":
+        mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril(k.shape[-2] - q.shape[-2])
+    scale, causal = float(options["scale"]) if "scale" in options else None, options.get("causal") == "top_left"
+    k, v = k.contiguous(), v.contiguous()  # its fused kernel takes only whole rows
+    return partial(
+        functional.scaled_dot_product_attention, q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+    )
+
+
 def _operation(call: Call) -> Step:
     options = call.options
     x, *rest = (_tensor(operand.values if operand else None) for operand in call.operands)
@@ -93,6 +103,8 @@ def _operation(call: Call) -> Step:
         case "eltwise" | "binary":
             name, *parameters = options.values()
             return partial(lookup(POINTWISE, name), x, *rest, *parameters)
+        case "attention":
+            return _attention(options, x, *rest)
         case "select":
             return partial(torch.where, x != 0, *rest)
         case "softmax" | "log_softmax":
