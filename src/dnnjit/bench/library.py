@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import dnnjit
+from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
 from dnnjit.bench.drivers import brgemm, recurrent
@@ -58,6 +59,8 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
     if drop := call.dropout:
         keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset or None, argument(drop.mask))
     operands = [*map(argument, call.operands)]
+    if isinstance(call, BackwardCall):
+        return partial(getattr(dnnjit.backward, call.forward.op), *operands, **keywords)
     if call.op == "group_norm":
         operands.insert(1, keywords.pop("groups"))
     if call.op == "grouped_matmul":

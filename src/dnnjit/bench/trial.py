@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import dnnjit
+from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.call import Call, Contender
 from dnnjit.bench.drivers import build
 from dnnjit.bench.dtypes import epsilon, is_integer
@@ -72,7 +73,7 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
     results = ours.results()
     first_call = time.perf_counter() - start
     if trial.check:
-        _verify(results, expect(call))
+        _verify(results, call.expected() if isinstance(call, BackwardCall) else expect(call))
     rivals = _rivals(call, trial.peers, results["dst"])
     if not trial.timed:
         return None

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -144,7 +144,12 @@ class Primitive:
     """A primitive whose arrays have been brought, once, into the layouts that it asked for."""
 
     def __init__(
-        self, descriptor: Handle, arrays: dict[int, Any], free: set[int], forward: "Primitive | None" = None
+        self,
+        descriptor: Handle,
+        arrays: dict[int, Any],
+        free: set[int],
+        forward: "Primitive | None" = None,
+        written: Collection[int] = (DST,),
     ) -> None:
         """A backward primitive reads the workspace of its `forward` one."""
         memories = {number: memory(array) for number, array in arrays.items()}
@@ -160,7 +165,7 @@ class Primitive:
             if not library.dnnl_memory_desc_equal(wanted, plain_desc):
                 memories[number] = Handle("memory", wanted, ENGINE, ctypes.c_void_p(_ALLOCATE))
                 _execute(_reorder(plain_desc, plain, wanted, memories[number]))
-                if number == DST:
+                if number in written:
                     self._restore.append(_reorder(wanted, memories[number], plain_desc, plain))
         name = ctypes.c_char_p()
         invoke("primitive_desc_query", descriptor, _QUERY_NAME, 0, ctypes.byref(name))

@@ -4,10 +4,12 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import Call, Contender, Operand
 from dnnjit.bench.drivers.recurrent import RecurrentCall
@@ -27,7 +29,7 @@ def _mask(array: np.ndarray, shape: tuple[int, ...]) -> int:
     return sum(1 << axis for axis, count in enumerate(array.shape) if count > 1 or shape[axis] == 1)
 
 
-class _Plan:
+class Plan:
     """Collects the arrays and attributes of one primitive."""
 
     def __init__(self, call: Call, free_activations: bool) -> None:
@@ -114,7 +116,7 @@ def _window(options: dict[str, Any]) -> Creation:
     return dims(step - 1 for step in options["dilation"]), dims(before), dims(after)
 
 
-def _convolution(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
     groups, transposed, weights = options["groups"], plan.call.op == "deconv", plan.call.given[1]
 
     def regroup(array: Any) -> Any:
@@ -135,24 +137,24 @@ def _convolution(plan: _Plan, options: dict[str, Any]) -> Creation:
     return name, api.INFERENCE, algorithm, *plan.weighted(weights), dims(options["stride"]), *_window(options)
 
 
-def _eltwise(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _eltwise(plan: Plan, options: dict[str, Any]) -> Creation:
     parameters = options.get("alpha", 0.0), options.get("beta", 0.0)
     direction = api.TRAINING if plan.call.dropout else api.INFERENCE
     return "eltwise_forward", direction, api.ELTWISE[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-def _binary(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _binary(plan: Plan, options: dict[str, Any]) -> Creation:
     *condition, a, b = plan.call.operands
     sources = [plan.operand(*pair) for pair in zip((api.SRC, api.SRC_1, api.SRC_2), (a, b, *condition, None))]
     return "binary_v2", api.BINARY[options.get("algorithm", "select")], *sources, plan.dst()
 
 
-def _softmax(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _softmax(plan: Plan, options: dict[str, Any]) -> Creation:
     direction = api.TRAINING if plan.call.dropout else api.INFERENCE
     return "softmax_forward", direction, api.SOFTMAX[plan.call.op], plan.src(), plan.dst(), options["axis"]
 
 
-def _normalization(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _normalization(plan: Plan, options: dict[str, Any]) -> Creation:
     call = plan.call
     scale, shift = [*(x.values if x else None for x in call.operands[1:]), options.get("shift")][:2]
     flags = api.RMS_NORM * (call.op == "rms_norm") | api.GLOBAL_STATS * ("variance" in options)
@@ -176,7 +178,7 @@ def _normalization(plan: _Plan, options: dict[str, Any]) -> Creation:
     return "layer_normalization_forward_v2", *head, statistics_desc, type_code(affine_type), options["eps"], flags
 
 
-def _fuse_relu(plan: _Plan) -> int:
+def _fuse_relu(plan: Plan) -> int:
     """Turns the leading post-ops into a flag of batch normalization, where there is one for them."""
     match plan.post_ops:
         case [("add", other), ("relu", 0.0), *rest]:
@@ -189,40 +191,40 @@ def _fuse_relu(plan: _Plan) -> int:
     return 0
 
 
-def _sum(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _sum(plan: Plan, options: dict[str, Any]) -> Creation:
     scales = options["scales"]
     return "sum", plan.dst(), len(scales), (ctypes.c_float * len(scales))(*scales), plan.sources()
 
 
-def _shuffle(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _shuffle(plan: Plan, options: dict[str, Any]) -> Creation:
     size = ctypes.c_int64(plan.call.dst.values.shape[options["axis"]] // options["groups"])
     return "shuffle_forward", api.TRAINING, plan.src(), plan.dst(), options["axis"], size
 
 
-def _reduce(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _reduce(plan: Plan, options: dict[str, Any]) -> Creation:
     parameters = options.get("p", 0.0), options.get("eps", 0.0)
     return "reduction", api.REDUCTION[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-def _prelu(plan: _Plan, _: dict[str, Any]) -> Creation:
+def _prelu(plan: Plan, _: dict[str, Any]) -> Creation:
     return "prelu_forward", api.INFERENCE, plan.src(), plan.operand(api.WEIGHTS, plan.call.operands[1]), plan.dst()
 
 
-def _pool(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _pool(plan: Plan, options: dict[str, Any]) -> Creation:
     geometry = dims(options["stride"]), dims(options["kernel"]), *_window(options)
     return "pooling_forward", api.INFERENCE, api.POOLING[options["algorithm"]], plan.src(), plan.dst(), *geometry
 
 
-def _resample(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _resample(plan: Plan, options: dict[str, Any]) -> Creation:
     return "resampling_forward", api.INFERENCE, api.RESAMPLING[options["algorithm"]], None, plan.src(), plan.dst()
 
 
-def _lrn(plan: _Plan, options: dict[str, Any]) -> Creation:
+def _lrn(plan: Plan, options: dict[str, Any]) -> Creation:
     parameters = ctypes.c_int64(options["size"]), options["alpha"], options["beta"], options["k"]
     return "lrn_forward", api.INFERENCE, api.LRN[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-PRIMITIVES: dict[str, Callable[[_Plan, dict[str, Any]], Creation]] = {
+PRIMITIVES: dict[str, Callable[[Plan, dict[str, Any]], Creation]] = {
     "matmul": lambda plan, _: ("matmul", *plan.weighted(plan.call.operands[1])),
     "inner_product": lambda plan, _: ("inner_product_forward", api.INFERENCE, *plan.weighted(plan.call.operands[1])),
     "conv": _convolution,
@@ -248,15 +250,22 @@ PRIMITIVES: dict[str, Callable[[_Plan, dict[str, Any]], Creation]] = {
 }
 
 
-def _contender(call: Call, free_activations: bool) -> Contender:
-    plan = _Plan(call, free_activations)
-    name, *arguments = lookup(PRIMITIVES, call.op)(plan, call.options)
+def forward_creation(plan: Plan) -> Creation:
+    return lookup(PRIMITIVES, plan.call.op)(plan, plan.call.options)
+
+
+def descriptor_of(plan: Plan, creation: Creation) -> Handle:
+    name, *arguments = creation
     plan.set_attributes()
     stem, marker, version = name.partition("_v")
     maker = f"{stem}_primitive_desc_create{marker}{version}"
     engine = [] if name == "reorder" else [api.ENGINE]  # a reorder names one for each side
-    descriptor = Handle("primitive_desc", *engine, *arguments, plan.attributes, maker=maker)
-    primitive = api.Primitive(descriptor, plan.arrays, plan.free)
+    return Handle("primitive_desc", *engine, *arguments, plan.attributes, maker=maker)
+
+
+def _contender(call: Call, free_activations: bool) -> Contender:
+    plan = Plan(call, free_activations)
+    primitive = api.Primitive(descriptor_of(plan, forward_creation(plan)), plan.arrays, plan.free)
 
     def results() -> dict[str, np.ndarray]:
         primitive.compute()
@@ -281,6 +290,8 @@ def _zero_padding(call: Call) -> Contender:
 def prepare(call: Call) -> list[Contender]:
     if is_nibble(call.dst.values.dtype):
         raise Unsupported("a 4-bit result")
+    if isinstance(call, BackwardCall):
+        return import_module("dnnjit.bench.peers.onednn_backward").prepare(call)  # it builds on this module
     if isinstance(call, RecurrentCall):
         return onednn_recurrent.prepare(call.fresh())
     if call.op == "zero_padding":

@@ -167,7 +167,7 @@ def channel_norm(
         value = flowing * load(over_image(factor)) if is_global else fma(flowing, load(over_image(factor)), rest)
         t.map(x.shape, destinations["x"].stores(t, value, views["x"]))
     flat = [load(view.merge(1, 3) or view) for view in (total, moment, inverse)]
-    for name, value in (("scale", flat[1] * flat[2]), ("shift", flat[0])):
+    for name, value in (("scale", flat[1] * flat[2] if size else flat[1]), ("shift", flat[0])):
         if name in names:
             store_sum(t, destinations[name], views[name], value, (table[0], channels))
     return tuple(views[name] for name in names)

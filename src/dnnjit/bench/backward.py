@@ -1,0 +1,105 @@
+"""A backward case: one call of `dnnjit.backward`, built on the forward call whose gradients it gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.bench.call import PADDING, Call, Operand, place, true_bytes
+from dnnjit.bench.drivers.builder import Builder
+from dnnjit.bench.dtypes import NAMES, is_integer
+from dnnjit.bench.errors import InvalidCase
+from dnnjit.bench.oracles.bounds import Bounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardCall(Call):
+    """`dnnjit.backward.<forward.op>(*operands, **options, out=dst)`, where the first operand is dy.
+
+    `dst` is the first gradient. The library allocates the `others`, which a peer writes to the arrays here.
+    """
+
+    forward: Call
+    names: Sequence[str]  # of the operands whose gradients it gives
+    others: Sequence[Operand] = field(default_factory=tuple)
+    oracle: Callable[["BackwardCall"], dict[str, Bounds]]  # for each of `names`; it may give more
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        return tuple(f"diff_{name}" for name in self.names[1:])
+
+    @property
+    def gradients(self) -> dict[str, Operand]:
+        return dict(zip(self.names, (self.dst, *self.others), strict=True))
+
+    def fresh(self) -> Any:
+        return replace(super().fresh(), others=[replace(x, values=place(x.values)) for x in self.others])  # type: ignore[call-arg]
+
+    def traffic(self) -> tuple[int, int]:
+        read, written = super().traffic()
+        return read, written + sum(true_bytes(x.values) for x in self.others)
+
+    def expected(self) -> dict[str, Bounds]:
+        found = self.oracle(self)
+        padding = {PADDING: Bounds.exact(np.zeros(1))}
+        return {label: found[name] for label, name in zip(("dst", *self.statistics), self.names)} | padding
+
+
+def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
+    """`values` in the type and layout of a forward operand."""
+    array = place(values.astype(model.values.dtype), model.values.strides)
+    builder.blocked += [(array, tag) for known, tag in builder.blocked if known is model.values]
+    return Operand(array, free=model.free)
+
+
+def incoming(builder: Builder, forward: Call, reach: int = 4) -> Operand:
+    """dy, in quarters."""
+    return alike(builder, forward.dst, builder.numbers(forward.dst.values.shape, forward.dst.values.dtype, reach))
+
+
+def backward_call(
+    builder: Builder,
+    forward: Call,
+    operands: Sequence[Operand | None],
+    options: dict[str, Any],
+    wanted: dict[str, Operand],
+    oracle: Callable[[BackwardCall], dict[str, Bounds]],
+) -> BackwardCall:
+    """`wanted` has the forward operand of each gradient. Where `options` has `wrt`, that must name the same."""
+    case, (dy, *_) = builder.case, operands
+    if case["attr-post-ops"] or case["attr-dropout"] or any(x.is_quantized for x in (*forward.given, forward.dst)):
+        raise InvalidCase("a backward pass takes no post-ops, dropout, scales or zero points")
+    integers = [x.values.dtype for x in (*wanted.values(), forward.dst) if is_integer(x.values.dtype)]
+    if integers and forward.op != "shuffle":
+        raise InvalidCase(f"{NAMES[integers[0]]} has no gradient")
+    dst, *others = (alike(builder, model, np.full(model.values.shape, np.nan)) for model in wanted.values())
+    if case.get("inplace") and dy is not None:
+        dst = replace(dy, free=False)
+    blocked = [pair for pair in builder.blocked if not any(pair[0] is x.values for x in others)]
+    return BackwardCall(
+        f"{forward.op}_backward",
+        operands,
+        dst,
+        options,
+        flops=forward.flops * len(wanted.keys() - {"bias"}),
+        blocked=blocked,
+        forward=forward,
+        names=tuple(wanted),
+        others=others,
+        oracle=oracle,
+    )
+
+
+def weighted_gradients(builder: Builder, forward: Call) -> tuple[Operand | None, dict[str, Operand]]:
+    """For a layer of x, w and a bias: the bias, and the operands whose gradients the case's direction asks for."""
+    case, (x, w, bias) = builder.case, forward.operands
+    assert x is not None
+    assert w is not None
+    if case["dir"] == "bwd_d":
+        return None, {"x": x}
+    if case["dir"] == "bwd_dw":
+        raise InvalidCase("this primitive has one backward pass for the data and another for the weights")
+    if bias is None and case["dir"] == "bwd_wb":
+        bias = Operand(place(np.zeros(forward.dst.values.shape[1], "f8" if case["dt"][0] == "f64" else "f4")))
+    return bias, {"w": w} | ({} if bias is None else {"bias": bias})

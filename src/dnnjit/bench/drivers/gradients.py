@@ -1,0 +1,71 @@
+"""The backward directions of the eltwise, prelu, softmax, shuffle, ip and norm drivers, each from its forward call."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming, weighted_gradients
+from dnnjit.bench.call import Call, Operand, place
+from dnnjit.bench.drivers.builder import Builder
+from dnnjit.bench.errors import InvalidCase
+from dnnjit.bench.oracles import expect, gradients
+from dnnjit.bench.oracles.bounds import Bounds
+
+
+def _middle(bounds: Bounds) -> np.ndarray:
+    return np.where(bounds.low == bounds.high, bounds.low, bounds.low / 2 + bounds.high / 2)
+
+
+def _result(builder: Builder, forward: Call) -> Operand:
+    return alike(builder, forward.dst, _middle(expect(forward)["dst"]))
+
+
+def eltwise(builder: Builder, forward: Call) -> BackwardCall:
+    x, use_dst = forward.given[0], builder.case["alg"].endswith("_dst")
+    if forward.options["algorithm"] == "round":
+        raise InvalidCase("round has no backward pass")
+    operands = [incoming(builder, forward), _result(builder, forward) if use_dst else x]
+    return backward_call(
+        builder, forward, operands, forward.options | {"use_dst": use_dst}, {"x": x}, gradients.eltwise
+    )
+
+
+def prelu(builder: Builder, forward: Call) -> BackwardCall:
+    x, w = forward.given
+    return backward_call(builder, forward, [incoming(builder, forward), x, w], {}, {"x": x, "w": w}, gradients.prelu)
+
+
+def softmax(builder: Builder, forward: Call) -> BackwardCall:
+    exact = replace(forward, options={"axis": forward.options["axis"]})
+    operands = [incoming(builder, forward), _result(builder, exact)]
+    return backward_call(builder, forward, operands, exact.options, {"x": forward.given[0]}, gradients.softmax)
+
+
+def shuffle(builder: Builder, forward: Call) -> BackwardCall:
+    x = forward.given[0]
+    return backward_call(builder, forward, [x], forward.options, {"x": x}, gradients.shuffle)
+
+
+def inner_product(builder: Builder, forward: Call) -> BackwardCall:
+    (x, w, *_), (bias, wanted) = forward.given, weighted_gradients(builder, forward)
+    operands = [incoming(builder, forward, 1), x, replace(w, packed=w.packed and "x" in wanted), bias]
+    return backward_call(builder, forward, operands, {"wrt": tuple(wanted)}, wanted, gradients.inner_product)
+
+
+def normalization(builder: Builder, forward: Call) -> BackwardCall:
+    case, given, (x, scale, *rest) = builder.case, forward.options, forward.operands
+    assert x is not None
+    shift = rest[0] if rest else Operand(given["shift"]) if "shift" in given else None
+    found = expect(forward)
+    options: dict[str, Any] = {name: given[name] for name in ("eps", "groups", "mean", "variance") if name in given}
+    options |= {name: place(_middle(found[name]).astype(np.float32)) for name in forward.statistics}
+    options |= {"scale": scale and scale.values, "shift": shift and shift.values, "global_stats": "variance" in given}
+    wanted = {"x": x}
+    if case["dir"] == "bwd_dw":
+        wanted |= {name: operand for name, operand in (("scale", scale), ("shift", shift)) if operand}
+    if {"A", "R"} & set(case["flags"]):  # the mask stands for oneDNN's workspace
+        options["relu"] = place(_middle(found["dst"]) > 0, [stride // x.values.itemsize for stride in x.values.strides])
+        wanted |= {"addend": x} if "A" in case["flags"] else {}
+    options["wrt"] = tuple(wanted)
+    return backward_call(builder, forward, [incoming(builder, forward), x], options, wanted, gradients.normalization)
