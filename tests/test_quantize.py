@@ -312,3 +312,10 @@ def test_bad_arguments(call, message):
     with pytest.raises(dj.InvalidArguments, match=message):
         call(out)
     assert is_untouched(out)
+
+
+def test_grouped_matmul_takes_the_math_modes():
+    operands = X, np.ones((1, 10, 3), np.float32), [4]
+    assert_equal(dj.grouped_matmul(*operands, fpmath="bf16", accumulation="relaxed"), np.full((4, 3), 10))
+    with pytest.raises(dj.InvalidArguments, match="fpmath"):
+        dj.grouped_matmul(*operands, fpmath="fast")

@@ -53,6 +53,8 @@ def grouped_matmul(
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
+    fpmath: str | None = None,
+    accumulation: str | None = None,
 ) -> Array:
     """a[rows of group g] @ b[g] + bias[g], for a (rows, K) and b (groups, K, N), as in a mixture of experts.
 
@@ -64,7 +66,7 @@ def grouped_matmul(
            [ 20.],
            [300.]], dtype=float32)
     """
-    return dispatch.call(_GROUPED_MATMUL, out, out_dtype, post_ops, a, b, offsets, bias)
+    return dispatch.call(_GROUPED_MATMUL, out, out_dtype, post_ops, a, b, offsets, bias, fpmath, accumulation)
 
 
 def gemm(

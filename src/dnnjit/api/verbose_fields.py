@@ -233,13 +233,14 @@ def _matrix(rows: int, columns: int, leading: int, dtype: Any) -> Tensor:
 
 
 def _brgemm(line: Line, a: Any, b: Any, offsets: Any, c: Any, scales: Any, status: Any, description: Any) -> None:
-    batch, add_c, of_a, of_b, of_c, of_d = description
+    batch, (alpha, beta), of_a, of_b, of_c, of_d = description
+    parts = [None if part is None else Tensor.of(part).padded(2) for part in scales]
     a, b, line.dst = (
-        replace(_matrix(*matrix), scale=None if scale is None else Tensor.of(scale).padded(2))
-        for matrix, scale in zip((of_a, of_b, of_c if c is None else of_d), scales)
+        replace(_matrix(*matrix), scale=scale, zero_point=zero_point)
+        for matrix, scale, zero_point in zip((of_a, of_b, of_c if c is None else of_d), parts, parts[3:])
     )
     _product(line, a, b)
-    line.auxiliary = f"bs:{batch} beta:{add_c:d}"
+    line.auxiliary = f"bs:{batch} beta:{beta:g}" + (f" alpha:{alpha:g}" if alpha != 1 else "")
 
 
 def _transform(line: Line, b: Any, stored: Any, transposed: bool, packed: Any) -> None:

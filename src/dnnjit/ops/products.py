@@ -133,7 +133,10 @@ def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
     return view
 
 
-def grouped_matmul(t: Trace, output: Output, a: Any, b: Any, offsets: Any, bias: Any) -> View:
+def grouped_matmul(
+    t: Trace, output: Output, a: Any, b: Any, offsets: Any, bias: Any, fpmath: Any = None, accumulation: Any = None
+) -> View:
+    check_math_modes(fpmath, accumulation)
     a, b = t.operand("a", a), t.operand("b", b)
     if len(a.shape) != 2 or len(b.shape) != 3 or a.shape[1] != b.shape[1] or (a.shape[0] and not b.shape[0]):
         raise InvalidArguments(f"a is {a.shape} and b is {b.shape}; use (rows, K) and (groups, K, N)")

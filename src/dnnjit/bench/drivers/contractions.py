@@ -81,7 +81,7 @@ def _grouped_matmul(builder: Builder) -> Call:
         raise Unsupported("sparse operands, or a bias mask other than 2, with --grouped")
     operands = [*_factors(builder, a, b, a[1], ROW_MAJOR), _bias(builder, (b[0], b[2]))]
     options, flops = {"offsets": place(np.cumsum(sizes, dtype=np.int32))}, 2 * math.prod(result) * a[1]
-    dtype = DTYPES[case["dt"][2]]
+    dtype, options = DTYPES[case["dt"][2]], options | builder.modes(*MODES)
     call = builder.finish("grouped_matmul", operands, options, result, dtype, case["dtag"], ROW_MAJOR, flops)
     post_ops = list(call.post_ops)
     for index, spec in enumerate(case["attr-post-ops"]):
