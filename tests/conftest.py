@@ -1,6 +1,7 @@
 """What every test runs under: default settings, a cold kernel cache, and hypothesis examples that never vary."""
 
 import os
+import random
 import shutil
 import tempfile
 
@@ -10,8 +11,12 @@ import pytest
 
 import dnnjit as dj
 from dnnjit.isa import host
+from dnnjit.isa.target import TARGETS
 
 pytest.register_assert_rewrite("support")
+
+BASE_LEVELS = ("sse41", "avx2", "neon")  # with the best one. `make cross` samples those between
+NOT_EMULATED = ("test_pool.py", "test_huge_arrays.py")  # they are about this process
 
 hypothesis.settings.register_profile(
     "dnnjit",
@@ -27,6 +32,10 @@ hypothesis.settings.load_profile("dnnjit")
 
 def pytest_addoption(parser):
     parser.addoption("--shape", choices=["avx512", "neon"], help="plan for that CPU, and run the kernels on this one")
+    parser.addoption(
+        "--emulate", choices=list(TARGETS), help="export every call for that CPU, and run it in an emulator"
+    )
+    parser.addoption("--each", type=int, default=1, help="with --emulate: how many cases of each test to run")
 
 
 def pytest_configure(config):
@@ -34,6 +43,11 @@ def pytest_configure(config):
         from support.shapes import stand_in  # not before its asserts are set to be rewritten
 
         stand_in(shape)
+    if config.getoption("emulate"):
+        hypothesis.settings.register_profile(
+            "emulated", hypothesis.settings.default, max_examples=3 * config.getoption("each")
+        )
+        hypothesis.settings.load_profile("emulated")
     if hasattr(config, "workerinput"):  # an xdist worker inherits this environment
         return
     for name in [name for name in os.environ if name.startswith(("DNNJIT_", "ONEDNN_", "OMP_NUM_THREADS"))]:
@@ -43,15 +57,43 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def pytest_collection_modifyitems(config, items):
+    """An emulator gets a sample of each test that runs at every level. The levels' samples differ."""
+    if name := config.getoption("emulate"):
+        cases = {}
+        for item in items:
+            if "isa" in item.fixturenames and name in item.name and item.path.name not in NOT_EMULATED:
+                cases.setdefault(item.function, []).append(item)
+        draw, each = random.Random(name).sample, config.getoption("each")
+        items[:] = [item for group in cases.values() for item in draw(group, min(each, len(group)))]
+
+
 def pytest_generate_tests(metafunc):
     own = any("isa" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "isa" in metafunc.fixturenames and not own:
-        metafunc.parametrize("isa", host.levels(), ids=lambda level: level.name, indirect=True)
+        emulated = metafunc.config.getoption("emulate")
+        levels = (
+            [TARGETS[emulated]]
+            if emulated
+            else [x for x in host.levels() if x.name in BASE_LEVELS or x is host.levels()[-1]]
+        )
+        metafunc.parametrize("isa", levels, ids=lambda level: level.name, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _emulated(request):
+    if not (name := request.config.getoption("emulate")):
+        yield
+        return
+    from support.emulators import emulate
+
+    with emulate(name):
+        yield
 
 
 @pytest.fixture
 def isa(request):
-    """Runs the test at each instruction set of this CPU, and gives its `Target`."""
+    """Runs the test at the main instruction sets of this CPU, and gives its `Target`."""
     with dj.config(max_isa=request.param.name):
         yield request.param
 

@@ -15,6 +15,7 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 from support.processes import run_python
 
 import dnnjit as dj
+from dnnjit.core import system
 from dnnjit.isa import host
 
 UPWARD = 0x800 if host.levels()[0].is_x86 else 0x400000  # C's FE_UPWARD
@@ -152,10 +153,10 @@ def test_cgroup_quotas(tmp_path, membership, files, want):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host.cpu_quota(tmp_path, tmp_path / "membership") == want
+    assert system.cpu_quota(tmp_path, tmp_path / "membership") == want
 
 
 @pytest.mark.parametrize("quota", [0.5, 1])
 def test_a_quota_limits_the_default_thread_count(monkeypatch, quota):
-    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(system, "cpu_quota", lambda: quota)
     assert host.usable_cpus.__wrapped__() == 1

@@ -69,6 +69,7 @@ __all__ = [
 
 # Names that are imported on first use, which keeps `import dnnjit` short: each one's module, or None if it is one.
 _LAZY: dict[str, str | None] = {
+    "export": "api.exporting",
     "ukernel": None,
     "quantize": "api.quantization",
     "dequantize": "api.quantization",

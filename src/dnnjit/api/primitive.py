@@ -178,7 +178,8 @@ class Primitive:
             # A run-time dimension may have to equal another operand's, or an option.
             extents = [n for d in _leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*_leaves(arguments)]
             sizes = (*TRIAL_SIZES, *sorted({n for n in extents if type(n) is int and n > 0}), TRIAL_SIZES[0])
-            self._compile([holes[i] for i in unbound], out, sizes if varies else (1,))
+            self._open = [holes[i] for i in unbound]
+            self._compile(self._open, out, sizes if varies else (1,))
             self.descs: tuple[Any, ...] = (
                 *rebuilt(descs, lambda d: d.values if isinstance(d, Quantized) else d),
                 *self._results,

@@ -20,9 +20,9 @@ from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.forms.body import NOWHERE
 from dnnjit.forms.families import Form
 from dnnjit.isa import host
+from dnnjit.isa.control import flush_bits
 from dnnjit.isa.target import LINE
 from dnnjit.runtime import pool
-from dnnjit.runtime.control import flush_bits
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
 from dnnjit.runtime.native import runtime, thread_count
 

@@ -13,17 +13,28 @@ MAX_THREADS = 1024
 RUNTIMES = ("pool", "openmp", "tbb", "sequential")
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 
-# oneDNN's names for a cap, and the widest of our levels that each allows.
-ISA_CAPS = {
-    **dict.fromkeys(("sse41", "avx"), "sse41"),
-    **dict.fromkeys(("avx2", "avx2_vnni", "avx2_vnni_2"), "avx2"),
-    **{f"avx512{suffix}": "avx512" for suffix in ("", "_core", "_core_vnni", "_core_bf16", "_core_fp16")},
-    **dict.fromkeys(("avx512_core_amx", "avx512_core_amx_fp16", "avx10_2", "avx10_2_512"), "avx512"),
-    **{f"avx10_1_512{suffix}": "avx512" for suffix in ("", "_amx", "_amx_fp16")},
-    **dict.fromkeys(("avx10_2_amx_2", "avx10_2_512_amx_2"), "avx512"),
-    **dict.fromkeys(("neon", "asimd", "advanced_simd", "sve_128", "sve_256", "sve_512"), "neon"),
-    **dict.fromkeys(("all", "default"), "all"),
+# Each level that `max_isa` can name, and oneDNN's names for the caps under which it is the widest.
+_LEVELS = {
+    "sse41": (),
+    "avx": (),
+    "avx2": (),
+    "avx2_vnni": (),
+    "avx2_vnni_2": (),
+    "avx512": ("avx512_core",),
+    "avx512_vnni": ("avx512_core_vnni",),
+    "avx512_bf16": ("avx512_core_bf16",),
+    "avx512_fp16": (
+        *(f"avx512_core_{suffix}" for suffix in ("fp16", "amx", "amx_fp16")),
+        *(f"avx10_1_512{suffix}" for suffix in ("", "_amx", "_amx_fp16")),
+    ),
+    "avx10_2": ("avx10_2_512", "avx10_2_amx_2", "avx10_2_512_amx_2"),
+    "neon": (),
+    "neon_dot": (),
+    "neon_bf16": ("asimd", "advanced_simd"),
+    **dict.fromkeys(("sve_128", "sve_256", "sve_512", "rvv_128", "rvv_256", "rvv_zvfh", "vsx", "vxe"), ()),
+    "all": ("default",),
 }
+ISA_CAPS = {name: level for level, names in _LEVELS.items() for name in (level, *names)}
 
 
 @dataclass(frozen=True)

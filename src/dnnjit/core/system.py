@@ -166,6 +166,14 @@ def capabilities(architecture: str, read: Callable[[int], int] = _auxiliary) -> 
     return always | {name for name, (key, bit) in _CAPABILITIES.get(architecture, {}).items() if read(key) >> bit & 1}
 
 
+def riscv_extensions(path: Path = Path("/proc/cpuinfo")) -> set[str]:
+    """Those with long names, which the auxiliary vector lacks."""
+    with suppress(OSError):
+        lines = [line for line in path.read_text().splitlines() if line.startswith("isa")]
+        return set(lines[0].split("_")[1:]) if lines else set()
+    return set()
+
+
 def sve_bytes() -> int:
     """The length of an SVE vector in this process."""
     return max(int(ctypes.CDLL(None).prctl(_SVE_GET_LENGTH, 0, 0, 0, 0)), 0) & 0xFFFF

@@ -1,34 +1,61 @@
 """The machine that this process runs on."""
 
-import math
-import os
-from contextlib import suppress
+import ctypes
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from dnnjit.core import system
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
-from dnnjit.isa.target import LEVELS, Caches, Target
+from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of
+from dnnjit.jit.llvm import Library, compile_object
+
+_VSCALE = "define i64 @vscale() {\n%scale = call i64 @llvm.vscale.i64()\nret i64 %scale\n}"
 
 
 @cache
 def levels() -> tuple[Target, ...]:
-    """Every target that this CPU runs, the widest last."""
+    """Every target that this CPU runs, the best last."""
     triple = llvm.get_process_triple()
-    known = LEVELS.get(triple.split("-")[0], ())
-    if known and known[0].is_x86:  # NEON is part of every 64-bit Arm
-        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
-        known = tuple(level for level in known if level.features <= present)
+    architecture = architecture_of(triple)
+    known = supported(architecture, *_features(architecture))
     if not known:
-        raise Unimplemented(f"this CPU ({triple}) has no target; dnnjit needs x86-64 with SSE4.1, or 64-bit Arm")
+        needs = "x86-64 with SSE4.1, 64-bit Arm, RISC-V with V, POWER9 or IBM z14"
+        raise Unimplemented(f"this CPU ({triple}) has no target; dnnjit needs {needs}")
     return tuple(level.on(triple, caches()) for level in known)
 
 
+def _features(architecture: str) -> tuple[set[str], int]:
+    """By LLVM's names, and the bytes of a vector where the CPU chooses that."""
+    if architecture == "x86_64":
+        return {name for name, on in llvm.get_host_cpu_features().items() if on}, 0
+    present = system.capabilities(architecture)
+    if architecture == "riscv64" and "v" in present:
+        library = Library(compile_object(_VSCALE, RVV_128.machine), ["vscale"])
+        return present | system.riscv_extensions(), 8 * ctypes.CFUNCTYPE(ctypes.c_int64)(library["vscale"])()
+    return present, system.sve_bytes() if "sve" in present else 0
+
+
+def supported(architecture: str, present: set[str], vector_bytes: int = 0) -> list[Target]:
+    """Code for SVE needs vectors of just its length, and code for RISC-V at least its own."""
+    present = present | {f"zvl{8 * size}b" for size in (16, 32) if size <= vector_bytes}
+    known = [level for level in LEVELS.get(architecture, ()) if level.features <= present]
+    return [level for level in known if "sve" not in level.features or level.vector_bytes == vector_bytes]
+
+
 def target(max_isa: str) -> Target:
-    """The widest target up to the cap. A cap that names another architecture's level does not limit this one."""
-    return next((level for level in levels() if level.name == max_isa), levels()[-1])
+    return capped(levels(), max_isa)
+
+
+def capped(known: Sequence[Target], max_isa: str) -> Target:
+    """The best target up to the cap. A cap that names another architecture's level does not limit this one."""
+    if known[-1].name == max_isa or max_isa == "all":
+        return known[-1]
+    names = [level.name for level in LEVELS[known[0].architecture]]
+    beyond = names[names.index(max_isa) + 1 :] if max_isa in names else []
+    return next((level for level in reversed(known) if level.name not in beyond), known[0])
 
 
 def cpu_name() -> str:
@@ -36,39 +63,13 @@ def cpu_name() -> str:
 
 
 @cache
-def caches(root: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> Caches:
-    sizes = {}
-    for index in root.glob("index*"):
-        with suppress(OSError, ValueError, KeyError, IndexError):
-            level, kind, size = ((index / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and level in ("1", "2", "3") and int(size[:-1]):
-                sizes[f"l{level}"] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
-    return Caches(**sizes)
-
-
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """CPUs' worth of time that the tightest cgroup above this process allows, in version 1 or 2."""
-    quota = math.inf
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # "max" is no limit
-                    text = " ".join((root / controllers / folder / name).read_text() for name in files)
-                    allowed, period = map(int, text.split())
-                    if allowed > 0:
-                        quota = min(quota, allowed / period)
-    return quota
+def caches() -> Caches:
+    return Caches(**system.cache_sizes())
 
 
 @cache
 def usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cpus, cpu_quota(), MAX_THREADS)))
+    return max(1, int(min(system.allowed_cpus(), system.cpu_quota(), MAX_THREADS)))
 
 
-os.register_at_fork(after_in_child=usable_cpus.cache_clear)  # a worker process often pins itself
+system.at_fork(after_in_child=usable_cpus.cache_clear)  # a worker process often pins itself

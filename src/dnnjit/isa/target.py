@@ -1,8 +1,9 @@
 """What a kernel may know of a CPU."""
 
+import sys
 from dataclasses import dataclass, replace
 
-from dnnjit.core.dtypes import BF16, S8, U8
+from dnnjit.core.dtypes import BF16, F16, S8, U8
 from dnnjit.core.view import ceil_div
 from dnnjit.forms.dots import S16, Dot
 from dnnjit.jit.llvm import Machine
@@ -26,6 +27,10 @@ def odd_lines(nbytes: int) -> int:
     return int(ceil_div(nbytes, LINE) | 1) * LINE
 
 
+def architecture_of(triple: str) -> str:
+    return triple.split("-")[0].replace("arm64", "aarch64")
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -40,14 +45,24 @@ class Target:
     dots: tuple[Dot, ...] = ()  # the quickest first
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
     caches: Caches = Caches()
+    has_libc: bool = True  # exported code may call none
+
+    @property
+    def architecture(self) -> str:
+        return architecture_of(self.machine.triple)
 
     @property
     def is_x86(self) -> bool:
-        return self.machine.triple.startswith("x86_64")
+        return self.architecture == "x86_64"
 
     @property
     def big_endian(self) -> bool:
-        return self.machine.triple.startswith("s390x")
+        return self.architecture == "s390x"
+
+    @property
+    def swaps_bytes(self) -> bool:
+        """Whether its byte order is not this machine's."""
+        return self.big_endian != (sys.byteorder == "big")
 
     @property
     def features(self) -> set[str]:
@@ -55,17 +70,27 @@ class Target:
 
     @property
     def attributes(self) -> str:
-        """For every function: without these, LLVM splits 512-bit vectors on some CPUs."""
+        """For every function: without these, LLVM splits 512-bit vectors on some CPUs, and all of SVE's."""
         bits = 8 * self.vector_bytes
+        if "sve" in self.features:
+            return f"vscale_range({bits // 128},{bits // 128})"
         return f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"' if self.is_x86 else ""
 
     def on(self, triple: str, caches: Caches) -> "Target":
         return replace(self, machine=replace(self.machine, triple=triple), caches=caches)
 
 
+# Each system's triple for each architecture that it runs on.
+SYSTEMS = {
+    "linux": {name: f"{name}-unknown-linux-gnu" for name in ("x86_64", "aarch64", "riscv64", "powerpc64le", "s390x")},
+    "macos": {"x86_64": "x86_64-apple-macosx10.15", "aarch64": "arm64-apple-macosx11.0"},
+    "windows": {name: f"{name}-pc-windows-msvc" for name in ("x86_64", "aarch64")},
+}
+
+
 def _x86(*features: str) -> Machine:
     # Not one of LLVM's CPU names: those would bring in whatever else that CPU has.
-    return Machine("x86_64-unknown-linux-gnu", "x86-64", ",".join(f"+{f}" for f in features))
+    return Machine(SYSTEMS["linux"]["x86_64"], "x86-64", ",".join(f"+{f}" for f in features))
 
 
 _SSE = ("sse3", "ssse3", "sse4.1")
@@ -95,6 +120,14 @@ SSE41 = Target(
     dots=_x86_dots("sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
     lookup="llvm.x86.ssse3.pshuf.b.128",
 )
+AVX = replace(
+    SSE41,
+    name="avx",
+    machine=_x86(*_SSE, "sse4.2", "avx"),
+    vector_bytes=32,
+    dots=tuple(replace(dot, lanes=4) for dot in SSE41.dots),
+    lookup="",
+)
 AVX2 = Target(
     "avx2",
     _x86(*_AVX2),
@@ -105,6 +138,12 @@ AVX2 = Target(
     lookup="llvm.x86.avx2.pshuf.b",
 )
 AVX2_VNNI = replace(AVX2, name="avx2_vnni", machine=_x86(*_AVX2, "avxvnni"), dots=_vnni_dots(256))
+AVX2_VNNI_2 = replace(
+    AVX2,
+    name="avx2_vnni_2",
+    machine=_x86(*_AVX2, "avxvnni", "avxvnniint8", "avxneconvert"),
+    dots=(*AVX2_VNNI.dots, Dot(U8, U8, "llvm.x86.avx2.vpdpbuud.256")),
+)
 AVX512 = Target(
     "avx512",
     _x86(*_AVX512),
@@ -122,19 +161,75 @@ AVX512_BF16 = replace(
     machine=_x86(*_AVX512, "avx512vnni", "avx512bf16"),
     dots=(*AVX512_VNNI.dots, Dot(BF16, BF16, "llvm.x86.avx512bf16.dpbf16ps.512")),
 )
-NEON = Target(
-    "neon",
-    Machine("aarch64-unknown-linux-gnu", "generic", "+neon"),
-    16,
-    32,
-    (6, 4),
-    "w",
-    lookup="llvm.aarch64.neon.tbl1.v16i8",
+_AVX512_FP16 = (*_AVX512, "avx512vnni", "avx512bf16", "avx512fp16")
+AVX512_FP16 = replace(AVX512_BF16, name="avx512_fp16", machine=_x86(*_AVX512_FP16))
+AVX10_2 = replace(
+    AVX512_FP16,
+    name="avx10_2",
+    machine=_x86(*_AVX512_FP16, "avx10.2"),
+    dots=(
+        *AVX512_FP16.dots,
+        Dot(U8, U8, "llvm.x86.avx10.vpdpbuud.512", untried=True),
+        Dot(F16, F16, "llvm.x86.avx10.vdpphps.512", untried=True),
+    ),
 )
 
-# For each architecture, from the narrowest level to the widest.
+
+def _machine(architecture: str, cpu: str, *features: str) -> Machine:
+    return Machine(SYSTEMS["linux"][architecture], cpu, ",".join(f"+{f}" for f in features))
+
+
+def _arm(*features: str) -> Machine:
+    return _machine("aarch64", "generic", "neon", *features)
+
+
+NEON = Target("neon", _arm(), 16, 32, (6, 4), "w", lookup="llvm.aarch64.neon.tbl1.v16i8")
+NEON_DOT = replace(
+    NEON,
+    name="neon_dot",
+    machine=_arm("dotprod", "fullfp16"),
+    dots=(Dot(S8, S8, "llvm.aarch64.neon.sdot.v4i32.v16i8"), Dot(U8, U8, "llvm.aarch64.neon.udot.v4i32.v16i8")),
+)
+NEON_BF16 = replace(
+    NEON,
+    name="neon_bf16",
+    machine=_arm("dotprod", "fullfp16", "i8mm", "bf16"),
+    dots=(*NEON_DOT.dots, Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")),
+)
+_SVE_DOTS = tuple(Dot(t, t, f"llvm.aarch64.sve.{t.name[0]}dot.nxv4i32", "scalable") for t in (S8, U8))
+SVE_128 = replace(NEON, name="sve_128", machine=_arm("fullfp16", "sve"), dots=_SVE_DOTS)
+SVE_256, SVE_512 = (
+    Target(f"sve_{bits}", SVE_128.machine, bits // 8, 32, (6, 4), "", masks=True, dots=_SVE_DOTS) for bits in (256, 512)
+)
+
+
+def _rvv(name: str, bits: int, *features: str) -> Target:
+    machine = _machine("riscv64", "generic-rv64", *"mafdcv", f"zvl{bits}b", *features)
+    return Target(name, machine, bits // 8, 32, (6, 4), "", converts_f16=bool(features))
+
+
+RVV_128, RVV_256, RVV_ZVFH = _rvv("rvv_128", 128), _rvv("rvv_256", 256), _rvv("rvv_zvfh", 256, "zfh", "zvfh")
+VSX = Target(
+    "vsx",
+    _machine("powerpc64le", "pwr9", "vsx", "power9-vector"),
+    16,
+    32,  # of 64: only these serve the integer instructions too
+    (6, 4),
+    "^wa",
+    converts_f16=False,
+    dots=(
+        Dot(U8, S8, "llvm.ppc.altivec.vmsummbm", "last", swapped=True),
+        Dot(U8, U8, "llvm.ppc.altivec.vmsumubm", "last"),
+    ),
+)
+VXE = Target("vxe", _machine("s390x", "z14", "vector", "vector-enhancements-1"), 16, 32, (6, 4), converts_f16=False)
+
+# For each architecture, with the one to prefer last. Up to 256 bits, SVE has no more multipliers than NEON.
 LEVELS = {
-    "x86_64": (SSE41, AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, AVX512_BF16),
-    "aarch64": (NEON,),
-    "arm64": (NEON,),
+    "x86_64": (SSE41, AVX, AVX2, AVX2_VNNI, AVX2_VNNI_2, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_FP16, AVX10_2),
+    "aarch64": (NEON, NEON_DOT, SVE_128, SVE_256, NEON_BF16, SVE_512),
+    "riscv64": (RVV_128, RVV_256, RVV_ZVFH),
+    "powerpc64le": (VSX,),
+    "s390x": (VXE,),
 }
+TARGETS = {level.name: level for levels in LEVELS.values() for level in levels}

@@ -9,10 +9,10 @@ LAUNCHER has no workers of its own, and borrows threads instead (`guests.py`).
 """
 
 from dnnjit.core.settings import MAX_THREADS
+from dnnjit.isa.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
 from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Int, Value
-from dnnjit.runtime.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
 
 MAX_ARGUMENTS = 2048
 MAX_TASKS = (1 << 26) - 1  # a range is team size, next task and end, in 11, 26 and 26 bits

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.isa.control import give_way, pause
 from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import I32, VOID, Int, Value
+from dnnjit.jit.values import Int, Value
 
 COUNTER_BYTES = 2 * LINE  # beyond the adjacent-line prefetcher
 PATIENCE = 32  # pauses before a member looks at the others' claims, which takes those lines from their owners
@@ -49,10 +50,10 @@ class Team(Spec):
                 is_own = turn.value < self.each
                 may_claim = is_own | ((turn.value < self.pieces) & (impatient | (pauses.value >= PATIENCE)))
                 with k.when(~may_claim):
-                    _pause(v)
+                    pause(k, v.target)
                     pauses.value += 1
                     with k.when((pauses.value % YIELD_EVERY).eq(0), rare=True):
-                        k.call("sched_yield", I32)
+                        give_way(k, v.target)
                 with k.when(may_claim):
                     # The owner starts at one end and a thief at the other.
                     owner, place = (me + turn.value // self.each) % self.members, turn.value % self.each
@@ -62,8 +63,3 @@ class Team(Spec):
                         count.value += 1
                         alone.value |= ~is_own
                     turn.value += 1
-
-
-def _pause(v: Vectors) -> None:
-    if v.target.is_x86:
-        v.k.call("llvm.x86.sse2.pause", VOID)

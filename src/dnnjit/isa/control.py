@@ -11,13 +11,9 @@ from dnnjit.jit.values import I32, I64, VOID, Int, Type, Value
 _S390_ROUNDING = 7
 
 
-def _architecture(target: Target) -> str:
-    return target.machine.triple.split("-")[0].replace("arm64", "aarch64")
-
-
 def get_mode(k: Kernel, target: Target) -> Value:
     """The floating-point control register, without the sticky exception flags."""
-    match _architecture(target):
+    match target.architecture:
         case "x86_64":
             place = k.local(4)
             k.call("llvm.x86.sse.stmxcsr", VOID, place)
@@ -30,7 +26,7 @@ def get_mode(k: Kernel, target: Target) -> Value:
 
 
 def set_mode(k: Kernel, target: Target, mode: Value) -> None:
-    match _architecture(target):
+    match target.architecture:
         case "x86_64":
             place = k.local(4)
             k.store(mode.resize(I32), place)
@@ -58,13 +54,13 @@ def keeping_mode(k: Kernel, target: Target) -> Iterator[None]:
 
 def flush_bits(target: Target) -> int:
     """The mode's bits that turn subnormal inputs and results to zero, where the CPU has such."""
-    return {"x86_64": 0x8040, "aarch64": 1 << 24}.get(_architecture(target), 0)
+    return {"x86_64": 0x8040, "aarch64": 1 << 24}.get(target.architecture, 0)
 
 
 def pause(k: Kernel, target: Target) -> None:
     if target.is_x86:
         k.call("llvm.x86.sse2.pause", VOID)
-    elif _architecture(target) == "aarch64":
+    elif target.architecture == "aarch64":
         k.call("llvm.aarch64.hint", VOID, k.constant(I32, 1))
 
 
@@ -72,6 +68,12 @@ def system_call(k: Kernel, name: str, result: Type = VOID, **values: Int) -> Val
     """One of `system.Calls`. Every 64-bit ABI passes a small integer as it does a word."""
     function, *arguments = getattr(system.CALLS[system.NAME], name)
     return k.call(function, result, *(values[a] if isinstance(a, str) else a for a in arguments))
+
+
+def give_way(k: Kernel, target: Target) -> None:
+    """Offer this core to another thread, where there is a C library to ask."""
+    if target.has_libc:
+        system_call(k, "give_way")
 
 
 def nanoseconds(k: Kernel) -> Value:
