@@ -77,8 +77,13 @@ _LAZY: dict[str, str | None] = {
     "gated_mlp": "api.attention",
     "gather": "api.indexing",
     "scatter": "api.indexing",
-    **dict.fromkeys(("arange", "argmax", "argmin", "cast", "cumsum", "full", "iota", "pad"), "api.tensors"),
+    **dict.fromkeys(
+        ("arange", "argmax", "argmin", "cast", "cumsum", "full", "iota", "pad", "safe_softmax"), "api.tensors"
+    ),
     "Graph": "api.graph",
+    "LogicalTensor": "api.opset.tensors",
+    "Op": "api.opset.network",
+    "Partition": "api.opset.partitions",
     "compile": "api.graph",
     "traced": "api.tracing.recording",
     "backward": None,

@@ -6,7 +6,7 @@ from typing import Any
 
 from dnnjit.api import dispatch
 from dnnjit.api.dispatch import Operation
-from dnnjit.api.types import Array
+from dnnjit.api.types import Array, PostOps
 from dnnjit.ops import reduction, tensors
 
 _CAST = Operation("cast", tensors.cast)
@@ -15,6 +15,7 @@ _ARANGE = Operation("arange", tensors.arange)
 _IOTA = Operation("iota", tensors.iota)
 _PAD = Operation("pad", tensors.pad)
 _CUMSUM = Operation("cumsum", tensors.cumsum)
+_SAFE_SOFTMAX = Operation("safe_softmax", tensors.safe_softmax)
 _ARGMAX = Operation("argmax", partial(reduction.position_of, kind="max"))
 _ARGMIN = Operation("argmin", partial(reduction.position_of, kind="min"))
 
@@ -130,3 +131,24 @@ def argmin(
     array(1)
     """
     return dispatch.call(_ARGMIN, out, out_dtype, None, x, axis, keepdims, last)
+
+
+def safe_softmax(
+    x: Array,
+    axis: int = -1,
+    *,
+    return_stats: bool = False,
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
+) -> Array:
+    """As `softmax`, but a row that is all -inf gives zeros and not NaN.
+
+    `return_stats` also gives log(sum(exp(x))), with the axis kept at size 1. It is 0 for such a row.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.safe_softmax(np.float32([[0, 0], [-np.inf, -np.inf]]))
+    array([[0.5, 0.5],
+           [0. , 0. ]], dtype=float32)
+    """
+    return dispatch.call(_SAFE_SOFTMAX, out, out_dtype, post_ops, x, axis, return_stats)

@@ -1,4 +1,4 @@
-"""Casts, fills, counting, padding and running sums."""
+"""Casts, fills, counting, padding, running sums, and the softmax of masked rows."""
 
 import math
 from numbers import Real
@@ -7,12 +7,14 @@ from typing import Any
 from dnnjit.core.dtypes import BOOL, F32, F64, S64
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import MAX_RANK, Shape, View
+from dnnjit.expr.functions import exp_nonpositive, log
 from dnnjit.expr.node import Expr, number
-from dnnjit.expr.primitives import fma, to_real, trunc
-from dnnjit.forms.body import RESULT, load, position
+from dnnjit.expr.primitives import at_least, equal, fma, select, to_real, trunc
+from dnnjit.forms.body import RESULT, kept, load, position, reduced
 from dnnjit.forms.families import Nest, Scan
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.epilogue import Output
+from dnnjit.ops.normalization import float_result
 from dnnjit.ops.operands import Trace, as_axis, as_flag, as_integer, as_real, describe, precision
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
@@ -155,3 +157,24 @@ def cumsum(t: Trace, output: Output, x: Any, axis: Any, reverse: Any) -> View:
 
     t.add(Scan(arranged(x), body.map(arranged), precision(x.dtype, view.dtype)))
     return view
+
+
+def safe_softmax(t: Trace, output: Output, x: Any, axis: Any, return_stats: Any) -> View | tuple[View, View]:
+    """The largest term is 1, so only a row that is all -inf has a sum under 1. A NaN reaches the sum as it does."""
+    x = t.operand("x", x)
+    axis = as_axis(axis, len(x.shape))
+    top = reduced("max_skipping_nan", x.value)
+    top = select(equal(top, -math.inf), 0.0, top)
+    power = kept(exp_nonpositive(x.value - top))
+    total = at_least(reduced("sum", power), 1.0)
+    view = output.view(x.shape, float_result(x), x.order)
+    stores = output.stores(t, power * (1 / total), view)
+    if not as_flag("return_stats", return_stats):
+        t.map(view.shape, stores, reduced=(axis,))
+        return view
+    sums = View.dense([1 if each == axis else n for each, n in enumerate(x.shape)], F64 if x.dtype is F64 else F32)
+    if x.shape[axis]:
+        t.map(view.shape, [*stores, (sums, top + log(total))], reduced=(axis,))
+    else:
+        _fill(t, sums, 0.0)
+    return view, sums

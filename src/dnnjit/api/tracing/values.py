@@ -12,11 +12,11 @@ from dnnjit.api.dispatch import named_errors
 from dnnjit.api.elementwise import binary, eltwise
 from dnnjit.api.movement import reduce, reorder
 from dnnjit.api.products import matmul
+from dnnjit.api.tensors import argmax, argmin, cast
 from dnnjit.api.tracing import views
 from dnnjit.core.dtypes import BOOL, F32, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Shape, View
-from dnnjit.expr.node import X
 from dnnjit.ops.operands import as_axis
 
 if TYPE_CHECKING:
@@ -40,9 +40,14 @@ def _divide(a: Any, b: Any, out: Any = None) -> Any:
 
 
 def _power(x: Any, exponent: Any, out: Any = None) -> Any:
-    if not isinstance(exponent, Real):
-        raise Unimplemented("the exponent of ** is an array; use a number")
+    if not isinstance(exponent, Real) or not as_dtype(x.dtype).is_float:
+        return binary(x, exponent, "pow", out=out)
     return eltwise(x, "pow", 1.0, float(exponent), out=out)
+
+
+def _invert(x: Any, out: Any = None) -> Any:
+    dtype = as_dtype(x.dtype)
+    return binary(x, -1 if dtype.kind == "signed" else dtype.limits[1], "xor", out=out)
 
 
 # By the name of NumPy's ufunc, which reaches the same operator.
@@ -61,10 +66,21 @@ OPERATORS: dict[str, Operator] = {
     "equal": _binary("eq", BOOL),
     "not_equal": _binary("ne", BOOL),
     "matmul": matmul,
-    "negative": _unary(-X),
+    "floor_divide": _binary("floor_div"),
+    "remainder": _binary("mod"),
+    "left_shift": _binary("shl"),
+    "right_shift": _binary("shr"),
+    **{f"bitwise_{name}": _binary(name) for name in ("and", "or", "xor")},
+    **{name: _binary(name) for name in ("fmod", "logical_and", "logical_or", "logical_xor")},
+    "invert": _invert,
+    "logical_not": lambda x, out=None: _binary("eq", BOOL)(x, 0, out),
+    "negative": _unary("neg"),
     "absolute": _unary("abs"),
     "rint": _unary("round"),
-    **{name: _unary(name) for name in ("exp", "log", "sqrt", "square", "tanh")},
+    **{
+        name: _unary(name)
+        for name in ("exp", "log", "sqrt", "square", "tanh", "sin", "cos", "floor", "ceil", "trunc", "sign")
+    },
 }
 
 
@@ -184,8 +200,8 @@ class Tracer:
         return self.recording.copied(self)
 
     def astype(self, dtype: Any) -> Tracer:
-        """Rounded to nearest, and saturated for integers, as `out_dtype` does."""
-        converted: Tracer = reorder(self, out_dtype=dtype)
+        """As NumPy's: a float is cut towards zero where it becomes an integer."""
+        converted: Tracer = cast(self, dtype)
         return converted
 
     # Arithmetic
@@ -196,11 +212,20 @@ class Tracer:
     __truediv__, __rtruediv__, __itruediv__ = _methods("divide")
     __pow__, __rpow__, __ipow__ = _methods("power")
     __matmul__, __rmatmul__, __imatmul__ = _methods("matmul")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _methods("floor_divide")
+    __mod__, __rmod__, __imod__ = _methods("remainder")
+    __and__, __rand__, __iand__ = _methods("bitwise_and")
+    __or__, __ror__, __ior__ = _methods("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _methods("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _methods("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _methods("right_shift")
     __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")
-    __neg__, __abs__ = _forward("negative"), _forward("absolute")
+    __neg__, __abs__, __invert__ = map(_forward, ("negative", "absolute", "invert"))
     __hash__ = object.__hash__
     sum, mean, max, min, prod = map(_reduction, ("sum", "mean", "max", "min", "mul"))
+    any, all = map(_reduction, ("any", "all"))
+    argmax, argmin = argmax, argmin
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))

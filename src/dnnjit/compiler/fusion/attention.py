@@ -3,6 +3,7 @@
 This runs after the element-wise rules, so it does not matter how the scale, the mask or the softmax were spelled.
 """
 
+import math
 from dataclasses import replace
 from itertools import permutations
 
@@ -12,9 +13,29 @@ from dnnjit.compiler.fusion.merging import is_map, read_back, reduced_axes, subs
 from dnnjit.core.dtypes import BOOL
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.primitives import at_least, equal, select
 from dnnjit.forms.attention import Attention, Scores, formula
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Contraction, Nest
+
+
+def _unguarded(value: Expr) -> Expr:
+    """Without the two guards by which `safe_softmax` gives zeros for a row of -inf, if it has both."""
+    sums, tops = [], []
+
+    def rule(node: Expr) -> Expr | None:
+        if node.op != "select" or (inner := node.args[2]).op != "reduce":
+            return None
+        if inner.payload == "sum" and node is at_least(inner, 1.0):
+            sums.append(inner)
+            return inner
+        if node is select(equal(inner, -math.inf), 0.0, inner):
+            tops.append(inner)
+            return inner
+        return None
+
+    (plain,) = rewrite([value], rule)
+    return plain if len(sums) == len(tops) == 1 else value
 
 
 def _softmax_operand(value: Expr) -> Expr | None:
@@ -59,7 +80,7 @@ def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | N
 def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Body, View] | None:
     """The score as a formula of the first product, and where that was stored, both with the axes of `weights`."""
     ((anchor, value),), axes = softmax.body.stores(), reduced_axes(softmax)
-    if not axes or len(axes) > 1 or (score := _softmax_operand(value)) is None:
+    if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(value))) is None:
         return None
     if read_back(value, anchor.dtype) is None or anchor.dtype is BOOL:
         return None
@@ -132,7 +153,8 @@ def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
     q_body, k_body, v_body = (formula(view.shape, load(view)) for view in (factors[0], k, v))
     modify, no_dropout = grouped(found[0]), grouped(formula(second.a.shape, RESULT))
     scores = Scores(grouped(q_body), k_body, v_body, modify, no_dropout, None, None)
-    form = Attention(scores, grouped(second.body), second.real, keeps_nan=True)
+    (weights,) = softmax.body.values
+    form = Attention(scores, grouped(second.body), second.real, keeps_nan=_unguarded(weights) is weights)
     written = flow.memory(second.body.outputs[0].buffer)
     return None if any(flow.memory(view.buffer) is written for view in form.operands) else form
 
