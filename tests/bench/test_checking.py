@@ -141,7 +141,7 @@ def test_a_sample_of_the_smoke_file_passes(driver, inputs):
         ("--matmul --grouped=0:2:3+2 4x8:2x8x5", Status.SKIPPED, "add up to M"),
         ("--matmul --encoding=csr+1.5:: 4x8:8x5", Status.SKIPPED, "between 0 and 1"),
         ("--matmul --encoding=csr:csr: 4x8:8x5", Status.UNIMPLEMENTED, "two sparse"),
-        ("--eltwise --dir=BWD_D 8", Status.UNIMPLEMENTED, "backward"),
+        ("--eltwise --dir=BWD_D --alg=round 8", Status.SKIPPED, "no backward"),
         ("--reorder --oflag=zp_comp:1 2x8", Status.SKIPPED, "compensation"),
         ("--eltwise --attr-scales=wei:common:2 8", Status.UNIMPLEMENTED, "--attr-scales on wei"),
         ("--engine=gpu --eltwise --reset 8", Status.UNIMPLEMENTED, "engine gpu"),

@@ -39,10 +39,10 @@ def known_limits(monkeypatch):
 
 
 def test_the_closing_line_counts_and_the_status_fails(bench):
-    status, text = bench("--eltwise", "--dir=FWD_D,BWD_D", "--alg=round", "--dt=f32,f16", "8")
+    status, text = bench("--eltwise", "--attr-scales=,wei:common:2", "--alg=round", "--dt=f32,f16", "8")
     assert status == 1
     assert text.endswith(
-        "tests:4 passed:1 skipped:1 mistrusted:0 unimplemented:2 invalid_arguments:0 failed:2 listed:0\n"
+        "tests:4 passed:1 skipped:2 mistrusted:0 unimplemented:1 invalid_arguments:0 failed:1 listed:0\n"
     )
     assert bench("--eltwise", "8")[0] == 0
 

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 
 from dnnjit.bench.call import Call
-from dnnjit.bench.drivers import brgemm, contractions, movement, pointwise, recurrent, reductions, rows, sdpa, stencils
+from dnnjit.bench.drivers import (
+    brgemm,
+    contractions,
+    gradients,
+    movement,
+    pointwise,
+    recurrent,
+    reductions,
+    rows,
+    sdpa,
+    stencils,
+)
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.syntax.cases import Case
@@ -33,13 +44,22 @@ DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "sdpa": sdpa.sdpa,
     "zeropad": movement.zero_padding,
 }
+# Each makes a backward case's call from the forward one.
+BACKWARD: dict[str, Callable[[Builder, Call], Call]] = {
+    "ip": gradients.inner_product,
+    "eltwise": gradients.eltwise,
+    "softmax": gradients.softmax,
+    "prelu": gradients.prelu,
+    "shuffle": gradients.shuffle,
+    **dict.fromkeys(("lnorm", "bnorm", "gnorm"), gradients.normalization),
+}
 
 
 def build(case: Case, gentle: bool = False) -> Call:
     """The case's call. `gentle` data has no extreme values: it suits timing, and peers that saturate or flush."""
     lacking = {
         f"the {case.driver} driver": case.driver not in DRIVERS,
-        "backward propagation": not case.is_forward and case.driver != "rnn",
+        "backward propagation": not case.is_forward and case.driver not in (*BACKWARD, "rnn"),
         f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
         "stochastic rounding of a gradient": any(
             role != "dst" and mode == "stochastic" for role, mode in case["attr-rounding-mode"].items()
@@ -48,4 +68,6 @@ def build(case: Case, gentle: bool = False) -> Call:
     for feature, wanted in lacking.items():
         if wanted:
             raise Unsupported(feature)
-    return DRIVERS[case.driver](Builder(case, gentle))
+    builder = Builder(case, gentle)
+    call = DRIVERS[case.driver](builder)
+    return BACKWARD[case.driver](builder, call) if case.driver in BACKWARD and not case.is_forward else call
