@@ -17,6 +17,7 @@ class Window(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: int = 0
+    skips: bool = False  # whether a tap in the padding is no term at all, rather than its weight times zero
 
     def span(self, outputs: int = 1) -> int:
         """The inputs from the first to the last that so many neighbouring outputs read."""

@@ -13,7 +13,7 @@ from dnnjit.ops.epilogue import Output, post_op_list
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum
 from dnnjit.ops.operands import Operand, Trace, as_integer
 from dnnjit.ops.products import check_math_modes, product_types
-from dnnjit.ops.windows import per_axis, read_padding, slide, spatial_rank
+from dnnjit.ops.windows import slide, spatial_rank, spread
 
 ALGORITHMS = ("auto", "direct", "winograd")
 MOST_PHASES = 4096
@@ -29,7 +29,7 @@ def _operands(t: Trace, x: Any, w: Any, groups: Any) -> tuple[Operand, Operand, 
     return x, w, groups
 
 
-def _grouped(view: View, groups: int) -> View:
+def grouped(view: View, groups: int) -> View:
     """(N, C, spatial...) as (group, N, spatial..., channel)."""
     return view.split(1, groups, view.shape[1] // groups).move(2, -1).move(1, 0)
 
@@ -68,9 +68,9 @@ def _form(
         body = with_result(body, scaled_sum(images, filters, 0))
     else:
         inputs, weights = t.viewed(x, real), t.viewed(w, real)
-    body = body.map(lambda operand: _grouped(operand, groups))
+    body = body.map(lambda operand: grouped(operand, groups))
     exact = x.is_integer and w.is_integer  # Winograd rounds
-    return view, Convolution(_grouped(inputs, groups), weights, (), body, real, "direct" if exact else algorithm)
+    return view, Convolution(grouped(inputs, groups), weights, (), body, real, "direct" if exact else algorithm)
 
 
 def conv(
@@ -131,15 +131,7 @@ def deconv(
     x, w, groups = _operands(t, x, w, groups)
     if x.shape[1] != w.shape[0]:
         raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape} needs {w.shape[0]}")
-    rank = spatial_rank(x)
-    plain = list(map(Window, w.shape[2:], per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
-    pads = read_padding(padding, [window.span() - window.stride for window in plain])
-    extra = per_axis("output_padding", output_padding, rank, 0)
-    extents = tuple(window.span(n) - sum(pad) + more for window, n, pad, more in zip(plain, x.shape[2:], pads, extra))
-    if min(*extents, *w.shape[2:], *x.shape[2:]) < 1:
-        raise InvalidArguments(
-            f"x {x.shape} and w {w.shape} with padding {pads} leave no output: it would be {extents}"
-        )
+    plain, extents = spread(x.shape, w.shape, stride, padding, output_padding, dilation)
     phases = [range(min(window.stride, n)) for window, n in zip(plain, extents)]
     if (count := prod(map(len, phases))) > MOST_PHASES:
         raise InvalidArguments(f"the strides' product is {count}; at most {MOST_PHASES} is allowed")
@@ -148,7 +140,8 @@ def deconv(
     weights = form.w.split(0, groups, w.shape[0] // groups).move(1, -1).move(1, -1)
     for phase in product(*phases):
         taps, views, windows = weights, form.body.views, []
-        for axis, (first, window, (before, _)) in enumerate(zip(phase, plain, pads)):
+        for axis, (first, window) in enumerate(zip(phase, plain)):
+            before = window.before
             # Output first + stride * o takes input o + (first + before - tap * dilation) / stride, where that is whole.
             step = window.stride // gcd(window.stride, window.dilation)
             last_taps = range(window.taps - 1, max(-1, window.taps - 1 - step), -1)
@@ -156,8 +149,9 @@ def deconv(
             used = 0 if last is None else last // step + 1
             taps = taps.slice(1 + axis, last or 0, used, -step)
             shift = ((last or 0) * window.dilation - first - before) // window.stride
-            windows.append(Window(used, 1, window.dilation * step // window.stride, shift))
+            dense = Window(used, 1, window.dilation * step // window.stride, shift)
             outputs = len(range(first, extents[axis], window.stride))
+            windows.append(dense._replace(skips=taps.dtype.is_float and dense.is_padded(x.shape[2 + axis], outputs)))
             views = tuple(operand.slice(2 + axis, first, outputs, window.stride) for operand in views)
         t.add(replace(form, w=taps, windows=tuple(windows), body=Body(views, form.body.values, form.body.numbers)))
     return view

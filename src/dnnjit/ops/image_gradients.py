@@ -18,7 +18,7 @@ from dnnjit.ops import convolution, pooling
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, outputs, place, store_sum, wanted
 from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, precision
-from dnnjit.ops.windows import channels_last, per_axis, read_padding, slide, spatial_rank
+from dnnjit.ops.windows import channels_last, slide, spatial_rank, spread
 
 
 def _saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Operand:
@@ -30,11 +30,6 @@ def _saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Opera
     shape = tuple(as_integer(f"{name}'s shape", n, 0) for n in given)
     order = dy.order if name == "x" and len(shape) == len(dy.shape) else tuple(range(len(shape)))
     return Operand(name, shape, dy.dtype, lift(0.0), None, order)
-
-
-def _grouped(view: View, groups: int) -> View:
-    """(N, C, spatial...) as (group, N, spatial..., channel)."""
-    return view.split(1, groups, view.shape[1] // groups).move(2, -1).move(1, 0)
 
 
 def _aimed(t: Trace, output: Output, operand: Operand) -> Output:
@@ -77,7 +72,7 @@ def _convolution_gradients(
         real, results["w"] = F64 if F64 in (x.dtype, dy.dtype) else F32, place(places["w"], w)
         body = places["w"].body(t, RESULT, results["w"])
         body = body.map(lambda view: view.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1))
-        sides = [_grouped(t.viewed(side, real), groups) for side in (wide, narrow)]
+        sides = [convolution.grouped(t.viewed(side, real), groups) for side in (wide, narrow)]
         t.add(Correlation(sides[0], sides[1], windows, body, real, algorithm))
     if "bias" in names:
         bias = _saved(t, "bias", given[3], dy, False)
@@ -140,20 +135,6 @@ def deconv(
         return spread(x.shape, w.shape, stride, padding, output_padding, dilation)
 
     return _convolution_gradients(t, output, (dy, x, w, bias), groups, algorithm, wrt, geometry, True)
-
-
-def spread(
-    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any
-) -> tuple[tuple[Window, ...], Shape]:
-    """For a deconvolution: the windows of the convolution that it transposes, and its output's extents."""
-    rank = len(x) - 2
-    plain = list(map(Window, w[2:], per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
-    pads = read_padding(padding, [window.span() - window.stride for window in plain])
-    extra = per_axis("output_padding", output_padding, rank, 0)
-    extents = tuple(window.span(n) - sum(pad) + more for window, n, pad, more in zip(plain, x[2:], pads, extra))
-    if min(*extents, *w[2:], *x[2:]) < 1:
-        raise InvalidArguments(f"x {x} and w {w} with padding {pads} leave no output: it would be {extents}")
-    return tuple(window._replace(before=before) for window, (before, _) in zip(plain, pads)), extents
 
 
 def _collect(

@@ -71,5 +71,19 @@ def slide(
     return tuple(w._replace(before=before) for w, (before, _) in zip(plain, pads)), tuple(outputs), pads
 
 
+def spread(
+    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any
+) -> tuple[tuple[Window, ...], Shape]:
+    """For a deconvolution: the windows of the convolution that it transposes, and its output's extents."""
+    rank = len(x) - 2
+    plain = list(map(Window, w[2:], per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))
+    pads = read_padding(padding, [window.span() - window.stride for window in plain])
+    extra = per_axis("output_padding", output_padding, rank, 0)
+    extents = tuple(window.span(n) - sum(pad) + more for window, n, pad, more in zip(plain, x[2:], pads, extra))
+    if min(*extents, *w[2:], *x[2:]) < 1:
+        raise InvalidArguments(f"x {x} and w {w} with padding {pads} leave no output: it would be {extents}")
+    return tuple(window._replace(before=before) for window, (before, _) in zip(plain, pads)), extents
+
+
 def channels_last(view: View) -> View:
     return view.move(1, -1)

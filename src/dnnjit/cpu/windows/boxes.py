@@ -160,6 +160,10 @@ class Source(Spec):
             padding,
         )
 
+    @property
+    def skips(self) -> bool:
+        return any(w.skips for w in self.windows)
+
     def origin(self, starts: Sequence[Int]) -> list[Int]:
         """The input position of the first tap of an output position."""
         return [start * w.stride - before for start, w, before in zip(starts, self.windows, self.before)]

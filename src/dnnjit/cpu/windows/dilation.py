@@ -51,7 +51,7 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
     for (before, reads, writes), run in groupby(range(min(period, outputs)), edges):
         phase, *others = run
         phases, first = 1 + len(others), (phase * window.stride - window.before) % window.dilation
-        dense = Window(window.taps, window.stride // common, 1, before)
+        dense = Window(window.taps, window.stride // common, 1, before, window.skips)
         views = tuple(thinned(view, phase, phases, 1, writes, period) for view in form.body.views)
         changed = replace(
             form,

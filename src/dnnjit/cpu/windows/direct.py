@@ -15,6 +15,7 @@ from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.borders import convolve_inside, when_undefined
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.windows import Convolution
@@ -111,6 +112,10 @@ class Direct(Spec):
                                 prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
                             ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
                             convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch)
+                            if self.source.skips:
+                                with when_undefined(tile):
+                                    position = [*(s + i for s, i in zip(starts[1:], index)), pixel]
+                                    convolve_inside(tile, self.source, inputs, lines, position)
                             finish(v, line.moved(pixel, group * self.width), tile.values(), columns)
                         visits.value += 1
 

@@ -14,6 +14,7 @@ from dnnjit.cpu.formula import Formula, Ref, weight
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.borders import convolve_planes_inside, when_undefined
 from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, flat_panels, unrolled_taps
 from dnnjit.forms.windows import Convolution, Window
@@ -57,6 +58,10 @@ class Planar(Spec):
                         if self.prefetch_results:
                             prefetch_results(v, here.moved(4 * self.width), filters, pixels)
                         self._convolve(tile, weights, x, channel.taps, windows)
+                        if self.source.skips:
+                            with when_undefined(tile):
+                                position = [*(s + i for s, i in zip(starts[2:], index)), number * self.width]
+                                convolve_planes_inside(tile, self.source, x, weights, position)
                         finish(v, here, tile.values(), pixels)
 
     def _convolve(self, tile: Tile, weights: Lines, x: Ref, depth: int, windows: list[Window]) -> None:
