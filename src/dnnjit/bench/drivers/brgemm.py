@@ -98,7 +98,7 @@ def prepare(call: Call) -> list[Contender]:
         dst[...] = c
     (m, n), k = dst.shape, a.values.shape[1] // call.batch
     types: dict[str, Any] = {"a_dtype": left.dtype, "b_dtype": right.dtype, "d_dtype": dst.dtype}
-    leading = {"lda": lda, "ldb": ldb, "ldd" if into_d else "ldc": ldd}
+    leading: dict[str, Any] = {"lda": lda, "ldb": ldb, "ldd" if into_d else "ldc": ldd}
     kernel = Brgemm(m, n, k, call.batch, alpha=call.alpha, beta=call.beta, post_ops=post_ops, **(types | leading))
     offsets = np.stack([left_offsets, right_offsets], 1)
     run = partial(kernel.execute, left, right, offsets, *((c, dst) if into_d else (dst,)), **scales)

@@ -80,8 +80,8 @@ def _grouped_matmul(builder: Builder) -> Call:
     if case["encoding"].strip(":") or case["bia_mask"] != 2:
         raise Unsupported("sparse operands, or a bias mask other than 2, with --grouped")
     operands = [*_factors(builder, a, b, a[1], ROW_MAJOR), _bias(builder, (b[0], b[2]))]
-    options, flops = {"offsets": place(np.cumsum(sizes, dtype=np.int32))}, 2 * math.prod(result) * a[1]
-    dtype, options = DTYPES[case["dt"][2]], options | builder.modes(*MODES)
+    options = {"offsets": place(np.cumsum(sizes, dtype=np.int32)), **builder.modes(*MODES)}
+    dtype, flops = DTYPES[case["dt"][2]], 2 * math.prod(result) * a[1]
     call = builder.finish("grouped_matmul", operands, options, result, dtype, case["dtag"], ROW_MAJOR, flops)
     post_ops = list(call.post_ops)
     for index, spec in enumerate(case["attr-post-ops"]):
