@@ -10,6 +10,7 @@ from support.arrays import SIZES, guarded, normal, wide, written
 from support.checks import assert_close, assert_equal, same_on_any_threads
 
 import dnnjit as dj
+from dnnjit.isa import host
 
 S8, U8, S4, U4 = np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4
 
@@ -137,6 +138,20 @@ def test_convolution(isa, layer, dtype, zero_point):
     got = dj.conv(dj.Quantized(channels_last(x), 0.5, zero_point), dj.Quantized(packed, scale), **options)
     assert_close(got, want := want * wide(scale)[..., 0] / 2, abs(want))
     assert_equal(np.asarray(packed), w)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("spatial", [(21,), (9, 12), (5, 6, 7)], ids=str)
+def test_winograd_is_exact_at_the_extremes(spatial, stride):
+    convolve = getattr(torch, f"conv{len(spatial)}d")
+    image, filters = (2, 35, *spatial), (21, 35, *[3] * len(spatial))
+    random = integers(U8, *image), integers(S8, *filters)
+    for x, w in (random, (np.full(image, 255, U8), np.full(filters, -128, S8))):
+        want = convolve(torch.from_numpy(wide(x)), torch.from_numpy(wide(w)), stride=stride, padding=1).numpy()
+        layer = dj.plan(dj.conv, channels_last(x), packed := dj.pack(w), stride=stride, padding=1, algorithm="winograd")
+        assert layer.impl.startswith("winograd") or not any(dot.depth == 2 for dot in host.levels()[-1].dots)
+        assert_equal(layer(), want)
+        assert_equal(np.asarray(packed), w)
 
 
 def test_deconvolution(isa):

@@ -20,6 +20,7 @@ class FilterTransform:
     matrices: tuple[tuple[tuple[Fraction, ...], ...], ...]
     body: Body
     real: DType
+    is_integer: bool = False  # whether w is words of two 16-bit integers
 
     @property
     def operands(self) -> tuple[View, ...]:

@@ -68,9 +68,9 @@ def _form(
         body = with_result(body, scaled_sum(images, filters, 0))
     else:
         inputs, weights = t.viewed(x, real), t.viewed(w, real)
+        algorithm = "direct" if x.is_integer and w.is_integer else algorithm  # on reals, Winograd rounds
     body = body.map(lambda operand: grouped(operand, groups))
-    exact = x.is_integer and w.is_integer  # Winograd rounds
-    return view, Convolution(grouped(inputs, groups), weights, (), body, real, "direct" if exact else algorithm)
+    return view, Convolution(grouped(inputs, groups), weights, (), body, real, algorithm)
 
 
 def conv(

@@ -6,7 +6,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.tile import Tile, finish, lane_counts
-from dnnjit.cpu.formula import Formula, Ref
+from dnnjit.cpu.formula import Formula, Ref, tree
 from dnnjit.cpu.runs import Run, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
@@ -16,6 +16,7 @@ from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import I64, Int, Value
 
 VECTORS = 8  # of one row's sums: enough to hide the multiplier's latency
+CHAINS = 4  # where a row has fewer vectors
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,17 @@ class SparseRows(Spec):
         for group, columns in self.groups.each(k, width):  # outermost, so that this strip of B stays in the cache
             counts = lane_counts(v, columns)
             for row in k.loop(*share(task, self.tasks, self.rows)):
-                tile = Tile(v, 1, len(counts))
-                for place in k.loop(index(self.starts, row), index(self.starts, row + 1), hot=True):
+                # Each row of the tile is a chain of sums, and the stored elements go to the chains in turn.
+                tile = Tile(v, min(CHAINS, VECTORS // len(counts)), len(counts))
+                places = k.loop(index(self.starts, row), index(self.starts, row + 1), unroll=tile.rows, hot=True)
+                for copy, place in enumerate(places):
                     factor = v.broadcast(self.values.moved(place).address, self.values.dtype)
                     line = self.b.moved(index(self.columns, place), group * width)
-                    for j, (total, count) in enumerate(zip(tile.sums[0], counts)):
-                        total.value = v.fma(
-                            factor, v.load(line.moved(j * v.lanes).address, line.dtype, count), total.value
-                        )
-                finish(v, formula.moved(row, group * width), tile.values(), columns)
+                    for j, (total, count) in enumerate(zip(tile.sums[copy % tile.rows], counts)):
+                        column = v.load(line.moved(j * v.lanes).address, line.dtype, count)
+                        total.value = v.fma(factor, column, total.value)
+                sums = [tree(Value.__add__, chains) for chains in zip(*tile.values())]
+                finish(v, formula.moved(row, group * width), [sums], columns)
 
 
 def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:

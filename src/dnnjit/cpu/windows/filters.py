@@ -14,7 +14,7 @@ from dnnjit.cpu.windows.toom_cook import Matrix
 from dnnjit.cpu.windows.winograd import transform_axes
 from dnnjit.forms.filters import FilterTransform
 from dnnjit.jit.specs import Spec, given
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I16, Int, Value
 
 STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
 
@@ -34,6 +34,7 @@ class TransformFilters(Spec):
     depth: Int
     units: Int  # runs of rows, in all panels of all groups
     tasks: Int
+    is_integer: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, taps = v.k, [len(matrix[0]) for matrix in self.matrices]
@@ -49,7 +50,8 @@ class TransformFilters(Spec):
                         self._copy(v, w.at(*tap, last, row), plain.at(*tap, last, row), columns)
             size, each = v.target.vector_bytes, self.width // v.lanes
             source, result = (Ref(ref.address, v.real, (*ref.strides[:-2], size)) for ref in (plain, transformed))
-            transform_axes(v, self.matrices, [*taps, self.height * each], source, result, rows * each)
+            integer = I16 if self.is_integer else None
+            transform_axes(v, self.matrices, [*taps, self.height * each], source, result, rows * each, integer)
 
     def _copy(self, v: Vectors, w: Ref, plain: Ref, columns: int) -> None:
         counts = lane_counts(v, columns)
@@ -79,5 +81,6 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
         given(depth),
         given(units),
         given(tasks),
+        form.is_integer,
     )
     schedule.launch(spec, tasks, cycles, name="transform_filters")

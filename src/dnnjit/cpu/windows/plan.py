@@ -1,23 +1,24 @@
 """Chooses the kernel for a convolution or a stencil."""
 
 from dataclasses import replace
+from functools import partial
 
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View
 from dnnjit.core.words import word
-from dnnjit.cpu.contraction.words import choose_dot, offset_body, with_integer_sums
+from dnnjit.cpu.contraction.words import EXACT_IN_S32, choose_dot, offset_body, with_integer_sums
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
-from dnnjit.cpu.windows.plan_winograd import best_winograd, plan_winograd
+from dnnjit.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
 from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
 from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_weights_sums
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import as_f64
 from dnnjit.forms.body import merged, with_result
-from dnnjit.forms.dots import Dot
+from dnnjit.forms.dots import S16, Dot
 from dnnjit.forms.families import Contraction, Nest
-from dnnjit.forms.integers import SUM_OF_B, is_byte, with_leaf
+from dnnjit.forms.integers import SUM_OF_B, is_byte, magnitude, with_leaf
 from dnnjit.forms.windows import Convolution, Stencil
 
 SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
@@ -70,12 +71,32 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
 
 
 def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
-    body, words = (
-        with_weights_sums(schedule, form, offset_body(form.body, form.x.dtype, dot)),
-        in_words(schedule, form, dot),
+    winograd = _exact_winograd(schedule, form, dot)
+    if isinstance(winograd, str):
+        schedule.refuse("winograd", winograd)
+        plan = plan_direct
+    else:
+        schedule.refuse("direct", "estimated at more cycles")
+        dot, plan = winograd[0], partial(plan_winograd, choice=winograd[1])
+    body = with_weights_sums(schedule, form, offset_body(form.body, form.x.dtype, dot))
+    words = in_words(schedule, form, dot)
+    with_integer_sums(schedule, body, form.real, lambda own: plan(schedule, replace(words, body=own)))
+
+
+def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[Dot, Choice] | str:
+    """The row for pairs of 16 bits and the tile, where they beat the `direct` row. Else the reason."""
+    pairs = next((dot for dot in schedule.target.dots if dot.a is S16), None)
+    largest = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) << len(form.windows)
+    if form.algorithm == "direct" or pairs is None or largest > EXACT_IN_S32:
+        return "only direct sums were allowed" if form.algorithm == "direct" else "its sums would not be exact"
+    trial = replace(schedule, launches=[])
+    if isinstance(choice := best_winograd(schedule, in_words(trial, form, pairs)), str):
+        return choice
+    # The estimates take a step for one instruction, as it is with VNNI. Without, pairs take two, and bytes three.
+    ratio = choice.cycles / direct_cycles(schedule, in_words(trial, form, direct)) / (1.5 if direct.limit else 1)
+    return (
+        (pairs, choice) if ratio < 1 or form.algorithm == "winograd" else f"estimated at {ratio:.2f} times the cycles"
     )
-    schedule.refuse("winograd", "its sums would not be exact")
-    with_integer_sums(schedule, body, form.real, lambda own: plan_direct(schedule, replace(words, body=own)))
 
 
 def _without_unit_axes(form: Convolution) -> Convolution:

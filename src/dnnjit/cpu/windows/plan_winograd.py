@@ -94,12 +94,14 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
     if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
         return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
     options = [axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
+    if form.dot:
+        options = [[t for t in transforms if t.is_exact] for transforms in options]
     choices = [
         _estimate(schedule, form, transforms)
         for transforms in product(*options)
         if any(t.size > 1 for t in transforms)
         and prod(t.products for t in transforms) <= MOST_POINTS
-        and (form.real is not F32 or expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND)
+        and (form.real is not F32 or form.dot or expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND)
     ]
     return (
         min(choices, key=lambda choice: choice.cycles) if choices else "no tile saves products within the error bound"
@@ -114,7 +116,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     target, real, windows, transforms = schedule.target, form.real, form.windows, choice.transforms
     (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
     panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
-    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms)
+    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms, form.dot is not None)
     plain, transformed = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
     tile_step = round_up(depth, lanes) * real.size
@@ -163,6 +165,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         groups == 1
         and all(map(_is_pixel_run, (form.x, out)))
         and (form.x.size + out.size) * real.size > target.caches.l3 // 2,
+        form.dot,
     )
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 from math import hypot, prod
 
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.jit.values import Value
+from dnnjit.jit.values import Type, Value
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
@@ -41,6 +41,17 @@ class Transform:
     @property
     def span(self) -> int:
         return len(self.inputs[0])
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it only adds and subtracts, but for halving the filters."""
+        units = all(abs(c) in (0, 1) for matrix in (self.inputs, self.outputs) for row in matrix for c in row)
+        return units and all(abs(2 * c) in (0, 1, 2) for row in self.filters for c in row)
+
+    @property
+    def whole_filters(self) -> Matrix:
+        """For an exact one: without the halves, so that the results are twice too large."""
+        return tuple(tuple(2 * c for c in row) for row in self.filters)
 
     @cached_property
     def growth(self) -> float:
@@ -111,12 +122,18 @@ def _sum(v: Vectors, terms: Sequence[tuple[Fraction, Value]]) -> Value:
     (scale, total), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     total = total if scale == 1 else total * float(scale)
     for scale, value in rest:
-        total = total + value if scale == 1 else total - value if scale == -1 else v.fma(value, float(scale), total)
+        if abs(scale) == 1:
+            total = total + value if scale == 1 else total - value
+        else:
+            total = v.fma(value, float(scale), total) if value.type.is_float else value * int(scale) + total
     return total
 
 
-def apply(v: Vectors, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
-    """`matrix @ values`. Opposite points share the sums of their even and of their odd powers."""
+def apply(v: Vectors, matrix: Matrix, values: Sequence[Value], integer: Type | None = None) -> list[Value]:
+    """`matrix @ values`, whose bits may be `integer`s. Opposite points share the sums of their even and odd powers."""
+    if integer is not None:
+        lanes = integer.times(8 * v.target.vector_bytes // integer.bits)
+        return [result.bitcast(v.type) for result in apply(v, matrix, [value.bitcast(lanes) for value in values])]
     rows = [list(zip(row, values)) for row in matrix]
     for i, j in _mirrors(list(zip(*matrix))).items():
         for row, coefficients in zip(rows, matrix):

@@ -2,19 +2,20 @@
 
 A transform spreads a NaN or an infinity over its whole tile, and loses the last bits of subnormal values. A row of
 results that shows either is computed again directly, so those cases have the plain formula's answer.
+
+Integers take the tiles that only add and subtract, in 16 bits before the products and in 32 after them. That is exact.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from math import inf, prod
+from math import prod
 
-from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.contraction.panels import Panels, panel_lines
-from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
-from dnnjit.cpu.formula import Formula, Ref, tree
+from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, when_suspect
+from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows import toom_cook
@@ -22,11 +23,12 @@ from dnnjit.cpu.windows.boxes import Box, Boxes, Source, Trickle
 from dnnjit.cpu.windows.direct import convolve_row
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.forms.body import RESULT, Body
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Nest
 from dnnjit.forms.filters import FilterTransform
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec, fixed
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I16, I32, Int, Type, Value
 
 UNROLLED_LINES = 9  # a transform of up to so many lines is written out, and one of more is a loop
 
@@ -37,6 +39,7 @@ class Transformed:
 
     panels: Panels
     transforms: tuple[Transform, ...]
+    is_integer: bool = False
 
     def allocate(self, source: View) -> View:
         plain = self.panels.allocate(source)
@@ -53,21 +56,23 @@ class Transformed:
 
     def fill(self, source: View, laid: View) -> list[FilterTransform]:
         plain, transformed = self.parts(source, laid)
-        matrices = tuple(t.filters for t in self.transforms)
-        return [FilterTransform(source, plain, matrices, Body((transformed,), (RESULT,)), laid.dtype)]
+        matrices = tuple(t.whole_filters if self.is_integer else t.filters for t in self.transforms)
+        return [FilterTransform(source, plain, matrices, Body((transformed,), (RESULT,)), laid.dtype, self.is_integer)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return self.panels.restore(self.parts(source, laid)[0], source)
 
 
-def _along(v: Vectors, matrix: Matrix, axis: int, shape: Sequence[Int], source: Ref, result: Ref) -> None:
+def _along(
+    v: Vectors, matrix: Matrix, axis: int, shape: Sequence[Int], source: Ref, result: Ref, integer: Type | None
+) -> None:
     """One transform over every line of `axis`. The refs have `shape`'s axes, and a vector at each index."""
     others = [1 if a == axis else n for a, n in enumerate(shape)]
     is_few = isinstance(others[-1], int) and prod(others) <= UNROLLED_LINES
     for index in product(*map(range, others)) if is_few else v.k.grid(others):
         start, to = source.moved(*index).address, result.moved(*index).address
         values = [v.load(start + i * source.strides[axis]) for i in range(shape[axis])]
-        for i, value in enumerate(toom_cook.apply(v, matrix, values)):
+        for i, value in enumerate(toom_cook.apply(v, matrix, values, integer)):
             v.store(value, to + i * result.strides[axis])
 
 
@@ -76,7 +81,13 @@ def dense_ref(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Re
 
 
 def transform_axes(
-    v: Vectors, matrices: Sequence[Matrix], shape: Sequence[int], source: Ref, result: Ref | None, used: Int = None
+    v: Vectors,
+    matrices: Sequence[Matrix],
+    shape: Sequence[int],
+    source: Ref,
+    result: Ref | None,
+    used: Int = None,
+    integer: Type | None = None,
 ) -> Ref:
     """Apply a matrix to each of the first axes, through the stack. Of a further axis, only so much may be `used`."""
     size, shape = v.target.vector_bytes, list(shape)
@@ -84,7 +95,7 @@ def transform_axes(
         after = [len(matrix) if a == axis else n for a, n in enumerate(shape)]
         last = result if axis == len(matrices) - 1 else None
         to = last or dense_ref(v, v.k.local(prod(after) * size), after, size)
-        _along(v, matrix, axis, shape if used is None else [*shape[:-1], used], source, to)
+        _along(v, matrix, axis, shape if used is None else [*shape[:-1], used], source, to, integer)
         source, shape = to, after
     return source
 
@@ -113,6 +124,7 @@ class Winograd(Spec):
     point_step: int
     product_step: int
     prefetch: bool  # whether the image and the result are channels-last, and too large for the caches
+    instruction: Dot | None  # for pairs of 16-bit integers
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, sizes = v.k, self.formula.prepared(v), [1, *(t.size for t in self.transforms)]
@@ -167,6 +179,7 @@ class Winograd(Spec):
                 [t.span for t in self.transforms],
                 Ref(x.address + j * size, v.real, x.strides[:-1]),
                 points,
+                integer=self.instruction and I16,
             )
 
     def _multiply(
@@ -187,7 +200,7 @@ class Winograd(Spec):
                 start = tiles + point * self.point_step + row * self.tile_step
                 for trickle in trickles:
                     trickle.step()
-                tile = Tile(v, height, len(b.starts))
+                tile = Tile(v, height, len(b.starts), self.instruction)
                 ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
                 tile.multiply(
                     Lines([start + i * self.tile_step for i in range(height)], v.real.size, v.real), b, depth, [ahead]
@@ -198,25 +211,33 @@ class Winograd(Spec):
         self, v: Vectors, sums: Value, out: Formula, position: Sequence[Int], count: int, x: Ref, weights: Lines
     ) -> None:
         k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
-        lines = transform_axes(v, [t.outputs for t in above], shape, dense_ref(v, sums, shape, self.product_step), None)
+        points, integer = dense_ref(v, sums, shape, self.product_step), self.instruction and I32
+        lines = transform_axes(v, [t.outputs for t in above], shape, points, None, integer=integer)
         for index in k.grid([k.min(t.size, n - first) for t, n, first in zip(above, self.outputs, position)]):
             line = lines.at(*index)
-            values = toom_cook.apply(v, last.outputs, [v.load(line.moved(i).address) for i in range(last.products)])
-            tile = Tile(v, last.size, 1)
-            for (total,), value in zip(tile.sums, values):
-                total.value = value
-            with _when_suspect(v, values):
-                for (total,) in tile.sums:
-                    total.value = 0
+            values = [v.load(line.moved(i).address) for i in range(last.products)]
+            results, row = toom_cook.apply(v, last.outputs, values, integer), out.at(*index)
+            if integer:  # each axis's filters were doubled
+                results = [(value.bitcast(v.type.of(integer)) >> len(shape)).bitcast(v.type) for value in results]
+            else:
                 inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
-                convolve_row(tile, self.source, inputs, weights, unroll=1)
-            results, row = [total for (total,) in tile.values()], out.at(*index)
+                results = self._checked(v, results, inputs, weights)
             is_whole = is_(self.rest, 0) or position[-1] + last.size <= self.outputs[-1]
             with k.when(is_whole):
                 row.tile(v, last.size, count, results)
             if is_whole is not True:
                 with k.when(~is_whole):
                     self._store_rest(v, row, results, count)
+
+    def _checked(self, v: Vectors, values: Sequence[Value], x: Ref, weights: Lines) -> list[Value]:
+        tile = Tile(v, len(values), 1)
+        for total, value in zip(tile.each, values):
+            total.value = value
+        with when_suspect(v, values):
+            for total in tile.each:
+                total.value = 0
+            convolve_row(tile, self.source, x, weights, unroll=1)
+        return [total.value for total in tile.each]
 
     def _store_rest(self, v: Vectors, row: Formula, results: Sequence[Value], count: int) -> None:
         if isinstance(self.rest, int):
@@ -228,12 +249,3 @@ class Winograd(Spec):
             v.store(result, spill + i * size)
         for i in v.k.loop(self.rest):
             row.moved(i, 0).tile(v, 1, count, [v.load(spill + i * size)])
-
-
-@contextmanager
-def _when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
-    """Where any result is not finite, or where all are so small that subnormals may have gone into them."""
-    size, tiny = abs(tree(Value.__add__, values)), 2.0 ** (-80 if v.real is F32 else -900)
-    with v.k.when(v.any(~(size < inf) | (size < tiny)), rare=True):
-        with v.k.when(v.any(~(size < inf)) | (~v.any(size >= tiny) & v.any(size > 0))):
-            yield
