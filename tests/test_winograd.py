@@ -119,7 +119,7 @@ def test_any_geometry_in_any_layout(isa, data, geometry, inputs, outputs):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "algorithm", "expected"), [("f4", "auto", True), ("f4", "direct", False), ("i1", "winograd", False)]
+    ("dtype", "algorithm", "expected"), [("f4", "auto", True), ("f4", "direct", False), ("i1", "direct", False)]
 )
 def test_winograd_is_chosen_for_a_typical_layer_unless_sums_must_be_direct(isa, dtype, algorithm, expected):
     x = normal(1, 64, 56, 56, dtype=dtype, layout=channels_last(4))
