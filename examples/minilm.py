@@ -57,7 +57,7 @@ class MiniLM:
     def __call__(self, ids: np.ndarray, present: np.ndarray) -> np.ndarray:
         """The mean of each sentence's tokens, at unit length. `present` is 0 for padding."""
         x = dj.layer_norm(dj.gather(self.words, ids) + self.positions[: ids.shape[1]], *self.norm, eps=self.eps)
-        present = present.astype(np.float32)[:, None]
+        present = dj.cast(present, "f32")[:, None]
         mask = present[:, None] > 0
         for block in self.blocks:
             x = block(x, mask)

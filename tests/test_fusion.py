@@ -8,7 +8,9 @@ import pytest
 from support.checks import assert_equal, same_on_any_threads
 
 import dnnjit as dj
+from dnnjit.compiler.fusion import turns
 from dnnjit.compiler.fusion.indexing import carried
+from dnnjit.compiler.program import schedule
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
 
@@ -144,6 +146,24 @@ def test_batch_norm_and_a_residual_join_a_convolution(constant):
     layers = [step for step in graph.steps(x) if "conv" in step.operations]
     assert [step.operations[:4] for step in layers] == [("conv", "batch_norm", "binary", "eltwise")] * 2
     assert len(graph.steps(x)) == (2 if constant is dj.pack else 4)
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_large_layers_take_the_batch_in_turns(monkeypatch, flipped):
+    monkeypatch.setattr(turns, "LARGE_SHARE", 0)
+    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / schedule([]).target.caches.l3)
+    wide, depthwise, narrow = (dj.pack(normal(*shape) / 4) for shape in [(32, 8, 1, 1), (32, 1, 3, 3), (8, 32, 1, 1)])
+
+    def block(x):
+        first = dj.eltwise(dj.conv(x, wide), "relu")
+        second = dj.conv(first[::-1] if flipped else first, depthwise, padding=1, groups=32)
+        return dj.conv(second + first, narrow) + x, second[1:].sum()
+
+    graph, x = dj.compile(lambda x: block(x)[0]), normal(5, 7, 7, 8).transpose(0, 3, 1, 2)
+    assert_near(graph(x), block(x.astype(np.float64))[0])
+    assert len(graph.steps(x)) == (1 + 3 * 2 if flipped else 3 * 3)  # image 0 then needs image 4, so the first waits
+    for pair in zip(dj.compile(block)(x), block(x.astype(np.float64))):
+        assert_near(*pair)
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -318,3 +338,76 @@ def test_random_programs_with_writes_in_place(seed):
 def test_many_more_random_programs(first):
     for seed in range(first, first + 100):
         check_random_program(seed)
+
+
+def random_network(seed):
+    """A function of one array of any rank, through dnnjit's operations, views and constants."""
+
+    def network(x):
+        random, values = np.random.default_rng(seed), [x]
+
+        def weights(*shape):
+            w = random.standard_normal(shape).astype(x.dtype) / math.sqrt(math.prod(shape[1:]) or 1)
+            return dj.pack(w) if random.integers(2) else w
+
+        def partner(y):
+            alike = [value for value in values if value.shape == y.shape]
+            if alike and random.integers(2):
+                return alike[random.integers(len(alike))]
+            w = weights(*(n if random.integers(2) else 1 for n in y.shape))
+            return dj.eltwise(w, "tanh") if random.integers(2) else w
+
+        for _ in range(6 + seed % 7):
+            y, kind = values[-1 - (len(values) > 1 and random.random() < 0.2)], random.integers(15)
+            axis = int(random.integers(y.ndim))
+            if kind < 3:
+                y = dj.binary(y, partner(y), ["add", "mul", "max"][kind])
+            elif kind == 3:
+                y = dj.eltwise(y, str(random.choice(["gelu_erf", "relu", "swish"])))
+            elif kind == 4:
+                y = y.transpose(*map(int, random.permutation(y.ndim)))
+            elif kind == 5:
+                first = int(random.choice([n for n in range(1, 9) if y.size % n == 0]))
+                y = y.reshape(first, -1, *([2] if y.size // first % 2 == 0 else []))
+            elif kind == 6:
+                y = y[(slice(None),) * axis + (slice(None, None, int(random.choice([-1, 2]))),)]
+            elif kind == 7:
+                y = dj.inner_product(y.reshape(-1, y.shape[-1]), weights(10, y.shape[-1])).reshape(*y.shape[:-1], 10)
+            elif kind == 8 and y.ndim > 2:
+                groups, taps = [1, y.shape[1]][random.integers(2)], [1, 3][random.integers(2)]
+                w = weights(y.shape[1], y.shape[1] // groups, *[taps] * (y.ndim - 2))
+                y = dj.conv(y, w, padding="same", groups=groups)
+            elif kind == 9 and y.ndim > 2:
+                y = dj.pool(y, "avg_include_padding", 3, stride=1, padding=1)
+            elif kind == 10:
+                y = dj.binary(y, dj.reduce(dj.eltwise(y, "tanh"), "mean", axis, keepdims=True), "sub")
+            elif kind == 11:
+                y = dj.softmax(y, axis) if random.integers(2) else dj.rms_norm(y, eps=0.1)
+            elif kind == 12 and y.size < 2000:
+                y = dj.concat([y, dj.eltwise(y, "abs")], axis)
+            elif kind == 13:
+                y = dj.gather(y, random.integers(y.shape[axis], size=4), axis)
+            elif kind == 14:
+                y = dj.matmul(dj.softmax(dj.matmul(y, y.mT)), y) if y.shape[-2] < 100 else y
+            values.append(y)
+        return dj.eltwise(values[-1], "linear"), values[random.integers(len(values))]
+
+    return network
+
+
+def check_random_network(seed):
+    x, network = normal(*[(2, 8, 5, 6), (3, 6, 20), (12, 18)][seed % 3], seed=seed), random_network(seed)
+    for pair in zip(dj.compile(network)(x), network(x.astype(np.float64))):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    check_random_network(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(12, 312, 100))
+def test_many_more_random_networks(first):
+    for seed in range(first, first + 100):
+        check_random_network(seed)

@@ -11,6 +11,8 @@ from dnnjit.compiler.fusion.flow import Flow, Step
 from dnnjit.compiler.fusion.folding import Folded
 from dnnjit.compiler.fusion.merging import inline_maps, merge_steps
 from dnnjit.compiler.fusion.siblings import join_siblings
+from dnnjit.compiler.fusion.turns import take_turns
+from dnnjit.compiler.program import schedule
 from dnnjit.core.view import Buffer
 
 __all__ = ["Folded", "Step", "optimized"]
@@ -37,4 +39,4 @@ def optimized(
     if copies := join_siblings(flow):
         flow = Flow([*copies, *(step for _, step in flow)], flow.external, aliases)
         uses += folded.fold(flow, embedded)
-    return [step for _, step in flow], uses
+    return list(take_turns(flow, schedule([]).target.caches.l3)), uses

@@ -76,7 +76,7 @@ class Flow:
     """A step keeps its number when others go. `external` buffers outlive the program; `aliases` share memory."""
 
     def __init__(self, steps: Sequence[Step], external: set[Buffer], aliases: Mapping[Buffer, Buffer]) -> None:
-        self.external, self._aliases = external, aliases
+        self.external, self.aliased = external, aliases
         self._steps: list[Step | None] = [None] * len(steps)
         self._readers: dict[Buffer, set[int]] = defaultdict(set)
         self._writers: dict[Buffer, set[int]] = defaultdict(set)
@@ -101,7 +101,7 @@ class Flow:
 
     def memory(self, buffer: Buffer) -> Buffer:
         """The same for all buffers that may overlap."""
-        return self._aliases.get(buffer, buffer)
+        return self.aliased.get(buffer, buffer)
 
     def readers(self, buffer: Buffer) -> set[int]:
         return self._readers[self.memory(buffer)]

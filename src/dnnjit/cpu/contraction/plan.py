@@ -34,6 +34,7 @@ from dnnjit.jit.specs import fixed, given, loose
 PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
 SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
+MANY_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -218,12 +219,17 @@ def _launch(schedule: Schedule, method: Method) -> None:
         schedule.add(Nest.copy(original, copy := padded_rows(original.shape, form)))
         form = replace(form, a=copy.broadcast(form.a.shape))
 
+    # Where the rows vary, one kernel has a last tile of every height. Many rows always make tiles of the same two.
+    # A few rows keep their own tile for narrow weights, whose sums depend on the blocking.
+    fewest = 2 * target.tile[0] if _decoding(form) > 1 else 1
+    any_rows = schedule.general and not method.dots and fewest < m <= MANY_ROWS
     if method.dots:
         most = 3 if target.registers < 32 else 4
         height = ceil_div(m, ceil_div(m, most))
         width = min(lanes, 8, n, (target.registers - 1 - height) // height // 2 * 2)
     else:
-        most, vectors = tile_shape(target, 1 << 30 if form.ends else m, ceil_div(n, lanes), _decoding(form))
+        rows = 1 << 30 if form.ends else max(m, 2 * target.tile[0] + 1) if any_rows else m
+        most, vectors = tile_shape(target, rows, ceil_div(n, lanes), _decoding(form))
         width = vectors * lanes
     # Groups' sizes are not known yet. Their blocking is that of the mean.
     tiles, groups, b = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width), form.b
@@ -276,7 +282,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
         Formula.of(body, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
-        AnyRows(most, given(m)) if form.ends else RowTiles.of(m, most),
+        AnyRows(most, given(m)) if form.ends or any_rows else RowTiles.of(m, most),
         width,
         Run.of(n, width, size),
         size(depth // lanes if method.dots else depth),
@@ -287,7 +293,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
         source == "staged",
         given(stage) if stage and partial else 0,
         blocking.ahead,
-        (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 else 1),
+        (given(parts[0]) if batch else 1, given(parts[1]), given(parts[2]) if tiles > 1 or any_rows else 1),
         form.dot,
         narrow,
         tuple(in_panels(view, Panels(panel)) for view in form.scales),
