@@ -91,6 +91,13 @@ def test_scatter_writes_only_its_slices_and_the_last_of_equals(isa):
     assert_equal(dj.scatter(0, 1, 1, out=out), want)
 
 
+def test_scatter_of_token_ids():
+    out = np.arange(4)
+    dj.scatter(2**60 + 1, [1], out=out)
+    dj.scatter(np.int32([-7]), [3], out=out)
+    assert out.tolist() == [0, 2**60 + 1, 2, -7]
+
+
 def test_scatter_into_a_quantized_or_blocked_array():
     out = dj.Quantized(np.zeros((3, 2), np.int8), np.float32([[1], [0.5], [0.25]]))
     dj.scatter(np.float32([[1, 2]]), [2], out=out)
@@ -141,6 +148,7 @@ def test_a_bad_index_writes_nothing(bad):
         (lambda x: dj.gather(x[:0], [0]), "it has no elements"),
         (lambda x: dj.gather(x, [0], along=True), "use 2 dimensions"),
         (lambda x: dj.scatter(x, [0]), "as out="),
+        (lambda x: dj.scatter(1, [0], out=dj.Quantized(np.int8(x), x[:, :1], dynamic=True)), "dynamic scales"),
         (lambda x: dj.scatter(x, [0, 1], out=x.copy()), "does not broadcast"),
         (lambda x: dj.backward.gather(x, [0], (3, 4)), "dy has shape"),
     ],

@@ -126,9 +126,13 @@ def scatter(t: Trace, output: Output, values: Any, indices: Any, axis: Any, alon
     table = output.out.values if isinstance(output.out, Quantized) else output.out
     if not isinstance(table, View):
         raise InvalidArguments(f"out is {describe(table)}; give the array that is written to as out=")
+    if output.is_dynamic:
+        raise InvalidArguments("out has dynamic scales; quantize the values, and scatter their values and their scales")
+    if table.dtype in (S32, S64) and isinstance(values, Integral) and not isinstance(values, bool):
+        values = integers(t, "values", values)
     values, selection = t.operand("values", values, any_type=True), _Selection.of(t, table.shape, indices, axis, along)
     fitted(values, selection.shape)
-    view = output.view(table.shape, table.dtype, copied_type=values.dtype)
+    view = output.view(table.shape, table.dtype, copied_type=table.dtype)
     value = RESULT + t.operand("out", output.out).value if as_flag("accumulate", accumulate) else RESULT
     selection.write(t, t.viewed(values, values.dtype or F64), output.body(t, value, view))
     return view
