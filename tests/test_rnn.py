@@ -156,6 +156,17 @@ def test_int8(scales, prepare):
     assert np.array_equal(out.values, np.clip(np.rint(y * 64 + 128), 0, 255))
 
 
+@pytest.mark.parametrize(("count", "group"), [(2, None), (3, (1, 1, 1, 1, 3))])
+def test_scales_for_groups_of_columns(count, group):
+    operands, random, quantized = problem("lstm", hidden=8), np.random.default_rng(0), {}
+    for name in ("w_layer", "w_iter"):
+        codes = random.integers(-128, 128, (1, 1, 8, 4, 8), np.int8)
+        scale = random.uniform(2e-3, 4e-3, (1, 1, 1, 4, count)).astype(np.float32)
+        quantized[name] = dj.pack(dj.Quantized(codes, scale, group=group))
+        operands[name] = codes * wide(np.repeat(scale, -(-8 // count), 4)[..., :8])
+    check_forward(operands, quantized, cell="lstm")
+
+
 def test_matches_pytorchs_lstm():
     operands, module = problem("lstm", hidden=8), torch.nn.LSTM(8, 8, bias=False).double()
     w_layer, w_iter = (w.detach().T.reshape(1, 1, 8, 4, 8).float() for w in module.parameters())

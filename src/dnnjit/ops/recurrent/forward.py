@@ -53,13 +53,14 @@ def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpm
         first = net.rows(net.steps, x.shape[2])
         t.map(x.shape, [(first, where_live(live, x.value))], net.real)
     weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
+    w_layer = _divisible(t, found["w_layer"], net.real)
     bias = t.viewed(found["bias"], net.real) if "bias" in found else None
     starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
     for layer, tracks in enumerate(tapes.tracks):
         for track in tracks:
             source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
             if not net.is_stepwise:
-                _multiply_input(t, net, track, source, bias and track.of(bias))
+                _multiply_input(t, net, track, source, w_layer, bias and track.of(bias))
             for start, tape in zip(starts, (track.rows[0], *track.memory[:1])):
                 t.map(tape.shape[1:], [(track.first(tape), load(track.of(start)) if start else lift(0.0))])
             t.add(_recurrence(net, track, source, inputs(track), weights, bias and track.of(bias), keep))
@@ -75,10 +76,20 @@ def _float(dtype: DType | None) -> DType:
     return dtype if dtype and dtype.is_float else F32
 
 
+def _divisible(t: Trace, operand: Operand, real: DType) -> View | Quantized:
+    """Weights whose every array can be cut along the values' axes. Others are expanded."""
+    given = operand.quantized
+    if not given or given.group is not None or any(isinstance(part, list | tuple) for part in vars(given).values()):
+        return t.viewed(operand, real)
+    return replace(given, reductions=None)
+
+
 def _column_scaled(t: Trace, operand: Operand, real: DType) -> Weights:
     """Quantized weights stay as they are where their scale can wait for the sums."""
-    given = operand.quantized
-    if given and given.zero_point is None and isinstance(given.values, View):
+    given = _divisible(t, operand, real)
+    if isinstance(given, View):
+        return given, None
+    if given.zero_point is None:
         scales = [view for view in (given.scale, given.global_scale) if isinstance(view, View) and view.size > 1]
         if all(view.shape[2] == 1 for view in scales):
             return given.values, t.quantization(operand.name, given, operand.shape)[0]
@@ -97,9 +108,9 @@ def _changed(given: Any, change: Callable[[View], View | None]) -> Any:
     return None if None in changed.values() else replace(given, **changed)
 
 
-def _multiply_input(t: Trace, net: Network, track: Track, source: Any, bias: View | None) -> None:
+def _multiply_input(t: Trace, net: Network, track: Track, source: Any, w_layer: Any, bias: View | None) -> None:
     """The gates' sums start as x w_layer + bias. That is a `matmul`, with all its ways for integers."""
-    operand, (layers, sides, _, gates, hidden) = net.operands["w_layer"], net.operands["w_layer"].shape
+    layers, sides, _, gates, hidden = net.operands["w_layer"].shape
     sums, bias = track.sums.slice(2, 0, gates), bias and bias.slice(0, 0, gates)
 
     def own(view: View) -> View:
@@ -108,7 +119,7 @@ def _multiply_input(t: Trace, net: Network, track: Track, source: Any, bias: Vie
     def side_by_side(view: View) -> View | None:
         return view.merge(view.rank - 2, view.rank) if view.shape[-2:] in ((1, 1), (gates, hidden)) else None
 
-    weights = _changed(operand.quantized or operand.view, own)
+    weights = _changed(w_layer, own)
     matrix, row = _changed(weights, side_by_side), bias and side_by_side(bias)
     if isinstance(source, View) and not source.dtype.is_float:
         source = Quantized(source, 1.0)  # so that the product is a real
