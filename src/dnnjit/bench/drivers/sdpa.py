@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import UNWRITTEN, Builder, Shape
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, store
 from dnnjit.bench.errors import InvalidCase, Unsupported
+from dnnjit.bench.oracles import attention
 from dnnjit.bench.syntax.tags import ROW_MAJOR
 
 HIDDEN_SHARE = 0.2  # of a mask's elements are -inf
+BACKWARD_PRODUCTS = 5  # against the forward pass's two
 GIVEN_SCALE = 0.75  # times the default one, so that using the default shows
 
 
@@ -64,3 +67,12 @@ def sdpa(builder: Builder) -> Call:
     if call.dropout and call.dropout.mask is not None:  # it acts on the weights
         return replace(call, dropout=replace(call.dropout, mask=place(np.full(scores, UNWRITTEN, np.uint8))))
     return call
+
+
+def backward(builder: Builder, forward: Call) -> BackwardCall:
+    (q, k, v, *mask), found = forward.given, attention.softmax(forward)
+    y = alike(builder, forward.dst, found.weights @ found.v)
+    log_sum = Operand(place(found.log_sum.astype(np.float64 if q.values.itemsize == 8 else np.float32)))
+    operands, wanted = [incoming(builder, forward, 2), q, k, v, y, log_sum, *mask], {"q": q, "k": k, "v": v}
+    call = backward_call(builder, forward, operands, forward.options, wanted, attention.gradients)
+    return replace(call, flops=BACKWARD_PRODUCTS * forward.flops / 2)
