@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,5 +75,5 @@ def backward(builder: Builder, forward: Call) -> BackwardCall:
     y = alike(builder, forward.dst, found.weights @ found.v)
     log_sum = Operand(place(found.log_sum.astype(np.float64 if q.values.itemsize == 8 else np.float32)))
     operands, wanted = [incoming(builder, forward, 2), q, k, v, y, log_sum, *mask], {"q": q, "k": k, "v": v}
-    call = backward_call(builder, forward, operands, forward.options, wanted, attention.gradients)
+    call = backward_call(builder, forward, operands, forward.options, wanted, partial(attention.gradients, forward))
     return replace(call, flops=BACKWARD_PRODUCTS * forward.flops / 2)

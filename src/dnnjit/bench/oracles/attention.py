@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.call import Call
 from dnnjit.bench.dtypes import EPS
 from dnnjit.bench.oracles import dropout
@@ -48,9 +47,9 @@ def expect(call: Call) -> dict[str, Bounds]:
     return outputs | {"dst": result.widened(absolute=found.errors * gains @ abs(found.v))}
 
 
-def gradients(call: BackwardCall) -> dict[str, Bounds]:
+def gradients(forward: Call, call: Call) -> dict[str, Bounds]:
     """From the rounded y that the call is given."""
-    found, (dy, _, k, v, y, *_) = softmax(call.forward), (operand.real() for operand in call.given)
+    found, (dy, _, k, v, y, *_) = softmax(forward), (operand.real() for operand in call.given)
 
     def through_softmax(weights: np.ndarray, dy: np.ndarray, v: np.ndarray, y: np.ndarray) -> np.ndarray:
         return found.scale * weights * (dy @ v.swapaxes(-1, -2) - (dy * y).sum(-1, keepdims=True))
