@@ -18,6 +18,7 @@ from dnnjit.ops import convolution, pooling
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, outputs, place, store_sum, wanted
 from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, precision
+from dnnjit.ops.products import check_math_modes
 from dnnjit.ops.windows import channels_last, slide, spatial_rank, spread
 
 
@@ -46,7 +47,7 @@ def _convolution_gradients(
     output: Output,
     given: tuple[Any, Any, Any, Any],
     groups: Any,
-    algorithm: Any,
+    modes: tuple[Any, Any, Any],
     wrt: Any,
     geometry: Callable[[Operand, Operand], tuple[tuple[Window, ...], Shape]],
     transposed: bool,
@@ -55,7 +56,8 @@ def _convolution_gradients(
     names = wanted(wrt, ("x", "w") if given[3] is None else ("x", "w", "bias"))
     dy, groups = t.operand("dy", given[0]), as_integer("groups", groups, 1)
     x, w = _saved(t, "x", given[1], dy, "w" in names), _saved(t, "w", given[2], dy, "x" in names)
-    one_of("algorithm", algorithm, convolution.ALGORITHMS)
+    algorithm = one_of("algorithm", modes[0], convolution.ALGORITHMS)
+    check_math_modes(*modes[1:])
     if len(w.shape) != spatial_rank(x) + 2:
         raise InvalidArguments(f"x {x.shape} has {len(x.shape)} dimensions, but w {w.shape} has {len(w.shape)}")
     if w.shape[0] % groups:
@@ -90,9 +92,9 @@ def _convolution_gradients(
         strides, dilations = [window.stride for window in windows], [window.dilation for window in windows]
         forward = (t, _aimed(t, places["x"], x), given[0], given[2], None, strides, pads)
         if transposed:
-            results["x"] = convolution.conv(*forward, dilations, groups, algorithm)
+            results["x"] = convolution.conv(*forward, dilations, groups, *modes)
         else:
-            results["x"] = convolution.deconv(*forward, 0, dilations, groups, algorithm, None, None)
+            results["x"] = convolution.deconv(*forward, 0, dilations, groups, *modes)
     return tuple(results[name] for name in names)
 
 
@@ -108,12 +110,16 @@ def conv(
     dilation: Any,
     groups: Any,
     algorithm: Any,
+    fpmath: Any,
+    accumulation: Any,
     wrt: Any,
 ) -> tuple[View, ...]:
     def geometry(x: Operand, w: Operand) -> tuple[tuple[Window, ...], Shape]:
         return slide(x.shape[2:], w.shape[2:], stride, padding, dilation)[:2]
 
-    return _convolution_gradients(t, output, (dy, x, w, bias), groups, algorithm, wrt, geometry, False)
+    return _convolution_gradients(
+        t, output, (dy, x, w, bias), groups, (algorithm, fpmath, accumulation), wrt, geometry, False
+    )
 
 
 def deconv(
@@ -129,12 +135,16 @@ def deconv(
     dilation: Any,
     groups: Any,
     algorithm: Any,
+    fpmath: Any,
+    accumulation: Any,
     wrt: Any,
 ) -> tuple[View, ...]:
     def geometry(x: Operand, w: Operand) -> tuple[tuple[Window, ...], Shape]:
         return spread(x.shape, w.shape, stride, padding, output_padding, dilation)
 
-    return _convolution_gradients(t, output, (dy, x, w, bias), groups, algorithm, wrt, geometry, True)
+    return _convolution_gradients(
+        t, output, (dy, x, w, bias), groups, (algorithm, fpmath, accumulation), wrt, geometry, True
+    )
 
 
 def _collect(

@@ -31,6 +31,8 @@ def conv(
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
+    fpmath: str | None = None,
+    accumulation: str | None = None,
 ) -> Any:
     """dx = deconv(dy, w); dw[o, i, t] = sum of dy[n, o, p] * x[n, i, p * stride + t * dilation - padding].
 
@@ -41,7 +43,9 @@ def conv(
     (array([[[-1., -9., 10.]]], dtype=float32), array([[[21., 42.]]], dtype=float32))
     """
     geometry = (stride, padding, dilation, groups)
-    return dispatch.call(_CONV, out, out_dtype, post_ops, dy, x, w, bias, *geometry, algorithm, wrt)
+    return dispatch.call(
+        _CONV, out, out_dtype, post_ops, dy, x, w, bias, *geometry, algorithm, fpmath, accumulation, wrt
+    )
 
 
 def deconv(
@@ -60,6 +64,8 @@ def deconv(
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
+    fpmath: str | None = None,
+    accumulation: str | None = None,
 ) -> Any:
     """dx = conv(dy, w); dw[i, o, t] = sum of x[n, i, p] * dy[n, o, p * stride + t * dilation - padding].
 
@@ -68,7 +74,9 @@ def deconv(
     (array([[[21., 42.]]], dtype=float32),)
     """
     geometry = (stride, padding, output_padding, dilation, groups)
-    return dispatch.call(_DECONV, out, out_dtype, post_ops, dy, x, w, bias, *geometry, algorithm, wrt)
+    return dispatch.call(
+        _DECONV, out, out_dtype, post_ops, dy, x, w, bias, *geometry, algorithm, fpmath, accumulation, wrt
+    )
 
 
 def pool(
@@ -139,17 +147,18 @@ def lrn(
 
 
 _GEOMETRY = ("stride", "padding", "dilation")
+_MODES = ("algorithm", "fpmath", "accumulation")
 
 
 @rule(images.conv, "x", "w", "bias")
 def _conv(call: Call) -> tuple[Any, Pullback]:
-    options = call.options(*_GEOMETRY, "groups", "algorithm") | {"wrt": call.wanted}
+    options = call.options(*_GEOMETRY, "groups", *_MODES) | {"wrt": call.wanted}
     return call.run(), Pullback(conv, (call.x, call.w, call.bias), options)
 
 
 @rule(images.deconv, "x", "w", "bias")
 def _deconv(call: Call) -> tuple[Any, Pullback]:
-    options = call.options(*_GEOMETRY, "output_padding", "groups", "algorithm") | {"wrt": call.wanted}
+    options = call.options(*_GEOMETRY, "output_padding", "groups", *_MODES) | {"wrt": call.wanted}
     return call.run(), Pullback(deconv, (call.x, call.w, call.bias), options)
 
 

@@ -7,6 +7,7 @@ from dnnjit.bench.drivers import (
     brgemm,
     contractions,
     gradients,
+    image_gradients,
     movement,
     pointwise,
     recurrent,
@@ -51,6 +52,11 @@ BACKWARD: dict[str, Callable[[Builder, Call], Call]] = {
     "softmax": gradients.softmax,
     "prelu": gradients.prelu,
     "shuffle": gradients.shuffle,
+    "conv": image_gradients.convolution,
+    "deconv": image_gradients.convolution,
+    "pool": image_gradients.pool,
+    "resampling": image_gradients.resample,
+    "lrn": image_gradients.lrn,
     **dict.fromkeys(("lnorm", "bnorm", "gnorm"), gradients.normalization),
 }
 

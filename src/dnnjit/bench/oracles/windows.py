@@ -13,14 +13,14 @@ Sizes = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
 
-def _pad(x: np.ndarray, padding: Padding, value: float = 0.0) -> np.ndarray:
+def pad(x: np.ndarray, padding: Padding, value: float = 0.0) -> np.ndarray:
     """Pads the trailing dimensions; a negative amount crops."""
     pairs = [(0, 0)] * (x.ndim - len(padding)) + list(padding)
     x = np.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=value)
     return x[tuple(slice(max(-before, 0), size - max(-after, 0)) for (before, after), size in zip(pairs, x.shape))]
 
 
-def _taps(x: np.ndarray, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Iterator[tuple[tuple, np.ndarray]]:
+def taps(x: np.ndarray, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Iterator[tuple[tuple, np.ndarray]]:
     """Each tap of the window, with the view of `x` that it meets over all of the window's positions."""
     axes = list(zip(x.shape[x.ndim - len(kernel) :], kernel, stride, dilation))
     for tap in np.ndindex(*kernel):
@@ -37,17 +37,17 @@ def _mix(matrices: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def conv(x: np.ndarray, w: np.ndarray, stride: Sizes, padding: Padding, dilation: Sizes, groups: int) -> np.ndarray:
     grouped = w.reshape(groups, -1, *w.shape[1:])
-    taps = _taps(_pad(x, padding), w.shape[2:], stride, dilation)
-    return reduce(np.add, (_mix(grouped[(..., *tap)], view) for tap, view in taps))
+    seen = taps(pad(x, padding), w.shape[2:], stride, dilation)
+    return reduce(np.add, (_mix(grouped[(..., *tap)], view) for tap, view in seen))
 
 
 def deconv(x: np.ndarray, w: np.ndarray, stride: Sizes, padding: Padding, dilation: Sizes, groups: int) -> np.ndarray:
     grouped = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
     extents = [(size - 1) * s + (k - 1) * d + 1 for size, k, s, d in zip(x.shape[2:], w.shape[2:], stride, dilation)]
     full = np.zeros((x.shape[0], groups * w.shape[1], *extents))
-    for tap, view in _taps(full, w.shape[2:], stride, dilation):
+    for tap, view in taps(full, w.shape[2:], stride, dilation):
         view += _mix(grouped[(..., *tap)], x)
-    return _pad(full, [(-before, -after) for before, after in padding])
+    return pad(full, [(-before, -after) for before, after in padding])
 
 
 def pool(
@@ -56,7 +56,7 @@ def pool(
     """A maximum over nothing but padding may be anything from -inf to `lowest`, the source type's least value."""
 
     def fold(function: np.ufunc, values: np.ndarray, outside: float) -> np.ndarray:
-        return reduce(function, (view for _, view in _taps(_pad(values, padding, outside), kernel, stride, dilation)))
+        return reduce(function, (view for _, view in taps(pad(values, padding, outside), kernel, stride, dilation)))
 
     if algorithm == "max":
         largest = fold(np.maximum, x, -np.inf)
@@ -65,7 +65,7 @@ def pool(
     return Bounds.exact(fold(np.add, x, 0.0) / count).widened(2 * EPS)  # the divisor may be applied as a reciprocal
 
 
-def _interpolate(x: np.ndarray, size: Sizes, coordinates: type[np.floating]) -> np.ndarray:
+def interpolate(x: np.ndarray, size: Sizes, coordinates: type[np.floating]) -> np.ndarray:
     for axis, result in enumerate(size, 2):
         source, middles = x.shape[axis], np.arange(result, dtype=coordinates) + 0.5
         centre = np.clip(middles * source / result - 0.5, 0, source - 1).astype(np.float64)
@@ -82,18 +82,22 @@ def resample(x: np.ndarray, size: Sizes, algorithm: str) -> Bounds:
             x = x.take((2 * np.arange(result) + 1) * x.shape[axis] // (2 * result), axis)
         return Bounds.exact(x)
     exact, rounded = (
-        Bounds.exact(_interpolate(x, size, kind)).widened(absolute=7 * EPS * _interpolate(abs(x), size, kind))
+        Bounds.exact(interpolate(x, size, kind)).widened(absolute=7 * EPS * interpolate(abs(x), size, kind))
         for kind in (np.float64, np.float32)
     )
     return Bounds(np.minimum(exact.low, rounded.low), np.maximum(exact.high, rounded.high))
 
 
-def lrn(x: np.ndarray, size: int, algorithm: str, alpha: float, beta: float, k: float) -> Bounds:
-    """x / (k + alpha * mean of the squares in the window)^beta. An even size sums one neighbour fewer."""
+def neighbours(terms: np.ndarray, size: int, algorithm: str) -> tuple[np.ndarray, int]:
+    """The sums over LRN's window, and the divisor of alpha. An even size sums one neighbour fewer."""
     half = (size - 1) // 2
-    spans = [True] + [False] * (x.ndim - 2) if algorithm == "across_channels" else [True] * (x.ndim - 2)
+    spans = [True] + [False] * (terms.ndim - 2) if algorithm == "across_channels" else [True] * (terms.ndim - 2)
     kernel, ones = [2 * half * span + 1 for span in spans], [1] * len(spans)
-    padded = _pad(x * x, [(half * span, half * span) for span in spans])
-    squares = reduce(np.add, (view for _, view in _taps(padded, kernel, ones, ones)))
-    summands = size ** sum(spans)
+    padded = pad(terms, [(half * span, half * span) for span in spans])
+    return reduce(np.add, (view for _, view in taps(padded, kernel, ones, ones))), size ** sum(spans)
+
+
+def lrn(x: np.ndarray, size: int, algorithm: str, alpha: float, beta: float, k: float) -> Bounds:
+    """x / (k + alpha * mean of the squares in the window)^beta."""
+    squares, summands = neighbours(x * x, size, algorithm)
     return Bounds.exact(x * (k + alpha * squares / summands) ** -beta).widened(EPS * min(max(summands, 4), 8))

@@ -12,8 +12,16 @@ from dnnjit.bench.call import Contender
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers import onednn_api as api
 from dnnjit.bench.peers.frameworks import lookup
-from dnnjit.bench.peers.onednn_api import Handle, type_code
-from dnnjit.bench.peers.with_onednn import CHOOSE_ACTIVATIONS, Creation, Plan, descriptor_of, forward_creation
+from dnnjit.bench.peers.onednn_api import Handle, dims, type_code
+from dnnjit.bench.peers.with_onednn import (
+    CHOOSE_ACTIVATIONS,
+    Creation,
+    Plan,
+    descriptor_of,
+    filters,
+    forward_creation,
+    window,
+)
 
 BACKWARD, BACKWARD_DATA = 128, 160
 DIFF_DST = 145
@@ -64,6 +72,38 @@ def _inner_product(plan: Plan, call: BackwardCall) -> Creation:
     return "inner_product_backward_weights", plan.operand(api.SRC, x), *gradients, dy(plan)
 
 
+def _convolution(plan: Plan, call: BackwardCall) -> Creation:
+    options, transposed = call.options, call.forward.op == "deconv"
+    name = "deconvolution" if transposed else "convolution"
+    algorithm = (api.DECONVOLUTION if transposed else api.CONVOLUTION)[options["algorithm"]]
+    tail = dy(plan), dims(options["stride"]), *window(options)
+    if "x" in call.names:
+        weights = plan.operand(api.WEIGHTS, filters(plan, call.given[2], options["groups"], transposed))
+        return f"{name}_backward_data", algorithm, gradient(plan, call, "x"), weights, *tail
+    if id(call.dst.values) in plan.staging.copies:
+        raise Unsupported("a gradient of blocked weights")
+    dw = filters(plan, call.dst, options["groups"], transposed)
+    gradients = plan.operand(GRADIENTS["w"], replace(dw, packed=dw.free)), gradient(plan, call, "bias")
+    return f"{name}_backward_weights", algorithm, plan.operand(api.SRC, call.operands[1]), *gradients, *tail
+
+
+def _pool(plan: Plan, call: BackwardCall) -> Creation:
+    options = call.options
+    geometry = dims(options["stride"]), dims(options["kernel"]), *window(options)
+    return "pooling_backward", api.POOLING[options["algorithm"]], gradient(plan, call, "x"), dy(plan), *geometry
+
+
+def _resample(plan: Plan, call: BackwardCall) -> Creation:
+    return "resampling_backward", api.RESAMPLING[call.options["algorithm"]], None, gradient(plan, call, "x"), dy(plan)
+
+
+def _lrn(plan: Plan, call: BackwardCall) -> Creation:
+    options = call.options
+    descs = gradient(plan, call, "x"), dy(plan), plan.operand(api.SRC, call.operands[1])
+    parameters = ctypes.c_int64(options["size"]), options["alpha"], options["beta"], options["k"]
+    return "lrn_backward", api.LRN[options["algorithm"]], *descs, *parameters
+
+
 def _normalization(plan: Plan, call: BackwardCall) -> Creation:
     op, options = call.forward.op, call.options
     flags = api.RMS_NORM * (op == "rms_norm") | api.GLOBAL_STATS * options["global_stats"]
@@ -93,6 +133,11 @@ PRIMITIVES: dict[str, Callable[[Plan, BackwardCall], Creation]] = {
     "log_softmax": _softmax,
     "shuffle": _shuffle,
     "inner_product": _inner_product,
+    "conv": _convolution,
+    "deconv": _convolution,
+    "pool": _pool,
+    "resample": _resample,
+    "lrn": _lrn,
     **dict.fromkeys(("layer_norm", "rms_norm", "batch_norm", "group_norm"), _normalization),
 }
 

@@ -111,13 +111,13 @@ class Plan:
             self.array(api.DROPOUT_OFFSET, np.array([dropout.offset], np.int64))
 
 
-def _window(options: dict[str, Any]) -> Creation:
+def window(options: dict[str, Any]) -> Creation:
     before, after = zip(*options["padding"])
     return dims(step - 1 for step in options["dilation"]), dims(before), dims(after)
 
 
-def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
-    groups, transposed, weights = options["groups"], plan.call.op == "deconv", plan.call.given[1]
+def filters(plan: Plan, weights: Operand, groups: int, transposed: bool) -> Operand:
+    """In oneDNN's shape: a view of the same memory, unless they are packed."""
 
     def regroup(array: Any) -> Any:
         if array is None or not array.ndim:
@@ -131,10 +131,15 @@ def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
     if copy := plan.staging.copies.get(id(weights.values)):
         swapped = tag(copy.tag.spelled(values.ndim, "ba" + ABSTRACT[2:])) if transposed else copy.tag
         plan.staging.copies[id(values)] = BlockedCopy(values, swapped)
-    weights = replace(weights, values=values, scale=regroup(weights.scale), zero_point=regroup(weights.zero_point))
+    return replace(weights, values=values, scale=regroup(weights.scale), zero_point=regroup(weights.zero_point))
+
+
+def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
+    transposed = plan.call.op == "deconv"
+    weights = filters(plan, plan.call.given[1], options["groups"], transposed)
     name = "deconvolution_forward" if transposed else "convolution_forward"
     algorithm = (api.DECONVOLUTION if transposed else api.CONVOLUTION)[options["algorithm"]]
-    return name, api.INFERENCE, algorithm, *plan.weighted(weights), dims(options["stride"]), *_window(options)
+    return name, api.INFERENCE, algorithm, *plan.weighted(weights), dims(options["stride"]), *window(options)
 
 
 def _eltwise(plan: Plan, options: dict[str, Any]) -> Creation:
@@ -211,7 +216,7 @@ def _prelu(plan: Plan, _: dict[str, Any]) -> Creation:
 
 
 def _pool(plan: Plan, options: dict[str, Any]) -> Creation:
-    geometry = dims(options["stride"]), dims(options["kernel"]), *_window(options)
+    geometry = dims(options["stride"]), dims(options["kernel"]), *window(options)
     return "pooling_forward", api.INFERENCE, api.POOLING[options["algorithm"]], plan.src(), plan.dst(), *geometry
 
 

@@ -1,0 +1,38 @@
+"""The backward directions of the conv, deconv, pool, resampling and lrn drivers, each from its forward call."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dnnjit.bench.backward import BackwardCall, backward_call, incoming, weighted_gradients
+from dnnjit.bench.call import Call, place
+from dnnjit.bench.drivers.builder import Builder
+from dnnjit.bench.oracles import window_gradients
+
+
+def convolution(builder: Builder, forward: Call) -> BackwardCall:
+    (x, w, *_), (bias, wanted) = forward.given, weighted_gradients(builder, forward)
+    operands = [incoming(builder, forward, 1), x, replace(w, packed=w.packed and "x" in wanted), bias]
+    options = forward.options | {"wrt": tuple(wanted)}
+    return backward_call(builder, forward, operands, options, wanted, window_gradients.convolution)
+
+
+def pool(builder: Builder, forward: Call) -> BackwardCall:
+    x, options, dy = forward.given[0], dict(forward.options), incoming(builder, forward)
+    if options["algorithm"] == "max":  # the indices stand for oneDNN's workspace
+        found = window_gradients.winners(x.real(), *(options[n] for n in ("kernel", "stride", "padding", "dilation")))
+        strides = [4 * stride // dy.values.itemsize for stride in dy.values.strides]
+        options["indices"] = place(found.astype(np.int32), strides)
+    return backward_call(builder, forward, [dy, x], options, {"x": x}, window_gradients.pool)
+
+
+def resample(builder: Builder, forward: Call) -> BackwardCall:
+    x, options = forward.given[0], {"algorithm": forward.options["algorithm"]}
+    operands = [incoming(builder, forward), x]
+    return backward_call(builder, forward, operands, options, {"x": x}, window_gradients.resample)
+
+
+def lrn(builder: Builder, forward: Call) -> BackwardCall:
+    x = forward.given[0]
+    operands = [incoming(builder, forward), x]
+    return backward_call(builder, forward, operands, forward.options, {"x": x}, window_gradients.lrn)
