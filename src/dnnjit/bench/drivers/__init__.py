@@ -52,6 +52,7 @@ BACKWARD: dict[str, Callable[[Builder, Call], Call]] = {
     "softmax": gradients.softmax,
     "prelu": gradients.prelu,
     "shuffle": gradients.shuffle,
+    "sdpa": sdpa.backward,
     "conv": image_gradients.convolution,
     "deconv": image_gradients.convolution,
     "pool": image_gradients.pool,
