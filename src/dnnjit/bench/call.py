@@ -60,10 +60,16 @@ class Operand:
 
     def real(self) -> np.ndarray:
         values = self.values.astype(np.float64)
-        if self.zero_point is not None:
-            values -= spread(self.zero_point, values.shape)
-        if self.scale is not None:
-            values *= spread(self.scale, values.shape)
+        for apply, factors in ((np.subtract, self.zero_point), (np.multiply, self.scale)):
+            if factors is not None and values.size:
+                counts = (1,) * (values.ndim - factors.ndim) + factors.shape
+                # Splitting axes gives a view in any layout, so each group's value is read where it is.
+                groups = values.reshape(
+                    [n for count, size in zip(counts, values.shape) for n in (count, size // count)]
+                )
+                apply(
+                    groups, factors.astype(np.float64).reshape([n for count in counts for n in (count, 1)]), out=groups
+                )
         return values
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -98,13 +99,22 @@ def _write(path: Path, data: bytes) -> None:
 
 def entries(where: Path) -> list[Path]:
     """The cache's own files, named by their keys. Anything else in the folder is not ours."""
-    return list(where.glob("[0-9a-f]" * (2 * _DIGEST) + "*"))
+    return [Path(entry.path) for entry in _scan(where)]
+
+
+def _scan(where: Path) -> list[os.DirEntry[str]]:
+    """A full cache has some 50,000 files, too many to make a `Path` of each whenever it is swept."""
+    is_ours = re.compile(f"[0-9a-f]{{{2 * _DIGEST}}}").match
+    try:
+        with os.scandir(where) as listing:
+            return [entry for entry in listing if is_ours(entry.name)]
+    except OSError:
+        return []
 
 
 def sweep(where: Path, most: int) -> None:
     """Delete the oldest entries until at most `most` bytes remain."""
-    found = sorted(((path.stat(), path) for path in entries(where)), key=lambda entry: -entry[0].st_mtime)
-    for status, path in found:
-        most -= status.st_size
+    for entry in sorted(_scan(where), key=lambda entry: -entry.stat().st_mtime):
+        most -= entry.stat().st_size
         if most < 0:
-            path.unlink(missing_ok=True)
+            Path(entry.path).unlink(missing_ok=True)
