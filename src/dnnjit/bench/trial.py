@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import dnnjit
+from dnnjit.bench import drivers  # before `backward`, which they import and which imports their builder
 from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.call import Call, Contender
-from dnnjit.bench.drivers import build
 from dnnjit.bench.dtypes import epsilon, is_integer
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.oracles import expect
@@ -66,7 +66,7 @@ def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[
 
 
 def _attempt(case: Case, trial: Trial) -> Measurement | None:
-    call = build(case, gentle=trial.timed or bool(trial.peers) or trial.subject != "dnnjit")
+    call = drivers.build(case, gentle=trial.timed or bool(trial.peers) or trial.subject != "dnnjit")
     prepare = implementation(trial.subject)
     start = time.perf_counter()
     ours = prepare(call)[0]
