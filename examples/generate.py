@@ -20,6 +20,7 @@ import dnnjit as dj
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
+TYPES = ("f32", "bf16", "s8", "s4", "u4")
 GROUP = 32  # inputs that share a scale
 # The opening of Jane Austen's Pride and Prejudice (1813), which is in the public domain.
 TEXT = (
@@ -46,17 +47,17 @@ class Layer(NamedTuple):
 
 
 class Llama:
-    def __init__(self, model: LlamaForCausalLM, weights: str, capacity: int) -> None:
+    def __init__(self, model: LlamaForCausalLM, capacity: int, weights: str = "f32", head: str = "f32") -> None:
         config, state = model.config, {name: tensor.numpy() for name, tensor in model.state_dict().items()}
         self.heads, self.shared_heads = config.num_attention_heads, config.num_key_value_heads
         self.width, self.eps = config.head_dim, config.rms_norm_eps
 
-        def linear(*names: str) -> Any:
+        def linear(*names: str, dtype: str = weights) -> Any:
             """The named layers side by side. PyTorch keeps a weight as (outputs, inputs)."""
             w = np.concatenate([state[f"{name}.weight"] for name in names]).T
-            if weights in ("f32", "bf16"):
-                return dj.pack(dj.reorder(w, out_dtype=weights))
-            return dj.pack(dj.quantize(w, weights, group=GROUP))
+            if dtype in ("f32", "bf16"):
+                return dj.pack(dj.reorder(w, out_dtype=dtype))
+            return dj.pack(dj.quantize(w, dtype, group=GROUP))
 
         def layer(at: str) -> Layer:
             return Layer(
@@ -68,7 +69,7 @@ class Llama:
                 np.zeros((2, self.shared_heads, capacity, self.width), np.float32),
             )
 
-        self.words, self.head = state["model.embed_tokens.weight"], linear("lm_head")
+        self.words, self.head = state["model.embed_tokens.weight"], linear("lm_head", dtype=head)
         self.layers = [layer(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
         self.norm = dj.pack(state["model.norm.weight"])
         self.rotations = self._rotations(np.arange(capacity, dtype=np.float32), model.model.rotary_emb.inv_freq.numpy())
@@ -146,7 +147,8 @@ def rates(rivals: dict[str, Callable[[], Iterator[int]]], tokens: int, rounds: i
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default=PROMPT)
-    parser.add_argument("--weights", choices=["f32", "bf16", "s8", "s4", "u4"], default="f32")
+    parser.add_argument("--weights", choices=TYPES, default="f32")
+    parser.add_argument("--head", choices=TYPES, help="the last layer's type; s8 where the weights have 4 bits")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--check", action="store_true", help="fail unless transformers gives the same tokens")
     parser.add_argument("--race", action="store_true", help="print tokens a second, beside PyTorch eager's in f32")
@@ -160,7 +162,8 @@ def main(arguments: list[str] | None = None) -> None:
     prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
     text = tokenizer.encode(TEXT)
     capacity = max(len(prompt) + options.tokens + 2, len(text))
-    ours, tokens = Llama(model, options.weights, capacity), []
+    head = options.head or ("s8" if options.weights in ("s4", "u4") else options.weights)
+    ours, tokens = Llama(model, capacity, options.weights, head), []
     for token in islice(ours.generate(prompt), options.tokens):
         tokens.append(token)
         if token == tokenizer.eos_token_id:
@@ -175,7 +178,7 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit("transformers gives other tokens.")
         print(f"All {len(tokens)} tokens are those of transformers.")
     if options.perplexity:
-        exact = Llama(model, "f32", capacity).perplexity(text)
+        exact = Llama(model, capacity).perplexity(text)
         print(f"Perplexity of {len(text)} tokens: {ours.perplexity(text):.2f} in {options.weights}, {exact:.2f} in f32")
     if options.race:
         rivals = {"dnnjit": lambda: ours.generate(prompt), "PyTorch": lambda: eager(model, prompt)}

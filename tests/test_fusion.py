@@ -411,3 +411,53 @@ def test_random_networks(seed):
 def test_many_more_random_networks(first):
     for seed in range(first, first + 100):
         check_random_network(seed)
+
+
+def bytes_of(*shape, dtype=np.int8):
+    return np.random.default_rng(shape).integers(0, 100, shape).astype(dtype)
+
+
+def gradients(operation, *operands, **options):
+    y, back = dj.vjp(operation, *operands, **options)
+    return back(y * 0.5)
+
+
+def quantized_layer(x):
+    activations = dj.quantize(x.reshape(-1, 6), "u8")
+    return dj.matmul(activations, dj.pack(dj.Quantized(bytes_of(6, 9), abs(normal(1, 9)) / 50)))
+
+
+OPERATIONS = {
+    "integer matmul": lambda x: dj.matmul(dj.Quantized((x * 9).astype("s8"), 0.1, 3), dj.pack(bytes_of(6, 9))),
+    "integer conv": lambda x: dj.conv((x * 9).astype("u8"), dj.pack(bytes_of(8, 8, 3, 3)), out_dtype="f32") / 1e4,
+    "quantized layer": quantized_layer,
+    "narrow weights": lambda x: x.reshape(-1, 48) @ dj.pack(dj.Quantized(bytes_of(48, 9), normal(3, 9) / 50)),
+    "dequantized weights": lambda x: x @ dj.dequantize(dj.pack(dj.Quantized(bytes_of(6, 9), normal(3, 9) / 50))),
+    "dropout": lambda x: dj.dropout(x.mT, 0.5, seed=7)[::-1] + dj.iota(x.shape, 2).astype("f32").mT[0, 0, 0, 0],
+    "deconv": lambda x: dj.deconv(x, normal(8, 4, 3, 3), stride=2),
+    "resample": lambda x: dj.resample(x, (7, 9), "linear"),
+    "lrn": lambda x: dj.lrn(x, 3),
+    "norms": lambda x: dj.group_norm(dj.batch_norm(x, return_stats=True)[0], 2),
+    "shuffle and pad": lambda x: dj.pad(dj.shuffle(x, 2), [(0, 0), (1, 0), (0, 0), (2, 1)]),
+    "argmax": lambda x: dj.gather(x, dj.argmax(x * -1, 3, keepdims=True), 3, along=True),
+    "cumsum": lambda x: dj.cumsum(x, 2),
+    "mask": lambda x: dj.select(dj.binary(dj.iota((5, 6), 1), dj.iota((5, 6), 0), "gt", out_dtype="bool"), x, 0),
+    "grouped": lambda x: dj.grouped_matmul(x.reshape(-1, 6), normal(2, 6, 5), np.int32([30, 80])),
+    "attention": lambda x: dj.attention(x, x[:, ::2], x[:, 1::2], causal=True),
+    "gated mlp": lambda x: dj.gated_mlp(x, normal(6, 12), normal(6, 12, seed=1), normal(12, 6)),
+    "rnn": lambda x: dj.rnn(x[0], normal(1, 1, 6, 4, 6), normal(1, 1, 6, 4, 6, seed=1), cell="lstm")[0],
+    "conv gradients": lambda x: gradients(dj.conv, x, normal(4, 8, 3, 3) / 8, padding=1)[1],
+    "pool gradient": lambda x: gradients(dj.pool, x, "max", 2)[0],
+    "norm gradients": lambda x: gradients(dj.layer_norm, x, normal(6))[1],
+    "attention gradients": lambda x: gradients(dj.attention, x, x * 0.5, x[::-1])[1],
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_operation_fuses_with_its_neighbours_and_keeps_its_values(name):
+    def function(x):
+        y = OPERATIONS[name](abs(x) - 0.5)
+        return np.tanh(y * 0.25 + y[:1]) + y
+
+    x = normal(2, 8, 5, 6)
+    assert_near(dj.compile(function)(x), dj.compile(function, fuse=False)(x))

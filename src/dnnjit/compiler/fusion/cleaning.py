@@ -57,7 +57,7 @@ def share_common(flow: Flow) -> None:
         if not has_epilogue(step.form) or not all(map(covers, body.outputs)):
             continue
         versions = frozenset((buffer, flow.producer(buffer, number)) for buffer in step.reads)
-        similar = seen[type(step.form), body.values, repr(body.numbers), body.inputs, step.form.operands, versions]
+        similar = seen[body.values, repr(body.numbers), body.inputs, step.form.operands, versions]
         twin = next((other for other in similar if _anonymous(other) == _anonymous(step)), None)
         if twin is None or step.writes & flow.external:
             similar.append(step)
