@@ -74,6 +74,24 @@ def test_any_types_sizes_and_groups(data):
     assert_close(got, *oracles.matmul(a, real))
 
 
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 72), (3, 70), (50, 72), (3, 20)])
+def test_a_shorter_last_group(rows, depth, packed):
+    values, scale = (normal(depth, 40) * 2).clip(-8, 7).astype(np.int8).astype(S4), normal(-(-depth // 32), 40)
+    a, b = normal(rows, depth), dj.Quantized(guarded(values), scale, group=(32, 1))
+    b = dj.pack(b) if packed else b
+    assert_close(dj.matmul(a, b), *oracles.matmul(a, wide(values) * wide(scale).repeat(32, 0)[:depth]))
+    assert not packed or depth % 8 or b.values.nbytes < 0.9 * values.size
+
+
+@pytest.mark.parametrize("size", [2.0**120, 2.0**-140])
+@pytest.mark.parametrize("dtype", [S4, *FLOATS])
+def test_the_ends_of_the_range(isa, dtype, size):
+    a, b = np.full((1, 32), size, np.float32), np.full((32, 24), -2, dtype)
+    for weights in (b, dj.Quantized(b, np.ones((2, 24), np.float32))):
+        assert_equal(dj.matmul(a, dj.pack(weights)), np.full((1, 24), -64 * size))
+
+
 def test_one_packed_matrix_serves_any_rows():
     b, real = weights(S4, 64, 40, (2, 40))
     for shape in [(64,), (3, 64), (2, 4, 64), (70, 64), (0, 64), (1, 64)]:

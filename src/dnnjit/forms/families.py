@@ -48,6 +48,7 @@ class Contraction:
     scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
     ends: View | None = None
     dot: Dot | None = None  # set by a planner, once a and b are words for it
+    run: int = 0  # the values of k that share a scale, where the last run is shorter
 
     @property
     def operands(self) -> tuple[View, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,6 +82,14 @@ class Operand:
     order: Shape = ()
     is_integer: bool = False  # as it is stored
     quantized: Quantized | None = None  # its `group` is None, or a length for each axis if a last group is shorter
+
+
+class Scaled(NamedTuple):
+    """A matrix, with a `Contraction`'s `scales` and `run`."""
+
+    values: View
+    scales: tuple[View, ...] = ()
+    run: int = 0
 
 
 @dataclass
@@ -181,26 +189,28 @@ class Trace:
                 f"{name} is {view.dtype} of shape {view.shape}; use s32 sums of equal runs along the rows of {shape}"
             )
 
-    def scaled_matrix(self, operand: Operand, real: DType, transposed: bool = False) -> tuple[View, ...] | None:
-        """Constant quantized weights as they are: the values, then the scale and zero point for each run of k."""
-        given = operand.quantized
-        if not (given and isinstance(given.values, View) and given.values.buffer.constant and given.values.size):
-            return None
-        axis = -1 if transposed else -2
-        parts = [p for p in (given.scale, given.global_scale, given.zero_point) if isinstance(p, View) and p.size > 1]
-        runs = {part.shape[axis] for part in parts} - {1}
-        if len(operand.shape) < 2 or len(runs) > 1 or given.group:
-            return None
-        shape = list(operand.shape)
-        shape[axis] = max(runs, default=1)
-        views = [given.values]
+    def scaled_matrix(self, operand: Operand, real: DType, transposed: bool = False) -> Scaled:
+        """A product's right-hand side. Quantized weights stay as they are, wherever a kernel can decode them."""
+        given, axis = operand.quantized, -1 if transposed else -2
+        if not (given and isinstance(given.values, View) and given.values.size and given.values.rank >= 2):
+            return Scaled(self.viewed(operand, real))
+        parts = [p for p in (given.scale, given.global_scale, given.zero_point) if p is not None]
+        runs = {view.shape[axis] for p in parts if (view := self.array(operand.name, p, True)).size > 1} or {1}
+        shape, run = list(operand.shape), 0
+        shape[axis] = max(runs)
+        if given.group and shape[axis] not in (1, operand.shape[axis]):
+            run = given.group[axis]
+            given = replace(given, group=[1 if a == len(shape) + axis else n for a, n in enumerate(given.group)])
+        if any(shape[axis] % count for count in runs) or (given.group and len(runs - {1}) > 1):
+            return Scaled(self.viewed(operand, real))
+        views = []
         for value in self.quantization(operand.name, given, tuple(shape)):
             if value is not None and value.op != "load":
                 views.append(View.dense(shape, real))
                 self.map(tuple(shape), [(views[-1], value)], real)
             elif value is not None:
                 views.append(value.payload.broadcast(shape))
-        return tuple(view.mT if transposed else view for view in views)
+        return Scaled(given.values, tuple(view.mT if transposed else view for view in views), run)
 
     def viewed(self, operand: Operand, real: DType) -> View:
         """The operand in memory, computed first if it is a formula."""

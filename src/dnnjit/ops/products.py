@@ -17,6 +17,7 @@ from dnnjit.ops.epilogue import Output, order_like
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
 from dnnjit.ops.operands import (
     Operand,
+    Scaled,
     SparseViews,
     Trace,
     as_flag,
@@ -74,15 +75,15 @@ def _contract(
         a, b = matrices(first.values, second.values)
         rows = first.placed(lambda view: matrices(view, _repeated(second.values))[0].slice(-1, 0, 1))
         columns = second.placed(lambda view: matrices(_repeated(first.values), view)[1].slice(-2, 0, 1))
-        body, real, scaled = with_result(body, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(body), None
+        body, real = with_result(body, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(body)
+        weights = Scaled(b)
     else:
         real = summing_type(t, real, *operands)
         is_matrix = not transposed or len(operands[1].shape) == 2
-        scaled = t.scaled_matrix(operands[1], real, transposed) if is_matrix else None
-        weights = (scaled[0].mT if transposed else scaled[0]) if scaled else t.viewed(operands[1], real)
-        a, b = matrices(t.viewed(operands[0], real), weights)
-    a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *(scaled or ())[1:]))
-    t.add(Contraction(a, b, body, real, tuple(scales)))
+        weights = t.scaled_matrix(operands[1], real, transposed) if is_matrix else Scaled(t.viewed(operands[1], real))
+        a, b = matrices(t.viewed(operands[0], real), weights.values)
+    a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *weights.scales))
+    t.add(Contraction(a, b, body, real, tuple(scales), run=weights.run))
     return view
 
 
@@ -154,11 +155,11 @@ def grouped_matmul(
     if (first := factor(t, a, [1])) and (second := factor(t, b, [1])):
         placed = first.placed(lambda view: view.slice(1, 0, 1)), second.placed(lambda view: view.slice(1, 0, 1))
         body, real = with_result(body, scaled_sum(*placed, a.shape[1])), epilogue_type(body)
-        rows, weights, scales = first.values, second.values, []
+        rows, (weights, scales, run) = first.values, Scaled(second.values)
     else:
         real = summing_type(t, real, a, b)
-        rows, (weights, *scales) = t.viewed(a, real), t.scaled_matrix(b, real) or (t.viewed(b, real),)
-    t.add(Contraction(rows.broadcast((groups, *a.shape)), weights, body, real, tuple(scales), offsets))
+        rows, (weights, scales, run) = t.viewed(a, real), t.scaled_matrix(b, real)
+    t.add(Contraction(rows.broadcast((groups, *a.shape)), weights, body, real, scales, offsets, run=run))
     return view
 
 

@@ -5,6 +5,7 @@ from math import gcd, prod
 
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction
 from dnnjit.isa.target import LINE, PAGE, Target
 
@@ -12,13 +13,24 @@ PAGES_AT_HAND = 512  # well within the second-level TLB
 LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
 SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
 DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
+WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
-def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0) -> tuple[int, int]:
+def most_rows(target: Target, dot: Dot | None) -> int:
+    """Of a whole tile. Products that are added by a further instruction need registers to wait in."""
+    if dot is None or dot.style not in WAITING:
+        return target.tile[0]
+    rows, vectors = target.tile
+    return min(rows, (target.registers - vectors - 1 - WAITING[dot.style] * vectors // 2) // vectors)
+
+
+def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot | None = None) -> tuple[int, int]:
     """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
-    most, wide = target.tile
-    if spare > 1 and most < rows <= DECODED_TILES * (most - 1):  # B is decoded in the tile, which needs registers
+    most, wide = most_rows(target, dot), target.tile[1]
+    if (
+        spare > 1 and most < rows <= DECODED_TILES * (most - 1) and not dot
+    ):  # B is decoded in the tile, which needs registers
         most -= 1
     if vectors < wide:
         return 8, vectors

@@ -122,7 +122,9 @@ class Gemm(Spec):
                 for address in addresses[:: max(1, LINE // (v.lanes * ref.dtype.size))]:
                     v.k.prefetch(address + STREAM_AHEAD // 4)
             parameters = [[replace(ref, address=address) for ref, address in zip(rows, own)] for own in zip(*places)]
-            yield start, block.depth if whole else self.run, lines.moved(start * lines.step).in_run(v, parameters)
+            is_even = isinstance(self.depth, int) and self.depth % self.run == 0
+            length = self.run if is_even else v.k.min(self.run, block.depth - start)
+            yield start, block.depth if whole else length, lines.moved(start * lines.step).in_run(v, parameters)
 
     def _staged(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
         step = self.width * v.real.size

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 from dnnjit.core.dtypes import E4M3, F32, F64
 from dnnjit.core.view import View, ceil_div, pieces, round_up
@@ -35,6 +35,7 @@ PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
 SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
 MANY_ROWS = 512
+FEW_ROWS = 2  # for each group: then most have one row or none, and their tile is low and wide
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,9 @@ def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
         return None
     dtype = form.b.dtype.compact if isinstance(form.b.dtype, Word) else form.b.dtype
     element, count = (dtype.element, dtype.count) if isinstance(dtype, Word) else (dtype, 1)
-    whole_words = run * count % NIBBLES == 0 and count in ((1,) if form.dot is None else (NIBBLES // 2,))
+    whole_words = gcd(run, form.a.shape[-1]) * count % NIBBLES == 0 and count in (
+        (1,) if form.dot is None else (NIBBLES // 2,)
+    )
     nibbles = element.bits == 4 and whole_words and form.real is F32 and _is_packable(form.b)
     gain = quick_gain(schedule.target, form.real, dtype, nibbles) if _is_packable(form.b) else 1.0
     return Narrow(dtype, nibbles, gain)
@@ -211,6 +214,24 @@ def padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
 
 
+def _tile(schedule: Schedule, form: Contraction, dots: bool) -> tuple[int, int, bool]:
+    """Its most rows, its columns, and whether the kernel has a last tile of every height."""
+    (*batch, m, n), target, lanes = form.body.shape, schedule.target, schedule.lanes(form.real)
+    if dots:
+        most = 3 if target.registers < 32 else 4
+        height = ceil_div(m, ceil_div(m, most))
+        return most, min(lanes, 8, n, (target.registers - 1 - height) // height // 2 * 2), False
+    # Where the rows vary, one kernel serves them all. Many rows always make tiles of the same two heights.
+    # A few rows keep their own tile for narrow weights, whose sums depend on the blocking.
+    fewest = 2 * target.tile[0] if _decoding(form) > 1 else 1
+    any_rows = schedule.general and fewest < m <= MANY_ROWS
+    rows = max(m, 2 * target.tile[0] + 1) if any_rows else m
+    if form.ends:
+        rows = FEW_ROWS if m <= FEW_ROWS * batch[0] else 1 << 30
+    most, vectors = tile_shape(target, rows, ceil_div(n, lanes), _decoding(form), form.dot)
+    return min(most, rows) if form.ends else most, vectors * lanes, any_rows or form.ends is not None
+
+
 def _launch(schedule: Schedule, method: Method) -> None:
     form, target, lanes = method.form, schedule.target, schedule.lanes(method.form.real)
     (*batch, m, n), depth, real = form.body.shape, form.a.shape[-1], form.real
@@ -219,21 +240,10 @@ def _launch(schedule: Schedule, method: Method) -> None:
         schedule.add(Nest.copy(original, copy := padded_rows(original.shape, form)))
         form = replace(form, a=copy.broadcast(form.a.shape))
 
-    # Where the rows vary, one kernel has a last tile of every height. Many rows always make tiles of the same two.
-    # A few rows keep their own tile for narrow weights, whose sums depend on the blocking.
-    fewest = 2 * target.tile[0] if _decoding(form) > 1 else 1
-    any_rows = schedule.general and not method.dots and fewest < m <= MANY_ROWS
-    if method.dots:
-        most = 3 if target.registers < 32 else 4
-        height = ceil_div(m, ceil_div(m, most))
-        width = min(lanes, 8, n, (target.registers - 1 - height) // height // 2 * 2)
-    else:
-        rows = 1 << 30 if form.ends else max(m, 2 * target.tile[0] + 1) if any_rows else m
-        most, vectors = tile_shape(target, rows, ceil_div(n, lanes), _decoding(form))
-        width = vectors * lanes
+    most, width, any_rows = _tile(schedule, form, method.dots)
     # Groups' sizes are not known yet. Their blocking is that of the mean.
     tiles, groups, b = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width), form.b
-    run = depth // form.scales[0].shape[-2] if form.scales else depth
+    run = form.run or (depth // form.scales[0].shape[-2] if form.scales else depth)
 
     # A plain B serves as it is where the caches hold it well, or it is used too little to repay a copy.
     panel, size = 0, loose
@@ -264,6 +274,8 @@ def _launch(schedule: Schedule, method: Method) -> None:
     if source == "plain" and blocking.depth < depth and tiles <= 2:  # each task starts every stream of B anew
         costs = costs[0], costs[1] + depth * 40
     parts = choose_parts(schedule, cycles, (prod(batch), groups, tiles), ceil_div(tiles, blocking.tiles), *costs)
+    if form.ends:  # one group may have all the work, so every thread gets a share of each
+        parts = parts[0], max(parts[1], min(groups, schedule.team(cycles))), parts[2]
     stage = round_up(blocking.chunk * blocking.depth * width * real.size, LINE) * (source == "staged")
     partial = ceil_div(tiles, parts[2]) * blocking.chunk * most * width * real.size * (blocking.depth < depth)
 
@@ -282,7 +294,7 @@ def _launch(schedule: Schedule, method: Method) -> None:
         Formula.of(body, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
-        AnyRows(most, given(m)) if form.ends or any_rows else RowTiles.of(m, most),
+        AnyRows(most, given(m)) if any_rows else RowTiles.of(m, most),
         width,
         Run.of(n, width, size),
         size(depth // lanes if method.dots else depth),

@@ -184,7 +184,7 @@ def balanced(
 def plan_direct(schedule: Schedule, form: Convolution) -> None:
     target, real, windows = schedule.target, form.real, form.windows
     lanes, l2, (groups, *outputs, channels) = schedule.lanes(real), target.caches.l2, form.body.shape
-    most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes))
+    most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes), dot=form.dot)
     width, panel, depth = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
     laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, real))
     tiles, columns = ceil_div(outputs[-1], most), ceil_div(channels, width)

@@ -6,7 +6,7 @@ from math import prod
 
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES
+from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.runs import Run
@@ -134,7 +134,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
     boxes, tasks = cut.boxes(schedule, choice.cycles, groups, shares)
 
-    count, most = prod(cut.sizes), target.tile[0] if panel > lanes else 8
+    count, most = prod(cut.sizes), most_rows(target, form.dot) if panel > lanes else 8
     general = varies(form.layer, tuple(outputs))
     height = most if general else ceil_div(count, ceil_div(count, most))
     room = int(most_tiles * 1.2) + most
