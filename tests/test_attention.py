@@ -1,5 +1,7 @@
 """Attention against float64. One query takes the decoding kernel, three its wider tile, and more the strips."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,8 +14,12 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 from support.kernels import hot_loop, planned
 
 import dnnjit as dj
+from dnnjit.api import dispatch
+from dnnjit.expr.primitives import select
+from dnnjit.forms.body import load_integer
 from dnnjit.formulas import X
 from dnnjit.isa.target import AVX2, AVX512, NEON
+from dnnjit.ops import attention
 
 each_kernel = pytest.mark.parametrize("queries", [1, 3, 37])
 
@@ -130,6 +136,21 @@ def test_scale_cap_formula_and_log_sum(queries):
     want, want_log, terms = attend(*map(tensor, (q, k, v)), scale=scale, softcap=3, score=lambda s: abs(s) - 1)
     assert_close(y, want.detach(), terms)
     assert_close(log_sum, want_log.detach())
+
+
+@each_kernel
+def test_a_modification_may_read_integers(queries):
+    """As one that a graph finds does."""
+
+    def describe(t, output, q, k, v, segments):
+        return attention.attend(t, output, attention.Problem.of(t, q, k, v), None, partial(hide, segments))
+
+    def hide(segments, score):
+        return select(load_integer(segments) > 2**40, score, -np.inf)
+
+    arrays, segments = heads(queries, 43), guarded(np.random.default_rng(0).integers(0, 3, (queries, 43)) + 2**40)
+    got = dispatch.call(dispatch.Operation("attention", describe), None, None, None, *arrays, segments)
+    assert_close(got, *expected(*arrays, segments > 2**40))
 
 
 @each_kernel
