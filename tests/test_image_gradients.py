@@ -296,3 +296,17 @@ def test_a_compiled_step_gives_the_same_gradients():
     operands = normal(2, 5, 9, 9, layout=LAST), normal(12, 5, 3, 3), normal(12)
     for got, want in zip(dj.compile(step)(*operands), step(*operands), strict=True):
         images.assert_convolved(got, wide(want), 0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "algorithm", "stride", "impl"),
+    [(LAST, "direct", 2, "direct"), (LAST, "winograd", 1, "winograd"), (DENSE, "direct", 1, "planar")],
+)
+def test_an_infinite_weight_reaches_only_the_results_that_it_is_a_term_of(isa, layout, algorithm, stride, impl):
+    x, w = normal(1, 5, 7, 29, layout=layout), normal(5, 19, 3, 3)
+    w[1, 2, 0, 0], w[3, 18, 2, 1] = np.inf, np.nan
+    options = {"stride": stride, "padding": 1}
+    assert dj.plan(dj.deconv, x, w, algorithm=algorithm, **options).impl.startswith(impl)
+    want, magnitude = images.deconv(x, w, **options)
+    assert np.isfinite(want[0, 2]).any()
+    images.assert_convolved(dj.deconv(x, w, algorithm=algorithm, **options), want, magnitude, algorithm)

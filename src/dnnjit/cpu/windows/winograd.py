@@ -19,6 +19,7 @@ from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows import toom_cook
+from dnnjit.cpu.windows.borders import convolve_inside
 from dnnjit.cpu.windows.boxes import Box, Boxes, Source, Trickle
 from dnnjit.cpu.windows.direct import convolve_row
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
@@ -221,7 +222,8 @@ class Winograd(Spec):
                 results = [(value.bitcast(v.type.of(integer)) >> len(shape)).bitcast(v.type) for value in results]
             else:
                 inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
-                results = self._checked(v, results, inputs, weights)
+                first = [*(start + i for start, i in zip(position, index)), position[-1]]
+                results = self._checked(v, results, inputs, weights, first)
             is_whole = is_(self.rest, 0) or position[-1] + last.size <= self.outputs[-1]
             with k.when(is_whole):
                 row.tile(v, last.size, count, results)
@@ -229,14 +231,19 @@ class Winograd(Spec):
                 with k.when(~is_whole):
                     self._store_rest(v, row, results, count)
 
-    def _checked(self, v: Vectors, values: Sequence[Value], x: Ref, weights: Lines) -> list[Value]:
+    def _checked(
+        self, v: Vectors, values: Sequence[Value], x: Ref, weights: Lines, position: Sequence[Int]
+    ) -> list[Value]:
         tile = Tile(v, len(values), 1)
         for total, value in zip(tile.each, values):
             total.value = value
         with when_suspect(v, values):
-            for total in tile.each:
-                total.value = 0
-            convolve_row(tile, self.source, x, weights, unroll=1)
+            if self.source.skips:
+                convolve_inside(tile, self.source, x, weights, position)
+            else:
+                for total in tile.each:
+                    total.value = 0
+                convolve_row(tile, self.source, x, weights, unroll=1)
         return [total.value for total in tile.each]
 
     def _store_rest(self, v: Vectors, row: Formula, results: Sequence[Value], count: int) -> None:
