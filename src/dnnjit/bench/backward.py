@@ -1,16 +1,20 @@
 """A backward case: one call of `dnnjit.backward`, built on the forward call whose gradients it gives."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dnnjit.bench.call import PADDING, Call, Operand, place, true_bytes
-from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.dtypes import NAMES, is_integer
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.oracles.bounds import Bounds
+
+if TYPE_CHECKING:  # the drivers import this module
+    from dnnjit.bench.drivers.builder import Builder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,7 @@ class BackwardCall(Call):
     forward: Call
     names: Sequence[str]  # of the operands whose gradients it gives
     others: Sequence[Operand] = field(default_factory=tuple)
-    oracle: Callable[["BackwardCall"], dict[str, Bounds]]  # for each of `names`; it may give more
+    oracle: Callable[[BackwardCall], dict[str, Bounds]]  # for each of `names`; it may give more
 
     @property
     def statistics(self) -> tuple[str, ...]:

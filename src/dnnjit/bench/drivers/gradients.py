@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.bench import oracles
 from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming, weighted_gradients
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import InvalidCase
-from dnnjit.bench.oracles import expect, gradients
+from dnnjit.bench.oracles import gradients
 from dnnjit.bench.oracles.bounds import Bounds
 
 
@@ -18,7 +19,7 @@ def _middle(bounds: Bounds) -> np.ndarray:
 
 
 def _result(builder: Builder, forward: Call) -> Operand:
-    return alike(builder, forward.dst, _middle(expect(forward)["dst"]))
+    return alike(builder, forward.dst, _middle(oracles.expect(forward)["dst"]))
 
 
 def eltwise(builder: Builder, forward: Call) -> BackwardCall:
@@ -57,7 +58,7 @@ def normalization(builder: Builder, forward: Call) -> BackwardCall:
     case, given, (x, scale, *rest) = builder.case, forward.options, forward.operands
     assert x is not None
     shift = rest[0] if rest else Operand(given["shift"]) if "shift" in given else None
-    found = expect(forward)
+    found = oracles.expect(forward)
     options: dict[str, Any] = {name: given[name] for name in ("eps", "groups", "mean", "variance") if name in given}
     options |= {name: place(_middle(found[name]).astype(np.float32)) for name in forward.statistics}
     options |= {"scale": scale and scale.values, "shift": shift and shift.values, "global_stats": "variance" in given}

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, spread
-from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
 from dnnjit.bench.oracles import attention, dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
@@ -186,8 +185,8 @@ def _stored(x: Bounds, call: Call, in_f64: bool) -> dict[str, Bounds]:
 
 def expect(call: Call) -> dict[str, Bounds]:
     """Bounds on each output of the call, before its rounding to the output's type."""
-    if isinstance(call, RecurrentCall):
-        return recurrent.expect(call)
+    if call.op == "rnn":
+        return recurrent.expect(cast(Any, call))
     in_f64 = any(operand.values.dtype == F64 for operand in call.given)
     with np.errstate(all="ignore"):
         outputs = _primitive(call, in_f64)

@@ -1,19 +1,23 @@
 """Recurrent networks step by step. Their gradients come from a small tape of the operations that were done."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.oracles.bounds import Bounds
+
+if TYPE_CHECKING:  # the drivers import the oracles
+    from dnnjit.bench.drivers.recurrent import RecurrentCall
 
 ERROR = 1e-5  # of an output's largest value: each step rounds, and hands its error to the next
 RELU_DOUBT = 2e-6  # a sum this near 0 may fall on either side of it in f32
 
 
 class _Node:
-    def __init__(self, tape: list["_Node"], value: Any, back: Callable[[Any], None] = lambda d: None) -> None:
+    def __init__(self, tape: list[_Node], value: Any, back: Callable[[Any], None] = lambda d: None) -> None:
         self.tape, self.value, self.back = tape, value, back
         self.gradient: Any = 0.0
         tape.append(self)
@@ -23,36 +27,36 @@ class _Node:
         axes = tuple(axis for axis, size in enumerate(self.value.shape) if size == 1)
         self.gradient = self.gradient + d.sum(axes, keepdims=True)
 
-    def _of(self, value: np.ndarray, *shares: tuple["_Node", Callable[[Any], Any]]) -> "_Node":
+    def _of(self, value: np.ndarray, *shares: tuple[_Node, Callable[[Any], Any]]) -> _Node:
         def back(d: np.ndarray) -> None:
             for node, share in shares:
                 node.add(share(d))
 
         return _Node(self.tape, value, back)
 
-    def __add__(self, other: "_Node") -> "_Node":
+    def __add__(self, other: _Node) -> _Node:
         return self._of(self.value + other.value, (self, np.positive), (other, np.positive))
 
-    def __mul__(self, other: "_Node") -> "_Node":
+    def __mul__(self, other: _Node) -> _Node:
         return self._of(self.value * other.value, (self, lambda d: d * other.value), (other, lambda d: d * self.value))
 
-    def __matmul__(self, other: "_Node") -> "_Node":
+    def __matmul__(self, other: _Node) -> _Node:
         shares = (self, lambda d: d @ other.value.T), (other, lambda d: self.value.T @ d)
         return self._of(self.value @ other.value, *shares)
 
-    def _mapped(self, value: np.ndarray, slope: Any) -> "_Node":
+    def _mapped(self, value: np.ndarray, slope: Any) -> _Node:
         return self._of(value, (self, lambda d: d * slope))
 
-    def complement(self) -> "_Node":
+    def complement(self) -> _Node:
         return self._mapped(1 - self.value, -1)
 
-    def tanh(self) -> "_Node":
+    def tanh(self) -> _Node:
         return self._mapped(y := np.tanh(self.value), 1 - y * y)
 
-    def logistic(self) -> "_Node":
+    def logistic(self) -> _Node:
         return self._mapped(y := 1 / (1 + np.exp(-self.value)), y * (1 - y))
 
-    def relu(self, edge: float) -> "_Node":
+    def relu(self, edge: float) -> _Node:
         return self._mapped(np.maximum(self.value, 0), self.value > edge)
 
 
