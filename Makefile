@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-shapes lint conformance bench wheel-check
+.PHONY: demo test test-slow test-shapes cross lint conformance bench wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test-slow: .venv/.peers
 test-shapes: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto --shape avx512
 	$(BIN)/python -m pytest -q -n auto --shape neon
+
+# Every level's exported code, in emulators. It fetches them into .cross and .venv.
+cross: .venv/.dev
+	$(BIN)/python scripts/cross.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -53,6 +53,15 @@ def test_a_primitive_gives_the_same_bits_on_the_callers_threads(isa):
     assert max(counts) == 3
 
 
+def test_winograds_weights_keep_the_copy_that_mends_a_nan():
+    x, w = normal(1, 16, 12, 12), dj.pack(normal(16, 16, 3, 3))
+    x[0, 0, 5, 5] = np.nan
+    layer = dj.plan(dj.conv, dj.Desc(x.shape, "f32"), w, padding=1, algorithm="winograd")
+    got = np.empty_like(x)
+    assert call(dj.export(layer), x, got) == 0
+    assert_equal(got, layer(x))
+
+
 def test_a_graph_takes_its_operands_then_its_state_then_its_results():
     total, w = np.zeros((5, 7), np.float32), normal(9, 7)
 

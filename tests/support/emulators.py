@@ -188,10 +188,10 @@ def _in_qemu(linked, arrays):
     words = np.ndarray(len(arrays) + 2, f"{order}u8", memory)
     words[1:] = [*places, size]
     for number, (array, place) in enumerate(zip(arrays, places)):
-        for part in linked.elsewhere.parts(linked.buffers.get(number), array) if array.size else ():
-            start = place + part.ctypes.data - array.ctypes.data
-            there = np.ndarray(part.shape, f"{order}u{part.itemsize}", memory, start, part.strides)
-            there[...] = here = part.view(f"u{part.itemsize}")
+        if array.size:
+            here = linked.elsewhere.numbers(linked.buffers.get(number), array)
+            there = np.ndarray(here.shape, f"{order}u{here.itemsize}", memory, place, here.strides)
+            there[...] = here
             pairs.append((here, there, there.copy()))
     command = QEMU[target.architecture].program, "-cpu", CPUS[target.name], _executable(linked, size)
     memory[:] = np.frombuffer(run_tool(*command, input=memory.tobytes()), np.uint8)

@@ -7,7 +7,7 @@ Its steps run as they do in this process, except that the threads are the caller
 
 import re
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,7 +49,7 @@ class Elsewhere:
 
     target: Target
     threads: int
-    _contents: dict[Buffer, list[View]] = field(default_factory=dict)  # the typed parts of laid-out weights
+    _units: dict[Any, int] = field(default_factory=dict)  # the bytes of each number in laid-out weights
     _traced: dict[Hashable, _Unloaded] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -60,8 +60,8 @@ class Elsewhere:
 
     def _fold(self, source: View, layout: Layout) -> View:
         laid: View = source.buffer.constant.laid_out(source, layout)
-        written = [view for form in layout.fill(source, laid) for view in form.body.outputs]
-        self._contents[laid.buffer] = [view for view in written if view.buffer is laid.buffer]
+        element = getattr(laid.dtype, "element", laid.dtype)
+        self._units[laid.buffer] = 1 if getattr(layout, "holds_bytes", False) else element.size
         return laid
 
     def bind(self, planned: Schedule) -> Bound:
@@ -75,11 +75,9 @@ class Elsewhere:
             calls.append((self._traced[key], [a for a, value in zip(arguments, baked) if value is None]))
         return _Portable(planned, calls, self)
 
-    def parts(self, buffer: Buffer | None, array: np.ndarray) -> list[np.ndarray]:
-        """The numbers in an array, as views of it. Laid-out weights are held as bytes."""
-        if buffer not in self._contents:
-            return [array]
-        return [np.ndarray(v.shape, f"u{v.dtype.size}", array, v.offset, v.strides) for v in self._contents[buffer]]
+    def numbers(self, buffer: Buffer | None, array: np.ndarray) -> np.ndarray:
+        """An array as unsigned integers, each of which has a byte order. Laid-out weights are held as bytes."""
+        return array.view(f"u{self._units.get(buffer, array.itemsize)}")
 
 
 @dataclass(frozen=True)
@@ -104,15 +102,14 @@ class _Portable(Bound):
         return Standalone(*parts, self.elsewhere, buffers, first, most)
 
 
-def image(array: np.ndarray, parts: Sequence[np.ndarray], swap: bool) -> tuple[np.ndarray, int]:
-    """A copy of the bytes that an array spans, each of `parts` swapped if need be, and its first element's offset."""
-    low, high = np.lib.array_utils.byte_bounds(array)
-    copy = np.zeros(high - low if array.size else 0, np.uint8)
-    for part in parts if array.size else ():
-        whole = np.dtype(f"u{part.itemsize}")
-        stored = whole.newbyteorder() if swap else whole
-        np.ndarray(part.shape, stored, copy, part.ctypes.data - low, part.strides)[...] = part.view(whole)
-    return copy, array.ctypes.data - low
+def _image(numbers: np.ndarray, swap: bool) -> tuple[np.ndarray, int]:
+    """A copy of the bytes that an array spans, and its first element's offset."""
+    low, high = np.lib.array_utils.byte_bounds(numbers)
+    copy, first = np.zeros(high - low if numbers.size else 0, np.uint8), numbers.ctypes.data - low
+    if numbers.size:
+        stored = numbers.dtype.newbyteorder() if swap else numbers.dtype
+        np.ndarray(numbers.shape, stored, copy, first, numbers.strides)[...] = numbers
+    return copy, first
 
 
 @dataclass(frozen=True)
@@ -151,7 +148,7 @@ class Standalone(Program):
         for number, array in zip(parameters, arrays):
             k.store(array, slots + 8 * (FIRST_SLOT + number))
         for number, data in {**constants, **dict(enumerate(self.embedded, self.passed))}.items():
-            copy, offset = image(data, self.elsewhere.parts(self.buffers.get(number), data), target.swaps_bytes)
+            copy, offset = _image(self.elsewhere.numbers(self.buffers.get(number), data), target.swaps_bytes)
             text = f'[{copy.size} x i8] c"{_ESCAPES[copy].tobytes().decode()}"'
             module.declarations[f"data.{number}"] = f"@data.{number} = private constant {text}, align {LINE}"
             k.store(Value(k, PTR, f"@data.{number}") + offset, slots + 8 * (FIRST_SLOT + number))

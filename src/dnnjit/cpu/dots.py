@@ -2,6 +2,7 @@
 
 from dnnjit.core.dtypes import BF16, DType
 from dnnjit.core.words import WORD_BITS, Word
+from dnnjit.cpu import scalable
 from dnnjit.forms.dots import Dot
 from dnnjit.jit.values import FLOAT, HALF, I16, I32, Type, Value
 
@@ -11,14 +12,6 @@ BFLOAT = Type("bfloat")
 def _elements(vector: Value, dtype: DType) -> Value:
     element = BFLOAT if dtype is BF16 else HALF if dtype.is_float else Type(f"i{dtype.bits}")
     return vector.bitcast(element.times(vector.type.lanes * WORD_BITS // dtype.bits))
-
-
-def _scalable(vector: Value) -> Value:
-    """As LLVM's type for a whole SVE register, which holds a multiple of 128 bits."""
-    bits = 16 if vector.type.element == BFLOAT.element else vector.type.bits
-    type = Type(f"<vscale x {128 // bits} x {vector.type.element}>")
-    name = f"llvm.vector.insert.{vector.type.lanes}{vector.type.element}"  # LLVM completes the name
-    return vector.k.call(name, type, Value(vector.k, type, "poison"), vector, 0)
 
 
 def multiply_add(dot: Dot, a: Value, b: Value, sums: Value) -> Value:
@@ -36,13 +29,8 @@ def multiply_add(dot: Dot, a: Value, b: Value, sums: Value) -> Value:
     elif dot.style == "last":
         total = k.call(dot.intrinsic, total.type, *operands, total)
     elif dot.style == "scalable":
-        scalable = [_scalable(vector) for vector in (total, *operands)]
-        total = k.call(
-            f"llvm.vector.extract.{total.type.suffix}",
-            total.type,
-            k.call(dot.intrinsic, scalable[0].type, *scalable),
-            0,
-        )
+        whole = [scalable.widened(vector) for vector in (total, *operands)]
+        total = scalable.narrowed(k.call(dot.intrinsic, whole[0].type, *whole), total.type)
     elif dot.style == "pairs":
         total += k.call(dot.intrinsic, total.type, *operands)
     else:

@@ -54,12 +54,21 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         return _shorten(value, dtype).resize(storage(dtype))
     # Integers saturate, and NaN gives 0. `high + 1` is a power of two, so every precision holds it exactly.
     low, high = dtype.limits
-    whole = k.intrinsic("roundeven", k.select(value.ne(value), 0, k.select(value < low, low, value)))
+    whole = nearest_even(target, k.select(value.ne(value), 0, k.select(value < low, low, value)))
     if dtype.bits < 32:
         integer = k.select(whole > high, high, whole).cast("fptosi", I32)
     else:
         integer = k.select(whole >= high + 1, high, whole.cast("fptosi", storage(dtype)))
     return (integer & 15 if dtype.bits == 4 else integer).resize(storage(dtype))
+
+
+def nearest_even(target: Target, x: Value) -> Value:
+    """The nearest whole number, in any rounding mode. Power has only the instruction that takes ties away from zero."""
+    k = x.k
+    if target.architecture != "powerpc64le":
+        return k.intrinsic("roundeven", x)
+    away = k.intrinsic("round", x)
+    return k.select(abs(away - x).eq(0.5), 2 * k.intrinsic("round", x * 0.5), away)
 
 
 def _bias(dtype: DType) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dnnjit.core.view import ceil_div
+from dnnjit.cpu.formats import nearest_even
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, X, walk
 from dnnjit.jit.values import DOUBLE, Type, Value, float_type
@@ -33,11 +34,11 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "from_bits": lambda i: i.bitcast(float_type(i.type.bits, i.type.lanes)),
     "as_f64": lambda x: x.resize(DOUBLE) if x.type.is_float else x.cast("sitofp", DOUBLE),
     "sqrt": lambda x: x.k.intrinsic("sqrt", x),
-    "rint": lambda x: x.k.intrinsic("roundeven", x),
     "floor": lambda x: x.k.intrinsic("floor", x),
 }
 _WITH_TARGET: dict[str, Callable[..., Value]] = {
     "fma": Vectors.fma,
+    "rint": lambda v, x: nearest_even(v.target, x),
     "to_real": _to_real,
     "narrow": lambda v, x: x.resize(v.type),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.words import Word
-from dnnjit.cpu import formats
+from dnnjit.cpu import formats, scalable
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value, float_type
@@ -51,6 +51,8 @@ class Vectors:
         return self.k.constant(self.type, value)
 
     def fma(self, a: Value, b: Any, c: Any) -> Value:
+        if self.target.is_scalable and "sve" in self.target.features and a.type == self.type:
+            return scalable.fma(a, a.like(b), a.like(c))
         # On a CPU without the instruction, llvm.fma would be a library call.
         return self.k.intrinsic("fma", a, b, c) if self.target.fused else a * b + c
 
@@ -60,7 +62,9 @@ class Vectors:
 
     def settle(self, sums: Sequence[Var]) -> None:
         """End a step of an unrolled loop. Left alone, LLVM does all steps' loads first, and then spills."""
-        if self.target.register:
+        if self.target.is_scalable:
+            scalable.pin(self.k, sums, self.target.register)
+        elif self.target.register:
             self.k.pin(sums, self.target.register)
 
     def any(self, condition: Value) -> Value:

@@ -27,6 +27,9 @@ def odd_lines(nbytes: int) -> int:
     return int(ceil_div(nbytes, LINE) | 1) * LINE
 
 
+_UNALIGNED = "unaligned-scalar-mem"  # no feature of the CPU: Linux on RISC-V always allows such loads
+
+
 def architecture_of(triple: str) -> str:
     return triple.split("-")[0].replace("arm64", "aarch64")
 
@@ -42,7 +45,7 @@ class Target:
     fused: bool = True  # has a fused multiply-add
     converts_f16: bool = True
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
-    dots: tuple[Dot, ...] = ()  # the quickest first
+    dots: tuple[Dot, ...] = ()  # of equal depth, the quickest first
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
     caches: Caches = Caches()
     has_libc: bool = True  # exported code may call none
@@ -60,18 +63,25 @@ class Target:
         return self.architecture == "s390x"
 
     @property
+    def is_scalable(self) -> bool:
+        """Whether its vectors are RISC-V's, or SVE's and wider than NEON's."""
+        return self.register == "^vr" or (self.register == "w" and self.vector_bytes > 16)
+
+    @property
     def swaps_bytes(self) -> bool:
         """Whether its byte order is not this machine's."""
         return self.big_endian != (sys.byteorder == "big")
 
     @property
     def features(self) -> set[str]:
-        return {f[1:] for f in self.machine.features.split(",") if f[0] == "+"}
+        return {f[1:] for f in self.machine.features.split(",") if f[0] == "+"} - {_UNALIGNED}
 
     @property
     def attributes(self) -> str:
         """For every function: without these, LLVM splits 512-bit vectors on some CPUs, and all of SVE's."""
         bits = 8 * self.vector_bytes
+        if self.architecture == "riscv64":
+            return f"vscale_range({bits // 64},1024)"
         if "sve" in self.features:
             return f"vscale_range({bits // 128},{bits // 128})"
         return f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"' if self.is_x86 else ""
@@ -142,7 +152,7 @@ AVX2_VNNI_2 = replace(
     AVX2,
     name="avx2_vnni_2",
     machine=_x86(*_AVX2, "avxvnni", "avxvnniint8", "avxneconvert"),
-    dots=(*AVX2_VNNI.dots, Dot(U8, U8, "llvm.x86.avx2.vpdpbuud.256")),
+    dots=(*AVX2_VNNI.dots, Dot(S8, S8, "llvm.x86.avx2.vpdpbssd.256"), Dot(U8, U8, "llvm.x86.avx2.vpdpbuud.256")),
 )
 AVX512 = Target(
     "avx512",
@@ -169,6 +179,7 @@ AVX10_2 = replace(
     machine=_x86(*_AVX512_FP16, "avx10.2"),
     dots=(
         *AVX512_FP16.dots,
+        Dot(S8, S8, "llvm.x86.avx10.vpdpbssd.512", untried=True),
         Dot(U8, U8, "llvm.x86.avx10.vpdpbuud.512", untried=True),
         Dot(F16, F16, "llvm.x86.avx10.vdpphps.512", untried=True),
     ),
@@ -194,18 +205,23 @@ NEON_BF16 = replace(
     NEON,
     name="neon_bf16",
     machine=_arm("dotprod", "fullfp16", "i8mm", "bf16"),
-    dots=(*NEON_DOT.dots, Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")),
+    dots=(
+        *NEON_DOT.dots,
+        Dot(U8, S8, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
+        Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+    ),
 )
 _SVE_DOTS = tuple(Dot(t, t, f"llvm.aarch64.sve.{t.name[0]}dot.nxv4i32", "scalable") for t in (S8, U8))
 SVE_128 = replace(NEON, name="sve_128", machine=_arm("fullfp16", "sve"), dots=_SVE_DOTS)
 SVE_256, SVE_512 = (
-    Target(f"sve_{bits}", SVE_128.machine, bits // 8, 32, (6, 4), "", masks=True, dots=_SVE_DOTS) for bits in (256, 512)
+    Target(f"sve_{bits}", SVE_128.machine, bits // 8, 32, (6, 4), "w", masks=True, dots=_SVE_DOTS)
+    for bits in (256, 512)
 )
 
 
 def _rvv(name: str, bits: int, *features: str) -> Target:
-    machine = _machine("riscv64", "generic-rv64", *"mafdcv", f"zvl{bits}b", *features)
-    return Target(name, machine, bits // 8, 32, (6, 4), "", converts_f16=bool(features))
+    machine = _machine("riscv64", "generic-rv64", *"mafdcv", f"zvl{bits}b", _UNALIGNED, *features)
+    return Target(name, machine, bits // 8, 32, (6, 4), "^vr", converts_f16=bool(features))
 
 
 RVV_128, RVV_256, RVV_ZVFH = _rvv("rvv_128", 128), _rvv("rvv_256", 256), _rvv("rvv_zvfh", 256, "zfh", "zvfh")
@@ -222,7 +238,7 @@ VSX = Target(
         Dot(U8, U8, "llvm.ppc.altivec.vmsumubm", "last"),
     ),
 )
-VXE = Target("vxe", _machine("s390x", "z14", "vector", "vector-enhancements-1"), 16, 32, (6, 4), converts_f16=False)
+VXE = Target("vxe", _machine("s390x", "z14", "vector", "vector-enhancements-1"), 16, 32, (4, 4), converts_f16=False)
 
 # For each architecture, with the one to prefer last. Up to 256 bits, SVE has no more multipliers than NEON.
 LEVELS = {

@@ -57,6 +57,7 @@ class NibblePanels:
     """Panels of a 4-bit type at its true width, in the order that `narrow.NIBBLES` gives."""
 
     width: int
+    holds_bytes = True  # its words have no byte order
 
     def _bytes(self, source: View) -> View:
         """A plain matrix of the packed bytes, with the axes (..., word, column, byte)."""

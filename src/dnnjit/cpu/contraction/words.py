@@ -26,12 +26,14 @@ def choose_dot(target: Target, a: View, b: View, depth: int) -> Dot | None:
     if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
         return None
     largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
-    for dot in target.dots:
-        if dot.a.is_float or value_offset(b.dtype, dot.b):
-            continue
-        if not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)):
-            return dot
-    return PLAIN
+    exact = [
+        dot
+        for dot in target.dots
+        if not (dot.a.is_float or value_offset(b.dtype, dot.b))
+        and (not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)))
+    ]
+    # Among equally quick rows, one that takes A as it is needs no correction.
+    return min(exact, key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0), default=PLAIN)
 
 
 def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
