@@ -19,6 +19,7 @@ from dnnjit.bench.timing import Budget, race
 from dnnjit.core.memory import aligned_bytes
 
 Rows = Iterator[list[object]]
+S4 = ml_dtypes.int4
 RANDOM = np.random.default_rng(0)
 # A name, x's shape, output channels, kernel and stride.
 LAYERS = [
@@ -155,17 +156,87 @@ def bandwidth() -> Rows:
     yield from rows.values()
 
 
+def narrow(dtype: object, *shape: int, group: int = 32) -> object:
+    """Packed weights. Integers have a scale for each `group` rows."""
+    values = RANDOM.integers(-8, 8, shape, np.int8).astype(dtype)
+    is_integer = dtype in (np.int8, S4)
+    return dj.pack(dj.Quantized(values, normal(*shape[:-2], shape[-2] // group, shape[-1])) if is_integer else values)
+
+
 def weights() -> Rows:
-    counts, size = (1, 4, 128), 4096
+    counts, size = (1, 2, 4, 8, 16, 128), 4096
     yield [f"packed {size}², µs by rows", *counts]
-    for dtype in (np.float32, ml_dtypes.bfloat16, np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.int4):
-        values = RANDOM.integers(-8, 8, (size, size)).astype(dtype)
-        w = dj.pack(dj.Quantized(values, normal(size // 32, size)) if dtype in (np.int8, ml_dtypes.int4) else values)
+    for dtype in (np.float32, ml_dtypes.bfloat16, np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, S4):
+        w = narrow(dtype, size, size)
         times = seconds(*(partial(dj.matmul, normal(rows, size), w) for rows in counts))
         yield [np.dtype(dtype).name, *(f"{1e6 * time:.0f}" for time in times)]
 
 
-TABLES = {table.__name__: table for table in (startup, calls, peak, linear, convolution, bandwidth, weights)}
+def gigabyte() -> Rows:
+    """One row through so many matrices that each comes from memory."""
+    limit, size = measure_limits().bandwidths[-1].read, 4096
+    yield ["one row by 1 GB of int4", "GB/s", f"of the {limit / 1e9:.0f} GB/s that a plain read reaches"]
+    x, values = normal(1, size), RANDOM.integers(-8, 8, (size, size), np.int8).astype(S4)
+    for group in (32, 128):
+        matrices, held = [], 0
+        while held < 1 << 30:
+            matrices.append(w := dj.pack(dj.Quantized(values, normal(size // group, size))))
+            dj.matmul(x, w)
+            held += w.values.nbytes + w.scale.nbytes
+        (time,) = seconds(lambda: [dj.matmul(x, w) for w in matrices])  # noqa: B023
+        yield [f"groups of {group}", f"{held / time / 1e9:.0f}", f"{held / time / limit:.0%}"]
+
+
+def _matmul_n_bits(x: np.ndarray, columns: int, accuracy: int) -> Callable[[], object]:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    depth = x.shape[1]
+    stored = {"b": RANDOM.integers(256, size=(columns, depth // 32, 16), dtype=np.uint8)}
+    stored["scales"] = normal(columns * depth // 32)
+    attributes = {"K": depth, "N": columns, "bits": 4, "block_size": 32, "accuracy_level": accuracy}
+    node = helper.make_node("MatMulNBits", ["x", *stored], ["y"], domain="com.microsoft", **attributes)
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy")
+    graph = helper.make_graph([node], "int4", *ends, [numpy_helper.from_array(a, name) for name, a in stored.items()])
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    session = onnxruntime.InferenceSession(
+        helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    )
+    return partial(session.run, None, {"x": x})
+
+
+def _torch_int4(x: np.ndarray, columns: int) -> Callable[[], object]:
+    import torch
+
+    codes = torch.randint(16, (columns, x.shape[1]), dtype=torch.int32)
+    packed, scales = torch._convert_weight_to_int4pack_for_cpu(codes, 1), torch.rand(x.shape[1] // 32, columns, 2)
+    return partial(torch._weight_int4pack_mm_for_cpu, torch.from_numpy(x).bfloat16(), packed, 32, scales.bfloat16())
+
+
+def int4() -> Rows:
+    yield ["M x K x N, µs", "dnnjit", "MatMulNBits", "MatMulNBits, int8 activations", "PyTorch, bf16 activations"]
+    for m, k, n in [(1, 4096, 4096), (1, 896, 4864), (8, 2048, 5632), (128, 2048, 2048)]:
+        x = normal(m, k)
+        rivals = [("", partial(dj.matmul, x, narrow(S4, k, n)))]
+        rivals += [("onnxruntime", _matmul_n_bits(x, n, accuracy)) for accuracy in (0, 4)] + [("", _torch_int4(x, n))]
+        yield [f"{m} x {k} x {n}", *(f"{1e6 * timing.best:.0f}" for timing in race(rivals, Budget(0.3)))]
+
+
+def sparse() -> Rows:
+    import scipy.sparse
+
+    yield ["CSR by dense, over SciPy; columns:", *(counts := (1, 4, 17, 64, 512))]
+    for size, density in [(1000, 0.1), (4096, 0.01), (20_000, 0.0005)]:
+        matrix, row = scipy.sparse.random_array((size, size), density=density, format="csr", dtype="f", rng=0), []
+        for b in (normal(size, columns) for columns in counts):
+            row.append(np.divide(*seconds(partial(matrix.__matmul__, b), partial(dj.matmul, dj.Sparse(matrix), b))))
+        yield [f"{size}², {density:.2%} stored", *(f"{ratio:.1f}" for ratio in row)]
+
+
+TABLES = {
+    table.__name__: table
+    for table in (startup, calls, peak, linear, convolution, bandwidth, weights, gigabyte, int4, sparse)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
