@@ -52,8 +52,8 @@ class DepthwiseWeights(Spec):
         k, windows, (inputs, outputs) = v.k, self.source.windows, self.group
         number, block = k.digits(task, [self.boxes.tasks, self.blocks])
         sums = self.sums.at(number, block)
-        for index in k.grid([*(w.taps for w in windows), inputs]):
-            clear(v, sums.at(*index).address, self.dy.channels * v.real.size)
+        for tap in k.grid([*(w.taps for w in windows), inputs]):
+            clear(v, sums.at(*tap).address, self.dy.channels * v.real.size)
         for box in self.boxes.each(k, number):
             x = self.source.fetch(v, block, box.starts, box.counts, scratch)
             dy = self.dy.fetch(v, block, box.starts, box.counts, scratch + self.dy_at)
@@ -143,7 +143,7 @@ class DepthwiseWeights(Spec):
         whole = low + (high - low) // self.tile * self.tile
         edge(0, low)
         inner(low, whole, self.tile)
-        inner(whole, high, 1) if self.tile > 1 else None
+        inner(whole, high, 1)
         edge(high, row.outputs)
         return totals
 

@@ -79,7 +79,8 @@ def _simplified(form: Correlation) -> Correlation:
         if window.taps == 1 and not window.is_padded(x.shape[2 + axis], outputs):
             x, windows[axis] = x.slice(2 + axis, -window.before, outputs, window.stride), Window(1)
     if x.shape[2:-1] == form.dy.shape[2:-1] and all(window == Window(1) for window in windows):
-        body = form.body.map(lambda view: view.restride(*((a[0], a[1], *a[-2:]) for a in (view.shape, view.strides))))
+        last = len(windows)  # the axes of single taps become one
+        body = form.body.map(lambda view: view.permute([0, last, last + 1, last + 2]))
         if views := merged([x, form.dy], 1, x.rank - 1):
             return replace(form, x=views[0].insert(1), dy=views[1].insert(1), windows=(Window(1),), body=body)
         if views := merged([x, form.dy], 2, x.rank - 1):
