@@ -154,7 +154,7 @@ def test_a_modification_may_read_integers(queries):
 
 
 @each_kernel
-@pytest.mark.parametrize("offset", [0, 5])
+@pytest.mark.parametrize("offset", [None, 5])
 def test_dropout_follows_the_stream(queries, offset):
     mask = poisoned((2, 4, queries, 43), np.uint8)
     check(*heads(queries, 43), dropout=dj.Dropout(0.25, 7, offset, mask))
