@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.arrays import SIZES, broadcastable, channels_last, guarded, layouts, normal, operands, shapes, wide
+from support.arrays import DENSE, SIZES, broadcastable, channels_last, guarded, layouts, normal, operands, shapes, wide
 from support.autograd import assert_near, check, expected, torch
 from support.checks import assert_equal, same_on_any_threads
 
@@ -273,7 +273,7 @@ def test_batch_and_group_norm(isa, images, groups, space, data):
 
 @pytest.mark.parametrize("last", [False, True])
 def test_norms_of_large_images_on_any_threads(last):
-    layout = channels_last(4) if last else type(channels_last(4))()
+    layout = channels_last(4) if last else DENSE
     x, scale = normal(2, 12, 190, 190, layout=layout), normal(12)
     channel_norms(x, 3, layout)
     back = dj.vjp(dj.batch_norm, x, scale)[1]
@@ -313,3 +313,23 @@ def test_movements():
     want = expected(lambda s, *terms: sum(a * b for a, b in zip(s, terms)), dy, [scales, *terms])[1]
     for got, right in zip((dscales, *found), want, strict=True):
         assert_near(got, right, dy)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("shape", "slopes"), [((3, 19, 40), (19, 1)), ((5, 3, 15000), (3, 1)), ((9001, 3, 3), (1,))])
+def test_prelu_stores_dx_in_the_pass_that_sums_dw(isa, last, shape, slopes):
+    layout = channels_last(3) if last else DENSE
+    x, w, dy = normal(*shape, layout=layout), normal(*slopes), normal(*shape, layout=layout, seed=1)
+    want = expected(lambda x, w: torch.where(x > 0, x, x * w), dy, [x, w])[1]
+    for got, right in zip(dj.backward.prelu(dy, x, w, out=dy), want, strict=True):
+        assert_near(got, right, x)
+
+
+@pytest.mark.parametrize("shape", [(3, 19, 40), (4, 5, 20000)])
+def test_a_fused_addition_in_channels_last(shape):
+    x, other, dy = (normal(*shape, layout=channels_last(3), seed=seed) for seed in range(3))
+    y, mean, variance = dj.batch_norm(x, eps=0.25, post_ops=[("add", other), "relu"], return_stats=True)
+    want = expected(lambda x, z: (standardized(x, (0, 2)) + z) * torch.tensor(y > 0), dy, [x, other])[1]
+    found = dj.backward.batch_norm(dy, x, None, None, mean, variance, eps=0.25, relu=y, wrt=("x", "addend"), out=dy)
+    for got, right in zip(found, want, strict=True):
+        assert_near(got, right, x)

@@ -62,7 +62,8 @@ def store_sum(t: Trace, output: Output, view: View, value: Expr, shape: Shape) -
 def store_sums(t: Trace, output: Output, terms: Sequence[tuple[Operand, Expr]], shape: Shape) -> tuple[View, ...]:
     """The gradient of each operand, which is its term summed over the axes along which the operand broadcasts.
 
-    Those that sum over the same axes share a pass, and the longest sums go first, before an `out` can overwrite dy.
+    Those that sum over the same axes share a pass, which those that sum over none may join. The longest sums go first,
+    before an `out` can overwrite dy.
     """
     views, passes = [], dict[Shape, list[Store]]()
     for (operand, value), each in zip(terms, [output, *[Output()] * len(terms)]):
@@ -72,6 +73,9 @@ def store_sums(t: Trace, output: Output, terms: Sequence[tuple[Operand, Expr]], 
         else:
             axes = broadcast_axes(view.shape, shape)
             passes.setdefault(axes, []).extend(each.stores(t, reduced("sum", value) if axes else value, view))
+    if len(passes) == 2 and () in passes:
+        whole = passes.pop(())
+        next(iter(passes.values())).extend(whole)
     for axes in sorted(passes, key=len, reverse=True):
         t.map(shape, passes[axes], reduced=axes)
     return tuple(views)

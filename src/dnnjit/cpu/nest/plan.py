@@ -7,6 +7,7 @@ from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, weight
 from dnnjit.cpu.nest.maps import Map
+from dnnjit.cpu.nest.passes import ride_along
 from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
 from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
@@ -187,7 +188,8 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     cycles, vectors, keeps = _cycles(body, lanes), ceil_div(columns, lanes), keep_count(body.values)
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
-    if any(any(view.strides[axis] for axis in axes) for view in body.outputs):
+    full = [value for view, value in zip(body.outputs, body.values) if any(view.strides[axis] for axis in axes)]
+    if full and not ride_along(full, body.values):
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
     line = max(1, LINE // size)
     width = ceil_div(ceil_div(vectors, ceil_div(vectors, max(widest, line))), line) * line

@@ -94,7 +94,7 @@ class AlongLanes(Reduction):
                         if len(steps) > 2 and step is steps[1] and vectors > 1:
                             self._prefetch(v, here, vectors)
                         slots = [_slots(v, scratch, saved, number + i) for i in range(vectors)]
-                        terms = _visit(v, here, step, [] if reducers else full, count, fixed, slots)
+                        terms = _visit(v, here, step, full if step is steps[-1] else [], count, fixed, slots)
                         for (identity, combine), chains, column in zip(reducers, partial, terms):
                             for chain, term in zip(chains, column):
                                 term = term if count == v.lanes else k.select(v.below(count), term, identity)
@@ -179,7 +179,7 @@ class AcrossLanes(Reduction):
                         slots = [_slots(v, savings, saved, number * self.width + j * rows + i) for i in range(rows)]
                         if self.prefetch and step is steps[0] and rows > 1:
                             self._prefetch(v, here.moved(rows, j * v.lanes), rows)
-                        stores, fixed = [] if step.reductions else full, recall(step.fixed, j)
+                        stores, fixed = full if step is steps[-1] else [], recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
                         for node, column in zip(step.reductions, terms):
                             combine, place = REDUCERS[node.payload][1], places(j)(node)

@@ -6,7 +6,7 @@ from math import lcm, prod
 
 from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
-from dnnjit.cpu.nest.passes import depths
+from dnnjit.cpu.nest.passes import depths, ride_along
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.forms.body import NOWHERE, Body, load, reduced
 from dnnjit.forms.families import Nest
@@ -70,9 +70,12 @@ def _in_two_stages(
     parts_shape = (*shape[:cut], count, *[1] * (axes.stop - cut - 1), *shape[axes.stop :])
     parts = [View.dense(parts_shape, real) for _ in first]
     totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], real) for _ in first]
-    terms, done = Body.of(shape, list(zip(totals, first))), 0
+    riders = [store for store in stores if any(store[0].strides[axis] for axis in axes)]
+    riders = riders if ride_along([value for _, value in riders], [value for _, value in stores]) else []
+    stores = [store for store in stores if store not in riders]
+    terms, done = Body.of(shape, [*zip(totals, first), *riders]), 0
     for start, *digits in runs:
-        inputs = [view.slice(cut, start, prod(digits)).split(cut, *digits) for view in terms.inputs]
+        inputs = [view.slice(cut, start, prod(digits)).split(cut, *digits) for view in terms.views[len(first) :]]
         inputs = [view.move(cut, cut + 1) for view in inputs] if keep_inner else inputs
         outputs = [
             part.slice(cut, done, digits[keep_inner]).insert(cut + 1).broadcast(inputs[0].shape) for part in parts
@@ -83,7 +86,7 @@ def _in_two_stages(
     yield Nest(Body.of(parts_shape, joins), real, tuple(axes))
 
     found: dict[Expr, Expr] = {node: load(total) for node, total in zip(first, totals)}
-    remaining = list(zip(body.outputs, rewrite([value for _, value in stores], found.get)))
+    remaining = list(zip([view for view, _ in stores], rewrite([value for _, value in stores], found.get)))
     if any(node.op == "reduce" for node in walk(value for _, value in remaining)):
         yield Nest(Body.of(shape, remaining), real, tuple(axes))
         return

@@ -141,10 +141,7 @@ def channel_norm(
         _exactly(t, "shift", shift, (channels,), x)
     if relu is not None:
         flowing = select(load(_exactly(t, "relu", relu, x.shape, x)) <= 0, 0.0, flowing)
-    if "addend" in names:
-        t.map(x.shape, destinations["addend"].stores(t, flowing, views["addend"]))
-        if views["addend"].dtype is real and destinations["addend"] == Output():
-            flowing = load(views["addend"])
+    addend = destinations["addend"].stores(t, flowing, views["addend"]) if "addend" in names else []
     centre, inverse, factor, total, moment, slope, offset = (View.dense(table, real) for _ in range(7))
     r = inverse_deviation(load(statistic("variance", variance)), eps)
     t.map(table, [(centre, load(statistic("mean", mean))), (inverse, r), (factor, r * gain)])
@@ -155,9 +152,11 @@ def channel_norm(
     is_fused = "x" in names and not (by_image or is_global) and channels_first and 0 < size <= FUSED_COUNT
     if is_fused:  # a channel is still in the cache when its sums are known
         value = _through_statistics(flowing, centred, load(over_image(inverse)), size) * load(over_image(factor))
-        t.map(x.shape, destinations["x"].stores(t, value, views["x"]) + sums, reduced=axes)
+        t.map(x.shape, destinations["x"].stores(t, value, views["x"]) + addend + sums, reduced=axes)
     elif size:
-        t.map(x.shape, sums, reduced=axes)
+        t.map(x.shape, sums + addend, reduced=axes)
+        if addend and views["addend"].dtype is real and destinations["addend"] == Output():
+            flowing = load(views["addend"])  # one stream in place of dy and the mask
     else:
         t.map(table, [(total, lift(0.0)), (moment, lift(0.0))])
     if "x" in names and not is_fused:
