@@ -12,6 +12,7 @@ from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
 from dnnjit.bench.drivers import brgemm, recurrent
 from dnnjit.bench.errors import Unsupported
+from dnnjit.bench.graphs import driver as graphs
 
 
 def _public(name: str) -> Any:
@@ -71,6 +72,8 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
 def prepare(call: Call) -> list[Contender]:
     if isinstance(call, brgemm.BatchCall):
         return brgemm.prepare(call)
+    if isinstance(call, graphs.GraphCall):
+        return graphs.prepare(call)
     call = call.fresh()
     if isinstance(call, recurrent.RecurrentCall):
         return recurrent.prepare(call, partial(_argument, {}))

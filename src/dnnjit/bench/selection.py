@@ -17,6 +17,8 @@ def _flatten(values: Iterable[Any]) -> list[Any]:
 
 
 def _has_type(name: str, case: Case) -> bool:
+    if case.driver == "graph":  # its types are in its file, unless one is given for all
+        return bool(case["dt"] == name)
     return set(_flatten(case.get(flag, ()) for flag in ("dt", "sdt", "ddt", "cfg"))) == {name}
 
 

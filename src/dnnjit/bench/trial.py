@@ -12,6 +12,7 @@ from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.call import Call, Contender
 from dnnjit.bench.dtypes import epsilon, is_integer
 from dnnjit.bench.errors import InvalidCase, Unsupported
+from dnnjit.bench.graphs.driver import GraphCall
 from dnnjit.bench.oracles import expect
 from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Entry, Measurement, Outcome, Status
@@ -72,7 +73,10 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
     ours = prepare(call)[0]
     results = ours.results()
     first_call = time.perf_counter() - start
-    if trial.check:
+    if trial.check and isinstance(call, GraphCall):
+        if problem := call.problem():
+            raise WrongValues(problem)
+    elif trial.check:
         _verify(results, call.expected() if isinstance(call, BackwardCall) else expect(call))
     rivals = _rivals(call, trial.peers, results["dst"])
     if not trial.timed:

@@ -97,9 +97,13 @@ class Partition:
     def __repr__(self) -> str:
         return f"Partition({', '.join(op.label for op in self.ops)})"
 
-    def infer(self) -> list[LogicalTensor]:
-        """The outputs, for the declared inputs. Every shape that the ops declare must agree with those."""
-        views = _infer(self._network, self.inputs, check=True)
+    def _sources(self, inputs: Any) -> list[LogicalTensor]:
+        given = _by_id("inputs", inputs, self.inputs)
+        return [_laid_out(each, _view(each)) for each in (given.get(tensor.id, tensor) for tensor in self.inputs)]
+
+    def infer(self, inputs: Sequence[LogicalTensor] = ()) -> list[LogicalTensor]:
+        """The outputs, with nothing compiled. With no `inputs`, every shape that the ops declare is checked too."""
+        views = _infer(self._network, self._sources(inputs), check=not inputs)
         return [_result(tensor, None, view) for tensor, view in zip(self.outputs, views)]
 
     def compile(
@@ -118,9 +122,7 @@ class Partition:
                 raise Unimplemented(f"{refused.label}: {refused.refusal}")
             if allocator is not None and not callable(allocator):
                 raise InvalidArguments(f"allocator is {shown(allocator)}; use a function of a size and an alignment")
-            given, asked = _by_id("inputs", inputs, self.inputs), _by_id("outputs", outputs, self.outputs)
-            sources = [given.get(tensor.id, tensor) for tensor in self.inputs]
-            sources = [_laid_out(tensor, _view(tensor)) for tensor in sources]
+            sources, asked = self._sources(inputs), _by_id("outputs", outputs, self.outputs)
             views = _infer(self._network, sources)
             results = [_result(tensor, asked.get(tensor.id), view) for tensor, view in zip(self.outputs, views)]
             return CompiledPartition(self._network, sources, results, allocator)

@@ -1,6 +1,7 @@
 """Drivers: each turns a case into a call of the public interface, with data chosen to expose faults."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 from dnnjit.bench.call import Call
 from dnnjit.bench.drivers import (
@@ -43,6 +44,7 @@ DRIVERS: dict[str, Callable[[Builder], Call]] = {
     "shuffle": movement.shuffle,
     "rnn": recurrent.rnn,
     "sdpa": sdpa.sdpa,
+    "graph": lambda builder: import_module("dnnjit.bench.graphs.driver").graph(builder),  # it imports this package
     "zeropad": movement.zero_padding,
 }
 # Each makes a backward case's call from the forward one.

@@ -12,6 +12,8 @@ PEERS = ("onednn", "numpy", "torch", "onnxruntime")
 def _if_comparable(prepare: Implementation, call: Call) -> list[Contender]:
     if call.dst.dynamic or "compensation" in call.options or any(name == STOCHASTIC for name, *_ in call.post_ops):
         raise Unsupported("dynamic scales, stochastic rounding and compensation are checked by the oracle alone")
+    if call.op == "graph":
+        raise Unsupported("graphs are checked by the oracle alone")
     return prepare(call)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dnnjit.bench.syntax import graphs
 from dnnjit.bench.syntax.grammar import GRAMMARS, SYNONYMS, WITHOUT_EFFECT
 from dnnjit.bench.syntax.problems import Problem
 from dnnjit.bench.syntax.words import Word, expand
@@ -96,7 +97,7 @@ def parse(arguments: Iterable[str]) -> list[Case]:
             engine = dict([_alternatives(driver or "conv", word)])
         elif not driver:
             raise word.error(f"'{word.text}' comes before a driver; start with one of --{', --'.join(GRAMMARS)}")
-        elif word.text.startswith("-"):
+        elif word.text.startswith("-") and not (driver == "graph" and word.text.startswith(graphs.CASE)):
             name, choices = _alternatives(driver, word)
             if name not in WITHOUT_EFFECT:
                 settings[name] = choices
@@ -104,5 +105,5 @@ def parse(arguments: Iterable[str]) -> list[Case]:
             expanded += math.prod(map(len, settings.values()))
             if expanded > MAX_CASES:
                 raise word.error(f"the flags expand to more than {MAX_CASES} cases")
-            cases += _combinations(driver, engine | settings, word)
+            cases += _combinations(driver, engine | settings, graphs.located(word) if driver == "graph" else word)
     return cases

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dnnjit.bench.syntax import attributes, problems
+from dnnjit.bench.syntax import attributes, graphs, problems
 from dnnjit.bench.syntax.tags import tag
 from dnnjit.bench.syntax.values import (
     Parser,
@@ -151,6 +151,14 @@ SDPA = DIR | {
     "mdt": DT,
     "scale": Flag(one_of("library mul div"), "library"),
 }
+GRAPH = MB | {
+    "dt": Flag(graphs.types, "undef"),
+    "in-shapes": Flag(graphs.by_id(graphs.shape_and_layout)),
+    "op-attrs": Flag(graphs.by_id(graphs.op_attributes)),
+    "op-kind": Flag(graphs.by_id(str)),
+    "tensor-property": Flag(graphs.by_id(one_of("undef variable constant host_scalar"))),
+    "expected-n-partitions": Flag(natural, "1"),
+}
 
 
 def _driver(problem: problems.ProblemParser, flags: dict[str, Flag]) -> Grammar:
@@ -174,6 +182,7 @@ GRAMMARS = {
         problems.sizes("ic", {"g": 1, "mb": 2, "eps": 1 / 16}, "i"),
         DATA | INPLACE | {"dt": DT_PAIR, "tag": LNORM["tag"], "flags": Flag(letters("GCH"))},
     ),
+    "graph": _driver(graphs.problem, GRAPH),
     "ip": _driver(problems.sizes("ic oc", {"mb": 2}, "i"), LAYER),
     "lnorm": _driver(SHAPE, DIR | INPLACE | LNORM),
     "lrn": _driver(
