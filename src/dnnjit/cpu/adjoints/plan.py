@@ -270,8 +270,13 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
     if kept:
         least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
-    pixel_bytes = _pixel_bytes(round_up(sharing.block, lanes), real.size)
-    input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (pixel_bytes, row_bytes))
+    pixel_bytes, tile_bytes = (
+        _pixel_bytes(round_up(sharing.block, lanes), real.size),
+        round_up(sharing.block, lanes) * real.size,
+    )
+    if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
+        tile_bytes = pixel_bytes
+    input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
 
     launches = list(sharing.launches(form, sums, cut, sizes, pixel_bytes, 0))
     largest, done = View.dense([sum(launch[2] for launch in launches), lanes], real), 0
@@ -282,7 +287,7 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
             operands,
             transforms,
             RowTiles.of(channels, _tile_rows(schedule, form)),
-            Points(given(start), input_step, pixel_bytes),
+            Points(given(start), input_step, tile_bytes),
             Points(given(start + points * input_step), gradient_step, row_bytes),
             Points(given(products_at), product_step, row_bytes),
             given(points * product_step * kept),
