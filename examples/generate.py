@@ -124,8 +124,8 @@ def eager(model: LlamaForCausalLM, prompt: list[int]) -> Iterator[int]:
     """Greedy decoding in transformers, without the extras of its `generate`."""
     ids, cache = torch.tensor([prompt]), None
     while True:
-        result = model(ids, past_key_values=cache, logits_to_keep=1)
-        ids, cache = result.logits.argmax(-1), result.past_key_values
+        result = model(ids, cache=cache, logits_to_keep=1)
+        ids, cache = result.logits.argmax(-1), result.cache
         yield int(ids)
 
 

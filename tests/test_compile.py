@@ -1,6 +1,7 @@
 """`compile` as a user meets it: what is traced and when, arguments and results, state, and errors."""
 
 import gc
+import math
 import pickle
 import re
 import threading
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from support.arrays import guarded
 from support.checks import assert_close, assert_equal
+from support.processes import run_python
 
 import dnnjit as dj
 from dnnjit.api import dispatch
@@ -339,6 +341,29 @@ def test_identical_layers_share_kernels_and_new_token_counts_compile_next_to_not
     for tokens in (3, 6, 21, 300):  # kernels that serve any size add in the same order
         assert_equal(results[tokens], dj.compile(encoder)(*arguments(tokens), 3))
         assert_close(results[tokens], encoder(*(a.astype(np.float64) for a in arguments(tokens)), 3), 20)
+
+
+WARM_START = """
+    from dnnjit.compiler import kernels, names
+    traced, trace = [], kernels.trace
+    kernels.trace = lambda *arguments: traced.append(1) or trace(*arguments)
+    names._PACKAGE, kernels._LOADED = names.Path(os.environ["SOURCES"]), float(os.environ["LOADED"])
+    x, w = np.ones((5, 9), np.float32), dj.pack(np.ones((9, 9), np.float32))
+    assert (dj.compile(lambda x: dj.softmax(x @ w) * 9 + dj.eltwise(x, os.environ["F"]))(x).round() == 2).all()
+    print(len(traced))
+"""
+
+
+def test_a_warm_start_writes_no_ir_until_the_sources_change(tmp_path):
+    (source := tmp_path / "module.py").write_text("")
+
+    def traced(function="abs", loaded=math.inf):
+        return int(run_python(WARM_START, DNNJIT_CACHE_DIR=tmp_path, SOURCES=tmp_path, F=function, LOADED=loaded))
+
+    cold = traced()
+    assert (cold > 0, traced(), traced("square"), traced(loaded=0)) == (True, 0, 1, cold)
+    source.write_text("changed = True")
+    assert traced() == cold
 
 
 def test_the_manuals_examples_run(capsys):

@@ -1,10 +1,12 @@
 """The bounded cache of loaded kernels, and the choice of which sizes to compile in."""
 
 import os
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from dnnjit.core import settings
@@ -31,6 +33,8 @@ class Loaded:
 
 _variants: dict[Hashable, list[Loaded]] = {}
 _recent: OrderedDict[Loaded, Hashable] = OrderedDict()
+_by_name: list[bool] = []
+_LOADED = time.time() - 1  # before any of the package was read, even by the coarse clock of files
 
 
 def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None]) -> Module:
@@ -65,13 +69,32 @@ def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple
             baked = tuple(
                 value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
             )
-        compiled = disk.object_code(str(trace(spec, target, baked)), target.machine)
+        compiled = _object_code(spec, target, key, baked)
         kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
         _name_for_perf(kernel, f"{type(spec).__name__}:{target.name}")
         _variants.setdefault(key, []).append(kernel)
     _recent[kernel] = key
     _recent.move_to_end(kernel)
     return kernel, [argument for argument, value in zip(arguments, kernel.baked) if value is None]
+
+
+@contextmanager
+def found_by_name() -> Iterator[None]:
+    """For many kernels at once, which repay a look at the package's files. The caller holds `llvm.LOCK`."""
+    _by_name.append(True)
+    try:
+        yield
+    finally:
+        _by_name.pop()
+
+
+def _object_code(spec: KernelSpec, target: Target, key: Hashable, baked: Baked) -> disk.Compiled:
+    def ir() -> str:
+        return str(trace(spec, target, baked))
+
+    if _by_name and (name := import_module("dnnjit.compiler.names").name_of((target, key, baked), _LOADED)):
+        return disk.named_code(name, ir, target.machine)
+    return disk.object_code(ir(), target.machine)
 
 
 def _name_for_perf(kernel: Loaded, name: str) -> None:

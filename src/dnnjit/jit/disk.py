@@ -5,7 +5,7 @@ import os
 import re
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +52,20 @@ def object_code(ir: str, machine: llvm.Machine) -> Compiled:
             if key[0] % _SWEEP_EVERY == 0:
                 sweep(where, MAX_BYTES)
     return Compiled(key, code)
+
+
+def named_code(name: bytes, ir: Callable[[], str], machine: llvm.Machine) -> Compiled:
+    """`object_code`, where `name` stands for the IR. Its entry holds the IR's key, so the IR need not be made."""
+    global hits
+    where = folder()
+    if where and (key := _read(where / name.hex(), name)) and (code := _read(where / key.hex(), key)):
+        hits += 1
+        return Compiled(key, code)
+    compiled = object_code(ir(), machine)
+    if where:
+        with suppress(OSError):
+            _write(where / name.hex(), _checksum(name, compiled.key) + compiled.key)
+    return compiled
 
 
 def to_blob(objects: Iterable[Compiled]) -> bytes:

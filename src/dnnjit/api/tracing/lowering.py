@@ -11,6 +11,7 @@ from dnnjit.api.arguments import physical, replace_views
 from dnnjit.api.planning import Plan, allocator, is_pointwise, split_outputs, trace_call
 from dnnjit.api.tracing.recording import Node, Recording, view_of_array
 from dnnjit.compiler.fusion import Folded, Step, optimized
+from dnnjit.compiler.kernels import found_by_name
 from dnnjit.compiler.program import Bound
 from dnnjit.compiler.steps import bind_steps
 from dnnjit.core import settings
@@ -60,7 +61,8 @@ class Lowering:
         """The caller holds `llvm.LOCK`."""
         overlaps = Overlaps.of(arrays, self.recording.written)
         if self.latest is None or self.latest.overlaps != overlaps:
-            self.latest = self._lower(overlaps)
+            with found_by_name():
+                self.latest = self._lower(overlaps)
         return self.latest
 
     def _lower(self, overlaps: Overlaps) -> Lowered:
