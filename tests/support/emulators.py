@@ -25,7 +25,7 @@ from dnnjit.api import dispatch
 from dnnjit.compiler import program, standalone
 from dnnjit.core import settings
 from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
+from dnnjit.isa.target import AMX_LEVELS, TARGETS
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
 from support import bochs
@@ -58,6 +58,7 @@ CPUS = {
     "avx2_vnni": bochs.ARROW_LAKE,
     "avx2_vnni_2": bochs.ARROW_LAKE,
     **dict.fromkeys(("avx512", "avx512_vnni", "avx512_bf16", "avx512_fp16", "avx10_2"), bochs.SAPPHIRE_RAPIDS),
+    **{level.name: bochs.SAPPHIRE_RAPIDS for level in AMX_LEVELS},
     "neon": "cortex-a53",
     "neon_dot": "neoverse-n1",
     "neon_bf16": "max,sve=off",
@@ -94,10 +95,11 @@ def missing(name):
 def runnable(name):
     """The level, with its definition in the place of each instruction that no emulator has."""
     target = TARGETS[name]
-    if not any(dot.untried for dot in target.dots):
+    if not any(dot.untried for dot in (*target.dots, *target.matrices)):
         return target
     dots = tuple(replace(dot, intrinsic="") if dot.untried else dot for dot in target.dots)
-    return replace(target, machine=TARGETS["avx512_fp16"].machine, dots=dots)
+    matrices = tuple(replace(dot, intrinsic="") for dot in target.matrices)
+    return replace(target, machine=TARGETS["avx512_fp16"].machine, dots=dots, matrices=matrices)
 
 
 @cache

@@ -18,9 +18,24 @@ from dnnjit.ops.operands import Trace
 # Each target's multiply on whole vectors: fused, wherever it has that.
 MULTIPLY = {
     "sse41": r"mulp[sd]\s.*%xmm",
+    "avx": r"vmulp[sd]\s.*%ymm",
     "avx2": r"vfn?m(add|sub)\d+p[sd]\s.*%ymm",
     "avx512": r"vfn?m(add|sub)\d+p[sd]\s.*%zmm",
+    "avx10": r"vfn?m(add|sub)\d+p[sd]\s.*%zmm",
     "neon": r"fml[as]\s+v\d+\.(4s|2d)",
+    "sve": r"(fml[as]|fmad|fmsb)\s+([zv])\d+\.[24]?[sd]",
+    "rvv": r"vfn?m(acc|add|sac|sub)\.v[vf]",
+    "vsx": r"xvn?m(add|sub)[am][sd]p",
+    "vxe": r"vfm[as][sd]b",
+}
+CALL = r"(callq?|blr?|jalr?|brasl|basr)\s"
+# A vector register that goes to or comes from the stack. RISC-V moves whole registers only for that.
+SPILL = {
+    "x86_64": r"(?=.*%[xyz]mm).*\(%rsp\)",
+    "aarch64": r"(ld|st)\w+\s+([qz]\d|\{ [vz]).*\[(sp|x29)|str\s+z",
+    "riscv64": r"v[ls]\dr",
+    "powerpc64le": r"(st|l)x?v\w*\s.*\(1\)",
+    "s390x": r"v(l|st)\s.*\(%r15\)",
 }
 
 
@@ -52,23 +67,22 @@ class Loop:
 
     @property
     def multiplies(self):
-        return self.matching(MULTIPLY[self.target.name])
+        return self.matching(MULTIPLY[self.target.name.split("_")[0]])
 
     @property
     def calls(self):
-        return self.matching(r"(callq?|blr?)\s")
+        return self.matching(CALL)
 
     @property
     def spills(self):
-        """Vector registers that go to or come from the stack."""
-        return self.matching(r"(?=.*%[xyz]mm).*\(%rsp\)|(ld|st)\w+\s+(q\d|\{ v).*\[sp")
+        return self.matching(SPILL[self.target.architecture])
 
 
-def hot_loop(spec, target):
-    """The branch-free loop with the most multiplies."""
+def hot_loop(spec, target, instruction=None):
+    """The branch-free loop with the most multiplies, or with the most of another instruction."""
     loops = []
     for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:[^.].*\n)*)", assembly(spec, target), re.MULTILINE):
         lines = [line.strip() for line in block.splitlines()]
         loops += [Loop(target, lines[: i + 1]) for i, line in enumerate(lines) if line.endswith(label)]
     assert loops, "the kernel has no branch-free loop"
-    return max(loops, key=lambda loop: len(loop.multiplies))
+    return max(loops, key=lambda loop: len(loop.matching(instruction) if instruction else loop.multiplies))

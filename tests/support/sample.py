@@ -17,6 +17,7 @@ SHORT = """
 LONG = """
     --matmul --dt=f64,f16,f8_e4m3:f8_e5m2:f32,s8:s8:s8,u8:u8:f32 --attr-post-ops=gelu_erf 13x70:70x37
     --matmul --dt=f32:s4:f32,f32:u4:f32,bf16:s8:bf16 --attr-scales=wei:per_oc --attr-fpmath=bf16:true 2x64:64x35
+    --matmul --dt=bf16,f16,s8:s8:s32 --bia-dt=f32 35x70:70x37
     --matmul --wtag=ba --dt=f32,u8:s8:f32 1x131:131x21
     --conv --stag=axb --dtag=axb --dt=f32,bf16,u8:s8:u8 mb1ic10ih9oc20kh3sh2ph1
     --conv --stag=abx --dtag=abx mb1ic3ih17oc9kh3ph1
@@ -25,7 +26,8 @@ LONG = """
     --pool --alg=max,avg_np --dt=f32,u8 --tag=axb mb1ic19ih9kh3sh2ph1
     --resampling --alg=linear mb1ic5ih4oh9
     --lrn mb1ic19ih3
-    --eltwise --alg=tanh,log,round --dt=f32,f16 3x67
+    --eltwise --alg=tanh,log --dt=f32,f16 3x67
+    --eltwise --alg=round 3x67
     --binary --alg=max --sdt=s8:u8 --ddt=s32 5x67:1x67
     --lnorm --dir=FWD_D,BWD_DW --flags=CH 5x67
     --bnorm --tag=axb mb3ic19ih4

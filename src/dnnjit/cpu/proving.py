@@ -8,23 +8,25 @@ import numpy as np
 
 from dnnjit.core.dtypes import DType
 from dnnjit.cpu.dots import multiply_add
+from dnnjit.cpu.matrix_unit import REGISTER_BYTES, MatrixUnit
 from dnnjit.forms.dots import Dot
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
-from dnnjit.jit.kernel import Module
-from dnnjit.jit.values import FLOAT, PTR, VOID
+from dnnjit.jit.kernel import Kernel, Module
+from dnnjit.jit.values import FLOAT, PTR, VOID, Value
 
 TRIALS = 64  # vectors of operands
-_proven: dict[tuple[str, tuple[Dot, ...]], tuple[Dot, ...]] = {}
+_agreed: dict[Dot, bool] = {}
 
 
 def proven(target: Target) -> Target:
     """Without each untried row whose results differ from its definition's. Each is tried once in a process."""
-    if not any(dot.untried for dot in target.dots):
+    untried = [dot for dot in (*target.dots, *target.matrices) if dot.untried and dot.intrinsic]
+    _agreed.update({dot: agrees(target, dot) for dot in untried if dot not in _agreed})
+    if all(_agreed[dot] for dot in untried):
         return target
-    if (key := (target.name, target.dots)) not in _proven:
-        _proven[key] = tuple(dot for dot in target.dots if not dot.untried or _agrees(target, dot))
-    return replace(target, dots=_proven[key])
+    dots, matrices = (tuple(dot for dot in rows if _agreed.get(dot, True)) for rows in (target.dots, target.matrices))
+    return replace(target, dots=dots, matrices=matrices)
 
 
 def _operands(dtype: DType, nbytes: int, random: np.random.Generator) -> np.ndarray:
@@ -34,23 +36,39 @@ def _operands(dtype: DType, nbytes: int, random: np.random.Generator) -> np.ndar
     return random.integers(-100, 100, nbytes // dtype.size).astype(dtype.numpy)
 
 
-def _agrees(target: Target, dot: Dot) -> bool:
+def _apply(k: Kernel, dot: Dot, size: int, left: Value, right: Value, sums: Value) -> None:
+    if dot.style != "matrix":
+        for at in k.loop(0, TRIALS * size, size):
+            k.store(
+                multiply_add(dot, *(k.load(FLOAT.times(size // 4), p + at) for p in (left, right, sums))), sums + at
+            )
+        return
+    with MatrixUnit(k, dot) as unit:
+        for at in k.loop(0, TRIALS * size, REGISTER_BYTES):
+            for register, place in enumerate((sums, left, right)):
+                unit.load(register, place + at)
+            unit.multiply_add(0, 1, 2)
+            unit.store(0, sums + at)
+
+
+def comparison(target: Target, dot: Dot) -> Module:
+    """`kernel(a, b, sums, other_sums)`: the instruction adds to the first, and its definition to the second."""
     size, module = target.vector_bytes, Module(target.attributes)
-    k, vector = module.function("kernel", VOID, PTR, PTR, PTR, PTR), FLOAT.times(size // 4)
+    k = module.function("kernel", VOID, PTR, PTR, PTR, PTR)
     left, right, *places = k.parameters
-    for at in k.loop(0, TRIALS * size, size):
-        a, b = k.load(vector, left + at), k.load(vector, right + at)
-        for row, place in zip((dot, replace(dot, intrinsic="")), places):
-            k.store(multiply_add(row, a, b, k.load(vector, place + at)), place + at)
-    library, random = (
-        llvm.Library(disk.object_code(str(module), target.machine).code, ["kernel"]),
-        np.random.default_rng(0),
-    )
+    for row, place in zip((dot, replace(dot, intrinsic="")), places):
+        _apply(k, row, size, left, right, place)
+    return module
+
+
+def agrees(target: Target, dot: Dot) -> bool:
+    size, random = target.vector_bytes, np.random.default_rng(0)
+    library = llvm.Library(disk.object_code(str(comparison(target, dot)), target.machine).code, ["kernel"])
     first, second = (_operands(dtype, TRIALS * size, random) for dtype in (dot.a, dot.b))
     if dot.a.is_float and dot.a.mantissa > 7:  # f16's subnormals must count
         first[: size // 2] *= 2.0**-24
     sums = np.zeros((2, TRIALS * size // 4), np.float32)
-    sums[:, size:] = 3
+    sums[:, sums.shape[1] // 2 :] = 3
     arrays = first, second, *sums
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(library["kernel"])(*(array.ctypes.data for array in arrays))
     if sums[0].tobytes() != sums[1].tobytes():

@@ -30,7 +30,8 @@ def levels() -> tuple[Target, ...]:
 def _features(architecture: str) -> tuple[set[str], int]:
     """By LLVM's names, and the bytes of a vector where the CPU chooses that."""
     if architecture == "x86_64":
-        return {name for name, on in llvm.get_host_cpu_features().items() if on}, 0
+        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
+        return present if "amx-tile" in present and system.permit_amx() else present - {"amx-tile"}, 0
     present = system.capabilities(architecture)
     if architecture == "riscv64" and "v" in present:
         library = Library(compile_object(_VSCALE, RVV_128.machine), ["vscale"])

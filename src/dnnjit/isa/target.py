@@ -46,6 +46,7 @@ class Target:
     converts_f16: bool = True
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
     dots: tuple[Dot, ...] = ()  # of equal depth, the quickest first
+    matrices: tuple[Dot, ...] = ()  # the rows of a matrix unit
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
     caches: Caches = Caches()
     has_libc: bool = True  # exported code may call none
@@ -186,6 +187,21 @@ AVX10_2 = replace(
 )
 
 
+def _with_amx(target: Target, name: str, *features: str) -> Target:
+    rows = [(a, b, f"tdpb{a.name[0]}{b.name[0]}d") for a in (U8, S8) for b in (S8, U8)]
+    rows += [(BF16, BF16, "tdpbf16ps"), *[(F16, F16, "tdpfp16ps")] * ("amx-fp16" in features)]
+    matrices = tuple(Dot(a, b, f"llvm.x86.{instruction}", "matrix", untried=True) for a, b, instruction in rows)
+    machine = _x86(*sorted(target.features), "amx-tile", "amx-int8", "amx-bf16", *features)
+    return replace(target, name=name, machine=machine, matrices=matrices)
+
+
+AMX_LEVELS = (
+    _with_amx(AVX512_FP16, "avx512_amx"),
+    _with_amx(AVX512_FP16, "avx512_amx_fp16", "amx-fp16"),
+    _with_amx(AVX10_2, "avx10_2_amx", "amx-fp16"),
+)
+
+
 def _machine(architecture: str, cpu: str, *features: str) -> Machine:
     return Machine(SYSTEMS["linux"][architecture], cpu, ",".join(f"+{f}" for f in features))
 
@@ -242,7 +258,10 @@ VXE = Target("vxe", _machine("s390x", "z14", "vector", "vector-enhancements-1"),
 
 # For each architecture, with the one to prefer last. Up to 256 bits, SVE has no more multipliers than NEON.
 LEVELS = {
-    "x86_64": (SSE41, AVX, AVX2, AVX2_VNNI, AVX2_VNNI_2, AVX512, AVX512_VNNI, AVX512_BF16, AVX512_FP16, AVX10_2),
+    "x86_64": (
+        *(SSE41, AVX, AVX2, AVX2_VNNI, AVX2_VNNI_2),
+        *(AVX512, AVX512_VNNI, AVX512_BF16, AVX512_FP16, AVX10_2, *AMX_LEVELS),
+    ),
     "aarch64": (NEON, NEON_DOT, SVE_128, SVE_256, NEON_BF16, SVE_512),
     "riscv64": (RVV_128, RVV_256, RVV_ZVFH),
     "powerpc64le": (VSX,),

@@ -16,6 +16,7 @@ from dnnjit.cpu.contraction.blocking import (
     tile_shape,
 )
 from dnnjit.cpu.contraction.gemm import CheckEnds, Gemm, Narrow
+from dnnjit.cpu.contraction.matrices import matrix_dot, plan_matrices
 from dnnjit.cpu.contraction.narrow import NIBBLES, quick_gain
 from dnnjit.cpu.contraction.panels import NibblePanels, Panels, panel_width
 from dnnjit.cpu.contraction.words import as_words, choose_dot, is_raw, offset_body, summed, with_integer_sums, with_sums
@@ -56,6 +57,7 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 def _plan_bytes(schedule: Schedule, form: Contraction) -> None:
     depth, rank = form.a.shape[-1], form.a.rank
     dot = choose_dot(schedule.target, form.a, form.b, depth) if depth else None
+    dot = dot and (matrix_dot(schedule.target, form) or dot)
     if form.ends and form.real is F64 and not is_raw(offset_body(form.body, form.a.dtype, dot)):
         dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
     body = offset_body(form.body, form.a.dtype, dot)
@@ -83,17 +85,23 @@ def _plan(schedule: Schedule, form: Contraction) -> None:
     if form.ends or form.scales:
         cycles = _outer_cycles(schedule, form) / (batch[0] if form.ends else 1)
         _launch(schedule, Method("gemm_grouped" if form.ends else "gemm_scaled", cycles, form, False))
+    elif form.dot and form.dot.style == "matrix":
+        plan_matrices(schedule, form)
     elif depth == 0:
         schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
         _plan_slices(schedule, form)
-    elif form.real is F32 and form.a.dtype.is_float and (dot := choose_dot(schedule.target, form.a, form.b, depth)):
+    elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule.target, form)):
         _plan_words(schedule, form, dot)
     else:
         methods = sorted(_methods(schedule, form), key=lambda method: method.cycles)
         for method in methods[1:]:
             schedule.refuse(method.name, f"estimated at {method.cycles / methods[0].cycles:.2f} times the cycles")
         _launch(schedule, methods[0])
+
+
+def _float_dot(target: Target, form: Contraction) -> Dot | None:
+    return matrix_dot(target, form) or choose_dot(target, form.a, form.b, form.a.shape[-1])
 
 
 def _methods(schedule: Schedule, form: Contraction) -> list[Method]:
