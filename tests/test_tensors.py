@@ -189,6 +189,41 @@ def test_cumsum_in_place(isa):
     identical(dj.cumsum(x, out=x), want)
 
 
+def test_safe_softmax_keeps_nan_and_gives_zeros_for_a_masked_row(isa):
+    x = normal(4, 37).copy()
+    x[0], x[1], x[1, 5], x[2, 3:] = -np.inf, -np.inf, np.nan, -np.inf
+    with np.errstate(all="ignore"):
+        sums = np.log(np.exp(x.astype(float)).sum(1, keepdims=True))
+    sums[0] = 0
+    y, statistics = dj.safe_softmax(x, return_stats=True)
+    assert_close(y, np.exp(x - sums))
+    assert_close(statistics, sums, 1)
+
+
+def test_traced_integers_and_booleans_behave_as_numpys():
+    def function(ids, x):
+        hashed = (ids * 0x9E3779B97F4A7C1 >> 7 ^ ids) % 1009 // 3
+        return hashed, ~(ids > 0) & (x < 1) | (ids == 2**53), (x * 3).astype(np.int32) ** 2, -ids, x.argmax(), ~ids
+
+    for got, want in zip(dj.compile(function)(EDGES, normal(17)), function(EDGES, normal(17)), strict=True):
+        identical(got, want)
+
+
+def test_fusion_keeps_integers_exact():
+    def function(x):
+        padded = dj.pad(dj.cumsum(x + dj.arange(17)), 1, "edge")
+        return dj.cast(padded, "s32") * 0.5, dj.concat([padded, x]) - 1, dj.reduce(dj.reorder(x), "max") - x
+
+    for got, want in zip(dj.compile(function)(EDGES), dj.compile(function, fuse=False)(EDGES), strict=True):
+        identical(got, want)
+
+
+def test_verbose_knows_these_operations(capsys):
+    with dj.config(verbose="all"):
+        dj.argmax(dj.safe_softmax(dj.cast(dj.cumsum(dj.pad(dj.binary(dj.arange(5), dj.full(5, 3), "mod"), 1)), "f32")))
+    assert capsys.readouterr().out.count(",exec,") == 8
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
