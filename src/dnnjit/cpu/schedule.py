@@ -15,6 +15,7 @@ from dnnjit.isa.target import Target
 from dnnjit.jit.values import Value
 
 CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
+CYCLES_PER_SEAT = 60  # the caller hands out the threads' shares one by one, each on a cache line of its own
 CYCLES_PER_TASK = 12_000  # a task is claimed in under 1% of this
 TASKS_PER_THREAD = 8  # so that the others can take over from a thread that is slowed down
 EXACT_VARIANTS = 4  # after so many kernels that differ only in their sizes, one that serves all sizes is made
@@ -108,8 +109,8 @@ class Schedule:
         return self.target.vector_bytes // real.size
 
     def team(self, cycles: float) -> int:
-        """How many threads so much work repays."""
-        return max(1, min(self.threads, int(cycles / CYCLES_PER_THREAD)))
+        """How many threads so much work repays. cycles / n + n * CYCLES_PER_SEAT is least at the square root."""
+        return max(1, int(min(self.threads, cycles / CYCLES_PER_THREAD, (cycles / CYCLES_PER_SEAT) ** 0.5)))
 
     def tasks(self, cycles: float, most: int) -> int:
         """How many tasks to cut so much work into."""

@@ -17,12 +17,13 @@ from dnnjit.jit.values import I64, PTR, VOID, Int, Value
 MAX_ARGUMENTS = 2048
 MAX_TASKS = (1 << 26) - 1  # a range is team size, next task and end, in 11, 26 and 26 bits
 SPIN_NS = 100_000  # how long an idle worker stays awake
+LOOK_EVERY = 8  # ranges: a thief in a large team stops searching once every task is done
 WAKE_CYCLES = 60_000  # a lone job shorter than this is done before a sleeper could join it
 
 # Offsets in the state. What different threads write lies two lines apart, beyond the adjacent-line prefetcher.
 _APART = 2 * LINE
 BUSY, STARTED, LAST_JOB, LAUNCHER, CALLERS_MODE = range(0, 40, 8)
-DONE = _APART
+DONE, TASKS = _APART, _APART + 8
 WORKSPACE = 2 * _APART
 KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, ARGUMENTS = (3 * _APART + 8 * i for i in range(5))
 GUEST = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
@@ -59,6 +60,9 @@ def _define_work(module: Module, target: Target) -> None:
     state, me, team = k.parameters
     count = k.var(0)
     for turn in k.loop(team):
+        with k.when((turn % LOOK_EVERY).eq(LOOK_EVERY - 1)):
+            with k.when(k.peek(state + DONE).eq(k.peek(state + TASKS))):
+                k.give()
         victim = k.select(me + turn < team, me + turn, me + turn - team)
         place = worker(state, victim) + _RANGE
         with k.forever() as leave:
@@ -125,6 +129,7 @@ def _define_parallel(module: Module, target: Target) -> None:
     k = module.function("parallel", VOID, PTR, I64, I64, I64)
     state, tasks, team, cycles = k.parameters
     launcher = k.load(PTR, state + LAUNCHER)
+    k.post(tasks, state + TASKS)
     k.post(0, state + DONE)
     for turn in k.loop(team):
         number = team - 1 - turn

@@ -22,6 +22,8 @@ def most_rows(target: Target, dot: Dot | None) -> int:
     if dot is None or dot.style not in WAITING:
         return target.tile[0]
     rows, vectors = target.tile
+    if dot.lanes:  # each half of a vector needs a register
+        return rows // 2
     return min(rows, (target.registers - vectors - 1 - WAITING[dot.style] * vectors // 2) // vectors)
 
 
