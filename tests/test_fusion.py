@@ -225,10 +225,14 @@ def test_only_a_softmax_over_the_keys_is_attention(axis, flipped):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.bool_, ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
-def test_a_quantizing_cast_stays(dtype):
+@pytest.mark.parametrize("convert", [dj.cast, lambda x, dtype: dj.reorder(x, out_dtype=dtype)], ids=["cut", "rounded"])
+def test_a_quantizing_cast_stays(dtype, convert):
     x = np.float32([0, 0.3, -1.6, 2.5, 100.7, 200.2])
-    want = dj.reorder(dj.reorder(x * 2, out_dtype=dtype), out_dtype=np.float32) + 1
-    assert_equal(dj.compile(lambda x: (x * 2).astype(dtype).astype(np.float32) + 1)(x), want)
+
+    def function(x):
+        return convert(convert(x * 2, dtype), np.float32) + 1
+
+    assert_equal(dj.compile(function)(x), function(x))
 
 
 def test_a_long_chain_is_cut_into_bounded_kernels():
