@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.arrays import guarded
 
 import dnnjit as dj
@@ -88,8 +90,8 @@ CASES = [
 
 
 def single(kind, inputs, outputs, options):
-    typed = [given if given and isinstance(given[0], str) else ("f32", given) for given in inputs]
-    sources = [dj.LogicalTensor(i, *given) for i, given in enumerate(typed)]
+    typed = [each if each and isinstance(each[0], str) else ("f32", each) for each in inputs]
+    sources = [dj.LogicalTensor(i, *each) for i, each in enumerate(typed)]
     types = ["f32"] * outputs if isinstance(outputs, int) else outputs
     return dj.Op(kind, sources, [dj.LogicalTensor(100 + i, dtype) for i, dtype in enumerate(types)], **options)
 
@@ -123,6 +125,23 @@ def test_a_kind_between_others_in_bf16(case):
     op = single(*case)
     before = dj.Op("TypeCast", dj.LogicalTensor(200, "bf16", op.inputs[0].shape), op.inputs[0])
     assert problem(dj.Graph([dj.Op("Tanh", op.outputs[0], dj.LogicalTensor(201, "bf16")), op, before])) == ""
+
+
+@settings(max_examples=600)
+@given(st.data())
+def test_any_shape_or_attribute_gives_a_result_or_an_error(data):
+    kind, inputs, outputs, options = data.draw(st.sampled_from(CASES))
+    inputs, options = list(inputs), dict(options)
+    if options and data.draw(st.booleans()):
+        odd = [0, -1, 7, -9, 2**62, np.inf, np.nan, [], [0], [-1, -1], [2**62] * 2, [1] * 13, [0.0, np.inf], [0] * 4]
+        options[data.draw(st.sampled_from(sorted(options)))] = data.draw(st.sampled_from(odd))
+    else:
+        shape = data.draw(st.sampled_from([(), (0,), (1,), (6,), (3, 0), ROW, (2, 0, 5, 6), NXC, (1,) * 6]))
+        inputs[data.draw(st.integers(0, len(inputs) - 1))] = data.draw(st.sampled_from(["f32", "s8"])), shape
+    try:
+        assert all(tensor.is_known for tensor in dj.Partition(single(kind, inputs, outputs, options)).infer())
+    except dj.Error as error:
+        assert kind in str(error)
 
 
 @pytest.mark.parametrize("mode", ["none", "inf_as_zero"])

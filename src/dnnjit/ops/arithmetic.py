@@ -1,5 +1,6 @@
 """The arithmetic that frameworks have beside oneDNN's: exact 64-bit integers, bits, remainders and powers."""
 
+import operator
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -93,9 +94,9 @@ ON_REALS: dict[str, Binary] = {
     "floor_div": lambda a, b: _real_trunc_div(a, b) - to_real(_signs_differ(functions.fmod(a, b), b)),
     "fmod": functions.fmod,
     "mod": lambda a, b: _floored(functions.fmod(a, b), b),
-    "logical_and": _logical(Expr.__and__),
-    "logical_or": _logical(Expr.__or__),
-    "logical_xor": _logical(Expr.__xor__),
+    "logical_and": _logical(operator.and_),
+    "logical_or": _logical(operator.or_),
+    "logical_xor": _logical(operator.xor),
 }
 ON_INTEGERS: dict[str, Binary] = {
     **{name: BINARY[name] for name in ("add", "sub", "mul")},
@@ -106,16 +107,16 @@ ON_INTEGERS: dict[str, Binary] = {
     "floor_div": lambda a, b: _trunc_div(a, b) - _bit(_signs_differ(_fmod(a, b), b)),
     "fmod": _fmod,
     "mod": lambda a, b: _floored(_fmod(a, b), b),
-    "and": Expr.__and__,
-    "or": Expr.__or__,
-    "xor": Expr.__xor__,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
     "shl": lambda a, b: select(equal(_shift(b), b), a << _shift(b), 0),
     "shr": lambda a, b: a >> _shift(b),
 }
 COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")  # one formula serves reals and integers, and gives a real
 UNARY_ON_INTEGERS: dict[str, Callable[[Expr], Expr]] = {
     "abs": lambda x: select(x < 0, -x, x),
-    "neg": Expr.__neg__,
+    "neg": operator.neg,
     "sign": lambda x: _bit(x > 0) - _bit(x < 0),
     "square": lambda x: x * x,
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda x: x),

@@ -31,7 +31,7 @@ for _name in _FROM_SRC + _FROM_DST:
 
 def _shaped(op: Context, name: str, like: Any) -> Any:
     """For an operand whose values a gradient does not depend on: zeros of the shape that an attribute gives."""
-    if len(shape := op[name]) != like.ndim or min(shape) < 0:
+    if len(shape := op[name]) != like.ndim or min(shape, default=0) < 0:
         raise InvalidArguments(f"{name} is {shape}; give all {like.ndim} sizes of the result")
     return full((), 0, out_dtype=op.dtype or like.dtype).broadcast_to(shape)
 
@@ -103,7 +103,8 @@ def _convolution_data(op: Context, dy: Any, w: Any) -> Any:
                 f"diff_dst has the sizes {dy.shape[2:]}, which dst_shape's {x.shape[2:]} do not give"
             )
         padding.append((before, (m - 1) * stride + span - before - n))
-    dx = deconv(dy, w, **options | {"padding": padding}, **layers.product_options(op))
+    options["padding"] = padding
+    dx = deconv(dy, w, **options, **layers.product_options(op))
     if dx.shape != x.shape:
         raise InvalidArguments(f"dst_shape is {op['dst_shape']}, but the inputs give {op.in_data_format(dx).shape}")
     return op.in_data_format(dx)

@@ -197,11 +197,10 @@ def _as_array(given: Any, tensor: LogicalTensor) -> Any:
     """A number becomes an array, so that another value needs no other program."""
     if not isinstance(given, int | float | np.generic):
         return given
-    dtype = as_dtype(tensor.dtype or "f32")
-    if dtype.kind in ("signed", "unsigned") and not (
-        dtype.limits[0] <= given <= dtype.limits[1] and given == int(given)
-    ):  # type: ignore[operator]
-        raise InvalidArguments(f"input {tensor.id} is {shown(given)}, which {dtype} cannot hold")
+    dtype, name = as_dtype(tensor.dtype or "f32"), f"input {tensor.id}"
+    value: Any = given.item() if isinstance(given, np.generic) else given
+    real = as_real(name, value)
+    if not dtype.is_float and not (real.is_integer() and dtype.limits[0] <= value <= dtype.limits[1]):
+        raise InvalidArguments(f"{name} is {shown(given)}, which {dtype} cannot hold")
     with np.errstate(over="ignore"):
-        value = as_real(f"input {tensor.id}", given) if isinstance(given, int) and dtype.is_float else given
-        return np.full([1] * len(tensor.shape or ()), value, dtype.numpy)
+        return np.full([1] * len(tensor.shape or ()), real if dtype.is_float else int(value), dtype.numpy)

@@ -49,7 +49,7 @@ def split(network: Network, policy: Any) -> list["Partition"]:
     for op in sorted(network.ops, key=stages.__getitem__) if fuses else network.ops:
         groups.setdefault(leader(op), []).append(op)
     results = {tensor.id for tensor in network.outputs}
-    partitions = []
+    partitions: list[Partition] = []
     for first, ops in groups.items():
         made = [tensor.id for op in ops for tensor in op.outputs]
         wanted = [id for id in made if id in results or any(leader(op) is not first for op in network.readers[id])]

@@ -83,7 +83,7 @@ def _attribute(op: Record, name: str, text: str) -> Record:
     read = {"s64": int, "f32": float, "string": str}.get(kind.removesuffix("[]"), lambda t: ("0", "1").index(t))
     try:
         text = {"true": "1", "false": "0"}.get(text, text)
-        return {"type": kind, "value": list(map(read, text.split("x"))) if kind.endswith("[]") else read(text)}  # type: ignore[arg-type, operator]
+        return {"type": kind, "value": list(map(read, text.split("x"))) if kind.endswith("[]") else read(text)}
     except ValueError:
         raise InvalidArguments(f"--op-attrs: {name} is '{text}', but its type is {kind}") from None
 

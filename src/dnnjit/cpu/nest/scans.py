@@ -50,6 +50,6 @@ def plan_scan(schedule: Schedule, scan: Scan) -> None:
     units = prod(outer) * ceil_div(columns, lanes)
     cycles = units * rows * CYCLES_PER_ROW
     tasks = schedule.tasks(cycles, units)
-    operands = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
+    x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
     sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
-    schedule.launch(RunningSums(scan.real, *operands, *sizes), tasks, cycles)
+    schedule.launch(RunningSums(scan.real, x, formula, *sizes), tasks, cycles)

@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str, Callable[[Attributes], tuple[Any, ...]]] = {
     **{
         name: lambda _, n=name: (n.lower(),)
         for name in ("Abs", "Exp", "Log", "Mish", "Round", "Sqrt", "Square", "Tanh")
-    },  # type: ignore[misc]
+    },
     "Clamp": lambda a: ("clip_v2", a["min"], a["max"]),
     "Elu": lambda a: ("elu", a["alpha"]),
     "GELU": lambda a: (a.get("mode", "gelu_erf"),),
@@ -79,8 +79,8 @@ def _at_least(a: Estimate, b: Estimate) -> Estimate:
 
 
 def _select(_: Attributes, condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
-    holds, error = condition.value != 0, 0.0 if a.is_exact and b.is_exact else None
-    error = np.where(holds, a.error, b.error) if error is None else error
+    holds = condition.value != 0
+    error: Any = 0.0 if a.is_exact and b.is_exact else np.where(holds, a.error, b.error)
     if not condition.is_exact:
         error = error + np.where(condition.error > 0, abs(a.value - b.value) + b.error, 0)
     return Estimate(np.where(holds, a.value, b.value), error)
@@ -191,7 +191,7 @@ def _reduction(kind: str, a: Attributes, x: Estimate) -> Any:
     if kind == "L2":
         return _activation("Sqrt", a, linear(partial(np.sum, **along), multiply(x, x)))
     terms = Estimate(abs(x.value), x.error) if kind == "L1" else x
-    return linear(partial(np.mean if kind == "Mean" else np.sum, **along), terms)
+    return linear(lambda values: values.mean(**along) if kind == "Mean" else values.sum(**along), terms)
 
 
 RULES: dict[str, Rule] = {

@@ -59,7 +59,7 @@ def _geometry(a: Attributes, sizes: Sequence[int], kernel: Sequence[int], transp
     for axis, (n, k, s, d) in enumerate(zip(sizes, kernel, stride, dilation)) if mode != "NONE" else ():
         inputs, outputs = (n * s, n) if transposed else (n, math.ceil(n / s))
         total = 0 if mode == "VALID" else max(0, (outputs - 1) * s + (k - 1) * d + 1 - inputs)
-        padding[axis] = (total // 2, total - total // 2)[:: 1 if mode == "SAME_UPPER" else -1]  # type: ignore[assignment]
+        padding[axis] = (total // 2, total - total // 2)[:: 1 if mode == "SAME_UPPER" else -1]
     return {"stride": stride, "padding": padding, "dilation": dilation}
 
 
@@ -125,7 +125,9 @@ class _Windows:
         dx = self.padded(np.zeros((*shares[0].shape[:2], *self.sizes)), 0, 0)
         for view, share in zip(self.taps(dx), shares):
             view += share
-        return dx[(..., *(slice(before, before + n) for n, (before, _) in zip(self.sizes, self.padding)))]
+        return windows.pad(
+            dx, [(-before, -after - more) for (before, after), (_, more) in zip(self.padding, self.room)]
+        )
 
     def maximum(self, x: np.ndarray) -> np.ndarray:
         first, *others = self.taps(self.padded(x, -np.inf, -np.inf))
@@ -202,7 +204,8 @@ def _batch_norm(kind: str, a: Attributes, *inputs: Estimate) -> list[Estimate]:
         if kind == "inference":
             return list(_standardized(x, axes, eps, shaped[0], shaped[1], shaped[2:])[:1])
         if kind == "backward":
-            return list(_norm_gradients(x, *[*shaped, 1][:4], eps, axes, axes))  # type: ignore[call-arg]
+            dy, mean, variance, *gamma = shaped
+            return list(_norm_gradients(x, dy, mean, variance, gamma[0] if gamma else 1, eps, axes, axes))
         y, *batch = _standardized(x, axes, eps, *[*shaped[2:], *(1, 0)[len(shaped) - 2 :]])
         kept = a.get("momentum", 0.5)
         running = [
