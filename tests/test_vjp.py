@@ -188,6 +188,21 @@ def test_a_new_seed_compiles_nothing_and_the_gradient_keeps_the_old_mask():
     assert dj.cache_info().compiles == compiles
 
 
+def test_dropout_can_be_planned():
+    want, kept = dj.dropout(OTHER, 0.5, seed=4, return_mask=True)
+    mask = np.zeros_like(kept)
+    forward = dj.plan(dj.dropout, dj.Desc(OTHER.shape, "f32"), 0.5, seed=4, mask=mask)
+    assert_equal(forward(OTHER), want)
+    assert_equal(mask, kept)
+    assert_equal(forward.backward()(OTHER, mask), want)
+
+
+def test_casts_running_sums_and_padding():
+    check(dj.cast, lambda x: x, OTHER, np.float16)
+    check(dj.cumsum, lambda x: x.cumsum(0), OTHER, 0)
+    check(dj.pad, lambda x: F.pad(x, (-2, 3, 1, 0), value=5), OTHER, [(1, 0), (-2, 3)], value=5)
+
+
 def test_dropout_as_an_attribute():
     mask = guarded(np.zeros((7, 9), np.uint8))
     dropout = dj.Dropout(0.25, 1, mask=mask)

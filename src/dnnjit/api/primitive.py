@@ -148,6 +148,8 @@ class Primitive:
 
         options = dict(options)
         out, self._dropout = options.pop("out", None), options.get("dropout")
+        if op.__name__ == "dropout" and options.get("mask") is not None:  # written, so it is no operand
+            self._dropout = Dropout(None, None, None, options.pop("mask"))
         marked = [hole(a) if any(map(_is_operand, _leaves(a))) else a for a in operands]
         positional, layout = len(holes), {"layout": options.pop("layout")} if "layout" in options else {}
         if op.__name__ == "reorder" and len(operands) > 1 and isinstance(operands[1], Desc):

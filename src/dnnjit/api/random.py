@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import dispatch
-from dnnjit.api.dispatch import Operation, Outputs
+from dnnjit.api.dispatch import Capture, Operation, Outputs
 from dnnjit.api.types import Array, PostOps
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import View
@@ -15,13 +15,15 @@ from dnnjit.ops.normalization import float_result
 from dnnjit.ops.operands import Dropout, Trace, as_flag
 
 
-def _describe(t: Trace, output: Output, x: Any, return_mask: Any) -> View | tuple[View, View]:
+def _describe(t: Trace, output: Output, x: Any, draws: Any, return_mask: Any) -> View | tuple[View, View]:
     x = t.operand("x", x)
     view = output.view(x.shape, float_result(x), x.order)
+    asked = output.dropout and output.dropout.mask
+    output = replace(output, dropout=Dropout(draws[0], draws[1], draws[2], asked))
     if not as_flag("return_mask", return_mask):
         t.map(x.shape, output.stores(t, x.value, view))
         return view
-    asked, mask = output.dropout.mask, View.dense(x.shape, U8, x.order)
+    mask = View.dense(x.shape, U8, x.order)
     output = replace(output, dropout=replace(output.dropout, mask=mask if asked is None else asked))
     stores = output.stores(t, x.value, view)
     t.map(x.shape, stores if asked is None else [*stores, (mask, stores[1][1])])
@@ -58,5 +60,7 @@ def dropout(
     >>> sorted(set(dj.dropout(np.ones(100, np.float32), 0.5, seed=1).tolist()))
     [0.0, 2.0]
     """
-    drawn = Dropout(probability, _read_at_run_time(seed), _read_at_run_time(offset), mask)
-    return dispatch.call(_DROPOUT, Outputs((out, drawn)), out_dtype, post_ops, x, return_mask)
+    if not isinstance(out, Capture):  # a plan keeps its numbers
+        seed, offset = _read_at_run_time(seed), _read_at_run_time(offset)
+    outputs = out if mask is None else Outputs((out, Dropout(None, None, None, mask)))
+    return dispatch.call(_DROPOUT, outputs, out_dtype, post_ops, x, (probability, seed, offset), return_mask)

@@ -28,7 +28,9 @@ _INNER_DROPOUT = ("attention",)  # it acts inside these, so their own rules take
 def _is_array(given: Any) -> bool:
     if type(given) is np.ndarray:
         return True
-    return not isinstance(given, Number | np.generic) and (hasattr(given, "shape") or arrays.is_array(given))
+    return not isinstance(given, Number | np.generic | np.dtype | type) and (
+        hasattr(given, "shape") or arrays.is_array(given)
+    )
 
 
 def _has_gradient(found: Rule, name: str, given: Any) -> bool:
@@ -71,7 +73,7 @@ def _asked(found: Rule, operands: Sequence[Any], arguments: dict[str, Any], wrt:
         ]
     names: list[str | None] = []
     for each in wrt if isinstance(wrt, list | tuple | range) else (wrt,):
-        if isinstance(each, Integral) and not isinstance(each, bool) and -len(operands) <= each < len(operands):
+        if isinstance(each, Integral) and not isinstance(each, bool) and -len(operands) <= int(each) < len(operands):
             each = found.positional[int(each) % len(operands)]
         if not isinstance(each, str) or each not in arguments:
             raise InvalidArguments(f"wrt has {shown(each)}; use positions under {len(operands)}, or parameters' names")
@@ -177,7 +179,10 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
     shape, is_single = getattr(result, "shape", None), takes == 1 and not isinstance(result, tuple)
     arrange = None
     if names != list(wanted) or "arrays" in wanted or "post_ops" in wanted:
-        lists = {"arrays": arguments.get("arrays"), "post_ops": "post_ops" in wanted and _post_op_arrays(arguments)}
+        lists: dict[str, Any] = {
+            "arrays": arguments.get("arrays"),
+            "post_ops": "post_ops" in wanted and _post_op_arrays(arguments),
+        }
         arrange = partial(_arranged, names, {name: len(lists[name]) if name in lists else None for name in wanted})
 
     def back(dy: Any) -> Any:

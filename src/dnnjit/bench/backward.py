@@ -38,7 +38,7 @@ class BackwardCall(Call):
         return dict(zip(self.names, (self.dst, *self.others), strict=True))
 
     def fresh(self) -> Any:
-        return replace(super().fresh(), others=[replace(x, values=place(x.values)) for x in self.others])  # type: ignore[call-arg]
+        return replace(super().fresh(), others=[replace(x, values=place(x.values)) for x in self.others])
 
     def traffic(self) -> tuple[int, int]:
         read, written = super().traffic()

@@ -95,7 +95,7 @@ def iota(t: Trace, output: Output, shape: Any, axis: Any) -> View:
     return _count(t, _view(output, shape, S64), as_axis(axis, len(shape)), 0, 1)
 
 
-def _pairs(padding: Any, rank: int) -> list[tuple[int, int]]:
+def pairs_of(padding: Any, rank: int) -> list[tuple[int, int]]:
     items = padding if isinstance(padding, list | tuple) else [padding] * rank
     pairs = [item if isinstance(item, list | tuple) else (item, item) for item in items]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
@@ -119,7 +119,7 @@ def _border(inside: View, axis: int, count: int, is_after: bool, mode: str) -> V
 def pad(t: Trace, output: Output, x: Any, padding: Any, mode: Any, value: Any) -> View:
     """The inside is copied. Then each axis in turn grows to its full length, so that corners come out right."""
     x, mode = t.array("x", x, any_type=True), one_of("mode", mode, PAD_MODES)
-    pairs = _pairs(padding, x.rank)
+    pairs = pairs_of(padding, x.rank)
     for axis, (before, after) in enumerate(pairs):
         if (left := x.shape[axis] + min(before, 0) + min(after, 0)) < 0:
             raise InvalidArguments(f"padding ({before}, {after}) cuts more than axis {axis} has: {x.shape[axis]}")

@@ -9,12 +9,12 @@ from dnnjit.api.types import Array, PostOps
 from dnnjit.expr.node import Expr
 from dnnjit.ops.backward import elementwise as gradients
 
-_ELTWISE = Operation("eltwise_backward", gradients.eltwise)
-_BINARY = Operation("binary_backward", gradients.binary)
-_SELECT = Operation("select_backward", gradients.select_between)
-_PRELU = Operation("prelu_backward", gradients.prelu)
-_DROPOUT = Operation("dropout_backward", gradients.dropout)
-_POST_OPS = Operation("post_ops_backward", gradients.post_ops)
+_ELTWISE = Operation("backward.eltwise", gradients.eltwise)
+_BINARY = Operation("backward.binary", gradients.binary)
+_SELECT = Operation("backward.select", gradients.select_between)
+_PRELU = Operation("backward.prelu", gradients.prelu)
+_DROPOUT = Operation("backward.dropout", gradients.dropout)
+_POST_OPS = Operation("backward.post_ops", gradients.post_ops)
 
 
 def eltwise(

@@ -28,19 +28,20 @@ def _describe(
     inner: Operation | None, t: Trace, output: Output, dy: Any, epilogue: Sequence[Any], wrt: Any, rest: Sequence[Any]
 ) -> tuple[View, ...]:
     """`rest` is what `inner` takes, with a gap for dy."""
+    z, chain, mask, probability, old, use_dst = epilogue
     if inner is None:
-        return elementwise.post_ops(t, output, dy, *epilogue, ("post_ops",))
-    real = F64 if t.operand("z", epilogue[0]).dtype is F64 else F32
-    dz, *others = elementwise.post_ops(t, Output(dtype=real), dy, *epilogue, wrt)
-    if isinstance(dy, View) and all(step[0] in ("add", "sub", "sum") for step in post_op_list(epilogue[1])):
-        dz = dy if epilogue[2] is None else dz
+        return elementwise.post_ops(t, output, dy, z, chain, mask, probability, old, use_dst, ("post_ops",))
+    wide = Output(dtype=F64 if t.operand("z", z).dtype is F64 else F32)
+    dz, *others = elementwise.post_ops(t, wide, dy, z, chain, mask, probability, old, use_dst, wrt)
+    if isinstance(dy, View) and mask is None and all(step[0] in ("add", "sub", "sum") for step in post_op_list(chain)):
+        dz = dy  # nothing then reads the copy, so it is not made
     own = inner.describe(t, Output(output.out, rest[0]), dz, *rest[3:])
     return *(own if isinstance(own, tuple) else (own,)), *others
 
 
 @cache
 def _operation(inner: Operation | None) -> Operation:
-    return Operation(inner.name if inner else "post_ops_backward", partial(_describe, inner))
+    return Operation(inner.name if inner else "backward.post_ops", partial(_describe, inner))
 
 
 def through_epilogue(

@@ -9,11 +9,11 @@ from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array
 from dnnjit.ops.backward import movement as gradients
 
-_REORDER = Operation("reorder_backward", gradients.reorder)
-_CONCAT = Operation("concat_backward", gradients.concat)
-_SUM = Operation("sum_backward", gradients.sum_arrays)
-_SHUFFLE = Operation("shuffle_backward", gradients.shuffle)
-_REDUCE = Operation("reduce_backward", gradients.reduce)
+_REORDER = Operation("backward.reorder", gradients.reorder)
+_CONCAT = Operation("backward.concat", gradients.concat)
+_SUM = Operation("backward.sum", gradients.sum_arrays)
+_SHUFFLE = Operation("backward.shuffle", gradients.shuffle)
+_REDUCE = Operation("backward.reduce", gradients.reduce)
 
 
 def reorder(dy: Array, x: Array, *, out: Array = None, out_dtype: Any = None) -> Array:

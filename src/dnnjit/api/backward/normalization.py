@@ -14,12 +14,12 @@ from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array
 from dnnjit.ops.backward import normalization as gradients
 
-_SOFTMAX = Operation("softmax_backward", partial(gradients.softmax, logarithm=False))
-_LOG_SOFTMAX = Operation("log_softmax_backward", partial(gradients.softmax, logarithm=True))
-_LAYER_NORM = Operation("layer_norm_backward", partial(gradients.layer_norm, centre=True))
-_RMS_NORM = Operation("rms_norm_backward", partial(gradients.layer_norm, centre=False))
-_BATCH_NORM = Operation("batch_norm_backward", partial(gradients.channel_norm, by_image=False))
-_GROUP_NORM = Operation("group_norm_backward", partial(gradients.channel_norm, by_image=True))
+_SOFTMAX = Operation("backward.softmax", partial(gradients.softmax, logarithm=False))
+_LOG_SOFTMAX = Operation("backward.log_softmax", partial(gradients.softmax, logarithm=True))
+_LAYER_NORM = Operation("backward.layer_norm", partial(gradients.layer_norm, centre=True))
+_RMS_NORM = Operation("backward.rms_norm", partial(gradients.layer_norm, centre=False))
+_BATCH_NORM = Operation("backward.batch_norm", partial(gradients.channel_norm, by_image=False))
+_GROUP_NORM = Operation("backward.group_norm", partial(gradients.channel_norm, by_image=True))
 
 
 def softmax(dy: Array, y: Array, axis: int = -1, *, out: Array = None, out_dtype: Any = None) -> Array:

@@ -8,10 +8,10 @@ from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array
 from dnnjit.ops.backward import products as gradients
 
-_MATMUL = Operation("matmul_backward", gradients.matmul)
-_GROUPED_MATMUL = Operation("grouped_matmul_backward", gradients.grouped_matmul)
-_GEMM = Operation("gemm_backward", gradients.gemm)
-_INNER_PRODUCT = Operation("inner_product_backward", gradients.inner_product)
+_MATMUL = Operation("backward.matmul", gradients.matmul)
+_GROUPED_MATMUL = Operation("backward.grouped_matmul", gradients.grouped_matmul)
+_GEMM = Operation("backward.gemm", gradients.gemm)
+_INNER_PRODUCT = Operation("backward.inner_product", gradients.inner_product)
 
 
 def matmul(

@@ -140,7 +140,7 @@ def normalization(call: BackwardCall) -> dict[str, Bounds]:
     own: tuple[int, ...] = shape[-1:]
     axes: tuple[int, ...] = (-1,)
     if op in ("batch_norm", "group_norm"):
-        groups = options.get("groups", shape[1])
+        groups: int = options.get("groups") or shape[1]
         own, axes = (groups, shape[1] // groups, 1), (2, 3) if op == "group_norm" else (0, 2, 3)
         dy, x = (each.reshape(shape[0], *own[:2], math.prod(shape[2:])) for each in (dy, x))
         scale = scale.reshape(own) if isinstance(scale, np.ndarray) else scale

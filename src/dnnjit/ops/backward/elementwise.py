@@ -139,7 +139,8 @@ def post_ops(
         if use_dst and name not in SHIFTS and not (is_last and is_unary):
             raise InvalidArguments(f"use_dst takes only {', '.join(SHIFTS)}, and then one activation; give z")
         if is_unary:
-            flowing = unary_gradient(name, flowing, z.value if use_dst else value, *(*args, None, None)[:2], use_dst)
+            alpha, beta, *_ = *args, None, None
+            flowing = unary_gradient(name, flowing, z.value if use_dst else value, alpha, beta, use_dst)
         elif name != "sum":
             other, *condition = (t.operand(f"the {name} post-op's operand", arg) for arg in args)
             pair = _chosen(flowing, condition[0].value) if condition else _pair(name, flowing, value, other.value)

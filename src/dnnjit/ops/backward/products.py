@@ -80,8 +80,8 @@ def _beside_sparse(t: Trace, dy: Any, a: Any, b: Any) -> dict[str, Callable[[Out
 
     def gradient(output: Output) -> View:
         view = place(output, t.operand(name, dense))
-        factors = (transposed, dy) if name == "b" else (dy, transposed)
-        return products.matmul(t, replace(output, out=output.out or view), *factors, None, None, None)
+        left, right = (transposed, dy) if name == "b" else (dy, transposed)
+        return products.matmul(t, replace(output, out=output.out or view), left, right, None, None, None)
 
     return {name: gradient}
 
