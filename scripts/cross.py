@@ -5,6 +5,7 @@ of the suite that runs at each level.
 """
 
 import argparse
+import platform
 import re
 import subprocess
 import sys
@@ -19,20 +20,39 @@ PACKAGES = {"qemu-aarch64": "qemu-user", "ld.lld": "lld", "s390x-linux-gnu-ld.bf
 BOCHS = "bochscpu-python==0.4.0"  # `support.bochs` reaches into it
 
 
-def install() -> None:
-    """Debian's packages are unpacked in the checkout, which needs no root."""
-    if bochs.missing() == "bochscpu-python":
-        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", BOCHS], check=False)
-    wanted = [package for program, package in PACKAGES.items() if not emulators.tool(program)]
-    if not wanted or not emulators.tool("apt-get"):
-        return
-    command = ["apt-get", "install", "--simulate", "--no-install-recommends", *wanted]
-    lacking = re.findall(r"^Inst (\S+)", subprocess.run(command, capture_output=True, text=True).stdout, re.MULTILINE)
-    emulators.TOOLS.mkdir(exist_ok=True)
-    subprocess.run(["apt-get", "download", "--quiet", *{*wanted, *lacking}], cwd=emulators.TOOLS, check=False)
+def unpack(packages: set[str], *apt_options: str) -> None:
+    """Into the checkout, which needs no root."""
+    subprocess.run(["apt-get", *apt_options, "download", "-qq", *packages], cwd=emulators.TOOLS, check=False)
     for package in emulators.TOOLS.glob("*.deb"):
         subprocess.run(["dpkg", "--extract", package, emulators.TOOLS], check=True)
         package.unlink()
+
+
+def unpack_newer_qemu() -> None:
+    """From Debian's backports, with package lists of our own."""
+    release, folder = platform.freedesktop_os_release(), emulators.TOOLS / "apt"
+    if release["ID"] == "debian":
+        (folder / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+        source = f"deb http://deb.debian.org/debian {release.get('VERSION_CODENAME')}-backports main\n"
+        (folder / "sources.list").write_text(source)
+        places = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "State::Lists": "lists", "Cache": ""}
+        options = [f"-oDir::{key}={folder / name}" for key, name in places.items()]
+        subprocess.run(["apt-get", *options, "update", "-qq"], check=False)
+        unpack({"qemu-user"}, *options)
+
+
+def install() -> None:
+    if bochs.missing() == "bochscpu-python":
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", BOCHS], check=False)
+    if not emulators.tool("apt-get"):
+        return
+    emulators.TOOLS.mkdir(exist_ok=True)
+    if wanted := {package for program, package in PACKAGES.items() if not emulators.tool(program)}:
+        command = ["apt-get", "install", "--simulate", "--no-install-recommends", *wanted]
+        simulated = subprocess.run(command, capture_output=True, text=True).stdout
+        unpack(wanted | set(re.findall(r"^Inst (\S+)", simulated, re.MULTILINE)))
+    if emulators.missing("rvv_128"):
+        unpack_newer_qemu()
 
 
 def run(level: str, each: int) -> str:

@@ -64,7 +64,7 @@ CPUS = {
     "neon_bf16": "max,sve=off",
     **{f"sve_{bits}": f"max,sve-default-vector-length={bits // 8}" for bits in (128, 256, 512)},
     **{f"rvv_{bits}": f"rv64,v=true,vlen={bits},vext_spec=v1.0" for bits in (128, 256)},
-    "rvv_zvfh": "rv64,v=true,vlen=256,vext_spec=v1.0,Zfh=true",
+    "rvv_zvfh": "rv64,v=true,vlen=256,vext_spec=v1.0,zfh=true,zvfh=true",
     "vsx": "power9",
     "vxe": "max",
 }
@@ -89,7 +89,10 @@ def missing(name):
     if isinstance(CPUS[name], int):
         return bochs.missing() or ("" if tool("ld.lld") else "ld.lld")
     qemu = QEMU[TARGETS[name].architecture]
-    return " and ".join(program for program in (qemu.program, qemu.linker) if not tool(program))
+    lacking = " and ".join(program for program in (qemu.program, qemu.linker) if not tool(program))
+    if not lacking and name.startswith("rvv") and b"version 7." in run_tool(qemu.program, "--version"):
+        return "qemu 8 or later"  # 7.2 fails an assertion of its own on a conversion from floats to integers
+    return lacking
 
 
 def runnable(name):
