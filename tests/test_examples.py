@@ -2,9 +2,18 @@
 
 from pathlib import Path
 
+import pytest
 from support.processes import run_python
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.slow
+def test_digits(tmp_path):
+    pytest.importorskip("sklearn")
+    code = f"import digits; digits.main({str(tmp_path / 'loss.png')!r}, ('dnnjit',))"
+    assert run_python(code, PYTHONPATH=EXAMPLES).count("held-out accuracy") == 2
+    assert (tmp_path / "loss.png").stat().st_size
 
 
 def test_demo():
