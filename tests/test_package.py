@@ -11,7 +11,7 @@ from support.processes import run_python
 import dnnjit as dj
 
 ROOT = Path(dj.__file__).parent
-LAYERS = ["core", "expr", "forms", "ops", "jit", "isa", "cpu", "runtime", "compiler", "api", "bench"]
+LAYERS = ["core", "expr", "forms", "ops", "jit", "isa", "cpu", "runtime", "compiler", "api", "interop", "bench"]
 
 
 def imports(path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -85,17 +86,27 @@ class Runtime:
                 self._launcher = guests.Launcher(partial(join, self._state("python")))
             self._launcher.use(chosen)
             name, functions = "python", [self._launcher.callback]
-        state = self._state(name)
+        return self._lent(self._state(name), name, functions, thread_count())
+
+    def _lent(self, state: int, name: str, functions: Sequence[Any], threads: int) -> int:
         words = {guests.ADDRESSES + 8 * i: ctypes.cast(f, ctypes.c_void_p).value or 0 for i, f in enumerate(functions)}
-        words |= {guests.THREADS: thread_count(), pool.LAUNCHER: self._library[f"launch_{name}"]}
+        words |= {guests.THREADS: threads, pool.LAUNCHER: self._library[f"launch_{name}"]}
         for offset, word in words.items():
             ctypes.c_uint64.from_address(state + offset).value = word
         return state
 
-    def execute(self, program: bytes, addresses: Sequence[int], complaint: str) -> None:
+    def openmp_state(self, threads: int) -> int:
+        """For `execute` on a team of OpenMP's, whatever the settings. A fork zeroes it, which makes it a pool."""
+        state = self._state(f"openmp of {threads}")
+        if system.is_forked():
+            return state
+        functions = [guests.library("openmp")[name] for name in guests.FUNCTIONS["openmp"].values()]
+        return self._lent(state, "openmp", functions, threads)
+
+    def execute(self, program: bytes, addresses: Sequence[int], complaint: str, state: int = 0) -> None:
         """Run a program, without the GIL, on the arrays at these addresses. `complaint` explains a refusal."""
-        slots = (ctypes.c_uint64 * (execute.FIRST_SLOT + len(addresses)))(*[0] * execute.FIRST_SLOT, *addresses)
-        if status := self._execute(self._state_address, program, slots):
+        slots = array("Q", [*[0] * execute.FIRST_SLOT, *addresses])
+        if status := self._execute(state or self._state_address, program, slots.buffer_info()[0]):
             raise InvalidArguments(complaint) if status == execute.REFUSED else MemoryError
 
     def builtins(

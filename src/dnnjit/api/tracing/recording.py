@@ -88,7 +88,7 @@ class Recording:
         self.embedded: dict[Buffer, np.ndarray] = {}
         self.fresh: list[View] = []  # the results that each call allocates
         self._captures: dict[Hashable, View] = {}
-        self._turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
+        self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
         self._is_open = True
         arguments, keywords = trees.unflatten(outline, (Tracer(self, view) for view in self.slots[:]))
         try:
@@ -132,7 +132,7 @@ class Recording:
         with dispatch.named_errors(operation.name):
             traced, walk = Outputs(_Walk(self).convert((out, dropout))), _Walk(self)
             converted = [walk.convert(argument) for argument in arguments]
-            is_turned = any(view.buffer in self._turned for view in walk.views)
+            is_turned = any(view.buffer in self.turned for view in walk.views)
             if operation.name in CHANNELS_LAST and out is None and _is_row_major_image(converted[2]):
                 operation, is_turned = _channels_last(operation), True
             trace, result = trace_call(operation, traced, converted)
@@ -143,7 +143,7 @@ class Recording:
         self.embedded |= trace.embedded
         fresh = node.results[out is not None :]
         if is_turned and operation.name != "reorder":
-            self._turned.update(view.buffer for view in fresh)
+            self.turned.update(view.buffer for view in fresh)
         results = [*([] if out is None else [out]), *(Tracer(self, view) for view in fresh)]
         return tuple(results) if isinstance(result, tuple) else results[0]
 
@@ -161,7 +161,7 @@ class Recording:
             if view in numbers:
                 continue
             is_whole = view.is_dense and view.size * view.dtype.size == view.buffer.nbytes > 0 and not view.offset
-            is_turned = view.buffer in self._turned and view.order != tuple(range(view.rank))
+            is_turned = view.buffer in self.turned and view.order != tuple(range(view.rank))
             own = view
             if is_turned or not is_whole or view.buffer in taken or view.buffer.constant:
                 own = self.copied(Tracer(self, view), None if is_turned else view.order).view
