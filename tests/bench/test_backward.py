@@ -1,6 +1,7 @@
 """The backward directions: the library against the oracles, and the oracles against oneDNN where it is installed."""
 
-import os
+import subprocess
+import sys
 
 import pytest
 
@@ -20,11 +21,17 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("subject", ["dnnjit", "onednn"])
 @pytest.mark.parametrize("line", CASES)
-def test_a_backward_case_passes(line, subject):
-    if subject == "onednn" and "ONEDNN_PREFIX" not in os.environ:
-        pytest.skip("oneDNN is not installed")
+def test_a_backward_case_passes(line):
     for case in parse(line.split()):
-        outcome = run_case(case, Trial(subject=subject))
+        outcome = run_case(case, Trial())
         assert outcome.status is Status.PASSED, outcome
+
+
+def test_the_oracles_agree_with_onednn():
+    words = ["bench", "--subject=onednn", "--jobs=1", *" ".join(CASES).split()]
+    done = subprocess.run([sys.executable, "-m", "dnnjit", *words], capture_output=True, text=True, timeout=120)
+    if "oneDNN 3 is not" in done.stderr:
+        pytest.skip("oneDNN is not installed; set ONEDNN_PREFIX")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " skipped:0 " in done.stdout
