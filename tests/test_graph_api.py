@@ -104,6 +104,15 @@ def test_an_in_place_pair_and_any_other_overlap_are_right():
     assert_equal(turn(values, out=values), want)
 
 
+def test_an_in_place_pair_needs_no_temporary():
+    wide, sizes = T(0, "f32", (64, 512)), []
+    partition = dj.Graph([Op("Exp", wide, SUM), Op("Add", [SUM, wide], Y)]).partitions()[0]
+    compiled = partition.compile(allocator=lambda size, _: sizes.append(size) or bytearray(size))
+    x = np.zeros(wide.shape, np.float32)
+    assert_equal(compiled(x, out=x), np.ones(wide.shape))
+    assert sizes[0] < x.nbytes
+
+
 def test_a_host_scalar_is_read_at_each_call():
     compiled = dj.Partition(Op("Multiply", [X, T(1, "f32", property="host_scalar")], Y)).compile()
     compiles = dj.cache_info().compiles

@@ -181,7 +181,7 @@ def _run(
     out: Sequence[Any],
 ) -> None:
     """The traced function. Its checks run once for each signature, and so cost a call nothing."""
-    given = iter(inputs)
+    given, out = iter(inputs), [inputs[place] if isinstance(place, int) else place for place in out]
     values = [traced(fixed[i] if i in fixed else next(given)) for i in range(len(network.inputs))]
     for value, tensor in zip([*values, *map(traced, out)], ports):
         if (value.shape, as_dtype(value.dtype).name) != (tensor.shape, tensor.dtype):
@@ -266,9 +266,12 @@ class CompiledPartition:
             found = constants.cached(self, [inputs[i] for i in positions], partial(self._program, positions))
             if found is not None:
                 inputs, program = [given for i, given in enumerate(inputs) if i not in positions], found
+        # An output that is an input goes by that one's position, so that fusion sees a single array.
+        numbers = {} if out is None else {id(given): i for i, given in enumerate(inputs)}
+        places = [numbers.get(id(result), result) for result in results]
         if scratchpad is None and self._allocator is not None:
-            scratchpad = self._allocator(program.scratchpad_size(inputs, results), ALIGNMENT)
-        program(inputs, results, scratchpad=scratchpad)
+            scratchpad = self._allocator(program.scratchpad_size(inputs, places), ALIGNMENT)
+        program(inputs, places, scratchpad=scratchpad)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _results(self, out: Any, inputs: Sequence[Any]) -> list[Any]:
