@@ -188,6 +188,10 @@ def test_a_new_seed_compiles_nothing_and_the_gradient_keeps_the_old_mask():
     assert dj.cache_info().compiles == compiles
 
 
+def test_dropout_scales_f64_in_f64():
+    assert dj.dropout(np.ones(50), 0.1, seed=1).max() == 1 / 0.9
+
+
 def test_dropout_can_be_planned():
     want, kept = dj.dropout(OTHER, 0.5, seed=4, return_mask=True)
     mask = np.zeros_like(kept)

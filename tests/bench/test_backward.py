@@ -13,7 +13,7 @@ CASES = [
     "--ip --dir=BWD_D,BWD_WB mb3ic5ih2iw3oc7",
     "--eltwise --dir=BWD_D --alg=gelu_erf,mish,tanh_dst,hardswish --alpha=0.25 --beta=0.5 --inplace=true 3x67",
     "--softmax --dir=BWD_D --alg=SOFTMAX,LOGSOFTMAX 3x19x5",
-    "--lnorm --dir=BWD_DW --flags=CH,GCH,CM 5x33",
+    "--lnorm --dir=BWD_DW --flags=CH,GCH,GCM 5x33",
     "--bnorm --dir=BWD_DW --flags=CH,GCHR --tag=axb,aBx8b mb3ic11ih5",
     "--gnorm --dir=BWD_DW --flags=CH g2mb3ic6ih5",
     "--prelu --dir=BWD_DW 3x9x5:1x9x1",
@@ -21,7 +21,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("line", CASES)
+@pytest.mark.parametrize("line", [*CASES, "--lnorm --dir=BWD_DW --flags=CM 5x33"])
 def test_a_backward_case_passes(line):
     for case in parse(line.split()):
         outcome = run_case(case, Trial())

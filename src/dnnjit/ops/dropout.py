@@ -27,11 +27,11 @@ def seed_word(t: Trace, name: str, given: Any) -> Expr:
     return load_integer(given.restride((), ()))
 
 
-def _probability(t: Trace, given: Any) -> Expr:
+def _probability(t: Trace, given: Any, real: DType = F32) -> Expr:
     if not isinstance(given, View):
         if not 0 <= as_real("dropout's probability", given) <= 1:
             raise InvalidArguments(f"dropout's probability is {given}; use 0 to 1")
-        given = t.constant(np.array(given, np.float32))
+        given = t.constant(np.array(given, real.numpy))
     if given.size != 1:
         raise InvalidArguments(f"dropout's probability is {describe(given)}; use a number, or a 0-d array")
     return at_most(at_least(load(given.restride((), ())), 0), 1)
@@ -59,8 +59,8 @@ def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | N
 
 def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | None) -> Expr:
     """value / (1 - probability) where the mask is not zero, else 0. It is its own gradient."""
-    gain = 1 / (1 - _probability(t, probability))
     real = F64 if dtype is F64 else F32
+    gain = 1 / (1 - _probability(t, probability, real))
     t.map((), [(factor := View.dense((), real), gain)], real)  # divided once, not for each vector
     return select(not_equal(mask, 0), value * load(factor), 0)
 

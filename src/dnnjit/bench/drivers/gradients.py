@@ -1,5 +1,6 @@
 """The backward directions of the eltwise, prelu, softmax, shuffle, ip and norm drivers, each from its forward call."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -66,7 +67,9 @@ def normalization(builder: Builder, forward: Call) -> BackwardCall:
     if case["dir"] == "bwd_dw":
         wanted |= {name: operand for name, operand in (("scale", scale), ("shift", shift)) if operand}
     if {"A", "R"} & set(case["flags"]):  # the mask stands for oneDNN's workspace
-        options["relu"] = place(_middle(found["dst"]) > 0, [stride // x.values.itemsize for stride in x.values.strides])
+        options["relu"] = place(found["dst"].low > 0, [stride // x.values.itemsize for stride in x.values.strides])
         wanted |= {"addend": x} if "A" in case["flags"] else {}
     options["wrt"] = tuple(wanted)
-    return backward_call(builder, forward, [incoming(builder, forward), x], options, wanted, gradients.normalization)
+    call = backward_call(builder, forward, [incoming(builder, forward), x], options, wanted, gradients.normalization)
+    # oneDNN 3.13 takes the mean of dy * scale off an RMS norm's dx, as if x had been centred. It can only be timed.
+    return replace(call, peer_error=math.inf) if forward.op == "rms_norm" and "variance" not in given else call
