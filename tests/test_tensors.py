@@ -200,6 +200,12 @@ def test_safe_softmax_keeps_nan_and_gives_zeros_for_a_masked_row(isa):
     assert_close(statistics, sums, 1)
 
 
+@pytest.mark.parametrize("return_stats", [False, True])
+def test_a_masked_row_of_safe_softmax_has_no_gradient(return_stats):
+    _, back = dj.vjp(dj.safe_softmax, np.float32([[0, 0], [-np.inf, -np.inf]]), return_stats=return_stats)
+    identical(back(np.float32([[4, 0], [1, 2]]))[0], np.float32([[1, -1], [0, 0]]))
+
+
 def test_traced_integers_and_booleans_behave_as_numpys():
     def function(ids, x):
         hashed = (ids * 0x9E3779B97F4A7C1 >> 7 ^ ids) % 1009 // 3

@@ -6,7 +6,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "products": ("matmul", "grouped_matmul", "gemm", "inner_product"),
     "normalization": ("softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "group_norm"),
     "movement": ("reorder", "concat", "sum", "shuffle", "reduce"),
-    "tensors": ("cast", "cumsum", "pad"),
+    "tensors": ("cast", "cumsum", "pad", "safe_softmax"),
     "images": ("conv", "deconv", "pool", "resample", "lrn"),
     "recurrent": ("rnn",),
     "attention": ("attention", "gated_mlp", "gather"),

@@ -1,10 +1,11 @@
-"""Gradients of casts, running sums and padding. Each is a forward operation again."""
+"""Gradients of casts, running sums, padding and the safe softmax. Each is another operation again."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from dnnjit.api import dispatch, tensors
 from dnnjit.api.backward.movement import reorder
+from dnnjit.api.backward.normalization import softmax
 from dnnjit.api.backward.rules import Call, Pullback, float_type, rule
 from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array
@@ -26,7 +27,7 @@ def _summed_back(t: Trace, output: Output, dy: Any, axis: Any, reverse: Any) -> 
 
 _PAD = Operation("backward.pad", _cut)
 _CUMSUM = Operation("backward.cumsum", _summed_back)
-cast = reorder
+cast, safe_softmax = reorder, softmax
 
 
 def pad(dy: Array, padding: int | Sequence[int | Sequence[int]], *, out: Array = None, out_dtype: Any = None) -> Array:
@@ -66,3 +67,10 @@ def _pad(call: Call) -> tuple[Any, Pullback]:
 @rule(tensors.cumsum, "x")
 def _cumsum(call: Call) -> tuple[Any, Pullback]:
     return call.run(), Pullback(cumsum, (call.axis,), call.options("reverse") | call.typed_as("x"))
+
+
+@rule(tensors.safe_softmax, "x", saves_result=True)
+def _safe_softmax(call: Call) -> tuple[Any, Pullback]:
+    results = call.run()
+    y = results[0] if call.return_stats else results
+    return results, Pullback(softmax, (y, call.axis), call.typed_as("x"))
