@@ -1,0 +1,146 @@
+"""From Dynamo's graph, through AOTAutograd, to regions."""
+
+import operator
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
+
+from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.interop.pytorch import nodes as kinds
+from dnnjit.interop.pytorch.nodes import Node, example
+from dnnjit.interop.pytorch.regions import Context, assembled
+from dnnjit.interop.pytorch.reports import GRAPHS, GraphReport
+from dnnjit.interop.pytorch.table import RULES, name_of
+from dnnjit.interop.weights import as_weight_scheme
+from dnnjit.ops.operands import as_flag, as_integer
+
+# Operators that PyTorch rewrites into those of the table, at no loss: fusion makes each one step again.
+DECOMPOSED = """
+    addcdiv addcmul binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu
+    elu_backward eye glu glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss
+    huber_loss_backward leaky_relu_backward lerp linspace log_sigmoid_backward log_sigmoid_forward logsumexp mse_loss
+    mse_loss_backward nan_to_num nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward
+    pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward roll smooth_l1_loss smooth_l1_loss_backward
+    softplus softplus_backward softshrink std std_mean threshold unsafe_split unsafe_split_with_sizes
+    _weight_norm_interface xlogy
+"""
+_CHECKS = ("aten::_assert_tensor_metadata.default",)  # of what was settled while tracing
+_IMAGE_RANK = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    freeze: bool = False
+    weights: str | None = None
+    patience: int = 16
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Options":
+        for name in given:
+            one_of("an option", name, Options.__dataclass_fields__)
+        weights = as_weight_scheme(given.get("weights"))
+        freeze = as_flag("freeze", given.get("freeze", weights is not None))
+        if weights and not freeze:
+            raise InvalidArguments(
+                f"weights is {shown(weights)}, which is a snapshot, but freeze is False; leave it out"
+            )
+        return Options(freeze, weights, as_integer("patience", given.get("patience", Options.patience), 0))
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    found = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
+    return {op: rewrite for op, rewrite in found.items() if f"aten::{op.__name__}" not in RULES}
+
+
+def _is_constant(node: Node, given: Any) -> bool:
+    """Parameters, and the statistics of batch norms that do not update them. Other buffers may be state."""
+    if not torch.is_tensor(given) or any(kinds.mutates(user) for user in node.users):
+        return False
+    is_statistic = all(name_of(user) == "aten::_native_batch_norm_legit_no_training.default" for user in node.users)
+    return isinstance(given, torch.nn.Parameter) or (is_statistic and given.ndim == 1)
+
+
+def _is_image(node: Any) -> bool:
+    return isinstance(node, torch.fx.Node) and torch.is_tensor(example(node)) and example(node).ndim >= _IMAGE_RANK
+
+
+def _loose(kind: str, inputs: Sequence[Node], saved: Sequence[Any]) -> set[Node]:
+    """Saved images stay channels-last from one pass to the other, unless PyTorch looks at them on the way."""
+    if kind == "backward":
+        return set(filter(_is_image, inputs))
+
+    def is_hidden(node: Node) -> bool:
+        """Whether no view of it, and no operator of PyTorch's, depends on its layout."""
+        users = [user for user in node.users if user.op != "output"]
+        return all(
+            user not in saved and is_hidden(user) if kinds.is_free(user) else not kinds.refusal(user) for user in users
+        )
+
+    return {node for node in saved if _is_image(node) and node.op != "placeholder" and is_hidden(node)}
+
+
+def _lowered(kind: str, module: Any, options: Options, visible: int, arguments: Sequence[Any]) -> Callable[..., Any]:
+    start, graph, report = time.perf_counter(), module.graph, GraphReport(kind)
+    inputs = graph.find_nodes(op="placeholder")
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            node.meta["constant"] = operator.attrgetter(node.target)(module)
+            node.meta.setdefault("val", node.meta["constant"])
+        elif name_of(node) in _CHECKS:
+            graph.erase_node(node)
+        elif name_of(node) == kinds.WRITE and all(user.op == "output" for user in node.users):
+            node.replace_all_uses_with(node.args[0])
+    (outputs,) = graph.output_node().args
+    work = [node for node in graph.nodes if node.op == "call_function" and not kinds.is_free(node)]
+    operators = [node for node in work if node.target is not operator.getitem]
+    refused = {node: reason for node in operators if (reason := kinds.refusal(node))}
+    context = Context(report, options.patience, options.weights)
+    if kind != "inference":
+        context.loose = _loose(kind, inputs, outputs if kind == "forward" else ()) - set(outputs[:visible])
+    elif options.freeze:
+        context.frozen = {node for node, given in zip(inputs, arguments) if _is_constant(node, given)}
+    run, report.regions = assembled(work, inputs, outputs, refused, context)
+    report.operators, report.seconds = len(operators), time.perf_counter() - start
+    GRAPHS.append(report)
+    return run
+
+
+def compiled(module: Any, examples: Sequence[Any], options: Options) -> Any:
+    visible = 0  # how many of the forward graph's outputs are not merely saved
+
+    def partition(*arguments: Any, num_fwd_outputs: int, **rest: Any) -> Any:
+        nonlocal visible
+        visible = num_fwd_outputs
+        if options.freeze:
+            warnings.warn("dnnjit freezes no graph that records gradients; call it under torch.no_grad()", stacklevel=2)
+        return default_partition(*arguments, num_fwd_outputs=num_fwd_outputs, **rest)
+
+    def compiler(kind: str, graph: Any, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        """The graph is cut at its first call, when real tensors tell which inputs are parameters."""
+        run = None
+
+        def boxed(arguments: list[Any]) -> Any:
+            nonlocal run
+            run = run or _lowered(kind, graph, options, visible, arguments)
+            return run(*arguments)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    return aot_autograd(
+        fw_compiler=partial(compiler, "forward"),
+        bw_compiler=partial(compiler, "backward"),
+        inference_compiler=partial(compiler, "inference"),
+        partition_fn=partition,
+        decompositions=_decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, examples)

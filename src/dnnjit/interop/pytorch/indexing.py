@@ -1,0 +1,112 @@
+"""Rules that read and write at indices."""
+
+from math import prod
+from typing import Any
+
+from dnnjit.api.backward.attention import gather as gather_backward
+from dnnjit.api.elementwise import select
+from dnnjit.api.indexing import gather, scatter
+from dnnjit.api.tensors import arange, full
+from dnnjit.api.tracing.values import Tracer
+from dnnjit.core.dtypes import S32, S64
+from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.pytorch.table import Call, rule, typed
+
+
+def _from_zero(index: Any, extent: int) -> Any:
+    """Where PyTorch refuses a negative index, it must not count from the end. It is moved past the end instead."""
+    return select(index < 0, extent, index)
+
+
+def _beside(x: Any, dim: int, index: Any) -> Any:
+    """The part of x that is as large as `index` along every other axis."""
+    return x[tuple(slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(index.shape))]
+
+
+@rule("embedding")
+def _embedding(c: Call, table: Any, index: Any, *_: Any) -> Any:
+    return gather(table, _from_zero(index, len(table)))
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(c: Call, dy: Any, index: Any, rows: int, padding: int, scale_by_frequency: bool) -> Any:
+    if scale_by_frequency:
+        raise Unimplemented("scale_grad_by_freq is set")
+    dy = dy if padding < 0 else select((index == padding)[..., None], 0.0, dy)
+    return gather_backward(dy, index, (rows, dy.shape[-1]))
+
+
+@rule("index_select")
+def _index_select(c: Call, x: Any, dim: int, index: Any) -> Any:
+    if not x.ndim:
+        raise Unimplemented("the tensor has no dimensions")
+    return gather(x, _from_zero(index.reshape(-1), x.shape[dim]), dim)
+
+
+@rule("gather")
+def _gather(c: Call, x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
+    if not 0 < x.ndim == index.ndim:
+        raise Unimplemented("the tensor or the index has no dimensions")
+    return gather(_beside(x, dim, index), _from_zero(index, x.shape[dim]), dim, along=True)
+
+
+def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
+    if not 0 < x.ndim == index.ndim:
+        raise Unimplemented("the tensor or the index has no dimensions")
+    is_tensor, x = isinstance(source, Tracer), c.writable(x)
+    source = source[tuple(map(slice, index.shape))] if is_tensor else full((), source, out_dtype=c.dtype)
+    scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=_beside(x, dim, index))
+    return x
+
+
+rule("scatter.src scatter.value")(_scattered)
+rule("scatter_add")(lambda *arguments: _scattered(*arguments, accumulate=True))
+
+
+def _rows_written(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
+    if not x.ndim:
+        raise Unimplemented("the tensor has no dimensions")
+    return scatter(source, _from_zero(index.reshape(-1), x.shape[dim]), dim, accumulate=accumulate, out=c.writable(x))
+
+
+rule("index_copy")(_rows_written)
+
+
+@rule("index_add")
+def _index_add(c: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    return _rows_written(c, x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
+
+
+def _joined(x: Any, indices: Any) -> tuple[list[int], list[int], int, Any]:
+    """NumPy's advanced indexing along one axis: an order of x's axes, the shape in that order, the axis, the index."""
+    used = [axis for axis, index in enumerate(indices) if index is not None]
+    if any(indices[axis].view.dtype not in (S32, S64) for axis in used):
+        raise Unimplemented("an index is a mask, so the number of elements depends on the data")
+    place = used[0] if used[-1] - used[0] < len(used) else 0
+    others, joint = [axis for axis in range(x.ndim) if axis not in used], indices[used[0]]
+    if len(used) > 1:  # looking an index up in a range checks it, and counts a negative one from the end
+        joint = gather(arange(x.shape[used[0]]), joint)
+        for axis in used[1:]:
+            joint = joint * x.shape[axis] + gather(arange(x.shape[axis]), indices[axis])
+    shape = [x.shape[axis] for axis in others]
+    shape.insert(place, prod(x.shape[axis] for axis in used))
+    return [*others[:place], *used, *others[place:]], shape, place, joint
+
+
+@rule("index.Tensor _unsafe_index.Tensor")
+def _index(c: Call, x: Any, indices: Any) -> Any:
+    order, shape, axis, joint = _joined(x, indices)
+    return gather(x.transpose(order).reshape(shape), joint, axis)
+
+
+@rule("index_put _unsafe_index_put")
+def _index_put(c: Call, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    values, mask = typed(values, c.dtype), indices[0]
+    if len(indices) == 1 and mask.dtype == bool and values.size == 1 and not accumulate:
+        return select(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), values.reshape(()), x)
+    order, shape, axis, joint = _joined(x, indices)
+    if len(shape) == x.ndim:
+        return scatter(values, joint, axis, accumulate=accumulate, out=c.writable(x))
+    turned = x.transpose(order).copy()
+    scatter(values, joint, axis, accumulate=accumulate, out=turned.reshape(shape))
+    return turned.transpose([order.index(axis) for axis in range(x.ndim)])

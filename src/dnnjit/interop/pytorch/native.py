@@ -1,0 +1,67 @@
+"""A recording as a program that is called with tensors' addresses, on PyTorch's threads."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from dnnjit.api.config import config
+from dnnjit.api.tracing.lowering import Lowering
+from dnnjit.api.tracing.recording import Recording
+from dnnjit.compiler.fusion import Folded
+from dnnjit.compiler.program import Program
+from dnnjit.core import settings
+from dnnjit.core.errors import Unimplemented
+from dnnjit.core.view import View
+from dnnjit.jit.llvm import LOCK
+from dnnjit.runtime.native import runtime
+
+address = torch.Tensor.data_ptr
+
+
+@cache
+def _torch_threads(threads: int) -> int:
+    """The runtime's state for PyTorch's OpenMP, or 0 for the runtime of the settings where PyTorch has none."""
+    with suppress(Unimplemented):
+        if torch.backends.openmp.is_available():
+            return runtime().openmp_state(threads)
+    return 0
+
+
+@dataclass(frozen=True)
+class Native:
+    program: Program
+    allocators: list[Callable[[], Any]]
+    state: int
+    seeds: int  # how many to draw for each call
+
+    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+        if self.seeds:
+            tensors = (*tensors, torch.empty(self.seeds, dtype=torch.int64, device="cpu").random_())
+        results = [allocate() for allocate in self.allocators]
+        addresses = [*map(address, tensors), *map(address, results)]
+        runtime().execute(self.program.words, addresses, self.program.complaint, self.state)
+        return results
+
+
+def _allocator(view: View) -> Callable[[], Any]:
+    strides = [stride // view.dtype.size for stride in view.strides]
+    return partial(torch.empty_strided, view.shape, strides, dtype=getattr(torch, view.dtype.numpy_name), device="cpu")
+
+
+def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, general: bool) -> Native:
+    """`tensors` are the recording's arguments. Its results must all be fresh, and it must have captured nothing."""
+    assert not recording.captured and len(recording.fresh) == len(recording.results)
+    threads = min(torch.get_num_threads(), settings.MAX_THREADS)
+    is_default = settings.current().runtime == "pool" and not os.environ.get("DNNJIT_RUNTIME")
+    with LOCK, config(threads=threads):
+        lowering = Lowering(recording, folded, general, True)
+        lowered = lowering.lowered(lowering.checked(tensors))
+        numbers = {buffer: number for number, buffer in enumerate(lowering.external)}
+        program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals)
+        state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
+    return Native(program, [_allocator(view) for view in recording.fresh], state, seeds)

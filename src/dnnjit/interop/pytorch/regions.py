@@ -1,0 +1,254 @@
+"""An ATen graph as stages that take turns: regions, each of which is one native call, and PyTorch's operators."""
+
+import operator
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch.fx.node import map_arg
+
+from dnnjit.api import arrays
+from dnnjit.api.tracing import trees
+from dnnjit.api.tracing.recording import Recording
+from dnnjit.compiler.fusion import Folded
+from dnnjit.core import settings
+from dnnjit.core.errors import Error
+from dnnjit.interop.pytorch import nodes as kinds
+from dnnjit.interop.pytorch.native import address, planned
+from dnnjit.interop.pytorch.nodes import Node, example, is_free
+from dnnjit.interop.pytorch.reports import Fallback, GraphReport
+from dnnjit.interop.pytorch.table import RANDOM, name_of
+from dnnjit.interop.pytorch.translation import Refused, Snapshots, Translation, weight_source
+from dnnjit.interop.weights import quantized_weights
+
+MOST_PLANS = 128  # of one region; the oldest makes room
+PROMPT_PLANS = 8  # so many sets of sizes are planned when first met. Later ones wait for `patience` calls
+MOST_SIGHTINGS = 4096
+_WEIGHTS = {"aten::mm.default": 1, "aten::addmm.default": 2}  # each product's argument that may be quantized
+
+
+@dataclass
+class Context:
+    """What the regions of one graph share."""
+
+    report: GraphReport
+    patience: int
+    weights: str | None = None
+    frozen: Collection[Node] = ()
+    loose: Collection[Node] = ()  # saved for the backward pass, which takes them in any layout
+    snapshots: Snapshots = field(default_factory=Snapshots)
+    folded: Folded = field(default_factory=Folded)
+    noted: set[Node] = field(default_factory=set)
+
+    def note(self, node: Node, reason: str) -> None:
+        if node not in self.noted and node.target is not operator.getitem:
+            self.noted.add(node)
+            is_floating = any(x.is_floating_point() or x.is_complex() for x in kinds.tensors_of(node))
+            self.report.note(Fallback(name_of(node), reason, is_floating))
+
+
+def _sources(nodes: Iterable[Node]) -> list[Node]:
+    """What these stand for, once views and arithmetic on sizes are seen through."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        found |= dict.fromkeys(_sources(node.all_input_nodes) if is_free(node) else [node])
+    return list(found)
+
+
+def _stages(nodes: Sequence[Node], refused: Collection[Node]) -> list[list[Node]]:
+    """Each node as early as it can run: in an even stage if it is native, else in an odd one.
+
+    A write waits for all that came before it, and PyTorch's random operators keep their order.
+    """
+    levels: dict[Node, int] = {}
+    floor = top = impure = 0
+    for node in nodes:
+        level = max([floor, *(levels.get(source, 0) for source in _sources(node.all_input_nodes))])
+        if node.target is operator.getitem and node.args[0] in levels:
+            levels[node] = levels[node.args[0]]
+            continue
+        is_ordered = node in refused and node.is_impure()
+        level = top if kinds.mutates(node) else max(level, impure if is_ordered else 0)
+        levels[node] = level = level + (level % 2 != (node in refused))
+        top, impure = max(top, level), level if is_ordered else impure
+        floor = level if kinds.mutates(node) else floor
+    return [[node for node in nodes if levels[node] == level] for level in range(top + 1)]
+
+
+def assembled(
+    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Any, refused: Mapping[Node, str], context: Context
+) -> tuple[Callable[..., Any], int]:
+    """A function from the inputs to the outputs, and its number of regions. No node is free."""
+    graph, root, regions = torch.fx.Graph(), torch.nn.Module(), 0
+    given = {node: graph.placeholder(node.name) for node in inputs}
+    read: dict[Node, Node] = {}
+
+    def for_torch(node: Node) -> Node:
+        if node in read:
+            return read[node]
+        if node.op == "get_attr":
+            setattr(root, node.name, node.meta["constant"])
+            return read.setdefault(node, graph.get_attr(node.name))
+        if node not in given:
+            return read.setdefault(node, graph.node_copy(node, for_torch))
+        if node in context.loose and node.op == "placeholder":
+            return read.setdefault(
+                node, graph.call_function(kinds.in_order, (given[node], kinds.expected_order(example(node))))
+            )
+        return given[node]
+
+    stages, returned = _stages(nodes, refused), list[Node]()
+    map_arg(outputs, returned.append)
+    needs = [_sources(each for node in stage for each in node.all_input_nodes) for stage in stages]
+    for level, stage in enumerate(stages):
+        if level % 2:
+            for node in stage:
+                context.note(node, refused.get(node, ""))
+                given[node] = graph.node_copy(node, for_torch)
+        elif stage:
+            later, own = set(_sources(returned)).union(*needs[level + 1 :]), set(stage)
+            taken = [node for node in needs[level] if node not in own]
+            region = Region(stage, taken, [node for node in stage if node in later], context)
+            call = graph.call_function(_as_function(region), tuple(given[node] for node in region.inputs))
+            given |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(region.exports)}
+            regions += 1
+    graph.output(map_arg(outputs, for_torch))
+    return torch.fx.GraphModule(root, graph).forward, regions
+
+
+def _as_function(region: "Region") -> Callable[..., Any]:
+    """FX names what it calls by module and function."""
+
+    def native_region(*arguments: Any) -> Any:
+        return region.call(arguments)
+
+    return native_region
+
+
+def _likeness(node: Node) -> Hashable:
+    """Nodes that share this are taken to be refused alike."""
+
+    def kind(each: Node) -> Any:
+        return getattr(example(each), "dtype", None), str(getattr(example(each), "shape", ""))
+
+    return node.target, repr(map_arg((node.args, node.kwargs), kind))
+
+
+class Region:
+    """Nodes that run as one native call. Its inputs are the tensors that it reads live, frozen ones, and numbers."""
+
+    def __init__(self, nodes: list[Node], inputs: list[Node], exports: list[Node], context: Context) -> None:
+        self.nodes, self.exports, self.context = nodes, exports, context
+        tensors = [node for node in inputs if torch.is_tensor(example(node))]
+        live = [node for node in tensors if node not in context.frozen]
+        frozen = [node for node in tensors if node in context.frozen]
+        self.inputs = [*live, *frozen, *(node for node in inputs if not torch.is_tensor(example(node)))]
+        self._live, self._tensors = len(live), len(tensors)
+        self._plans: dict[Hashable, list[tuple[Any, Callable[..., Any], bool]]] = {}
+        self._sightings: Counter[Hashable] = Counter()
+        self._planned = 0
+
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        """One compiled graph may serve many modules of one shape, so frozen weights are told apart by address."""
+        tensors, now = arguments[: self._tensors], settings.current()
+        weights = tuple(map(address, tensors[self._live :]))
+        key = arguments[self._tensors :], weights, torch.get_num_threads(), now.max_isa, now.flush_subnormals
+        for fits, run, is_native in self._plans.get(key, ()):
+            if fits(*tensors):
+                return run(tensors[: self._live]) if is_native else run(*arguments)
+        if self._must_wait(key, tensors):
+            return self._in_torch(*arguments)
+        fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        start = time.perf_counter()
+        with torch.no_grad():
+            run, is_native = self._plan(arguments)
+        self.context.report.seconds += time.perf_counter() - start
+        self._remember(key, (fits, run, is_native), tensors[self._live :])
+        return run(tensors[: self._live]) if is_native else run(*arguments)
+
+    def _must_wait(self, key: Hashable, tensors: Sequence[Any]) -> bool:
+        """Planning costs as much as many calls, which is lost on sizes that never return, as a growing cache's."""
+        if self._planned < PROMPT_PLANS or self._live < self._tensors:
+            return False
+        if len(self._sightings) > MOST_SIGHTINGS:
+            self._sightings.clear()
+        key = key, *(x.shape for x in tensors)
+        self._sightings[key] += 1
+        return self._sightings[key] <= self.context.patience
+
+    @cached_property
+    def _in_torch(self) -> Callable[..., Any]:
+        reason = f"its sizes keep changing, so new ones are planned only after {self.context.patience} calls"
+        self.context.report.note(Fallback("a whole region", reason, True))
+        self.context.noted.update(self.nodes)
+        return self._without(dict.fromkeys(self.nodes, reason))[0]
+
+    def _without(self, refused: Mapping[Node, str]) -> tuple[Callable[..., Any], int]:
+        return assembled(self.nodes, self.inputs, self.exports, refused, self.context)
+
+    def _remember(self, key: Hashable, plan: tuple[Any, Callable[..., Any], bool], weights: Sequence[Any]) -> None:
+        if sum(map(len, list(self._plans.values()))) >= MOST_PLANS:
+            self._plans.pop(next(iter(self._plans)), None)
+        self._plans[key] = [plan, *self._plans.get(key, ())]
+        self._planned += 1
+        for tensor in weights:  # once its memory is freed, the address may come to mean other weights
+            forget = partial(_forget, weakref.ref(self), key, address(tensor))
+            weakref.finalize(tensor.untyped_storage(), forget).atexit = False
+
+    def forget(self, key: Hashable, freed: int) -> None:
+        self._plans.pop(key, None)
+        packed = self.context.snapshots.packed
+        for stale in [each for each in list(packed) if each[0] == freed]:
+            packed.pop(stale, None)
+
+    def _quantized(self, frozen: Mapping[Node, Any]) -> dict[Node, Any]:
+        found, scheme, snapshots = {}, self.context.weights, self.context.snapshots
+        for factor in [node.args[_WEIGHTS[name_of(node)]] for node in self.nodes if name_of(node) in _WEIGHTS]:
+            source, is_transposed = weight_source(factor)
+            if scheme and source in frozen and frozen[source].is_floating_point():
+                if (key := snapshots.key(frozen[source], is_transposed)) not in snapshots.packed:
+                    w = arrays.as_numpy(frozen[source])
+                    snapshots.packed[key] = quantized_weights(w.T if is_transposed else w, scheme)
+                found[factor] = snapshots.packed[key]
+        return found
+
+    def _plan(self, arguments: Sequence[Any]) -> tuple[Callable[..., Any], bool]:
+        """The function for arguments like these, and whether it is one native call."""
+        context, values = self.context, dict(zip(self.inputs, arguments))
+        frozen = {node: values.pop(node) for node in self.inputs[self._live : self._tensors]}
+        seeds = sum(name_of(node) in RANDOM for node in self.nodes)
+        tensors = [*arguments[: self._live], *([torch.empty(seeds, dtype=torch.int64, device="cpu")] if seeds else [])]
+
+        def traced(*slots: Any) -> Any:
+            translation = Translation(
+                values | dict(zip(self.inputs, slots[: self._live])), frozen, quantized, snapshots
+            )
+            return translation.run(self.nodes, self.exports, context.loose, slots[-1] if seeds else ())
+
+        try:
+            quantized, snapshots = self._quantized(frozen), context.snapshots
+            recording = Recording(traced, trees.flatten((tuple(tensors), {}), torch.is_tensor, []), tensors)
+            native = planned(recording, tensors, seeds, context.folded, general=self._planned > 0)
+        except Refused as error:
+            alike = [node for node in self.nodes if node.target is error.node.target]
+            alike = [node for node in alike if _likeness(node) == _likeness(error.node)]
+            refused = dict.fromkeys(alike or self.nodes, error.reason)
+        except Error as error:
+            refused = dict.fromkeys(self.nodes, str(error))
+        else:
+            context.report.plans += 1
+            return native, True
+        run, regions = self._without(refused)
+        context.report.regions += regions - 1 if not self._planned else 0
+        return run, False
+
+
+def _forget(region: Callable[[], Region | None], key: Hashable, freed: int) -> None:
+    if alive := region():
+        alive.forget(key, freed)
