@@ -139,7 +139,7 @@ def post_ops(
         if use_dst and name not in SHIFTS and not (is_last and is_unary):
             raise InvalidArguments(f"use_dst takes only {', '.join(SHIFTS)}, and then one activation; give z")
         if is_unary:
-            alpha, beta, *_ = *args, None, None
+            alpha, beta = [*args, None, None][:2]
             flowing = unary_gradient(name, flowing, z.value if use_dst else value, alpha, beta, use_dst)
         elif name != "sum":
             other, *condition = (t.operand(f"the {name} post-op's operand", arg) for arg in args)
