@@ -84,6 +84,22 @@ def test_a_graph_takes_its_operands_then_its_state_then_its_results():
     assert not total.any()
 
 
+def test_blocked_memory_is_passed_as_it_lies():
+    x = normal(1, 5, 3, 3)
+    source, result = dj.reorder(x, "nChw8c"), dj.reorder(np.ones_like(x), "nChw8c")
+    layer = dj.plan(dj.eltwise, source.desc, "relu", post_ops=[("add", 1.0)], out=source.desc)
+    for exported in (dj.export(layer), dj.export(layer, source)):
+        assert call(exported, source.buffer, result.buffer) == 0
+        assert_equal(result, np.maximum(x, 0) + 1)
+
+
+def test_a_graph_of_onednns_ops():
+    x, y = dj.LogicalTensor(0, "f32", (5,)), dj.LogicalTensor(1, "f32")
+    values, got = normal(5), np.empty(5, np.float32)
+    assert call(dj.export(dj.Graph([dj.Op("Abs", x, y)]), values), values, got) == 0
+    assert_equal(got, abs(values))
+
+
 def test_statuses():
     a, b, out = normal(6, 8), normal(2, 8, 4), np.zeros((6, 4), np.float32)
     offsets = np.int32([2, 6])

@@ -1,8 +1,10 @@
 """An x86 CPU with AVX-512 inside this process, from `bochscpu-python`. It sees our memory at the same addresses."""
 
+import atexit
 import ctypes
 import platform
 import sys
+import weakref
 from importlib.util import find_spec
 
 import numpy as np
@@ -57,8 +59,9 @@ class Machine:
         library._ZN14bx_param_num_c9set_rangeEmm(parameter, ctypes.c_uint64(0), ctypes.c_uint64(ARROW_LAKE))
         library._ZN14bx_param_num_c3setEl(parameter, ctypes.c_int64(model))
         self.session, self.hook = bochscpu.Session(), bochscpu.Hook()
-        self.session.missing_page_handler = self._supply
-        self.hook.interrupt = self.hook.exception = self._stop
+        own = weakref.proxy(self)  # the bindings cannot collect a cycle, and complain of it at exit
+        self.session.missing_page_handler = lambda physical: own._supply(physical)
+        self.hook.interrupt = self.hook.exception = lambda *given: own._stop(*given)
         self.stack, self.tables, self.stops = _pages(STACK_BYTES // PAGE), [], []
         self.stack[0] = 0xCC  # an int3, to return to
         self.frames = [(4, 0)]  # for each large physical page: its level in the tables, and the address it starts at
@@ -101,6 +104,7 @@ def _extension():
 
 
 _machines = {}
+atexit.register(_machines.clear)
 
 
 def machine(model, link_library):

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import headers
-from dnnjit.api.arguments import physical
+from dnnjit.api.arguments import physical, rebuilt
 from dnnjit.api.dispatch import named_errors
+from dnnjit.api.graph import Graph
 from dnnjit.api.memory import Memory
 from dnnjit.api.primitive import Primitive
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.compiled import Compiled
 from dnnjit.api.tracing.lowering import Lowering
 from dnnjit.api.tracing.recording import Recording, is_plain_array
+from dnnjit.api.tracing.values import Tracer
 from dnnjit.compiler.fusion import Folded
 from dnnjit.compiler.program import planning_for
 from dnnjit.compiler.standalone import Elsewhere, Standalone
@@ -25,6 +27,7 @@ from dnnjit.core import settings
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments, one_of, shown
 from dnnjit.core.memory import allocate
+from dnnjit.forms.blocked import stand_in
 from dnnjit.isa import host
 from dnnjit.isa.target import SYSTEMS, TARGETS, Caches, Target
 from dnnjit.jit import llvm
@@ -78,13 +81,10 @@ def export(
         is_planned = isinstance(model, Primitive) and not operands
         if isinstance(model, Primitive):
             operands, keywords = _with_planned(model, operands, keywords)
+        if isinstance(model, Graph) and model._ops is not None:
+            model.finalize()
         function = model.function if isinstance(model, Compiled) else model
-        leaves: list[Any] = []
-        is_leaf = (lambda x: isinstance(x, Desc)) if is_planned else lambda x: isinstance(x, Desc) or is_plain_array(x)
-        outline = trees.flatten((operands, keywords), is_leaf, leaves)
-        names = _names(function, operands, keywords, is_leaf)
-        examples = [_example(*pair) for pair in zip(names, leaves)]
-        recording = Recording(function, outline, examples)
+        recording, names, examples = _recorded(function, operands, keywords, _is_desc if is_planned else _is_operand)
         with llvm.LOCK, planning_for(elsewhere):
             lowering = Lowering(recording, Folded(), False, getattr(model, "fuse", True))
             arrays = lowering.checked([*examples, *recording.captured])
@@ -97,6 +97,37 @@ def export(
             module = program.source(name, {number: p.nbytes > 0 for number, p in parameters.items()}, constants)
             code = llvm.compile_object(str(module), elsewhere.target.machine)
         return Exported(name, code, headers.header(name, list(parameters.values()), program))
+
+
+def _is_desc(given: Any) -> bool:
+    return isinstance(given, Desc)
+
+
+def _is_operand(given: Any) -> bool:
+    return isinstance(given, Desc | Memory) or is_plain_array(given)
+
+
+def _recorded(
+    function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_leaf: Callable[[Any], bool]
+) -> tuple[Recording, list[str], list[Any]]:
+    """The function's trace, and a name and an example for each array that it takes."""
+    leaves: list[Any] = []
+    outline, names = trees.flatten((operands, keywords), is_leaf, leaves), _names(function, operands, keywords, is_leaf)
+    examples = [_example(*pair) for pair in zip(names, leaves)]
+
+    def dressed(given: Tracer, example: Any) -> Tracer:
+        return Tracer(given.recording, stand_in(example.desc, given.view)) if isinstance(example, Memory) else given
+
+    def as_it_lies(result: Any) -> Any:
+        """A graph would copy a blocked result to a plain array."""
+        return Tracer(result.recording, physical(result.view)) if isinstance(result, Tracer) else result
+
+    def flat(*arrays: Tracer) -> Any:
+        positional, named = trees.unflatten(outline, map(dressed, arrays, examples))
+        result = function(*positional, **named)
+        return rebuilt(result, as_it_lies) if isinstance(function, Primitive) else result
+
+    return Recording(flat, trees.flatten((examples, {}), _is_operand, []), examples), names, examples
 
 
 def _target(level: str | None, system: str | None) -> Target:
@@ -116,7 +147,7 @@ def _target(level: str | None, system: str | None) -> Target:
 def _with_planned(model: Primitive, operands: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A primitive's own description of what is not given: the operands without data, and `out`."""
     out = model._recipe[2].get("out")
-    if out is not None and not isinstance(out, Desc) and model._out is None:
+    if model._out is None and out is not None and (not isinstance(out, Desc) or out.is_complete):
         keywords = {"out": out} | keywords
     return tuple(operands or model._open), keywords
 
@@ -142,6 +173,8 @@ def _names(function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_
 
 def _example(name: str, given: Any) -> Any:
     """An array of its own, since the C function's arrays do not overlap. Its values are never read."""
+    if isinstance(given, Memory):
+        return Memory(given.desc)
     if isinstance(given, Desc):
         if None in given.shape:
             raise InvalidArguments(f"{name} is {given}, with a run-time dimension; give an operand of the whole shape")

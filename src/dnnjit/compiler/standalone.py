@@ -185,7 +185,7 @@ class Standalone(Program):
 
     def _program(self, module: Module) -> str:
         """Adds the kernels, and the words that point to them."""
-        addresses = {}
+        addresses: dict[int, str] = {}
         for number, kernel in enumerate(dict.fromkeys(self.kernels)):
             assert isinstance(kernel, _Unloaded)
             _absorb(module, kernel.module, f"k{number}.")

@@ -76,7 +76,7 @@ U8 = DType("u8", "uint8", 8, "unsigned")
 S4 = DType("s4", "int4", 4, "signed")
 U4 = DType("u4", "uint4", 4, "unsigned")
 BOOL = DType("bool", "bool", 1, "bool")
-U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two bytes as one
+U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two bytes as one, the first lowest
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
 _BY_NAME = {t.name: t for t in ALL}

@@ -1,6 +1,6 @@
 """Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
 
-from dnnjit.core.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, F64, DType
+from dnnjit.core.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, F16, F32, F64, U16, DType
 from dnnjit.core.words import Word
 from dnnjit.cpu.dots import decode_words, encode_words
 from dnnjit.isa.target import Target
@@ -28,7 +28,9 @@ def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
     if dtype is BOOL:
         return raw.ne(0).cast("uitofp", real)
     if not dtype.is_float:
-        return decode_integer(raw, dtype, I64 if dtype.bits == 64 else I32).cast("sitofp", real)
+        return decode_integer(_in_order(target, raw, dtype), dtype, I64 if dtype.bits == 64 else I32).cast(
+            "sitofp", real
+        )
     if dtype in (F16, E5M2, E4M3) and target.converts_f16:
         raw = _through_f16(raw.resize(I16, signed=True), dtype)
     elif dtype not in (F32, F64):
@@ -59,7 +61,11 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         integer = k.select(whole > high, high, whole).cast("fptosi", I32)
     else:
         integer = k.select(whole >= high + 1, high, whole.cast("fptosi", storage(dtype)))
-    return (integer & 15 if dtype.bits == 4 else integer).resize(storage(dtype))
+    return _in_order(target, (integer & 15 if dtype.bits == 4 else integer).resize(storage(dtype)), dtype)
+
+
+def _in_order(target: Target, raw: Value, dtype: DType) -> Value:
+    return raw.k.intrinsic("bswap", raw) if dtype is U16 and target.big_endian else raw
 
 
 def nearest_even(target: Target, x: Value) -> Value:

@@ -64,7 +64,7 @@ def pause(k: Kernel, target: Target) -> None:
         k.call("llvm.aarch64.hint", VOID, k.constant(I32, 1))
 
 
-def system_call(k: Kernel, name: str, result: Type = VOID, **values: Int) -> Value:
+def system_call(k: Kernel, name: str, result: Type = VOID, /, **values: Int) -> Value:
     """One of `system.Calls`. Every 64-bit ABI passes a small integer as it does a word."""
     function, *arguments = getattr(system.CALLS[system.NAME], name)
     return k.call(function, result, *(values[a] if isinstance(a, str) else a for a in arguments))
