@@ -11,7 +11,7 @@ from support.processes import run_python
 import dnnjit as dj
 
 ROOT = Path(dj.__file__).parent
-LAYERS = ["core", "expr", "forms", "ops", "jit", "isa", "cpu", "runtime", "compiler", "api", "interop", "bench"]
+LAYERS = ["core", "expr", "forms", "ops", "jit", "isa", "cpu", "gpu", "runtime", "compiler", "api", "interop", "bench"]
 
 
 def imports(path):
@@ -38,7 +38,7 @@ def test_import_compiles_nothing_and_loads_no_optional_package():
     code = "print(dj.cache_info().compiles + dj.cache_info().disk_hits, *sys.modules)"
     kernels, *modules = run_python(code).split()
     assert kernels == "0"
-    assert not {"torch", "scipy", "rich", "matplotlib", "dnnjit.bench"} & set(modules)
+    assert not {"torch", "scipy", "rich", "matplotlib", "dnnjit.bench", "dnnjit.gpu"} & set(modules)
 
 
 @pytest.mark.parametrize("name", [name for name in dj.__all__ if inspect.isfunction(getattr(dj, name))])

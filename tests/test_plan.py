@@ -133,10 +133,10 @@ print(dj.cache_info().compiles)
     assert run_python(code).strip() == compiles
 
 
-def test_only_the_cpu_engine_exists():
+def test_the_default_engine_is_the_cpu():
     assert dj.Stream().engine == dj.Engine("cpu")
-    with pytest.raises(dj.Unimplemented, match="cuda"):
-        dj.Engine("cuda")
+    with pytest.raises(dj.InvalidArguments, match="opencl"):
+        dj.Engine("metal")
 
 
 def test_quantization_is_part_of_the_plan():

@@ -11,13 +11,11 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.api import arrays
 from dnnjit.api.memory import Memory
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed, Use
-from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments
@@ -77,7 +75,7 @@ class Arguments:
             HANDLERS[kind] = id
             self.by_identity.append(given)
         elif arrays.is_array(given):
-            array = arrays.as_numpy(given)
+            array = arrays.located(given)
             if kind not in HANDLERS and kind is not np.ndarray:
                 HANDLERS[kind] = arrays.tensor_handler(kind) if arrays.is_tensor(given) else arrays.as_numpy
             self.sources.append((view := View.of(array), array))
@@ -94,17 +92,17 @@ class Arguments:
             if out.overlaps_itself:
                 raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
             for view, array in plain.items():
-                if view is not out and _overlap(plain[out], array):
+                if view is not out and overlap(plain[out], array):
                     if view in written:
                         raise InvalidArguments("two outputs overlap; give each its own memory")
                     same = (view.shape, view.strides, view.dtype.size) == (out.shape, out.strides, out.dtype.size)
-                    same = same and address_of(array) == address_of(plain[out]) and view not in found
+                    same = same and arrays.bounds(array) == arrays.bounds(plain[out]) and view not in found
                     found[view] = out if same else None
         return found
 
 
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
-    (low, high), (start, end) = byte_bounds(a), byte_bounds(b)
+def overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    (low, high), (start, end) = arrays.bounds(a), arrays.bounds(b)
     return bool(a.size and b.size and low < end and start < high)
 
 

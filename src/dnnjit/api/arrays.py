@@ -4,10 +4,12 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.core.dtypes import BF16, E4M3, E5M2, E8M0, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
@@ -29,8 +31,35 @@ def is_scalar(given: Any) -> bool:
     return isinstance(given, np.generic)
 
 
+def engine_of(given: Any) -> str | None:
+    """The kind of engine whose memory holds an array, if that is not the CPU."""
+    if is_tensor(given):
+        return "cuda" if given.device.type in ("cuda", "xpu") else None
+    if type(given).__module__ == "dnnjit.gpu.device":
+        return str(given.device.kind)
+    if (opencl := sys.modules.get("pyopencl.array")) and isinstance(given, opencl.Array):
+        return "opencl"
+    return "sycl" if "dpctl" in sys.modules and hasattr(type(given), "__sycl_usm_array_interface__") else None
+
+
+def located(given: Any) -> Any:
+    """An array's own memory: as a NumPy array, or as a `DeviceArray`."""
+    if type(given) is np.ndarray or type(given).__module__ == "dnnjit.gpu.device":
+        return given
+    if not (kind := engine_of(given)):
+        return as_numpy(given)
+    if is_tensor(given):
+        _check_tensor(given)
+    return import_module("dnnjit.gpu.device").back_end(kind).locate(given)
+
+
+def bounds(array: Any) -> tuple[int, int]:
+    """The first byte of what `located` gave, and the end. No two devices share a number, nor any with the host."""
+    return byte_bounds(array) if isinstance(array, np.ndarray) else array.bounds
+
+
 def is_array(given: Any) -> bool:
-    if isinstance(given, np.ndarray) or hasattr(given, "__dlpack__"):
+    if isinstance(given, np.ndarray) or hasattr(given, "__dlpack__") or engine_of(given):
         return not isinstance(given, type)
     try:
         memoryview(given).release()
@@ -46,6 +75,8 @@ def as_numpy(given: Any) -> np.ndarray:
         if hasattr(given, "mask"):
             raise InvalidArguments("an operand is a masked array, whose mask would be ignored; use its filled()")
         return np.asarray(given)
+    if kind := engine_of(given):
+        raise Unimplemented(f"an array is on a device ({kind}), where this cannot use it; move it to the CPU")
     try:
         if not hasattr(given, "__dlpack__"):
             return np.asarray(memoryview(given))
@@ -75,19 +106,25 @@ def _from_dlpack(producer: Any) -> np.ndarray:
     return array.view(found[0]) if found else array
 
 
-def _from_torch(tensor: Any) -> np.ndarray:
+def _check_tensor(tensor: Any) -> None:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise InvalidArguments(
             "a tensor records gradients, which would be dropped; call under torch.no_grad(), or train through "
             "torch.compile(model, backend='dnnjit')"
         )
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-        raise Unimplemented(f"a tensor is {tensor.layout} on {tensor.device}; use a dense tensor on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unimplemented(f"a tensor is {tensor.layout} on {tensor.device}; use a dense tensor")
     if tensor.is_neg():
         raise InvalidArguments("a tensor is a lazily negated view; use its resolve_neg()")
     if _has_tangent(tensor):
         raise InvalidArguments("a tensor has a forward-mode gradient, which would be dropped; use its primal")
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    _check_tensor(tensor)
+    if not tensor.is_cpu:
+        raise Unimplemented(f"a tensor is on {tensor.device}; use a dense tensor on the CPU")
     dtype = as_dtype(tensor.dtype, "a tensor")
     strides = tuple(stride * dtype.size for stride in tensor.stride())
     if not tensor.numel():

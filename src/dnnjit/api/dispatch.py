@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.api import engine
 from dnnjit.api.arguments import HANDLERS
 from dnnjit.api.arrays import is_tensor, mark_written
-from dnnjit.api.planning import Operation, Outputs, Plan, plan_call, split_outputs
+from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, split_outputs
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
@@ -51,6 +52,7 @@ class Record:
     compiled: bool = False
     milliseconds: float = 0
     message: str = ""
+    engine: str = "cpu"
 
 
 _memo: dict[int, Entry] = {}
@@ -72,7 +74,7 @@ def _start() -> None:
     global _native
     with LOCK:
         native = _native or runtime().builtins(_memo, HANDLERS, plan_and_run)
-        _events(settings.current())  # a bad variable is reported before anything changes
+        events_of(settings.current())  # a bad variable is reported before anything changes
         _native = native
         settings_changed()
 
@@ -109,12 +111,27 @@ def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arg
     return (record or run)(operation, outputs, *arguments)
 
 
-def _events(now: settings.Settings) -> frozenset[str]:
+def _on_device(operation: Operation, outputs: Any, *arguments: Any) -> Any:
+    return import_module("dnnjit.api.devices").call(operation, outputs, *arguments)
+
+
+def _on_stream_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
+    is_elsewhere = engine.current_device() and not isinstance(split_outputs(outputs)[0], Capture)
+    return (_on_device if is_elsewhere else run)(operation, outputs, *arguments)
+
+
+def reroute() -> None:
+    """A thread has entered or left a stream."""
+    with LOCK:
+        settings_changed()
+
+
+def events_of(now: settings.Settings) -> frozenset[str]:
     return frozenset() if now.verbose == "none" else import_module("dnnjit.api.verbose").events(now.verbose)
 
 
 def install(new: settings.Settings) -> None:
-    _events(new)
+    events_of(new)
     with LOCK:
         settings.install(new)
         settings_changed()
@@ -126,8 +143,9 @@ def settings_changed() -> None:
         now = settings.current()
         key = (now.max_isa, thread_count(), now.flush_subnormals)
         runtime().mark_settings(_settings_numbers.setdefault(key, len(_settings_numbers)))
-        events = _events(now)
+        events = events_of(now)
         run = partial(_call_verbosely, events) if events else _native[0]
+        run = partial(_on_stream_or, run) if engine.entered else run
         globals()["call"] = partial(_record_or, run) if _recorders else run
         _trim()
 
@@ -145,8 +163,9 @@ def named_errors(name: str) -> Iterator[None]:
 def plan_and_run(operation: Operation, outputs: Any, *arguments: Any) -> Any:
     if isinstance(split_outputs(outputs)[0], Capture):
         return operation, outputs, arguments
-    with named_errors(operation.name):
+    with suppress(OnDevice), named_errors(operation.name):
         return _planned(operation, outputs, arguments)[0].run(outputs)
+    return _on_device(operation, outputs, *arguments)
 
 
 def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tuple[Plan, bool]:
@@ -178,8 +197,7 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
 
 def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, *arguments: Any) -> Any:
     """Plans every call afresh, to know what to say of it, and times the planning and the run apart."""
-    out, report = split_outputs(outputs)[0], import_module("dnnjit.api.verbose").report
-    if isinstance(out, Capture):
+    if isinstance(split_outputs(outputs)[0], Capture):
         return operation, outputs, arguments
     record, compiles, start = Record(operation.name, outputs, arguments), disk.compiles, time.perf_counter()
     try:
@@ -190,19 +208,25 @@ def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, 
             started = time.perf_counter()
             run()
             ended = time.perf_counter()
+    except OnDevice:
+        return _on_device(operation, outputs, *arguments)
     except Error as error:
         record.message = str(error)
         if "error" in events:
-            report("error", record)
+            import_module("dnnjit.api.verbose").report("error", record)
         raise
     record.impl, record.refused = plan.bound.schedule.impl, plan.bound.schedule.refused
     record.arguments = operation.spelled_out(arguments)
     record.compiled = disk.compiles > compiles
-    for event, seconds in (("dispatch", 0.0), ("create", planned - start), ("exec", ended - started)):
+    report(events, record, is_new, planned - start, ended - started)
+    return record.result
+
+
+def report(events: frozenset[str], record: Record, is_new: bool, planning: float, running: float) -> None:
+    for event, seconds in (("dispatch", 0.0), ("create", planning), ("exec", running)):
         if event in events and (is_new or event == "exec"):
             record.milliseconds = 1e3 * seconds
-            report(event, record)
-    return record.result
+            import_module("dnnjit.api.verbose").report(event, record)
 
 
 def _refuse(complaint: str) -> None:

@@ -1,15 +1,17 @@
 """Data in any layout, those that strides cannot express included."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from dnnjit.api import arrays
+from dnnjit.api.engine import Engine, current_device
 from dnnjit.compiler.program import run_now
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, check_addressable
-from dnnjit.core.view import View
+from dnnjit.core.view import Shape, View
 from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.nibbles import without_nibbles
 from dnnjit.jit.llvm import LOCK
@@ -18,7 +20,7 @@ from dnnjit.jit.llvm import LOCK
 class Memory:
     """A `Desc` with a buffer: the user's own contiguous one, or a fresh one of zeros. `np.asarray` gives its values.
 
-    A 4-bit type has two values a byte, the first in the low half.
+    With `engine`, the fresh buffer is on that device. A 4-bit type has two values a byte, the first in the low half.
 
     >>> import numpy as np, dnnjit as dj
     >>> memory = dj.reorder(np.float32([[1, 2, 3]]), "aB4b")
@@ -28,13 +30,17 @@ class Memory:
 
     __slots__ = ("_buffer", "_desc", "_leaves", "_owner")
 
-    def __init__(self, desc: Desc, buffer: Any = None) -> None:
+    def __init__(self, desc: Desc, buffer: Any = None, engine: Engine | None = None) -> None:
         if not isinstance(desc, Desc):
             raise InvalidArguments(f"Memory: desc is a {type(desc).__name__}; use a Desc")
+        if engine is not None and (not isinstance(engine, Engine) or buffer is not None):
+            raise InvalidArguments("Memory: engine says where to make a fresh buffer; give an Engine or a buffer")
         self._desc = desc
         if buffer is None:
             buffer = aligned_bytes(desc.nbytes)
             buffer[:] = 0
+            if engine is not None and (device := engine._device()):
+                buffer = device.wrap(import_module("dnnjit.gpu.program").uploaded(device, [buffer])[0])
         self.buffer = buffer
 
     @property
@@ -50,23 +56,33 @@ class Memory:
         return self._desc.dtype
 
     @property
-    def buffer(self) -> np.ndarray:
-        """The bytes. Assigning to it swaps the handle."""
-        return self._buffer
+    def buffer(self) -> Any:
+        """The bytes, or on a device the array that holds them. Assigning to it swaps the handle."""
+        return self._buffer if isinstance(self._buffer, np.ndarray) else self._owner
 
     @buffer.setter
     def buffer(self, given: Any) -> None:
         view, nbytes = self._desc.physical(), self._desc.nbytes
         check_addressable(view)
-        array = arrays.as_numpy(given) if arrays.is_array(given) else None
+        array = arrays.located(given) if arrays.is_array(given) else None
         if array is None or not array.flags.forc or array.dtype.hasobject or array.nbytes < nbytes:
             raise InvalidArguments(f"Memory: {self._desc} needs a contiguous buffer of {nbytes} bytes")
-        self._owner, self._buffer = given, array.reshape(-1, order="A").view(np.uint8)
+        is_here = isinstance(array, np.ndarray)
+        data = array.reshape(-1, order="A").view(np.uint8) if is_here else array.viewed(np.uint8, (array.nbytes,), (1,))
+        self._owner, self._buffer = given, data
+
+        def part(shape: Shape, dtype: Any, offset: int, strides: Shape) -> Any:
+            return (
+                np.ndarray(shape, dtype, data, offset, strides)
+                if is_here
+                else data.viewed(dtype, shape, strides, offset)
+            )
+
         offset = view.offset if view.size else 0
         if view.dtype.bits == 4:  # the bytes say nothing of the layout, so the signature must
-            self._leaves = (str(self._desc._key), self._buffer[offset // 2 : nbytes])
+            self._leaves = (str(self._desc._key), part((nbytes - offset // 2,), np.uint8, offset // 2, (1,)))
             return
-        digits = np.ndarray(view.shape, view.dtype.numpy, self._buffer, offset, view.strides)
+        digits = part(view.shape, view.dtype.numpy, offset, view.strides)
         self._leaves = (f"{self.shape} {self._desc.digits}", digits)
 
     def zero_padding(self) -> None:
@@ -76,11 +92,13 @@ class Memory:
         if self._desc.is_blocked:
             memory = View.of(self._leaves[1])
             forms = without_nibbles(list(stand_in(self._desc, memory).buffer.blocked.zero_padding()))
+            if current_device() or not isinstance(self._buffer, np.ndarray):
+                return import_module("dnnjit.api.devices").run_now(forms, memory.buffer, self._leaves[1])
             with LOCK:
                 run_now(forms, {memory.buffer: self._leaves[1]})
 
     def _digits(self, copy: bool | None) -> np.ndarray:
-        view, stored = self._desc.physical(), self._leaves[1]
+        view, stored = self._desc.physical(), np.asarray(self._leaves[1], copy=False if copy is False else None)
         if view.dtype.bits != 4:
             return stored
         if copy is False:
@@ -97,4 +115,4 @@ class Memory:
         return f"Memory({self._desc})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self._desc, self._buffer[: self._desc.nbytes].copy())
+        return Memory, (self._desc, np.asarray(self._buffer)[: self._desc.nbytes].copy())

@@ -146,12 +146,31 @@ def allocator(view: View, first: Any) -> Callable[[], Any]:
     return arrays.allocator(view, arrays.is_tensor(first))
 
 
-def _first_array(arguments: Any) -> Any:
+def first_array(arguments: Any) -> Any:
     if isinstance(arguments, list | tuple):
-        return next((found for item in arguments if (found := _first_array(item)) is not None), None)
+        return next((found for item in arguments if (found := first_array(item)) is not None), None)
     if isinstance(arguments, Quantized):
-        return _first_array(arguments.values)
+        return first_array(arguments.values)
     return None if isinstance(arguments, int | float | str | np.generic) else arguments
+
+
+class OnDevice(Exception):
+    """Ends the planning of a call for the CPU, since an operand is in a device's memory."""
+
+
+def require_host(memory: Sequence[Any]) -> None:
+    if not all(isinstance(array, np.ndarray) for array in memory):
+        raise OnDevice
+
+
+def guarded_trace(
+    operation: Operation, outputs: Any, arguments: Sequence[Any], overlaps: dict[View, View | None]
+) -> tuple[Trace, Any]:
+    """An input that an output would overwrite too early is copied first."""
+    trace, result = trace_call(operation, outputs, arguments)
+    if copied := [view for view, same in overlaps.items() if same is None or not is_pointwise(trace.forms, view, same)]:
+        return trace_call(operation, outputs, arguments, copied)
+    return trace, result
 
 
 def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> Plan:
@@ -159,13 +178,12 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     walked = Arguments()
     traced = Outputs(map(walked.convert, split_outputs(outputs)))
     traced_arguments = [walked.convert(argument) for argument in arguments]
+    require_host([source[1] for source in walked.sources if not isinstance(source, Use)])
     overlaps = walked.overlaps([physical(view) for view in written_arrays(traced) if isinstance(view, View)])
-    trace, result = trace_call(operation, traced, traced_arguments)
-    if copied := [view for view, same in overlaps.items() if same is None or not is_pointwise(trace.forms, view, same)]:
-        trace, result = trace_call(operation, traced, traced_arguments, copied)
+    trace, result = guarded_trace(operation, traced, traced_arguments, overlaps)
     out = split_outputs(outputs)[0]
     fresh = (result if isinstance(result, tuple) else (result,))[out is not None :]
-    allocators = [allocator(view, _first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
+    allocators = [allocator(view, first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
 
     bound = Bound.of(schedule(trace.forms, operation.steady))
     used = bound.lifetimes

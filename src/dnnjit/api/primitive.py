@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dnnjit.api import arrays, dispatch
 from dnnjit.api.arguments import Arguments, physical, rebuilt
 from dnnjit.api.dispatch import Capture, named_errors
-from dnnjit.api.engine import Engine, Stream
+from dnnjit.api.engine import Engine, Stream, current_device
 from dnnjit.api.memory import Memory
 from dnnjit.api.planning import Operation, Outputs, trace_call
 from dnnjit.api.sparse import Sparse
@@ -236,7 +236,11 @@ class Primitive:
         outputs = self._out if out is None else out
         if scratchpad is not None or self._dropout is not None:
             outputs = Outputs((outputs, self._dropout, scratchpad))
-        result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
+        if stream is None or (stream.queue is None and not current_device()):
+            result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
+        else:
+            with stream:
+                result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
         return result if self._assemble is None else self._assemble(result)
 
     @property

@@ -97,7 +97,9 @@ def report(event: str, record: Any) -> None:
         lines = [f"create:dispatch,{kind},cpu,{kind},{impl},{fields},{reason}" for impl, reason in record.refused]
     else:
         stage = "exec" if event == "exec" else "create:cache_miss" if record.compiled else "create:cache_hit"
-        lines = [f"{stage},cpu,{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"]
+        lines = [
+            f"{stage},{record.engine},{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"
+        ]
     _write_header()
     stamp = f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
     _write(*(f"{stamp}{component},{line}" for line in lines))

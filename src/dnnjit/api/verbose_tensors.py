@@ -52,7 +52,7 @@ class Tensor:
             return Tensor(View.dense(given.shape, as_dtype(given.dtype)), given.desc.tag)
         if isinstance(given, Memory):
             return Tensor(given.desc.physical())
-        return Tensor(View.of(arrays.as_numpy(given)))
+        return Tensor(View.of(arrays.located(given)))
 
     @property
     def shape(self) -> Shape:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays
-from dnnjit.api.arguments import rebuilt
+from dnnjit.api.arguments import overlap, rebuilt
 from dnnjit.api.backward.epilogues import with_epilogue
 from dnnjit.api.backward.rules import Call, Pullback, Rule, float_type, rule_of
 from dnnjit.api.memory import Memory
@@ -41,9 +41,7 @@ def _has_gradient(found: Rule, name: str, given: Any) -> bool:
     if isinstance(given, list | tuple):
         return name != "scales"
     return (
-        _is_array(given)
-        and not isinstance(given, Quantized | Sparse)
-        and float_type(arrays.as_numpy(given)) is not None
+        _is_array(given) and not isinstance(given, Quantized | Sparse) and float_type(arrays.located(given)) is not None
     )
 
 
@@ -86,7 +84,7 @@ def _asked(found: Rule, operands: Sequence[Any], arguments: dict[str, Any], wrt:
 
 def _memory(given: Any) -> Any:
     given = given._leaves[1] if isinstance(given, Memory) else given
-    return arrays.as_numpy(given) if arrays.is_array(given) and not arrays.is_scalar(given) else None
+    return arrays.located(given) if arrays.is_array(given) and not arrays.is_scalar(given) else None
 
 
 def _spared(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +95,7 @@ def _spared(arguments: dict[str, Any]) -> dict[str, Any]:
     def spare(given: Any) -> Any:
         if written is not None:
             memory = _memory(given)
-            is_hit = memory is not None and np.may_share_memory(memory, written)
+            is_hit = memory is not None and overlap(memory, written)
         else:  # tracers
             is_hit = buffer is not None and type(given) is type(out) and given.view.buffer is buffer
         return reorder(given) if is_hit else given

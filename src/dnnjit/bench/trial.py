@@ -66,6 +66,14 @@ def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[
     return rivals
 
 
+def _stream(case: Case) -> dnnjit.Stream:
+    """benchdnn's "gpu" is oneDNN's default runtime for one, OpenCL."""
+    kind, _, index = case["engine"].partition(":")
+    if kind != "cpu" and case.driver == "brgemm":
+        raise InvalidCase("the micro-kernel interface is the CPU's alone")
+    return dnnjit.Stream(dnnjit.Engine("opencl" if kind == "gpu" else kind, int(index or 0)))
+
+
 def _attempt(case: Case, trial: Trial) -> Measurement | None:
     call = drivers.build(case, gentle=trial.timed or bool(trial.peers) or trial.subject != "dnnjit")
     prepare = implementation(trial.subject)
@@ -92,7 +100,7 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
 def run_case(case: Case, trial: Trial) -> Outcome:
     """Whatever goes wrong is the outcome of this case, and the run goes on."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _stream(case):
             return Outcome(case, Status.PASSED, measurement=_attempt(case, trial))
     except InvalidCase as error:
         return Outcome(case, Status.SKIPPED, str(error))

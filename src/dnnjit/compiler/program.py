@@ -13,6 +13,7 @@ from dnnjit.compiler import kernels
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
+from dnnjit.core.placement import placed
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.proving import proven
@@ -101,7 +102,7 @@ class Bound:
 
     def room(self, temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int, int, int]:
         """Their offsets in the workspace, where scratch starts, each thread's share of it, and the whole size."""
-        offsets, arena = _place({b: span for b, span in self.lifetimes.items() if b in temporaries})
+        offsets, arena = placed({b: span for b, span in self.lifetimes.items() if b in temporaries}, 2 * LINE)
         launches = [launch for launch in self.schedule.launches if launch.scratch]
         stride = round_up(max((launch.scratch for launch in launches), default=0), 2 * LINE)
         return offsets, arena, stride, arena + stride * max((launch.threads for launch in launches), default=0)
@@ -144,22 +145,6 @@ class Bound:
         words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)
-
-
-def _place(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, at the lowest gap among those still alive, and the bytes that they take in all."""
-    offsets: dict[Buffer, int] = {}
-    alive: list[tuple[int, int, int]] = []  # start, end and last step
-    total = 0
-    for buffer, (first, last) in lifetimes.items():
-        alive, start, size = sorted(span for span in alive if span[2] >= first), 0, round_up(buffer.nbytes, 2 * LINE)
-        for low, high, _ in alive:
-            if start + size <= low:
-                break
-            start = high
-        offsets[buffer], total = start, max(total, start + size)
-        alive.append((start, start + size, last))
-    return offsets, total
 
 
 def run_now(forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:

@@ -39,12 +39,17 @@ def folder() -> Path | None:
 
 def object_code(ir: str, machine: llvm.Machine) -> Compiled:
     """The compiled `ir`. The key is the IR itself with the machine and LLVM's version: all that shapes the code."""
+    return cached(f"{llvm.VERSION} {machine}\n{ir}", lambda: llvm.compile_object(ir, machine))
+
+
+def cached(recipe: str, build: Callable[[], bytes]) -> Compiled:
+    """What `build` gives, where `recipe` says all that shapes it."""
     global compiles, hits
-    key, where = hashlib.sha256(f"{llvm.VERSION} {machine}\n{ir}".encode()).digest(), folder()
+    key, where = hashlib.sha256(recipe.encode()).digest(), folder()
     if code := _offered.get(key) or (where and _read(where / key.hex(), key)):
         hits += 1
         return Compiled(key, code)
-    code = llvm.compile_object(ir, machine)
+    code = build()
     compiles += 1
     if where:
         with suppress(OSError):

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.api.arguments import physical, replace_views
-from dnnjit.api.planning import Plan, allocator, is_pointwise, split_outputs, trace_call
+from dnnjit.api.arrays import bounds as byte_bounds
+from dnnjit.api.planning import Plan, allocator, is_pointwise, require_host, split_outputs, trace_call
 from dnnjit.api.tracing.recording import Node, Recording, view_of_array
+from dnnjit.compiler.constants import Use
 from dnnjit.compiler.fusion import Folded, Step, optimized
 from dnnjit.compiler.kernels import found_by_name
 from dnnjit.compiler.program import Bound
@@ -59,13 +60,17 @@ class Lowering:
 
     def lowered(self, arrays: Sequence[np.ndarray]) -> Lowered:
         """The caller holds `llvm.LOCK`."""
-        overlaps = Overlaps.of(arrays, self.recording.written)
+        overlaps = self.overlaps(arrays)
         if self.latest is None or self.latest.overlaps != overlaps:
             with found_by_name():
                 self.latest = self._lower(overlaps)
         return self.latest
 
-    def _lower(self, overlaps: Overlaps) -> Lowered:
+    def overlaps(self, arrays: Sequence[np.ndarray]) -> Overlaps:
+        return Overlaps.of(arrays, self.recording.written)
+
+    def fused(self, overlaps: Overlaps) -> tuple[list[Step], dict[Buffer, np.ndarray], list[Use], dict[Buffer, Buffer]]:
+        """For any engine: the steps, their embedded arrays and constants, and which buffers are one memory."""
         recording, embedded = self.recording, dict(self.recording.embedded)
         buffers = [view.buffer for view in recording.slots]
         aliases = {buffers[number]: buffers[group[0]] for group in overlaps.groups for number in group}
@@ -79,6 +84,10 @@ class Lowering:
         if self._fuse:
             steps, made = optimized(steps, set(buffers), self.external, aliases, embedded, self._folded)
             uses += made
+        return steps, embedded, uses, aliases
+
+    def _lower(self, overlaps: Overlaps) -> Lowered:
+        steps, embedded, uses, aliases = self.fused(overlaps)
         bound, spans = bind_steps(steps, self._general, aliases)
         used = bound.lifetimes
         for use in uses:
@@ -108,7 +117,7 @@ class Lowering:
 
     def __call__(self, outputs: Any, arguments: Sequence[Any]) -> Plan:
         recording, (_, _, slots), scratchpad = self.recording, arguments, split_outputs(outputs)[2]
-        arrays = self.checked(slots)
+        require_host(arrays := self.checked(slots))
         lowered = self.lowered(arrays)
         leading, pad = [arrays[number] for number in recording.written], None
         numbers: dict[Buffer, int] = {}

@@ -69,7 +69,6 @@ def build(case: Case, gentle: bool = False) -> Call:
     lacking = {
         f"the {case.driver} driver": case.driver not in DRIVERS,
         "backward propagation": not case.is_forward and case.driver not in (*BACKWARD, "rnn"),
-        f"engine {case['engine']}": case["engine"] not in ("cpu", "cpu:0"),
         "stochastic rounding of a gradient": any(
             role != "dst" and mode == "stochastic" for role, mode in case["attr-rounding-mode"].items()
         ),

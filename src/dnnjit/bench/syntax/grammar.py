@@ -52,7 +52,7 @@ WITHOUT_EFFECT = ("skip-impl", "impl", "check-ref-impl", "allow-enum-tags-only",
 COMMON = {
     **dict.fromkeys(WITHOUT_EFFECT, Flag(str, listed=False)),
     "match": Flag(regex, listed=False),
-    "engine": Flag(pattern(r"(cpu|gpu)(:[0-9]+)?", "cpu:0"), "cpu", listed=False),
+    "engine": Flag(pattern(r"(cpu|gpu|opencl|sycl|cuda)(:[0-9]+)?", "cpu:0"), "cpu", listed=False),
     "attr-post-ops": Flag(attributes.post_ops),
     "attr-scales": Flag(attributes.quantization(real, "f32")),
     "attr-zero-points": Flag(attributes.quantization(integer, "s32")),

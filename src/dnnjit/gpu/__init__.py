@@ -1,0 +1,1 @@
+"""Forms on devices: rewritten into two core kernels, which OpenCL C and Triton spell."""

@@ -1,0 +1,1 @@
+"""The core kernels in OpenCL C, run through pyopencl or on SYCL queues."""

@@ -1,0 +1,38 @@
+"""What the OpenCL and the SYCL device have in common: they run the same source."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from dnnjit.core import settings
+from dnnjit.core.errors import Unimplemented
+from dnnjit.gpu.device import Device, Runner
+from dnnjit.gpu.kernels import Launch
+from dnnjit.gpu.opencl import source
+
+
+class SourceDevice(Device):
+    most_threads: int  # in a work-group
+    has_f64: bool
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kernels: dict[str, Any] = {}
+
+    @abstractmethod
+    def build(self, text: str) -> Any: ...
+
+    @abstractmethod
+    def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner: ...
+
+    def prepare(self, launch: Launch) -> Runner:
+        written = source.source_of(launch.kernel, len(launch.buffers), self.most_threads)
+        if written.needs_f64 and not self.has_f64:
+            raise Unimplemented(f"it needs f64 arithmetic, which {self} lacks; use other types, or the CPU")
+        kernel = self._kernels.pop(written.text, None) or self.build(written.text)
+        self._kernels[written.text] = kernel
+        while len(self._kernels) > settings.current().cache_capacity:
+            del self._kernels[next(iter(self._kernels))]
+        sizes = self.filled(np.array(source.arguments(launch), np.int64).view(np.uint8))
+        return self.runner(kernel, source.work_items(launch, written), written.threads, sizes)

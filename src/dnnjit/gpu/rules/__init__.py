@@ -1,0 +1,1 @@
+"""Each form as core kernels, once for every back end."""

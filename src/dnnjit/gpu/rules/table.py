@@ -1,0 +1,28 @@
+"""Which rule takes each form. A back end may put kernels of its own in place of any."""
+
+from dnnjit.forms.adjoints import Collection, Correlation
+from dnnjit.forms.attention import Attention, AttentionGradients
+from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
+from dnnjit.forms.indexed import Indexed
+from dnnjit.forms.recurrence import Recurrence
+from dnnjit.forms.segments import SegmentProduct
+from dnnjit.forms.windows import Convolution, Interpolation, Stencil
+from dnnjit.gpu.rules import attention, nests, products, windows
+from dnnjit.gpu.schedule import Rule
+
+RULES: dict[type, Rule] = {
+    Nest: nests.nest_rule,
+    Scan: nests.scan_rule,
+    Indexed: nests.indexed_rule,
+    Contraction: products.contraction_rule,
+    SegmentProduct: products.segments_rule,
+    SparseProduct: products.sparse_rule,
+    Recurrence: products.recurrence_rule,
+    Convolution: windows.convolution_rule,
+    Correlation: windows.correlation_rule,
+    Stencil: windows.stencil_rule,
+    Interpolation: windows.interpolation_rule,
+    Collection: windows.collection_rule,
+    Attention: attention.attention_rule,
+    AttentionGradients: attention.attention_gradients_rule,
+}
