@@ -33,7 +33,8 @@ CURVES = {
     ("exp",): torch.exp,
     ("floor",): torch.floor,
     ("gelu_erf",): F.gelu,
-    ("gelu_tanh",): lambda x: x * torch.sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    # The slopes of tanh and sigmoid in PyTorch cancel in the tails, and that of logsigmoid does not.
+    ("gelu_tanh",): lambda x: x * F.logsigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)).exp(),
     ("hardsigmoid",): lambda x: (x / 6 + 0.5).clamp(0, 1),
     ("hardswish",): lambda x: x * (x / 6 + 0.5).clamp(0, 1),
     ("linear", 3, 1): lambda x: 3 * x + 1,
