@@ -106,6 +106,20 @@ def recorded_by(record: Callable[..., Any]) -> Iterator[None]:
             settings_changed()
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Inside a traced function, calls run at once."""
+    with LOCK:
+        record = _recorders.pop(threading.get_ident())
+        settings_changed()
+    try:
+        yield
+    finally:
+        with LOCK:
+            _recorders[threading.get_ident()] = record
+            settings_changed()
+
+
 def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
     record = None if isinstance(split_outputs(outputs)[0], Capture) else recorder()
     return (record or run)(operation, outputs, *arguments)
