@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-shapes cross lint conformance bench wheel-check
+.PHONY: demo test test-slow test-onnx test-shapes cross lint conformance bench wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
 
 test: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto
+
+test-onnx: .venv/.peers
+	$(BIN)/python -m pytest -q -m slow tests/test_onnx_nodes.py tests/test_onnx.py
 
 test-slow: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto -m slow

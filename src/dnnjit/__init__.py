@@ -95,6 +95,8 @@ __all__ += list(_LAZY)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx":  # it needs an extra, so it is not in `__all__`
+        return import_module("dnnjit.onnx")
     if name not in _LAZY:
         raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")
     module = import_module(f"dnnjit.{_LAZY[name] or name}")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from dnnjit import export_command
+from dnnjit import export_command, run_command
 from dnnjit.api.machine import describe, measure_limits
 from dnnjit.bench import command
 from dnnjit.bench.errors import UsageError
@@ -44,6 +44,7 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     cache = commands.add_parser("cache", help="show or clear the disk cache of compiled kernels")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     export_command.add_options(commands.add_parser("export", help="write a model as an object file and a C header"))
+    run_command.add_options(commands.add_parser("run", help="run an ONNX model"))
     options, words = parser.parse_known_args(arguments)
     if options.command == "bench":
         return command.run(options, words)
@@ -51,6 +52,8 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
         raise UsageError(f"{options.command} does not take '{words[0]}'")
     if options.command == "export":
         export_command.run(options)
+    elif options.command == "run":
+        run_command.run(options)
     elif options.command == "cache":
         _cache(clear=options.action == "clear")
     else:

@@ -1,0 +1,39 @@
+"""The rules, by kind. Importing a module puts its rules in the table."""
+
+from collections.abc import Sequence
+
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.interop.onnx.model import Node
+from dnnjit.interop.onnx.operators import (  # noqa: F401
+    attention,
+    elementwise,
+    images,
+    movement,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+)
+from dnnjit.interop.onnx.rules import RULES
+
+
+def check_supported(nodes: Sequence[Node]) -> None:
+    """Names at once every operator, attribute and further input that has no rule."""
+    lacking = set()
+    for node in nodes:
+        if node.operator not in RULES:
+            lacking.add(node.operator)
+            continue
+        parameters = RULES[node.operator].signature.parameters
+        kinds = [parameter.kind.name for parameter in parameters.values()]
+        if "VAR_KEYWORD" not in kinds:
+            lacking.update(f"{node.operator} with {name}" for name in node.attributes if name not in parameters)
+        if "VAR_POSITIONAL" not in kinds and len(node.inputs) >= kinds.count("POSITIONAL_OR_KEYWORD"):
+            lacking.add(f"{node.operator} with {len(node.inputs)} inputs")
+    if lacking:
+        raise Unimplemented(f"the model needs what dnnjit lacks: {', '.join(sorted(lacking))}")
+    for node in nodes:
+        try:
+            RULES[node.operator].signature.bind(None, *node.inputs, **node.attributes)
+        except TypeError as error:
+            raise InvalidArguments(f"{node}: {error}") from None

@@ -1,0 +1,251 @@
+"""Attention and rotary embedding, as ONNX and ONNX Runtime define them."""
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+import dnnjit as dj
+from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.onnx.rules import Call, Ints, Value, as_type, only, rule, scalar
+
+
+def _heads(x: Value, count: int) -> Value:
+    """(batch, tokens, heads * width) as (batch, heads, tokens, width)."""
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count).swapaxes(1, 2)
+
+
+def _joined(x: Value) -> Value:
+    batch, heads, tokens, width = x.shape
+    return x.swapaxes(1, 2).reshape(batch, tokens, heads * width)
+
+
+def _appended(past: Value, new: Value) -> Value:
+    return new if past is None else dj.concat([past, new], 2)
+
+
+def _masked(mask: Value, is_seen: Value) -> Value:
+    if mask is None:
+        return is_seen
+    return mask & is_seen if mask.dtype == bool else dj.select(is_seen, mask, -inf)
+
+
+def _rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
+    """`x` has heads, and the angles are (batch, tokens, pairs). What lies past the pairs stays as it is."""
+    pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
+    halves = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    a, b = (x[..., half] for half in halves)
+    turned = [a * cos - b * sin, a * sin + b * cos]
+    if interleaved:
+        turned = [dj.concat([part[..., None] for part in turned], -1).reshape(*x.shape[:-1], 2 * pairs)]
+    parts = turned if 2 * pairs == x.shape[-1] else [*turned, x[..., 2 * pairs :]]
+    return parts[0] if len(parts) == 1 else dj.concat(parts, -1)
+
+
+@rule("RotaryEmbedding")
+def rotary_embedding(
+    node: Call,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    if positions is not None:
+        cos, sin = dj.gather(cos, positions), dj.gather(sin, positions)
+    heads = _heads(x, num_heads)
+    pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
+    y = _rotated(heads, cos[..., :pairs], sin[..., :pairs], interleaved)
+    return y if x.ndim == 4 else _joined(y)
+
+
+@rule("com.microsoft.RotaryEmbedding")
+def runtime_rotary_embedding(
+    node: Call,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Value:
+    only("scale", scale, 1.0)
+    only("is_packed_batching", is_packed_batching, 0)
+    if positions.ndim < 2:  # the first token's
+        positions = (positions + dj.arange(x.shape[-2]))[None]
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
+    options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": rotary_embedding_dim}
+    return rotary_embedding(node, x, cos, sin, positions, **options)
+
+
+@rule("Attention")
+def attention(
+    node: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value = None,
+    past_k: Value = None,
+    past_v: Value = None,
+    lengths: Value = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: Any = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    qk_matmul_output_mode: int = 0,
+) -> list[Value]:
+    queries = _heads(q, q_num_heads)
+    k, v = _appended(past_k, _heads(k, kv_num_heads)), _appended(past_v, _heads(v, kv_num_heads))
+    tokens, keys = queries.shape[2], k.shape[2]
+    if mask is not None and mask.shape[-1] < keys:
+        padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
+        mask = dj.pad(mask, padding, value=False if mask.dtype == bool else -inf)
+    if is_shifted := bool(is_causal and (past_k is not None or lengths is not None)):
+        first = past_k.shape[2] if lengths is None else lengths.reshape(-1, 1, 1, 1) - tokens
+        mask = _masked(mask, dj.arange(keys) <= dj.arange(tokens)[:, None] + first)
+    causal = bool(is_causal) and not is_shifted
+    y = dj.attention(queries, k, v, mask, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
+    return [y if q.ndim == 4 else _joined(y), k, v]
+
+
+def _padded_attention(
+    q: Value, k: Value, v: Value, padding: Value, bias: Value, unidirectional: int, scale: float, penalty: float
+) -> Value:
+    """`padding` is each batch's number of keys, or 0 for each key that gets the `penalty`."""
+    if padding is not None:
+        if padding.shape == q.shape[:1]:
+            padding = dj.arange(k.shape[2]) < padding[:, None]
+        if padding.ndim not in (2, 3):
+            raise Unimplemented(
+                f"the mask has shape {padding.shape}; use (batch,), (batch, keys) or (batch, tokens, keys)"
+            )
+        hidden = dj.select(
+            padding[:, None, None] if padding.ndim == 2 else padding[:, None], 0.0, penalty, out_dtype="f32"
+        )
+        bias = hidden if bias is None else hidden + bias
+    return _joined(dj.attention(q, k, v, bias, causal="bottom_right" if unidirectional else False, scale=scale or None))
+
+
+def _thirds(x: Value, first: int, second: int) -> tuple[Value, Value, Value]:
+    return x[..., :first], x[..., first : first + second], x[..., first + second :]
+
+
+@rule("com.microsoft.Attention")
+def projected_attention(
+    node: Call,
+    x: Value,
+    w: Value,
+    shift: Value = None,
+    padding: Value = None,
+    past: Value = None,
+    bias: Value = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    qkv_hidden_sizes: Ints = None,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+) -> list[Value]:
+    only("do_rotary", do_rotary, 0)
+    only("past_present_share_buffer", past_present_share_buffer, 0)
+    sizes = qkv_hidden_sizes or [w.shape[1] // 3] * 3
+    q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.narrow(w), shift), *sizes[:2]))
+    if past is not None:
+        k, v = _appended(past[0], k), _appended(past[1], v)
+    y = _padded_attention(q, k, v, padding, bias, unidirectional, scale, mask_filter_value)
+    return [y, dj.concat([k[None], v[None]]) if node.outputs > 1 else None]
+
+
+@rule("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    node: Call,
+    q: Value,
+    k: Value = None,
+    v: Value = None,
+    shift: Value = None,
+    padding: Value = None,
+    bias: Value = None,
+    past_k: Value = None,
+    past_v: Value = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> list[Value]:
+    if v is None:
+        raise Unimplemented("the keys and values are packed; give them apart")
+    if shift is not None:  # keys and values that already have heads have had theirs
+        shifts = _thirds(shift, q.shape[-1], q.shape[-1])
+        q, k, v = (x + part if x.ndim == 3 else x for x, part in zip((q, k, v), shifts))
+    k, v = _appended(past_k, _heads(k, num_heads)), _appended(past_v, _heads(v, num_heads))
+    return [
+        _padded_attention(_heads(q, num_heads), k, v, padding, bias, unidirectional, scale, mask_filter_value),
+        k,
+        v,
+    ]
+
+
+def _cached(past: Value, new: Value, positions: Value, capacity: int) -> Value:
+    if past is None:
+        return new
+    present = dj.pad(past, [(0, 0), (0, 0), (0, max(capacity - past.shape[2], 0)), (0, 0)])
+    return dj.scatter(new, positions[:, None, :, None], 2, along=True, out=present)
+
+
+@rule("com.microsoft.GroupQueryAttention", static=["total"])
+def group_query_attention(
+    node: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    past_k: Value,
+    past_v: Value,
+    last: Value,
+    total: Any,
+    cos: Value = None,
+    sin: Value = None,
+    position_ids: Value = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    local_window_size: int = -1,
+    smooth_softmax: int = 0,
+) -> list[Value]:
+    """`last` is each batch's last key, and `total` the most keys of any. A first prompt is padded on the right."""
+    only("smooth_softmax", max(smooth_softmax, 0), 0)
+    if k is None:
+        width = q.shape[-1] // (num_heads + 2 * kv_num_heads)
+        q, k, v = _thirds(q, num_heads * width, kv_num_heads * width)
+    q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    tokens, lengths = q.shape[2], as_type(last.reshape(-1), np.int64) + 1
+    is_first = tokens == scalar(total)
+    positions = dj.arange(tokens)[None] if is_first else dj.arange(tokens) + (lengths[:, None] - tokens)
+    if do_rotary:
+        cos, sin = (dj.gather(table, positions if position_ids is None else position_ids) for table in (cos, sin))
+        q, k = _rotated(q, cos, sin, rotary_interleaved), _rotated(k, cos, sin, rotary_interleaved)
+    k, v = _cached(past_k, k, positions, scalar(total)), _cached(past_v, v, positions, scalar(total))
+    mask = None
+    if local_window_size > 0:
+        mask = positions[:, None, :, None] - dj.arange(k.shape[2]) < local_window_size
+    causal: bool | str = is_first or "bottom_right"
+    y = dj.attention(q, k, v, mask, causal=causal, scale=scale or None, softcap=softcap or None, key_length=lengths)
+    return [_joined(y), k, v]

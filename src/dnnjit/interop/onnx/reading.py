@@ -1,0 +1,217 @@
+"""From a file to a `Model`. Nothing that the file says is trusted: each size is held against the data that is there."""
+
+import os
+import stat
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from math import prod
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
+
+from dnnjit.api.products import pack
+from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.core.view import MAX_RANK
+from dnnjit.interop.onnx.model import TYPES, Model, Node, Port, element_type
+from dnnjit.interop.onnx.operators import check_supported
+from dnnjit.ops.operands import describe
+
+OWN_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7  # before it, broadcasting had other rules
+LARGEST_FILE = 2**31  # protobuf's limit
+MOST_INLINED = 1 << 20  # nodes: functions that call functions can stand for any number
+
+
+def read_model(source: Any) -> Model:
+    proto, folder = _parsed(source)
+    versions = [entry.version for entry in proto.opset_import if entry.domain in OWN_DOMAINS]
+    if not proto.graph.output or not proto.opset_import:
+        raise InvalidArguments("the model has no outputs or no opset: it is truncated, or it is not ONNX")
+    if (opset := max(versions, default=OLDEST_OPSET)) < OLDEST_OPSET:
+        raise Unimplemented(f"the model has opset {opset}; convert it to {OLDEST_OPSET} or later")
+    graph = _inlined(proto).graph
+    nodes = [_node(node, folder) for node in graph.node]
+    check_supported([node for node in nodes if node.operator != "Constant"])
+    if graph.sparse_initializer:
+        raise Unimplemented("the model has sparse initializers; store them dense")
+    constants = {tensor.name: pack(_tensor(tensor, folder)) for tensor in graph.initializer}
+    inputs = [_port(value, is_input=True) for value in graph.input if value.name not in constants]
+    outputs = [_port(value, is_input=False) for value in graph.output]
+    nodes = _ordered(nodes, [*constants, *(port.name for port in inputs)], outputs)
+    constants |= {node.outputs[0]: pack(_constant(node)) for node in nodes if node.operator == "Constant"}
+    return Model(inputs, outputs, [node for node in nodes if node.operator != "Constant"], constants, opset)
+
+
+def _parsed(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+    if isinstance(source, onnx.ModelProto):
+        return source, None
+    folder = None
+    if isinstance(source, str | os.PathLike):
+        folder, source = Path(source).absolute().parent, _file_bytes(Path(source))
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise InvalidArguments(f"the model is {describe(source)}; use a path, a file's bytes or a ModelProto")
+    try:
+        return onnx.ModelProto.FromString(bytes(source)), folder
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidArguments("the model cannot be parsed: it is truncated, or it is not ONNX") from None
+
+
+def _file_bytes(path: Path) -> bytes:
+    try:
+        if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_size > LARGEST_FILE:
+            raise OSError("it is no regular file of up to 2 GB")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise InvalidArguments(f"{str(path)!r} cannot be read: {error}") from None
+
+
+def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    if not proto.functions:
+        return proto
+    bodies: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for function in proto.functions:
+        bodies.setdefault((function.domain, function.name), []).extend((n.domain, n.op_type) for n in function.node)
+    for node in (*proto.graph.node, *(node for function in proto.functions for node in function.node)):
+        if any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute):
+            raise Unimplemented(f"the model needs what dnnjit lacks: {node.op_type}")
+    sizes: dict[tuple[str, str], int] = {}
+    try:
+        for key in TopologicalSorter(bodies).static_order():
+            sizes[key] = min(1 + sum(sizes[called] for called in bodies.get(key, ())), MOST_INLINED + 1)
+        if sum(sizes.get((node.domain, node.op_type), 1) for node in proto.graph.node) > MOST_INLINED:
+            raise ValueError(f"they stand for over {MOST_INLINED} nodes")
+        return inliner.inline_local_functions(proto)
+    except (ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise InvalidArguments(f"the model's functions cannot be expanded: {error}") from None
+
+
+def _port(value: onnx.ValueInfoProto, is_input: bool) -> Port:
+    if value.type.WhichOneof("value") not in ("tensor_type", None):
+        raise Unimplemented(f"{value.name!r} is a {value.type.WhichOneof('value')}; use tensors")
+    tensor = value.type.tensor_type
+    if is_input or tensor.elem_type:
+        element_type(tensor.elem_type, repr(value.name))
+    shape = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    ]
+    return Port(value.name, shape if tensor.HasField("shape") else None, tensor.elem_type)
+
+
+def _node(proto: onnx.NodeProto, folder: Path | None) -> Node:
+    operator = proto.op_type if proto.domain in OWN_DOMAINS else f"{proto.domain}.{proto.op_type}"
+    if not all(
+        isinstance(name, str) for name in (operator, *proto.input, *proto.output, *(a.name for a in proto.attribute))
+    ):
+        raise InvalidArguments("a node has a name that is not UTF-8")
+    if not any(proto.output):
+        raise InvalidArguments(f"a {operator} node has no outputs")
+    attributes = {attribute.name.lower(): _attribute(attribute, folder) for attribute in proto.attribute}
+    return Node(operator, proto.name, _trimmed(proto.input), _trimmed(proto.output), attributes)
+
+
+def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
+
+
+def _attribute(proto: AttributeProto, folder: Path | None) -> Any:
+    match proto.type:
+        case AttributeProto.TENSOR:
+            return _tensor(proto.t, folder)
+        case AttributeProto.STRING:
+            return proto.s.decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in proto.strings]
+        case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS:
+            return None if proto.ref_attr_name else helper.get_attribute_value(proto)
+    return None
+
+
+def _constant(node: Node) -> np.ndarray:
+    for name, value in node.attributes.items():
+        if name == "value" and isinstance(value, np.ndarray):
+            return value
+        if name.startswith(("value_int", "value_float")) and np.asarray(value).dtype.kind in "if":
+            return np.array(value, np.int64 if "int" in name else np.float32)
+    raise Unimplemented(f"{node} has no dense numeric value")
+
+
+def _tensor(proto: TensorProto, folder: Path | None) -> np.ndarray:
+    name, shape = f"the tensor {shown(proto.name)}", tuple(proto.dims)
+    dtype = element_type(proto.data_type, name)
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise InvalidArguments(f"{name} has the shape {shown(shape)}; use up to {MAX_RANK} sizes, none negative")
+    is_nibbles = TYPES[proto.data_type].bits == 4
+    needed = (prod(shape) + 1) // 2 if is_nibbles else prod(shape) * dtype.itemsize
+    if proto.data_location == TensorProto.EXTERNAL:
+        raw = _external_bytes(name, {entry.key: entry.value for entry in proto.external_data}, folder, needed)
+    elif proto.HasField("raw_data"):
+        raw = proto.raw_data
+    else:
+        raw = None
+    try:
+        if raw is None:
+            count = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
+            if count != (needed if is_nibbles else prod(shape)):
+                raise ValueError(f"it has {count} values")
+            return numpy_helper.to_array(proto)
+        if len(raw) != needed:
+            raise ValueError(f"it has {len(raw)} bytes")
+        if is_nibbles:
+            return unpacked_bits(np.frombuffer(raw, np.uint8), 4)[: prod(shape)].view(dtype).reshape(shape)
+        return np.frombuffer(raw, dtype).reshape(shape)
+    except ValueError as error:
+        raise InvalidArguments(f"{name} does not fit its shape {shape}: {error}") from None
+
+
+def unpacked_bits(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Each byte of the last axis as its fields, the lowest first."""
+    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    fields &= (1 << bits) - 1
+    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
+def _external_bytes(name: str, entries: dict[str, str], folder: Path | None, needed: int) -> bytes:
+    location = entries.get("location", "")
+    if folder is None:
+        raise InvalidArguments(f"{name} is in the file {shown(location)}; give the model's path, not its bytes")
+    try:
+        spelled = PureWindowsPath(location)  # it knows both kinds of separator, and drives
+        path = (folder / location).resolve()
+        if spelled.anchor or ".." in spelled.parts or not path.is_relative_to(folder.resolve()):
+            raise ValueError("it must be inside the model's folder, with no '..' and no link that leads out")
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
+        if not stat.S_ISREG((status := path.stat()).st_mode):
+            raise ValueError("it is no regular file")
+        if length != needed or not 0 <= offset <= status.st_size - needed:
+            raise ValueError(f"the shape needs {needed} bytes, and it names {length} at {offset} of {status.st_size}")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(needed)
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise InvalidArguments(f"{name} cannot be read from {shown(location)}: {error}") from None
+
+
+def _ordered(nodes: list[Node], given: list[str], outputs: list[Port]) -> list[Node]:
+    """In the file's own order, where that can run."""
+    makers: dict[str, int] = {}
+    for name, number in (
+        *((name, -1) for name in given),
+        *((o, i) for i, n in enumerate(nodes) for o in n.outputs if o),
+    ):
+        if name in makers:
+            raise InvalidArguments(f"the model defines {name!r} twice")
+        makers[name] = number
+    for name in (*(name for node in nodes for name in node.inputs if name), *(port.name for port in outputs)):
+        if name not in makers:
+            raise InvalidArguments(f"the model uses {name!r}, which nothing defines")
+    before = {i: [makers[name] for name in node.inputs if name] for i, node in enumerate(nodes)}
+    if all(j < i for i, needed in before.items() for j in needed):
+        return nodes
+    try:
+        return [nodes[i] for i in TopologicalSorter(before).static_order() if i >= 0]
+    except CycleError as error:
+        raise InvalidArguments(f"the model has a cycle through {nodes[error.args[1][0]]}") from None
