@@ -72,6 +72,11 @@ def _rows_written(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate
 rule("index_copy")(_rows_written)
 
 
+@rule("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(c: Call, x: Any, dim: int, index: Any, value: Any) -> Any:
+    return scatter(full((), value, out_dtype=c.dtype), index, dim, out=c.writable(x))
+
+
 @rule("index_add")
 def _index_add(c: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
     return _rows_written(c, x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)

@@ -54,14 +54,16 @@ def _allocator(view: View) -> Callable[[], Any]:
 
 
 def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, general: bool) -> Native:
-    """`tensors` are the recording's arguments. Its results must all be fresh, and it must have captured nothing."""
-    assert not recording.captured and len(recording.fresh) == len(recording.results)
+    """`tensors` are the recording's arguments. Its results must all be fresh. What it captured is built in."""
+    assert len(recording.fresh) == len(recording.results)
     threads = min(torch.get_num_threads(), settings.MAX_THREADS)
     is_default = settings.current().runtime == "pool" and not os.environ.get("DNNJIT_RUNTIME")
     with LOCK, config(threads=threads):
         lowering = Lowering(recording, folded, general, True)
-        lowered = lowering.lowered(lowering.checked(tensors))
-        numbers = {buffer: number for number, buffer in enumerate(lowering.external)}
-        program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals)
+        memory = lowering.checked([*tensors, *recording.captured])
+        lowered, captured = lowering.lowered(memory), dict(list(zip(lowering.external, memory))[len(tensors) :])
+        passed = [buffer for buffer in lowering.external if buffer not in captured]
+        numbers = {buffer: number for number, buffer in enumerate(passed)}
+        program = lowered.bound.link(numbers, lowered.embedded | captured, settings.current().flush_subnormals)
         state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
     return Native(program, [_allocator(view) for view in recording.fresh], state, seeds)
