@@ -11,6 +11,9 @@ from dnnjit.gpu.device import Device, Runner
 from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.opencl import source
 
+EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+MOST_QUEUES = 16  # of the user's, whose kernels and arenas are kept
+
 
 class SourceDevice(Device):
     most_threads: int  # in a work-group

@@ -1,6 +1,5 @@
 """OpenCL devices, through pyopencl. Its arrays are the operands, with their own context and queue."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
@@ -12,11 +11,9 @@ import pyopencl.array
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.gpu.device import Address, DeviceArray, Runner
-from dnnjit.gpu.opencl.building import SourceDevice
+from dnnjit.gpu.opencl.building import EXACT_DIVISION, MOST_QUEUES, SourceDevice
 from dnnjit.gpu.opencl.source import ENTRY
 from dnnjit.jit import disk
-
-MOST_QUEUES = 16  # of the user's, whose kernels and arenas are kept
 
 
 @contextmanager
@@ -49,7 +46,7 @@ class OpenCLDevice(SourceDevice):
         self.most_threads, self.has_f64 = device.max_work_group_size, "cl_khr_fp64" in device.extensions
         self._is_unordered = bool(queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = "-cl-fp32-correctly-rounded-divide-sqrt" if is_exact else ""
+        self._options = EXACT_DIVISION if is_exact else ""
 
     def _in_order(self) -> None:
         if self._is_unordered:
@@ -92,8 +89,7 @@ class OpenCLDevice(SourceDevice):
         if not made:
             with suppress(cl.Error):  # a driver may refuse its own binary
                 made.append(built([device], [code]))
-        with warnings.catch_warnings(action="ignore"):
-            return cl.Kernel(made[0] if made else built(text), ENTRY)
+        return cl.Kernel(made[0] if made else built(text), ENTRY)
 
     def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner:
         def run(addresses: Sequence[Address]) -> None:
