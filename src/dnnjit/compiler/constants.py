@@ -90,7 +90,7 @@ class Packed:
 
     def _lay_out(self, source: View, layout: Layout) -> Hashable:
         """The key of a copy of `source` in a layout. The snapshot goes once the layouts hold all of it, exactly."""
-        key: Hashable = (source.shape, source.strides, source.offset, layout)
+        key: Hashable = (source.dtype, source.shape, source.strides, source.offset, layout)
         if key not in self._copies:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
