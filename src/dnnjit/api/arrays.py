@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from dnnjit.core.view import View
 ALIGNED_FROM = 64 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
 _DLTENSOR_FROM_OBJECT = 5  # the place of `dltensor_from_py_object_no_sync`, in words, in DLPack 1's exchange table
 _TYPE_CODE = {b"dltensor": 20, b"dltensor_versioned": 52}  # its offset in each kind of capsule
+_GPU_DEVICES = (2, 10, 13)  # DLPack's numbers for CUDA, ROCm and CUDA's managed memory
 _UNSIGNED, _SHORT_FLOATS = 1, {4: BF16, 10: E4M3, 12: E5M2, 14: E8M0}
 
 
@@ -39,7 +41,11 @@ def engine_of(given: Any) -> str | None:
         return str(given.device.kind)
     if (opencl := sys.modules.get("pyopencl.array")) and isinstance(given, opencl.Array):
         return "opencl"
-    return "sycl" if "dpctl" in sys.modules and hasattr(type(given), "__sycl_usm_array_interface__") else None
+    if "dpctl" in sys.modules and hasattr(type(given), "__sycl_usm_array_interface__"):
+        return "sycl"
+    with suppress(BufferError, TypeError, ValueError, RuntimeError, AttributeError):
+        return "cuda" if given.__dlpack_device__()[0] in _GPU_DEVICES else None
+    return None
 
 
 def located(given: Any) -> Any:

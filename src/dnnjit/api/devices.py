@@ -1,5 +1,6 @@
 """The path from a call to a device's program. The operands' location picks the device, unless a stream has."""
 
+import inspect
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -116,11 +117,23 @@ def _program(
     embedded: dict[Buffer, np.ndarray],
     uses: Sequence[Use] = (),
     aliases: dict[Buffer, Buffer] | None = None,
+    calls: Sequence[tuple[Operation, Sequence[Any]]] = (),
 ) -> Program:
     used = {view.buffer for form in forms for view in (*form.operands, *form.body.views)}
     constants = {buffer: uploaded(device, [array])[0] for buffer, array in embedded.items() if buffer in used}
     constants |= {use.view.buffer: _packed(device, use.packed) for use in uses if use.view.buffer in used}
-    return Program(device, forms, external, constants, {external[n] for n in _misaligned(memory)}, aliases)
+    misaligned = {external[number] for number in _misaligned(memory)}
+    return Program(device, forms, external, constants, misaligned, aliases, _is_relaxed(calls))
+
+
+def _is_relaxed(calls: Sequence[tuple[Operation, Sequence[Any]]]) -> bool:
+    """Whether `fpmath` allows less precision in every call that has that option, or else by the settings."""
+    default, modes = settings.current().fpmath, []
+    for operation, arguments in calls:
+        describe = getattr(operation.describe, "describe", operation.describe)  # a `Primitive` wraps its function
+        named = dict(zip(inspect.signature(describe).parameters, operation.spelled_out(arguments)))
+        modes += [named["fpmath"] or default] if "fpmath" in named else []
+    return "strict" not in (modes or [default])
 
 
 @dataclass(frozen=True)
@@ -191,11 +204,11 @@ def _operation_call(operation: Operation, outputs: Any, arguments: Sequence[Any]
         trace, result = guarded_trace(operation, traced, converted, overlaps)
         fresh = (result if isinstance(result, tuple) else (result,))[traced[0] is not None :]
         external = [*numbers, *(physical(view).buffer for view in fresh)]
-        program = _program(device, trace.forms, external, memory, trace.embedded)
+        program = _program(device, trace.forms, external, memory, trace.embedded, calls=[(operation, converted)])
         return _Plan(program, fresh, isinstance(result, tuple), walked.by_identity)
 
     shared = tuple((numbers[view.buffer], out and numbers[out.buffer]) for view, out in overlaps.items())
-    key = operation, device, tuple(walked.signature), shared, _misaligned(memory)
+    key = operation, device, tuple(walked.signature), shared, _misaligned(memory), settings.current().fpmath
     return _Call(*_remembered(_memo, key, make), given, memory, [numbers[view.buffer] for view in outs])
 
 
@@ -207,10 +220,11 @@ def _graph_call(operation: Operation, slots: Sequence[Any]) -> _Call:
 
     def make() -> _Plan:
         steps, embedded, uses, aliases = lowering.fused(overlaps)
-        program = _program(device, [step.form for step in steps], lowering.external, memory, embedded, uses, aliases)
+        forms, calls = [step.form for step in steps], [(node.operation, node.arguments) for node in recording.nodes]
+        program = _program(device, forms, lowering.external, memory, embedded, uses, aliases, calls)
         return _Plan(program, recording.fresh, len(recording.fresh) != 1)
 
-    key = device, overlaps, _misaligned(memory)
+    key = device, overlaps, _misaligned(memory), settings.current().fpmath
     return _Call(*_remembered(_graphs.setdefault(operation, {}), key, make), given, memory, recording.written)
 
 

@@ -25,6 +25,7 @@ from dnnjit.gpu.schedule import Rule
 
 Address = tuple[Any, int]  # an allocation, and bytes into it
 Runner = Callable[[Sequence[Address]], None]
+Batch = Callable[[Sequence[Sequence[Address]]], None]  # takes the addresses of each of its runners
 
 BACK_ENDS = {"opencl": "opencl.device", "sycl": "opencl.sycl", "cuda": "triton.device"}
 
@@ -45,6 +46,7 @@ class Device(ABC):
     queue: Any  # the driver's own object
     context: Hashable  # equal for queues that can reach each other's memory
     rules: Mapping[type, Rule] = RULES
+    splits_sums = False  # whether its `Product` takes a few rows, and cuts a deep sum into pieces, by itself
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while a program is queued, since programs share the arena
@@ -72,6 +74,15 @@ class Device(ABC):
     @abstractmethod
     def wrap(self, array: DeviceArray) -> Any:
         """As the kind of array that this engine's users hold."""
+
+    def batch(self, runners: Sequence[Runner]) -> Batch:
+        """Queues them in turn, with nothing read back in between."""
+
+        def run(addresses: Sequence[Sequence[Address]]) -> None:
+            for runner, own in zip(runners, addresses):
+                runner(own)
+
+        return run
 
     def before(self, arrays: Sequence[DeviceArray]) -> None:
         """Make what is queued next wait for work on these arrays that this queue does not know of."""

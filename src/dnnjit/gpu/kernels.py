@@ -88,6 +88,7 @@ class Launch:
     name: str
     work: int  # about how many terms it evaluates
     complaint: str = ""  # for a check: the call is refused if it leaves anything but 0 in its one output, an s32
+    relaxed: bool = False  # whether `fpmath` allows its products less precision
 
 
 def formulas_of(kernel: Map | Product) -> list[Expr]:

@@ -1,6 +1,8 @@
 """Forms to a program for one device: launches prepared, constants uploaded and temporaries placed in its arena."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,8 +59,9 @@ class Program:
         constants: Mapping[Buffer, DeviceArray],
         misaligned: Collection[Buffer] = (),
         aliases: Mapping[Buffer, Buffer] | None = None,
+        relaxed: bool = False,
     ) -> None:
-        schedule = Schedule(device.rules, misaligned)
+        schedule = Schedule(device.rules, misaligned, device.splits_sums)
         schedule.add(*forms)
         self.device, self.external = device, tuple(external)
         self.launches = _checks_first(schedule.launches, aliases or {})
@@ -70,7 +73,12 @@ class Program:
                 if buffer not in given:
                     lifetimes[buffer] = lifetimes.get(buffer, (step,))[0], step
         self.offsets, self.workspace = placed(lifetimes, ALIGNMENT)
-        self.runners = [device.prepare(launch) for launch in self.launches]
+        ends = {len(self.launches), *(step + 1 for step, launch in enumerate(self.launches) if launch.complaint)}
+        parts = [self.launches[start:stop] for start, stop in pairwise(sorted({0, *ends}))]  # a check ends its part
+        self.batches = [
+            (part, device.batch([device.prepare(replace(launch, relaxed=relaxed)) for launch in part]))
+            for part in parts
+        ]
 
     @property
     def impl(self) -> str:
@@ -84,7 +92,8 @@ class Program:
         with device.lock:
             arena = device.arena(max(self.workspace, 1)) if self.offsets else None
             addresses |= {buffer: (arena, offset) for buffer, offset in self.offsets.items()}
-            for launch, runner in zip(self.launches, self.runners):
-                runner([addresses[buffer] for buffer in launch.buffers])
-                if launch.complaint and any(device.download(addresses[b], b.nbytes).any() for b in launch.outputs):
-                    raise InvalidArguments(launch.complaint)
+            for launches, run in self.batches:
+                run([[addresses[buffer] for buffer in launch.buffers] for launch in launches])
+                last = launches[-1]
+                if last.complaint and any(device.download(addresses[b], b.nbytes).any() for b in last.outputs):
+                    raise InvalidArguments(last.complaint)

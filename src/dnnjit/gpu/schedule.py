@@ -22,6 +22,7 @@ Rule = Callable[["Schedule", Any], None]
 class Schedule:
     rules: Mapping[type, Rule]
     misaligned: Collection[Buffer] = ()  # those that do not start on a multiple of their elements' size
+    splits_sums: bool = False  # as the device says
     launches: list[Launch] = field(default_factory=list)
 
     def add(self, *forms: Form) -> None:

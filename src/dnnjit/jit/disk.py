@@ -59,6 +59,16 @@ def cached(recipe: str, build: Callable[[], bytes]) -> Compiled:
     return Compiled(key, code)
 
 
+def kept(name: str, data: bytes) -> Path | None:
+    """A file for other tools to read, if it can be written. `name` starts with a digest, so that it is swept too."""
+    if where := folder():
+        with suppress(OSError):
+            if not (where / name).exists():
+                _write(where / name, data)
+            return where / name
+    return None
+
+
 def named_code(name: bytes, ir: Callable[[], str], machine: llvm.Machine) -> Compiled:
     """`object_code`, where `name` stands for the IR. Its entry holds the IR's key, so the IR need not be made."""
     global hits

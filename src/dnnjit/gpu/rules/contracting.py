@@ -32,6 +32,7 @@ from dnnjit.gpu.rules.nests import TERM, lanes_for, spread
 from dnnjit.gpu.schedule import Schedule
 
 THIN = 4  # with fewer rows or columns, a tile would be nearly empty
+WIDE = 16  # columns that make even one row worth a tile, where a back end has one for that
 FEW_RESULTS = 1 << 16  # too few to fill a device, so that a deep sum is cut into slices
 SLICE = 2048  # the least depth of one
 MOST_SLICES = 256
@@ -130,9 +131,11 @@ def launch(schedule: Schedule, sums: Sums, finish: Callable[[Index, Expr], list[
     """`finish` gives what is written for an index and its sum. `order` is that of the output's memory."""
     depth, results = prod(sums.terms), prod(sums.shape)
     height, width = (prod(sums.shape[axis] for axis in axes) for axes in (sums.rows, sums.columns))
-    if results < FEW_RESULTS and depth >= 4 * SLICE and not (sums.depths or sums.heights):
+    is_thin = width < THIN or (height < THIN and not (schedule.splits_sums and width >= WIDE))
+    is_deep = results < FEW_RESULTS and depth >= 4 * SLICE and not (sums.depths or sums.heights)
+    if is_deep and (is_thin or not schedule.splits_sums):
         return _in_slices(schedule, sums, finish, order)
-    if min(height, width) < THIN and not sums.heights:
+    if is_thin and not sums.heights:
         index = spread(sums.shape, (ROW, order))
         streamed = sums.b if height < width else sums.a
         lanes = lanes_for(results, depth, streamed.along_depth and sums.terms[-1:] > (THIN,))

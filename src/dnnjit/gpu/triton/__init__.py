@@ -1,0 +1,1 @@
+"""The core kernels and attention in Triton, run on torch's streams and memory."""

@@ -1,0 +1,145 @@
+"""Attention in one kernel, whose scores never leave the registers (Dao and others, "FlashAttention", 2022)."""
+
+from dataclasses import dataclass, replace
+from math import inf, prod
+
+from dnnjit.core.dtypes import BOOL, F32, S64, DType
+from dnnjit.core.view import ceil_div
+from dnnjit.expr import functions
+from dnnjit.expr.node import Expr
+from dnnjit.expr.primitives import at_least, at_most, equal, select
+from dnnjit.forms.attention import LOG_SUM, Attention
+from dnnjit.forms.body import RESULT
+from dnnjit.gpu.indexing import ONE, ZERO, argument, digits, evaluated, read, variable, written
+from dnnjit.gpu.kernels import BATCH, COLUMN, DEPTH, ROW, Launch, Store
+from dnnjit.gpu.rules.attention import attention_rule, check_length
+from dnnjit.gpu.schedule import Schedule
+from dnnjit.gpu.triton import dots, patterns
+from dnnjit.gpu.triton.dots import LEAST_EXTENT, Factor
+from dnnjit.gpu.triton.source import Source, Target, Tile, power_of_two
+from dnnjit.gpu.triton.writer import Value, Writer
+
+WIDEST = 256  # of a head whose tiles fit in shared memory
+KEY_ELEMENTS = 8192  # of a tile of k or v in 16 bits
+MOST_KEYS = 64  # of a tile
+QUERY_TILES = (Tile(64, 0, 4, 2), Tile(128, 0, 8, 3), Tile(64, 0, 4, 3), Tile(64, 0, 4, 1))
+
+KEY = variable("key")
+SUM, LARGEST, TOTAL = (Expr("sum", marks, F32) for marks in ((), (ZERO,), (ONE,)))
+
+
+@dataclass(frozen=True)
+class Flash:
+    """For each BATCH and ROW, a softmax over KEY from 0 up to `keys`. Then, for each COLUMN, the stores.
+
+    In those, LARGEST is what was taken off every score, TOTAL the sum of the weights, and SUM that of weight times `v`.
+    """
+
+    real: DType
+    stores: tuple[Store, ...]
+    rows: Expr
+    columns: Expr
+    depth: Expr
+    keys: Expr
+    q: Expr  # of ROW and DEPTH
+    k: Expr  # of KEY and DEPTH
+    v: Expr  # of KEY and COLUMN
+    score: Expr  # of SUM, here the product of q and k
+    weight: Expr  # of SUM, here e^(score - LARGEST)
+
+
+def flash_rule(schedule: Schedule, form: Attention) -> None:
+    """The heads that share a k are rows of one tile, so that decoding reads the cache once."""
+    scores, (*outer, group, queries, columns) = form.scores, form.body.shape
+    keys, depth = scores.k.shape[-2:]
+    if form.real is not F32 or not (0 < depth <= WIDEST and 0 < columns <= WIDEST and keys):
+        return attention_rule(schedule, form)
+    check_length(schedule, scores)
+    batch, (query, head) = digits(BATCH, outer), digits(ROW, (queries, group))
+    row = [*batch, head, query]
+    seen = length = read(scores.length, batch, whole=True) if scores.length else argument(keys)
+    if scores.causal:
+        last = query + length - argument(queries) if scores.causal == "bottom_right" else query
+        seen = at_least(at_most(last + 1, length), ZERO)
+    places = [*row, DEPTH], [*batch, KEY, DEPTH], [*batch, KEY, COLUMN], [*row, KEY], [*row, KEY]
+    bodies = scores.q, scores.k, scores.v, scores.modify, scores.dropout
+    formulas = [evaluated(body, F32, index, {RESULT: SUM})[0] for body, index in zip(bodies, places)]
+    result = SUM / TOTAL if form.keeps_nan else select(equal(TOTAL, 0), 0, SUM / TOTAL)
+    writes = written(form.body, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
+    grid = prod(outer), queries * group, columns
+    outline = Flash(F32, (), *map(argument, (grid[1], columns, depth)), seen, *formulas)
+    schedule.launch("flash_attention", outline, writes, grid, prod(grid[:2]) * keys * (depth + columns))
+
+
+def flash_choices(launch: Launch, target: Target) -> list[list[Source]]:
+    """Every choice takes the keys in the same steps."""
+    tiles = [tile._replace(rows=power_of_two(launch.grid[1], LEAST_EXTENT, tile.rows)) for tile in QUERY_TILES]
+    return [[_source(launch, target, target.fitted(tile))] for tile in dict.fromkeys(tiles)]
+
+
+def _source(launch: Launch, target: Target, tile: Tile) -> Source:
+    kernel, (batches, rows, columns), w = launch.kernel, launch.grid, Writer(launch, target)
+    assert isinstance(kernel, Flash)
+    depth, width = (power_of_two(n, LEAST_EXTENT, WIDEST) for n in (launch.sizes[kernel.depth.payload], columns))
+    is_narrow = any(dtype in patterns.HALVES for _, dtype in w.elements.values())
+    step = min(MOST_KEYS, KEY_ELEMENTS // max(depth, width) // (1 if is_narrow else 2))
+    zero, down = w.constant(0, S64), ceil_div(rows, tile.rows)
+    # The last rows go first: they see the most keys.
+    top = w.let(f"(down - 1 - tl.program_id(0) % down).to(tl.int64) * {tile.rows}", kind=S64)
+    row, column = w.indices(top, w(kernel.rows), tile.rows, 0), w.indices(zero, w(kernel.columns), width, 1)
+    along, across = (w.indices(zero, w(kernel.depth), depth, axis) for axis in (1, 0))
+    with w.bound({BATCH: w.let("(tl.program_id(0) // down).to(tl.int64)", kind=S64), ROW: row}):
+        with w.bound({DEPTH: along}):
+            q = dots.factor(w, kernel.q, along, 1)
+        seen = w(kernel.keys)
+        stop = w.let("tl.max({})", w.guarded(seen, 0, seen.guards), shape=()) if seen.shape else seen
+        stop = replace(stop, guards=())
+        largest, total = (w.filled(start, F32, (tile.rows, 1)) for start in (-inf, 0))
+        sums = w.filled(0, F32, (tile.rows, width))
+        with w.loop(zero, stop, step) as first:
+            key = w.indices(first, stop, step, 1)
+            with w.bound({KEY: key}):
+                with w.bound({DEPTH: across}):
+                    k = dots.factor(w, kernel.k, across, 0)
+                product = dots.product(w, q, k, tile.rows, depth, step)
+                with w.bound({SUM: product}):
+                    score = w.guarded(w(kernel.score), -inf, [w.let("{} < {}", key, seen, kind=BOOL)])
+                weight, fade = _advance(w, w.broadcast(score, product.shape), largest, total)
+                with w.bound({SUM: weight}):
+                    weight = w(kernel.weight)
+            with w.bound({KEY: (key := w.indices(first, stop, step, 0)), COLUMN: column}):
+                v = dots.factor(w, kernel.v, key, 0)
+            _add_weighted(w, sums, fade, weight, v)
+        ends = {SUM: replace(sums, guards=row.guards + column.guards), LARGEST: _shift(w, largest), TOTAL: total}
+        with w.bound({COLUMN: column, **ends}):
+            w.store(kernel.stores)
+    return Source(w.text(["down"]), batches * down, (down,), tile)
+
+
+def _shift(w: Writer, largest: Value) -> Value:
+    """While every score is -inf, nothing is taken off, so that the weights are 0 and not NaN."""
+    return w.let("tl.where({0} == {1}, {2}, {0})", largest, w.constant(-inf, F32), w.constant(0, F32))
+
+
+def _advance(w: Writer, score: Value, largest: Value, total: Value) -> tuple[Value, Value]:
+    """The weights of a tile of scores, and the factor by which the earlier weights fade."""
+    new = w.let("tl.maximum({}, tl.max({}, 1, keep_dims=True))", largest, score, shape=largest.shape)
+    shift = _shift(w, new)
+    weight, fade = (w.let("tl.exp({} - {})", each, shift) for each in (score, largest))
+    w.assign(total, "tl.fma({}, {}, tl.sum({}, 1, keep_dims=True))", total, fade, weight)
+    w.assign(largest, "{}", new)
+    return weight, fade
+
+
+def _add_weighted(w: Writer, sums: Value, fade: Value, weight: Value, v: Factor) -> None:
+    """Against a 16-bit v, a weight goes in as two 16-bit parts, unless `fpmath` allows one."""
+    dtype = v.halves[0] if v.halves else F32
+    values, parts = dots.operand(w, v, dtype, (weight.shape[1], sums.shape[1])), [dots.rounded(w, weight, dtype)]
+    if dtype is not F32 and not w.target.relaxed:
+        parts.append(dots.rounded(w, w.let("{} - {}", weight, w.cast(parts[0], F32)), dtype))
+    faded = w.let("{} * {}", sums, fade)
+    found = dots.dot(w, parts[0], values, None if v.scales else faded)
+    if len(parts) > 1:  # an infinity in v is in the first product already, and the second must not make it a NaN
+        refined = dots.dot(w, parts[1], values, found)
+        found = w.let("tl.where({0} == {0}, {0}, {1})", refined, found)
+    w.assign(sums, "{}", w.let("{} + {}", faded, dots.scaled(w, found, v.scales)) if v.scales else found)

@@ -1,0 +1,66 @@
+"""What Triton must be shown in a core kernel: its narrow types, its divisions, and what holds a value exactly.
+
+Nodes are interned, so a pattern is found by building it again and comparing.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from dnnjit.core.dtypes import BF16, E2M1, E4M3, E5M2, F16, F32, S4, S8, U4, U8, DType
+from dnnjit.expr.node import Expr, walk
+from dnnjit.gpu import formats
+from dnnjit.gpu.indexing import SMALL_BITS
+
+Decoded = Mapping[Expr, tuple[Expr, DType]]
+
+HALVES = (BF16, F16)
+_NARROW = (*HALVES, E4M3, E5M2, E2M1, S8, U8, S4, U4)
+
+
+def decoded(roots: Iterable[Expr]) -> Decoded:
+    """For each node that is a narrow element's value, its `read` and its type."""
+    found = {}
+    for read in (node for node in walk(roots) if node.op == "read"):
+        for dtype in _NARROW:
+            if formats.storage(dtype) is read.payload.storage:
+                found[formats.decode(read, dtype)] = read, dtype
+                if not dtype.is_float:
+                    found[formats.decode_integer(read, dtype)] = read, dtype
+    return found
+
+
+def encoded(code: Expr, dtypes: Sequence[DType]) -> tuple[Expr, DType] | None:
+    """The f32 that `code` is the rounding of, and to which of the types."""
+    for test in reversed([node for node in walk([code]) if node.op == "ne" and node.args[0] is node.args[1]]):
+        for dtype in dtypes:
+            if formats.encode(test.args[0], F32, dtype) is code:
+                return test.args[0], dtype
+    return None
+
+
+def division(node: Expr, sizes: Sequence[int]) -> tuple[Expr, int] | None:
+    """The index and the divisor, where `indexing.divided` made the node."""
+    if node.op != "shr" or node.args[0].op != "mul":
+        return None
+    (index, factor), shift = node.args[0].args, node.args[1]
+    if factor.op != "size" or shift.op != "size":
+        return None
+    multiplier, bits = sizes[factor.payload], sizes[shift.payload]
+    if multiplier <= 0 or not SMALL_BITS <= bits <= 2 * SMALL_BITS:
+        return None
+    divisor = -(-(1 << bits) // multiplier)
+    return (index, divisor) if -(-(1 << bits) // divisor) == multiplier else None
+
+
+def halves_of(dtype: DType) -> tuple[DType, ...]:
+    """The 16-bit floats that hold every value of a type."""
+    return (dtype,) if dtype in HALVES else HALVES if dtype in _NARROW else ()
+
+
+def halves_holding(node: Expr, elements: Decoded) -> tuple[DType, ...]:
+    """Likewise for an element, or for an integer element less another."""
+    if node in elements:
+        return halves_of(elements[node][1])
+    if node.op != "sub" or any(arg not in elements or elements[arg][1].is_float for arg in node.args):
+        return ()
+    (low, high), (least, most) = (elements[arg][1].limits for arg in node.args)
+    return tuple(dtype for dtype in HALVES if max(high - least, most - low) <= 2 << dtype.mantissa)
