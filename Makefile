@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-onnx test-shapes cross lint conformance bench wheel-check
+.PHONY: opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -24,6 +24,19 @@ test-shapes: .venv/.peers
 # Every level's exported code, in emulators. It fetches them into .cross and .venv.
 cross: .venv/.dev
 	$(BIN)/python scripts/cross.py
+
+# benchdnn's smoke files, whole, on the first OpenCL device: PoCL, unless there is a GPU.
+opencl: .venv/.peers
+	$(BIN)/python scripts/devices.py opencl
+
+# A sample of them on SYCL's CPU device. Intel's runtime takes 1.6 GB, so it has an environment of its own.
+sycl: build/sycl/.ready
+	OCL_ICD_FILENAMES=$(CURDIR)/build/sycl/lib/libintelocl.so build/sycl/bin/python scripts/devices.py sycl --sample 4
+
+build/sycl/.ready: pyproject.toml
+	@$(PYTHON) -m venv build/sycl
+	@build/sycl/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[sycl]" intel-opencl-rt
+	@touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -62,6 +75,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.peers: .venv/.dev
-	@echo "Installing PyTorch and ONNX Runtime"
-	@$(INSTALL) torch==2.13.0 onnx onnxruntime
+	@echo "Installing PyTorch, ONNX Runtime and OpenCL"
+	@$(INSTALL) torch==2.13.0 onnx onnxruntime pyopencl
+	@$(INSTALL) --only-binary :all: pocl-binary-distribution || echo "PoCL has no wheel here: install an OpenCL driver"
 	@touch $@

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import tempfile
+from contextlib import nullcontext
 
 import hypothesis
 import numpy as np
@@ -35,6 +36,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate", choices=list(TARGETS), help="export every call for that CPU, and run it in an emulator"
     )
+    parser.addoption("--engine", choices=["opencl", "sycl", "cuda"], help="run every call on that engine's device")
     parser.addoption("--each", type=int, default=1, help="with --emulate: how many cases of each test to run")
 
 
@@ -77,6 +79,7 @@ def pytest_generate_tests(metafunc):
             if emulated
             else [x for x in host.levels() if x.name in BASE_LEVELS or x is host.levels()[-1]]
         )
+        levels = levels[-1:] if metafunc.config.getoption("engine") else levels
         metafunc.parametrize("isa", levels, ids=lambda level: level.name, indirect=True)
 
 
@@ -88,6 +91,12 @@ def _emulated(request):
     from support.emulators import emulate
 
     with emulate(name):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _on_engine(request):
+    with dj.Stream(dj.Engine(kind)) if (kind := request.config.getoption("engine")) else nullcontext():
         yield
 
 

@@ -3,7 +3,7 @@
 import inspect
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -64,7 +64,7 @@ class _Walk(Arguments):
             mark = converted.hex()
         elif converted is given or isinstance(given, np.generic):
             mark = converted if isinstance(converted, Hashable) else object()
-        self.signature += type(converted), mark
+        self.signature.append((type(converted), mark))
         return converted
 
 
@@ -80,7 +80,16 @@ def _constant(device: Device, owner: Any, values: Callable[[], np.ndarray]) -> D
 
 
 def _packed(device: Device, packed: Packed) -> DeviceArray:
-    return _constant(device, packed, packed._unpacked)
+    """In its plain layout, but with 4-bit values two to a byte."""
+
+    def values() -> np.ndarray:
+        plain = packed._unpacked()
+        if packed._plain.dtype.bits != 4:
+            return plain
+        codes = np.append(plain.ravel("K").view(np.uint8), np.zeros(plain.size % 2, np.uint8))
+        return codes[0::2] & 15 | codes[1::2] << 4
+
+    return _constant(device, packed, values)
 
 
 def _chosen(memory: Sequence[Any], takes_host: bool) -> Device:
@@ -120,7 +129,7 @@ def _program(
     calls: Sequence[tuple[Operation, Sequence[Any]]] = (),
 ) -> Program:
     used = {view.buffer for form in forms for view in (*form.operands, *form.body.views)}
-    constants = {buffer: uploaded(device, [array])[0] for buffer, array in embedded.items() if buffer in used}
+    constants = {buffer: uploaded(device, [array])[0] for buffer, array in embedded.items()}
     constants |= {use.view.buffer: _packed(device, use.packed) for use in uses if use.view.buffer in used}
     misaligned = {external[number] for number in _misaligned(memory)}
     return Program(device, forms, external, constants, misaligned, aliases, _is_relaxed(calls))
@@ -264,6 +273,14 @@ def _clock(device: Device, events: frozenset[str]) -> float:
     if "exec" in events:
         device.wait()
     return time.perf_counter()
+
+
+def planned(forms: Sequence[Form], external: Collection[Buffer], operands: Arguments) -> Program | None:
+    """For `plan`: the forms' kernels, built for the device that the call would run on, if there is one."""
+    memory = [source[1] for source in operands.sources if not isinstance(source, Use)]
+    device = current_device() or next((array.device for array in memory if isinstance(array, DeviceArray)), None)
+    constants = [source.view.buffer for source in operands.sources if isinstance(source, Use)]
+    return device and Program(device, forms, [*external, *constants], {})
 
 
 def run_now(forms: Sequence[Form], buffer: Buffer, array: Any) -> None:

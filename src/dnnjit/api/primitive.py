@@ -19,7 +19,7 @@ from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.epilogue import Output, view_of
 from dnnjit.ops.operands import Dropout, Quantized, Trace, describe
@@ -96,6 +96,11 @@ def _desc_of(given: Any) -> Any:
     return Desc(view.shape, view.dtype, [abs(stride) // view.dtype.size for stride in view.strides])
 
 
+def _on_device(forms: Sequence[Any], external: set[Buffer], operands: Arguments) -> Any:
+    is_remote = current_device() or any(arrays.engine_of(s[1]) for s in operands.sources if isinstance(s, tuple))
+    return import_module("dnnjit.api.devices").planned(forms, external, operands) if is_remote else None
+
+
 @dataclass(frozen=True)
 class _Template:
     """A call with holes for its operands. It holds no array, since the memo keeps it alive."""
@@ -136,8 +141,6 @@ class Primitive:
     A call gives every positional operand, or only those that were planned as a `Desc`. The others keep the arrays
     that `plan` was given, which are read afresh each time.
     """
-
-    engine = Engine()
 
     def __init__(self, op: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]) -> None:
         self._recipe, holes = (op, tuple(operands), options), list[Any]()
@@ -214,16 +217,17 @@ class Primitive:
             ]
             with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
                 trace, result = trace_call(self._operation, outputs, arguments)
-                bound = Bound.of(schedule(trace.forms, self._operation.steady))
-                self._kernels |= {kernel: None for kernel, _ in bound.calls}
                 views = result if isinstance(result, tuple) else (result,)
-                if not shapes:
-                    self._example, self._results = bound, [_desc_of(view) for view in views]
                 found = [leaf for leaf in _leaves([outputs, arguments, views]) if isinstance(leaf, View)]
                 external = {*trace.embedded, *(physical(view).buffer for view in found)}
+                program = _on_device(trace.forms, external, walked)
+                bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady))
+                self._kernels |= {kernel: None for kernel, _ in bound.calls}
+                if not shapes:
+                    self._example, self._program, self._results = bound, program, [_desc_of(view) for view in views]
                 shapes.append([view.shape for view in views])
                 self._scratchpad = max(self._scratchpad, bound.workspace(external))
-            if len(self._kernels) > MOST_TRIAL_KERNELS:
+            if len(self._kernels) > MOST_TRIAL_KERNELS or (len(shapes) > 1 and self._program):
                 break
         if len(shapes) > 1:
             varying = [[ns[0] if len(set(ns)) == 1 else None for ns in zip(*seen)] for seen in zip(*shapes)]
@@ -251,7 +255,12 @@ class Primitive:
     @property
     def impl(self) -> str:
         """The kernel that does most of the work, and its instruction set."""
-        return self._example.schedule.impl
+        return str((self._program or self._example.schedule).impl)
+
+    @property
+    def engine(self) -> Engine:
+        """That which it was compiled for: its operands', or the stream's in which it was planned."""
+        return Engine(self._program.device.kind, self._program.device.index) if self._program else Engine()
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -263,6 +272,9 @@ class Primitive:
         return self._scratchpad
 
     def assembly(self) -> str:
+        """On a device, the kernels' source."""
+        if self._program:
+            return "\n".join(map(self._program.device.listing, self._program.launches))
         planned = self._example.schedule
         with llvm.LOCK:
             return "\n".join(

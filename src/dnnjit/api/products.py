@@ -130,4 +130,4 @@ def pack(w: Array) -> Array:
             raise InvalidArguments(f"w is {describe(w)}; use an array")
         if isinstance(w, list | tuple):
             return Packed(from_list("w", w))
-        return Packed(np.asarray(w) if isinstance(w, Memory) else arrays.as_numpy(w))
+        return Packed(np.asarray(w if isinstance(w, Memory) else arrays.located(w)))

@@ -84,6 +84,10 @@ class Device(ABC):
 
         return run
 
+    def listing(self, launch: Launch) -> str:
+        """A kernel's source."""
+        raise Unimplemented(f"the {self.kind} engine does not list its kernels")
+
     def before(self, arrays: Sequence[DeviceArray]) -> None:
         """Make what is queued next wait for work on these arrays that this queue does not know of."""
         for other in {array.device for array in arrays} - {self}:

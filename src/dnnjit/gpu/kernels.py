@@ -21,7 +21,7 @@ from dnnjit.core.dtypes import U8, DType
 from dnnjit.core.view import Buffer
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, X, rewrite, substitute, walk
-from dnnjit.expr.primitives import select
+from dnnjit.expr.primitives import select, to_integer
 from dnnjit.gpu import formats
 from dnnjit.gpu.indexing import Place, Size, Write, variable
 from dnnjit.gpu.kinds import kinds_of
@@ -135,6 +135,9 @@ class Numbering:
 
     def _code(self, element: Expr) -> Expr:
         (offset, mask), place = element.args, element.payload
+        if place.buffer.constant and place.buffer.constant.view.dtype.bits == 4:  # it holds two values a byte
+            ((pointer, _),) = self._parts(place, offset)
+            return Expr("read", (offset >> 1, mask), pointer) >> to_integer((offset & 1) << 2, 32) & 15
         parts = [Expr("read", (at, mask), pointer) for pointer, at in self._parts(place, offset)]
         return parts[0] if len(parts) == 1 else formats.joined(parts, place.dtype)
 

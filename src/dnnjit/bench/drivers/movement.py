@@ -50,8 +50,8 @@ def reorder(builder: Builder) -> Call:
     for role, dtype in (("src", source_type), ("dst", result_type)):
         if role in case["attr-zero-points"] and not is_integer(dtype):
             raise InvalidCase(f"zero points on a floating-point {role}")
-    if case["cross-engine"] != "none":
-        raise Unsupported("a reorder between engines")
+    if case["cross-engine"] != "none" and case["engine"].startswith("cpu"):  # on a device, every call crosses both ways
+        raise Unsupported("a reorder between engines, without a device's --engine")
     options = _compensation(case["oflag"], len(shape), case["ddt"])
     values = _hard_to_convert(builder, shape, source_type)
     src = builder.operand("src", values, case["stag"], strides=case["strides"][0])

@@ -29,6 +29,9 @@ class SourceDevice(Device):
     @abstractmethod
     def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner: ...
 
+    def listing(self, launch: Launch) -> str:
+        return source.source_of(launch.kernel, len(launch.buffers), self.most_threads).text
+
     def prepare(self, launch: Launch) -> Runner:
         written = source.source_of(launch.kernel, len(launch.buffers), self.most_threads)
         if written.needs_f64 and not self.has_f64:

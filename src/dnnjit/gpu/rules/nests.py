@@ -144,7 +144,7 @@ def scan_rule(schedule: Schedule, form: Scan) -> None:
     while True:
         is_last = step * RADIX >= source.shape[-2]
         target = View.dense(source.shape, S64 if whole else form.real, source.order)
-        body = form.body if is_last and source is not form.x else Body((target,), (RESULT,))
+        body = form.body if is_last else Body((target,), (RESULT,))
         pointwise(schedule, "scan", body, form.real, total, RADIX)
         if body is form.body:
             return

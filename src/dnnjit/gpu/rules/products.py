@@ -66,7 +66,8 @@ def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
 
     def total(index: Index) -> Expr:
         term = read(values, [TERM]) * read(form.b, [read(columns, [TERM], whole=True), index[1]])
-        return fold("sum", TERM, *(read(starts, [index[0] + side], whole=True) for side in (0, 1)), term)
+        start, stop = (read(starts, [index[0] + side], whole=True) for side in (0, 1))
+        return fold("sum", TERM, start, stop, term)
 
     pointwise(schedule, "sparse", form.body, form.real, total, values.size // form.body.shape[0] + 1)
 

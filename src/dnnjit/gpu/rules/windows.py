@@ -124,7 +124,8 @@ def collection_rule(schedule: Schedule, form: Collection) -> None:
 
     def over(kind: str, term: Expr) -> Expr:
         for each, o, j in reversed(list(zip(form.lists, index[1:-1], entries))):
-            term = fold(kind, j, *(read(each.starts, [o + side], whole=True) for side in (0, 1)), term)
+            start, stop = (read(each.starts, [o + side], whole=True) for side in (0, 1))
+            term = fold(kind, j, start, stop, term)
         return term
 
     value = read(x, source)
