@@ -142,7 +142,7 @@ def test_a_bad_index_among_the_arguments_is_refused_before_anything_is_written()
     assert count == 1
     with pytest.raises(dj.InvalidArguments, match="outside"):  # only the computed index is bad
         graph(count, counting(3), np.int32([2]))
-    assert count == 2
+    assert count == 1
 
 
 def test_one_graph_serves_arguments_that_overlap_and_those_that_do_not():

@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -93,31 +93,28 @@ def recorder() -> Any:
 
 
 @contextmanager
-def recorded_by(record: Callable[..., Any]) -> Iterator[None]:
+def recorded_by(record: Callable[..., Any] | None) -> Iterator[None]:
     """This thread's calls go to `record`, and run nothing."""
-    with LOCK:
-        _recorders[threading.get_ident()] = record
-        settings_changed()
+    outer = recorder()
+    _set_recorder(record)
     try:
         yield
     finally:
-        with LOCK:
-            del _recorders[threading.get_ident()]
-            settings_changed()
+        _set_recorder(outer)
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
-    """Inside a traced function, calls run at once."""
+def _set_recorder(record: Callable[..., Any] | None) -> None:
     with LOCK:
-        record = _recorders.pop(threading.get_ident())
-        settings_changed()
-    try:
-        yield
-    finally:
-        with LOCK:
+        if record is None:
+            _recorders.pop(threading.get_ident(), None)
+        else:
             _recorders[threading.get_ident()] = record
-            settings_changed()
+        settings_changed()
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    """Inside a traced function, calls run at once."""
+    return recorded_by(None)
 
 
 def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:

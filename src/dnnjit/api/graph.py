@@ -124,8 +124,13 @@ class Graph(Compiled):
         return super()._traced(arguments if self._ops is None else self._finalized().bound(arguments), keywords)
 
     def partitions(self, policy: str = "fusion") -> list[Partition]:
-        """In an order in which they can run: as few as Wildcards allow, or under "debug" one for each op."""
+        """In an order in which they can run: as few as Wildcards allow, or under "debug" one for each op.
+
+        A traced function is one partition, whose inputs are its positional arrays.
+        """
         with named_errors("partitions"):
+            if self._ops is None:
+                return [_opset("functions").whole(self, policy)]
             found: list[Partition] = _opset("partitions").split(self._finalized(), policy)
         return found
 

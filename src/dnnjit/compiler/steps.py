@@ -1,36 +1,68 @@
 """A graph's steps to launches with their kernels."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from dnnjit.compiler.fusion import Step
+from dnnjit.compiler.fusion.flow import Flow
 from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.view import Buffer
 from dnnjit.cpu.schedule import Launch
 from dnnjit.jit.specs import Argument, outline
 
 
-def bind_steps(steps: Sequence[Step], general: bool, aliases: Mapping[Buffer, Buffer]) -> tuple[Bound, list[range]]:
-    """Also gives each step's launches. The caller holds `llvm.LOCK`.
+def _makers(flow: Flow, buffers: Collection[Buffer], reader: int, given: Collection[Buffer]) -> set[int] | None:
+    """The steps that compute what `reader` finds in the buffers. None unless they can run before all the others."""
+    found, waiting = set[int](), [(buffer, reader) for buffer in buffers]
+    while waiting:
+        buffer, reader = waiting.pop()
+        for number in {number for number in flow.writers(buffer) if number < reader} - found:
+            writes = flow[number].writes
+            if any(
+                each in given or min(flow.readers(each), default=reader) < max(flow.writers(each)) for each in writes
+            ):
+                return None
+            found.add(number)
+            waiting += [(each, number) for each in flow[number].reads | writes]
+    return found
 
-    A check of memory that no step writes is made once, ahead of them all, so that a refusal leaves all as it was.
+
+def bind_steps(
+    steps: Sequence[Step], general: bool, aliases: Mapping[Buffer, Buffer], given: Collection[Buffer]
+) -> tuple[Bound, list[Step], list[range]]:
+    """Also gives the steps in their order, and each one's launches. The caller holds `llvm.LOCK`.
+
+    A check of values that depend on no write to the `given` arrays is made once, and before any such write, so that
+    a refusal leaves all as it was. The steps that compute those values go ahead with it.
     """
-    planned, written = schedule([]), {aliases.get(buffer, buffer) for step in steps for buffer in step.writes}
+    planned, flow = schedule([]), Flow(steps, set(given), aliases)
     planned.general = general
-    early: dict[Hashable, Launch] = {}
-    launches: list[Launch] = []
-    spans, complaints = list[range](), dict[str, None]()
-    for step in steps:
-        planned.launches, start = [], len(launches)
+    first_write = min((number for buffer in given for number in flow.writers(buffer)), default=len(steps))
+    early: dict[Hashable, tuple[Launch, int]] = {}  # each with the last step that it waits for
+    ahead, own, complaints = set[int](), list[list[Launch]](), dict[str, None]()
+    for number, step in flow:
+        planned.launches = []
         planned.add(step.form)
         complaints[planned.complaint] = None
-        for launch in planned.launches:
+        own.append([replace(launch, general=True) if general else launch for launch in planned.launches])
+        for launch in takewhile(lambda launch: launch.checks, planned.launches):
             arguments: list[Argument] = []
-            key = outline(launch.spec, arguments) if launch.checks and len(launches) == start else None
-            if key and not any(aliases.get(each.buffer, each.buffer) in written for each in arguments if each.buffer):
-                early[key, tuple(arguments)] = launch
-            else:
-                launches.append(replace(launch, general=True) if general else launch)
-        spans.append(range(start, len(launches)))
-    planned.launches, planned.complaint = [*early.values(), *launches], "; or ".join(filter(None, complaints))
-    return Bound.of(planned), [range(span.start + len(early), span.stop + len(early)) for span in spans]
+            key = outline(launch.spec, arguments)
+            makers = _makers(flow, [each.buffer for each in arguments if each.buffer], number, given)
+            if makers is None or (makers and number <= first_write):
+                break
+            ahead |= makers
+            early[key, tuple(arguments)] = launch, max(makers, default=-1)
+            del own[number][0]
+
+    launches, spans = list[Launch](), list[range]()
+    order = sorted(range(len(steps)), key=lambda number: number not in ahead)
+    for number in order:
+        # A step that goes ahead may itself take an index, so each check comes as soon as its values exist.
+        pending = number if number in ahead else len(steps)
+        launches += [early.pop(key)[0] for key, (_, last_maker) in list(early.items()) if last_maker < pending]
+        spans.append(range(len(launches), len(launches) + len(own[number])))
+        launches += own[number]
+    planned.launches, planned.complaint = launches, "; or ".join(filter(None, complaints))
+    return Bound.of(planned), [steps[number] for number in order], spans

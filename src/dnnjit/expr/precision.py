@@ -46,9 +46,16 @@ class Precision:
         if self.fused:
             return high, fma(a, b, -high)
         # Dekker's product, of halves that are cut by a mask and so cannot overflow.
-        a1, b1 = (from_bits(bits(x) & -(1 << self.mantissa // 2 + 1)) for x in (a, b))
-        a2, b2 = a - a1, b - b1
-        return high, a1 * b1 - high + a1 * b2 + a2 * b1 + a2 * b2
+        (a1, a2), (b1, b2) = self._halves(a), self._halves(b)
+        low = a1 * b1 - high + a1 * b2 + a2 * b1
+        # Of an odd number of digits the lower halves have the more, and their product would be one digit too long.
+        for part in (a2,) if self.mantissa % 2 else self._halves(a2):
+            low += part * b2
+        return high, low
+
+    def _halves(self, x: Expr) -> tuple[Expr, Expr]:
+        upper = from_bits(bits(x) & -(1 << self.mantissa // 2 + 1))
+        return upper, x - upper
 
     def with_sign(self, magnitude: Expr, x: Expr) -> Expr:
         return from_bits(bits(magnitude) | bits(x) & 1 << self.width - 1)

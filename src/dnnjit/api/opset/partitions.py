@@ -65,19 +65,21 @@ def _view(tensor: LogicalTensor) -> View:
     return view
 
 
-def _laid_out(tensor: LogicalTensor, view: View) -> LogicalTensor:
+def laid_out(tensor: LogicalTensor, view: View) -> LogicalTensor:
     strides = [stride // view.dtype.size for stride in view.strides]
     return replace(tensor, dtype=view.dtype, shape=view.shape, layout=strides)
 
 
-def _infer(network: Network, inputs: Sequence[LogicalTensor], check: bool = False) -> list[View]:
-    """Each result as the operations would lay it out. Nothing is compiled, and the stand-ins are never read."""
+def recorded(network: Network, inputs: Sequence[LogicalTensor], check: bool = False) -> tuple[Recording, list[View]]:
+    """With each result as the operations would lay it out. Nothing is compiled, and the stand-ins are never read."""
     views, found = [_view(tensor) for tensor in inputs], list[View]()
     stand_ins = [as_strided(np.zeros(1, f"V{v.dtype.size}"), v.shape, v.strides).view(v.dtype.numpy) for v in views]
     leaves: list[Any] = []
     outline = trees.flatten((tuple(stand_ins), {}), is_plain_array, leaves)
-    Recording(lambda *values: found.extend(value.view for value in network.trace(values, check)), outline, leaves)
-    return [View.dense(view.shape, view.dtype, view.order) for view in found]
+    recording = Recording(
+        lambda *values: found.extend(value.view for value in network.trace(values, check)), outline, leaves
+    )
+    return recording, [View.dense(view.shape, view.dtype, view.order) for view in found]
 
 
 class Partition:
@@ -99,11 +101,11 @@ class Partition:
 
     def _sources(self, inputs: Any) -> list[LogicalTensor]:
         given = _by_id("inputs", inputs, self.inputs)
-        return [_laid_out(each, _view(each)) for each in (given.get(tensor.id, tensor) for tensor in self.inputs)]
+        return [laid_out(each, _view(each)) for each in (given.get(tensor.id, tensor) for tensor in self.inputs)]
 
     def infer(self, inputs: Sequence[LogicalTensor] = ()) -> list[LogicalTensor]:
         """The outputs, with nothing compiled. With no `inputs`, every shape that the ops declare is checked too."""
-        views = _infer(self._network, self._sources(inputs), check=not inputs)
+        _, views = recorded(self._network, self._sources(inputs), check=not inputs)
         return [_result(tensor, None, view) for tensor, view in zip(self.outputs, views)]
 
     def compile(
@@ -123,7 +125,7 @@ class Partition:
             if allocator is not None and not callable(allocator):
                 raise InvalidArguments(f"allocator is {shown(allocator)}; use a function of a size and an alignment")
             sources, asked = self._sources(inputs), _by_id("outputs", outputs, self.outputs)
-            views = _infer(self._network, sources)
+            _, views = recorded(self._network, sources)
             results = [_result(tensor, asked.get(tensor.id), view) for tensor, view in zip(self.outputs, views)]
             return CompiledPartition(self._network, sources, results, allocator)
 
@@ -158,7 +160,7 @@ def _result(declared: LogicalTensor, asked: LogicalTensor | None, view: View) ->
     )
     if view.overlaps_itself:
         raise InvalidArguments(f"output {tensor.id} has the strides {tensor.layout}, so its elements share memory")
-    return _laid_out(tensor, view)
+    return laid_out(tensor, view)
 
 
 def run_whole(network: Network, *inputs: Any) -> Any:
@@ -241,7 +243,7 @@ class CompiledPartition:
             for source in self.inputs:
                 is_alike = replace(source, id=result.id, property=result.property) == result
                 is_free = source.property in ("undef", "variable") and source.id not in pairs
-                if is_alike and is_free and chain.issuperset(network.readers[source.id]):
+                if is_alike and is_free and chain and chain.issuperset(network.readers[source.id]):
                     pairs[source.id] = result.id
                     break
         return list(pairs.items())

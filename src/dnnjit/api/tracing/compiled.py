@@ -1,19 +1,24 @@
 """A function that is traced once for each signature, and then runs as one native call."""
 
+import pkgutil
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
 
 from dnnjit.api import arrays, dispatch
+from dnnjit.api.memory import Memory
 from dnnjit.api.planning import Operation, Outputs
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.lowering import Lowered, Lowering
-from dnnjit.api.tracing.recording import Recording, is_plain_array, view_of_array
+from dnnjit.api.tracing.recording import Recording, is_plain_array, is_slot, view_of_array
 from dnnjit.api.tracing.reports import StepReport, as_dot, as_text, step_reports, step_times
 from dnnjit.compiler.fusion import Folded
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.operands import as_integer, describe
 
@@ -33,11 +38,13 @@ class Traced:
     recording: Recording
     lowering: Lowering
     operation: Operation
+    watchers: list[Any]  # weak references, which end the trace with any of its `Packed` arguments
 
 
-def _forget(traces: dict[Hashable, Traced]) -> None:
-    """The memo would keep a dead graph's weights alive."""
-    dispatch.forget({traced.operation for traced in traces.values()})
+def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
+    """These traces, or all. The memo would keep their weights alive."""
+    ended = [traces.pop(key, None) for key in keys or list(traces)]
+    dispatch.forget({traced.operation for traced in ended if traced})
 
 
 class Compiled:
@@ -52,10 +59,24 @@ class Compiled:
         weakref.finalize(self, _forget, self._traces).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.function, FunctionType):  # as a decorator, this has taken the function's name
+            name = f"{self.function.__module__}:{self.function.__qualname__}"
+            with suppress(ImportError, AttributeError, ValueError):
+                if pkgutil.resolve_name(name) is self:
+                    return pkgutil.resolve_name, (name,)
         return type(self), (self.function, self.fuse)
 
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """A decorated method gets its `self`, as a fixed argument."""
+        is_method = isinstance(self.function, FunctionType) and instance is not None
+        return MethodType(self, instance) if is_method else self
+
     def __call__(self, *arguments: Any, scratchpad: Any = None, **keywords: Any) -> Any:
-        if dispatch.recorder() is not None:  # inside another graph, of which this becomes a part
+        if (outer := dispatch.recorder()) is not None:  # inside another graph, of which this becomes a part
+            captured: list[Any] = []
+            outline = trees.flatten((arguments, keywords), is_slot, captured)
+            if captured:  # else NumPy would compute on them, and only once
+                arguments, keywords = trees.unflatten(outline, map(outer.lift, captured))
             return self.function(*arguments, **keywords)
         traced, slots = self._traced(arguments, keywords)
         recording = traced.recording
@@ -76,7 +97,7 @@ class Compiled:
         """The trace for these arguments, and the arrays that its program takes."""
         leaves: list[Any] = []
         if keywords or not _array_types.issuperset(map(type, arguments)):
-            outline = trees.flatten((arguments, keywords), is_plain_array, leaves)
+            outline = trees.flatten((arguments, keywords), is_slot, leaves, weak=True)
             _array_types.update(type(leaf) for leaf in leaves)
         else:
             outline, leaves = _positional(len(arguments)), list(arguments)
@@ -99,9 +120,19 @@ class Compiled:
             lowering = Lowering(recording, self._folded, kind in self._kinds, self.fuse)
             self._kinds.add(kind)
             if len(self._traces) >= MOST_TRACES:
-                dispatch.forget({self._traces.pop(next(iter(self._traces))).operation})
+                _forget(self._traces, next(iter(self._traces)))
             operation = Operation(self.name, lowering, plans_itself=True)
-            return self._traces.setdefault(key, Traced(recording, lowering, operation))
+            traces = self._traces
+            watchers = [weakref.ref(packed, lambda _: _forget(traces, key)) for packed in trees.borrowed(outline)]
+            return traces.setdefault(key, Traced(recording, lowering, operation, watchers))
+
+    def _latest_arguments(self) -> list[View] | None:
+        """Of the latest trace whose arguments were all positional arrays."""
+        for key, traced in reversed(list(self._traces.items())):
+            count = len(traced.recording.slots) - len(traced.recording.captured)
+            if isinstance(key, tuple) and key[0] == _positional(count):
+                return list(traced.recording.numbers)[:count]
+        return None
 
     def _lowered(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
         traced, slots = self._traced(arguments, keywords)
@@ -128,6 +159,8 @@ class Compiled:
         with dispatch.named_errors(self.name), LOCK:
             memory = traced.lowering.checked(slots)
             times = step_times(traced.lowering, lowered, memory, as_integer("repeats", repeats, 1))
+        for number in traced.recording.written:
+            arrays.mark_written(slots[number])
         reports = step_reports(traced.lowering, lowered)
         return self._table(traced, [report._replace(milliseconds=each) for report, each in zip(reports, times)])
 
@@ -156,4 +189,5 @@ def _slow_signature(leaves: Sequence[Any]) -> Hashable:
     return dispatch.signature(leaves) or (
         dispatch.signature([]),
         *((type(leaf), view.dtype, view.shape, view.strides) for leaf, view in zip(leaves, views)),
+        *(leaf._leaves[0] for leaf in leaves if type(leaf) is Memory),
     )

@@ -88,7 +88,8 @@ class Lowering:
 
     def _lower(self, overlaps: Overlaps) -> Lowered:
         steps, embedded, uses, aliases = self.fused(overlaps)
-        bound, spans = bind_steps(steps, self._general, aliases)
+        given = {view.buffer for view in self.recording.slots}
+        bound, steps, spans = bind_steps(steps, self._general, aliases, given)
         used = bound.lifetimes
         for use in uses:
             use.restore_if(used)

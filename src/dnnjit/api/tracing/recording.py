@@ -1,5 +1,6 @@
 """One run of a traced function: each call that it made, as forms over buffers."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,15 +9,17 @@ import numpy as np
 
 from dnnjit.api import arrays, dispatch
 from dnnjit.api.arguments import Arguments, physical
+from dnnjit.api.memory import Memory
 from dnnjit.api.movement import reorder
 from dnnjit.api.planning import Operation, Outputs, split_outputs, trace_call, written_arrays
 from dnnjit.api.tracing import trees
-from dnnjit.api.tracing.values import Tracer
+from dnnjit.api.tracing.values import MemoryTracer, Tracer
 from dnnjit.compiler.constants import Packed, Use
 from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
+from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.families import Form
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace, describe, from_list
@@ -41,6 +44,20 @@ class Node:
         return [physical(view) for view in written_arrays(self.outputs) if isinstance(view, View)]
 
 
+class _BorrowedUse(Use):
+    """Of a `Packed` argument. The trace ends with it, and so must not keep it alive."""
+
+    @property
+    def packed(self) -> Packed:
+        packed = self._reference()
+        assert packed is not None
+        return packed
+
+    @packed.setter
+    def packed(self, packed: Packed) -> None:
+        self._reference = weakref.ref(packed)
+
+
 class _Walk(Arguments):
     """Converts one call's arguments, and notes the views among them."""
 
@@ -49,7 +66,7 @@ class _Walk(Arguments):
         self.recording, self.views = recording, list[View]()
 
     def convert(self, given: Any, depth: int = 0) -> Any:
-        if not isinstance(given, Tracer | Packed) and not is_plain_array(given):
+        if not isinstance(given, Tracer | Packed) and not is_slot(given):
             return super().convert(given, depth)
         self.views.append(view := self.recording.lift(given).view)
         return view
@@ -60,6 +77,11 @@ _NEVER_ARRAYS = (type(None), bool, int, float, str, bytes, list, tuple, dict, np
 
 def is_plain_array(given: Any) -> bool:
     return type(given) is np.ndarray or (not isinstance(given, _NEVER_ARRAYS) and arrays.is_array(given))
+
+
+def is_slot(given: Any) -> bool:
+    """Whether a program takes its address anew on each call."""
+    return type(given) is Memory or is_plain_array(given)
 
 
 def view_of_array(array: Any) -> tuple[View, np.ndarray]:
@@ -82,25 +104,35 @@ class Recording:
 
     def __init__(self, function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> None:
         self.nodes: list[Node] = []
-        self.slots = [view_of_array(leaf)[0] for leaf in leaves]
+        self.slots: list[View] = []
         self.captured: list[Any] = []
-        self.uses: dict[Packed, Use] = {}
+        self.uses: dict[int, Use] = {id(packed): _BorrowedUse(packed) for packed in trees.borrowed(outline)}
         self.embedded: dict[Buffer, np.ndarray] = {}
         self.fresh: list[View] = []  # the results that each call allocates
         self._captures: dict[Hashable, View] = {}
+        self.numbers: dict[View, int] = {}  # of the slots, by what operations see of each
         self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
         self._is_open = True
-        arguments, keywords = trees.unflatten(outline, (Tracer(self, view) for view in self.slots[:]))
+        arguments, keywords = trees.unflatten(outline, iter([self._tracer(leaf, self._slot(leaf)) for leaf in leaves]))
         try:
             with dispatch.recorded_by(self):
                 returned = function(*arguments, **keywords)
                 results: list[Any] = []
-                self.outline = trees.flatten(returned, lambda x: isinstance(x, Tracer) or is_plain_array(x), results)
+                self.outline = trees.flatten(returned, lambda x: isinstance(x, Tracer) or is_slot(x), results)
                 self.results = self._placed(results)
         finally:
             self._is_open = False
         outputs = {view.buffer for node in self.nodes for form in node.forms for view in form.body.outputs}
         self.written = [number for number, view in enumerate(self.slots) if view.buffer in outputs]
+
+    def _slot(self, given: Any) -> View:
+        self.slots.append(view := view_of_array(given)[0])
+        view = stand_in(given.desc, view) if type(given) is Memory else view
+        self.numbers[view] = len(self.slots) - 1
+        return view
+
+    def _tracer(self, given: Any, view: View) -> Tracer:
+        return MemoryTracer(self, view, given.desc) if type(given) is Memory else Tracer(self, view)
 
     def lift(self, given: Any) -> Tracer:
         """An array or a `Packed` that the function did not get as an argument, as a traced value."""
@@ -111,26 +143,27 @@ class Recording:
                 )
             return given
         if isinstance(given, Packed):
-            if given not in self.uses:
-                self.uses[given] = Use(given)
-            return Tracer(self, self.uses[given].view)
+            if id(given) not in self.uses:
+                self.uses[id(given)] = Use(given)
+            return Tracer(self, self.uses[id(given)].view)
         given = from_list("a value", given) if isinstance(given, list | tuple) else given
-        if not is_plain_array(given):
+        if not is_slot(given):
             raise InvalidArguments(f"a value is {describe(given)}; use an array")
         key: Hashable = id(given)
         if type(given) is np.ndarray:  # slicing makes a new object each time
             key = address_of(given), given.shape, given.strides, given.dtype, given.flags.writeable
         if key not in self._captures:
-            self._captures[key] = view_of_array(given)[0]
-            self.slots.append(self._captures[key])
+            self._captures[key] = self._slot(given)
             self.captured.append(given)
-        return Tracer(self, self._captures[key])
+        return self._tracer(given, self._captures[key])
 
     def __call__(self, operation: Operation, outputs: Any, *arguments: Any) -> Any:
         """In place of `dispatch.call`."""
         out, dropout, _ = split_outputs(outputs)
         with dispatch.named_errors(operation.name):
             traced, walk = Outputs(_Walk(self).convert((out, dropout))), _Walk(self)
+            if any(isinstance(view, View) and view.buffer.constant for view in written_arrays(traced)):
+                raise InvalidArguments("out is a Packed, which is immutable; use a writeable array")
             converted = [walk.convert(argument) for argument in arguments]
             is_turned = any(view.buffer in self.turned for view in walk.views)
             if operation.name in CHANNELS_LAST and out is None and _is_row_major_image(converted[2]):
@@ -155,8 +188,8 @@ class Recording:
     def _placed(self, results: Sequence[Any]) -> list[int]:
         """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
         views = [self.lift(result).view for result in results]
-        numbers = {view: number for number, view in enumerate(self.slots)}
-        taken = {view.buffer for view in self.slots}
+        numbers = dict(self.numbers)
+        taken = {view.buffer for view in numbers}
         for view in views:
             if view in numbers:
                 continue

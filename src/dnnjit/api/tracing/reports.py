@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise, starmap
 from statistics import median
 from typing import NamedTuple
 
@@ -101,7 +102,8 @@ def step_times(lowering: Lowering, lowered: Lowered, slots: Sequence[np.ndarray]
     workspace = aligned_bytes(arena)
     memory |= {buffer: workspace[offset:] for buffer, offset in offsets.items()}
     programs = []
-    for span in lowered.spans:
+    edges = [0, *(edge for span in lowered.spans for edge in (span.start, span.stop))]
+    for span in starmap(range, pairwise(edges)):  # before each step's launches, the checks that were moved ahead
         launches = [bound.schedule.launches[i] for i in span]
         part = replace(bound, schedule=replace(bound.schedule, launches=launches), calls=[bound.calls[i] for i in span])
         programs.append(part.link({}, {buffer: memory[buffer] for buffer in part.lifetimes if buffer in memory}, flush))
@@ -112,4 +114,4 @@ def step_times(lowering: Lowering, lowered: Lowered, slots: Sequence[np.ndarray]
             start = time.perf_counter()
             run()
             samples.append(1e3 * (time.perf_counter() - start))
-    return [median(samples) for samples in times]
+    return [median(samples) for samples in times[1::2]]

@@ -1,17 +1,29 @@
 """Nested containers as a flat list of leaves and a hashable outline."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
+from dnnjit.api.sparse import Sparse
+from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments
 
 MAX_DEPTH = 32
 LEAF = None  # the outline of a leaf; any other is (type, keys, children), or (type, value, None) for a static value
 
 
-def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth: int = 0) -> Any:
-    """The outline of `given`, whose leaves are appended to `leaves`. Sequences, dicts and dataclasses are opened."""
+class _Borrowed:
+    """In an outline, the type of a weak reference that stands for its object."""
+
+
+def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak: bool = False, depth: int = 0) -> Any:
+    """The outline of `given`, whose leaves are appended to `leaves`. Sequences, dicts and dataclasses are opened.
+
+    A `weak` outline does not keep a `Packed` alive.
+    """
     if is_leaf(given):
         leaves.append(given)
         return LEAF
@@ -26,17 +38,36 @@ def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth
     elif dataclasses.is_dataclass(kind):
         keys = tuple(field.name for field in dataclasses.fields(kind))
         items = [getattr(given, key) for key in keys]
+    elif kind is Sparse and all(map(is_leaf, given._leaves[1])):
+        keys, items = ("_leaves",), [given._leaves]
+    elif kind is Packed and weak:
+        return _Borrowed, weakref.ref(given), None
+    elif kind is float or issubclass(kind, np.floating):
+        return kind, float(given).hex(), None  # its digits tell 0.0 from -0.0, and match a NaN
     else:
-        return kind, given.hex() if kind is float else given, None  # its digits tell 0.0 from -0.0, and match a NaN
-    return kind, keys, tuple([flatten(item, is_leaf, leaves, depth + 1) for item in items])
+        return kind, given, None
+    return kind, keys, tuple([flatten(item, is_leaf, leaves, weak, depth + 1) for item in items])
+
+
+def borrowed(outline: Any) -> Iterator[Packed]:
+    """Each `Packed` of a weak outline."""
+    if outline is LEAF:
+        return
+    kind, keys, children = outline
+    if kind is _Borrowed:
+        yield keys()
+    for child in children or ():
+        yield from borrowed(child)
 
 
 def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
     if outline is LEAF:
         return next(leaves)
     kind, keys, children = outline
+    if kind is _Borrowed:
+        return keys()
     if children is None:
-        return float.fromhex(keys) if kind is float else keys
+        return kind(float.fromhex(keys)) if kind is float or issubclass(kind, np.floating) else keys
     items = [unflatten(child, leaves) for child in children]
     if keys is None:
         return kind._make(items) if hasattr(kind, "_make") else kind(items)

@@ -14,6 +14,7 @@ from dnnjit.api.movement import reduce, reorder
 from dnnjit.api.products import matmul
 from dnnjit.api.tensors import argmax, argmin, cast
 from dnnjit.api.tracing import views
+from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import BOOL, F32, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Shape, View
@@ -192,7 +193,9 @@ class Tracer:
         place = self[index]
         if isinstance(value, Tracer) and value.view == place.view:  # as after `x[i] += y`
             return
-        source = self.recording.lift(np.asarray(value, self.dtype) if isinstance(value, Real) else value)
+        is_number = isinstance(value, Real | np.generic)
+        source = self.recording.lift(np.asarray(value, self.dtype) if is_number else value)
+        source = source if source.dtype == self.dtype else source.astype(self.dtype)
         reorder(source.broadcast_to(place.shape), out=place)
 
     def copy(self) -> Tracer:
@@ -240,3 +243,13 @@ class Tracer:
         )
 
     __bool__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _unknown
+
+
+class MemoryTracer(Tracer):
+    """What stands for a `Memory`."""
+
+    __slots__ = ("desc",)
+
+    def __init__(self, recording: Recording, view: View, desc: Desc) -> None:
+        super().__init__(recording, view)
+        self.desc = desc

@@ -72,6 +72,14 @@ def with_body(form: Any, body: Body) -> Any:
     return replace(form, body=body)
 
 
+def _narrows(step: Step) -> bool:
+    """Whether it is an explicit cast that can lose digits, so that its rounding is the point."""
+    if step.names != ("cast",):
+        return False
+    wanted = step.form.body.outputs[0].dtype
+    return any(view.dtype is not wanted and view.dtype.size >= wanted.size for view in step.form.body.inputs)
+
+
 class Flow:
     """A step keeps its number when others go. `external` buffers outlive the program; `aliases` share memory."""
 
@@ -80,6 +88,7 @@ class Flow:
         self._steps: list[Step | None] = [None] * len(steps)
         self._readers: dict[Buffer, set[int]] = defaultdict(set)
         self._writers: dict[Buffer, set[int]] = defaultdict(set)
+        self.rounded = {buffer for step in steps if _narrows(step) for buffer in step.writes}
         for number, step in enumerate(steps):
             self.put(number, step)
 

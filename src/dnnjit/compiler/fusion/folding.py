@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from itertools import count
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -49,8 +49,7 @@ class Folded:
 
         def origin(buffer: Buffer) -> Hashable:
             if buffer.constant is not None:
-                packed: Packed = buffer.constant.packed
-                return packed
+                return ref(buffer.constant.packed)
             return embedded[buffer].tobytes() if buffer in embedded else made.get(buffer)
 
         def is_foldable(step: Step) -> bool:

@@ -16,6 +16,7 @@ from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import narrow, not_equal, to_real
+from dnnjit.expr.rounding import overflowing
 from dnnjit.forms.body import LEAVES, Body, Store, kept
 from dnnjit.forms.families import Contraction, Nest
 
@@ -50,6 +51,14 @@ def read_back(value: Expr, dtype: DType) -> Expr | None:
     if not dtype.is_float or dtype.bits < 16:
         return None
     return narrow(value) if value.op != "narrow" and "as_f64" in _operators((value,)) else value
+
+
+def _passed_on(flow: Flow, value: Expr, stored: View, real: DType) -> Expr | None:
+    """`read_back`, with the rounding too where a cast asked for it."""
+    found = read_back(value, stored.dtype)
+    if found is None or stored.buffer not in flow.rounded or stored.dtype.bits >= real.bits:
+        return found
+    return overflowing(found, stored.dtype) if found is value else None
 
 
 def substituted(
@@ -90,7 +99,7 @@ def _for_passes(value: Expr, place: View, consumer: Any) -> Expr:
     return kept(value) if has_passes and not repeats(place) and _is_costly(value) else value
 
 
-def _inlined(producer: Nest, consumer: Any) -> Any:
+def _inlined(flow: Flow, producer: Nest, consumer: Any) -> Any:
     """The consumer, computing the producer's one result wherever it read it. None if it cannot, or should not."""
     (anchor,), inputs = producer.body.outputs, producer.body.inputs
     places = [view for view in consumer.body.inputs if view.buffer is anchor.buffer]
@@ -108,7 +117,7 @@ def _inlined(producer: Nest, consumer: Any) -> Any:
         if place.dtype is not anchor.dtype or (views := all_carried(inputs, anchor, place)) is None:
             return None
         ((_, value),) = replace(producer.body, views=(place, *views)).stores()
-        values[place] = read_back(_for_passes(value, place, consumer), anchor.dtype)
+        values[place] = _passed_on(flow, _for_passes(value, place, consumer), anchor, producer.real)
     stores = substituted(consumer.body.stores(), frozenset([anchor.buffer]), values)
     return stores and with_body(consumer, Body.of(consumer.body.shape, stores))
 
@@ -122,7 +131,7 @@ def _inline_into(flow: Flow, number: int) -> bool:
         first = flow[earlier]
         if not is_map(first.form) or len(first.form.body.values) > 1 or first.form.real is not step.form.real:
             continue
-        form = _inlined(first.form, step.form) if flow.can_cross(first, earlier, number) else None
+        form = _inlined(flow, first.form, step.form) if flow.can_cross(first, earlier, number) else None
         if form and _is_allowed(flow, form):
             flow.put(earlier, None)
             flow.put(number, Step.of(form, first.names + step.names))
@@ -174,7 +183,8 @@ def _merged(flow: Flow, earlier: int, later: int) -> Any:
     if (body := _aligned(producer, consumer)) is None:
         return None
     own = [(view, _for_passes(value, view, consumer)) for view, value in producer.body.stores()]
-    stores = substituted(body.stores(), first.writes, {view: read_back(value, view.dtype) for view, value in own})
+    passed = {view: _passed_on(flow, value, view, producer.real) for view, value in own}
+    stores = substituted(body.stores(), first.writes, passed)
     if stores is None:
         return None
     still_wanted = [store for store in own if not flow.is_private(store[0].buffer, earlier, later)]
