@@ -62,6 +62,7 @@ class Node:
     inputs: tuple[str, ...]  # an empty name is an operand that is left out
     outputs: tuple[str, ...]
     attributes: dict[str, Any]  # by their names in lower case
+    guards: tuple[tuple[str, bool], ...] = ()  # for each If around it, outermost first: its condition, and the branch
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name or self.outputs[0]!r}"

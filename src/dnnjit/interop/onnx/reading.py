@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from math import prod
 from pathlib import Path, PureWindowsPath
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
 
 from dnnjit.api.products import pack
@@ -31,19 +32,63 @@ def read_model(source: Any) -> Model:
     versions = [entry.version for entry in proto.opset_import if entry.domain in OWN_DOMAINS]
     if not proto.graph.output or not proto.opset_import:
         raise InvalidArguments("the model has no outputs or no opset: it is truncated, or it is not ONNX")
-    if (opset := max(versions, default=OLDEST_OPSET)) < OLDEST_OPSET:
-        raise Unimplemented(f"the model has opset {opset}; convert it to {OLDEST_OPSET} or later")
+    opset = max(versions, default=OLDEST_OPSET)
     graph = _inlined(proto).graph
-    nodes = [_node(node, folder) for node in graph.node]
+    tensors: list[tuple[str, TensorProto]] = []
+    nodes = list(_flattened(graph, folder, tensors, {}, ()))
     check_supported([node for node in nodes if node.operator != "Constant"])
-    if graph.sparse_initializer:
-        raise Unimplemented("the model has sparse initializers; store them dense")
-    constants = {tensor.name: pack(_tensor(tensor, folder)) for tensor in graph.initializer}
+    if opset < OLDEST_OPSET and any(_has_changed(node.operator, opset) for node in nodes):
+        raise Unimplemented(f"the model has opset {opset}; convert it to {OLDEST_OPSET} or later")
+    constants = {name: pack(_tensor(tensor, folder)) for name, tensor in tensors}
     inputs = [_port(value, is_input=True) for value in graph.input if value.name not in constants]
     outputs = [_port(value, is_input=False) for value in graph.output]
     nodes = _ordered(nodes, [*constants, *(port.name for port in inputs)], outputs)
     constants |= {node.outputs[0]: pack(_constant(node)) for node in nodes if node.operator == "Constant"}
     return Model(inputs, outputs, [node for node in nodes if node.operator != "Constant"], constants, opset)
+
+
+def _flattened(
+    graph: onnx.GraphProto,
+    folder: Path | None,
+    tensors: list[tuple[str, TensorProto]],
+    names: dict[str, str],
+    guards: tuple[tuple[str, bool], ...],
+) -> Iterator[Node]:
+    """The nodes, with those of an If's branches before it. Its inputs become the condition and both branches' results.
+
+    `names` keeps a branch's own values apart from all others. The initializers are appended to `tensors`.
+    """
+
+    def renamed(given: Iterable[str], table: dict[str, str] = names) -> tuple[str, ...]:
+        return tuple(table.get(name, name) for name in given)
+
+    if graph.sparse_initializer:
+        raise Unimplemented("the model has sparse initializers; store them dense")
+    tensors += zip(renamed(tensor.name for tensor in graph.initializer), graph.initializer)
+    for proto in graph.node:
+        node = _node(proto, folder)
+        node = replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs), guards=guards)
+        if node.operator != "If":
+            yield node
+            continue
+        branches = {attribute.name: attribute.g for attribute in proto.attribute}
+        for name in ("then_branch", "else_branch"):
+            branch = branches.get(name)
+            if branch is None or len(proto.input) != 1 or not proto.input[0] or len(branch.output) != len(proto.output):
+                raise InvalidArguments(f"{node} needs one condition, and a {name} with {len(proto.output)} outputs")
+            own = [*(tensor.name for tensor in branch.initializer), *(o for n in branch.node for o in n.output if o)]
+            inner = names | {each: f"{each} in {name} of {''.join(node.outputs)}" for each in own}
+            yield from _flattened(branch, folder, tensors, inner, (*guards, (node.inputs[0], name == "then_branch")))
+            results = renamed((value.name for value in branch.output[: len(node.outputs)]), inner)
+            node = replace(node, inputs=(*node.inputs, *results), attributes={})
+        yield node
+
+
+def _has_changed(operator: str, opset: int) -> bool:
+    """Whether the operator meant something else in so old an opset."""
+    return (
+        not onnx.defs.has(operator, OLDEST_OPSET) or onnx.defs.get_schema(operator, OLDEST_OPSET).since_version > opset
+    )
 
 
 def _parsed(source: Any) -> tuple[onnx.ModelProto, Path | None]:
@@ -77,7 +122,7 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
         bodies.setdefault((function.domain, function.name), []).extend((n.domain, n.op_type) for n in function.node)
     for node in (*proto.graph.node, *(node for function in proto.functions for node in function.node)):
         if any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute):
-            raise Unimplemented(f"the model needs what dnnjit lacks: {node.op_type}")
+            raise Unimplemented(f"the model has both functions and {node.op_type}; inline its functions first")
     sizes: dict[tuple[str, str], int] = {}
     try:
         for key in TopologicalSorter(bodies).static_order():
@@ -208,7 +253,7 @@ def _ordered(nodes: list[Node], given: list[str], outputs: list[Port]) -> list[N
     for name in (*(name for node in nodes for name in node.inputs if name), *(port.name for port in outputs)):
         if name not in makers:
             raise InvalidArguments(f"the model uses {name!r}, which nothing defines")
-    before = {i: [makers[name] for name in node.inputs if name] for i, node in enumerate(nodes)}
+    before = {i: [makers[name] for name in (*node.inputs, *dict(node.guards)) if name] for i, node in enumerate(nodes)}
     if all(j < i for i, needed in before.items() for j in needed):
         return nodes
     try:

@@ -68,6 +68,9 @@ class _Scope:
             self.arrays[name] = np.asarray(self.model.constants[name])
         return self.arrays[name]
 
+    def holds(self, condition: str) -> bool:
+        return bool(self.array(condition).item())
+
     def value(self, name: str) -> Value:
         if name not in self.traced:
             given = self.model.constants.get(name)
@@ -119,7 +122,15 @@ def traced_model(model: Model, planned: set[str], outputs: Sequence[str], inputs
     scope = _Scope(model, arrays, {name: given for name, given in named.items() if name not in arrays})
     for node in model.nodes:
         with blamed_on(node):
-            if node.operator in MEASURES:
+            if not all(scope.holds(condition) == branch for condition, branch in node.guards):
+                continue
+            if node.operator == "If":
+                chosen = node.inputs[1 if scope.holds(node.inputs[0]) else 1 + len(node.outputs) :]
+                if planned.isdisjoint(node.outputs):
+                    scope.traced.update(zip(node.outputs, map(scope.value, chosen)))
+                else:
+                    arrays.update(zip(node.outputs, map(scope.array, chosen)))
+            elif node.operator in MEASURES:
                 arrays.update(zip(node.outputs, scope.applied(node, scope.value)))
             elif not planned.isdisjoint(node.outputs):
                 arrays.update(zip(node.outputs, scope.planned(node)))

@@ -105,6 +105,8 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = 0,
     qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
 ) -> list[Value]:
     queries = _heads(q, q_num_heads)
     k, v = _appended(past_k, _heads(k, kv_num_heads)), _appended(past_v, _heads(v, kv_num_heads))
@@ -112,12 +114,32 @@ def attention(
     if mask is not None and mask.shape[-1] < keys:
         padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
         mask = dj.pad(mask, padding, value=False if mask.dtype == bool else -inf)
-    if is_shifted := bool(is_causal and (past_k is not None or lengths is not None)):
-        first = past_k.shape[2] if lengths is None else lengths.reshape(-1, 1, 1, 1) - tokens
-        mask = _masked(mask, dj.arange(keys) <= dj.arange(tokens)[:, None] + first)
-    causal = bool(is_causal) and not is_shifted
+    first = lengths.reshape(-1, 1, 1, 1) - tokens if lengths is not None else 0 if past_k is None else past_k.shape[2]
+    ahead = dj.arange(keys) - (dj.arange(tokens)[:, None] + first)  # of the query, for each key
+    causal = bool(is_causal) and past_k is None and lengths is None and node.outputs < 4
+    if is_causal and not causal:
+        mask = _masked(mask, ahead <= 0)
+    if left_window_size >= 0:
+        mask = _masked(mask, ahead >= -left_window_size)
+    if right_window_size >= 0:
+        mask = _masked(mask, ahead <= right_window_size)
     y = dj.attention(queries, k, v, mask, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
-    return [y if q.ndim == 4 else _joined(y), k, v]
+    results = [y if q.ndim == 4 else _joined(y), k, v]
+    if node.outputs < 4:
+        return results
+    if lengths is not None:
+        mask = _masked(mask, dj.arange(keys) < lengths.reshape(-1, 1, 1, 1))
+    return [*results, as_type(_scores(queries, k, mask, scale, softcap)[qk_matmul_output_mode], q.dtype)]
+
+
+def _scores(q: Value, k: Value, mask: Value, scale: float | None, softcap: float) -> list[Value]:
+    """What attention never holds whole: the product, then capped, then masked, and then its softmax."""
+    (batch, heads, tokens, width), (_, shared, keys, _) = q.shape, k.shape
+    grouped = dj.matmul(q.reshape(batch, shared, -1, tokens, width), k[:, :, None].mT, out_dtype="f32")
+    raw = grouped.reshape(batch, heads, tokens, keys) * (width**-0.5 if scale is None else scale)
+    capped = np.tanh(raw / softcap) * softcap if softcap else raw
+    masked = capped if mask is None else dj.select(mask, capped, -inf) if mask.dtype == bool else capped + mask
+    return [raw, capped, masked, dj.safe_softmax(masked)]
 
 
 def _padded_attention(

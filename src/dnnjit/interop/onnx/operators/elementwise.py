@@ -157,8 +157,9 @@ def saturated(x: Value, dtype: Any, saturate: int) -> Value:
 
 
 def _cast(x: Value, dtype: Any, saturate: int) -> Value:
-    if as_dtype(dtype) in (S4, U4) and is_real(x):
-        x = dj.cast(x, "s32")
+    if as_dtype(dtype) in (S4, U4) and is_real(x):  # out of range is undefined, and ONNX's reference gives 0
+        low, high = as_dtype(dtype).limits
+        x = dj.select((x > low - 1) & (x < high + 1), x, 0)
     return as_type(saturated(x, dtype, saturate), dtype)
 
 

@@ -218,7 +218,9 @@ def resize(
     places = {axis: locate(np.arange(size), x.shape[axis], scale) for axis, (size, scale) in changes.items()}
     centres = {axis: (np.arange(size) + 0.5) * x.shape[axis] / size - 0.5 for axis, (size, _) in changes.items()}
     if mode == "nearest":
-        places = {axis: _ROUNDINGS[nearest_mode](found).clip(0, x.shape[axis] - 1) for axis, found in places.items()}
+        for axis, (_, scale) in changes.items():
+            rounding = "ceil" if node.opset < 11 and scale < 1 else nearest_mode  # as in ONNX Runtime
+            places[axis] = _ROUNDINGS[rounding](places[axis]).clip(0, x.shape[axis] - 1)
         centres = {axis: np.floor(found + 0.5) for axis, found in centres.items()}
     is_image = 2 < x.ndim < 6 and is_real(x) and min(changes, default=0) > 1 and mode != "cubic"
     if is_image and all(abs(places[axis] - centres[axis]).max() < 1e-9 for axis in changes):

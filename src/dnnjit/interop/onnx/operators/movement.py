@@ -14,6 +14,7 @@ from dnnjit.interop.onnx.rules import Call, Ints, Value, as_matrix, as_type, con
 from dnnjit.ops.operands import as_axis
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
+rule("If", static=["condition"])(lambda node, condition, *results: None)  # tracing takes one branch
 rule("Size")(lambda node, x: np.array(x.size, np.int64))
 rule("Flatten")(lambda node, x, *, axis=1: as_matrix(x, axis))
 rule("Transpose")(lambda node, x, *, perm=None: x.transpose(perm))
@@ -71,7 +72,11 @@ def pad(node: Call, x: Value, pads: Ints, value: Any = None, axes: Ints = None, 
     axes, padding = range(x.ndim) if axes is None else axes, [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         padding[as_axis(axis, x.ndim)] = before, after
-    return dj.pad(x, padding, mode, 0 if value is None else value)
+    fill = 0 if value is None else value
+    if mode == "constant" and any(-min(pair) > n for pair, n in zip(padding, x.shape)):  # it cuts into the other border
+        x = dj.pad(x, np.maximum(padding, 0).tolist(), mode, fill)
+        padding = np.minimum(padding, 0).tolist()
+    return dj.pad(x, padding, mode, fill)
 
 
 @rule("DepthToSpace")

@@ -26,6 +26,9 @@ def gemm(
     transa: int = 0,
     transb: int = 0,
 ) -> Value:
+    if a.ndim != 2:
+        y = matmul(node, a.mT if transa and a.ndim > 1 else a, b.mT if transb else b) * alpha
+        return y if c is None or not beta else y + c * beta
     options: dict[str, Any] = {"trans_a": bool(transa), "trans_b": bool(transb), "beta": 0 if c is None else beta}
     return dj.gemm(node.narrow(a), node.narrow(b), c, alpha=alpha, out_dtype=a.dtype, **options)
 

@@ -106,9 +106,9 @@ def lp_normalization(node: Call, x: Value, *, axis: int = -1, p: int = 2) -> Val
 
 
 @rule("MeanVarianceNormalization")
-def mean_variance_normalization(node: Call, x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
+def mean_variance_normalization(node: Call, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     centred = x - x.mean(axes, keepdims=True)
-    return centred / (np.sqrt(np.square(centred).mean(axes, keepdims=True)) + 1e-9)
+    return centred / (np.sqrt(np.square(centred).mean(axes, keepdims=True)) + epsilon)
 
 
 def _normalized(x: Value, scale: Value, shift: Value, axis: int, eps: float, centre: bool, stats: bool) -> list[Value]:
