@@ -140,6 +140,22 @@ def test_convolution(isa, layer, dtype, zero_point):
     assert_equal(np.asarray(packed), w)
 
 
+@pytest.mark.parametrize("layer", LAYERS)
+def test_convolution_with_zero_points_on_both_sides(layer):
+    image, filters, options = LAYERS[layer]
+    x, w = channels_last(integers(U8, *image)), integers(U8, *filters)
+    of_images, of_filters = integers(U8, len(x), 1, 1, 1), integers(U8, len(w), 1, 1, 1)
+    want = torch.conv2d(torch.from_numpy(wide(x) - of_images), torch.from_numpy(wide(w) - of_filters), **options)
+    weights = dj.pack(dj.Quantized(w, 1.0, of_filters))
+    assert_equal(dj.conv(dj.Quantized(x, 1.0, of_images), weights, **options, out_dtype="s32"), want.numpy())
+
+
+def test_a_zero_point_meets_every_tap_of_a_broadcast_filter():
+    x, w = integers(U8, 1, 6, 5, 5), np.broadcast_to(integers(S8, 1, 3, 3, 1), (10, 3, 3, 3))
+    want = torch.conv2d(torch.from_numpy(wide(x) - 3), torch.tensor(wide(w)), padding=1, groups=2)
+    assert_equal(dj.conv(dj.Quantized(x, 1.0, 3), w, padding=1, groups=2), want.numpy())
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("spatial", [(21,), (9, 12), (5, 6, 7)], ids=str)
 def test_winograd_is_exact_at_the_extremes(spatial, stride):

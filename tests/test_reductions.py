@@ -18,7 +18,8 @@ NORMS = ["norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_s
 
 
 def reduced(x, algorithm, axis=None, keepdims=False, p=2, eps=0):
-    x, along = wide(x), {"axis": axis, "keepdims": keepdims}
+    """In extended precision, since NumPy adds along an outer axis in one chain, whose error would show in f64."""
+    x, along = wide(x).astype(np.longdouble), {"axis": axis, "keepdims": keepdims}
     if algorithm in NORMS:
         total = (np.maximum if algorithm.endswith("max") else np.add)((abs(x) ** p).sum(**along), eps)
         return total if "power_p" in algorithm else total ** (1 / p), 0
@@ -50,6 +51,13 @@ def test_large_reductions_are_independent_of_threads_and_keep_nan(isa, algorithm
     x = normal(3, 17, 67, 71, layout=LAYOUTS[layout](4))
     assert_close(same_on_any_threads(lambda: dj.reduce(x, algorithm, axis)), *reduced(x, algorithm, axis))
     x[2, 16, 66, 70], x[0, 3, 5, 5] = np.nan, np.inf
+    assert_close(dj.reduce(x, algorithm, axis), *reduced(x, algorithm, axis))
+
+
+@pytest.mark.parametrize("algorithm", ["sum", "mean", "norm_lp_sum"])
+@pytest.mark.parametrize("axis", [None, 0, (0, 1)], ids=str)
+def test_the_roundings_of_a_broadcast_do_not_pile_up(algorithm, axis):
+    x = np.broadcast_to(wide(normal(9)) / 3, (400, 3, 9))
     assert_close(dj.reduce(x, algorithm, axis), *reduced(x, algorithm, axis))
 
 

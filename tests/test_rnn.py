@@ -190,6 +190,7 @@ def test_a_backward_plan_leaves_the_length_open():
     x, *weights = (operands := problem("vanilla", steps=9, hidden=8, states=False)).values()
     plan = dj.plan(dj.rnn, dj.Desc((None, 2, 8), "f32"), *weights, cell="vanilla", return_workspace=True)
     y, h, c, workspace = plan(x)
+    assert c is None
     want = dj.backward.rnn(y, h, None, workspace, **operands, cell="vanilla")
     for got, expected in zip(plan.backward()(y, h, c, workspace, x, *weights), want, strict=True):
         assert_near(got, torch.tensor(wide(expected)), "a gradient")

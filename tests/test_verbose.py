@@ -64,6 +64,12 @@ def test_a_line_has_onednns_fields(capsys):
     assert attributes == "attr-post-ops:sum:2+eltwise_relu+binary_add:f32:2+eltwise_clip:0:6+binary_mul:f32:3:ab"
 
 
+def test_a_shorter_last_group_does_not_change_the_length(capsys):
+    weights = dj.Quantized(ones(40, 8, dtype=np.int8), ones(2, 8), group=(32, 1))
+    (line,) = logged(capsys, lambda: dj.matmul(ones(1, 40), weights))
+    assert "attr-scales:wei:3:f32:32x1" in line
+
+
 def test_a_call_is_created_once_and_executed_each_time(capsys):
     lines = logged(capsys, lambda: [dj.eltwise(ones(3, 41), "elu", 0.375) for _ in range(2)], "profile")
     assert [stage.partition(":")[0] for stage in stages(lines)] == ["create", "exec", "exec"]

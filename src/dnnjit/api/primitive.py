@@ -72,7 +72,7 @@ def _check(name: str, expected: Any, given: Any) -> None:
             raise InvalidArguments(f"{name} is {describe(given)}, but the plan has a list of {len(expected)}")
         for i, pair in enumerate(zip(expected, given)):
             _check(f"{name}[{i}]", *pair)
-    elif expected is not None:
+    elif expected is not None and (given is not None or 0 not in expected.shape):  # None may stand for no elements
         fits = isinstance(given, View) and given.rank == expected.ndim and given.dtype.numpy == expected.dtype
         if not fits or any(n not in (None, m) for n, m in zip(expected.shape, given.shape)):
             found = f"{given.shape} in {given.dtype}" if isinstance(given, View) else describe(given)

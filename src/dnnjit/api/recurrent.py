@@ -7,7 +7,13 @@ from dnnjit.api.dispatch import Capture, Operation
 from dnnjit.api.types import Array
 from dnnjit.ops.recurrent import forward
 
-_RNN = Operation("rnn", forward.rnn)
+
+def _public(cell: str, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With None for the empty c of a cell that has none."""
+    return results if cell == "lstm" else (*results[:2], None, *results[3:])
+
+
+_RNN = Operation("rnn", forward.rnn, assemble=lambda arguments, results: _public(arguments[4][0], results))
 
 
 def rnn(
@@ -50,4 +56,4 @@ def rnn(
     operands = x, w_layer, w_iter, bias, h0, c0, w_peephole, w_projection, attention
     options = cell, direction, activation, alpha
     results = dispatch.call(_RNN, out, out_dtype, None, operands, lengths, options, fpmath, return_workspace)
-    return results if cell == "lstm" or isinstance(out, Capture) else (*results[:2], None, *results[3:])
+    return results if isinstance(out, Capture) else _public(cell, results)

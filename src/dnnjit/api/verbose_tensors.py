@@ -16,10 +16,10 @@ from dnnjit.api.memory import Memory
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed, Use
 from dnnjit.core.dtypes import BOOL, F32, U8, as_dtype
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS, parameters
 from dnnjit.ops.epilogue import BINARY, post_op_list
-from dnnjit.ops.operands import Quantized
+from dnnjit.ops.operands import Quantized, as_group
 
 
 def dims(shape: Sequence[int]) -> str:
@@ -36,12 +36,15 @@ class Tensor:
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     encoding: str = ""  # of a sparse or grouped operand
+    group: Shape = ()  # the lengths that a `Quantized` names, in any order: the shapes do not tell a short last group's
 
     @staticmethod
     def of(given: Any) -> Tensor:
         if isinstance(given, Quantized):
             scale, zero_point = (None if p is None else Tensor.of(p) for p in (given.scale, given.zero_point))
-            return replace(Tensor.of(given.values), scale=scale, zero_point=zero_point)
+            values = Tensor.of(given.values)
+            lengths = as_group("group", given.group, values.view.rank)
+            return replace(values, scale=scale, zero_point=zero_point, group=lengths or ())
         if isinstance(given, Packed):
             return Tensor(Use(given).view, is_packed=True)
         if isinstance(given, Sparse):  # it is held as CSR, whatever it was made from
@@ -96,10 +99,14 @@ class Tensor:
         shown = dims([s // view.dtype.size for s in strides]) if view.size and tuple(strides) != dense.strides else ""
         return f"{role}:{self.dtype}:{'a' * self.is_packed}:blocked:{self.tag}:{shown}:f0"
 
+    def _run(self, extent: int, count: int) -> int:
+        """The length of each of `count` groups along an axis."""
+        return next((length for length in self.group if ceil_div(extent, length) == count < extent), extent // count)
+
     def factors(self, role: str, name: str) -> str:
         """ROLE:MASK:TYPE[:GROUPS] for its "scale" or "zero_point"."""
         factor: Tensor = getattr(self, name)
-        groups = [n // own if own > 1 else 1 for n, own in zip(self.shape[-2:], factor.shape[-2:])]
+        groups = [self._run(n, own) if own > 1 else 1 for n, own in zip(self.shape[-2:], factor.shape[-2:])]
         dtype = "s32" if name == "zero_point" and factor.view.dtype.is_float else factor.dtype
         return f"{role}:{factor.mask}:{dtype}" + (f":{dims(groups)}" if len(groups) == 2 and prod(groups) > 1 else "")
 

@@ -14,7 +14,8 @@ from dnnjit.expr.primitives import as_f64, narrow
 from dnnjit.forms.body import RESULT, Body
 
 EXACT = as_f64(RESULT)
-SUM_OF_A, SUM_OF_B = Expr("sum_of_a"), Expr("sum_of_b")  # in f64. Terms that a window's padding meets do not count.
+# In f64. Terms that a window's padding meets do not count, so K, the number of TERMS, varies in a convolution.
+SUM_OF_A, SUM_OF_B, TERMS = Expr("sum_of_a"), Expr("sum_of_b"), Expr("terms")
 
 
 def is_byte(dtype: DType) -> bool:

@@ -60,12 +60,12 @@ def _form(
     one_of("algorithm", algorithm, ALGORITHMS)
     first = factor(t, x, range(1, len(shape)))
     second = factor(t, w, [axis for axis in range(len(shape)) if axis != channel_axis or (channel_axis and groups > 1)])
-    if first and second and second.zero_point is None:
+    if first and second:
         ones = (1,) * len(shape[2:])
         images = first.placed(lambda p: p.restride((shape[0], 1, *ones), p.strides))
         filters = second.placed(lambda p: p.restride((shape[1], *ones), p.strides[channel_axis:][:1] + p.strides[2:]))
         inputs, weights, real = first.values, second.values, epilogue_type(body)
-        body = with_result(body, scaled_sum(images, filters, 0))
+        body = with_result(body, scaled_sum(images, filters))
     else:
         inputs, weights = t.viewed(x, real), t.viewed(w, real)
         algorithm = "direct" if x.is_integer and w.is_integer else algorithm  # on reals, Winograd rounds

@@ -8,7 +8,7 @@ from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
 from dnnjit.forms.body import RESULT, Body, load
-from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, is_byte
+from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte
 from dnnjit.ops.operands import Operand, Trace, precision
 
 
@@ -63,7 +63,7 @@ def summing_type(t: Trace, real: DType, *operands: Operand) -> DType:
     return F32 if all(is_byte(view.dtype) for view in stored) else real
 
 
-def scaled_sum(a: Factor, b: Factor, depth: int) -> Expr:
+def scaled_sum(a: Factor, b: Factor, depth: int | Expr = TERMS) -> Expr:
     """The product of two placed factors, from the sum of `depth` products of their values."""
     exact = EXACT
     if a.zero_point is not None:

@@ -20,7 +20,8 @@ _LIMB_BITS = 22
 _NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 
 
-def _value(x: Expr, algorithm: str, count: int, p: float, eps: float) -> Expr:
+def _value(x: Expr, algorithm: str, count: int, copies: int, p: float, eps: float) -> Expr:
+    """Over `count` terms. In a sum, each `x` stands for so many `copies`."""
     kind = _KINDS.get(algorithm, "sum")
     if not count and kind in ("max", "min"):
         raise InvalidArguments(f"the reduced axes are empty, and {kind} has no value for no elements")
@@ -29,6 +30,7 @@ def _value(x: Expr, algorithm: str, count: int, p: float, eps: float) -> Expr:
             raise InvalidArguments(f"p is {p}; use a finite number from 1 up")
         x = activation("pow", x if p == 2 else abs(x), 1.0, p)
     total = reduced(kind, x) if count else lift(float(kind == "product"))
+    total = total if copies == 1 else total * number(copies)
     if algorithm not in _NORMS:
         return total / number(count) if algorithm == "mean" else total
     total = at_least(total, number(eps)) if algorithm.endswith("max") else total + number(eps)
@@ -80,6 +82,14 @@ def _store(t: Trace, output: Output, x: Operand, axes: Shape, value: Expr, view:
     return view
 
 
+def _without_repeats(t: Trace, x: Operand, axes: Shape) -> Operand:
+    """One index of each of the axes that it is broadcast along. A sum of equal terms rounds the same way each time."""
+    if (view := x.view) is None:
+        return x
+    shape = [1 if a in axes and not view.strides[a] else n for a, n in enumerate(view.shape)]
+    return x if tuple(shape) == view.shape else t.operand(x.name, view.restride(shape, view.strides))
+
+
 def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims: Any, p: Any, eps: Any) -> View:
     is_long = isinstance(x, View) and x.dtype is S64
     x, algorithm = t.operand("x", x, is_long), one_of("algorithm", algorithm, [*_KINDS, *_NORMS, *_TESTS])
@@ -88,7 +98,10 @@ def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims
     if algorithm in _TESTS:
         value = reduced(_TESTS[algorithm], to_real(not_equal(x.value, 0))) if count else lift(float(algorithm == "all"))
         return _store(t, output, x, axes, value, _result(output, x, axes, keepdims, BOOL), F32)
-    value = _value(x.value, algorithm, count, as_real("p", p), as_real("eps", eps))
+    if count and _KINDS.get(algorithm, "sum") == "sum" and dtype.is_float:
+        x = _without_repeats(t, x, axes)
+    copies = count // prod(x.shape[a] for a in axes) if count else 1
+    value = _value(x.value, algorithm, count, copies, as_real("p", p), as_real("eps", eps))
     if not dtype.is_float and algorithm not in ("max", "min"):
         dtype = F32 if algorithm not in ("sum", "mul") else S64 if is_long else S32
     view = _result(output, x, axes, keepdims, dtype)

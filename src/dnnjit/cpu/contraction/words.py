@@ -78,9 +78,11 @@ def sums_type(terms: int) -> DType:
 
 
 def summed(schedule: Schedule, view: View, axes: range) -> View:
+    """With the view's shape, but for one index along the `axes`. What the view repeats is summed once."""
     kept = [n if view.strides[axis] or axis in axes else 1 for axis, n in enumerate(view.shape)]
     layout = Sums(tuple(axes), sums_type(prod(view.shape[axis] for axis in axes)))
-    return schedule.lay_out(view.restride(kept, view.strides), layout)
+    sums = schedule.lay_out(view.restride(kept, view.strides), layout)
+    return sums.broadcast([1 if axis in axes else n for axis, n in enumerate(view.shape)])
 
 
 def offset_body(body: Body, a: DType, dot: Dot | None) -> Body:

@@ -12,13 +12,13 @@ from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
 from dnnjit.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
 from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
-from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_weights_sums
-from dnnjit.expr.node import lift
+from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_window_sums
+from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import as_f64
 from dnnjit.forms.body import merged, with_result
 from dnnjit.forms.dots import S16, Dot
 from dnnjit.forms.families import Contraction, Nest
-from dnnjit.forms.integers import SUM_OF_B, is_byte, magnitude, with_leaf
+from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
 from dnnjit.forms.windows import Convolution, Stencil
 
 SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
@@ -26,7 +26,10 @@ SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
 
 def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if not form.x.size or not form.w.size:
-        schedule.add(Nest(with_result(with_leaf(form.body, SUM_OF_B, as_f64(lift(0.0))), lift(0.0)), form.real))
+        body = form.body
+        for leaf in (SUM_OF_A, SUM_OF_B, TERMS):
+            body = with_leaf(body, leaf, as_f64(lift(0.0)))
+        schedule.add(Nest(with_result(body, lift(0.0)), form.real))
         return
     form = _without_unit_axes(form)
     dot = choose_dot(schedule.target, form.x, form.w, terms(form))
@@ -78,7 +81,7 @@ def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
     else:
         schedule.refuse("direct", "estimated at more cycles")
         dot, plan = winograd[0], partial(plan_winograd, choice=winograd[1])
-    body = with_weights_sums(schedule, form, offset_body(form.body, form.x.dtype, dot))
+    body = with_window_sums(schedule, form, offset_body(form.body, form.x.dtype, dot))
     words = in_words(schedule, form, dot)
     with_integer_sums(schedule, body, form.real, lambda own: plan(schedule, replace(words, body=own)))
 
@@ -143,4 +146,7 @@ def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contr
     if (rows := x.merge(2, last)) is None:
         return None
     b = w.insert(1).broadcast((*x.shape[:2], *w.shape[1:]))
-    return Contraction(rows, b, replace(form.body, views=tuple(views)), form.real)
+    body = replace(form.body, views=tuple(views))
+    if mentions(body, TERMS):
+        body = with_leaf(body, TERMS, as_f64(number(terms(form))))
+    return Contraction(rows, b, body, form.real)

@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from dnnjit.core.dtypes import F32, F64
-from dnnjit.core.view import View
+from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.view import Shape, View
 from dnnjit.cpu.contraction.words import EXACT_IN_F32, as_words, summed, sums_type, with_sums
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.expr.node import lift
+from dnnjit.expr.node import number
 from dnnjit.forms.body import RESULT, Body
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Nest
-from dnnjit.forms.integers import SUM_OF_B, magnitude
+from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B, TERMS, magnitude
 from dnnjit.forms.windows import Convolution
 
 
@@ -23,7 +23,7 @@ def terms(form: Convolution) -> int:
 def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
     """A convolution of integers in a precision that holds all its sums."""
     fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
-    return replace(form, body=with_weights_sums(schedule, form, form.body), real=form.real if fits else F64)
+    return replace(form, body=with_window_sums(schedule, form, form.body), real=form.real if fits else F64)
 
 
 def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
@@ -31,20 +31,54 @@ def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
     return replace(form, x=x, w=w, real=F32, dot=dot)
 
 
-def with_weights_sums(schedule: Schedule, form: Convolution, body: Body) -> Body:
-    return with_sums(body, SUM_OF_B, partial(_weights_sums, schedule, form))
+def with_window_sums(schedule: Schedule, form: Convolution, body: Body) -> Body:
+    """With the sums that zero points need."""
+    for leaf, sums in ((SUM_OF_A, _input_sums), (SUM_OF_B, _weights_sums), (TERMS, _counts)):
+        body = with_sums(body, leaf, partial(sums, schedule, form))
+    return body
+
+
+def _filled(schedule: Schedule, value: float, shape: Shape, real: DType) -> View:
+    cell = View.dense((), real)
+    schedule.add(Nest(Body.of((), [(cell, number(value))]), real))
+    return cell.broadcast(shape)
+
+
+def _window_sums(schedule: Schedule, form: Convolution, pixels: View, taps: View) -> View:
+    """The convolution of one channel, over the form's windows."""
+    last, real = form.body.outputs[0].rank - 1, sums_type(terms(form))
+    shape = (*pixels.shape[:2], *form.body.shape[2:-1], taps.shape[-1])
+    order = [*range(1, last), 0, last]  # a depthwise filter has its groups in the lanes
+    sums, filters = View.dense(shape, real, order), View.dense(taps.shape, real, order)
+    schedule.add(Nest.copy(taps, filters))
+    schedule.add(Convolution(pixels, filters, form.windows, Body((sums,), (RESULT,)), real, "direct"))
+    return sums
+
+
+def _is_padded(form: Convolution) -> bool:
+    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.body.shape[2:]))
 
 
 def _weights_sums(schedule: Schedule, form: Convolution) -> View:
     """For each output position and channel, the sum of the weights that meet no padding there."""
-    (groups, _, *outputs, channels), last, real = form.body.shape, form.w.rank - 1, sums_type(terms(form))
-    if not form.w.size or not any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], outputs)):
+    groups, last = form.body.shape[0], form.w.rank - 1
+    if not _is_padded(form):
         return summed(schedule, form.w, range(1, last))
-    by_tap = summed(schedule, form.w, range(last - 1, last))
-    order = [*range(1, last), 0, last]  # a depthwise filter has its groups in the lanes
-    one, taps = View.dense((), real), View.dense(by_tap.shape, real, order)
-    sums = View.dense((groups, 1, *outputs, channels), real, order)
-    ones = one.broadcast((groups, 1, *form.x.shape[2:-1], 1))
-    schedule.add(Nest(Body.of((), [(one, lift(1.0))]), real), Nest.copy(by_tap, taps))
-    schedule.add(Convolution(ones, taps, form.windows, Body((sums,), (RESULT,)), real, "direct"))
-    return sums
+    ones = _filled(schedule, 1.0, (groups, 1, *form.x.shape[2:-1], 1), sums_type(terms(form)))
+    return _window_sums(schedule, form, ones, summed(schedule, form.w, range(last - 1, last)))
+
+
+def _input_sums(schedule: Schedule, form: Convolution) -> View:
+    """For each output position and group, the sum of the inputs under the window."""
+    by_pixel = form.x if form.x.shape[-1] == 1 else summed(schedule, form.x, range(form.x.rank - 1, form.x.rank))
+    ones = _filled(schedule, 1.0, (*form.w.shape[:-2], 1, 1), sums_type(terms(form)))
+    return _window_sums(schedule, form, by_pixel, ones)
+
+
+def _counts(schedule: Schedule, form: Convolution) -> View:
+    """For each output position, the number of terms that meet no padding."""
+    real = sums_type(terms(form))
+    if not _is_padded(form):
+        return _filled(schedule, float(terms(form)), (), real)
+    channels = _filled(schedule, float(form.x.shape[-1]), (1, *form.w.shape[1:-2], 1, 1), real)
+    return _window_sums(schedule, form, _filled(schedule, 1.0, (1, 1, *form.x.shape[2:-1], 1), real), channels)
