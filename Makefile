@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench wheel-check
+.PHONY: opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -49,6 +49,9 @@ conformance: .venv/.peers
 bench: .venv/.peers
 	$(BIN)/python scripts/speed.py
 
+frameworks: .venv/.peers
+	$(BIN)/python scripts/frameworks.py
+
 # The README's first example, on the built wheel alone: outside the checkout, and with no compiler on PATH.
 wheel-check: .venv/.dev
 	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
@@ -76,6 +79,6 @@ $(BIN)/python:
 
 .venv/.peers: .venv/.dev
 	@echo "Installing PyTorch, ONNX Runtime and OpenCL"
-	@$(INSTALL) torch==2.13.0 onnx onnxruntime pyopencl
+	@$(INSTALL) torch==2.13.0 transformers onnx onnxruntime pyopencl
 	@$(INSTALL) --only-binary :all: pocl-binary-distribution || echo "PoCL has no wheel here: install an OpenCL driver"
 	@touch $@

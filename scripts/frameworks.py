@@ -301,7 +301,9 @@ def main() -> int:
         if arguments.cold:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{empty}/inductor"
             dj.config(cache_dir=f"{empty}/dnnjit")
-        torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))  # so that no contender pays for the imports
+        for backend in {COMPILED[name][0] for name in arguments.contenders if name in COMPILED}:
+            if arguments.warm or not arguments.prepare:  # so that no row pays for imports and for probing the CPU
+                torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
         saved = measured(arguments, arguments.results or arguments.folder / "results.json")
     if not arguments.prepare:
         print(tables(saved))

@@ -1,5 +1,6 @@
 """Rules that read and write at indices."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -60,7 +61,7 @@ def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: b
 
 
 rule("scatter.src scatter.value")(_scattered)
-rule("scatter_add")(lambda *arguments: _scattered(*arguments, accumulate=True))
+rule("scatter_add")(partial(_scattered, accumulate=True))
 
 
 def _rows_written(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:

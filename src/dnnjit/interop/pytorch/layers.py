@@ -64,8 +64,8 @@ def _attention(
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(c: Call, *arguments: Any, attn_mask: Any = None, scale: Any = None) -> Any:
-    *saved, _, causal = arguments
-    return attention_backward(*saved, mask=attn_mask, causal=causal, scale=scale, wrt=("q", "k", "v"))
+    dy, q, k, v, y, log_sum, _, causal = arguments
+    return attention_backward(dy, q, k, v, y, log_sum, attn_mask, causal=causal, scale=scale, wrt=("q", "k", "v"))
 
 
 def _each(given: Any, axes: int) -> list[int]:
@@ -254,6 +254,6 @@ def _batch_norm_without_history(c: Call, x: Any, scale: Any, shift: Any, *rest: 
 def _batch_norm_backward(c: Call, dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
     means, variances, mean, inverse, training, eps, mask = rest
     statistics = (mean, _variance(inverse)) if training else (means, variances)
-    options = {"eps": 0 if training else eps, "global_stats": not training}
+    options: dict[str, Any] = {"eps": 0 if training else eps, "global_stats": not training}
     find = partial(norm_gradients.batch_norm, dy, x, scale, None, *statistics, **options)
     return _gradients(find, ("x", "scale", "shift"), mask)
