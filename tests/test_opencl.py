@@ -42,6 +42,7 @@ def assert_close(got, expected):
         "--reduction --alg=sum 2x40000:2x1",
         "--matmul --dt=u8:s8:f32 --attr-zero-points=src:common:3+wei:common:-2 70x37:37x66",
         "--conv --dir=FWD_B --attr-post-ops=relu mb2ic5ih9oc7oh5kh3sh2ph1",
+        "--conv --dt=u8:s8:f32 --attr-zero-points=src:common:3+wei:common:-2 mb2ic5ih9oc7oh5kh3sh2ph1",
         "--conv --dir=BWD_W mb2ic5ih9oc7oh9kh3ph1",
         "--deconv mb2ic5ih5oc7oh9kh3sh2ph1",
         "--conv g8mb2ic8ih9oc8oh9kh3ph1",

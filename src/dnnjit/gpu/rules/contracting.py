@@ -9,7 +9,7 @@ from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.node import Expr, apply, rewrite
 from dnnjit.expr.primitives import as_f64, at_most, not_equal, select, to_integer, to_real
 from dnnjit.forms.body import RESULT, Body
-from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, is_byte, magnitude, mentions
+from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions
 from dnnjit.gpu.indexing import (
     ALWAYS,
     ONE,
@@ -99,9 +99,12 @@ def contract(schedule: Schedule, sums: Sums, body: Body) -> None:
     ones = Factor(lambda index, term: ONE, sums.a.dtype, True)
     if mentions(body, SUM_OF_A):
         extra[SUM_OF_A] = _stored(schedule, replace(sums, b=ones), sums.columns)
+    inside = sums.present and replace(ones, load=lambda i, t: to_integer(sums.present(i, t), S64.bits))  # type: ignore[misc]
+    counted, same_rows = replace(sums, a=inside or ones), () if inside else sums.rows
     if mentions(body, SUM_OF_B):
-        inside = sums.present and replace(ones, load=lambda i, t: to_integer(sums.present(i, t), S64.bits))  # type: ignore[misc]
-        extra[SUM_OF_B] = _stored(schedule, replace(sums, a=inside or ones), () if inside else sums.rows)
+        extra[SUM_OF_B] = _stored(schedule, counted, same_rows)
+    if mentions(body, TERMS):
+        extra[TERMS] = _stored(schedule, replace(counted, b=ones), [*same_rows, *sums.columns])
 
     def finish(index: Index, total: Expr) -> list[Write]:
         known: Mapping[Expr, Expr] = {leaf: as_f64(read(view, index, whole=True)) for leaf, view in extra.items()}
