@@ -3,6 +3,7 @@
 import gc
 import pickle
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -195,3 +196,97 @@ def test_fmod_of_doubles_is_exact_without_fused_products():
     x = y * 2.0 ** random.uniform(20, 120, 2000)
     with dj.config(max_isa="sse41"):
         np.testing.assert_array_equal(dj.binary(x, y, "fmod"), np.fmod(x, y))
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+@pytest.mark.parametrize("early", [False, True])
+def test_attention_with_statistics_is_fused(queries, early):
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((2, 3, n, 8), np.float32) for n in (queries, 23, 23))
+    mask = np.where(random.random((2, 1, queries, 23)) < 0.7, 0, -np.inf).astype(np.float32)
+    mask[1, 0, 0] = -np.inf
+
+    def attention(q, k, v, mask):
+        weights, sums = dj.safe_softmax(q @ k.mT * 0.5 + mask, return_stats=True)
+        sums = dj.reduce(sums, "sum", 1, keepdims=True) if early else sums
+        return weights @ v, sums
+
+    graph = dj.compile(attention)
+    scores = np.exp(q.astype(float) @ k.mT * 0.5 + mask)
+    totals = np.where(scores.any(-1, keepdims=True), scores.sum(-1, keepdims=True), 1)
+    y, sums = graph(q, k, v, mask)
+    np.testing.assert_allclose(y, scores / totals @ v, atol=1e-5)
+    np.testing.assert_allclose(sums, np.log(totals).sum(1, keepdims=True) if early else np.log(totals), atol=1e-5)
+    assert early or graph.steps(q, k, v, mask)[0].kernel.startswith("attention")
+
+
+def test_the_gradient_of_a_graph_is_refused_with_advice():
+    with pytest.raises(dj.Unimplemented, match="inside the compiled function"):
+        dj.vjp(doubled, whole(4))
+
+
+def test_integers_and_a_float_give_a_float():
+    n, x = np.int32([1, 3]), np.float32([0.25, 0.5])
+
+    def mixed(n, x):
+        return n * 0.5, n + x, (n > 1) * x, (n > 1) * -2.5, 1.5 - n, n / x, np.maximum(n, 1.5), n**0.5
+
+    for got, want in zip(dj.compile(mixed)(n, x), mixed(n, x)):
+        assert got.dtype == np.float32
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+def test_numpys_functions_reach_the_methods():
+    def spelled(x):
+        return np.sum(x, axis=0), np.max(x.T.ravel()), (+x).flatten()
+
+    for got, want in zip(dj.compile(spelled)(whole(2, 3)), spelled(whole(2, 3))):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_a_captured_tensor_is_written_in_place():
+    torch = pytest.importorskip("torch")
+    state = torch.ones(3)
+
+    def step(x, w=state):
+        w += x
+        w *= x
+        w -= x
+        w /= x
+        return w * x + (w @ x)
+
+    graph, x, expected = dj.compile(step), torch.full((3,), 2.0), torch.ones(3)
+    for _ in range(2):
+        assert torch.equal(graph(x), step(x, expected))
+        assert torch.equal(state, expected)
+
+
+def test_a_value_stored_in_an_argument_must_be_returned():
+    x = whole(3)
+    with pytest.raises(dj.InvalidArguments, match="would not see"):
+        dj.compile(lambda cache, x: cache.append(x * 2))([], x)
+    assert_equal(dj.compile(lambda cache, x: (cache.append(x * 2), cache)[1])([], x)[0], x * 2)
+
+
+def test_a_dataclass_keeps_what_its_constructor_adds():
+    @dataclass
+    class Layer:
+        w: np.ndarray
+
+        def __post_init__(self):
+            self.width = len(self.w)
+
+    assert_equal(dj.compile(lambda layer: layer.w * layer.width)(Layer(whole(4))), whole(4) * 4)
+
+
+def test_a_write_that_a_reshaped_convolution_would_miss_is_refused():
+    def function(x, w, which):
+        y = dj.conv(x, w)
+        flat = y.reshape(-1)
+        flat += 1
+        return (y, flat)[which]
+
+    graph, x, w = dj.compile(function), whole(1, 2, 3, 3), whole(2, 2, 1, 1)
+    assert_equal(graph(x, w, 1), function(x, w, 1))
+    with pytest.raises(dj.Unimplemented, match="channels-last"):
+        graph(x, w, 0)

@@ -1,9 +1,11 @@
 """The graph driver's flags, and a few of benchdnn's own graphs."""
 
+import numpy as np
 import pytest
 
 import dnnjit as dj
 from dnnjit.bench.drivers import build
+from dnnjit.bench.graphs.driver import prepare
 from dnnjit.bench.syntax.cases import parse
 
 
@@ -54,3 +56,25 @@ def test_some_of_benchdnns_cases(bench, inputs):
     chosen = [each for each in cases if each.problem.name.startswith(names)]
     status, text = bench("--jobs=1", *(word for each in chosen for word in each.words()))
     assert (len(cases), status, text.split()[:2]) == (215, 0, ["tests:7", "passed:7"])
+
+
+def test_a_small_wrong_factor_shows_among_quantized_bf16_values(inputs):
+    cases = parse(["--graph", f"--batch={inputs}/graph/test_graph_ci"])
+    call = build(next(each for each in cases if each.problem.name.startswith("MHA-GPT-inf-int8")))
+    prepare(call)[0].run()
+    assert not call.problem()
+    (got,) = call.outputs.values()
+    middle, limits = got.mean(), np.iinfo(got.dtype)
+    dither = np.random.default_rng(0).random(got.shape)
+    got[...] = np.clip(np.floor(middle + (got - middle) * 1.05 + dither), limits.min, limits.max)
+    assert "wrong" in call.problem()
+
+
+@pytest.mark.parametrize("name", ["sdpa-plain-training-forward", "gqa-plain-training-forward"])
+def test_a_training_forward_pass_is_fused_attention(inputs, name):
+    cases = parse(["--graph", f"--batch={inputs}/graph/test_graph_ci"])
+    call = build(next(each for each in cases if each.problem.name.startswith(name)))
+    prepare(call)[0].run()
+    assert not call.problem()
+    compiled = call.partitions[0].compile()
+    assert compiled._live.steps(*compiled._examples())[0].kernel.startswith("attention")

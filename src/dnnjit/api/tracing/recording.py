@@ -17,7 +17,7 @@ from dnnjit.api.tracing.values import MemoryTracer, Tracer
 from dnnjit.compiler.constants import Packed, Use
 from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.families import Form
@@ -112,13 +112,17 @@ class Recording:
         self._captures: dict[Hashable, View] = {}
         self.numbers: dict[View, int] = {}  # of the slots, by what operations see of each
         self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
+        self._twins: dict[Buffer, set[Buffer]] = {}  # these would be one memory, but for being turned
+        self._outdated: set[Buffer] = set()  # a twin has been written
         self._is_open = True
-        arguments, keywords = trees.unflatten(outline, iter([self._tracer(leaf, self._slot(leaf)) for leaf in leaves]))
+        inputs = [self._tracer(leaf, self._slot(leaf)) for leaf in leaves]
+        arguments, keywords = trees.unflatten(outline, iter(inputs))
         try:
             with dispatch.recorded_by(self):
                 returned = function(*arguments, **keywords)
                 results: list[Any] = []
                 self.outline = trees.flatten(returned, lambda x: isinstance(x, Tracer) or is_slot(x), results)
+                _refuse_lost((arguments, keywords), [*inputs, *results])
                 self.results = self._placed(results)
         finally:
             self._is_open = False
@@ -140,6 +144,11 @@ class Recording:
             if given.recording is not self or not self._is_open:
                 raise InvalidArguments(
                     "a traced value has outlived its function; return it, and use the graph's result"
+                )
+            if given.view.buffer in self._outdated:
+                raise Unimplemented(
+                    "in a graph a convolution's result is channels-last, so its reshape is a copy, and a write in "
+                    "place to one has not reached the other; read the one that was written, or compute a new value"
                 )
             return given
         if isinstance(given, Packed):
@@ -173,12 +182,19 @@ class Recording:
             if any(view.overlaps_itself for view in node.written):
                 raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
         self.nodes.append(node)
+        for view in node.written:
+            self._outdated |= self._twins.get(view.buffer, set()) - {view.buffer}
         self.embedded |= trace.embedded
         fresh = node.results[out is not None :]
         if is_turned and operation.name != "reorder":
             self.turned.update(view.buffer for view in fresh)
         results = [*([] if out is None else [out]), *(Tracer(self, view) for view in fresh)]
         return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def note_reshaped(self, source: Buffer, copy: Buffer) -> None:
+        if source in self.turned:
+            self._twins[copy] = self._twins.setdefault(source, {source})
+            self._twins[copy].add(copy)
 
     def copied(self, value: Tracer, order: Sequence[int] | None = None) -> Tracer:
         view = View.dense(value.shape, value.view.dtype, order)
@@ -202,6 +218,17 @@ class Recording:
             numbers[view] = len(self.slots) + len(self.fresh)
             self.fresh.append(own)
         return [numbers[view] for view in views]
+
+
+def _refuse_lost(arguments: Any, known: Sequence[Any]) -> None:
+    """The function gets copies of the caller's containers, so what it stores in them reaches nobody."""
+    held: list[Any] = []
+    trees.flatten(arguments, lambda given: isinstance(given, Tracer), held)
+    if set(map(id, held)) - set(map(id, known)):
+        raise InvalidArguments(
+            "compile: fn stored a traced value in a list, dict or dataclass among its arguments, which the caller "
+            "would not see; return it, or write into an array in place, as in state[key][...] = value"
+        )
 
 
 def _as_tuple(result: Any) -> tuple[View, ...]:

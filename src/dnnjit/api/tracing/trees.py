@@ -37,6 +37,7 @@ def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak:
         keys, items = tuple(given), list(given.values())
     elif dataclasses.is_dataclass(kind):
         keys = tuple(field.name for field in dataclasses.fields(kind))
+        keys += tuple(key for key in getattr(given, "__dict__", ()) if key not in keys and not hasattr(kind, key))
         items = [getattr(given, key) for key in keys]
     elif kind is Sparse and all(map(is_leaf, given._leaves[1])):
         keys, items = ("_leaves",), [given._leaves]

@@ -24,10 +24,25 @@ if TYPE_CHECKING:
     from dnnjit.api.tracing.recording import Recording
 
 Operator = Callable[..., Any]
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "floor_div", "mod", "fmod")
+_TORCH_IN_PLACE = {"add_": "add", "sub_": "subtract", "mul_": "multiply", "div_": "divide", "__idiv__": "divide"}
 
 
 def _binary(algorithm: str, dtype: Any = None) -> Operator:
-    return lambda a, b, out=None: binary(a, b, algorithm, out=out, out_dtype=dtype if out is None else None)
+    def operator(a: Any, b: Any, out: Any = None) -> Any:
+        wanted = dtype or (_mixed_type(a, b) if algorithm in _ARITHMETIC else None)
+        return binary(a, b, algorithm, out=out, out_dtype=wanted if out is None else None)
+
+    return operator
+
+
+def _mixed_type(*operands: Any) -> Any:
+    """As in NumPy, integers and a float give a float. None where the operands are not so mixed."""
+    types = [as_dtype(x.dtype) for x in operands if hasattr(x, "dtype") and not isinstance(x, np.generic)]
+    floats = [dtype for dtype in types if dtype.is_float]
+    if len(floats) == len(types):
+        return None
+    return floats[0] if floats else F32 if any(isinstance(x, float | np.floating) for x in operands) else None
 
 
 def _unary(algorithm: Any) -> Operator:
@@ -37,12 +52,12 @@ def _unary(algorithm: Any) -> Operator:
 def _divide(a: Any, b: Any, out: Any = None) -> Any:
     """As in NumPy, the quotient of integers is a float."""
     is_whole = not any(as_dtype(x.dtype).is_float for x in (a, b) if hasattr(x, "dtype"))
-    return binary(a, b, "div", out=out, out_dtype=F32 if is_whole and out is None else None)
+    return _binary("div", F32 if is_whole else None)(a, b, out)
 
 
 def _power(x: Any, exponent: Any, out: Any = None) -> Any:
     if not isinstance(exponent, Real) or not as_dtype(x.dtype).is_float:
-        return binary(x, exponent, "pow", out=out)
+        return _binary("pow")(x, exponent, out)
     return eltwise(x, "pow", 1.0, float(exponent), out=out)
 
 
@@ -95,7 +110,10 @@ def _methods(name: str) -> tuple[Operator, Operator, Operator]:
 
 
 def _reduction(algorithm: str) -> Operator:
-    return lambda x, axis=None, *, keepdims=False: reduce(x, algorithm, axis, keepdims=keepdims)
+    def method(x: Any, axis: Any = None, *, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
+        return reduce(x, algorithm, axis, keepdims=keepdims, out_dtype=dtype, out=out)
+
+    return method
 
 
 class Tracer:
@@ -150,11 +168,20 @@ class Tracer:
 
         def change(view: View) -> View:
             extents = views.resolved_shape(view.shape, views.whole_numbers("the shape", shape))
-            found = views.reshaped(view, extents) or views.reshaped(self.copy().view, extents)
+            found = views.reshaped(view, extents)
+            if found is None:
+                found = views.reshaped(copy := self.copy().view, extents)
+                self.recording.note_reshaped(view.buffer, copy.buffer)
             assert found is not None
             return found
 
         return self._viewed("reshape", change)
+
+    def ravel(self) -> Tracer:
+        return self.reshape(-1)
+
+    def flatten(self) -> Tracer:
+        return self.copy().ravel()
 
     def transpose(self, *axes: Any) -> Tracer:
         order = axes if axes not in ((), (None,)) else tuple(reversed(range(self.ndim)))
@@ -225,6 +252,7 @@ class Tracer:
     __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")
     __neg__, __abs__, __invert__ = map(_forward, ("negative", "absolute", "invert"))
+    __pos__ = copy
     __hash__ = object.__hash__
     sum, mean, max, min, prod = map(_reduction, ("sum", "mean", "max", "min", "mul"))
     any, all = map(_reduction, ("any", "all"))
@@ -235,6 +263,14 @@ class Tracer:
         if method != "__call__" or options or ufunc.__name__ not in OPERATORS:
             raise Unimplemented(f"np.{ufunc.__name__} cannot be traced in this way; use dnnjit's operations")
         return OPERATORS[ufunc.__name__](*operands, out=out)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, operands: Any = (), options: Any = None) -> Any:
+        """Without this, `tensor += traced` would make a new value, and leave the captured tensor as it was."""
+        name = _TORCH_IN_PLACE.get(getattr(function, "__name__", ""))
+        if name is None or options or len(operands) != 2:
+            return NotImplemented
+        return OPERATORS[name](*operands, out=operands[0])
 
     def _unknown(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArguments(

@@ -29,10 +29,17 @@ def _readers(graph: Record, id: int) -> Iterator[tuple[Record, int]]:
                 waiting += [op["outputs"][0]["id"]] if op["kind"] in _CONVERSIONS and not port else []
 
 
-def _spread(uses: list[tuple[Record, int]], shape: list[int]) -> float:
-    """Weights shrink with the length of their sums."""
+def _holds_probabilities(graph: Record, id: int) -> bool:
+    maker = next((op for op in graph["graph"] if op["outputs"] and op["outputs"][0]["id"] == id), None)
+    if maker is not None and maker["kind"] in (*_CONVERSIONS, "Quantize"):
+        return _holds_probabilities(graph, maker["inputs"][0]["id"])
+    return maker is not None and maker["kind"] == "SoftMax"
+
+
+def _spread(graph: Record, uses: list[tuple[Record, int]], shape: list[int]) -> float:
+    """Weights shrink with the length of their sums, unless those are averages."""
     for op, port in uses:
-        if op["kind"] == "MatMul" and port == 1 and shape:
+        if op["kind"] == "MatMul" and port == 1 and shape and not _holds_probabilities(graph, op["inputs"][0]["id"]):
             return max(1, shape[-1 if attributes(op).get("transpose_b") or len(shape) == 1 else -2]) ** -0.5
         if op["kind"].startswith("Conv") and port == 1 and not op["kind"].endswith("Weights"):
             return max(1, math.prod(shape) // max([1, *shape])) ** -0.5
@@ -50,13 +57,15 @@ def _distribution(graph: Record, tensor: Record) -> tuple[float, float]:
         return 1, 2**40
     if roles & {("DynamicDequantize", 1), ("DynamicQuantize", 1)}:
         source = first["inputs"][0]
-        size = _spread(list(_readers(graph, source["id"])), source["shape"]) / (4 if "4" in source["dtype"] else 64)
+        size = _spread(graph, list(_readers(graph, source["id"])), source["shape"]) / (
+            4 if "4" in source["dtype"] else 64
+        )
         return size / 2, size
     if ("DynamicDequantize", 2) in roles:
         middle = 0 if first["inputs"][0]["dtype"][0] != "u" else 8 if "4" in first["inputs"][0]["dtype"] else 128
         return max(low, min(middle, high) - 2), min(high, middle + 2)
     if first["kind"] == "Dequantize":
-        zero_point, reach = np.mean(attributes(first).get("zps") or [0]), 2 * _spread(uses, shape)
+        zero_point, reach = np.mean(attributes(first).get("zps") or [0]), 2 * _spread(graph, uses, shape)
         reach = max(reach / max(1e-30, *map(abs, attributes(first)["scales"])), 2)
         return max(low, zero_point - reach), min(high, zero_point + reach)
     if is_integer(DTYPES[tensor["dtype"]]):
@@ -67,7 +76,7 @@ def _distribution(graph: Record, tensor: Record) -> tuple[float, float]:
         return -math.inf, -math.inf
     if roles & _POSITIVE or math.prod(shape) == 1:
         return 0.5, 2
-    return -2 * _spread(uses, shape), 2 * _spread(uses, shape)
+    return -2 * _spread(graph, uses, shape), 2 * _spread(graph, uses, shape)
 
 
 def fill(graph: Record, tensor: Record, array: np.ndarray) -> None:

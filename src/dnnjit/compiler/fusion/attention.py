@@ -6,15 +6,17 @@ This runs after the element-wise rules, so it does not matter how the scale, the
 import math
 from dataclasses import replace
 from itertools import permutations
+from typing import Any
 
-from dnnjit.compiler.fusion.flow import Flow, Step
+from dnnjit.compiler.fusion.flow import Flow, Step, in_buffer
 from dnnjit.compiler.fusion.indexing import all_carried, carried, is_anchor
 from dnnjit.compiler.fusion.merging import is_map, read_back, reduced_axes, substituted
 from dnnjit.core.dtypes import BOOL
 from dnnjit.core.view import View
+from dnnjit.expr.functions import log
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import at_least, equal, select
-from dnnjit.forms.attention import Attention, Scores, formula
+from dnnjit.forms.attention import LOG_SUM, Attention, Scores, formula
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Contraction, Nest
 
@@ -65,14 +67,28 @@ def _is_plain_product(form: object) -> bool:
     return all(view.dtype.is_float and view.size and not view.buffer.constant for view in (form.a, form.b))
 
 
+def _without_statistics(form: Any) -> tuple[Any, View | None]:
+    """A `safe_softmax` without its store of the log-sum-exp, and where that went. Any other form as it is."""
+    if not isinstance(form, Nest) or len(form.body.values) != 2:
+        return form, None
+    for (view, weights), (sums, value) in permutations(form.body.stores()):
+        guards = [node for node in walk([weights]) if node.op == "select" and node.args[2].op == "reduce"]
+        if len(guards) == 2 and _unguarded(weights) is not weights:
+            top, total = sorted(guards, key=lambda guard: guard.args[2].payload == "sum")
+            if value is top + log(total):
+                return replace(form, body=Body.of(form.body.shape, [(view, weights)])), sums
+    return form, None
+
+
 def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | None:
     """The step whose one result only `reader` wants, if it can wait until step `last`."""
     number = flow.producer(view.buffer, reader)
     if number is None or not flow.is_private(view.buffer, number, reader):
         return None
     step = flow[number]
-    outputs = step.form.body.outputs
+    outputs = _without_statistics(step.form)[0].body.outputs
     is_whole = len(outputs) == 1 and is_anchor(outputs[0]) and outputs[0].dtype is view.dtype
+    is_whole = is_whole and outputs[0].buffer is view.buffer
     is_steady = not any(number < each <= last for buffer in step.reads for each in flow.writers(buffer))
     return number if is_whole and is_steady else None
 
@@ -139,7 +155,7 @@ def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, View, V
 
 
 def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
-    first, softmax, second = (flow[number].form for number in numbers)
+    first, softmax, second = (_without_statistics(flow[number].form)[0] for number in numbers)
     if not _is_plain_product(first) or not first.real is softmax.real is second.real or not is_anchor(second.a):
         return None
     found = _modification(first, softmax, second.a)
@@ -159,6 +175,24 @@ def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
     return None if any(flow.memory(view.buffer) is written for view in form.operands) else form
 
 
+def _with_statistics(flow: Flow, form: Attention, middle: int, last: int) -> tuple[Attention, Nest] | None:
+    """The attention with its log-sum-exp, to stand at `middle`, and the map that then stores it as the softmax did."""
+    (softmax, sums), second = _without_statistics(flow[middle].form), flow[last]
+    assert sums is not None
+    rivals = flow.readers(sums.buffer) | flow.writers(sums.buffer)
+    if any(middle < number <= last for number in rivals) or not flow.can_cross(second, middle, last):
+        return None
+    if len(form.body.outputs) > 1 or not form.body.outputs[0].size:
+        return None
+    if (place := carried(sums, softmax.body.outputs[0], second.form.a)) is None:
+        return None
+    rows, log_sum = place.shape[:-1], View.dense(form.body.shape[:-1], form.real)
+    body = Body.of(form.body.shape, [*form.body.stores(), (log_sum.insert(-1), LOG_SUM)])
+    value = load(in_buffer(View.dense(rows, form.real), log_sum.buffer))
+    store = place.at(-1, 0), select(equal(value, -math.inf), 0.0, value)  # a masked row's is 0 there
+    return replace(form, body=body), Nest(Body.of(rows, [store]), form.real)
+
+
 def form_attention(flow: Flow) -> None:
     for last, step in flow:
         if not _is_plain_product(step.form):
@@ -171,9 +205,16 @@ def form_attention(flow: Flow) -> None:
             continue
         for view in flow[middle].form.body.inputs:
             first = _private_producer(flow, view, middle, last)
-            if first is not None and (form := _attention(flow, (first, middle, last))):
-                names = flow[first].names + flow[middle].names + step.names
-                flow.put(first, None)
+            if first is None or not (form := _attention(flow, (first, middle, last))):
+                continue
+            names = flow[first].names + flow[middle].names + step.names
+            if len(flow[middle].writes) == 1:
                 flow.put(middle, None)
                 flow.put(last, Step.of(form, names))
-                break
+            elif forms := _with_statistics(flow, form, middle, last):
+                flow.put(last, Step.of(forms[1], flow[middle].names[-1:]))
+                flow.put(middle, Step.of(forms[0], names))
+            else:
+                continue
+            flow.put(first, None)
+            break

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.dtypes import DTYPES, epsilon
+from dnnjit.bench.dtypes import DTYPES, epsilon, store
 from dnnjit.bench.oracles import NARROW_MATH
 from dnnjit.bench.oracles.bounds import compare
 from dnnjit.bench.oracles.graphs import elements, layers
-from dnnjit.bench.oracles.graphs.estimates import Estimate, attributes
+from dnnjit.bench.oracles.graphs.estimates import ROOTS, Estimate, attributes
 
 __all__ = ["attributes", "check"]
 
 Record = dict[str, Any]
 RULES = elements.RULES | layers.RULES
 LARGE = 1 << 21  # elements: more than these are computed and compared in parts, where they can be
+MOST_GAIN = 0.015  # how far the scale of a whole output may be off: a few roundings of a bf16 factor
 _EXACT = ("GenIndex", "GreaterEqual", "Select", "Reorder", "StaticReshape", "StaticTranspose", "TypeCast", "Concat")
 _BY_ELEMENT = ("Add", "Subtract", "Multiply", "Divide", "Select", "Reorder", "TypeCast", "Exp", "Tanh", "MatMul")
 
@@ -36,8 +37,10 @@ def _in_order(graph: Record) -> list[Record]:
     return ordered
 
 
-def _outputs(graph: Record, inputs: Mapping[int, np.ndarray], wanted: Any) -> Iterator[tuple[int, Estimate]]:
-    """Each wanted tensor, before its rounding to its type."""
+def _outputs(
+    graph: Record, inputs: Mapping[int, np.ndarray], wanted: Any, held: Any = Estimate.held_as
+) -> Iterator[tuple[int, Estimate]]:
+    """Each wanted tensor, before its rounding to its type. `held` gives what its readers find in any other."""
     values = {id: Estimate(array) for id, array in inputs.items()}
     uses = Counter(tensor["id"] for op in graph["graph"] for tensor in op["inputs"])
     mode = NARROW_MATH.get(graph["fpmath_mode"])
@@ -52,7 +55,7 @@ def _outputs(graph: Record, inputs: Mapping[int, np.ndarray], wanted: Any) -> It
             if tensor["id"] in wanted:
                 yield tensor["id"], result if op["kind"] in _EXACT else result.held_as("f32")
             if uses[tensor["id"]]:
-                values[tensor["id"]] = result.held_as(tensor["dtype"])
+                values[tensor["id"]] = held(result, tensor["dtype"])
 
 
 def _one_of_batch(graph: Record, arrays: list[np.ndarray]) -> Record | None:
@@ -87,6 +90,32 @@ def _compared(name: str, got: np.ndarray, expected: Estimate) -> str:
     return next(filter(None, problems), "")
 
 
+def _has_wide_bounds(graph: Record) -> bool:
+    """Where 16-bit floats are quantized on the way, any integer may be off by one, and the bounds allow for all."""
+    read = {tensor["id"] for op in graph["graph"] for tensor in op["inputs"]}
+    inner = [(op["kind"], t["dtype"]) for op in graph["graph"] for t in op["outputs"] if t["id"] in read]
+    return any(dtype in ("bf16", "f16") for _, dtype in inner) and any(kind == "Quantize" for kind, _ in inner)
+
+
+def _scaled_wrongly(name: str, got: np.ndarray, typical: np.ndarray) -> str:
+    """Errors of rounding do not follow the values. An error that does is a wrong factor, however wide the bounds."""
+    errors = got.astype(np.float64) - typical
+    middle = typical + errors / 2  # either side's own noise would correlate with the errors
+    spread = middle - middle.mean()
+    terms, energy = errors * spread, (spread * spread).sum()
+    if abs(terms.sum()) > MOST_GAIN * energy + ROOTS * np.sqrt((terms * terms).sum()):
+        return f"{name} is wrong by a factor of {1 + terms.sum() / energy:.3f} on the whole"
+    return ""
+
+
+def _problems(graph: Record, inputs: Mapping[int, np.ndarray], outputs: Mapping[int, np.ndarray]) -> Iterator[str]:
+    for id, value in _outputs(graph, inputs, outputs):
+        yield _compared(f"tensor {id}", outputs[id], value)
+    for id, value in _outputs(graph, inputs, outputs, Estimate.rounded_to) if _has_wide_bounds(graph) else ():
+        if outputs[id].size and outputs[id].dtype != bool:
+            yield _scaled_wrongly(f"tensor {id}", outputs[id], store(value.value, outputs[id].dtype).astype(np.float64))
+
+
 def check(graph: Record, inputs: Mapping[int, np.ndarray], outputs: Mapping[int, np.ndarray]) -> str:
     """Describes the first output that is wrong. Empty where all is well."""
     if (single := _one_of_batch(graph, [*inputs.values(), *outputs.values()])) is not None:
@@ -96,5 +125,4 @@ def check(graph: Record, inputs: Mapping[int, np.ndarray], outputs: Mapping[int,
                 return f"at {i} of the batch, {problem}"
         return ""
     with np.errstate(all="ignore"):
-        problems = (_compared(f"tensor {id}", outputs[id], value) for id, value in _outputs(graph, inputs, outputs))
-        return next(filter(None, problems), "")
+        return next(filter(None, _problems(graph, inputs, outputs)), "")

@@ -59,6 +59,12 @@ class Estimate:
         error += self.error * (1 + relative) + absolute
         return Estimate(self.stored, error)
 
+    def rounded_to(self, name: str) -> "Estimate":
+        """The one value of an implementation that rounds every tensor, and makes no other error."""
+        if name in ("boolean", "undef") or np.asarray(self.stored).dtype == DTYPES[name]:
+            return Estimate(self.stored)
+        return Estimate(store(self.value, DTYPES[name]))
+
     def held_as(self, name: str) -> "Estimate":
         """A fused kernel need not round to a float of 16 bits or more. To any other type it must."""
         if name in ("boolean", "undef") or np.asarray(self.stored).dtype == DTYPES[name]:
