@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench frameworks wheel-check
+.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -32,6 +32,16 @@ opencl: .venv/.peers
 # A sample of them on SYCL's CPU device. Intel's runtime takes 1.6 GB, so it has an environment of its own.
 sycl: build/sycl/.ready
 	OCL_ICD_FILENAMES=$(CURDIR)/build/sycl/lib/libintelocl.so build/sycl/bin/python scripts/devices.py sycl --sample 4
+
+# On an NVIDIA or AMD GPU: the races, the engine's tests and the smoke files. GPU_PYTHON may be any with torch for it.
+GPU_PYTHON ?= $(BIN)/python
+gpu: export TRITON_INTERPRET = 0
+gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.peers)
+	@$(GPU_PYTHON) scripts/gpu_race.py; status=$$?; \
+	$(GPU_PYTHON) -m pytest -q -m "" tests/test_triton.py -k "not sm_90 and not gfx942" || status=1; \
+	$(GPU_PYTHON) scripts/devices.py cuda || status=1; \
+	exit $$status
 
 build/sycl/.ready: pyproject.toml
 	@$(PYTHON) -m venv build/sycl
@@ -81,4 +91,5 @@ $(BIN)/python:
 	@echo "Installing PyTorch, ONNX Runtime and OpenCL"
 	@$(INSTALL) torch==2.13.0 transformers onnx onnxruntime pyopencl
 	@$(INSTALL) --only-binary :all: pocl-binary-distribution || echo "PoCL has no wheel here: install an OpenCL driver"
+	@$(INSTALL) --only-binary :all: triton || echo "Triton has no wheel here: the cuda engine's tests are skipped"
 	@touch $@

@@ -15,6 +15,7 @@ from dnnjit.isa import host
 from dnnjit.isa.target import TARGETS
 
 pytest.register_assert_rewrite("support")
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, as torch may do
 
 BASE_LEVELS = ("sse41", "avx2", "neon")  # with the best one. `make cross` samples those between
 NOT_EMULATED = ("test_pool.py", "test_huge_arrays.py")  # they are about this process

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.testing
 
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
@@ -21,6 +22,7 @@ from dnnjit.gpu.device import Address, Batch, Device, DeviceArray, Runner
 from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.rules.table import RULES
 from dnnjit.gpu.triton.attention import flash_rule
+from dnnjit.gpu.triton.building import choices
 from dnnjit.gpu.triton.launching import Launcher, Replayer, as_bytes
 from dnnjit.gpu.triton.source import Target
 
@@ -82,6 +84,9 @@ class TritonDevice(Device):
 
     def prepare(self, launch: Launch) -> Runner:
         return Launcher(self, launch, replace(self.target, relaxed=launch.relaxed))
+
+    def listing(self, launch: Launch) -> str:
+        return "\n".join(source.text for source in choices(launch, self.target)[0])
 
     def batch(self, runners: Sequence[Runner]) -> Batch:
         inner = Replayer(self, runners) if len(runners) >= RECORDED_FROM else super().batch(runners)

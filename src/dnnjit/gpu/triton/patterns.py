@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dnnjit.core.dtypes import BF16, E2M1, E4M3, E5M2, F16, F32, S4, S8, U4, U8, DType
 from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.primitives import to_integer
 from dnnjit.gpu import formats
 from dnnjit.gpu.indexing import SMALL_BITS
 
@@ -17,15 +18,37 @@ _NARROW = (*HALVES, E4M3, E5M2, E2M1, S8, U8, S4, U4)
 
 
 def decoded(roots: Iterable[Expr]) -> Decoded:
-    """For each node that is a narrow element's value, its `read` and its type."""
+    """For each node that is a narrow element's value, its code and its type."""
     found = {}
-    for read in (node for node in walk(roots) if node.op == "read"):
+    for code in (node for node in walk(roots) if node.op == "read" or nibble(node)):
         for dtype in _NARROW:
-            if formats.storage(dtype) is read.payload.storage:
-                found[formats.decode(read, dtype)] = read, dtype
+            if formats.storage(dtype) is code.payload.storage if code.op == "read" else dtype.bits == 4:
+                found[formats.decode(code, dtype)] = code, dtype
                 if not dtype.is_float:
-                    found[formats.decode_integer(read, dtype)] = read, dtype
+                    found[formats.decode_integer(code, dtype)] = code, dtype
     return found
+
+
+def nibble(node: Expr) -> tuple[Expr, Expr] | None:
+    """The `read` of its byte and its offset in values, where the node is one half of a byte."""
+    if node.op != "and" or node.args[0].op != "shr" or (read := node.args[0].args[0]).op != "read":
+        return None
+    if read.args[0].op != "shr":
+        return None
+    offset = read.args[0].args[0]
+    return (read, offset) if node is read >> to_integer((offset & 1) << 2, 32) & 15 else None
+
+
+def in_pairs(offset: Expr, sizes: Sequence[int]) -> tuple[Expr, list[Expr]] | None:
+    """An offset as one variable and other terms, where all of those are even."""
+    terms = [node for node in walk([offset], lambda node: node.op != "add") if node.op != "add"]
+
+    def is_even(term: Expr) -> bool:
+        factor = term.args[1] if term.op == "mul" else term
+        return factor.op == "size" and not sizes[factor.payload] % 2
+
+    even, odd = ([term for term in terms if is_even(term) == side] for side in (True, False))
+    return (odd[0], even) if len(odd) == 1 and odd[0].op == "index" else None
 
 
 def encoded(code: Expr, dtypes: Sequence[DType]) -> tuple[Expr, DType] | None:

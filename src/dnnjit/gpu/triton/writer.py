@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from math import gcd
 
-from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
+from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType
 from dnnjit.core.view import Shape
 from dnnjit.expr.node import Expr, X, walk
 from dnnjit.gpu import formats
@@ -32,6 +32,7 @@ class Value:
     shape: Shape = ()
     guards: tuple[Value, ...] = ()
     first: Value | None = None  # of an index that counts up from a multiple of its tile's length
+    stop: Value | None = None  # and where that ends
     narrow: Value | None = None  # the same numbers, as they were loaded
 
     def __str__(self) -> str:
@@ -119,7 +120,7 @@ class Writer:
         steps = Value(f"tl.arange(0, {length}).to(tl.int64){placed}", S64, shape)
         index = self.let("{} + {}", first, steps)
         inside = self.let("{} < {}", index, stop, kind=BOOL)
-        return replace(index, guards=(*inside.guards, inside), first=first if is_aligned else None)
+        return replace(index, guards=(*inside.guards, inside), first=first if is_aligned else None, stop=stop)
 
     @contextmanager
     def bound(self, variables: Mapping[Expr, Value], header: str = "") -> Iterator[None]:
@@ -159,7 +160,7 @@ class Writer:
 
         def is_leaf(node: Expr) -> bool:
             is_special = node.op == "fold" or self._is_native(node) or patterns.division(node, self.launch.sizes)
-            return bool(is_special or self._known(node))
+            return bool(is_special or self._known(node) or self._pairs(node))
 
         for node in walk([root], is_leaf):
             if node.op != "const" and not self._known(node):
@@ -195,6 +196,8 @@ class Writer:
             return replace(self.cast(narrow, S64 if node.op == "widen" else self.real), narrow=narrow)
         if found := patterns.division(node, self.launch.sizes):
             return self._divided(node, *found)
+        if pairs := self._pairs(node):
+            return self._nibbles(*pairs)
         return self._spelled(node, [None if arg.op == "const" else self._known(arg) for arg in node.args])
 
     def _spelled(self, node: Expr, given: Sequence[Value | None]) -> Value:
@@ -243,6 +246,37 @@ class Writer:
         other = f", other={0.0 if dtype.is_float else 0}" if masks else ""
         loaded = self.let(f"tl.load({address}{mask}{other})", kind=dtype, shape=shape)
         return replace(loaded, guards=joint_guards(*parts))
+
+    def _pairs(self, node: Expr) -> tuple[int, Value, list[Expr]] | None:
+        """For 4-bit values that share their bytes with neighbouring lanes: the buffer, those lanes, and other terms."""
+        found = patterns.nibble(node)
+        pairs = found and found[0].args[1] is ALWAYS and patterns.in_pairs(found[1], self.launch.sizes)
+        if not (found and pairs) or any(pairs[0] in self.free[term] for term in pairs[1]):
+            return None
+        lanes = self(pairs[0])
+        axis = int(lanes.extent(1) > 1)
+        is_apart = lanes.first and lanes.extent(axis) > 1 and all(self(term).extent(axis) == 1 for term in pairs[1])
+        return (found[0].payload.number, lanes, pairs[1]) if is_apart else None
+
+    def _nibbles(self, number: int, lanes: Value, terms: Sequence[Expr]) -> Value:
+        """Each byte is loaded once, by wide loads, and its halves are interleaved."""
+        assert lanes.first and lanes.stop
+        axis, zero, start = int(lanes.extent(1) > 1), self.constant(0, S64), lanes.first
+        for term in terms:
+            start = self.let("{} + {}", start, self(term))
+        is_even = self._is_even(lanes.stop)  # adding 1 would hide from Triton what the bound is a multiple of
+        left = self.let("({} - {}) >> 1" if is_even else "({} - {} + 1) >> 1", lanes.stop, lanes.first)
+        offset = self.let("({} >> 1) + {}", start, self.indices(zero, left, lanes.extent(axis) // 2, axis))
+        address, mask = self._access(number, U8, offset, offset.guards, offset.shape)
+        pairs = self.let(f"tl.load({address}{mask}, other=0)", kind=U8, shape=offset.shape)
+        halves = "tl.interleave({0} & 15, {0} >> 4)" if axis else "tl.interleave({0}.T & 15, {0}.T >> 4).T"
+        codes = self.let(f"{halves}.to(tl.int32)", pairs, kind=S32, shape=joint_shape(start, lanes))
+        codes = codes if is_even else self.guarded(codes, 0, lanes.guards)
+        return replace(codes, guards=joint_guards(start, lanes))
+
+    def _is_even(self, value: Value) -> bool:
+        sizes = [node for node, known in self._scopes[0].values.items() if known is value and node.op == "size"]
+        return any(not self.launch.sizes[node.payload] % 2 for node in sizes)
 
     def stores(self, stores: Sequence[Store]) -> list[str]:
         """Computes all that they write, and gives the lines that write it."""

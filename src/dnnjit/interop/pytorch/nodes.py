@@ -30,8 +30,10 @@ def tensors_of(node: Node) -> list[Any]:
 
 
 def _obstacle(node: Node) -> str | None:
+    if len({x.device for x in tensors_of(node)}) > 1:
+        return "its tensors are on several devices"
     for x in tensors_of(node):
-        if x.device.type != "cpu" or x.layout != torch.strided or x.is_nested:
+        if x.device.type not in ("cpu", "cuda", "xpu") or x.layout != torch.strided or x.is_nested:
             return f"a tensor is {x.layout} on {x.device}"
         if x.dtype not in TYPES:
             return f"a tensor is {x.dtype}"

@@ -14,6 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.fx.node import map_arg
 
 from dnnjit.api import arrays
+from dnnjit.api.engine import current_device
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.recording import Recording
 from dnnjit.compiler.fusion import Folded
@@ -22,6 +23,7 @@ from dnnjit.core.errors import Error
 from dnnjit.interop.pytorch import nodes as kinds
 from dnnjit.interop.pytorch.native import address, planned
 from dnnjit.interop.pytorch.nodes import Node, example, is_free
+from dnnjit.interop.pytorch.on_device import place_of, planned_on_device
 from dnnjit.interop.pytorch.reports import Fallback, GraphReport
 from dnnjit.interop.pytorch.table import RANDOM, name_of
 from dnnjit.interop.pytorch.translation import Refused, Snapshots, Translation, weight_source
@@ -158,7 +160,8 @@ class Region:
         """One compiled graph may serve many modules of one shape, so frozen weights are told apart by address."""
         tensors, now = arguments[: self._tensors], settings.current()
         weights = tuple(map(address, tensors[self._live :]))
-        key = arguments[self._tensors :], weights, torch.get_num_threads(), now.max_isa, now.flush_subnormals
+        machine = torch.get_num_threads(), now.max_isa, now.flush_subnormals, current_device()
+        key = arguments[self._tensors :], weights, machine
         for fits, run, is_native in self._plans.get(key, ()):
             if fits(*tensors):
                 return run(tensors[: self._live]) if is_native else run(*arguments)
@@ -213,7 +216,7 @@ class Region:
             source, is_transposed = weight_source(factor)
             if scheme and source in frozen and frozen[source].is_floating_point():
                 if (key := snapshots.key(frozen[source], is_transposed)) not in snapshots.packed:
-                    w = arrays.as_numpy(frozen[source])
+                    w = arrays.as_numpy(frozen[source].cpu())
                     snapshots.packed[key] = quantized_weights(w.T if is_transposed else w, scheme)
                 found[factor] = snapshots.packed[key]
         return found
@@ -223,7 +226,7 @@ class Region:
         context, values = self.context, dict(zip(self.inputs, arguments))
         frozen = {node: values.pop(node) for node in self.inputs[self._live : self._tensors]}
         seeds = sum(name_of(node) in RANDOM for node in self.nodes)
-        tensors = [*arguments[: self._live], *([torch.empty(seeds, dtype=torch.int64, device="cpu")] if seeds else [])]
+        places = {x.device for node in self.nodes for x in kinds.tensors_of(node)}
 
         def traced(*slots: Any) -> Any:
             translation = Translation(
@@ -232,9 +235,15 @@ class Region:
             return translation.run(self.nodes, self.exports, context.loose, slots[-1] if seeds else ())
 
         try:
+            place = place_of(live := arguments[: self._live], places)
+            tensors = [*live, *([torch.empty(seeds, dtype=torch.int64, device=place)] if seeds else [])]
             quantized, snapshots = self._quantized(frozen), context.snapshots
             recording = Recording(traced, trees.flatten((tuple(tensors), {}), torch.is_tensor, []), tensors)
-            native = planned(recording, tensors, seeds, context.folded, general=self._planned > 0)
+            native: Callable[..., Any]
+            if place.type != "cpu" or (live and current_device()):
+                native = planned_on_device(recording, tensors, seeds, context.folded, place)
+            else:
+                native = planned(recording, tensors, seeds, context.folded, general=self._planned > 0)
         except Refused as error:
             alike = [node for node in self.nodes if node.target is error.node.target]
             alike = [node for node in alike if _likeness(node) == _likeness(error.node)]

@@ -39,7 +39,7 @@ class Snapshots:
 
     def plain(self, tensor: Any) -> Any:
         if (key := self.key(tensor)) not in self.packed:
-            self.packed[key] = pack(arrays.as_numpy(tensor))
+            self.packed[key] = pack(arrays.as_numpy(tensor.cpu()))
         return self.packed[key]
 
 

@@ -1,0 +1,46 @@
+"""A recording as a program for a GPU's tensors, or for the stream that the thread has entered."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dnnjit.api import devices
+from dnnjit.api.engine import current_device
+from dnnjit.api.planning import Operation
+from dnnjit.api.tracing.lowering import Lowering
+from dnnjit.api.tracing.recording import Recording
+from dnnjit.compiler.fusion import Folded
+from dnnjit.core.errors import Unimplemented
+from dnnjit.gpu.device import back_end
+from dnnjit.gpu.program import uploaded
+
+
+def place_of(live: Sequence[Any], places: Collection[Any]) -> Any:
+    """The one torch device of a region, whose tensors are in those `places`."""
+    if len(places) > 1:
+        raise Unimplemented(f"its tensors are on {' and '.join(sorted(map(str, places)))}")
+    place = next(iter(places), torch.device("cpu"))
+    if place.type != "cpu" and not live:
+        raise Unimplemented(f"it reads no tensor on {place}")
+    return place
+
+
+def planned_on_device(
+    recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, place: Any
+) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `native.planned`. The seeds are drawn and read on the device, so nothing waits for it."""
+    lowering = Lowering(recording, folded, True, True)
+    operation = Operation("torch", lowering, plans_itself=True)
+    device = current_device() or back_end("cuda").open_device(place.index)
+    memory = lowering.checked([*tensors, *recording.captured])[len(tensors) :]
+    captured = [uploaded(device, [array])[0] if isinstance(array, np.ndarray) else array for array in memory]
+
+    def run(live: Sequence[Any]) -> Sequence[Any]:
+        drawn = [torch.empty(seeds, dtype=torch.int64, device=place).random_()] if seeds else []
+        with torch.no_grad():
+            fresh = devices.call(operation, None, None, None, [*live, *drawn, *captured])
+        return [fresh] if len(recording.fresh) == 1 else fresh
+
+    return run
