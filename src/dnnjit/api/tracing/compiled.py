@@ -17,7 +17,7 @@ from dnnjit.api.tracing.lowering import Lowered, Lowering
 from dnnjit.api.tracing.recording import Recording, is_plain_array, is_slot, view_of_array
 from dnnjit.api.tracing.reports import StepReport, as_dot, as_text, step_reports, step_times
 from dnnjit.compiler.fusion import Folded
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.operands import as_integer, describe
@@ -158,6 +158,8 @@ class Compiled:
         traced, lowered, slots = self._lowered(arguments, keywords)
         with dispatch.named_errors(self.name), LOCK:
             memory = traced.lowering.checked(slots)
+            if any(map(arrays.engine_of, memory)):
+                raise Unimplemented("profile times the CPU's kernels; for a device's times, set verbose")
             times = step_times(traced.lowering, lowered, memory, as_integer("repeats", repeats, 1))
         for number in traced.recording.written:
             arrays.mark_written(slots[number])
