@@ -180,7 +180,7 @@ class Winograd(Spec):
                 [t.span for t in self.transforms],
                 Ref(x.address + j * size, v.real, x.strides[:-1]),
                 points,
-                integer=self.instruction and I16,
+                integer=I16 if self.instruction else None,
             )
 
     def _multiply(
@@ -212,7 +212,7 @@ class Winograd(Spec):
         self, v: Vectors, sums: Value, out: Formula, position: Sequence[Int], count: int, x: Ref, weights: Lines
     ) -> None:
         k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
-        points, integer = dense_ref(v, sums, shape, self.product_step), self.instruction and I32
+        points, integer = dense_ref(v, sums, shape, self.product_step), I32 if self.instruction else None
         lines = transform_axes(v, [t.outputs for t in above], shape, points, None, integer=integer)
         for index in k.grid([k.min(t.size, n - first) for t, n, first in zip(above, self.outputs, position)]):
             line = lines.at(*index)
