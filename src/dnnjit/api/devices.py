@@ -46,7 +46,7 @@ class _Walk(Arguments):
 
     def __init__(self) -> None:
         super().__init__()
-        self.signature: list[Hashable] = []
+        self.signature: list[Any] = []
         self.constants: set[int] = set()  # the ids of arrays that never change
 
     def convert(self, given: Any, depth: int = 0) -> Any:
@@ -277,7 +277,7 @@ def _clock(device: Device, events: frozenset[str]) -> float:
 
 def planned(forms: Sequence[Form], external: Collection[Buffer], operands: Arguments) -> Program | None:
     """For `plan`: the forms' kernels, built for the device that the call would run on, if there is one."""
-    memory = [source[1] for source in operands.sources if not isinstance(source, Use)]
+    memory: list[Any] = [source[1] for source in operands.sources if not isinstance(source, Use)]
     device = current_device() or next((array.device for array in memory if isinstance(array, DeviceArray)), None)
     constants = [source.view.buffer for source in operands.sources if isinstance(source, Use)]
     return device and Program(device, forms, [*external, *constants], {})
