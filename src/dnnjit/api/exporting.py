@@ -27,7 +27,6 @@ from dnnjit.core import settings
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments, one_of, shown
 from dnnjit.core.memory import allocate
-from dnnjit.forms.blocked import stand_in
 from dnnjit.isa import host
 from dnnjit.isa.target import SYSTEMS, TARGETS, Caches, Target
 from dnnjit.jit import llvm
@@ -115,15 +114,12 @@ def _recorded(
     outline, names = trees.flatten((operands, keywords), is_leaf, leaves), _names(function, operands, keywords, is_leaf)
     examples = [_example(*pair) for pair in zip(names, leaves)]
 
-    def dressed(given: Tracer, example: Any) -> Tracer:
-        return Tracer(given.recording, stand_in(example.desc, given.view)) if isinstance(example, Memory) else given
-
     def as_it_lies(result: Any) -> Any:
         """A graph would copy a blocked result to a plain array."""
         return Tracer(result.recording, physical(result.view)) if isinstance(result, Tracer) else result
 
     def flat(*arrays: Tracer) -> Any:
-        positional, named = trees.unflatten(outline, map(dressed, arrays, examples))
+        positional, named = trees.unflatten(outline, iter(arrays))
         result = function(*positional, **named)
         return rebuilt(result, as_it_lies) if isinstance(function, Primitive) else result
 

@@ -204,7 +204,7 @@ class Recording:
     def _placed(self, results: Sequence[Any]) -> list[int]:
         """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
         views = [self.lift(result).view for result in results]
-        numbers = dict(self.numbers)
+        numbers = {view: number for number, view in enumerate(self.slots)} | self.numbers
         taken = {view.buffer for view in numbers}
         for view in views:
             if view in numbers:
