@@ -290,3 +290,16 @@ def test_a_write_that_a_reshaped_convolution_would_miss_is_refused():
     assert_equal(graph(x, w, 1), function(x, w, 1))
     with pytest.raises(dj.Unimplemented, match="channels-last"):
         graph(x, w, 0)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("f32", "aB4b"), ("s4", "ab")])
+def test_a_memory_is_read_again_after_a_write(dtype, layout):
+    def function(memory, x):
+        before = dj.reduce(memory, "sum", 1, out_dtype="f32")
+        dj.reorder(x, out=memory)
+        return before, dj.reduce(memory, "sum", 1, out_dtype="f32")
+
+    graph, memory, old = dj.compile(function), dj.Memory(dj.Desc((2, 6), dtype, layout)), np.zeros((2, 6), np.float32)
+    for x in (whole(2, 6), whole(2, 6, seed=1)):
+        assert_equal(np.stack(graph(memory, x)), np.stack([old.sum(1), x.sum(1)]))
+        old = x
