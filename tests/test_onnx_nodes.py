@@ -16,7 +16,8 @@ from dnnjit.onnx import Backend, operators
 # Each is listed in docs/onnx.md. Any other refusal is a failure.
 DOCUMENTED = re.compile(
     r"has the type (u?int16|uint32|uint64|u?int2|string|float8\w+fnuz|float8e8m0);|is a (sequence|optional)_type"
-    r"|training_mode is True|'tf_crop_and_resize'|antialias is 1|reduction is '(mul|max|min|mean)'"
+    r"|lacks: (Optional|Sequence)|training_mode is True|'tf_crop_and_resize'"
+    r"|antialias is 1|reduction is '(mul|max|min|mean)'"
 )
 # ONNX's reference counts what ceil_mode adds as padding. ONNX Runtime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -34,6 +34,8 @@ _UNARY: dict[str, str | dj.Expr] = {
     "Sigmoid": "logistic",
     "Softplus": "soft_relu",
     "Softsign": X / (1 + abs(X)),
+    "Expm1": f.expm1(X),
+    "Log1p": f.log1p(X),
     "Tan": f.sin(X) / f.cos(X),
     "Sinh": _with_sign(_HALF_EXP * -f.expm1(abs(X) * -2)),
     "Cosh": _HALF_EXP + 0.25 / _HALF_EXP,
