@@ -51,7 +51,7 @@ def kernels(call, name, every_choice=False):
         choices = building.choices(launch, replace(Target(gpu.backend, gpu.arch), relaxed=launch.relaxed))
         for source in (source for sources in choices[: None if every_choice else 1] for source in sources):
             addresses = [0] * (len(launch.buffers) + bool(source.workspace))
-            found.append(building.compiled(source, addresses, launch.sizes, gpu))
+            found.append(building.Compiler(gpu)(source, addresses, launch.sizes))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import inf, prod
+from typing import Any
 
 from dnnjit.core.dtypes import BOOL, F32, S64, DType
 from dnnjit.core.view import ceil_div
@@ -67,7 +68,7 @@ def flash_rule(schedule: Schedule, form: Attention) -> None:
     result = SUM / TOTAL if form.keeps_nan else select(equal(TOTAL, 0), 0, SUM / TOTAL)
     writes = written(form.body, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
     grid = prod(outer), queries * group, columns
-    outline = Flash(F32, (), *map(argument, (grid[1], columns, depth)), seen, *formulas)
+    outline: Any = Flash(F32, (), argument(grid[1]), argument(columns), argument(depth), seen, *formulas)
     schedule.launch("flash_attention", outline, writes, grid, prod(grid[:2]) * keys * (depth + columns))
 
 

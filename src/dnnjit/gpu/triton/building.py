@@ -44,17 +44,21 @@ def function(text: str) -> Any:
     return namespace["kernel"]
 
 
-def compiled(source: Source, addresses: Sequence[int], sizes: Sequence[int], gpu: GPUTarget) -> Any:
-    """For arguments that are aligned as these are. Triton keeps the binary in its own cache."""
-    aligned = tuple(not number % ALIGNMENT for number in (*addresses, *sizes))
-    return _compiled(source.text, source.tile, len(addresses), aligned, gpu)
+class Compiler:
+    """One for each GPU, since a kernel is loaded on the first that runs it. Triton keeps binaries in its own cache."""
 
+    def __init__(self, gpu: GPUTarget) -> None:
+        self.gpu, self._cached = gpu, lru_cache(maxsize=MOST_KERNELS)(self._compile)
 
-@lru_cache(maxsize=MOST_KERNELS)
-def _compiled(text: str, tile: Tile, pointers: int, aligned: tuple[bool, ...], gpu: GPUTarget) -> Any:
-    kernel = function(text)
-    kinds = ["*u8" if i < pointers else "i64" if i < len(aligned) else "i32" for i in range(len(kernel.arg_names))]
-    hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, is_aligned in enumerate(aligned) if is_aligned}
-    options = {**OPTIONS, "num_warps": tile.warps, "num_stages": tile.stages}
-    disk.compiles += 1
-    return triton.compile(ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), {}, hints), gpu, options)
+    def __call__(self, source: Source, addresses: Sequence[int], sizes: Sequence[int]) -> Any:
+        """For arguments that are aligned as these are."""
+        aligned = tuple(not number % ALIGNMENT for number in (*addresses, *sizes))
+        return self._cached(source.text, source.tile, len(addresses), aligned)
+
+    def _compile(self, text: str, tile: Tile, pointers: int, aligned: tuple[bool, ...]) -> Any:
+        kernel = function(text)
+        kinds = ["*u8" if i < pointers else "i64" if i < len(aligned) else "i32" for i in range(len(kernel.arg_names))]
+        hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, is_aligned in enumerate(aligned) if is_aligned}
+        options = {**OPTIONS, "num_warps": tile.warps, "num_stages": tile.stages}
+        disk.compiles += 1
+        return triton.compile(ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), {}, hints), self.gpu, options)

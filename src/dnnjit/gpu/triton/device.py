@@ -22,7 +22,7 @@ from dnnjit.gpu.device import Address, Batch, Device, DeviceArray, Runner
 from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.rules.table import RULES
 from dnnjit.gpu.triton.attention import flash_rule
-from dnnjit.gpu.triton.building import choices
+from dnnjit.gpu.triton.building import Compiler, choices
 from dnnjit.gpu.triton.launching import Launcher, Replayer, as_bytes
 from dnnjit.gpu.triton.source import Target
 
@@ -42,12 +42,14 @@ class TritonDevice(Device):
         super().__init__()
         self.queue, self.place = stream, torch.device("cpu") if stream is None else stream.device
         self.index, self.context = self.place.index or 0, (self.kind, self.place)
-        self.name, self.gpu, self.target = "Triton's interpreter", None, Target("interpreter")
+        self.name, self.target = "Triton's interpreter", Target("interpreter")
+        self.compiler: Compiler | None = None
         if stream is not None:
             self.library = getattr(torch, self.place.type)  # torch.cuda, which serves AMD too, or torch.xpu
             with self.current():
-                self.name, self.gpu = self.library.get_device_name(self.index), _current_target()
-            self.target = Target(self.gpu.backend, self.gpu.arch if self.gpu.backend != "xpu" else 0)
+                self.name, self.compiler = self.library.get_device_name(self.index), _compiler_of(self.place)
+            gpu = self.compiler.gpu
+            self.target = Target(gpu.backend, gpu.arch if gpu.backend == "cuda" else 0)
 
     def current(self) -> AbstractContextManager[Any]:
         """Torch allocates, and Triton launches, on the current stream of the current device."""
@@ -151,9 +153,11 @@ def as_tensor(array: DeviceArray) -> Any:
     return empty.set_(array.allocation, array.offset // size, array.shape, [step // size for step in array.strides])
 
 
-def _current_target() -> Any:
+@cache
+def _compiler_of(place: Any) -> Compiler:
+    """`place` is torch's current device."""
     try:
-        return triton.runtime.driver.active.get_current_target()
+        return Compiler(triton.runtime.driver.active.get_current_target())
     except (RuntimeError, OSError, AssertionError) as error:
         raise Unimplemented(f"Triton cannot use this GPU's driver: {error}") from None
 

@@ -59,13 +59,13 @@ class Launcher:
             self._kernel(source, addresses)()
 
     def _kernel(self, source: Source, addresses: Sequence[Address]) -> Callable[[], None]:
-        sizes, gpu, numbers = self.launch.sizes, self.device.gpu, _numbers(addresses)
-        if gpu is None:
+        sizes, compiler, numbers = self.launch.sizes, self.device.compiler, _numbers(addresses)
+        if compiler is None:
             interpreted = building.function(source.text)[source.programs,]
             return partial(interpreted, *map(as_bytes, addresses), *sizes, *source.counts)
         key = id(source), *(not number % building.ALIGNMENT for number in numbers)
         if key not in self._kernels:
-            self._kernels[key] = building.compiled(source, numbers, sizes, gpu)[source.programs, 1, 1]
+            self._kernels[key] = compiler(source, numbers, sizes)[source.programs, 1, 1]
         return partial(self._kernels[key], *numbers, *sizes, *source.counts)
 
     def _choose(self, addresses: Sequence[Address]) -> Sequence[Source]:
