@@ -214,7 +214,7 @@ import os, torch
 torch.set_num_threads(2)
 x = torch.ones(512, 512)
 run = torch.compile(lambda x: x @ x, backend="dnnjit")
-torch.compile(lambda x: x + 1, backend="eager")(x), x @ x
+torch.compile(lambda x: x + 1, backend="aot_eager")(x), x @ x
 before = len(os.listdir("/proc/self/task"))
 for _ in range(20):
     run(x)

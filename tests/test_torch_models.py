@@ -44,22 +44,23 @@ def without_dropout(model):
     return model.train()
 
 
-def check_fine_tuning(name, model, tolerance, rate, batch=4):
+def check_fine_tuning(name, model, tolerance, rate, realign=False):
     """Twenty steps. Sums in another order can tip a relu, so this is in f64."""
     model = without_dropout(model.double())
-    twin, batches = copy.deepcopy(model), [models.inputs(name, model, batch) for _ in range(20)]
-    losses = []
-    for trained, run in ((model, model), (twin, compiled(twin))):
-        optimizer = torch.optim.SGD(trained.parameters(), rate, momentum=0.9, fused=True)
-        for given in batches:
+    twin = copy.deepcopy(model)
+    runs = [(run, torch.optim.SGD(run.parameters(), rate, fused=True)) for run in (compiled(twin), model)]
+    for _ in range(20):
+        given, losses = models.inputs(name, model, batch=4), []
+        for run, optimizer in runs:
             optimizer.zero_grad()
             scores = run(**given)[0].flatten(0, -2)
-            loss = torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 2)
-            loss.backward()
+            losses.append(torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 2))
+            losses[-1].backward()
             optimizer.step()
-            losses.append(loss.detach())
-    assert_near(torch.stack(losses[20:]), torch.stack(losses[:20]), tolerance)
-    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=tolerance, atol=tolerance)
+        assert_near(*losses, tolerance)
+        torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=tolerance, atol=tolerance)
+        if realign:
+            twin.load_state_dict(model.state_dict())
     assert_native()
 
 
@@ -71,7 +72,8 @@ def test_fine_tuning_a_tiny_model_matches_eager(name):
 @slow
 @pytest.mark.parametrize("name", ["resnet", "minilm"])
 def test_fine_tuning_a_published_model_matches_eager(name):
-    check_fine_tuning(name, models.published(name), 1e-6, 1e-5)
+    """On batches this small, ResNet-50 grows any difference a hundredfold a step, even between two eager runs."""
+    check_fine_tuning(name, models.published(name), 1e-8, 1e-4, realign=name == "resnet")
 
 
 @slow

@@ -99,7 +99,7 @@ def assembled(
             return read.setdefault(node, graph.get_attr(node.name))
         if node not in given:
             return read.setdefault(node, graph.node_copy(node, for_torch))
-        if node in context.loose and node.op == "placeholder":
+        if node in context.loose:
             return read.setdefault(
                 node, graph.call_function(kinds.in_order, (given[node], kinds.expected_order(example(node))))
             )
@@ -120,7 +120,8 @@ def assembled(
             call = graph.call_function(_as_function(region), tuple(given[node] for node in region.inputs))
             given |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(region.exports)}
             regions += 1
-    graph.output(map_arg(outputs, for_torch))
+    made = set(nodes)  # those that are loose may leave as they are
+    graph.output(map_arg(outputs, lambda node: given[node] if node in made else for_torch(node)))
     return torch.fx.GraphModule(root, graph).forward, regions
 
 
