@@ -132,9 +132,16 @@ class Writer:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
-        counter, zero = self.name(), self.constant(0, S64)
-        with self.bound({}, f"for {counter} in range({start}, {stop}, {step}):"):
-            yield self.let(f"{{}} + {counter}", zero)  # the interpreter counts in plain integers
+        """Only a `for` is pipelined. In the interpreter it counts in plain integers, or in older ones fails."""
+        counter = Value(self.name(), S64)
+        if not self.target.is_interpreter:
+            with self.bound({}, f"for {counter} in range({start}, {stop}, {step}):"):
+                yield counter
+            return
+        self.assign(counter, "{}", start)
+        with self.bound({}, f"while {counter} < {stop}:"):
+            yield counter
+            self.assign(counter, f"{{}} + {step}", counter)
 
     @contextmanager
     def _at(self, level: int) -> Iterator[None]:
