@@ -280,7 +280,7 @@ def planned(forms: Sequence[Form], external: Collection[Buffer], operands: Argum
     memory: list[Any] = [source[1] for source in operands.sources if not isinstance(source, Use)]
     device = current_device() or next((array.device for array in memory if isinstance(array, DeviceArray)), None)
     constants = [source.view.buffer for source in operands.sources if isinstance(source, Use)]
-    return device and Program(device, forms, [*external, *constants], {})
+    return Program(device, forms, [*external, *constants], {}) if device else None
 
 
 def run_now(forms: Sequence[Form], buffer: Buffer, array: Any) -> None:
