@@ -18,8 +18,8 @@ from dnnjit.isa.target import LINE, Target, odd_lines
 from dnnjit.jit.values import Int, Value
 
 STRIP = 2  # vectors of queries in a tile of scores
-KEY_BLOCK = 144  # keys between two rescalings: a multiple of every tile's height and of every vector's lanes
-ROWS_AHEAD = 8  # how far a copy prefetches
+KEY_BLOCK = 192  # keys between two rescalings: a multiple of every tile's height and of every vector's lanes
+ROWS_AHEAD = 16  # how far a copy prefetches
 
 
 def score_rows(target: Target) -> int:

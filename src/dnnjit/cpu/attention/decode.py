@@ -32,9 +32,9 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
-KEY_BLOCK = 32  # a multiple of every vector's lanes; also how far ahead memory is prefetched
+KEY_BLOCK = 16  # a multiple of every vector's lanes; also how far ahead memory is prefetched
 KEYS_TOGETHER = 4  # at most: each has a chain of sums of its own, and they share the loads of a query
-PREFETCH_LEVEL = 2
+PREFETCH_LEVEL = 1
 STATISTICS = 2  # vectors after a row's sums: its maximum and its total, in every lane
 
 

@@ -16,7 +16,7 @@ from dnnjit.jit.specs import given
 
 FEW_QUERIES = 4  # up to so many, a strip would be mostly empty
 DECODE_ROWS = 4  # of a tile, at most
-DECODE_TASKS = 8  # the keys are cut into pieces until there are so many tasks, whatever the number of threads
+DECODE_TASKS = 64  # the keys are cut into pieces until there are so many tasks, whatever the number of threads
 PIECE_KEYS = 256  # but a piece has at least so many keys
 LONGEST_PIECE = 4096  # and at most so many
 STRIPS_IN_L2 = 0.4  # the share of the second cache that a task's queries and sums may take

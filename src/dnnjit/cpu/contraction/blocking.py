@@ -39,6 +39,7 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
     if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
         height = ceil_div(rows, ceil_div(rows, most))
         wide = max(wide, min(8, most * wide // height, (target.registers - max(1, spare) - height) // height))
+        wide = min(wide, 4) if spare > 1 and height == 2 and target.registers < 32 else wide  # six would spill
         wide -= wide % target.tile[1] if wide > 4 else 0
     return most, min(wide, vectors)
 
@@ -96,6 +97,8 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
         chunk = half // (block * width * size)
         if a_bytes <= half and source == "staged":  # then a chunk need only be wide enough to be read well
             chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
+    if source == "staged" and form.b.buffer.constant and form.b.dtype.size > 1 and b_bytes > half and n >= 4:
+        ahead.add("staged")
     if prod(batch) * a_bytes > half and tiles > 1:
         ahead.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
     if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):

@@ -24,7 +24,7 @@ from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I64, Int, Value
 
-STREAM_AHEAD = 1024  # bytes of a panel that is read once
+STREAM_AHEAD, SCALES_AHEAD = 512, 128  # bytes of a panel that is read once, and of its scales
 PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
 
 
@@ -120,7 +120,7 @@ class Gemm(Spec):
             places = [panel_lines(v, ref, self.panel, self.width, group, columns).starts for ref in rows]
             for ref, addresses in zip(rows, places) if "streams" in self.ahead and not whole else ():
                 for address in addresses[:: max(1, LINE // (v.lanes * ref.dtype.size))]:
-                    v.k.prefetch(address + STREAM_AHEAD // 4)
+                    v.k.prefetch(address + SCALES_AHEAD)
             parameters = [[replace(ref, address=address) for ref, address in zip(rows, own)] for own in zip(*places)]
             is_even = isinstance(self.depth, int) and self.depth % self.run == 0
             length = self.run if is_even else v.k.min(self.run, block.depth - start)
@@ -198,6 +198,8 @@ class Gemm(Spec):
                     lines = self._staged(v, block, scratch, group, columns)
                 else:
                     lines = self._columns(v, block, group, columns)
+                if "streams" in self.ahead:
+                    self._prefetch_heads(v, block, group)
                 if isinstance(lines, NarrowLines):
                     runs = partial(self._runs, v, block, group, columns) if self.scales else None
                     multiply_narrow(tile, rows, lines, runs, block.depth, streams)
@@ -207,6 +209,14 @@ class Gemm(Spec):
                     tile.save(scratch + self.partials_at + slot)
                 with k.when(is_last):
                     finish(v, here, tile.values(), columns)
+
+    def _prefetch_heads(self, v: Vectors, block: Block, group: Int) -> None:
+        """The next group's streams begin with lines that no prefetch inside them reaches."""
+        for ref, length in ((block.b, STREAM_AHEAD), *((ref, SCALES_AHEAD) for ref in block.scales)):
+            starts = panel_lines(v, ref, self.panel, self.width, group + 1, self.width).starts
+            for offset in v.k.loop(0, length, LINE):
+                for start in starts[:: self.panel // v.lanes]:
+                    v.k.prefetch(start + offset, 2)
 
     def _ahead(self, v: Vectors, block: Block, next_rows: Ref, visit: Int, group: Int, lines: Lines) -> list[Ahead]:
         """Each tile that shares a piece of an operand fetches its share of the next piece."""
@@ -220,6 +230,10 @@ class Gemm(Spec):
                 streams.append(
                     Ahead(start + offset + STREAM_AHEAD, lines.step, min(lines.unroll, ceil_div(LINE, lines.step)), 1)
                 )
+        if "staged" in self.ahead:  # the panels that will be decoded next
+            source = self._columns(v, block, group + groups, self.width)
+            step = k.min(ceil_div(source.step, tiles), LINE // UNROLL)
+            streams.append(Ahead(source.starts[0] + visit * step * depth, step, UNROLL))
         if "b_rows" in self.ahead:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
             later = b.moved(visit % UNROLL * ceil_div(depth, UNROLL), (group + groups) * self.width)
             streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))

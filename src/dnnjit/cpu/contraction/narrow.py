@@ -15,7 +15,7 @@ from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, when_suspect
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import Target
-from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, Int, Value
+from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, VOID, Int, Value
 
 NIBBLES = 8  # values of k in a column's four bytes: byte j has k = j in its low half, and k = 4 + j in its high half
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -35,6 +35,7 @@ class NarrowLines(Lines):
     quick: bool = False
     scales: Sequence[Ref] = ()  # for each vector
     zero_points: Sequence[Value] = ()
+    spare: Int = None  # for the quick path: half a vector of stack for each vector
 
     @property
     def unroll(self) -> int:
@@ -89,6 +90,9 @@ class NarrowLines(Lines):
         codes = v.k.pure(octets, f"load {octets}, {address - (number - first) * v.lanes}, align 1").resize(I16, True)
         halves = codes << 8 if self.dtype is E5M2 else codes << 7 & 0xBF80
         own = halves.shuffle(range((number - first) * v.lanes, (number - first + 1) * v.lanes))
+        if number > first and v.target.is_x86:  # an extraction would queue for the unit that converts; memory does not
+            v.k.emit(VOID, f"store volatile {halves}, {self.spare + first * v.target.vector_bytes // 2}")
+            own = v.k.emit(own.type, f"load volatile {own.type}, {self.spare + number * v.target.vector_bytes // 2}")
         return own.bitcast(own.type.of(HALF)).resize(FLOAT)
 
     def in_run(self, v: Vectors, parameters: Sequence[Sequence[Ref]]) -> "NarrowLines":
@@ -106,7 +110,7 @@ def multiply_narrow(
     tile: Tile, a: Lines, b: NarrowLines, runs: Runs | None, depth: Int, ahead: Callable[[Lines], Sequence[Ahead]]
 ) -> None:
     """Add a block of k to the tile. `runs` cuts it into those that share their scales, if there are any."""
-    v, quick = tile.v, replace(b, quick=True)
+    v, quick = tile.v, replace(b, quick=True, spare=tile.v.k.local(tile.vectors * tile.v.target.vector_bytes // 2))
     if runs is None and b.gain == 1:
         tile.multiply(a, quick, depth, ahead(b), b.unroll)
         return

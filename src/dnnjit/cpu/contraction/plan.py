@@ -36,6 +36,7 @@ PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
 SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
 MANY_ROWS = 512
+PACKING_TILES = 256
 FEW_ROWS = 2  # for each group: then most have one row or none, and their tile is low and wide
 
 
@@ -153,6 +154,13 @@ def _is_packable(b: View) -> bool:
     return b.buffer.constant is not None and b.shape[-1] >= 4  # padding a thinner one would outweigh it
 
 
+def _is_worth_packing(schedule: Schedule, form: Contraction, tiles: int) -> bool:
+    """Whether so many rows pass over one small plain B that it is better packed once than by each task."""
+    b, caches = form.b, schedule.target.caches
+    is_small = caches.l1 < b.size * form.real.size <= caches.l2 // 2
+    return b.rank == 2 and is_small and tiles >= PACKING_TILES and not schedule.steady
+
+
 def _decoding(form: Contraction) -> int:
     """The spare registers that it takes to turn B's elements into reals."""
     dtype = form.b.dtype
@@ -257,8 +265,8 @@ def _launch(schedule: Schedule, method: Method) -> None:
     panel, size = 0, loose
     if method.dots:
         source = "dots"
-    elif _is_packable(b) or form.scales:
-        panel, size = panel_width(target, lanes, n), fixed
+    elif _is_packable(b) or form.scales or _is_worth_packing(schedule, form, tiles):
+        panel, size = panel_width(target, lanes, n), fixed if _is_packable(b) or form.scales else loose
         source = "staged" if _decoding(form) and tiles > (DECODED_TILES if _decoding(form) > 1 else 2) else "panels"
     else:
         in_place = _pack_cycles(b) == PACK_ROWS and (is_as(b.dtype, real) or tiles <= 2)

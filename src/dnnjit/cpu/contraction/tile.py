@@ -1,6 +1,6 @@
 """The micro-kernels: a block of sums, held in registers for a whole reduction, and the epilogue that stores it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,10 +86,23 @@ class Tile:
                     columns[j] = b.vector(v, along_b.value + gaps[j], j, copy)
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
-                self.sums[i][j].value = self._multiply_add(rows[i], columns[j], self.sums[i][j].value)
+                if not (hold_columns and self.instruction and self.instruction.style == "pairs"):
+                    self.sums[i][j].value = self._multiply_add(rows[i], columns[j], self.sums[i][j].value)
+                elif j == self.vectors - 1:
+                    self._add_pairs(self.sums[i], rows[i], columns.values())
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
+
+    def _add_pairs(self, sums: Sequence[Var], row: Value, columns: Iterable[Value]) -> None:
+        """All of a row's multiplies, and then its adds. In turn, the adds take the multipliers' ports more often."""
+        v = self.v
+        with v.k.scope():
+            products = [v.k.var(self._multiply_add(row, column, v.constant(0))) for column in columns]
+            v.settle(products)
+            for total, own in zip(sums, products):
+                total.value = dots.add_sums(self.instruction, total.value, own.value)
+            v.settle(sums)
 
     def dot(self, a: Lines, b: Lines, vectors: Int, rest: int, ahead: Int = 0) -> list[list[Value]]:
         """Dot products with k in the lanes: each of `b.starts` is one column. Gives one vector for each row."""
