@@ -1,25 +1,27 @@
 """Deep-learning primitives in Python, compiled at run time for your shapes and your CPU."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dnnjit import formulas
 from dnnjit.api import threadpools  # noqa: F401 (it registers itself)
 from dnnjit.api.config import cache_info, config
-from dnnjit.api.elementwise import binary, eltwise, prelu, select
 from dnnjit.api.engine import Engine, Stream
-from dnnjit.api.images import conv, deconv, lrn, pool, resample
 from dnnjit.api.memory import Memory
-from dnnjit.api.movement import concat, reduce, reorder, shuffle, sum
-from dnnjit.api.normalization import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
-from dnnjit.api.primitive import Primitive, plan
-from dnnjit.api.products import gemm, grouped_matmul, inner_product, matmul, pack
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
 from dnnjit.expr.node import Expr
 from dnnjit.ops.operands import Dropout, Quantized
+
+if TYPE_CHECKING:
+    from dnnjit.api.elementwise import binary, eltwise, prelu, select
+    from dnnjit.api.images import conv, deconv, lrn, pool, resample
+    from dnnjit.api.movement import concat, reduce, reorder, shuffle, sum
+    from dnnjit.api.normalization import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
+    from dnnjit.api.primitive import Primitive, plan
+    from dnnjit.api.products import gemm, grouped_matmul, inner_product, matmul, pack
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,6 +71,14 @@ __all__ = [
 
 # Names that are imported on first use, which keeps `import dnnjit` short: each one's module, or None if it is one.
 _LAZY: dict[str, str | None] = {
+    **dict.fromkeys(("binary", "eltwise", "prelu", "select"), "api.elementwise"),
+    **dict.fromkeys(("conv", "deconv", "lrn", "pool", "resample"), "api.images"),
+    **dict.fromkeys(("concat", "reduce", "reorder", "shuffle", "sum"), "api.movement"),
+    **dict.fromkeys(
+        ("batch_norm", "group_norm", "layer_norm", "log_softmax", "rms_norm", "softmax"), "api.normalization"
+    ),
+    **dict.fromkeys(("Primitive", "plan"), "api.primitive"),
+    **dict.fromkeys(("gemm", "grouped_matmul", "inner_product", "matmul", "pack"), "api.products"),
     "export": "api.exporting",
     "ukernel": None,
     "quantize": "api.quantization",
@@ -91,7 +101,7 @@ _LAZY: dict[str, str | None] = {
     "rnn": "api.recurrent",
     "vjp": "api.vjp",
 }
-__all__ += list(_LAZY)
+__all__ += [name for name in _LAZY if name not in __all__]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,12 @@ from dnnjit.core.memory import check_size
 from dnnjit.core.placement import placed
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.proving import proven
 from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.forms.body import NOWHERE
 from dnnjit.forms.families import Form
 from dnnjit.isa import host
 from dnnjit.isa.control import flush_bits
-from dnnjit.isa.target import LINE
+from dnnjit.isa.target import LINE, Target
 from dnnjit.runtime import pool
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
 from dnnjit.runtime.native import runtime, thread_count
@@ -63,6 +63,12 @@ def planning_for(elsewhere: Any) -> Iterator[None]:
         yield
     finally:
         _elsewhere.pop()
+
+
+def proven(target: Target) -> Target:
+    """Most targets have no untried instruction, and need not load the code that tries one."""
+    is_untried = any(dot.untried for dot in (*target.dots, *target.matrices))
+    return import_module("dnnjit.cpu.proving").proven(target) if is_untried else target
 
 
 def schedule(forms: Sequence[Form], steady: bool = False) -> Schedule:

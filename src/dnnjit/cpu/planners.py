@@ -1,40 +1,31 @@
-"""Which planner takes each form. Each is imported on first need, which keeps `import dnnjit` short."""
+"""Which planner takes each form, by its class's name. Each is imported on first need, to keep `import dnnjit` short."""
 
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.forms.adjoints import Collection, Correlation
-from dnnjit.forms.attention import Attention, AttentionGradients
-from dnnjit.forms.batches import BatchReduce
-from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
-from dnnjit.forms.filters import FilterTransform
-from dnnjit.forms.indexed import Indexed
-from dnnjit.forms.recurrence import Recurrence
-from dnnjit.forms.segments import SegmentProduct
-from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
 
 def _planner(module: str, name: str) -> Callable[[Schedule, Any], None]:
     return lambda schedule, form: getattr(import_module(f"dnnjit.cpu.{module}"), name)(schedule, form)
 
 
-PLANNERS: dict[type, Callable[[Schedule, Any], None]] = {
-    Nest: _planner("nest.plan", "plan_nest"),
-    Scan: _planner("nest.scans", "plan_scan"),
-    Contraction: _planner("contraction.plan", "plan_contraction"),
-    SparseProduct: _planner("contraction.sparse", "plan_sparse"),
-    SegmentProduct: _planner("contraction.segments", "plan_segments"),
-    BatchReduce: _planner("contraction.batches", "plan_batch_reduce"),
-    Indexed: _planner("indexed", "plan_indexed"),
-    AttentionGradients: _planner("attention.gradients", "plan_attention_gradients"),
-    Attention: _planner("attention.plan", "plan_attention"),
-    Recurrence: _planner("recurrence.plan", "plan_recurrence"),
-    Convolution: _planner("windows.plan", "plan_convolution"),
-    Stencil: _planner("windows.plan_stencil", "plan_stencil"),
-    Interpolation: _planner("windows.interpolation", "plan_interpolation"),
-    FilterTransform: _planner("windows.filters", "plan_filter_transform"),
-    Correlation: _planner("adjoints.plan", "plan_correlation"),
-    Collection: _planner("adjoints.collect", "plan_collection"),
+PLANNERS: dict[str, Callable[[Schedule, Any], None]] = {
+    "Nest": _planner("nest.plan", "plan_nest"),
+    "Scan": _planner("nest.scans", "plan_scan"),
+    "Contraction": _planner("contraction.plan", "plan_contraction"),
+    "SparseProduct": _planner("contraction.sparse", "plan_sparse"),
+    "SegmentProduct": _planner("contraction.segments", "plan_segments"),
+    "BatchReduce": _planner("contraction.batches", "plan_batch_reduce"),
+    "Indexed": _planner("indexed", "plan_indexed"),
+    "AttentionGradients": _planner("attention.gradients", "plan_attention_gradients"),
+    "Attention": _planner("attention.plan", "plan_attention"),
+    "Recurrence": _planner("recurrence.plan", "plan_recurrence"),
+    "Convolution": _planner("windows.plan", "plan_convolution"),
+    "Stencil": _planner("windows.plan_stencil", "plan_stencil"),
+    "Interpolation": _planner("windows.interpolation", "plan_interpolation"),
+    "FilterTransform": _planner("windows.filters", "plan_filter_transform"),
+    "Correlation": _planner("adjoints.plan", "plan_correlation"),
+    "Collection": _planner("adjoints.collect", "plan_collection"),
 }

@@ -71,7 +71,7 @@ class Launch:
 class Schedule:
     target: Target
     threads: int
-    planners: dict[type, Callable[[Schedule, Any], None]]
+    planners: dict[str, Callable[[Schedule, Any], None]]
     fold: Callable[[View, Layout], View]  # lays out a constant now, once
     steady: bool = False  # whether to prefer kernels that serve many sizes
     launches: list[Launch] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Schedule:
     def add(self, *forms: Form) -> None:
         for form in forms:
             if form.body.outputs[0].size:
-                self.planners[type(form)](self, form)
+                self.planners[type(form).__name__](self, form)
 
     def lay_out(self, source: View, layout: Layout) -> View:
         if source.buffer.constant is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.core.words import in_words, value_offset
-from dnnjit.cpu.contraction.plan import tile_shape
+from dnnjit.cpu.contraction.blocking import tile_shape
 from dnnjit.cpu.contraction.tile import Lines, Tile, finish, lane_counts
 from dnnjit.cpu.contraction.words import EXACT_IN_S32
 from dnnjit.cpu.formula import Formula, Ref
