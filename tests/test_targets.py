@@ -12,8 +12,8 @@ from support.kernels import hot_loop, planned
 
 import dnnjit as dj
 from dnnjit.core import system
+from dnnjit.cpu import proving
 from dnnjit.cpu.contraction.gemm import Gemm
-from dnnjit.cpu.proving import proven
 from dnnjit.isa import host
 from dnnjit.isa.target import AVX2, AVX512_VNNI, LEVELS, SSE41, TARGETS
 from dnnjit.jit import llvm
@@ -25,11 +25,12 @@ INTEGER_DOTS = {
     **dict.fromkeys(("avx2_vnni", "avx2_vnni_2"), r"\{vex\}\s+vpdpbusd"),
     **dict.fromkeys(("avx512_vnni", "avx512_bf16", "avx512_fp16", "avx10_2"), r"vpdpbusd\s.*zmm"),
     "neon_dot": r"sdot\s+v",
-    "neon_bf16": r"usdot\s+v",
+    "neon_bf16": r"usmmla\s+v",
     **dict.fromkeys(("sve_128", "sve_256", "sve_512"), r"sdot\s+z"),
     **dict.fromkeys(("rvv_128", "rvv_256", "rvv_zvfh"), r"vm(acc|add)\."),
     "neon": r"mla\s",
     "vsx": "vmsummbm",
+    "mma": "xvi8ger4pp",
     "vxe": "vmalf",
 }
 OTHER_DOTS = [
@@ -39,7 +40,9 @@ OTHER_DOTS = [
     ("avx10_2", np.float16, "vdpphps"),
     ("avx10_2", np.uint8, "vpdpbuud"),
     ("neon_dot", np.uint8, "udot"),
-    ("neon_bf16", ml_dtypes.bfloat16, "bfdot"),
+    ("neon_bf16", ml_dtypes.bfloat16, "bfmmla"),
+    ("neon_bf16", np.int8, "smmla"),
+    ("neon_bf16", np.uint8, "ummla"),
     ("vsx", np.uint8, "vmsumubm"),
 ]
 
@@ -88,6 +91,7 @@ def test_the_runtime_compiles(architecture):
         ("riscv64", 0x20112D, 0, 128, ["rvv_128", "rvv_256"]),
         ("powerpc64le", 0xDC0065C2, 0xAE000000, 0, []),
         ("powerpc64le", 0xDC0065C2, 0xAEC00000, 0, ["vsx"]),
+        ("powerpc64le", 0xDC0065C2, 0xAEC60000, 0, ["vsx", "mma"]),
         ("s390x", 0x7FFF, 0, 0, ["vxe"]),
     ],
 )
@@ -108,10 +112,39 @@ def test_a_cap_that_the_cpu_lacks_gives_the_best_level_below():
 
 
 @pytest.mark.skipif(not host.levels()[0].is_x86, reason="runs SSE's instructions")
-def test_an_untried_instruction_is_dropped_where_it_is_not_its_definition():
-    saturating, exact = (replace(dot, untried=True) for dot in SSE41.dots)
-    with pytest.warns(UserWarning, match="pmadd.ub.sw"):
-        assert proven(replace(host.levels()[0], dots=(saturating, exact))).dots == (exact,)
+def test_an_untried_instruction_is_checked_on_first_use_and_dropped_where_it_is_not_its_definition(monkeypatch):
+    saturating, exact = (replace(dot, untried=True, limit=0) for dot in SSE41.dots)
+    monkeypatch.setattr(host, "target", lambda _: replace(host.levels()[0], name="untried", dots=(saturating, exact)))
+    monkeypatch.setattr(proving, "_agreed", {})
+    a, b = np.full((4, 64), 255, np.uint8), np.full((64, 4), 127, np.int8)
+    with dj.config(max_isa="vxe"):  # for a signature of its own
+        assert (dj.matmul(a.astype(np.float32), b.astype(np.float32)) == 2072640).all()
+        assert proving._agreed == {}
+        with pytest.warns(UserWarning, match="pmadd.ub.sw"):
+            assert (dj.matmul(a, b, out_dtype="s32") == 2072640).all()
+    assert proving._agreed == {saturating: False, exact: True}
+
+
+def test_only_amd_takes_the_bf16_dot_product_and_apple_no_squares():
+    def bf16(level):
+        return [dot for dot in level.dots if dot.a.name == "bf16"]
+
+    assert bf16(host.tuned(TARGETS["avx512_bf16"], {"sse4a"}, "znver4"))
+    assert not bf16(host.tuned(TARGETS["avx512_bf16"], set(), "cooperlake")) and not bf16(TARGETS["avx512_amx"])
+    for cpu, has_squares in (("neoverse-v1", True), ("apple-m2", False)):
+        assert {bool(dot.square) for dot in host.tuned(TARGETS["neon_bf16"], set(), cpu).dots} == {has_squares}
+
+
+def run_emulated(module, name):
+    if lacking := emulators.missing(name):
+        pytest.skip(f"{name} needs {lacking}; `make cross` installs what it can")
+    done = subprocess.run([sys.executable, "-m", module, name], cwd=emulators.TESTS, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", ["neon_bf16", "mma"])
+def test_squares_of_sums_have_the_bits_of_vectors(name):
+    run_emulated("support.squares", name)
 
 
 FOREIGN = "neon_bf16" if host.levels()[0].is_x86 else "avx2"
@@ -119,7 +152,4 @@ FOREIGN = "neon_bf16" if host.levels()[0].is_x86 else "avx2"
 
 @pytest.mark.parametrize("name", [FOREIGN, "avx512_bf16"])
 def test_a_short_sample_in_an_emulator(name):
-    if lacking := emulators.missing(name):
-        pytest.skip(f"{name} needs {lacking}; `make cross` installs what it can")
-    done = subprocess.run([sys.executable, "-m", "support.sample", name], cwd=emulators.TESTS, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    run_emulated("support.sample", name)

@@ -66,6 +66,7 @@ CPUS = {
     **{f"rvv_{bits}": f"rv64,v=true,vlen={bits},vext_spec=v1.0" for bits in (128, 256)},
     "rvv_zvfh": "rv64,v=true,vlen=256,vext_spec=v1.0,zfh=true,zvfh=true",
     "vsx": "power9",
+    "mma": "power10",
     "vxe": "max",
 }
 
@@ -230,7 +231,7 @@ def emulate(name):
     stack.enter_context(mock.patch.object(dispatch, "_native", (dispatch.plan_and_run, dispatch._native[1])))
     stack.enter_context(mock.patch.object(dispatch, "_remember", lambda key, entry: None))
     stack.enter_context(mock.patch.object(standalone.Standalone, "runner", lambda *given: partial(_run, *given)))
-    stack.enter_context(mock.patch.object(program, "proven", lambda target: host.levels()[-1]))
+    stack.enter_context(mock.patch.object(program, "_own_target", lambda: host.levels()[-1]))
     stack.enter_context(program.planning_for(_AnyThreads(runnable(name), 1)))
     dj.config()
     return stack

@@ -26,6 +26,7 @@ MULTIPLY = {
     "sve": r"(fml[as]|fmad|fmsb)\s+([zv])\d+\.[24]?[sd]",
     "rvv": r"vfn?m(acc|add|sac|sub)\.v[vf]",
     "vsx": r"xvn?m(add|sub)[am][sd]p",
+    "mma": r"xvf32gerpp|xvn?m(add|sub)[am][sd]p",
     "vxe": r"vfm[as][sd]b",
 }
 CALL = r"(callq?|blr?|jalr?|brasl|basr)\s"

@@ -19,6 +19,7 @@ from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import Layout, Schedule
 from dnnjit.forms.body import NOWHERE
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Form
 from dnnjit.isa import host
 from dnnjit.isa.control import flush_bits
@@ -65,18 +66,21 @@ def planning_for(elsewhere: Any) -> Iterator[None]:
         _elsewhere.pop()
 
 
-def proven(target: Target) -> Target:
+def _is_proven(target: Target, dot: Dot) -> bool:
     """Most targets have no untried instruction, and need not load the code that tries one."""
-    is_untried = any(dot.untried for dot in (*target.dots, *target.matrices))
-    return import_module("dnnjit.cpu.proving").proven(target) if is_untried else target
+    return not dot.untried or bool(import_module("dnnjit.cpu.proving").is_proven(target, dot))
+
+
+def _own_target() -> Target:
+    return host.target(settings.current().max_isa)
 
 
 def schedule(forms: Sequence[Form], steady: bool = False) -> Schedule:
     if _elsewhere[-1]:
         planned: Schedule = _elsewhere[-1].schedule(steady)
     else:
-        target = host.target(settings.current().max_isa)
-        planned = Schedule(proven(target), thread_count(), PLANNERS, _fold, steady)
+        target = _own_target()
+        planned = Schedule(target, thread_count(), PLANNERS, _fold, steady, partial(_is_proven, target))
     planned.add(*forms)
     return planned
 

@@ -31,7 +31,8 @@ _LEVELS = {
     "neon": (),
     "neon_dot": (),
     "neon_bf16": ("asimd", "advanced_simd"),
-    **dict.fromkeys(("sve_128", "sve_256", "sve_512", "rvv_128", "rvv_256", "rvv_zvfh", "vsx", "vxe"), ()),
+    **dict.fromkeys(("sve_128", "sve_256", "sve_512", "rvv_128", "rvv_256", "rvv_zvfh"), ()),
+    **dict.fromkeys(("vsx", "mma", "vxe"), ()),
     "all": ("default",),
 }
 ISA_CAPS = {name: level for level, names in _LEVELS.items() for name in (level, *names)}

@@ -19,14 +19,11 @@ TRIALS = 64  # vectors of operands
 _agreed: dict[Dot, bool] = {}
 
 
-def proven(target: Target) -> Target:
-    """Without each untried row whose results differ from its definition's. Each is tried once in a process."""
-    untried = [dot for dot in (*target.dots, *target.matrices) if dot.untried and dot.intrinsic]
-    _agreed.update({dot: agrees(target, dot) for dot in untried if dot not in _agreed})
-    if all(_agreed[dot] for dot in untried):
-        return target
-    dots, matrices = (tuple(dot for dot in rows if _agreed.get(dot, True)) for rows in (target.dots, target.matrices))
-    return replace(target, dots=dots, matrices=matrices)
+def is_proven(target: Target, dot: Dot) -> bool:
+    """Whether a row computes its definition on this CPU. An untried one is tried once in a process."""
+    if dot.untried and dot.intrinsic and dot not in _agreed:
+        _agreed[dot] = agrees(target, dot)
+    return _agreed.get(dot, True)
 
 
 def _operands(dtype: DType, nbytes: int, random: np.random.Generator) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Form
 from dnnjit.isa.target import Target
 from dnnjit.jit.values import Value
@@ -74,6 +75,7 @@ class Schedule:
     planners: dict[str, Callable[[Schedule, Any], None]]
     fold: Callable[[View, Layout], View]  # lays out a constant now, once
     steady: bool = False  # whether to prefer kernels that serve many sizes
+    trusts: Callable[[Dot], bool] = lambda dot: True  # asked of an instruction before it is chosen
     launches: list[Launch] = field(default_factory=list)
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 

@@ -25,6 +25,8 @@ class Dot:
     limit: int = 0  # the greatest magnitude in `b` with which it is exact; 0 for any
     swapped: bool = False  # whether the instruction takes `b` first
     lanes: int = 0  # of the instruction, where it is narrower than the target's vectors
+    square: str = ""  # the intrinsic that takes two steps at once, for two rows by two columns
+    outer: str = ""  # the one that takes one step for four rows by four columns, in an accumulator
     untried: bool = False  # never run by this project: it is checked against its definition before its first use
 
     @property

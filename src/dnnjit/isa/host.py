@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from dnnjit.core import system
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
-from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of
+from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
 from dnnjit.jit.llvm import Library, compile_object
 
 _VSCALE = "define i64 @vscale() {\n%scale = call i64 @llvm.vscale.i64()\nret i64 %scale\n}"
@@ -20,7 +20,8 @@ def levels() -> tuple[Target, ...]:
     """Every target that this CPU runs, the best last."""
     triple = llvm.get_process_triple()
     architecture = architecture_of(triple)
-    known = supported(architecture, *_features(architecture))
+    present, vector_bytes = _features(architecture)
+    known = [tuned(level, present, cpu_name()) for level in supported(architecture, present, vector_bytes)]
     if not known:
         needs = "x86-64 with SSE4.1, 64-bit Arm, RISC-V with V, POWER9 or IBM z14"
         raise Unimplemented(f"this CPU ({triple}) has no target; dnnjit needs {needs}")
@@ -44,6 +45,13 @@ def supported(architecture: str, present: set[str], vector_bytes: int = 0) -> li
     present = present | {f"zvl{8 * size}b" for size in (16, 32) if size <= vector_bytes}
     known = [level for level in LEVELS.get(architecture, ()) if level.features <= present]
     return [level for level in known if "sve" not in level.features or level.vector_bytes == vector_bytes]
+
+
+def tuned(level: Target, present: set[str], name: str) -> Target:
+    """Without the instructions that gain nothing on this maker's cores. Intel's are those without AMD's SSE4a."""
+    if level.is_x86 and "sse4a" not in present:
+        return on_intel(level)
+    return on_apple(level) if name.startswith("apple") else level
 
 
 def target(max_isa: str) -> Target:

@@ -47,6 +47,7 @@ class Target:
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
     dots: tuple[Dot, ...] = ()  # of equal depth, the quickest first
     matrices: tuple[Dot, ...] = ()  # the rows of a matrix unit
+    outer: str = ""  # as a `Dot`'s, for f32
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
     caches: Caches = Caches()
     has_libc: bool = True  # exported code may call none
@@ -187,12 +188,22 @@ AVX10_2 = replace(
 )
 
 
+def on_intel(target: Target) -> Target:
+    """Intel's `vdpbf16ps` is no quicker than the two multiply-adds that it replaces, and on some cores slower."""
+    return replace(target, dots=tuple(dot for dot in target.dots if dot.a is not BF16))
+
+
+def on_apple(target: Target) -> Target:
+    """Apple's `smmla` is no quicker than the two `sdot` that it replaces."""
+    return replace(target, dots=tuple(replace(dot, square="") for dot in target.dots))
+
+
 def _with_amx(target: Target, name: str, *features: str) -> Target:
     rows = [(a, b, f"tdpb{a.name[0]}{b.name[0]}d") for a in (U8, S8) for b in (S8, U8)]
     rows += [(BF16, BF16, "tdpbf16ps"), *[(F16, F16, "tdpfp16ps")] * ("amx-fp16" in features)]
     matrices = tuple(Dot(a, b, f"llvm.x86.{instruction}", "matrix", untried=True) for a, b, instruction in rows)
     machine = _x86(*sorted(target.features), "amx-tile", "amx-int8", "amx-bf16", *features)
-    return replace(target, name=name, machine=machine, matrices=matrices)
+    return replace(on_intel(target), name=name, machine=machine, matrices=matrices)
 
 
 AMX_LEVELS = (
@@ -222,9 +233,11 @@ NEON_BF16 = replace(
     name="neon_bf16",
     machine=_arm("dotprod", "fullfp16", "i8mm", "bf16"),
     dots=(
-        *NEON_DOT.dots,
-        Dot(U8, S8, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
-        Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+        *(
+            Dot(a, b, f"llvm.aarch64.neon.{signs}dot.v4i32.v16i8", square=f"llvm.aarch64.neon.{signs}mmla.v4i32.v16i8")
+            for a, b, signs in ((S8, S8, "s"), (U8, U8, "u"), (U8, S8, "us"))
+        ),
+        Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", square="llvm.aarch64.neon.bfmmla"),
     ),
 )
 _SVE_DOTS = tuple(Dot(t, t, f"llvm.aarch64.sve.{t.name[0]}dot.nxv4i32", "scalable") for t in (S8, U8))
@@ -254,6 +267,15 @@ VSX = Target(
         Dot(U8, U8, "llvm.ppc.altivec.vmsumubm", "last"),
     ),
 )
+MMA = replace(
+    VSX,
+    name="mma",
+    machine=_machine("powerpc64le", "pwr10", "vsx", "power9-vector", "mma"),
+    registers=64,
+    tile=(8, 4),  # all eight accumulators, which are the lower half of the registers
+    dots=(replace(VSX.dots[0], outer="llvm.ppc.mma.xvi8ger4pp"), *VSX.dots[1:]),
+    outer="llvm.ppc.mma.xvf32gerpp",
+)
 VXE = Target("vxe", _machine("s390x", "z14", "vector", "vector-enhancements-1"), 16, 32, (4, 4), converts_f16=False)
 
 # For each architecture, with the one to prefer last. Up to 256 bits, SVE has no more multipliers than NEON.
@@ -264,7 +286,7 @@ LEVELS = {
     ),
     "aarch64": (NEON, NEON_DOT, SVE_128, SVE_256, NEON_BF16, SVE_512),
     "riscv64": (RVV_128, RVV_256, RVV_ZVFH),
-    "powerpc64le": (VSX,),
+    "powerpc64le": (VSX, MMA),
     "s390x": (VXE,),
 }
 TARGETS = {level.name: level for levels in LEVELS.values() for level in levels}

@@ -15,7 +15,6 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.dots import PLAIN, Dot
 from dnnjit.forms.integers import is_byte, magnitude
-from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, fixed, given, loose
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
@@ -77,18 +76,19 @@ class Brgemm(Spec):
         return [[total.shuffle(half).cast("sitofp", DOUBLE) for total in row for half in halves] for row in integers]
 
 
-def _dot(target: Target, form: BatchReduce) -> Dot | None:
+def _dot(schedule: Schedule, form: BatchReduce) -> Dot | None:
     """For integers: the quickest row that takes both operands where they lie, as they are."""
     a, b, depth = form.a.dtype, form.b.dtype, form.a.shape[1]
     if not (is_byte(a) and is_byte(b)) or depth * form.offsets.shape[0] * magnitude(a) * magnitude(b) > EXACT_IN_S32:
         return None
-    whole = (dot for dot in target.dots if not (dot.a.is_float or dot.limit or depth % dot.depth))
-    return next((dot for dot in whole if not (value_offset(a, dot.a) or value_offset(b, dot.b))), PLAIN)
+    whole = (dot for dot in schedule.target.dots if not (dot.a.is_float or dot.limit or depth % dot.depth))
+    unmoved = (dot for dot in whole if not (value_offset(a, dot.a) or value_offset(b, dot.b)))
+    return next(filter(schedule.trusts, unmoved), PLAIN)
 
 
 def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     """One task, on the caller's thread: whoever calls a micro-kernel does the blocking and the threading."""
-    if dot := _dot(schedule.target, form):
+    if dot := _dot(schedule, form):
         form = replace(form, a=in_words(form.a, 1, dot.a), b=in_words(form.b, 0, dot.b))
     (m, n), depth, batch = form.body.shape, form.a.shape[1], form.offsets.shape[0]
     lanes = schedule.lanes(F32 if dot else form.real)

@@ -16,7 +16,6 @@ from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction
-from dnnjit.isa.target import Target
 from dnnjit.jit.specs import Spec, fixed, given, loose
 from dnnjit.jit.values import Int, Value
 
@@ -25,13 +24,13 @@ A, B = 4, 6  # the first registers of each operand. The sums have those below
 PRODUCT_CYCLES = 32  # for one instruction and its share of the loads
 
 
-def matrix_dot(target: Target, form: Contraction) -> Dot | None:
+def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
     """The unit's row for a product that fills its registers, and whose results lie in rows."""
     (m, n), out = form.body.shape[-2:], form.body.outputs[0]
     if form.ends or form.scales or min(m, n) < BLOCK or out.strides[-1] != out.dtype.size:
         return None
-    rows = [dot for dot in target.matrices if form.a.shape[-1] >= SIDE * dot.depth]
-    return next((dot for dot in rows if (dot.a, dot.b) == (form.a.dtype, form.b.dtype)), None)
+    rows = [dot for dot in schedule.target.matrices if (dot.a, dot.b) == (form.a.dtype, form.b.dtype)]
+    return next((dot for dot in rows if form.a.shape[-1] >= SIDE * dot.depth and schedule.trusts(dot)), None)
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,8 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 
 def _plan_bytes(schedule: Schedule, form: Contraction) -> None:
     depth, rank = form.a.shape[-1], form.a.rank
-    dot = choose_dot(schedule.target, form.a, form.b, depth) if depth else None
-    dot = dot and (matrix_dot(schedule.target, form) or dot)
+    dot = choose_dot(schedule, form.a, form.b, depth) if depth else None
+    dot = dot and (matrix_dot(schedule, form) or dot)
     if form.ends and form.real is F64 and not is_raw(offset_body(form.body, form.a.dtype, dot)):
         dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
     body = offset_body(form.body, form.a.dtype, dot)
@@ -92,7 +92,7 @@ def _plan(schedule: Schedule, form: Contraction) -> None:
         schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
         _plan_slices(schedule, form)
-    elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule.target, form)):
+    elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
         _plan_words(schedule, form, dot)
     else:
         methods = sorted(_methods(schedule, form), key=lambda method: method.cycles)
@@ -101,8 +101,8 @@ def _plan(schedule: Schedule, form: Contraction) -> None:
         _launch(schedule, methods[0])
 
 
-def _float_dot(target: Target, form: Contraction) -> Dot | None:
-    return matrix_dot(target, form) or choose_dot(target, form.a, form.b, form.a.shape[-1])
+def _float_dot(schedule: Schedule, form: Contraction) -> Dot | None:
+    return matrix_dot(schedule, form) or choose_dot(schedule, form.a, form.b, form.a.shape[-1])
 
 
 def _methods(schedule: Schedule, form: Contraction) -> list[Method]:

@@ -8,7 +8,9 @@ from itertools import product
 from math import inf
 
 from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.words import is_as
 from dnnjit.cpu import dots
+from dnnjit.cpu.contraction import squares
 from dnnjit.cpu.formula import Formula, tree, weight
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.vectors import Vectors
@@ -67,6 +69,10 @@ class Tile:
     def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead] = (), unroll: int = UNROLL) -> None:
         """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
         v = self.v
+        if (unit := squares.unit_for(v, self.instruction)) and self._suits_squares(a, b, depth):
+            unit.multiply(self.sums, self._turns(a, b, depth // unit.steps, unit.steps, ahead))
+            done = depth // unit.steps * unit.steps
+            a, b, depth, ahead, unroll = a.moved(done * a.step), b.moved(done * b.step), depth - done, (), 1
         # The shorter side waits in registers while the other passes through one.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
@@ -93,6 +99,25 @@ class Tile:
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
+
+    def _suits_squares(self, a: Lines, b: Lines, depth: Int) -> bool:
+        is_short = self.rows < squares.LEAST_ROWS or (isinstance(depth, int) and depth < squares.LEAST_DEPTH)
+        return not is_short and is_(a.step, F32.size) and is_as(a.dtype, F32) and is_as(b.dtype, F32)
+
+    def _turns(self, a: Lines, b: Lines, count: Int, steps: int, ahead: Sequence[Ahead]) -> squares.Turns:
+        """A loop that takes so many `steps` of k at a time. Each vector of columns is loaded when it is asked for."""
+        v, gaps = self.v, [start.distance(b.starts[0]) for start in b.starts]
+        along_a, along_b, early = v.k.var(0), v.k.var(b.starts[0]), [v.k.var(stream.start) for stream in ahead]
+        for _ in v.k.loop(count, hot=True):
+            for stream, pointer in zip(ahead, early):
+                for p in range(0, steps, stream.every):
+                    v.k.prefetch(pointer.value + p * stream.step, stream.level)
+                pointer.value += steps * stream.step
+            places = [[along_b.value + gap + p * b.step for p in range(steps)] for gap in gaps]
+            columns = ([b.vector(v, place, j) for place in own] for j, own in enumerate(places))
+            yield [start + along_a.value for start in a.starts], columns
+            along_a.value += steps * a.step
+            along_b.value += steps * b.step
 
     def _add_pairs(self, sums: Sequence[Var], row: Value, columns: Iterable[Value]) -> None:
         """All of a row's multiplies, and then its adds. In turn, the adds take the multipliers' ports more often."""

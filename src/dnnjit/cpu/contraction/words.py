@@ -14,26 +14,27 @@ from dnnjit.forms.body import RESULT, Body, load, reduced, with_result
 from dnnjit.forms.dots import PLAIN, Dot
 from dnnjit.forms.families import Nest
 from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions, reinterpreted, with_leaf, with_sum
-from dnnjit.isa.target import Target
 
 EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
 
 
-def choose_dot(target: Target, a: View, b: View, depth: int) -> Dot | None:
+def choose_dot(schedule: Schedule, a: View, b: View, depth: int) -> Dot | None:
     """The quickest row that is exact for these operands, over `depth` terms."""
     if not (is_byte(a.dtype) and is_byte(b.dtype)):
-        return next((dot for dot in target.dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float), None)
+        fitting = [dot for dot in schedule.target.dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
+        return next(filter(schedule.trusts, fitting), None)
     if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
         return None
     largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
     exact = [
         dot
-        for dot in target.dots
+        for dot in schedule.target.dots
         if not (dot.a.is_float or value_offset(b.dtype, dot.b))
         and (not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)))
     ]
     # Among equally quick rows, one that takes A as it is needs no correction.
-    return min(exact, key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0), default=PLAIN)
+    exact.sort(key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0))
+    return next(filter(schedule.trusts, exact), PLAIN)
 
 
 def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:

@@ -32,7 +32,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
         schedule.add(Nest(with_result(body, lift(0.0)), form.real))
         return
     form = _without_unit_axes(form)
-    dot = choose_dot(schedule.target, form.x, form.w, terms(form))
+    dot = choose_dot(schedule, form.x, form.w, terms(form))
     is_integer = is_byte(form.x.dtype) and is_byte(form.w.dtype)
     if is_integer and (dot is None or _as_stencil(schedule, form)):
         form, dot = replace(in_reals(schedule, form), algorithm="direct"), None
