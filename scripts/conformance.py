@@ -59,9 +59,9 @@ def in_order(cases: Sequence[Case], indices: Sequence[int], seed: int) -> list[i
 class Suite:
     """The cases of one file, and the log of their outcomes: a line for each, with its number and its status."""
 
-    def __init__(self, path: Path, state: Path) -> None:
+    def __init__(self, path: Path, state: Path, *flags: str) -> None:
         self.name, self.log = path.name, state / path.name
-        self.cases = parse([f"--{path.parent.name}", f"--batch={path}"])
+        self.cases = parse([f"--{path.parent.name}", *flags, f"--batch={path}"])
         lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
         self.statuses = {int(index): Status(status) for index, status in map(str.split, lines)}
 

@@ -1,53 +1,71 @@
 """Runs every driver's smoke file on a device, and a sample of the ci files of those that have none.
 
+Each outcome is saved as it comes, so a run that was stopped goes on where it left off.
 Exits with 1 where a case did not pass, and oneDNN does not call it invalid.
 """
 
 import argparse
+import math
 import os
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 
+from conformance import ROOT, Suite, state_for_source
+
 import dnnjit as dj
-from dnnjit.bench import selection
 from dnnjit.bench.drivers import DRIVERS
 from dnnjit.bench.errors import UsageError
-from dnnjit.bench.outcome import FAILURES, summary
-from dnnjit.bench.reports.terminal import status_line
-from dnnjit.bench.syntax.cases import parse
-from dnnjit.bench.trial import Trial
-from dnnjit.bench.workers import run_cases
+from dnnjit.bench.outcome import FAILURES
 from dnnjit.cli import guarded
 
-ROOT = Path(__file__).resolve().parents[1]
 CI_SAMPLE = 12
+QUICK_BUILDS = {"POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable", "POCL_WORK_GROUP_METHOD": "loops"}
+
+
+def files(inputs: Path, drivers: list[str]) -> list[Path]:
+    found = []
+    for driver in drivers:
+        paths = sorted(inputs.glob(f"{driver}/test_*_smoke")) or sorted(inputs.glob(f"{driver}/test_*_ci"))
+        if not paths:
+            raise UsageError(f"there are no test files for {driver} in {inputs}")
+        found += paths
+    return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    option("engine", choices=("opencl", "sycl", "cuda"))
+    option("engine", help="opencl, sycl or cuda, perhaps with an index: opencl:1")
     option("drivers", nargs="*", help="default: all but brgemm, which is the CPU's alone")
     option("--inputs", type=Path, default=ROOT.parent / "shared/benchdnn", help="benchdnn's input files")
+    option("--state", type=Path, help="the folder of outcomes (default: one for each device and version of the source)")
     option("--sample", type=int, help="run no more than so many cases of a file")
+    option("--quick", action="store_true", help="have PoCL build without optimizing")
     option("--jobs", type=int, default=0, help="processes (default: one a core)")
-    options = parser.parse_args()
-    if not options.inputs.is_dir():
-        raise UsageError(f"there are no test files in {options.inputs}")
+    options = parser.parse_intermixed_args()
+    if not (engine := re.fullmatch(r"(opencl|sycl|cuda)(?::(\d+))?", options.engine)):
+        raise UsageError(f"the engine is {options.engine}; use opencl, sycl or cuda")
+    paths = files(options.inputs, options.drivers or [name for name in DRIVERS if name != "brgemm"])
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL would compile each kernel twice
-    print(dj.Engine(options.engine).name)
+    os.environ.update(QUICK_BUILDS if options.quick else {})
+    name = dj.Engine(engine[1], int(engine[2] or 0)).name
+    state = options.state or state_for_source() / re.sub(r"\W+", "-", f"{options.engine} {name} {options.quick}")
+    state.mkdir(parents=True, exist_ok=True)
+    if options.quick:  # the kernel cache does not know of PoCL's settings, and must not keep these binaries
+        os.environ["DNNJIT_CACHE_DIR"] = str(state / "cache")
+        dj.config(cache_dir=state / "cache")
+    print(name, flush=True)
     failures = 0
-    for driver in options.drivers or [name for name in DRIVERS if name != "brgemm"]:
-        smoke = sorted(options.inputs.glob(f"{driver}/test_*_smoke"))
-        for path in smoke or sorted(options.inputs.glob(f"{driver}/test_*_ci")):
-            cases = parse([f"--{driver}", f"--engine={options.engine}", f"--batch={path}"])
-            count = options.sample or (len(cases) if smoke else CI_SAMPLE)
-            outcomes = list(run_cases(selection.sample(cases, count, 0), Trial(), options.jobs))
-            for index, outcome in enumerate(outcomes):
-                if outcome.status in FAILURES:
-                    failures += 1
-                    print(status_line(index, outcome))
-            print(path.name, summary(outcomes), flush=True)
+    for path in paths:
+        suite = Suite(path, state, f"--engine={options.engine}")
+        sample = options.sample or (None if path.name.endswith("_smoke") else CI_SAMPLE)
+        suite.run(argparse.Namespace(only=(), seed=0, sample=sample, minutes=math.inf, jobs=options.jobs))
+        counts = Counter(suite.statuses.values())
+        failures += sum(counts[status] for status in FAILURES)
+        tally = ", ".join(f"{status} {count}" for status, count in sorted(counts.items()))
+        print(f"{path.name}: cases {len(suite.cases)}, {tally}", flush=True)
     return int(failures > 0)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
@@ -173,6 +174,57 @@ with dj.config(cache_dir={str(tmp_path)!r}):
     newest = max((tmp_path / "kernels").iterdir(), key=lambda path: path.stat().st_mtime)
     newest.write_bytes(newest.read_bytes()[:-9])
     assert run_python(code).split() == ["2.0", "1"]
+
+
+@pytest.fixture
+def fresh(stream):
+    """A stream that has built nothing."""
+    return dj.Stream(stream.engine, cl.CommandQueue(stream.queue.context))
+
+
+@pytest.mark.parametrize("most", [1, 48])
+def test_a_kernel_that_is_allowed_few_threads_is_built_for_those(fresh, monkeypatch, most):
+    a, b, used = normal(20, 30), normal(30, 70), []
+    runner = fresh._device.runner
+    monkeypatch.setattr(fresh._device, "threads_for", lambda kernel: most)
+    monkeypatch.setattr(fresh._device, "runner", lambda *args: used.append(args[2]) or runner(*args))
+    with fresh:
+        assert_close(dj.matmul(a, b), a.astype(float) @ b)
+        assert_close(dj.reduce(b, "sum", 1), b.astype(float).sum(1))
+    assert 0 < max(used) <= most
+
+
+def test_a_driver_that_fails_and_a_device_without_f64(fresh, monkeypatch):
+    with pytest.raises(dj.Unimplemented, match="could not build a kernel"):
+        fresh._device.build("this is no program")
+    monkeypatch.setattr(fresh._device, "has_f64", False)
+    with fresh:
+        assert_close(dj.eltwise(normal(3), "relu"), normal(3).clip(0))
+        with pytest.raises(dj.Unimplemented, match="needs f64 arithmetic"):
+            dj.eltwise(np.ones(3), "relu")
+
+
+def test_a_queue_that_is_out_of_order(stream):
+    unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    if not stream.queue.device.queue_properties & unordered:
+        pytest.skip("the device has no such queues")
+    x = cl_array.to_device(cl.CommandQueue(stream.queue.context, properties=unordered), np.ones(9999, np.float32))
+    for _ in range(20):
+        dj.eltwise(x, "linear", 2, 0, out=x)
+    assert (x.get() == 2**20).all()
+
+
+def test_verbose_names_the_runtimes_and_each_device_once(stream):
+    code = "with dj.Stream(dj.Engine('opencl')):\n    for _ in 'ab': dj.eltwise([1., 2.], 'relu')"
+    log = run_python(code, DNNJIT_VERBOSE=1)
+    assert re.search(r"info,gpu,runtime:\S*opencl", log)
+    assert log.count(f"info,gpu,engine,0,backend:opencl,name:{stream.engine.name}\n") == 1
+
+
+def test_calls_on_the_cpu_load_no_engine():
+    code = "dj.eltwise([1., 2.], 'relu')\nprint('loaded', *sys.modules)"
+    loaded = run_python(code, DNNJIT_VERBOSE=1).splitlines()[-1].split()
+    assert not {"dnnjit.gpu", "dnnjit.api.devices", "pyopencl", "dpctl", "triton", "torch"} & {*loaded}
 
 
 def test_engines_that_are_not_there(stream):

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -52,6 +53,7 @@ def slow(*cases):
         "--matmul --dt=u8:s8:f32 --attr-zero-points=src:common:3+wei:common:-2 70x37:37x66",
         "--matmul --dt=f8_e4m3:f8_e5m2:f16 --attr-post-ops=relu 2x40x70:1x70x33",
         "--conv --dir=FWD_B --dt=bf16 --stag=axb --attr-post-ops=relu mb2ic32ih9oc7oh5kh3sh2ph1",
+        "--conv --dt=u8:s8:f32 --attr-zero-points=src:common:3+wei:common:-2 mb2ic5ih9oc7oh5kh3sh2ph1",
         "--conv --dir=BWD_W mb2ic5ih9oc7oh9kh3ph1",
         "--conv g8mb2ic8ih9oc8oh9kh3ph1",
         "--pool --dir=BWD_D --alg=max mb2ic3ih9oh5kh3sh2ph1",
@@ -59,6 +61,7 @@ def slow(*cases):
             "--deconv mb2ic5ih5oc7oh9kh3sh2ph1",
             "--conv --dir=BWD_D --dt=f16 mb2ic5ih9oc16oh5kh3sh2ph1",
             "--conv --dt=u8:s8:s8 --attr-zero-points=src:common:7 mb2ic32ih6oc9oh6kh3ph1",
+            "--conv --dt=s8:s8:s32 --attr-zero-points=wei:common:3 g2mb2ic16ih6oc10oh3kh3sh2ph1",
             "--matmul --dt=f64 20x33:33x17",
             "--resampling --alg=linear mb2ic3ih5oh8",
             "--lnorm --dir=BWD_DW --flags=CH 9x130",
@@ -189,6 +192,31 @@ def test_flash_attention(stream, dtype, queries):
         assert_close(log_sum, np.log(total), 8)
 
 
+@pytest.mark.parametrize("dtype", [BF16, *slow(np.float32, np.float16)])
+@pytest.mark.parametrize("causal", [True, *slow("bottom_right")])
+def test_a_key_that_causal_hides_has_no_effect(stream, dtype, causal):
+    q, k, v = normal(1, 2, 70, 8, dtype=dtype), normal(1, 1, 75, 8, dtype=dtype), normal(1, 1, 75, 6, dtype=dtype)
+    mask, spoiled = np.arange(75) != 50, v.copy()
+    for key, column, value in (20, 0, np.nan), (30, 1, np.inf), (66, 1, -np.inf), (40, 2, -np.inf), (50, 3, np.inf):
+        spoiled[..., key, column] = value
+    with stream:
+        clean, got = (dj.attention(q, k, each, mask, causal=causal, out_dtype="f32") for each in (v, spoiled))
+    sees = np.tri(70, 75, 0 if causal is True else 5, dtype=bool)
+    left_out = np.where(np.isfinite(wide(spoiled[0, 0])), 0, wide(spoiled[0, 0])) * mask[:, None]
+    assert_equal(got, clean + np.where(sees[..., None], left_out, 0).sum(1))
+
+
+def test_a_scale_that_causal_hides_has_no_effect(stream):
+    q, k, values = normal(1, 1, 20, 8), normal(1, 1, 128, 8), (normal(1, 1, 128, 6) * 20).astype(np.int8)
+    scales = np.float32([[[[1] * 6, [np.nan, 1, 1, 1, 1, 1]]]])
+    options = {"causal": "bottom_right", "key_length": np.array(70)}
+    with stream:
+        got = dj.attention(q, k, dj.Quantized(values, scales), **options)
+    expected, _ = attended(q, k, values, np.tri(20, 128, 50, dtype=bool))
+    expected[..., 14:, 0] = np.nan
+    assert_close(got, expected, 1000)
+
+
 @pytest.mark.slow
 def test_attention_with_dropout_and_its_gradients_agree_with_the_cpu(stream):
     def both():
@@ -255,6 +283,47 @@ def test_a_graph_is_recorded_once_and_reads_its_seed_anew(stream, monkeypatch):
         graph(*located)
         assert_close(tensors[3].cpu().numpy(), wide(layers(*host[:2], np.array(seed), None)), 4096)
     assert len(recordings) == 1
+
+
+def test_a_call_that_copies_is_refused_while_the_caller_records(stream, monkeypatch):
+    table, indices = (
+        device.locate(torch.ones(shape, dtype=torch.int32, device=stream._device.place)) for shape in (4, 2)
+    )
+    monkeypatch.setattr(device.TritonDevice, "_is_capturing", lambda self: True)
+    with pytest.raises(dj.Unimplemented, match="CUDA graph, since it reads from the device"):
+        dj.gather(table, indices)
+    with stream, pytest.raises(dj.Unimplemented, match="CUDA graph, since it copies from the host"):
+        dj.eltwise(normal(3), "relu")
+
+
+def test_tuning_goes_on_without_memory_for_the_timer(stream, monkeypatch, tmp_path):
+    def refuse(self, run):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(launching, "TUNED_FROM", 1)
+    monkeypatch.setattr(device.TritonDevice, "can_time", lambda self: True)
+    monkeypatch.setattr(device.TritonDevice, "milliseconds", refuse)
+    a, b = normal(73, 21), normal(21, 131)
+    with dj.config(cache_dir=tmp_path), stream:
+        assert_close(dj.matmul(a, b), wide(a) @ b, 21)
+
+
+def test_a_missing_c_compiler_is_explained(monkeypatch):
+    class Driver:
+        @property
+        def active(self):
+            raise CalledProcessError(1, "gcc")
+
+    monkeypatch.setattr(triton.runtime, "driver", Driver())
+    with pytest.raises(dj.Unimplemented, match="a C compiler"):
+        device._compiler_of("a new place")
+
+
+def test_a_row_is_read_by_every_warp_before_its_statistics_are_written(stream):
+    with stream:
+        source = dj.plan(dj.layer_norm, dj.Desc((4, 4096), "f32"), return_stats=True).assembly()
+    _, last = source.split("tl.debug_barrier()")
+    assert last.count("tl.store") == 2 and "tl.load" not in last
 
 
 @pytest.mark.slow
@@ -324,6 +393,11 @@ def test_products_compile_to_matrix_instructions(gpu, instruction, tmp_path):
 def test_every_product_is_on_the_matrix_units(gpu, cases, tmp_path):
     found = matrix_instructions(gpu, cases.split(), tmp_path)
     assert [name for name in cases.split() if not found[name]] == []
+
+
+@pytest.mark.slow
+def test_tf32_is_f32_on_the_amd_gpus_that_lack_it(tmp_path):
+    assert matrix_instructions("gfx90a", ["tf32"], tmp_path) == {"tf32": {"v_mfma"}}
 
 
 @pytest.mark.slow

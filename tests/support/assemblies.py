@@ -13,6 +13,7 @@ from dnnjit.gpu.triton.source import Target
 GPUS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
+    "gfx90a": GPUTarget("hip", "gfx90a", 64),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 BF16 = ml_dtypes.bfloat16

@@ -260,11 +260,7 @@ def call(operation: Operation, outputs: Any, *arguments: Any) -> Any:
     results = fresh if out is None else [out, *fresh]
     record.result = tuple(results) if ready.plan.several else results[0]
     if events:
-        record.engine, record.impl, record.compiled = (
-            f"gpu:{program.device.index}",
-            program.impl,
-            disk.compiles > compiles,
-        )
+        record.device, record.impl, record.compiled = program.device, program.impl, disk.compiles > compiles
         dispatch.report(events, record, ready.is_new, planned - start, ended - started)
     return record.result
 

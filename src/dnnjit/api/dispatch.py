@@ -52,7 +52,7 @@ class Record:
     compiled: bool = False
     milliseconds: float = 0
     message: str = ""
-    engine: str = "cpu"
+    device: Any = None  # None is the CPU
 
 
 _memo: dict[int, Entry] = {}

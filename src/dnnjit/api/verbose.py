@@ -6,6 +6,7 @@ import sys
 import time
 from functools import cache, lru_cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from dnnjit.api import verbose_fields
@@ -16,6 +17,7 @@ from dnnjit.isa import host
 
 PREFIX = "onednn_verbose,v1"
 TEMPLATE = "operation,engine,primitive,implementation,prop_kind,memory_descriptors,attributes,auxiliary,problem_desc"
+GPU_PACKAGES = {"cuda": "triton", "opencl": "pyopencl", "sycl": "dpctl"}
 SILENT = ("none", "0", "false")
 WORDS = {
     **dict.fromkeys(("1", "true"), ("error", "exec")),
@@ -67,6 +69,18 @@ def _write(*lines: str) -> None:
         sys.stdout.flush()
 
 
+def _gpu_runtimes() -> str:
+    """The engines whose packages are installed. None of them is loaded."""
+    found = [kind for kind, name in GPU_PACKAGES.items() if sys.modules.get(name) or find_spec(name)]
+    return "+".join(found) or "none"
+
+
+@cache
+def _introduce(kind: str, index: int, name: str) -> None:
+    """Once for each device, before its first line."""
+    _write(f"info,gpu,engine,{index},backend:{kind},name:{_one_line(name)}")
+
+
 @cache
 def _write_header() -> None:
     now = settings.current()
@@ -74,7 +88,7 @@ def _write_header() -> None:
         f"info,dnnjit v{import_module('dnnjit').__version__}",
         f"info,cpu,runtime:{now.runtime if isinstance(now.runtime, str) else 'threadpool'},nthr:{thread_count()}",
         f"info,cpu,isa:{host.target(now.max_isa).name}",
-        "info,gpu,runtime:none",
+        f"info,gpu,runtime:{_gpu_runtimes()}",
         f"primitive,info,template:{'timestamp,' * _has_timestamps()}{TEMPLATE},exec_time",
     )
 
@@ -97,9 +111,10 @@ def report(event: str, record: Any) -> None:
         lines = [f"create:dispatch,{kind},cpu,{kind},{impl},{fields},{reason}" for impl, reason in record.refused]
     else:
         stage = "exec" if event == "exec" else "create:cache_miss" if record.compiled else "create:cache_hit"
-        lines = [
-            f"{stage},{record.engine},{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"
-        ]
+        engine = f"gpu:{record.device.index}" if record.device else "cpu"
+        lines = [f"{stage},{engine},{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"]
     _write_header()
+    if record.device:
+        _introduce(record.device.kind, record.device.index, record.device.name)
     stamp = f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
     _write(*(f"{stamp}{component},{line}" for line in lines))

@@ -61,7 +61,8 @@ class OpenCLDevice(SourceDevice):
     def upload(self, address: Address, data: np.ndarray) -> None:
         self._in_order()
         with _driver_errors():
-            cl.enqueue_copy(self.queue, address[0], data, dst_offset=address[1])
+            # A blocking write may return before the bytes have arrived, and another queue may read them next.
+            cl.enqueue_copy(self.queue, address[0], data, dst_offset=address[1]).wait()
 
     def download(self, address: Address, nbytes: int) -> np.ndarray:
         self._in_order()
@@ -74,7 +75,10 @@ class OpenCLDevice(SourceDevice):
 
         def built(*source: Any) -> Any:
             program = cl._cl._Program(context, *source)  # `cl.Program` would keep a second cache of its own
-            program._build(self._options.encode(), [device])
+            try:
+                program._build(self._options.encode(), [device])
+            except cl.Error as error:
+                raise self.refusal(program.get_build_info(device, cl.program_build_info.LOG) or error) from None
             return program
 
         made = []
@@ -87,9 +91,12 @@ class OpenCLDevice(SourceDevice):
         driver = device.platform.version, device.name, device.version, device.driver_version, self._options
         code = disk.cached(f"{driver}\n{text}", binary).code
         if not made:
-            with suppress(cl.Error):  # a driver may refuse its own binary
+            with suppress(cl.Error, Unimplemented):  # a driver may refuse its own binary
                 made.append(built([device], [code]))
         return cl.Kernel(made[0] if made else built(text), ENTRY)
+
+    def threads_for(self, kernel: Any) -> int:
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
 
     def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner:
         def run(addresses: Sequence[Address]) -> None:

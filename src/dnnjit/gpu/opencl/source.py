@@ -10,8 +10,7 @@ from dnnjit.gpu.opencl.spelling import BARRIER, TYPES, Writer
 
 ENTRY = "run"
 GROUP = 128  # threads in a work-group of a map
-SIDE = 16  # a product's work-group is a square of threads
-SMALL_SIDE = 8  # on a device whose work-groups cannot hold that
+SIDE = 16  # a product's work-group is a square of threads, smaller where the device cannot hold so many
 EACH = 4  # and each thread holds so many rows and columns of sums
 STEP = 16  # of the depth, whose factors are in local memory at a time
 
@@ -29,7 +28,7 @@ class Source:
 
 
 def _side(most_threads: int) -> int:
-    return SIDE if most_threads >= SIDE * SIDE else SMALL_SIDE
+    return min(SIDE, 1 << (most_threads.bit_length() - 1) // 2)
 
 
 def work_items(launch: Launch, source: Source) -> int:

@@ -8,8 +8,9 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -105,7 +106,17 @@ class SyclDevice(SourceDevice):
 
     def build(self, text: str) -> Any:
         disk.compiles += 1
-        return dpctl.program.create_program_from_source(self.queue, text, EXACT_DIVISION).get_sycl_kernel(ENTRY)
+        build = partial(dpctl.program.create_program_from_source, self.queue, text)
+        # dpctl does not say whether the device divides exactly. One that cannot must refuse the option.
+        with suppress(dpctl.program.SyclProgramCompilationError):
+            return build(EXACT_DIVISION).get_sycl_kernel(ENTRY)
+        try:
+            return build().get_sycl_kernel(ENTRY)
+        except dpctl.program.SyclProgramCompilationError as error:
+            raise self.refusal(error) from None
+
+    def threads_for(self, kernel: Any) -> int:
+        return kernel.work_group_size
 
     def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner:
         def run(addresses: Sequence[Address]) -> None:
@@ -128,7 +139,15 @@ class SyclDevice(SourceDevice):
     def before(self, arrays: Sequence[DeviceArray]) -> None:
         super().before(arrays)
         if any(array.owner is not None and not isinstance(array.owner, UsmArray) for array in arrays):
-            self._queued.append((self.queue.submit_barrier(), None))
+            self._fence()
+
+    def after(self, arrays: Sequence[DeviceArray]) -> None:
+        """On a queue that is out of order, as dpnp's are, what its owner queues next could overtake the kernels."""
+        if not self.queue.is_in_order:
+            self._fence()
+
+    def _fence(self) -> None:
+        self._queued.append((self.queue.submit_barrier(), None))
 
 
 @cache

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any
 
-from dnnjit.core.dtypes import BOOL, F32, S64, DType
+from dnnjit.core.dtypes import BOOL, F16, F32, S32, S64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr
@@ -95,22 +95,32 @@ def _source(launch: Launch, target: Target, tile: Tile) -> Source:
         seen = w(kernel.keys)
         stop = w.let("tl.max({})", w.guarded(seen, 0, seen.guards), shape=()) if seen.shape else seen
         stop = replace(stop, guards=())
-        largest, total = (w.filled(start, F32, (tile.rows, 1)) for start in (-inf, 0))
-        sums = w.filled(0, F32, (tile.rows, width))
-        with w.loop(zero, stop, step) as first:
-            key = w.indices(first, stop, step, 1)
-            with w.bound({KEY: key}):
-                with w.bound({DEPTH: across}):
-                    k = dots.factor(w, kernel.k, across, 0)
-                product = dots.product(w, q, k, tile.rows, depth, step)
-                with w.bound({SUM: product}):
-                    score = w.guarded(w(kernel.score), -inf, [w.let("{} < {}", key, seen, kind=BOOL)])
-                weight, fade = _advance(w, w.broadcast(score, product.shape), largest, total)
-                with w.bound({SUM: weight}):
-                    weight = w(kernel.weight)
-            with w.bound({KEY: (key := w.indices(first, stop, step, 0)), COLUMN: column}):
-                v = dots.factor(w, kernel.v, key, 0)
-            _add_weighted(w, sums, fade, weight, v)
+
+        def swept(is_careful: bool) -> tuple[Value, Value, Value]:
+            largest, total = (w.filled(start, F32, (tile.rows, 1)) for start in (-inf, 0))
+            sums = w.filled(0, F32, (tile.rows, width))
+            with w.loop(zero, stop, step) as first:
+                with w.bound({KEY: (key := w.indices(first, stop, step, 1))}):
+                    with w.bound({DEPTH: across}):
+                        k = dots.factor(w, kernel.k, across, 0)
+                    product = dots.product(w, q, k, tile.rows, depth, step)
+                    with w.bound({SUM: product}):
+                        score = w.guarded(w(kernel.score), -inf, [sees := w.let("{} < {}", key, seen, kind=BOOL)])
+                    weight, fade = _advance(w, w.broadcast(score, product.shape), largest, total)
+                    with w.bound({SUM: weight}):
+                        weight = w(kernel.weight)
+                with w.bound({KEY: (key := w.indices(first, stop, step, 0)), COLUMN: column}):
+                    v = dots.factor(w, kernel.v, key, 0)
+                _add_weighted(w, sums, fade, weight, _finite_part(w, v) if is_careful else v)
+                if is_careful:
+                    _add_infinite_part(w, sums, weight, sees, v)
+            return sums, largest, total
+
+        sums, largest, total = swept(False)
+        if seen.shape:  # a NaN may be 0 times the v of a key that only later rows see: then the sums are taken again
+            has_nan = w.guarded(w.let("({0} != {0}).to(tl.int32)", sums, kind=S32), 0, row.guards)
+            with w.bound({}, f"if tl.max({has_nan}) > 0:"):
+                w.assign(sums, "{}", swept(True)[0])
         ends = {SUM: replace(sums, guards=row.guards + column.guards), LARGEST: _shift(w, largest), TOTAL: total}
         with w.bound({COLUMN: column, **ends}):
             w.store(kernel.stores)
@@ -130,6 +140,36 @@ def _advance(w: Writer, score: Value, largest: Value, total: Value) -> tuple[Val
     w.assign(total, "tl.fma({}, {}, tl.sum({}, 1, keep_dims=True))", total, fade, weight)
     w.assign(largest, "{}", new)
     return weight, fade
+
+
+def _finite_part(w: Writer, v: Factor) -> Factor:
+    """With 0 in place of each NaN and infinity."""
+    values, *scales = (
+        w.guarded(each, 0, [w.let("tl.abs({}) < {}", each, w.constant(inf, F32), kind=BOOL)])
+        for each in (v.values, *v.scales)
+    )
+    return v._replace(values=values, scales=tuple(scales))
+
+
+def _add_infinite_part(w: Writer, sums: Value, weight: Value, sees: Value, v: Factor) -> None:
+    """The terms that `_finite_part` left out, of the keys that each row sees.
+
+    Two products count them, and add up the signs of those that are infinite. They sum to an infinity only if all of
+    them are infinite and have one sign, and otherwise to NaN.
+    """
+    zero, one, infinity, nan = (w.constant(number, F32) for number in (0, 1, inf, float("nan")))
+    values = w.guarded(dots.scaled(w, v.values, v.scales), 0, [v.inside] if v.inside else [])
+
+    def product(left: Value, right: Value) -> Value:
+        shapes = weight.shape, (weight.shape[1], sums.shape[1])
+        return dots.dot(w, *(w.broadcast(w.cast(each, F16), shape) for each, shape in zip((left, right), shapes)))
+
+    is_left_out = w.let("tl.where(tl.abs({}) < {}, {}, {})", values, infinity, zero, one)
+    sign = w.let("tl.where({0} == {1}, {2}, {3}) - tl.where({0} == -{1}, {2}, {3})", values, infinity, one, zero)
+    count = product(w.guarded(one, 0, [sees]), is_left_out)
+    signs = product(w.let("tl.where({} > {}, {}, {})", weight, zero, one, zero), sign)
+    part = w.let("tl.where(tl.abs({0}) == {1}, {0} * {2}, {3})", signs, count, infinity, nan)
+    w.assign(sums, "tl.where({0} > {1}, {2} + {3}, {2})", count, zero, sums, part)
 
 
 def _add_weighted(w: Writer, sums: Value, fade: Value, weight: Value, v: Factor) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, lru_cache
+from subprocess import SubprocessError
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class TritonDevice(Device):
             with self.current():
                 self.name, self.compiler = self.library.get_device_name(self.index), _compiler_of(self.place)
             gpu = self.compiler.gpu
-            self.target = Target(gpu.backend, gpu.arch if gpu.backend == "cuda" else 0)
+            self.target = Target(gpu.backend, gpu.arch if isinstance(gpu.arch, int | str) else 0)
 
     def current(self) -> AbstractContextManager[Any]:
         """Torch allocates, and Triton launches, on the current stream of the current device."""
@@ -77,10 +78,12 @@ class TritonDevice(Device):
         return replace(array, origin=ABOVE_HOST + array.allocation.data_ptr())
 
     def upload(self, address: Address, data: np.ndarray) -> None:
+        self._check_uncaptured("copies from the host; use tensors on the GPU, and call it once before recording")
         with self.current():
             as_bytes(address, data.size).copy_(torch.from_numpy(np.require(data, requirements="W")))
 
     def download(self, address: Address, nbytes: int) -> np.ndarray:
+        self._check_uncaptured("reads from the device, as a check of indices, offsets or lengths does; call it outside")
         with self.current():
             return as_bytes(address, nbytes).to("cpu", copy=True).numpy()
 
@@ -125,6 +128,11 @@ class TritonDevice(Device):
     def _is_capturing(self) -> bool:
         return self.place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def _check_uncaptured(self, reason: str) -> None:
+        """The driver would refuse the copy, and spoil the caller's whole recording."""
+        if self._is_capturing():
+            raise Unimplemented(f"it cannot be recorded in a CUDA graph, since it {reason}")
+
     def can_time(self) -> bool:
         return self.queue is not None and not self._is_capturing()
 
@@ -138,7 +146,8 @@ class TritonDevice(Device):
     def recorded(self, run: Callable[[], None]) -> Callable[[], None]:
         """Runs nothing. The default stream cannot be captured; a replay goes to the current one."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream(self.place)):
+        # A capture writes tensors of torch's generator, and those that were made in inference mode refuse a later one.
+        with torch.inference_mode(False), torch.cuda.stream(torch.cuda.Stream(self.place)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 run()
@@ -158,8 +167,9 @@ def _compiler_of(place: Any) -> Compiler:
     """`place` is torch's current device."""
     try:
         return Compiler(triton.runtime.driver.active.get_current_target())
-    except (RuntimeError, OSError, AssertionError) as error:
-        raise Unimplemented(f"Triton cannot use this GPU's driver: {error}") from None
+    except (RuntimeError, OSError, AssertionError, SubprocessError) as error:
+        needs = "it needs the GPU's driver, a C compiler and Python's headers"
+        raise Unimplemented(f"Triton cannot start; {needs} ({error})") from None
 
 
 @lru_cache(maxsize=MOST_STREAMS)

@@ -49,7 +49,7 @@ def operand(w: Writer, given: Factor, dtype: DType, shape: Shape) -> Value:
 
 
 def dot(w: Writer, a: Value, b: Value, sums: Value | None = None) -> Value:
-    precision = f", input_precision={'tf32' if w.target.relaxed else 'ieee'!r}" if a.kind is F32 else ""
+    precision = f", input_precision={w.target.f32_precision!r}" if a.kind is F32 else ""
     kind, option = (S32, ", out_dtype=tl.int32") if a.kind is S8 else (F32, precision)
     args = [a, b, sums] if sums else [a, b]
     found = w.let(f"tl.dot({', '.join(['{}'] * len(args))}{option})", *args, kind=kind, shape=(a.shape[0], b.shape[1]))

@@ -96,7 +96,7 @@ class Launcher:
             return 0
         times = [inf] * len(self.choices)
         for number, sources in enumerate(self.choices):
-            with suppress(OutOfResources):
+            with suppress(OutOfResources, torch.OutOfMemoryError):  # the timer takes memory to clear the L2 cache
                 times[number] = self.device.milliseconds(partial(self._run, sources, trial))
         return times.index(min(times))
 

@@ -12,6 +12,7 @@ LONGEST_ROW = 4096  # that a tile reduces in one step
 SERIAL_ELEMENTS = 256  # of a tile whose lanes each run a loop, since there are seldom enough of those to fill a device
 UNKNOWN_LENGTH = 256  # assumed of a fold whose end is computed
 ELEMENTS_PER_WARP = 512
+BARRIER = "tl.debug_barrier()"
 
 
 def _tile(launch: Launch, kernel: Map, folds: list[Expr]) -> Tile:
@@ -51,10 +52,10 @@ def map_choices(launch: Launch, target: Target) -> list[list[Source]]:
             with w.loop(w.constant(0, S64), stop, tile.columns) as left:
                 with w.bound({COLUMN: w.indices(left, stop, tile.columns, 1)}):
                     w.store(each)
-                if (
-                    kernel.lanes == "ordered"
-                ):  # the thread that stores an element need not be the one that loads it next
-                    w.line("tl.debug_barrier()")
+                if kernel.lanes == "ordered":
+                    w.line(BARRIER)  # the thread that stores an element need not be the one that loads it next
+            if last:
+                w.line(BARRIER)  # every warp has read what belongs to the row before one of them writes it
         for line in last:
             w.line(line)
     return [[Source(w.text(["across"]), ceil_div(rows, tile.rows) * across, (across,), tile)]]

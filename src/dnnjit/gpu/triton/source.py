@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dnnjit.core.dtypes import BF16, E4M3, E5M2, F16, S8, DType
 
 FIRST_WITH_F8 = 89  # NVIDIA's compute capability
+AMD_WITH_TF32 = "gfx942"
 AMD_STAGES = 2  # its 64 KB of shared memory hold no more
 
 
@@ -36,6 +37,11 @@ class Target:
             return F16, S8
         has_f8 = self.backend == "cuda" and int(self.architecture) >= FIRST_WITH_F8
         return BF16, F16, S8, *((E4M3, E5M2) if has_f8 else ())
+
+    @property
+    def f32_precision(self) -> str:
+        """Of AMD's GPUs only one has tf32, and Triton refuses it for the others."""
+        return "tf32" if self.relaxed and (self.backend != "hip" or self.architecture == AMD_WITH_TF32) else "ieee"
 
     def fitted(self, tile: Tile) -> Tile:
         return tile._replace(stages=min(tile.stages, AMD_STAGES)) if self.backend == "hip" else tile
