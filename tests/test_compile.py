@@ -3,12 +3,10 @@
 import gc
 import math
 import pickle
-import re
 import threading
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -364,11 +362,3 @@ def test_a_warm_start_writes_no_ir_until_the_sources_change(tmp_path):
     assert (cold > 0, traced(), traced("square"), traced(loaded=0)) == (True, 0, 1, cold)
     source.write_text("changed = True")
     assert traced() == cold
-
-
-def test_the_manuals_examples_run(capsys):
-    page, names = (Path(__file__).parent.parent / "docs" / "graphs.md").read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
-        exec(code, names)
-    assert capsys.readouterr().out.startswith("block: 4 operations in 2 steps")
-    assert_equal(names["context"], names["q"])

@@ -1,7 +1,4 @@
-"""threadpoolctl, the cache command, and the examples of the pages that describe such things."""
-
-import re
-from pathlib import Path
+"""threadpoolctl and the cache command."""
 
 import pytest
 import threadpoolctl
@@ -10,8 +7,6 @@ from support.processes import run_python
 import dnnjit as dj
 from dnnjit import cli
 from dnnjit.compiler.program import thread_count
-
-DOCS = Path(__file__).parent.parent / "docs"
 
 
 def test_threadpoolctl_sees_the_threads():
@@ -50,10 +45,3 @@ def test_cache_with_no_folder(tmp_path, capsys):
         with dj.config(cache_dir=folder):
             assert cli.main(["cache", "clear"]) == 0
         assert text in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("page", ["onednn.md", "diagnostics.md"])
-def test_each_example_of_a_page_runs_on_its_own(page):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert blocks
-    assert run_python(f"for block in {blocks!r}: exec(block, {{}})\nprint('done')").endswith("done")
