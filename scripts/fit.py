@@ -82,6 +82,7 @@ def problems(bits: int) -> list[Problem]:
 
     r_max = mp.ln2 / 2 * 1.001  # the reduction's quotient is itself rounded
     s_max = (mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)
+    width = mp.sqrt(2 * mp.ln2)  # at a times this, the normal density falls as 2^(-a^2)
     return [
         Problem("EXP", "e^r", mp.exp, lambda r: mp.exp(-r), (-r_max, r_max), by_width(5, 11), first=1),
         Problem("EXP2", "2^r", lambda r: 2**r, lambda r: 2**-r, (-0.5, 0.5), by_width(5, 11), first=1),
@@ -126,6 +127,15 @@ def problems(bits: int) -> list[Problem]:
             (0, by_width(6.0, 9.0)),
             by_width(3, 8),
             denominator_degree=by_width(2, 7),
+        ),
+        Problem(
+            "GELU_SLOPE",
+            "(2^(a^2) gelu'(-a sqrt(2 ln 2)) - 1/2) / a as (numerator, denominator, greatest a)",
+            lambda a: (2 ** (a * a) * (mp.ncdf(-a * width) - a * width * mp.npdf(a * width)) - 0.5) / a,
+            lambda a: a * (2 ** (-a * a) + 1e-6),  # the slope's absolute error, and loosely its relative one
+            (0, by_width(11.27, 31.985)),  # a^2 rounds to the exponent's bias
+            by_width(3, 8),
+            denominator_degree=by_width(3, 8),
         ),
     ]
 

@@ -73,6 +73,16 @@ def test_an_activations_slope_is_right_at_every_point(curve, real):
     np.testing.assert_allclose(dj.backward.eltwise(ones, x, *curve), want, 16 * eps, 16 * eps)
 
 
+def test_gelus_slope_is_close_everywhere_and_relatively_so_in_the_tail(isa):
+    x = np.linspace(-12.5, 12.5, 100_001).astype(np.float32)
+    exact = torch.from_numpy(wide(x))
+    want = (torch.erfc(-exact / 2**0.5) / 2 + exact * torch.exp(-exact * exact / 2) / (2 * np.pi) ** 0.5).numpy()
+    got = dj.backward.eltwise(np.ones_like(x), x, "gelu_erf")
+    np.testing.assert_allclose(got, want, 0, 2e-7)
+    np.testing.assert_allclose(got[x < -2], want[x < -2], 1e-3)
+    assert got[50_000] == 0.5
+
+
 @pytest.mark.parametrize("name", ["gelu_erf", "gelu_tanh", "swish", "mish", "soft_relu", "elu", "hardswish", "tanh"])
 def test_a_slope_gives_its_limits_and_keeps_a_nan(isa, name):
     x = np.tile(np.float32([-np.inf, -3e38, -200, 200, 3e38, np.inf, np.nan]), 5)

@@ -48,14 +48,6 @@ def _gelu_tanh_slope(x: Expr) -> Expr:
     return fma(x * fma(x * x, 3 * 0.044715 * gain, gain), slope, gate)
 
 
-def _density(x: Expr) -> Expr:
-    return exp_nonpositive(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-
-
-def _gelu_erf_slope(x: Expr) -> Expr:
-    return fma(_within(x, GAUSSIAN_FLAT), _density(x), functions.normal(x))
-
-
 def _mish_slope(x: Expr) -> Expr:
     """With e = e^x and n = e (e + 2), tanh(log(1 + e)) is n / (n + 2), whose slope is 4 e (e + 1) / (n + 2)^2."""
     x = at_most(at_least(x, -FLAT), MISH_FLAT)
@@ -103,7 +95,7 @@ _FROM_INPUT: dict[str, Callable[..., Expr]] = {
     "clip_v2": _clip_v2,
     "elu": lambda dy, x, alpha: select(x > 0, dy, dy * _scaled(alpha, exp_nonpositive(at_most(x, 0.0)))),
     "exp": lambda dy, x: dy * exp(x),
-    "gelu_erf": lambda dy, x: dy * _gelu_erf_slope(x),
+    "gelu_erf": lambda dy, x: dy * functions.gelu_slope(x),
     "gelu_tanh": lambda dy, x: dy * _gelu_tanh_slope(x),
     "hardsigmoid": _hardsigmoid,
     "hardswish": _hardswish,
@@ -179,7 +171,6 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     "log": lambda f, x: (1 / x,),
     "log1p": lambda f, x: (1 / (1 + x),),
     "erf": lambda f, x: (exp_nonpositive(-(x * x)) * (2 / math.sqrt(math.pi)),),
-    "normal": lambda f, x: (_density(x),),
     "sin": lambda f, x: (apply("cos", x),),
     "cos": lambda f, x: (-apply("sin", x),),
     "silu": lambda f, x: (_swish_slope(x),),

@@ -4,8 +4,9 @@ Every one is within 4 ulp over all of f32 and f64, keeps a NaN, and gives its li
 """
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
 
-from dnnjit.expr import circular, exponentials, gaussian, logarithms
+from dnnjit.expr import exponentials, gaussian, logarithms
 from dnnjit.expr.node import Expr, Like, apply, rewrite
 from dnnjit.expr.precision import Precision
 
@@ -65,11 +66,6 @@ def erf(x: Expr) -> Expr:
     return apply("erf", x)
 
 
-def normal(x: Expr) -> Expr:
-    """(1 + erf(x / sqrt(2))) / 2, the normal distribution's function. Its error is absolute, as `gelu_erf`'s is."""
-    return apply("normal", x)
-
-
 def logistic(x: Expr) -> Expr:
     """1 / (1 + e^-x)."""
     return apply("logistic", x)
@@ -100,6 +96,11 @@ def gelu_erf(x: Expr) -> Expr:
     return apply("gelu_erf", x)
 
 
+def gelu_slope(x: Expr) -> Expr:
+    """The derivative of `gelu_erf`. Its error is absolute, since it passes through 0."""
+    return apply("gelu_slope", x)
+
+
 def gelu_tanh(x: Expr) -> Expr:
     """x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2. Where that sum cancels, the error is as `gelu_erf`'s."""
     return apply("gelu_tanh", x)
@@ -108,6 +109,11 @@ def gelu_tanh(x: Expr) -> Expr:
 def binade(x: Expr) -> Expr:
     """The greatest power of two up to |x|: 0 for a subnormal, and infinity for a NaN."""
     return apply("binade", x)
+
+
+def _circular(name: str) -> Callable[..., Expr]:
+    """Few programs have these, so their module is imported on first need."""
+    return lambda *arguments: getattr(import_module("dnnjit.expr.circular"), name)(*arguments)
 
 
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
@@ -119,17 +125,17 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log1p": logarithms.log1p,
     "pow": exponentials.power,
     "tanh": exponentials.tanh,
-    "sin": circular.sin,
-    "cos": circular.cos,
-    "fmod": circular.fmod,
+    "sin": _circular("sin"),
+    "cos": _circular("cos"),
+    "fmod": _circular("fmod"),
     "erf": gaussian.erf,
-    "normal": gaussian.normal,
     "logistic": exponentials.logistic,
     "silu": exponentials.silu,
     "swish": exponentials.swish,
     "soft_relu": exponentials.soft_relu,
     "mish": exponentials.mish,
     "gelu_erf": gaussian.gelu_erf,
+    "gelu_slope": gaussian.gelu_slope,
     "gelu_tanh": exponentials.gelu_tanh,
 }
 FUNCTIONS = frozenset(_EXPANSIONS)
