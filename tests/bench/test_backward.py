@@ -7,6 +7,7 @@ import pytest
 
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.syntax.cases import parse
+from dnnjit.bench.timing import Budget
 from dnnjit.bench.trial import Trial, run_case
 
 CASES = [
@@ -25,6 +26,13 @@ CASES = [
 def test_a_backward_case_passes(line):
     for case in parse(line.split()):
         outcome = run_case(case, Trial())
+        assert outcome.status is Status.PASSED, outcome
+
+
+@pytest.mark.parametrize("line", [*CASES, "--bnorm --dir=BWD_DW --flags=CHA mb2ic16ih8"])
+def test_a_backward_case_can_be_timed(line):
+    for case in parse(line.split()):
+        outcome = run_case(case, Trial(check=False, timed=True, budget=Budget(times=1)))
         assert outcome.status is Status.PASSED, outcome
 
 

@@ -29,7 +29,7 @@ def is_integer(dtype: np.dtype) -> bool:
 
 
 def is_nibble(dtype: np.dtype) -> bool:
-    return NAMES[dtype] in ("s4", "u4", "f4_e2m1")
+    return NAMES.get(dtype) in ("s4", "u4", "f4_e2m1")
 
 
 def limits(dtype: np.dtype) -> tuple[float, float]:

@@ -14,12 +14,12 @@ from dnnjit.bench.peers import onednn_api as api
 from dnnjit.bench.peers.frameworks import lookup
 from dnnjit.bench.peers.onednn_api import Handle, dims, type_code
 from dnnjit.bench.peers.with_onednn import (
-    CHOOSE_ACTIVATIONS,
     Creation,
     Plan,
     descriptor_of,
     filters,
     forward_creation,
+    in_each_layout,
     window,
 )
 
@@ -160,13 +160,4 @@ def _contender(call: BackwardCall, free_activations: bool) -> Contender:
 
 
 def prepare(call: BackwardCall) -> list[Contender]:
-    contenders, refusal = [], Unsupported()
-    may_choose = call.forward.op in CHOOSE_ACTIVATIONS and (call.forward.given[0].free or call.forward.dst.free)
-    for free_activations in (False, True)[: 1 + may_choose]:
-        try:
-            contenders.append(_contender(call.fresh(), free_activations))
-        except Unsupported as error:
-            refusal = error
-    if not contenders:
-        raise refusal
-    return contenders
+    return in_each_layout(call.forward, lambda free: _contender(call.fresh(), free))

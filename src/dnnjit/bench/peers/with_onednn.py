@@ -301,11 +301,16 @@ def prepare(call: Call) -> list[Contender]:
         return onednn_recurrent.prepare(call.fresh())
     if call.op == "zero_padding":
         return [_zero_padding(call.fresh())]
+    return in_each_layout(call, lambda free: _contender(call.fresh(), free))
+
+
+def in_each_layout(forward: Call, contender: Callable[[bool], Contender]) -> list[Contender]:
+    """With the case's activations and, where oneDNN may prefer others, with its own."""
     contenders, refusal = [], Unsupported()
-    may_choose = call.op in CHOOSE_ACTIVATIONS and (call.given[0].free or call.dst.free)
+    may_choose = forward.op in CHOOSE_ACTIVATIONS and (forward.given[0].free or forward.dst.free)
     for free_activations in (False, True)[: 1 + may_choose]:
         try:
-            contenders.append(_contender(call.fresh(), free_activations))
+            contenders.append(contender(free_activations))
         except Unsupported as error:
             refusal = error
     if not contenders:
