@@ -42,9 +42,14 @@ class DType:
         return low, low + (1 << self.bits) - 1
 
     @property
+    def bias(self) -> int:
+        """Of the exponent of a float type with a sign."""
+        return (1 << self.bits - self.mantissa - 2) - 1
+
+    @property
     def least_normal(self) -> float:
         """Of a float type with a sign."""
-        return 2.0 ** (2 - (1 << self.bits - self.mantissa - 2))
+        return 2.0 ** (1 - self.bias)
 
     @property
     def largest(self) -> float:

@@ -77,10 +77,6 @@ def nearest_even(target: Target, x: Value) -> Value:
     return k.select(abs(away - x).eq(0.5), 2 * k.intrinsic("round", x * 0.5), away)
 
 
-def _bias(dtype: DType) -> int:
-    return (1 << dtype.bits - dtype.mantissa - 2) - 1
-
-
 def _through_f16(code: Value, dtype: DType) -> Value:
     """e5m2 is the upper half of an f16. e4m3, one bit lower, is an f16 of 1/256 of its value, subnormals included."""
     if dtype is E4M3:  # the exponent's top bit holds a copy of the sign; it must be set only for NaN, which carries
@@ -98,8 +94,8 @@ def _widen(code: Value, dtype: DType) -> Value:
         return k.select(code.eq(255), 0x7FC00000, k.select(code.eq(0), 1 << 22, code << 23)).bitcast(real)
     top = (1 << dtype.bits - 1) - 1
     magnitude = code & top
-    normal = (magnitude << shift) + (_bias(F32) - _bias(dtype) << F32.mantissa)
-    small = (magnitude.cast("sitofp", real) * 2.0 ** (1 - _bias(dtype) - dtype.mantissa)).bitcast(code.type)
+    normal = (magnitude << shift) + (F32.bias - dtype.bias << F32.mantissa)
+    small = (magnitude.cast("sitofp", real) * 2.0 ** (1 - dtype.bias - dtype.mantissa)).bitcast(code.type)
     result = k.select(magnitude < 1 << dtype.mantissa, small, normal)
     if dtype.specials != "none":
         first = top if dtype.specials == "nan" else top >> dtype.mantissa << dtype.mantissa
@@ -110,8 +106,8 @@ def _widen(code: Value, dtype: DType) -> Value:
 def _exponent(value: Value) -> Value:
     """e8m0's code, as ml_dtypes rounds: ties go up, and zero, negative values and overflow give NaN."""
     k, wide, bits = value.k, F32 if value.type.bits == 32 else F64, value.bitcast(value.type.as_integer)
-    code = ((bits >> wide.mantissa - 1) + 1 >> 1) - (_bias(wide) - _bias(F32))
-    least = 3 << F32.mantissa - 2 if wide is F32 else 2 * (_bias(F64) - _bias(F32)) + 1 << F64.mantissa - 1
+    code = ((bits >> wide.mantissa - 1) + 1 >> 1) - (wide.bias - F32.bias)
+    least = 3 << F32.mantissa - 2 if wide is F32 else 2 * (F64.bias - F32.bias) + 1 << F64.mantissa - 1
     code = k.select(bits < least, 0, code)  # the bits of 1.5 * 2^-127, which is subnormal in f32
     return k.select((bits <= 0) | (code > 255), 255, code)
 
@@ -121,12 +117,12 @@ def _shorten(value: Value, dtype: DType) -> Value:
     k, wide = value.k, F32 if value.type.bits == 32 else F64
     whole, shift, top = value.type.as_integer, wide.mantissa - dtype.mantissa, (1 << dtype.bits - 1) - 1
     magnitude = abs(value).bitcast(whole)
-    rebias = _bias(wide) - _bias(dtype) << wide.mantissa
+    rebias = wide.bias - dtype.bias << wide.mantissa
     code = (magnitude + (magnitude >> shift & 1) + ((1 << shift - 1) - 1 - rebias)) >> shift
     if rebias:  # adding a number whose last place is the least subnormal does the rounding
-        magic = value.like(2.0 ** (1 - _bias(dtype) + shift))
+        magic = value.like(2.0 ** (1 - dtype.bias + shift))
         small = (abs(value) + magic).bitcast(whole) - magic.bitcast(whole)
-        code = k.select(abs(value) < 2.0 ** (1 - _bias(dtype)), small, code)
+        code = k.select(abs(value) < 2.0 ** (1 - dtype.bias), small, code)
     overflow = top >> dtype.mantissa << dtype.mantissa if dtype.specials == "ieee" else top
     nan = {"ieee": overflow | 1 << dtype.mantissa - 1, "nan": top, "none": 0}[dtype.specials]
     code = k.select(value.ne(value), nan, k.select(code > overflow, overflow, code))

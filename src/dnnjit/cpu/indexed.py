@@ -103,8 +103,7 @@ def _as_rows(views: list[View], plain: View) -> list[View]:
 
 def plan_indexed(schedule: Schedule, form: Indexed) -> None:
     body, extent, out = form.body, form.extent, form.body.outputs[0]
-    allowed = f"use {-extent} to {extent - 1}" if extent else "it has no elements"
-    check_range(schedule, form.indices, -extent, extent - 1, f"an index lies outside its axis; {allowed}")
+    check_range(schedule, form.indices, *form.allowed)
     indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
     raw = body.values == (RESULT,) and source.dtype is out.dtype
     real = (F64 if out.dtype.size == F64.size else F32) if raw else form.real

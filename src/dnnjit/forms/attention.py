@@ -45,6 +45,12 @@ class Scores:
         bodies = (self.q, self.k, self.v, self.modify, self.dropout)
         return *(view for body in bodies for view in body.inputs), *([self.length] if self.length else [])
 
+    @property
+    def allowed(self) -> tuple[int, int, str]:
+        """The least and the greatest length, and the complaint about any other."""
+        keys = self.k.shape[-2]
+        return 0, keys, f"key_length lies outside k; use 0 to {keys}"
+
 
 @dataclass(frozen=True)
 class Attention:

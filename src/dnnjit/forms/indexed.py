@@ -27,3 +27,9 @@ class Indexed:
     @property
     def operands(self) -> tuple[View, ...]:
         return self.source, self.indices, *(self.body.views if self.scatters else ())
+
+    @property
+    def allowed(self) -> tuple[int, int, str]:
+        """The least and the greatest index, and the complaint about any other."""
+        advice = f"use {-self.extent} to {self.extent - 1}" if self.extent else "it has no elements"
+        return -self.extent, self.extent - 1, f"an index lies outside its axis; {advice}"

@@ -13,10 +13,6 @@ def storage(dtype: DType) -> DType:
     return {1: U8, 2: U16}.get(dtype.size, dtype)
 
 
-def _bias(dtype: DType) -> int:
-    return (1 << dtype.bits - dtype.mantissa - 2) - 1
-
-
 def _small_integer(code: Expr, dtype: DType) -> Expr:
     if dtype is BOOL:
         return to_integer(not_equal(code, 0), 32)
@@ -41,8 +37,8 @@ def decode(code: Expr, dtype: DType) -> Expr:
         return narrow(from_bits(select(equal(code, 255), 0x7FC00000, select(equal(code, 0), 1 << 22, code << 23))))
     top = (1 << dtype.bits - 1) - 1
     magnitude = code & top
-    normal = (magnitude << F32.mantissa - dtype.mantissa) + (_bias(F32) - _bias(dtype) << F32.mantissa)
-    small = bits(apply("as_f32", magnitude) * 2.0 ** (1 - _bias(dtype) - dtype.mantissa))
+    normal = (magnitude << F32.mantissa - dtype.mantissa) + (F32.bias - dtype.bias << F32.mantissa)
+    small = bits(apply("as_f32", magnitude) * 2.0 ** (1 - dtype.bias - dtype.mantissa))
     result = select(magnitude < 1 << dtype.mantissa, small, normal)
     if dtype.specials != "none":
         first = top if dtype.specials == "nan" else top >> dtype.mantissa << dtype.mantissa
@@ -71,8 +67,8 @@ def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
 
 def _exponent(value: Expr, wide: DType) -> Expr:
     """e8m0's code: ties go up, and zero, negative values and overflow give NaN."""
-    code = ((bits(value) >> wide.mantissa - 1) + 1 >> 1) - (_bias(wide) - _bias(F32))
-    least = 3 << F32.mantissa - 2 if wide is F32 else 2 * (_bias(F64) - _bias(F32)) + 1 << F64.mantissa - 1
+    code = ((bits(value) >> wide.mantissa - 1) + 1 >> 1) - (wide.bias - F32.bias)
+    least = 3 << F32.mantissa - 2 if wide is F32 else 2 * (F64.bias - F32.bias) + 1 << F64.mantissa - 1
     code = select(bits(value) < least, 0, code)
     return select((bits(value) <= 0) | (code > 255), 255, code)
 
@@ -80,12 +76,12 @@ def _exponent(value: Expr, wide: DType) -> Expr:
 def _shorten(value: Expr, wide: DType, dtype: DType) -> Expr:
     """The code of the nearest short float. Overflow gives infinity, else NaN, else the largest: what the type has."""
     shift, top = wide.mantissa - dtype.mantissa, (1 << dtype.bits - 1) - 1
-    magnitude, rebias = bits(abs(value)), _bias(wide) - _bias(dtype) << wide.mantissa
+    magnitude, rebias = bits(abs(value)), wide.bias - dtype.bias << wide.mantissa
     code = (magnitude + (magnitude >> shift & 1) + ((1 << shift - 1) - 1 - rebias)) >> shift
     if rebias:  # adding a number whose last place is the least subnormal does the rounding
-        exponent = 1 - _bias(dtype) + shift
-        small = bits(abs(value) + 2.0**exponent) - (exponent + _bias(wide) << wide.mantissa)
-        code = select(abs(value) < 2.0 ** (1 - _bias(dtype)), small, code)
+        exponent = 1 - dtype.bias + shift
+        small = bits(abs(value) + 2.0**exponent) - (exponent + wide.bias << wide.mantissa)
+        code = select(abs(value) < 2.0 ** (1 - dtype.bias), small, code)
     overflow = top >> dtype.mantissa << dtype.mantissa if dtype.specials == "ieee" else top
     nan = {"ieee": overflow | 1 << dtype.mantissa - 1, "nan": top, "none": 0}[dtype.specials]
     code = select(not_equal(value, value), nan, select(code > overflow, overflow, code))

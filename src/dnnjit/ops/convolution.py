@@ -19,13 +19,21 @@ ALGORITHMS = ("auto", "direct", "winograd")
 MOST_PHASES = 4096
 
 
-def _operands(t: Trace, x: Any, w: Any, groups: Any) -> tuple[Operand, Operand, int]:
-    x, w = t.operand("x", x), t.operand("w", w)
+def check_filters(x: Operand, w: Operand, groups: int, transposed: bool) -> None:
+    """Of a convolution, or if `transposed` of a deconvolution."""
     if len(w.shape) != spatial_rank(x) + 2:
         raise InvalidArguments(f"x {x.shape} has {len(x.shape)} dimensions, but w {w.shape} has {len(w.shape)}")
-    groups = as_integer("groups", groups, 1)
     if w.shape[0] % groups:
         raise InvalidArguments(f"w {w.shape} has {w.shape[0]} filters, which groups={groups} does not divide")
+    inputs = w.shape[0] if transposed else w.shape[1] * groups
+    if x.shape[1] != inputs:
+        grouping = "" if transposed else f" with groups={groups}"
+        raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape}{grouping} needs {inputs}")
+
+
+def _operands(t: Trace, x: Any, w: Any, groups: Any, transposed: bool) -> tuple[Operand, Operand, int]:
+    x, w, groups = t.operand("x", x), t.operand("w", w), as_integer("groups", groups, 1)
+    check_filters(x, w, groups, transposed)
     return x, w, groups
 
 
@@ -100,11 +108,7 @@ def conv(
         last = last if output.out is not None or output.dtype is not None else replace(last, dtype=real[0])
         return conv(t, last, middle, *arguments, 1, max(1, middle.shape[1]), algorithm)  # type: ignore[call-arg]
 
-    x, w, groups = _operands(t, x, w, groups)
-    if x.shape[1] != w.shape[1] * groups:
-        raise InvalidArguments(
-            f"x has {x.shape[1]} channels, but w {w.shape} with groups={groups} needs {w.shape[1] * groups}"
-        )
+    x, w, groups = _operands(t, x, w, groups, transposed=False)
     windows, extents, _ = slide(x.shape[2:], w.shape[2:], stride, padding, dilation)
     view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[0], *extents), groups, algorithm)
     weights = form.w.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1)
@@ -128,9 +132,7 @@ def deconv(
     accumulation: Any,
 ) -> View:
     check_math_modes(fpmath, accumulation)
-    x, w, groups = _operands(t, x, w, groups)
-    if x.shape[1] != w.shape[0]:
-        raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape} needs {w.shape[0]}")
+    x, w, groups = _operands(t, x, w, groups, transposed=True)
     plain, extents = spread(x.shape, w.shape, stride, padding, output_padding, dilation)
     phases = [range(min(window.stride, n)) for window, n in zip(plain, extents)]
     if (count := prod(map(len, phases))) > MOST_PHASES:

@@ -58,13 +58,8 @@ def _convolution_gradients(
     x, w = _saved(t, "x", given[1], dy, "w" in names), _saved(t, "w", given[2], dy, "x" in names)
     algorithm = one_of("algorithm", modes[0], convolution.ALGORITHMS)
     check_math_modes(*modes[1:])
-    if len(w.shape) != spatial_rank(x) + 2:
-        raise InvalidArguments(f"x {x.shape} has {len(x.shape)} dimensions, but w {w.shape} has {len(w.shape)}")
-    if w.shape[0] % groups:
-        raise InvalidArguments(f"w {w.shape} has {w.shape[0]} filters, which groups={groups} does not divide")
-    inputs, channels = (w.shape[0], w.shape[1] * groups)[:: 1 if transposed else -1]
-    if x.shape[1] != inputs:
-        raise InvalidArguments(f"x has {x.shape[1]} channels, but w {w.shape} with groups={groups} needs {inputs}")
+    convolution.check_filters(x, w, groups, transposed)
+    channels = w.shape[1] * groups if transposed else w.shape[0]
     windows, extents = geometry(x, w)
     incoming(t, given[0], (x.shape[0], channels, *extents))
     wide, narrow = (dy, x) if transposed else (x, dy)

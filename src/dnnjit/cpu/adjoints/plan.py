@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import F32
@@ -17,7 +16,7 @@ from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import RowTiles, Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
-from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, LONGEST_FILTER, MOST_POINTS, axis_transforms
+from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, possible_tiles
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
@@ -248,15 +247,12 @@ def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform
 
 def _best_winograd(schedule: Schedule, form: Correlation) -> _Choice | str:
     """The quickest tile that keeps the promised error, or why there is none."""
-    if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
-        return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
-    choices = [
-        _estimate(schedule, form, transforms)
-        for transforms in product(*map(axis_transforms, form.windows, form.dy.shape[2:-1]))
-        if any(t.size > 1 for t in transforms) and prod(t.products for t in transforms) <= MOST_POINTS
-    ]
+    tiles = possible_tiles(form.windows, form.dy.shape[2:-1])
+    if isinstance(tiles, str):
+        return tiles
+    choices = [_estimate(schedule, form, transforms) for transforms in tiles]
     choices = [choice for choice in choices if form.real is not F32 or choice.error <= ERROR_BOUND]
-    return min(choices, key=lambda c: c.cycles) if choices else "no tile saves products within the error bound"
+    return min(choices, key=lambda c: c.cycles) if choices else NO_TILE
 
 
 def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> Verdict:

@@ -27,8 +27,7 @@ STREAM_BYTES_PER_CYCLE = 12
 
 def check_length(schedule: Schedule, scores: Scores) -> None:
     if scores.length:
-        keys = scores.k.shape[-2]
-        check_range(schedule, scores.length, 0, keys, f"key_length lies outside k; use 0 to {keys}")
+        check_range(schedule, scores.length, *scores.allowed)
 
 
 def _results(form: Attention) -> Results:

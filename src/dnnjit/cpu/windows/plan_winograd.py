@@ -1,5 +1,6 @@
 """Winograd's cost and error models, and its blocking."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -23,6 +24,7 @@ ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: 
 LONG_AXIS = 32
 LONGEST_FILTER = 16
 MOST_POINTS = 512
+NO_TILE = "no tile saves products within the error bound"
 L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 7
 
 
@@ -42,10 +44,21 @@ def expected_error(transforms: tuple[Transform, ...], channels: int) -> float:
     return float(2**-24 * 0.45 * (channels + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
-def axis_transforms(window: Window, outputs: int) -> list[Transform]:
+def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
     longest = ceil_div(window.taps, window.stride)
     sizes = range(1, min(outputs, MOST_PRODUCTS + 1 - longest) + 1) if longest > 1 else [1]
     return [transform(size, window.taps, window.stride) for size in sizes or [1]]
+
+
+def possible_tiles(windows: Sequence[Window], outputs: Sequence[int]) -> list[tuple[Transform, ...]] | str:
+    """Each tile of more than one output, as a transform for each axis; or why these windows have none."""
+    if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in windows):
+        return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
+    return [
+        transforms
+        for transforms in product(*map(_axis_transforms, windows, outputs))
+        if any(t.size > 1 for t in transforms) and prod(t.products for t in transforms) <= MOST_POINTS
+    ]
 
 
 def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
@@ -91,21 +104,15 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
 
     Where there is none, the reason.
     """
-    if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in form.windows):
-        return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
-    options = [axis_transforms(w, n) for w, n in zip(form.windows, form.body.shape[2:-1])]
+    tiles = possible_tiles(form.windows, form.body.shape[2:-1])
+    if isinstance(tiles, str):
+        return tiles
     if form.dot:
-        options = [[t for t in transforms if t.is_exact] for transforms in options]
-    choices = [
-        _estimate(schedule, form, transforms)
-        for transforms in product(*options)
-        if any(t.size > 1 for t in transforms)
-        and prod(t.products for t in transforms) <= MOST_POINTS
-        and (form.real is not F32 or form.dot or expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND)
-    ]
-    return (
-        min(choices, key=lambda choice: choice.cycles) if choices else "no tile saves products within the error bound"
-    )
+        tiles = [transforms for transforms in tiles if all(t.is_exact for t in transforms)]
+    elif form.real is F32:
+        tiles = [transforms for transforms in tiles if expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND]
+    choices = [_estimate(schedule, form, transforms) for transforms in tiles]
+    return min(choices, key=lambda choice: choice.cycles) if choices else NO_TILE
 
 
 def _is_pixel_run(view: View) -> bool:

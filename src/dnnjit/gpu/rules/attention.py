@@ -99,8 +99,7 @@ class _Band:
 
 def check_length(schedule: Schedule, scores: Scores) -> None:
     if scores.length:
-        keys = scores.k.shape[-2]
-        check_range(schedule, scores.length, 0, keys, f"key_length lies outside k; use 0 to {keys}")
+        check_range(schedule, scores.length, *scores.allowed)
 
 
 def _bands(schedule: Schedule, scores: Scores, real: DType) -> Iterator[_Band]:

@@ -154,8 +154,7 @@ def scan_rule(schedule: Schedule, form: Scan) -> None:
 def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     """A scatter's thread takes, in order, all of the positions that could write one element."""
     shape, extent, out = form.body.shape, form.extent, form.body.outputs[0]
-    allowed = f"use {-extent} to {extent - 1}" if extent else "it has no elements"
-    check_range(schedule, form.indices, -extent, extent - 1, f"an index lies outside its axis; {allowed}")
+    check_range(schedule, form.indices, *form.allowed)
     serial = [axis for axis in range(out.rank) if form.scatters and not out.strides[axis]]
     parallel = [axis for axis in out.order if axis not in serial]
     index = spread(shape, (ROW, parallel), (COLUMN, serial))
