@@ -18,6 +18,7 @@ from math import prod
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+from unittest.mock import patch
 
 import platformdirs
 import torch
@@ -134,7 +135,9 @@ def exported(row: Row, folder: Path) -> Path:
     if not path.exists():
         step, unfinished = Step(Row(row.model, row.batch, row.tokens, row.cached)), path.with_suffix(".part")
         names = [f"x{i}" for i in range(len(step.inputs))]
-        torch.onnx.export(step, tuple(step.inputs), unfinished, input_names=names, opset_version=20, dynamo=False)
+        # This exporter lacks grouped queries, so the keys and values are repeated.
+        with patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
+            torch.onnx.export(step, tuple(step.inputs), unfinished, input_names=names, opset_version=20, dynamo=False)
         unfinished.rename(path)
     return path
 

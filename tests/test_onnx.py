@@ -11,6 +11,7 @@ import pytest
 from onnx import TensorProto, helper
 from support.onnx_models import check, model, node, oracle
 from support.processes import run_python
+from test_export import call
 
 import dnnjit as dj
 from dnnjit import cli
@@ -106,6 +107,32 @@ def test_weights_are_quantized_on_request(scheme, bound):
     proto = model([node("MatMul", "x,w"), node("Gemm", "x,t", "z", transB=1)], {"x": X}, {"w": W, "t": W.T}, "yz")
     for y in pickle.loads(pickle.dumps(Session(proto, weights=scheme))).run(None, {"x": X}):
         assert 1e-4 < np.linalg.norm(y - X @ W) / np.linalg.norm(X @ W) < bound
+
+
+def test_unsupported_values_of_attributes_are_named_at_load():
+    nodes = [node("ScatterND", "x,x,x", "a", reduction="mul"), node("Resize", "a,,x", antialias=1)]
+    with pytest.raises(dj.Unimplemented, match=r"antialias is 1 \(use 0\), ScatterND where reduction is 'mul'"):
+        Session(model(nodes, {"x": X}))
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.5), np.float32([0.5]), np.float32([[1], [2], [3]])])
+def test_attention_as_pytorch_exports_it_is_one_step(scale):
+    nodes = [
+        node("Mul", "q,s", "a"),
+        node("Transpose", "k", "t", perm=[0, 2, 1]),
+        node("Mul", "half,t", "b"),
+        node("MatMul", "a,b", "p"),
+        node("Add", "p,mask", "m"),
+        node("Softmax", "m", "w", axis=-1),
+        node("IsNaN", "w", "n"),
+        node("Where", "n,zero,w", "z"),
+        node("MatMul", "z,k"),
+    ]
+    mask = np.float32([[0, 0, -np.inf, 0, 0], [-np.inf] * 5, [0] * 5])
+    feed = {"q": X[:, :16].reshape(2, 3, 8), "k": W[:5].reshape(2, 5, 8), "mask": mask}
+    session = check(nodes, feed, {"s": scale, "half": np.float32(0.5), "zero": np.float32([0])})
+    assert "attention" in session.explain(feed)
+    assert "in 1 step" in session.explain(feed) or scale.size > 1
 
 
 def test_everything_unsupported_is_named_at_load():
@@ -214,6 +241,27 @@ def test_the_command_runs_and_exports(tmp_path, capsys):
     ):
         assert cli.main(["run", path, *words]) == cli.USAGE_ERROR
     assert cli.main(["run", given]) == cli.USAGE_ERROR
+
+
+@pytest.mark.parametrize("saved", [np.asfortranarray(X), X.astype(float), X.astype(">f4")])
+def test_the_command_takes_floats_as_numpy_saves_them(tmp_path, saved):
+    onnx.save(model([node("Neg", "x")], {"x": X}), path := str(tmp_path / "m.onnx"))
+    np.save(given := str(tmp_path / "x.npy"), saved)
+    assert cli.main(["run", path, "-i", given, "-o", str(tmp_path), "--repeats", "1"]) == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), -X)
+
+
+@pytest.mark.parametrize(("value", "fits"), [(7, True), (7.0, True), (2**31, False), (0.5, False), (np.nan, False)])
+def test_the_command_takes_only_integers_that_fit(tmp_path, value, fits):
+    onnx.save(model([node("Neg", "x")], {"x": np.int32([0])}), path := str(tmp_path / "m.onnx"))
+    np.save(given := str(tmp_path / "x.npy"), [value])
+    assert cli.main(["run", path, "-i", given, "--repeats", "1"]) == (0 if fits else cli.USAGE_ERROR)
+
+
+def test_an_exported_model_runs():
+    session, results = Session(layer()), [np.empty((3, 16), np.float32) for _ in range(2)]
+    assert call(session.export({"x": X}), X, *results) == 0
+    np.testing.assert_array_equal(results, session.run(None, {"x": X}))
 
 
 def minilm(name):

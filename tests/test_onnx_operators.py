@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support.onnx_models import check, node
+from support.onnx_models import check, model, node, oracle
+
+from dnnjit.onnx import Session
 
 random = np.random.default_rng(0)
 F = np.float32
@@ -202,3 +204,17 @@ def test_qdq_becomes_one_integer_kernel(operator, x, w, axis):
     steps = check(nodes, {"x": x}, {"s": Q[0], "z": Q[1], "w": w, "ws": scales(8)}).explain({"x": x})
     assert "dequantize" not in steps
     assert f"{operator.lower()} + " in steps and "f32[" not in steps
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.float32([[-np.inf, 2, -np.inf, 2, np.inf], [np.inf, np.inf, 0, np.inf, 1]]),
+        np.int64([[2**53 + 1, 2**53, -(2**63), 2**63 - 1, -(2**63)]]),
+    ],
+)
+def test_top_k_takes_each_tie_once(x, largest):
+    proto = model([node("TopK", "x,k", "y,i", largest=largest)], {"x": x}, {"k": np.int64([5])}).SerializeToString()
+    for found, expected in zip(Session(proto).run(None, {"x": x}), oracle(proto, {"x": x}), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

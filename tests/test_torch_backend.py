@@ -121,6 +121,33 @@ def test_sizes_that_never_return_are_not_planned():
     assert "sizes keep changing" in str(report())
 
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.places = nn.Linear(8, 8), nn.Linear(8, 8), nn.Embedding(32, 8)
+
+    def forward(self, x, cache):
+        q = self.first(x + self.places(torch.arange(1) + cache.shape[2]))
+        cache = torch.cat([cache, q], 2)
+        return self.last(F.scaled_dot_product_attention(q, cache, cache)).tanh(), cache
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_growing_cache_is_not_planned_for_each_token(freeze):
+    model, state, plans = Decoder(), (torch.randn(1, 1, 1, 8), torch.randn(1, 1, 2, 8)), []
+    run, original = compiled(model, dynamic=True, freeze=freeze, patience=2), copy.deepcopy(model)
+    for _ in range(6):
+        expected, state = original(*state), run(*state)
+        torch.testing.assert_close(state, expected)
+        plans.append(sum(graph.plans for graph in report().graphs))
+    assert plans[1] == plans[-1]
+    assert not any("mm" in each.operator for each in report().fallbacks)
+    for _ in range(3):  # sizes that have settled get one program again
+        torch.testing.assert_close(run(*state), original(*state))
+    assert sum(graph.plans for graph in report().graphs) == plans[-1] + 1
+
+
 def test_inputs_are_changed_as_in_eager():
     def function(cache, a, b, position):
         old = a.clone()
@@ -156,6 +183,11 @@ def test_results_share_memory_only_where_eagers_do():
 def test_a_negative_row_of_an_embedding_is_an_error():
     with pytest.raises(dj.InvalidArguments, match="ind"):
         compiled(nn.Embedding(4, 2))(torch.tensor([-1]))
+
+
+def test_powers_of_a_half_are_roots():
+    x = torch.tensor([-torch.inf, -0.0, 4.0])
+    torch.testing.assert_close(compiled(lambda x: (x**0.5, x**-0.5))(x), (x**0.5, x**-0.5), equal_nan=True)
 
 
 def test_empty_tensors():

@@ -6,7 +6,7 @@ if find_spec("onnx") is None:
     raise ModuleNotFoundError("dnnjit.onnx needs the onnx package: pip install 'dnnjit[onnx]'", name="onnx")
 
 from dnnjit.interop.onnx.backend import Backend
-from dnnjit.interop.onnx.rules import RULES
+from dnnjit.interop.onnx.rules import INTERNAL, RULES
 from dnnjit.interop.onnx.session import Session
 
 __all__ = ["Backend", "Session", "operators"]
@@ -14,4 +14,4 @@ __all__ = ["Backend", "Session", "operators"]
 
 def operators() -> list[str]:
     """The names of the operators that a model may use. Those outside ONNX's own domain have theirs before them."""
-    return sorted([*RULES, "Constant"])
+    return sorted(name for name in (*RULES, "Constant") if not name.startswith(INTERNAL))

@@ -67,6 +67,18 @@ def _loaded(path: str) -> np.ndarray:
         raise UsageError(f"{path} is no .npy file of numbers: {error}") from None
 
 
+def _converted(port: Any, x: np.ndarray) -> np.ndarray:
+    """NumPy saves float64 and int64 unless told otherwise. Floats are rounded, and all else must fit exactly."""
+    if x.dtype == port.dtype or x.dtype.kind not in "biuf":
+        return x
+    with np.errstate(all="ignore"):
+        y = x.astype(port.dtype)
+        is_kept = (y == x) if port.dtype.kind in "biu" else (np.isfinite(y) == np.isfinite(x))
+    if not is_kept.all():
+        raise UsageError(f"the file for '{port.name}' has {x[~is_kept][0]}, which its type {port.dtype} cannot hold")
+    return y
+
+
 def _random(port: Any, sizes: dict[Any, int], random: np.random.Generator) -> np.ndarray:
     """Integers are 0 or 1, which any table can be indexed by, and a mask is all ones."""
     if port.shape is None:
@@ -89,7 +101,8 @@ def session_and_feed(options: argparse.Namespace, seed: int = 0) -> tuple[Any, F
             raise UsageError(f"--dim {name} is '{size}'; use a whole number")
         sizes[name] = int(size)
     return session, {
-        port.name: feed[port.name] if port.name in feed else _random(port, sizes, random) for port in ports
+        port.name: _converted(port, feed[port.name]) if port.name in feed else _random(port, sizes, random)
+        for port in ports
     }
 
 

@@ -20,8 +20,10 @@ from dnnjit.runtime import guests, pool
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)
 
 OUT_OF_MEMORY, REFUSED = 1, 2
-KEPT_WORKSPACE = 64 << 20  # a larger one is freed after its call
-_PREFIX = 128  # of a workspace, holding its size
+KEPT_WORKSPACE = 64 << 20  # a larger one is freed after IDLE_CALLS in a row that need no more than this
+IDLE_CALLS = 256
+LARGEST_KEPT = 2 << 30  # a larger one is freed after its call
+_PREFIX = 128  # of a workspace, holding its size and its number of idle calls
 
 
 class Header(NamedTuple):
@@ -125,7 +127,10 @@ def define(module: Module, target: Target) -> None:
         set_mode(k, target, callers_mode.value)
     with k.when(header.workspace > 0):
         spare = k.var(block.cast("ptrtoint", I64))
-        with k.when(header.workspace <= KEPT_WORKSPACE):
+        idle = k.select(header.workspace > KEPT_WORKSPACE, k.index(0), k.load(I64, block + 8) + 1)
+        k.store(idle, block + 8)
+        limit = k.select(idle < IDLE_CALLS, k.index(LARGEST_KEPT), k.index(KEPT_WORKSPACE + HUGE_PAGE))
+        with k.when(k.load(I64, block) <= limit):
             spare.value = k.atomic("xchg", state + pool.WORKSPACE, spare.value)
         system_call(k, "free", block=spare.value.cast("inttoptr", PTR))
     k.give(status)
@@ -149,4 +154,5 @@ def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
             if system.CALLS[system.NAME].advise:
                 system_call(k, "advise", block=block.value, size=total)
             k.store(total - _PREFIX, block.value)
+            k.store(0, block.value + 8)
     return block.value

@@ -15,7 +15,7 @@ from dnnjit.core.errors import Unimplemented
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.onnx.model import Model, Node
 from dnnjit.interop.onnx.reading import unpacked_bits
-from dnnjit.interop.onnx.rules import blamed_on
+from dnnjit.interop.onnx.rules import INTERNAL, blamed_on
 from dnnjit.interop.weights import quantized_weights
 from dnnjit.ops.operands import Quantized
 
@@ -23,7 +23,8 @@ from dnnjit.ops.operands import Quantized
 def rewritten(model: Model, weights: str | None) -> Model:
     constants = dict(model.constants)
     patterns = _Patterns(model)
-    nodes = [patterns.gelu(node) or patterns.real_product(node) or node for node in model.nodes]
+    tries = patterns.gelu, patterns.real_product, patterns.masked_softmax, patterns.scaled_product
+    nodes = [next(filter(None, (each(node) for each in tries)), node) for node in model.nodes]
     for number, node in enumerate(nodes):
         with blamed_on(node):
             if node.operator == "com.microsoft.MatMulNBits":
@@ -81,6 +82,33 @@ class _Patterns:
                 if x and self._is_twice_normal(rest, x):
                     return replace(node, operator="Gelu", inputs=(x,), attributes={})
         return None
+
+    def masked_softmax(self, node: Node) -> Node | None:
+        """A softmax whose NaNs become zeros is how PyTorch exports attention to rows that are wholly masked."""
+        if node.operator != "Where" or len(node.inputs) != 3:
+            return None
+        test, zero, weights = node.inputs
+        scores = self._operands(weights, "Softmax")
+        if not scores or self._operands(test, "IsNaN") != (weights,) or not self._is_zero(zero):
+            return None
+        is_masked_product = any(self._operands(term, "MatMul") for term in self._operands(scores[0], "Add"))
+        if not is_masked_product or self._readers[weights] != 2:
+            return None
+        attributes = self._makers[weights].attributes
+        return replace(node, operator=f"{INTERNAL}SafeSoftmax", inputs=scores, attributes=attributes)
+
+    def _is_zero(self, name: str) -> bool:
+        constant = self._constants.get(name)
+        return constant is not None and constant.shape in ((), (1,)) and not np.asarray(constant).any()
+
+    def scaled_product(self, node: Node) -> Node | None:
+        """PyTorch exports attention with the root of the scale on both the queries and the keys."""
+        if node.operator != "MatMul":
+            return None
+        factors = tuple(factor for name in node.inputs for factor in self._operands(name, "Mul"))
+        if len(factors) != 4 or any(self._readers[name] > 1 for name in node.inputs):
+            return None
+        return replace(node, operator=f"{INTERNAL}ScaledMatMul", inputs=factors)
 
     def real_product(self, node: Node) -> Node | None:
         """An integer product that is only cast to f32 is stored as that, so its epilogue needs no f64."""

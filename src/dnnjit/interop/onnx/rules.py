@@ -59,6 +59,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+INTERNAL = "\0"  # starts the name of an operator that only rewriting makes
 
 
 def rule(*operators: str, static: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -82,10 +83,22 @@ def blamed_on(node: Node) -> Iterator[None]:
         raise InvalidArguments(f"{node}: its inputs and attributes do not fit together ({error!r})") from error
 
 
+class Only:
+    """Annotates an attribute with the values that its rule supports. Loading refuses any other."""
+
+    def __init__(self, *values: Any) -> None:
+        self.values = values
+
+    def allows(self, given: Any) -> bool:
+        return any(type(given) is type(each) and given == each for each in self.values)
+
+    def __str__(self) -> str:
+        return f"use {' or '.join(map(repr, self.values))}"
+
+
 def only(name: str, given: Any, *supported: Any) -> None:
-    if not any(given is each if each is None else type(given) is type(each) and given == each for each in supported):
-        wanted = "leave it out" if supported == (None,) else f"use {' or '.join(map(repr, supported))}"
-        raise Unimplemented(f"{name} is {shown(given)}; {wanted}")
+    if not (choices := Only(*supported)).allows(given):
+        raise Unimplemented(f"{name} is {shown(given)}; {choices}")
 
 
 def constant(values: Any, dtype: Any = None) -> Value:

@@ -86,6 +86,8 @@ def _rounded_quotient(c: Call, a: Any, b: Any, *, rounding_mode: str | None) -> 
 
 @rule("pow.Tensor_Scalar")
 def _power(c: Call, x: Any, exponent: Any) -> Any:
+    if root := {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent):  # as in PyTorch; they differ from pow at -inf and -0
+        return _unary(root, c, x)
     return _unary("pow", c, x, 1.0, float(exponent)) if c.dtype.is_float else _binary("pow", c, x, exponent)
 
 

@@ -15,6 +15,7 @@ from dnnjit.api.products import matmul
 from dnnjit.api.tensors import full, safe_softmax
 from dnnjit.core.dtypes import F32, F64
 from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.norms import fixed_batch_norm
 from dnnjit.interop.pytorch.table import Call, name_of, rule, typed
 
 
@@ -230,7 +231,7 @@ def _batch_norm(
 ) -> Any:
     """The result, the batch's statistics, and the new running ones, whose variance is the unbiased one."""
     if not training:
-        y, nothing = normalization.batch_norm(x, scale, shift, mean=means, variance=variances, eps=eps), full(0, 0.0)
+        y, nothing = fixed_batch_norm(x, scale, shift, means, variances, eps), full(0, 0.0)
         return y, nothing, nothing, means, variances
     y, mean, variance = normalization.batch_norm(x, scale, shift, eps=eps, return_stats=True)
     if means is not None:

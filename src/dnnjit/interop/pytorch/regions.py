@@ -21,6 +21,7 @@ from dnnjit.compiler.fusion import Folded
 from dnnjit.core import settings
 from dnnjit.core.errors import Error
 from dnnjit.interop.pytorch import nodes as kinds
+from dnnjit.interop.pytorch.growth import Growth, Symbols, dependents
 from dnnjit.interop.pytorch.native import address, planned
 from dnnjit.interop.pytorch.nodes import Node, example, is_free
 from dnnjit.interop.pytorch.on_device import place_of, planned_on_device
@@ -153,9 +154,12 @@ class Region:
         frozen = [node for node in tensors if node in context.frozen]
         self.inputs = [*live, *frozen, *(node for node in inputs if not torch.is_tensor(example(node)))]
         self._live, self._tensors = len(live), len(tensors)
-        self._plans: dict[Hashable, list[tuple[Any, Callable[..., Any], bool]]] = {}
+        self._plans: dict[Any, list[tuple[Any, Callable[..., Any], bool]]] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._planned = 0
+        self._growth = Growth(self.inputs, context.frozen)
+        self._cuts: dict[Symbols, Callable[..., Any] | None] = {}
+        self._watched: set[tuple[int, ...]] = set()
 
     def call(self, arguments: tuple[Any, ...]) -> Any:
         """One compiled graph may serve many modules of one shape, so frozen weights are told apart by address."""
@@ -166,6 +170,8 @@ class Region:
         for fits, run, is_native in self._plans.get(key, ()):
             if fits(*tensors):
                 return run(tensors[: self._live]) if is_native else run(*arguments)
+        if cut := self._around_growth(arguments):
+            return cut(*arguments)
         if self._must_wait(key, tensors):
             return self._in_torch(*arguments)
         fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -176,8 +182,28 @@ class Region:
         self._remember(key, (fits, run, is_native), tensors[self._live :])
         return run(tensors[: self._live]) if is_native else run(*arguments)
 
+    def _around_growth(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+        """While some sizes keep changing, a function that leaves to PyTorch only the nodes that depend on them."""
+        growth = self._growth
+        growth.note(arguments)
+        if not growth.changed or growth.repeats > self.context.patience:
+            return None
+        if growth.changed not in self._cuts:
+            self._cuts[growth.changed] = self._cut(dependents(self.nodes, growth.changed))
+        return self._cuts[growth.changed]
+
+    def _cut(self, changing: Sequence[Node]) -> Callable[..., Any] | None:
+        """None unless all the linear layers stay native, and so do all readers of a snapshot, which PyTorch lacks."""
+        read = _sources(each for node in changing for each in node.all_input_nodes)
+        layers = {node for node in self.nodes if name_of(node) in _WEIGHTS}
+        if not changing or not layers or layers.intersection(changing) or set(read).intersection(self.context.frozen):
+            return None
+        run, regions = self._without(dict.fromkeys(changing, "its sizes change with every call"))
+        self.context.report.regions += 0 if any(self._cuts.values()) else regions - 1
+        return run
+
     def _must_wait(self, key: Hashable, tensors: Sequence[Any]) -> bool:
-        """Planning costs as much as many calls, which is lost on sizes that never return, as a growing cache's."""
+        """Planning costs as much as many calls, which is lost on sizes that never return."""
         if self._planned < PROMPT_PLANS or self._live < self._tensors:
             return False
         if len(self._sightings) > MOST_SIGHTINGS:
@@ -201,12 +227,17 @@ class Region:
             self._plans.pop(next(iter(self._plans)), None)
         self._plans[key] = [plan, *self._plans.get(key, ())]
         self._planned += 1
+        if (addresses := tuple(map(address, weights))) in self._watched:
+            return
+        self._watched.add(addresses)
         for tensor in weights:  # once its memory is freed, the address may come to mean other weights
-            forget = partial(_forget, weakref.ref(self), key, address(tensor))
+            forget = partial(_forget, weakref.ref(self), address(tensor))
             weakref.finalize(tensor.untyped_storage(), forget).atexit = False
 
-    def forget(self, key: Hashable, freed: int) -> None:
-        self._plans.pop(key, None)
+    def forget(self, freed: int) -> None:
+        self._watched -= {addresses for addresses in list(self._watched) if freed in addresses}
+        for key in [key for key in list(self._plans) if freed in key[1]]:
+            self._plans.pop(key, None)
         packed = self.context.snapshots.packed
         for stale in [each for each in list(packed) if each[0] == freed]:
             packed.pop(stale, None)
@@ -259,6 +290,6 @@ class Region:
         return run, False
 
 
-def _forget(region: Callable[[], Region | None], key: Hashable, freed: int) -> None:
+def _forget(region: Callable[[], Region | None], freed: int) -> None:
     if alive := region():
-        alive.forget(key, freed)
+        alive.forget(freed)

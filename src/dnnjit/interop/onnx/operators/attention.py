@@ -1,13 +1,13 @@
 """Attention and rotary embedding, as ONNX and ONNX Runtime define them."""
 
 from math import inf
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.errors import Unimplemented
-from dnnjit.interop.onnx.rules import Call, Ints, Value, as_type, only, rule, scalar
+from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_type, rule, scalar
 
 
 def _heads(x: Value, count: int) -> Value:
@@ -75,11 +75,9 @@ def runtime_rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
+    scale: Annotated[float, Only(1.0)] = 1.0,
+    is_packed_batching: Annotated[int, Only(0)] = 0,
 ) -> Value:
-    only("scale", scale, 1.0)
-    only("is_packed_batching", is_packed_batching, 0)
     if positions.ndim < 2:  # the first token's
         positions = (positions + dj.arange(x.shape[-2]))[None]
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
@@ -179,11 +177,9 @@ def projected_attention(
     qkv_hidden_sizes: Ints = None,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
+    do_rotary: Annotated[int, Only(0)] = 0,
+    past_present_share_buffer: Annotated[int, Only(0)] = 0,
 ) -> list[Value]:
-    only("do_rotary", do_rotary, 0)
-    only("past_present_share_buffer", past_present_share_buffer, 0)
     sizes = qkv_hidden_sizes or [w.shape[1] // 3] * 3
     q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.narrow(w), shift), *sizes[:2]))
     if past is not None:
@@ -250,10 +246,9 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     local_window_size: int = -1,
-    smooth_softmax: int = 0,
+    smooth_softmax: Annotated[int, Only(0, -1)] = 0,
 ) -> list[Value]:
     """`last` is each batch's last key, and `total` the most keys of any. A first prompt is padded on the right."""
-    only("smooth_softmax", max(smooth_softmax, 0), 0)
     if k is None:
         width = q.shape[-1] // (num_heads + 2 * kv_num_heads)
         q, k, v = _thirds(q, num_heads * width, kv_num_heads * width)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import ceil_div
-from dnnjit.interop.onnx.rules import RULES, Call, Ints, Value, along, as_type, constant, is_real, only, rule
+from dnnjit.interop.onnx.rules import RULES, Call, Ints, Only, Value, along, as_type, constant, is_real, only, rule
 from dnnjit.ops.operands import as_axis
 
 LONGEST_RESIZED = 1 << 22  # an axis's taps are tabulated
@@ -65,13 +65,12 @@ def fused_conv(
     bias: Value = None,
     residual: Value = None,
     *,
-    activation: str = "Identity",
+    activation: Annotated[
+        str, Only("Identity", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid", "HardSwish")
+    ] = "Identity",
     activation_params: Any = (),
     **attributes: Any,
 ) -> Value:
-    only(
-        "activation", activation, "Identity", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid", "HardSwish"
-    )
     y = conv(node, x, w, bias, **attributes)
     parameters = dict(zip(("min", "max") if activation == "Clip" else ("alpha", "beta"), activation_params))
     return RULES[activation].function(node, y if residual is None else y + residual, **parameters)
@@ -124,8 +123,7 @@ def average_pool(node: Call, x: Value, *, ceil_mode: int = 0, count_include_pad:
 
 
 @rule("LpPool")
-def lp_pool(node: Call, x: Value, *, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Value:
-    only("ceil_mode", ceil_mode, 0)
+def lp_pool(node: Call, x: Value, *, ceil_mode: Annotated[int, Only(0)] = 0, p: int = 2, **attributes: Any) -> Value:
     window = Window(**attributes)
     return (_pooled(abs(x) ** p, "avg_include_padding", 0, window) * prod(window.kernel_shape)) ** (1 / p)
 
@@ -196,21 +194,18 @@ def resize(
     scales: Any = None,
     sizes: Ints = None,
     *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
+    mode: Annotated[str, Only("nearest", "linear", "cubic")] = "nearest",
+    coordinate_transformation_mode: Annotated[str, Only(*_COORDINATES)] = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
     axes: Ints = None,
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    antialias: int = 0,
+    antialias: Annotated[int, Only(0)] = 0,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
     if node.opset < 11:
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
-    only("mode", mode, "nearest", "linear", "cubic")
-    only("antialias", antialias, 0)
-    only("coordinate_transformation_mode", coordinate_transformation_mode, *_COORDINATES)
     if mode != "nearest" and not is_real(x):
         raise Unimplemented(f"x is {x.dtype}; use a float type, or the mode 'nearest'")
     changes = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
@@ -238,5 +233,7 @@ def resize(
 
 
 @rule("Upsample", static=["scales"])
-def upsample(node: Call, x: Value, scales: Any, *, mode: str = "nearest") -> Value:
+def upsample(
+    node: Call, x: Value, scales: Any, *, mode: Annotated[str, Only("nearest", "linear")] = "nearest"
+) -> Value:
     return resize(node, x, scales, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.onnx.model import element_type
-from dnnjit.interop.onnx.rules import Call, Ints, Value, as_matrix, as_type, constant, only, rule, scalar, sliced
+from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_matrix, as_type, constant, rule, scalar, sliced
 from dnnjit.ops.operands import as_axis
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
@@ -80,9 +80,8 @@ def pad(node: Call, x: Value, pads: Ints, value: Any = None, axes: Ints = None, 
 
 
 @rule("DepthToSpace")
-def depth_to_space(node: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(node: Call, x: Value, *, blocksize: int, mode: Annotated[str, Only("DCR", "CRD")] = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
-    only("mode", mode, "DCR", "CRD")
     if mode == "DCR":
         blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -156,9 +155,14 @@ def gather_elements(node: Call, x: Value, indices: Value, *, axis: int = 0) -> V
 
 @rule("ScatterElements", "Scatter")
 def scatter_elements(
-    node: Call, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    node: Call,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: Annotated[str, Only("none", "add")] = "none",
 ) -> Value:
-    only("reduction", reduction, "none", "add")
     y = x.copy()
     dj.scatter(updates, indices, axis, along=True, accumulate=reduction == "add", out=_reached(y, indices, axis))
     return y
@@ -179,8 +183,9 @@ def gather_nd(node: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> V
 
 
 @rule("ScatterND")
-def scatter_nd(node: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    only("reduction", reduction, "none", "add")
+def scatter_nd(
+    node: Call, x: Value, indices: Value, updates: Value, *, reduction: Annotated[str, Only("none", "add")] = "none"
+) -> Value:
     y, depth = x.copy(), indices.shape[-1]
     table = y.reshape(prod(x.shape[:depth]), *x.shape[depth:])
     dj.scatter(updates, _flat_indices(indices, x.shape[:depth]), accumulate=reduction == "add", out=table)

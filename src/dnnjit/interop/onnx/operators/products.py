@@ -6,12 +6,21 @@ from typing import Any
 
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.interop.onnx.rules import Call, Value, as_type, is_real, rule
+from dnnjit.interop.onnx.rules import INTERNAL, RULES, Call, Value, as_type, is_real, rule
 
 
 @rule("MatMul")
 def matmul(node: Call, a: Value, b: Value) -> Value:
     return dj.matmul(node.narrow(a), node.narrow(b), out_dtype=a.dtype)
+
+
+@rule(f"{INTERNAL}ScaledMatMul")
+def scaled_matmul(node: Call, *factors: Value) -> Value:
+    """(a * s) @ (b * t). Where s and t are single numbers they move past the product, so a and b are not copied."""
+    (a, s), (b, t) = (sorted(pair, key=lambda x: -x.ndim) for pair in (factors[:2], factors[2:]))
+    if all(scale.size == 1 and scale.ndim < 2 <= x.ndim and x.dtype == "float32" for x, scale in ((a, s), (b, t))):
+        return matmul(node, a, b) * (s * t)
+    return matmul(node, RULES["Mul"].function(node, a, s), RULES["Mul"].function(node, b, t))
 
 
 @rule("Gemm")

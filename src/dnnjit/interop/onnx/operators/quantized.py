@@ -1,7 +1,7 @@
 """Quantized operators. Products and convolutions take what was dequantized as it is, and so sum integers exactly."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -9,7 +9,7 @@ import dnnjit as dj
 from dnnjit.core.dtypes import S32, as_dtype
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.operators import elementwise, images, products
-from dnnjit.interop.onnx.rules import RULES, Call, Value, along, as_type, constant, only, rule
+from dnnjit.interop.onnx.rules import RULES, Call, Only, Value, along, as_type, constant, rule
 from dnnjit.ops.operands import as_axis
 
 
@@ -201,11 +201,10 @@ def _linear_unary(operator: str) -> Callable[..., Value]:
         scale: Value,
         zero: Value = None,
         *,
-        channels_last: int = 0,
+        channels_last: Annotated[int, Only(0)] = 0,
         opset: int = 13,
         **attributes: Any,
     ) -> Value:
-        only("channels_last", channels_last, 0)
         y = RULES[operator].function(node.at_opset(opset), _real(node, x, x_scale, x_zero), **attributes)
         return _requantized(node, y, scale, zero, x)
 

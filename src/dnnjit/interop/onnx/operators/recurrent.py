@@ -1,10 +1,10 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import dnnjit as dj
-from dnnjit.interop.onnx.rules import Call, Value, only, rule
+from dnnjit.interop.onnx.rules import Call, Only, Value, only, rule
 
 _DIRECTIONS = {"forward": "forward", "reverse": "reverse", "bidirectional": "concat"}
 _ACTIVATIONS = {"Tanh": "tanh", "Relu": "relu", "Sigmoid": "logistic"}
@@ -33,9 +33,8 @@ def _network(cell: str, order: tuple[int, ...], usual: list[str]) -> Callable[..
         layout: int = 0,
         activations: Any = None,
         linear_before_reset: int = 0,
-        input_forget: int = 0,
+        input_forget: Annotated[int, Only(0)] = 0,
     ) -> list[Value]:
-        only("input_forget", input_forget, 0)
         directions, hidden = w.shape[0], r.shape[-1]
         options: dict[str, Any] = {"cell": "lbr_gru" if linear_before_reset else cell, "lengths": lengths}
         if activations and cell == "vanilla":

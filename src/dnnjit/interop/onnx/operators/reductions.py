@@ -2,14 +2,32 @@
 
 from collections.abc import Callable
 from math import inf, prod
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
-from dnnjit.interop.onnx.rules import Call, Ints, Value, along, as_matrix, as_type, is_real, only, rule, scalar
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.interop.norms import fixed_batch_norm
+from dnnjit.interop.onnx.rules import (
+    INTERNAL,
+    Call,
+    Ints,
+    Only,
+    Value,
+    along,
+    as_matrix,
+    as_type,
+    constant,
+    is_real,
+    rule,
+    scalar,
+    sliced,
+)
 from dnnjit.ops.operands import as_axis
+
+MOST_TOP = 512  # each result of TopK is a few steps of the program
 
 
 def _wide(x: Value) -> Value:
@@ -86,8 +104,30 @@ for _name, _reduced in _REDUCTIONS.items():
 rule("ArgMax")(_position(dj.argmax))
 rule("ArgMin")(_position(dj.argmin))
 rule("Softmax")(_rowwise(dj.softmax))
+rule(f"{INTERNAL}SafeSoftmax")(_rowwise(dj.safe_softmax))
 rule("LogSoftmax")(_rowwise(dj.log_softmax))
 rule("Hardmax")(_rowwise(_hardmax))
+
+
+@rule("TopK", static=["k"])
+def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """One pass for each result, which takes the first extreme of those that are left. A NaN comes before all."""
+    axis, k = as_axis(axis, x.ndim), scalar(k)
+    if not 0 <= k <= x.shape[axis]:
+        raise InvalidArguments(f"k is {k}; use 0 to {x.shape[axis]}")
+    if k > MOST_TOP:
+        raise Unimplemented(f"k is {k}; use up to {MOST_TOP}")
+    if not k or not x.size:
+        nothing = sliced(x, axis, slice(k))
+        return [nothing, as_type(nothing, np.int64)]
+    worst = constant(((-inf, inf) if is_real(x) else as_dtype(x.dtype).limits)[not largest], x.dtype)
+    places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True), []
+    for _ in range(k):
+        best = dj.reduce(dj.select(left, x, worst), "max" if largest else "min", axis, keepdims=True)
+        found.append(dj.argmax(left & ((x == best) | (x != x)), axis, keepdims=True))
+        left = left & (places != found[-1])
+    indices = dj.concat(found, axis)
+    return [dj.gather(x, indices, axis, along=True), indices]
 
 
 @rule("CumSum", static=["axis"])
@@ -202,11 +242,10 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-    spatial: int = 1,
+    spatial: Annotated[int, Only(1)] = 1,
 ) -> list[Value]:
-    only("spatial", spatial, 1)
     if not training_mode:
-        return [dj.batch_norm(x, scale, shift, mean=mean, variance=variance, eps=epsilon)]
+        return [fixed_batch_norm(x, scale, shift, mean, variance, epsilon)]
     y, *moments = dj.batch_norm(x, scale, shift, eps=epsilon, return_stats=True)
     running = (old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), moments))
     return [y, *(as_type(moment, mean.dtype) for moment in running)]
