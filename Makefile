@@ -19,6 +19,7 @@ test-slow: .venv/.peers
 # The suite as AVX-512 and Arm machines plan it, with their kernels run in this CPU's instructions.
 test-shapes: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto --shape avx512
+	$(BIN)/python -m pytest -q -n auto --shape amx
 	$(BIN)/python -m pytest -q -n auto --shape neon
 
 # Every level's exported code, in emulators. It fetches them into .cross and .venv.

@@ -33,7 +33,9 @@ hypothesis.settings.load_profile("dnnjit")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shape", choices=["avx512", "neon"], help="plan for that CPU, and run the kernels on this one")
+    parser.addoption(
+        "--shape", choices=["avx512", "amx", "neon"], help="plan for that CPU, and run the kernels on this one"
+    )
     parser.addoption(
         "--emulate", choices=list(TARGETS), help="export every call for that CPU, and run it in an emulator"
     )

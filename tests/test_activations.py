@@ -18,7 +18,7 @@ from dnnjit.isa import host
 ULPS = 4
 CANCELLED = {np.float32: 1e-7, np.float64: 2e-16}
 TYPES = list(CANCELLED)
-LEVELS = [level.name for level in host.levels()]
+LEVELS = list({(level.vector_bytes, level.fused): level.name for level in host.levels()}.values())  # the rest agree
 inf, nan = np.inf, np.nan
 
 

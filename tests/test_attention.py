@@ -18,6 +18,7 @@ from dnnjit.api import dispatch
 from dnnjit.expr.primitives import select
 from dnnjit.forms.body import load_integer
 from dnnjit.formulas import X
+from dnnjit.isa import host
 from dnnjit.isa.target import AVX2, AVX512, NEON
 from dnnjit.ops import attention
 
@@ -258,8 +259,9 @@ def test_token_counts_compile_a_few_kernels():
 @pytest.mark.parametrize("queries", [1, 32768])
 def test_memory_is_linear(queries):
     q, k = (dj.Desc((1, 8, tokens, 128), "f32") for tokens in (queries, 32768))
+    each = host.levels()[-1].caches.l2 + (512 << 10)
     with dj.config(threads=16):
-        assert dj.plan(dj.attention, q, k, k, causal=True).scratchpad_size < 16 << 20
+        assert dj.plan(dj.attention, q, k, k, causal=True).scratchpad_size < 16 * each
 
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.name)

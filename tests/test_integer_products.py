@@ -10,6 +10,7 @@ from support.arrays import SIZES, guarded, normal, wide, written
 from support.checks import assert_close, assert_equal, same_on_any_threads
 
 import dnnjit as dj
+from dnnjit.forms.dots import S16
 from dnnjit.isa import host
 
 S8, U8, S4, U4 = np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4
@@ -165,7 +166,7 @@ def test_winograd_is_exact_at_the_extremes(spatial, stride):
     for x, w in (random, (np.full(image, 255, U8), np.full(filters, -128, S8))):
         want = convolve(torch.from_numpy(wide(x)), torch.from_numpy(wide(w)), stride=stride, padding=1).numpy()
         layer = dj.plan(dj.conv, channels_last(x), packed := dj.pack(w), stride=stride, padding=1, algorithm="winograd")
-        assert layer.impl.startswith("winograd") or not any(dot.depth == 2 for dot in host.levels()[-1].dots)
+        assert layer.impl.startswith("winograd") or not any(dot.a is S16 for dot in host.levels()[-1].dots)
         assert_equal(layer(), want)
         assert_equal(np.asarray(packed), w)
 

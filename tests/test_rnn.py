@@ -17,6 +17,7 @@ import dnnjit as dj
 from dnnjit.cpu.recurrence.kernel import Recurrent
 from dnnjit.cpu.schedule import Launch
 from dnnjit.forms.recurrence import gate_result
+from dnnjit.isa import host
 from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
 
 
@@ -134,7 +135,8 @@ def test_packed_weights(cell, dtype, hidden):
     operands = problem(cell, "sum", batch=1, hidden=hidden, channels=8, dtype=dtype)
     packed = {name: dj.pack(operands[name]) for name in ("w_layer", "w_iter")}
     check_forward(operands, packed, cell=cell, direction="sum")
-    assert packed["w_iter"].nbytes <= 1.1 * operands["w_iter"].nbytes
+    panel = host.levels()[-1].tile[1] * host.levels()[-1].vector_bytes // 4
+    assert packed["w_iter"].nbytes <= operands["w_iter"].nbytes // hidden * (hidden + -hidden % panel)
     assert np.array_equal(np.asarray(packed["w_iter"]), operands["w_iter"])
     check_backward(operands, packed, cell=cell, direction="sum")
 

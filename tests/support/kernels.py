@@ -33,7 +33,7 @@ CALL = r"(callq?|blr?|jalr?|brasl|basr)\s"
 # A vector register that goes to or comes from the stack. RISC-V moves whole registers only for that.
 SPILL = {
     "x86_64": r"(?=.*%[xyz]mm).*\(%rsp\)",
-    "aarch64": r"(ld|st)\w+\s+([qz]\d|\{ [vz]).*\[(sp|x29)|str\s+z",
+    "aarch64": r"(ld|st)\w+\s+([qz]\d|\{ [vz]).*\[(sp|x29, #-)|str\s+z",  # above it, x29 is no frame pointer
     "riscv64": r"v[ls]\dr",
     "powerpc64le": r"(st|l)x?v\w*\s.*\(1\)",
     "s390x": r"v(l|st)\s.*\(%r15\)",

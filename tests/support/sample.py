@@ -35,6 +35,11 @@ LONG = """
     --reorder --sdt=f32 --ddt=bf16,f8_e4m3,s4 --stag=ab --dtag=ba 20x36
     --reorder --stag=abx --dtag=aBx16b 2x19x5
     --rnn --alg=VANILLA_LSTM --prop=FWD_I l1t3mb2sic19
+    --rnn --alg=VANILLA_RNN --activation=TANH --prop=BWD_DW l1t2mb2sic9
+    --matmul --dt=f32:f8_e4m3:f32,f32:f4_e2m1:f32 --attr-scales=wei:per_oc --attr-fpmath=bf16:true 1x64:64x19
+    --conv --stag=axb --dtag=axb --alg=wino --dt=u8:s8:s32 mb1ic34ih6oc16kh3ph1
+    --brgemm --dt=u8:s8:f32 --bs=2 5x68:68x9
+    --sdpa 1x2x19x16:1x1x16x21:1x1x21x8
 """
 
 

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from dnnjit.isa import host
-from dnnjit.isa.target import AVX512_BF16, NEON, Caches
+from dnnjit.isa.target import NEON_BF16, TARGETS, Caches
 from support import processes
 
-# The caches of Sapphire Rapids and of Graviton 3.
+# Zen 5, Sapphire Rapids and Graviton 3.
 SHAPES = {
-    "avx512": replace(AVX512_BF16, name="avx512", caches=Caches(48 << 10, 2 << 20, 105 << 20)),
-    "neon": replace(NEON, caches=Caches(64 << 10, 1 << 20, 32 << 20)),
+    "avx512": replace(TARGETS["avx512_bf16"], name="avx512", caches=Caches(48 << 10, 1 << 20, 32 << 20)),
+    "amx": replace(TARGETS["avx512_amx"], caches=Caches(48 << 10, 2 << 20, 105 << 20)),
+    "neon": replace(NEON_BF16, name="neon", caches=Caches(64 << 10, 1 << 20, 32 << 20)),
 }
 
 
@@ -22,7 +23,10 @@ def stand_in(name):
     """Make it the only level of this CPU, here and in what `run_python` starts."""
     own = host.levels()[-1]
     level = replace(SHAPES[name], machine=own.machine, register="", fused=own.fused, converts_f16=own.converts_f16)
-    level = replace(level, dots=tuple(replace(dot, intrinsic="") for dot in level.dots), lookup="")
+    dots, matrices = (
+        tuple(replace(dot, intrinsic="", square="") for dot in rows) for rows in (level.dots, level.matrices)
+    )
+    level = replace(level, dots=dots, matrices=matrices, lookup="")
     host.levels = lambda: (level,)
     processes.PRELUDE += f"sys.path.append({str(Path(__file__).parent.parent)!r})\n"
     processes.PRELUDE += f"import support.shapes\nsupport.shapes.stand_in({name!r})\n"
