@@ -1,8 +1,10 @@
 """Sessions: shapes, feeds, files, and the command line."""
 
 import doctest
+import gc
 import pickle
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +50,16 @@ def test_the_backend_runs_a_node():
     assert Backend.run_node(node("Neg", "x"), [np.float32([1])]).y == -1
     assert not Backend.supports_device("CUDA")
     assert not Backend.is_compatible(model([node("Det", "x")], {"x": X}))
+
+
+def test_a_sessions_constants_end_with_it():
+    session = Session(model([node("Mul", "x,c", "p"), node("Relu", "p")], {"x": X}, {"c": X}))
+    session.run(None, {"x": X})
+    constant = weakref.ref(session._model.constants["c"])
+    del session
+    for _ in range(2):  # the first ends the graph, whose finalizer lets the rest go
+        gc.collect()
+    assert constant() is None
 
 
 def test_results_are_fresh():

@@ -28,6 +28,7 @@ _TESTS = ("lt", "le", "eq", "ne")
 
 @lru_cache(maxsize=4096)
 def _operators(values: tuple[Expr, ...]) -> tuple[str, ...]:
+    """Only for a body's own values. Those of its `stores` name views, whose constants this would keep alive."""
     return tuple(node.op for node in walk(values))
 
 
@@ -41,7 +42,7 @@ def is_map(form: Any) -> bool:
 
 
 def _is_costly(value: Expr) -> bool:
-    return not FUNCTIONS.isdisjoint(_operators((value,)))
+    return any(node.op in FUNCTIONS for node in walk([value]))
 
 
 def read_back(value: Expr, dtype: DType) -> Expr | None:
@@ -50,7 +51,8 @@ def read_back(value: Expr, dtype: DType) -> Expr | None:
         return value if value.op == "to_real" and value.args[0].op in _TESTS else to_real(not_equal(value, 0))
     if not dtype.is_float or dtype.bits < 16:
         return None
-    return narrow(value) if value.op != "narrow" and "as_f64" in _operators((value,)) else value
+    is_wide = value.op != "narrow" and any(node.op == "as_f64" for node in walk([value]))
+    return narrow(value) if is_wide else value
 
 
 def _passed_on(flow: Flow, value: Expr, stored: View, real: DType) -> Expr | None:
