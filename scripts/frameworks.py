@@ -135,8 +135,11 @@ def exported(row: Row, folder: Path) -> Path:
     if not path.exists():
         step, unfinished = Step(Row(row.model, row.batch, row.tokens, row.cached)), path.with_suffix(".part")
         names = [f"x{i}" for i in range(len(step.inputs))]
-        # This exporter lacks grouped queries, so the keys and values are repeated.
-        with patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
+        # This exporter lacks grouped queries, and the `diff` that looks for packed sequences.
+        with (
+            patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False),
+            patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        ):
             torch.onnx.export(step, tuple(step.inputs), unfinished, input_names=names, opset_version=20, dynamo=False)
         unfinished.rename(path)
     return path
