@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
 
-test: .venv/.peers
+test: .venv/.peers .venv/.emulators
 	$(BIN)/python -m pytest -q -n auto
 
 test-onnx: .venv/.peers
@@ -86,6 +86,11 @@ $(BIN)/python:
 .venv/.dev: .venv/.package
 	@echo "Installing the development tools"
 	@$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+.venv/.emulators: .venv/.peers
+	@echo "Fetching the emulators"
+	@$(BIN)/python scripts/cross.py --install neon_bf16 avx512_bf16 || echo "Some are missing here: their samples are skipped"
 	@touch $@
 
 .venv/.peers: .venv/.dev

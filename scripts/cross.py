@@ -14,9 +14,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from support import bochs, emulators  # noqa: E402
+from support import emulators  # noqa: E402
 
-PACKAGES = {"qemu-aarch64": "qemu-user", "ld.lld": "lld", "s390x-linux-gnu-ld.bfd": "binutils-s390x-linux-gnu"}
+PACKAGES = {"qemu-": "qemu-user", "ld.lld": "lld", "s390x-linux-gnu-ld.bfd": "binutils-s390x-linux-gnu"}
 BOCHS = "bochscpu-python==0.4.0"  # `support.bochs` reaches into it
 
 
@@ -28,31 +28,35 @@ def unpack(packages: set[str], *apt_options: str) -> None:
         package.unlink()
 
 
-def unpack_newer_qemu() -> None:
-    """From Debian's backports, with package lists of our own."""
-    release, folder = platform.freedesktop_os_release(), emulators.TOOLS / "apt"
-    if release["ID"] == "debian":
-        (folder / "lists" / "partial").mkdir(parents=True, exist_ok=True)
-        source = f"deb http://deb.debian.org/debian {release.get('VERSION_CODENAME')}-backports main\n"
-        (folder / "sources.list").write_text(source)
-        places = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "State::Lists": "lists", "Cache": ""}
-        options = [f"-oDir::{key}={folder / name}" for key, name in places.items()]
-        subprocess.run(["apt-get", *options, "update", "-qq"], check=False)
-        unpack({"qemu-user"}, *options)
+def package_lists(name: str, source: str = "") -> list[str]:
+    """apt's options for fresh lists of our own, from the system's sources or another. A container often has none."""
+    folder = emulators.TOOLS / "apt" / name
+    (folder / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+    places = {"State::Lists": "lists", "Cache": ""}
+    if source:
+        (folder / "sources.list").write_text(f"{source}\n")
+        places |= {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none"}
+    options = [f"-oDir::{key}={folder / place}" for key, place in places.items()]
+    subprocess.run(["apt-get", *options, "update", "-qq"], check=False)
+    return options
 
 
-def install() -> None:
-    if bochs.missing() == "bochscpu-python":
+def install(levels: list[str]) -> None:
+    lacking = " ".join(map(emulators.missing, levels))
+    if "bochscpu-python" in lacking:
         subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", BOCHS], check=False)
     if not emulators.tool("apt-get"):
         return
-    emulators.TOOLS.mkdir(exist_ok=True)
-    if wanted := {package for program, package in PACKAGES.items() if not emulators.tool(program)}:
-        command = ["apt-get", "install", "--simulate", "--no-install-recommends", *wanted]
+    lacking = " ".join(map(emulators.missing, levels))
+    if wanted := {package for program, package in PACKAGES.items() if program in lacking}:
+        options = package_lists("system")
+        command = ["apt-get", *options, "install", "--simulate", "--no-install-recommends", *wanted]
         simulated = subprocess.run(command, capture_output=True, text=True).stdout
-        unpack(wanted | set(re.findall(r"^Inst (\S+)", simulated, re.MULTILINE)))
-    if emulators.missing("rvv_128"):
-        unpack_newer_qemu()
+        unpack(wanted | set(re.findall(r"^Inst (\S+)", simulated, re.MULTILINE)), *options)
+    release = platform.freedesktop_os_release()
+    if release["ID"] == "debian" and any("qemu 8" in emulators.missing(level) for level in levels):
+        source = f"deb http://deb.debian.org/debian {release.get('VERSION_CODENAME')}-backports main"
+        unpack({"qemu-user"}, *package_lists("backports", source))
 
 
 def run(level: str, each: int) -> str:
@@ -69,12 +73,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("levels", nargs="*", metavar="LEVEL", help=f"default: {', '.join(emulators.CPUS)}")
     parser.add_argument("--each", type=int, default=0, metavar="N")
+    parser.add_argument("--install", action="store_true", help="fetch the tools, and run nothing")
     options = parser.parse_args()
     if unknown := set(options.levels) - set(emulators.CPUS):
         parser.error(f"there is no level {min(unknown)}")
-    install()
+    install(levels := options.levels or list(emulators.CPUS))
+    if options.install:
+        return int(any(map(emulators.missing, levels)))
     outcomes = []
-    for level in options.levels or emulators.CPUS:
+    for level in levels:
         outcomes.append(run(level, options.each))
         print(f"{level:12} {outcomes[-1]}", flush=True)
     return int(set(outcomes) != {"passed"})

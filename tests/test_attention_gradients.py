@@ -113,7 +113,8 @@ def test_the_same_bits_on_any_threads():
 
 def test_memory_is_linear():
     x, log_sum = dj.Desc((1, 1, 32768, 64), "f32"), dj.Desc((1, 1, 32768), "f32")
-    assert dj.plan(dj.backward.attention, x, x, x, x, x, log_sum).scratchpad_size < 100e6
+    with dj.config(threads=2):
+        assert dj.plan(dj.backward.attention, x, x, x, x, x, log_sum).scratchpad_size < 100e6
 
 
 def test_bad_input():

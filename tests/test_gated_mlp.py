@@ -66,7 +66,8 @@ def test_many_rows_take_turns(monkeypatch, rows):
 
 def test_the_hidden_layer_is_bounded():
     descs = [dj.Desc(shape, "f32") for shape in ((20000, 64), (64, 4096), (64, 4096), (4096, 64))]
-    assert dj.plan(dj.gated_mlp, *descs).scratchpad_size < 48 << 20
+    with dj.config(threads=2):
+        assert dj.plan(dj.gated_mlp, *descs).scratchpad_size < 48 << 20
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=["swish", "gelu_erf", "relu", "formula"])

@@ -1,5 +1,6 @@
 """Every level: how it is detected, the instructions in its hot loops, and a short run in an emulator."""
 
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -153,3 +154,22 @@ FOREIGN = "neon_bf16" if host.levels()[0].is_x86 else "avx2"
 @pytest.mark.parametrize("name", [FOREIGN, "avx512_bf16"])
 def test_a_short_sample_in_an_emulator(name):
     run_emulated("support.sample", name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the release of Linux")
+def test_a_bare_machine_fetches_package_lists_and_then_the_tools(monkeypatch, tmp_path):
+    commands = []
+
+    def pretend(command, **_):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 0, "Inst lld-14 (1:14)\n")
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    install = runpy.run_path(str(emulators.TESTS.parent / "scripts" / "cross.py"))["install"]
+    monkeypatch.setattr(emulators, "TOOLS", tmp_path)
+    monkeypatch.setattr(emulators, "tool", lambda name: name == "apt-get")
+    monkeypatch.setattr(subprocess, "run", pretend)
+    install(["neon_bf16"])
+    update, _, download = commands
+    assert "update" in update and set(download[-3:]) == {"qemu-user", "lld", "lld-14"}
+    assert all(f"-oDir::State::Lists={tmp_path}/apt/system/lists" in command for command in commands)

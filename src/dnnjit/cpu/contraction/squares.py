@@ -68,9 +68,9 @@ class FourByFour:
         for starts, columns in turns:
             by_step = [v.transpose([v.load(start) for start in starts[i : i + 4]]) for i in range(0, len(sums), 4)]
             for p, vectors in enumerate(zip(*columns)):
-                for rows, own in zip(by_step, squares):
+                for words, own in zip(by_step, squares):
                     for column, square in zip(vectors, own):
-                        operands = [rows[p].bitcast(_BYTES), column.bitcast(_BYTES)][:: -1 if self.swapped else 1]
+                        operands = [words[p].bitcast(_BYTES), column.bitcast(_BYTES)][:: -1 if self.swapped else 1]
                         square.value = v.k.call(self.intrinsic, _ACCUMULATOR, square.value, *operands)
         for rows, own in zip(groups, squares):
             for totals, square in zip(zip(*rows), own):
