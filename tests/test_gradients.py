@@ -136,6 +136,13 @@ def test_binary(name, shape, dtype, data):
     check(dj.binary, BINARY[name], a, b, name, scale=np.prod(shape) ** 0.5 + 1)
 
 
+@pytest.mark.parametrize("count", [17, 18, 33, 100, 103])
+def test_the_lanes_past_a_sum_of_quotients_do_not_reach_it(isa, real, count):
+    dy, b = np.ones(count, real), np.full(count, 2, real)
+    assert_equal(dj.backward.binary(dy, np.ones(1, real), b, "div", wrt="a")[0], np.full(1, count / 2))
+    assert_equal(dj.compile(lambda x, y: dj.reduce(x / y, "sum"))(dy, b), np.array(count / 2))
+
+
 def test_a_tie_shares_the_gradient_and_a_comparison_has_none():
     a, dy = np.float32([1, 2, 3]), np.float32([8, 8, 8])
     assert_equal(np.stack(dj.backward.binary(dy, a, a[::-1], "max")), np.float32([[0, 4, 8], [8, 4, 0]]))

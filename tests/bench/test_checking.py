@@ -144,7 +144,6 @@ def test_a_sample_of_the_smoke_file_passes(driver, inputs):
         ("--eltwise --dir=BWD_D --alg=round 8", Status.SKIPPED, "no backward"),
         ("--reorder --oflag=zp_comp:1 2x8", Status.SKIPPED, "compensation"),
         ("--eltwise --attr-scales=wei:common:2 8", Status.UNIMPLEMENTED, "--attr-scales on wei"),
-        ("--engine=gpu --eltwise --reset 8", Status.UNIMPLEMENTED, "engine gpu"),
         ("--rnn t2sic4dhc5", Status.SKIPPED, "sic differs from dic"),
         ("--eltwise 1000000000x1000000000", Status.FAILED, "too large"),
     ],

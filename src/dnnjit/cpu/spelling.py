@@ -15,13 +15,23 @@ def _to_real(v: Vectors, i: Value) -> Value:
     return i.cast("uitofp" if i.type.bits == 1 else "sitofp", v.type)
 
 
+def _divide(v: Vectors, a: Value, b: Value) -> Value:
+    """LLVM 22 takes 0 / 0 for 0 in lanes that it knows to be padding, and then drops the mask that hides their NaN."""
+    if not v.target.machine.triple.startswith("s390x"):  # whose back end aborts on the fence
+        return v.k.intrinsic("arithmetic.fence", a / b)
+    with v.k.scope():
+        ratio = v.k.var(a / b)
+        if ratio.value.type == v.type:
+            v.settle([ratio])
+        return ratio.value
+
+
 def _to_integer(x: Value, width: int) -> Value:
     return x.cast("fptosi", Type(f"i{width}")) if x.type.is_float else x.resize(Type(f"i{width}"))
 
 
 _OPERATORS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
-    "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -38,6 +48,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 _WITH_TARGET: dict[str, Callable[..., Value]] = {
     "fma": Vectors.fma,
+    "div": _divide,
     "rint": lambda v, x: nearest_even(v.target, x),
     "to_real": _to_real,
     "narrow": lambda v, x: x.resize(v.type),

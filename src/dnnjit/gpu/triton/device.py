@@ -208,7 +208,7 @@ def locate(array: Any) -> DeviceArray:
         tensor = array if torch.is_tensor(array) else torch.from_dlpack(array)
         storage = tensor.untyped_storage()
         origin = ABOVE_HOST + storage.data_ptr()
-    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+    except (AssertionError, BufferError, TypeError, ValueError, RuntimeError) as error:  # torch asserts its CUDA
         raise InvalidArguments(f"a {type(array).__name__} cannot be read as a dense array: {error}") from None
     dtype, device = as_dtype(tensor.dtype, "a tensor"), open_device(tensor.device.index or 0)
     if tensor.device != device.place:
