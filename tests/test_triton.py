@@ -272,16 +272,17 @@ def test_a_graph_is_recorded_once_and_reads_its_seed_anew(stream, monkeypatch):
     arena = stream._device.allocate(1 << 16)
     monkeypatch.setattr(device.TritonDevice, "arena", lambda self, nbytes: arena)
 
-    def layers(x, w, seed, out):
-        return dj.dropout(dj.matmul(dj.matmul(dj.matmul(x, w), w), w), 0.5, seed=seed, out=out)
+    def layers(x, w, seed, out, probability, offset):  # all on the device: an upload may land at a new address
+        product = dj.matmul(dj.matmul(dj.matmul(x, w), w), w)
+        return dj.dropout(product, probability, seed=seed, offset=offset, out=out)
 
-    host = [normal(8, 16), normal(16, 16), np.array(0), normal(8, 16)]
+    host = [normal(8, 16), normal(16, 16), np.array(0), normal(8, 16), np.array(0.5, np.float32), np.array(0)]
     tensors = [torch.tensor(array, device=stream._device.place) for array in host]
     graph, located = dj.compile(layers), [device.locate(tensor) for tensor in tensors]
     for seed in range(4):
         tensors[2].fill_(seed)
         graph(*located)
-        assert_close(tensors[3].cpu().numpy(), wide(layers(*host[:2], np.array(seed), None)), 4096)
+        assert_close(tensors[3].cpu().numpy(), wide(layers(*host[:2], np.array(seed), None, *host[4:])), 4096)
     assert len(recordings) == 1
 
 
