@@ -6,11 +6,10 @@ any number of threads without changing a bit.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import inf
 
-from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.contraction.tile import Lines, Tile
+from dnnjit.cpu.contraction.tile import Lines, Tile, is_suspect
 from dnnjit.cpu.formula import REDUCERS, Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.vectors import Vectors
@@ -103,8 +102,7 @@ class Verdict(Spec):
         greater, size = REDUCERS["max"][1], v.k.var(v.constant(0))
         for number in v.k.loop(self.count):
             size.value = greater(size.value, v.load(self.largest.at(number).address))
-        tiny = 2.0 ** (-80 if v.real is F32 else -900)
-        return v.any(~(size.value < inf)) | (~v.any(size.value >= tiny) & v.any(size.value > 0))
+        return is_suspect(v, size.value)
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,7 @@ class NarrowLines(Lines):
 
     @property
     def unroll(self) -> int:
-        if not self.nibbles:
-            return UNROLL
-        return 2 * UNROLL if not isinstance(self.dtype, Word) else UNROLL
+        return NIBBLES if self.nibbles and not isinstance(self.dtype, Word) else UNROLL
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
         if self.nibbles:
