@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnjit.api.machine import measure_limits
-from dnnjit.bench import replay, selection
+from dnnjit.bench import drawing, replay, selection
 from dnnjit.bench.drivers import DRIVERS
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import FAILURES, Outcome, Status, summary
@@ -23,6 +23,7 @@ from dnnjit.bench.workers import run_cases
 DEFAULT_PLOT = "dnnjit-bench.png"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_JOBS = 1024
+MAX_RANDOM = 100_000
 
 
 def _typed(parser: values.Parser) -> Callable[[str], Any]:
@@ -55,8 +56,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--vs", type=_names(PEERS), default=(), metavar="PEERS", help=f"compare with any of {','.join(PEERS)}")
     option("--only", type=_names(selection.FILTERS), default=(), help="keep cases that are all of, say, fwd,f32,plain")
     option("--replay", metavar="LOG", help="run the cases of a verbose log; - reads standard input")
+    option("--random", type=positive, default=0, metavar="N", help="add N random problems of every primitive")
     option("--sample", type=positive, metavar="N", help="run N cases chosen at random")
-    option("--seed", type=_typed(values.natural), default=0, help="the seed of --sample")
+    option("--seed", type=_typed(values.natural), default=0, help="the seed of --random and --sample")
     option("--jobs", type=positive, default=0, metavar="N", help="processes for checking (default: one a core)")
     option("--subject", choices=("dnnjit", *PEERS), default="dnnjit", help="the library to check")
     option("--max-ms-per-prb", type=positive, default=250, metavar="MS", help="time each library for this long")
@@ -80,7 +82,10 @@ def _plot_path(options: argparse.Namespace, trial: Trial) -> Path | None:
 
 
 def _cases(options: argparse.Namespace, words: Sequence[str]) -> list[Case]:
-    cases = parse(words) + ([] if options.replay is None else replay.read(options.replay))
+    if options.random > MAX_RANDOM:
+        raise UsageError(f"--random takes at most {MAX_RANDOM}")
+    drawn = [word for number in range(options.random) for word in drawing.problem(options.seed, number)]
+    cases = parse([*words, *drawn]) + ([] if options.replay is None else replay.read(options.replay))
     if not cases:
         raise UsageError("no cases; give a driver and a problem, as in `dnnjit bench --matmul 64x96:96x32`")
     cases = [case for case in cases if selection.meets(case, options.only)]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 ROUNDS = 3
 SHORTEST_SAMPLE = 2e-4  # seconds; faster calls are timed in groups, since reading the clock costs as much as they do
-SPIN_SECONDS = {"numpy": 0.15, "onnxruntime": 0.15}  # how long a library's idle threads keep their cores busy
+# How long a library's idle threads keep their cores busy.
+SPIN_SECONDS = {"dnnjit": 0.001, "numpy": 0.15, "onnxruntime": 0.15}
 USUAL_SPIN_SECONDS = 0.03
 BUSY_SHARE = 0.25  # of one core, taken by other processes
 IDLE_FIELDS = (3, 4)  # idle and iowait, among the counters of a CPU in /proc/stat
