@@ -134,3 +134,19 @@ def test_a_layout_that_rounds_leaves_the_snapshot():
     packed = dj.pack(w)
     dj.conv(normal(1, 16, 4, 4), packed)
     assert np.array_equal(np.asarray(packed), w)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 2000])
+def test_a_warm_call_makes_every_result_afresh(rows):
+    x = np.arange(rows * 5, dtype=np.float32).reshape(rows, 5)
+    out, references = np.empty_like(x), sys.getrefcount(x.dtype)
+    calls = [dj.layer_norm(x, return_stats=True, out=place) for place in (None, None, out, out)]
+    assert [y is out for y, _, _ in calls] == [False, False, True, True]
+    for y, mean, variance in calls:
+        assert y.flags.writeable and y.flags.c_contiguous and y.shape == x.shape
+        assert np.array_equal(mean, x[:, 2]) and np.array_equal(variance, np.full(rows, 2))
+    assert not any(np.shares_memory(calls[0][i], calls[1][i]) for i in range(3))
+    assert rows < 2000 or calls[1][0].ctypes.data % 64 == 0
+    for _ in range(1000):
+        dj.layer_norm(x, return_stats=True)
+    assert abs(sys.getrefcount(x.dtype) - references) < 100

@@ -14,10 +14,14 @@ from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.core.dtypes import BF16, E4M3, E5M2, E8M0, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.memory import allocate, check_size, out_of_memory
+from dnnjit.core.memory import check_size, out_of_memory
 from dnnjit.core.view import View
+from dnnjit.jit.llvm import LOCK
+from dnnjit.runtime.native import runtime
+from dnnjit.runtime.results import capsule_pointer, recipe
 
-ALIGNED_FROM = 64 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
+ALIGNED_FROM = 4 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
+SURELY_AVAILABLE = 64 << 10
 _DLTENSOR_FROM_OBJECT = 5  # the place of `dltensor_from_py_object_no_sync`, in words, in DLPack 1's exchange table
 _TYPE_CODE = {b"dltensor": 20, b"dltensor_versioned": 52}  # its offset in each kind of capsule
 _GPU_DEVICES = (2, 10, 13)  # DLPack's numbers for CUDA, ROCm and CUDA's managed memory
@@ -102,7 +106,7 @@ def _from_dlpack(producer: Any) -> np.ndarray:
     def export(**options: Any) -> Any:
         capsule = producer.__dlpack__(**options)
         name = b"dltensor_versioned" if "dltensor_versioned" in repr(capsule) else b"dltensor"
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE[name])
+        code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TYPE_CODE[name])
         if code.value in _SHORT_FLOATS:
             found.append(_SHORT_FLOATS[code.value].numpy)
             code.value = _UNSIGNED
@@ -159,18 +163,13 @@ def tensor_handler(kind: type) -> Any:
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if capsule is None or kind not in (torch.Tensor, torch.nn.Parameter):
         return as_numpy
-    table = ctypes.cast(_capsule_pointer(capsule, b"dlpack_exchange_api"), ctypes.POINTER(ctypes.c_uint64))
+    table = ctypes.cast(capsule_pointer(capsule, b"dlpack_exchange_api"), ctypes.POINTER(ctypes.c_uint64))
     if table[0] & 0xFFFFFFFF != 1 or not table[_DLTENSOR_FROM_OBJECT]:
         return as_numpy
     recording, forward = torch.is_grad_enabled, torch.autograd.forward_ad
     return table[
         _DLTENSOR_FROM_OBJECT
     ], lambda tensor: (tensor.requires_grad and recording()) or tensor.is_neg() or forward._current_level >= 0
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
@@ -183,12 +182,14 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
             raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
         strides = tuple(stride // view.dtype.size for stride in view.strides)
         make = partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
-        return make if view.buffer.nbytes < ALIGNED_FROM else partial(_or_out_of_memory, make)
-    if view.buffer.nbytes >= ALIGNED_FROM or not view.is_dense:
-        return partial(allocate, view)
-    if view.strides == View.dense(view.shape, view.dtype).strides:
-        return partial(np.empty, view.shape, view.dtype.numpy)
-    return lambda: np.ndarray(view.shape, view.dtype.numpy, strides=view.strides)
+        return make if view.buffer.nbytes < SURELY_AVAILABLE else partial(_or_out_of_memory, make)
+    with LOCK:
+        empty = runtime().empty
+    return partial(empty, recipe(view, view.buffer.nbytes >= ALIGNED_FROM or not view.is_dense), _refuse)
+
+
+def _refuse() -> None:
+    raise out_of_memory()
 
 
 def _or_out_of_memory(make: Callable[[], Any]) -> Any:

@@ -14,12 +14,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from dnnjit.api import engine
 from dnnjit.api.arguments import HANDLERS
-from dnnjit.api.arrays import is_tensor, mark_written
-from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, split_outputs
+from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, split_outputs, taker_of
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
@@ -190,13 +187,7 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
         )
         signature = _native[1](operation, outputs, *arguments)
         key, keep = struct.unpack_from("q", signature)[0], (plan.program, plan.keep, operation)
-        entry = Entry(signature[8:], plan.program.words, plan.make, True, keep)
-        if outputs is None and not plan.several:
-            entry = entry._replace(make=plan.allocators[0], takes_outputs=False)
-        elif type(outputs) is np.ndarray and not plan.allocators:
-            entry = entry._replace(make=None)
-        elif is_tensor(outputs) and not plan.allocators:
-            entry = entry._replace(make=lambda out: (mark_written(out), ()))
+        entry = Entry(signature[8:], plan.program.words, (*plan.allocators,), plan.several, taker_of(outputs), keep)
         if operation.plans_itself:
             entry = entry._replace(refuse=partial(_refuse, f"{operation.name}: {plan.program.complaint}"))
         is_new = key not in _memo

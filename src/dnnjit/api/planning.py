@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,14 +70,11 @@ class Plan:
     several: bool
     keep: list[Any]
 
-    @property
-    def make(self) -> Callable[[Any], tuple[Any, list[Any]]]:
-        """For a call's `outputs`, gives the result and those of its arrays that are new. It holds no operand."""
-        return partial(_make_result, self.allocators, self.several)
-
     def prepare(self, outputs: Any) -> tuple[Any, Callable[[], None]]:
         """The result, and the function that computes it."""
-        (result, fresh), walked = self.make(outputs), Arguments()
+        out, fresh, walked = _take_out(outputs), [allocate() for allocate in self.allocators], Arguments()
+        results = fresh if out is None else [out, *fresh]
+        result = tuple(results) if self.several else results[0]
         walked.convert(fresh)
         return result, self.program.runner([*self.inputs, *(s[1] for s in walked.sources if not isinstance(s, Use))])
 
@@ -87,12 +84,19 @@ class Plan:
         return result
 
 
-def _make_result(allocators: Sequence[Callable[[], Any]], several: bool, outputs: Any) -> tuple[Any, list[Any]]:
+def _take_out(outputs: Any) -> Any:
     for array in written_arrays(outputs):
         arrays.mark_written(array)
-    out, fresh = split_outputs(outputs)[0], [allocate() for allocate in allocators]
-    results = fresh if out is None else [out, *fresh]
-    return tuple(results) if several else results[0], fresh
+    return split_outputs(outputs)[0]
+
+
+def taker_of(outputs: Any) -> Callable[[Any], Any] | None:
+    """The least that gives `out` and marks the written tensors, for every call with the signature of this one."""
+    if arrays.is_tensor(outputs):
+        return arrays.mark_written
+    if any(map(arrays.is_tensor, written_arrays(outputs))):
+        return _take_out
+    return itemgetter(0) if isinstance(outputs, Outputs) else None
 
 
 def trace_call(

@@ -21,6 +21,13 @@ def _public(name: str) -> Any:
     return getattr(dnnjit, name)
 
 
+def bound(function: Callable[..., Any], *operands: Any, **options: Any) -> Callable[[], Any]:
+    """The call as a user would write it. `partial` copies its keywords each time, a third of a short call's cost."""
+    names = {f"_{number}": operand for number, operand in enumerate(operands)}
+    spelled = ", ".join([*names, *(f"{name}={name}" for name in options)])
+    return eval(f"lambda: _function({spelled})", {"_function": function, **names, **options})
+
+
 def _factor(array: np.ndarray | None, otherwise: float | None) -> Any:
     return otherwise if array is None else array if array.ndim else array.item()
 
@@ -61,12 +68,12 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
         keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset or None, argument(drop.mask))
     operands = [*map(argument, call.operands)]
     if isinstance(call, BackwardCall):
-        return partial(getattr(dnnjit.backward, call.forward.op), *operands, **keywords)
+        return bound(getattr(dnnjit.backward, call.forward.op), *operands, **keywords)
     if call.op == "group_norm":
         operands.insert(1, keywords.pop("groups"))
     if call.op == "grouped_matmul":
         operands.insert(2, keywords.pop("offsets"))
-    return partial(_public(call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
+    return bound(_public(call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
 
 
 def prepare(call: Call) -> list[Contender]:

@@ -47,10 +47,4 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
 
 def allocate(view: View) -> np.ndarray:
     """An uninitialised array for a dense view, on a cache line."""
-    check_size(view.buffer.nbytes)
-    try:
-        raw = np.empty(view.buffer.nbytes + ALIGNMENT, np.uint8)
-    except MemoryError as error:
-        raise out_of_memory() from error
-    start = -raw.__array_interface__["data"][0] % ALIGNMENT
-    return np.ndarray(view.shape, view.dtype.numpy, raw, start, view.strides)
+    return np.ndarray(view.shape, view.dtype.numpy, aligned_bytes(view.buffer.nbytes), 0, view.strides)

@@ -9,6 +9,7 @@ table of handlers holds a function that gives something it can read, or for a to
 a test for tensors that need a closer look)`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,24 +38,26 @@ class Context(NamedTuple):
     tuple: Any
     bool: Any
     none: Any
+    true: Any
 
 
 class Entry(NamedTuple):
     """A value of the memo, whose key is the signature's hash."""
 
-    signature: bytes
-    program: bytes
-    make: Any  # gives the result, with its arrays allocated; None where the result is `outputs`
-    takes_outputs: bool  # whether `make` is called with them, and then gives the result and its new arrays
+    signature: Any
+    program: Any
+    allocators: Any  # a tuple of functions, each of which makes an array of the result
+    several: Any  # whether the result is a tuple: `out`, if there is one, and then the new arrays
+    take_out: Any  # is called with `outputs`, and gives `out`; None where they are the same and need no care
     keep: Any
     refuse: Any = None  # raises the complaint of a program that must not run twice: it may write before a check
 
 
 # CPython's and NumPy's structures
 _HEAD = object.__basicsize__
-_TYPE, _BYTES = _HEAD - 8, bytes.__basicsize__ - 1
-_DATA, _RANK, _SHAPE, _STRIDES, _DESCR, _FLAGS = (_HEAD + offset for offset in (0, 8, 16, 24, 40, 48))
-_DESCR_KIND, _DESCR_SIZE, _WRITEABLE = _HEAD + 8, _HEAD + 24, 0x400
+_TYPE, BYTES, _ITEMS = _HEAD - 8, bytes.__basicsize__ - 1, tuple.__basicsize__
+DATA, _RANK, _SHAPE, _STRIDES, _DESCR, _FLAGS = (_HEAD + offset for offset in (0, 8, 16, 24, 40, 48))
+_DESCR_KIND, _DESCR_SIZE, WRITEABLE = _HEAD + 8, _HEAD + 24, 0x400
 
 # The walk's own state
 _WORD_COUNT, _ARRAY_COUNT, _KEPT_COUNT, _SLOTS = 0, 8, 16, 24
@@ -96,6 +99,14 @@ class _Walk:
     def release(self) -> None:
         for i in self.k.loop(self.count(_KEPT_COUNT)):
             self.k.call("Py_DecRef", VOID, self.k.load(PTR, self.state + _KEPT + 8 * i))
+
+    def made(self, function: str, *arguments: Int) -> Value:
+        """Keeps what a function of Python's makes, or else returns with its exception."""
+        with self.k.when((result := self.k.call(function, PTR, *arguments)).eq(0)):
+            self.release()
+            self.k.give(result)
+        self.keep(result)
+        return result
 
     def release_on_error(self) -> None:
         """Where an exception is set, return with it."""
@@ -159,7 +170,7 @@ def _define_visit(module: Module) -> None:
         walk.keep(result)
         return result
 
-    limits = ((_WORD_COUNT, MAX_WORDS), (_ARRAY_COUNT, MAX_ARRAYS), (_KEPT_COUNT, MAX_KEPT - 2))
+    limits = ((_WORD_COUNT, MAX_WORDS), (_ARRAY_COUNT, MAX_ARRAYS), (_KEPT_COUNT, MAX_KEPT - 8))
     for counter, limit in limits:
         fail_if(walk.count(counter) >= limit)
     with k.when(item.eq(walk.get("none")) | kind.eq(walk.get("bool"))):
@@ -167,10 +178,10 @@ def _define_visit(module: Module) -> None:
         done()
     with k.when(kind.eq(walk.get("ndarray"))):
         rank, descr = k.load(I32, item + _RANK).resize(I64), k.load(PTR, item + _DESCR)
-        writeable = k.load(I32, item + _FLAGS).resize(I64) & _WRITEABLE
+        writeable = k.load(I32, item + _FLAGS).resize(I64) & WRITEABLE
         walk.write(rank | writeable, k.load(I64, descr + _DESCR_KIND))  # kind, byte order and type number
         shape, strides = k.load(PTR, item + _SHAPE), k.load(PTR, item + _STRIDES)
-        walk.array(k.load(I64, item + _DATA), rank, shape, strides, 1, k.load(I64, descr + _DESCR_SIZE))
+        walk.array(k.load(I64, item + DATA), rank, shape, strides, 1, k.load(I64, descr + _DESCR_SIZE))
         with k.when(depth > 0):
             walk.hold(item)
         done()
@@ -187,7 +198,7 @@ def _define_visit(module: Module) -> None:
         fail_if(k.load(I32, overflow).ne(0))
         done()
     fail_if(depth >= MAX_DEPTH)
-    for name in ("List", "Tuple"):
+    for name in ("Tuple", "List"):
         with k.when(kind.eq(walk.get(name.lower()))):
             length = k.call(f"Py{name}_Size", I64, item)
             walk.write(length)
@@ -267,35 +278,48 @@ def _define_call(module: Module) -> None:
     entry = k.call("PyDict_GetItem", PTR, walk.get("memo"), number)
     k.call("Py_DecRef", VOID, number)
     plan_if(entry.eq(0))
-    signature, program, make, takes_outputs = (k.call("PyTuple_GetItem", PTR, entry, i) for i in range(4))
+    fields = Entry(*(k.load(PTR, entry + _ITEMS + 8 * i) for i in range(len(Entry._fields))))
+    signature, program = fields.signature, fields.program
     length = 8 * walk.count(_WORD_COUNT)
     plan_if(k.load(I64, signature + _HEAD).ne(length))
-    plan_if(k.call("memcmp", I32, signature + _BYTES, walk.state + _WORDS, length).ne(0))
+    plan_if(k.call("memcmp", I32, signature + BYTES, walk.state + _WORDS, length).ne(0))
     walk.hold(entry)
 
-    result = k.var(k.load(PTR, arguments + 8))
-    with k.when(make.ne(walk.get("none"))):
-        given = k.call("PyObject_IsTrue", I32, takes_outputs).resize(I64)
-        result.value = k.call("PyObject_Vectorcall", PTR, make, arguments + 8, given, nothing)
-        with k.when(result.value.eq(0)):
-            walk.release()
-            k.give(nothing)
-        walk.keep(result.value)
-        fresh = k.var(result.value)
-        with k.when(given.ne(0)):
-            result.value, fresh.value = (k.call("PyTuple_GetItem", PTR, fresh.value, i) for i in range(2))
-        plan_if(~walk.visit(fresh.value, 0))
-
+    result = _result(walk, fields, k.load(PTR, arguments + 8), plan_if)
     thread = k.var(nothing)
-    with k.when(k.load(I64, program + _BYTES + 8 * Header._fields.index("is_long")).ne(0)):
+    with k.when(k.load(I64, program + BYTES + 8 * Header._fields.index("is_long")).ne(0)):
         thread.value = k.call("PyEval_SaveThread", PTR)
-    status = k.call("execute", I64, walk.get("state"), program + _BYTES, walk.state + _SLOTS)
+    status = k.call("execute", I64, walk.get("state"), program + BYTES, walk.state + _SLOTS)
     with k.when(thread.value.ne(0)):
         k.call("PyEval_RestoreThread", VOID, thread.value)
-    refuse = k.call("PyTuple_GetItem", PTR, entry, Entry._fields.index("refuse"))
-    with k.when(status.eq(REFUSED) & refuse.ne(walk.get("none"))):
-        k.call("PyObject_Vectorcall", PTR, refuse, nothing, 0, nothing)
+    with k.when(status.eq(REFUSED) & fields.refuse.ne(walk.get("none"))):
+        k.call("PyObject_CallNoArgs", PTR, fields.refuse)
     plan_if(status.ne(0))  # nothing was written: Python meets the same trouble, and explains it
-    k.call("Py_IncRef", VOID, result.value)
+    k.call("Py_IncRef", VOID, result)
     walk.release()
-    k.give(result.value)
+    k.give(result)
+
+
+def _result(walk: _Walk, entry: Entry, outputs: Value, plan_if: Callable[[Value], None]) -> Value:
+    """What the call will return. Its new arrays join the walk's."""
+    k, result = walk.k, walk.k.var(outputs)
+    with k.when(entry.take_out.ne(walk.get("none"))):
+        result.value = walk.made("PyObject_CallOneArg", entry.take_out, outputs)
+    out, count = result.value, k.load(I64, entry.allocators + _HEAD)
+    first, several = out.ne(walk.get("none")).resize(I64), entry.several.eq(walk.get("true"))
+
+    def put(place: Int, item: Value) -> None:
+        k.call("Py_IncRef", VOID, item)
+        k.call("PyTuple_SetItem", I32, result.value, place, item)
+
+    with k.when(several):
+        result.value = walk.made("PyTuple_New", first + count)
+        with k.when(first.ne(0)):
+            put(0, out)
+    for i in k.loop(count):
+        array = walk.made("PyObject_CallNoArgs", k.load(PTR, entry.allocators + _ITEMS + 8 * i))
+        plan_if(~walk.visit(array, 0))
+        with k.when(several):
+            put(first + i, array)
+        result.value = k.select(several, result.value, array)
+    return result.value

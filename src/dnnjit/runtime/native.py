@@ -15,9 +15,10 @@ from dnnjit.isa import host
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
-from dnnjit.runtime import entry, execute, guests, pool
+from dnnjit.runtime import entry, execute, guests, pool, results
 
 _METH_FASTCALL = 0x80
+_EXPORTS = ("execute", "call", "signature", "empty")
 
 
 class _MethodDef(ctypes.Structure):
@@ -33,6 +34,7 @@ def source(target: Target) -> Module:
     module = Module()
     execute.define(module, target)
     entry.define(module)
+    results.define(module)
     return module
 
 
@@ -40,13 +42,12 @@ class Runtime:
     def __init__(self) -> None:
         target = host.levels()[0]
         module = source(target)
-        python = {
-            name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-            for name in module.declarations
-            if name.startswith("Py")
-        }
+        python = results.numpy_functions()
+        for name in module.declarations:
+            if name.startswith("Py") and name not in python:
+                python[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         self.compiled = disk.object_code(str(module), target.machine)
-        self._library = llvm.Library(self.compiled.code, ("execute", "call", "signature", *guests.EXPORTS), python)
+        self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *guests.EXPORTS), python)
         self._states: dict[str, Any] = {}  # the pool's, and one for each guest
         self._state_address = self._state("pool")
         self._launcher: guests.Launcher | None = None
@@ -54,6 +55,7 @@ class Runtime:
         self._execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
         self._context = bytearray(8 * len(entry.Context._fields))
         self._keep: list[Any] = []
+        self.empty = self._builtin("empty")
         # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         system.at_fork(after_in_child=self._forget_threads)
@@ -113,17 +115,17 @@ class Runtime:
         self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]
     ) -> tuple[Callable[..., Any], Callable[..., bytes]]:
         """`call` and `signature`."""
-        objects = (memo, handlers, miss, Error, np.ndarray, int, float, str, list, tuple, bool, None)
+        objects = (memo, handlers, miss, Error, np.ndarray, int, float, str, list, tuple, bool, None, True)
         struct.pack_into(f"{1 + len(objects)}Q", self._context, 8, self._state_address, *map(id, objects))
+        self._keep.append(objects)
+        return self._builtin("call"), self._builtin("signature")
+
+    def _builtin(self, name: str) -> Any:
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )
-        methods = [
-            _MethodDef(name.encode(), self._library[name], _METH_FASTCALL, None) for name in ("call", "signature")
-        ]
-        self._keep += [objects, methods]
-        call, signature = (new(ctypes.addressof(method), self._context, None) for method in methods)
-        return call, signature
+        self._keep.append(method := _MethodDef(name.encode(), self._library[name], _METH_FASTCALL, None))
+        return new(ctypes.addressof(method), self._context, None)
 
     def mark_settings(self, number: int) -> None:
         """Every later signature starts with `number`, and every later program runs on the settings' runtime."""

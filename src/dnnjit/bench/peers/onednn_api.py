@@ -122,7 +122,9 @@ def _executor(descriptor: Handle, memories: dict[int, Handle]) -> Callable[[], i
     entries = [_Argument(number, handle._as_parameter_) for number, handle in memories.items()]
     table = (_Argument * len(entries))(*entries)
     primitive = Handle("primitive", descriptor, keep=memories)
-    return partial(library.dnnl_primitive_execute, primitive, STREAM, len(memories), table)
+    run = partial(library.dnnl_primitive_execute, primitive._as_parameter_, STREAM._as_parameter_, len(memories), table)
+    vars(run)["primitive"] = primitive
+    return run
 
 
 def _reorder(source_desc: Any, source: Handle, target_desc: Any, target: Handle) -> Callable[[], int]:
