@@ -17,7 +17,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.ops import ukernel
 from dnnjit.ops.epilogue import post_op_list
-from dnnjit.ops.operands import as_flag, as_integer, as_real
+from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.ukernel import Matrix
 
 __all__ = ["Brgemm", "Transform"]

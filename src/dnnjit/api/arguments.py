@@ -22,8 +22,8 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.forms.blocked import stand_in
-from dnnjit.forms.families import Compressed
-from dnnjit.ops.operands import Dropout, Quantized, SparseViews
+from dnnjit.forms.families import Compressed, SparseViews
+from dnnjit.ops.operands import Dropout, Quantized
 
 MAX_NESTING = 16
 HANDLERS: dict[type, Any] = {

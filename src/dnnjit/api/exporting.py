@@ -30,7 +30,7 @@ from dnnjit.core.memory import allocate
 from dnnjit.isa import host
 from dnnjit.isa.target import SYSTEMS, TARGETS, Caches, Target
 from dnnjit.jit import llvm
-from dnnjit.ops.operands import describe
+from dnnjit.ops.options import describe
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ from dnnjit.api.dispatch import named_errors
 from dnnjit.api.tracing.compiled import Compiled
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
 from dnnjit.core.settings import FPMATH_MODES
-from dnnjit.ops.operands import describe
+from dnnjit.ops.options import describe
 
 if TYPE_CHECKING:
     from dnnjit.api.opset.constants import ConstantCacheInfo

@@ -22,7 +22,8 @@ from dnnjit.core.errors import Error, InvalidArguments
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.epilogue import Output, view_of
-from dnnjit.ops.operands import Dropout, Quantized, Trace, describe
+from dnnjit.ops.operands import Dropout, Quantized, Trace
+from dnnjit.ops.options import describe
 from dnnjit.runtime.native import runtime
 
 # What a run-time dimension is tried as, so that every kernel that it can need is compiled at once.

@@ -12,7 +12,8 @@ from dnnjit.api.types import Array, PostOps
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.ops import products
-from dnnjit.ops.operands import Dropout, Quantized, describe, from_list
+from dnnjit.ops.operands import Dropout, Quantized, from_list
+from dnnjit.ops.options import describe
 
 _MATMUL = Operation("matmul", products.matmul)
 _GROUPED_MATMUL = Operation("grouped_matmul", products.grouped_matmul)

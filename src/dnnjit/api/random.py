@@ -12,7 +12,8 @@ from dnnjit.core.dtypes import U8
 from dnnjit.core.view import View
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import float_result
-from dnnjit.ops.operands import Dropout, Trace, as_flag
+from dnnjit.ops.operands import Dropout, Trace
+from dnnjit.ops.options import as_flag
 
 
 def _describe(t: Trace, output: Output, x: Any, draws: Any, return_mask: Any) -> View | tuple[View, View]:

@@ -8,7 +8,8 @@ from dnnjit.api import arrays
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
-from dnnjit.ops.operands import as_integer, describe, from_list
+from dnnjit.ops.operands import from_list
+from dnnjit.ops.options import as_integer, describe
 
 
 def _array(name: str, given: Any, rank: int = 1) -> np.ndarray:

@@ -19,7 +19,8 @@ from dnnjit.core.dtypes import BOOL, F32, U8, as_dtype
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS, parameters
 from dnnjit.ops.epilogue import BINARY, post_op_list
-from dnnjit.ops.operands import Quantized, as_group
+from dnnjit.ops.operands import Quantized
+from dnnjit.ops.options import as_group
 
 
 def dims(shape: Sequence[int]) -> str:

@@ -110,6 +110,10 @@ class View:
             (*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:])
         )
 
+    def extended(self, count: int) -> View:
+        """With so many new axes of size 1 after its own."""
+        return self.restride(self.shape + (1,) * count, self.strides + (0,) * count)
+
     def broadcast(self, shape: Sequence[int]) -> View:
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)]
         return self.restride(shape, [0] * (len(shape) - self.rank) + own)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from dnnjit.core.dtypes import BOOL, F32, F64, DType
-from dnnjit.core.view import View
+from dnnjit.core.view import Shape, View
 from dnnjit.forms.body import Body
 from dnnjit.forms.dots import Dot
 
@@ -74,6 +74,15 @@ class Compressed(NamedTuple):
     starts: View
     columns: View
     values: View
+
+
+@dataclass(frozen=True)
+class SparseViews:
+    """A `Sparse` as operations see it."""
+
+    shape: Shape
+    rows: Compressed
+    columns: Compressed  # the rows of its transpose
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf, sqrt
 from typing import Any
 
-from dnnjit.core.dtypes import BOOL, F32, F64, DType
+from dnnjit.core.dtypes import BOOL, F32, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.functions import tanh
@@ -15,7 +15,8 @@ from dnnjit.forms.body import NOWHERE, RESULT, Body, Store
 from dnnjit.ops.dropout import dropped
 from dnnjit.ops.epilogue import Output, choose, order_like, unary
 from dnnjit.ops.indexing import integers
-from dnnjit.ops.operands import Operand, Trace, as_flag, as_real, broadcast_shape, describe, fitted, result_type
+from dnnjit.ops.operands import Operand, Trace, broadcast_shape, fitted, float_precision, result_type
+from dnnjit.ops.options import as_flag, as_real, describe
 
 Modification = Callable[[Expr], Expr]  # of a score; its operands broadcast to (..., heads, queries, keys)
 ALIGNMENTS = ("top_left", "bottom_right")
@@ -60,7 +61,7 @@ class Problem:
 
     @property
     def real(self) -> DType:
-        return F64 if self.dtype is F64 else F32
+        return float_precision(self.dtype)
 
     def grouped(self, view: View) -> View:
         """A view of (*rows, n) with its heads as two axes."""

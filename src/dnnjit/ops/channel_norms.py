@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64
+from dnnjit.core.dtypes import F64
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, number, substitute
@@ -11,7 +11,8 @@ from dnnjit.expr.primitives import at_least, fma
 from dnnjit.forms.body import RESULT, load, reduced
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import float_result, inverse_deviation, moments, standardized
-from dnnjit.ops.operands import Trace, as_flag, as_integer, precision
+from dnnjit.ops.operands import Operand, Trace, float_precision, precision
+from dnnjit.ops.options import as_flag, as_integer
 
 FUSED_COUNT = 1 << 16  # so many elements are still in the cache when their statistics are known
 
@@ -35,18 +36,32 @@ def _statistics(t: Trace, x: View, axes: Shape, mean: View, variance: View) -> N
         t.map(sums[0].shape, [(mean, average), (variance, at_least(square - average * average, 0))], F64, (2,))
 
 
+def channel_groups(x: Operand, groups: int | None) -> tuple[int, int]:
+    """How many groups there are, and the channels of each. With None, each channel is a group."""
+    if len(x.shape) < 2:
+        raise InvalidArguments(f"x has shape {x.shape}; use (N, C, *spatial)")
+    channels = x.shape[1]
+    if groups is None:
+        return channels, 1
+    if channels % groups:
+        raise InvalidArguments(f"x has {channels} channels, which groups={groups} does not divide")
+    return groups, channels // groups
+
+
+def stays_in_cache(x: Operand, size: int) -> bool:
+    """Whether the `size` elements of one statistic lie in runs, and are still near once it is known."""
+    innermost = x.order[-1]
+    return innermost > 1 and x.shape[innermost] > 1 and 0 < size <= FUSED_COUNT
+
+
 def _normalize(
     t: Trace, output: Output, x: Any, groups: Any, scale: Any, shift: Any, eps: Any, given: tuple[Any, Any], stats: Any
 ) -> View | tuple[View, ...]:
     """Batch norm where `groups` is None: each channel is a group, which spans the batch."""
     x = t.operand("x", x)
-    if len(x.shape) < 2:
-        raise InvalidArguments(f"x has shape {x.shape}; use (N, C, *spatial)")
+    count, members = channel_groups(x, groups)
     (images, channels, *spatial), real = x.shape, precision(x.dtype)
-    count = channels if groups is None else as_integer("groups", groups, 1)
-    if count and channels % count:
-        raise InvalidArguments(f"x has {channels} channels, which groups={groups} does not divide")
-    members, ones = channels // count if count else 1, (1,) * len(spatial)
+    ones = (1,) * len(spatial)
     rows = (count,) if groups is None else (images, count)
     axes = (0,) * (groups is None) + tuple(range(2, len(x.shape) + 1))
 
@@ -56,29 +71,23 @@ def _normalize(
     def spread(view: View) -> View:
         """Statistics, with x's axes."""
         view = view.insert(0) if groups is None else view
-        return view.restride((*view.shape, 1, *ones), (*view.strides, 0, *(0 for _ in ones)))
-
-    def checked(name: str, operand: Any, shape: Shape) -> View:
-        view = t.viewed(t.operand(name, operand), real)
-        if view.shape != shape:
-            raise InvalidArguments(f"{name} has shape {view.shape}, but x {x.shape} needs {shape}")
-        return view
+        return view.extended(1 + len(spatial))
 
     def parameter(name: str, operand: Any) -> Expr | None:
         if operand is None:
             return None
-        view = checked(name, operand, (channels,))
-        return load(grouped(view.restride((1, channels, *ones), (0, *view.strides, *(0 for _ in ones)))))
+        view = t.shaped(name, operand, (channels,), x)
+        return load(grouped(view.insert(0).extended(len(spatial))))
 
     if (given[0] is None) != (given[1] is None):
         raise InvalidArguments("give both mean and variance, or neither")
     scale, shift, source = parameter("scale", scale), parameter("shift", shift), grouped(t.viewed(x, real))
     view = output.view(x.shape, float_result(x), x.order)
     epilogue = output.body(t, RESULT, view).map(grouped).stores()
-    saved = [View.dense(rows, F64 if x.dtype is F64 else F32) for _ in range(2 * as_flag("return_stats", stats))]
+    saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", stats))]
 
     size = prod(source.shape[axis] for axis in axes)
-    if given[0] is None and 0 < size <= FUSED_COUNT and x.order[-1] > 1 and x.shape[x.order[-1]] > 1:
+    if given[0] is None and stays_in_cache(x, size):
         centred, *statistics = moments(load(source), size)
         value = standardized(centred, statistics[1], eps, scale, shift)
         stores = [(place, substitute(formula, RESULT, value)) for place, formula in epilogue]
@@ -89,7 +98,7 @@ def _normalize(
         mean, variance = (spread(View.dense(rows, F64)) for _ in range(2))
         _statistics(t, source, axes, mean, variance)
     else:
-        mean, variance = (spread(checked(name, s, rows)) for name, s in zip(("mean", "variance"), given))
+        mean, variance = (spread(t.shaped(name, s, rows, x)) for name, s in zip(("mean", "variance"), given))
     if saved:
         t.map(mean.shape, list(zip(map(spread, saved), (load(mean), load(variance)))))
     # y = (x - centre) * factor * scale + offset. The offset takes up what rounding the mean to the centre lost.

@@ -16,7 +16,8 @@ from dnnjit.expr.philox import block, draw, uniform
 from dnnjit.expr.primitives import as_f64, at_least, at_most, not_equal, select, to_integer, to_real
 from dnnjit.expr.rounding import stochastic
 from dnnjit.forms.body import Store, load, load_integer, position
-from dnnjit.ops.operands import Dropout, Trace, as_real, describe
+from dnnjit.ops.operands import Dropout, Trace, float_precision
+from dnnjit.ops.options import as_real, describe
 
 
 def seed_word(t: Trace, name: str, given: Any) -> Expr:
@@ -25,6 +26,10 @@ def seed_word(t: Trace, name: str, given: Any) -> Expr:
     if not isinstance(given, View) or given.size != 1 or given.dtype not in (S32, S64):
         raise InvalidArguments(f"{name} is {describe(given)}; use a 64-bit integer, or a 0-d array of one")
     return load_integer(given.restride((), ()))
+
+
+def _row_major_index(result: View) -> Expr:
+    return position(result.shape, View.dense(result.shape, U8).strides)
 
 
 def _probability(t: Trace, given: Any, real: DType = F32) -> Expr:
@@ -41,7 +46,7 @@ def stochastic_rounding(t: Trace, seed: Any, result: View) -> Callable[[Expr], E
     """Rounds to the result's type. The draws follow the row-major index, so no layout or thread count moves them."""
     if result.dtype in (BOOL, E8M0, S64):
         raise InvalidArguments(f"the result is {result.dtype}, which has no stochastic rounding")
-    index = position(result.shape, View.dense(result.shape, U8).strides)
+    index = _row_major_index(result)
     chance = uniform(index, seed_word(t, "stochastic_round's seed", seed))
     return lambda value: value if result.dtype is F64 else stochastic(value, result.dtype, chance)
 
@@ -59,7 +64,7 @@ def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | N
 
 def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | None) -> Expr:
     """value / (1 - probability) where the mask is not zero, else 0. It is its own gradient."""
-    real = F64 if dtype is F64 else F32
+    real = float_precision(dtype)
     gain = 1 / (1 - _probability(t, probability, real))
     t.map((), [(factor := View.dense((), real), gain)], real)  # divided once, not for each vector
     return select(not_equal(mask, 0), value * load(factor), 0)
@@ -68,7 +73,7 @@ def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | 
 def dropped(t: Trace, dropout: Any, value: Expr, result: View) -> tuple[Expr, list[Store]]:
     """The value after dropout, and the store of the mask if one is wanted. It draws in place, and needs no memory."""
     bar, seed, offset = _checked(t, dropout, result)
-    kept = draw(position(result.shape, View.dense(result.shape, U8).strides), seed, offset) > bar
+    kept = draw(_row_major_index(result), seed, offset) > bar
     value = select(kept, value * (1 / (1 - _probability(t, dropout.probability))), 0)
     return value, [] if dropout.mask is None else [(dropout.mask, to_real(kept))]
 
@@ -83,6 +88,5 @@ def masked(t: Trace, dropout: Any, value: Expr, result: View) -> tuple[Expr, lis
     flags = [(load_integer(threshold) - word >> 63) & 1 << 8 * i for i, word in enumerate(words)]
     t.map(packed.shape, [(packed, flags[0] | flags[1] | flags[2] | flags[3])], F32)
     kept = load(replace(View.dense(result.shape, U8), buffer=packed.buffer))
-    return thinned(t, value, kept, dropout.probability, result.dtype), [] if dropout.mask is None else [
-        (dropout.mask, kept)
-    ]
+    value = thinned(t, value, kept, dropout.probability, result.dtype)
+    return value, [] if dropout.mask is None else [(dropout.mask, kept)]

@@ -16,7 +16,8 @@ from dnnjit.forms.blocked import memory_of, stand_in
 from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Nest
 from dnnjit.ops.dropout import masked, stochastic_rounding
-from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, as_real, describe, fitted
+from dnnjit.ops.operands import Operand, Quantized, Trace, fitted
+from dnnjit.ops.options import as_flag, as_real, describe
 from dnnjit.ops.scales import Rounding, write_dynamic
 
 MAX_POST_OPS = 32

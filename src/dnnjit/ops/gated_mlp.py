@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS
@@ -14,7 +14,7 @@ from dnnjit.expr.node import Expr
 from dnnjit.forms.body import RESULT, Body, Store, load, with_result
 from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output, unary
-from dnnjit.ops.operands import Operand, Trace, result_type
+from dnnjit.ops.operands import Operand, Trace, float_precision, result_type
 
 HIDDEN_BYTES = 16 << 20  # more rows than fill this are taken in turns
 LEAST_ROWS = 512  # of a turn, since each reads all of the weights
@@ -51,7 +51,7 @@ def checked_layer(
         raise InvalidArguments(f"x has type {x.dtype}; use floats or a Quantized")
     if not isinstance(activation, Expr):
         one_of("activation", activation, ACTIVATIONS)
-    return operands, F64 if result_type(*operands) is F64 else F32, lambda value: unary(activation, value)
+    return operands, float_precision(result_type(*operands)), lambda value: unary(activation, value)
 
 
 def _turns(rows: Shape, most: int) -> Iterator[list[tuple[int, int, int]]]:

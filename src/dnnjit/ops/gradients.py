@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dnnjit.core.dtypes import F32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
 from dnnjit.forms.body import Store, reduced
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, describe
+from dnnjit.ops.operands import Operand, Trace, float_or_f32
+from dnnjit.ops.options import describe
 
 
 def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:
@@ -39,8 +39,7 @@ def outputs(output: Output, names: Sequence[str]) -> dict[str, Output]:
 
 def place(output: Output, operand: Operand) -> View:
     """Where an operand's gradient goes. A fresh one has the operand's shape, type and order of axes."""
-    dtype = operand.dtype if operand.dtype and operand.dtype.is_float else F32
-    return output.view(operand.shape, dtype, operand.order)
+    return output.view(operand.shape, float_or_f32(operand.dtype), operand.order)
 
 
 def broadcast_axes(own: Shape, shape: Shape) -> Shape:

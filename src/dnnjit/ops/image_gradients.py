@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, F64, S32, S64, DType
+from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import lift, number
@@ -17,7 +17,8 @@ from dnnjit.forms.windows import Window
 from dnnjit.ops import convolution, pooling
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, outputs, place, store_sum, wanted
-from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, precision
+from dnnjit.ops.operands import Operand, Trace, float_precision, precision
+from dnnjit.ops.options import as_integer, as_real
 from dnnjit.ops.products import check_math_modes
 from dnnjit.ops.windows import channels_last, slide, spatial_rank, spread
 
@@ -66,7 +67,7 @@ def _convolution_gradients(
     places, results = outputs(output, names), {}
 
     if "w" in names:
-        real, results["w"] = F64 if F64 in (x.dtype, dy.dtype) else F32, place(places["w"], w)
+        real, results["w"] = float_precision(x.dtype, dy.dtype), place(places["w"], w)
         body = places["w"].body(t, RESULT, results["w"])
         body = body.map(lambda view: view.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1))
         sides = [convolution.grouped(t.viewed(side, real), groups) for side in (wide, narrow)]

@@ -13,18 +13,8 @@ from dnnjit.expr.node import lift
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.indexed import Indexed
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import (
-    Quantized,
-    Trace,
-    as_axis,
-    as_flag,
-    as_group,
-    as_integer,
-    broadcast_shape,
-    describe,
-    fitted,
-    precision,
-)
+from dnnjit.ops.operands import Quantized, Trace, broadcast_shape, fitted, precision
+from dnnjit.ops.options import as_axis, as_flag, as_group, as_integer, describe
 
 
 def integers(t: Trace, name: str, given: Any) -> View:
@@ -58,9 +48,7 @@ class _Selection:
             before, after = table[:axis], table[axis + 1 :]
             if len(shape := (*before, *indices.shape, *after)) > MAX_RANK:
                 raise InvalidArguments(f"the indices pick {len(shape)} dimensions; at most {MAX_RANK} are allowed")
-            for _ in after:
-                indices = indices.insert(-1)
-            return _Selection(table, axis, indices, shape)
+            return _Selection(table, axis, indices.extended(len(after)), shape)
         if indices.rank != len(table):
             raise InvalidArguments(f"indices has shape {indices.shape}; with along=True, use {len(table)} dimensions")
         others = (*table[:axis], 1, *table[axis + 1 :])

@@ -12,7 +12,8 @@ from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import number
 from dnnjit.forms.body import RESULT, Body, load, merged, with_result
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_integer, as_real, describe, precision, result_type
+from dnnjit.ops.operands import Operand, Trace, precision, result_type
+from dnnjit.ops.options import as_axis, as_integer, as_real, describe
 
 BAND_BYTES, SHORT_ROW_BYTES = 4 << 20, 1024
 MOST_BAND_STEPS = 1024

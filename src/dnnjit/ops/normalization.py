@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.functions import exp_nonpositive, log1p
@@ -11,7 +11,8 @@ from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
 from dnnjit.forms.body import kept, load, reduced
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_real, fitted
+from dnnjit.ops.operands import Operand, Trace, fitted, float_precision
+from dnnjit.ops.options import as_axis, as_flag, as_real
 from dnnjit.ops.products import check_math_modes
 
 
@@ -103,7 +104,7 @@ def layer_norm(
     if not as_flag("return_stats", return_stats):
         t.map(view.shape, stores, reduced=(last,))
         return view
-    saved = [View.dense(rows, F64 if x.dtype is F64 else F32) for _ in statistics]
+    saved = [View.dense(rows, float_precision(x.dtype)) for _ in statistics]
     summaries = [(place.insert(-1), value) for place, value in zip(saved, statistics)]
     if variance is not None or not prod(x.shape):  # nothing to sum: the mean of no elements is NaN
         summaries = summaries if variance is not None else [(place, number(float("nan"))) for place, _ in summaries]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
-from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, ceil_div
 from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
-from dnnjit.forms.families import Compressed, Form, Nest
+from dnnjit.forms.families import Form, Nest
 from dnnjit.ops.groups import Repeated, without_repeats
+from dnnjit.ops.options import SparseViews, as_axis, as_flag, as_group, as_integer, as_real, describe  # noqa: F401
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +60,6 @@ class Dropout:
     seed: Any
     offset: Any = 0
     mask: Any = None
-
-
-@dataclass(frozen=True)
-class SparseViews:
-    """A `Sparse` as operations see it."""
-
-    shape: Shape
-    rows: Compressed
-    columns: Compressed  # the rows of its transpose
 
 
 @dataclass(frozen=True)
@@ -220,53 +212,28 @@ class Trace:
         self.map(view.shape, [(view, operand.value)], real)
         return view
 
+    def shaped(self, name: str, given: Any, shape: Shape, x: Operand) -> View:
+        """An operand in memory, whose shape follows from x's."""
+        operand = self.operand(name, given)
+        if operand.shape != shape:
+            raise InvalidArguments(f"{name} has shape {operand.shape}, but x {x.shape} needs {shape}")
+        return self.viewed(operand, precision(x.dtype))
 
-def describe(given: Any) -> str:
-    if isinstance(given, SparseViews):
-        return "a Sparse, which only matmul takes"
-    if isinstance(given, View):
-        return f"an array of shape {given.shape}"
-    return shown(given) if given is None or isinstance(given, str | Real) else f"a {type(given).__name__}"
+    def integer_vector(self, name: str, given: Any, length: int, item: str) -> View:
+        """So many offsets or lengths, from an array or a list. `item` names one of them."""
+        if isinstance(given, list | tuple):
+            given = self.constant(np.array([as_integer(item, n) for n in given], np.int64))
+        if not isinstance(given, View) or given.shape != (length,) or given.dtype not in (S32, S64):
+            raise InvalidArguments(f"{name} is {describe(given)}; use an s32 or s64 array of shape {(length,)}")
+        return given
 
-
-def as_real(name: str, given: Any) -> float:
-    if not isinstance(given, Real) or (isinstance(given, int) and given.bit_length() > 1023):
-        raise InvalidArguments(f"{name} is {describe(given)}; use a number")
-    return float(given)
-
-
-def as_integer(name: str, given: Any, least: int | None = None) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral):
-        raise InvalidArguments(f"{name} is {describe(given)}; use a whole number")
-    if abs(int(given)) >= 2**40:
-        raise InvalidArguments(f"{name} is too large; use a number under 2**40")
-    if least is not None and int(given) < least:
-        raise InvalidArguments(f"{name} is {given}; use {least} or more")
-    return int(given)
-
-
-def as_flag(name: str, given: Any) -> bool:
-    if not isinstance(given, Integral) or given not in (0, 1):
-        raise InvalidArguments(f"{name} is {describe(given)}; use True or False")
-    return bool(given)
-
-
-def as_axis(given: Any, rank: int) -> int:
-    axis = as_integer("axis", given)
-    if not -rank <= axis < rank:
-        allowed = f"use {-rank} to {rank - 1}" if rank else "give it one or more"
-        raise InvalidArguments(f"axis is {axis}, but x has {rank} dimensions; {allowed}")
-    return axis % rank
-
-
-def as_group(name: str, given: Any, rank: int) -> Shape | None:
-    """A group's length along each axis."""
-    if given is None:
-        return None
-    lengths = given if isinstance(given, list | tuple) else [given] * rank
-    if len(lengths) != rank:
-        raise InvalidArguments(f"{name} has {len(lengths)} lengths; use one number, or one for each of {rank} axes")
-    return tuple(as_integer(name, length, 1) for length in lengths)
+    def joined(self, view: View, start: int, stop: int) -> View:
+        """With axes `start` to `stop` as one, through a copy where no stride steps through them."""
+        if (joined := view.merge(start, stop)) is not None:
+            return joined
+        copy = View.dense(view.shape, view.dtype)
+        self.add(Nest.copy(view, copy))
+        return self.joined(copy, start, stop)
 
 
 def group_lengths(name: str, own: Shape, shape: Shape, group: Shape | None) -> dict[int, int]:
@@ -317,6 +284,16 @@ def result_type(*operands: Operand) -> DType:
 def precision(*dtypes: DType | None) -> DType:
     """The narrowest real that holds every one of the types exactly."""
     return F64 if F64 in dtypes or S32 in dtypes or S64 in dtypes else F32
+
+
+def float_precision(*dtypes: DType | None) -> DType:
+    """The narrowest real that holds the floats among the types. Integers have no say."""
+    return F64 if F64 in dtypes else F32
+
+
+def float_or_f32(dtype: DType | None) -> DType:
+    """The type of a result that has fractions, from its operand's."""
+    return dtype if dtype and dtype.is_float else F32
 
 
 def from_list(name: str, given: Any) -> np.ndarray:

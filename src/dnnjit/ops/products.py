@@ -4,30 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from dnnjit.core.dtypes import F32, F64, S32, S64, DType
+from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, number
 from dnnjit.forms.body import RESULT, Body, load, with_result
-from dnnjit.forms.families import Contraction, Nest, SparseProduct
+from dnnjit.forms.families import Contraction, SparseProduct, SparseViews
 from dnnjit.ops.epilogue import Output, order_like
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
-from dnnjit.ops.operands import (
-    Operand,
-    Scaled,
-    SparseViews,
-    Trace,
-    as_flag,
-    as_integer,
-    as_real,
-    broadcast_shape,
-    describe,
-    fitted,
-    result_type,
-)
+from dnnjit.ops.operands import Operand, Scaled, Trace, broadcast_shape, fitted, result_type
+from dnnjit.ops.options import as_flag, as_real
 
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 
@@ -141,10 +128,7 @@ def grouped_matmul(
     a, b = t.operand("a", a), t.operand("b", b)
     if len(a.shape) != 2 or len(b.shape) != 3 or a.shape[1] != b.shape[1] or (a.shape[0] and not b.shape[0]):
         raise InvalidArguments(f"a is {a.shape} and b is {b.shape}; use (rows, K) and (groups, K, N)")
-    if isinstance(offsets, list | tuple):
-        offsets = t.constant(np.array([as_integer("an offset", end) for end in offsets], np.int64))
-    if not isinstance(offsets, View) or offsets.shape != b.shape[:1] or offsets.dtype not in (S32, S64):
-        raise InvalidArguments(f"offsets is {describe(offsets)}; use an s32 or s64 array of shape {b.shape[:1]}")
+    offsets = t.integer_vector("offsets", offsets, b.shape[0], "an offset")
     (dtype, real), (groups, _, columns), value = product_types(a, b), b.shape, RESULT
     if bias is not None:
         bias = t.viewed(t.operand("bias", bias), real)
@@ -198,17 +182,9 @@ def inner_product(t: Trace, output: Output, x: Any, w: Any, bias: Any, fpmath: A
         raise InvalidArguments(f"x is {x.shape} and w is {w.shape}; use (N, IC, *spatial) and (OC, IC, *spatial)")
     shape, rank = (x.shape[0], w.shape[0]), len(x.shape)
 
-    def flattened(view: View, order: list[int]) -> View:
-        view = view.permute([0, *order])
-        if (matrix := view.merge(1, rank)) is None:
-            copy = View.dense(view.shape, view.dtype)
-            t.add(Nest.copy(view, copy))
-            return flattened(copy, list(range(1, rank)))
-        return matrix
-
     def matrices(rows: View, weights: View) -> tuple[View, View]:
-        order = [axis for axis in weights.order if axis]  # the weights are the larger, so x follows them
-        return flattened(rows, order), flattened(weights, order).mT
+        order = [0, *(axis for axis in weights.order if axis)]  # the weights are the larger, so x follows them
+        return t.joined(rows.permute(order), 1, rank), t.joined(weights.permute(order), 1, rank).mT
 
     value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
     first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x

@@ -9,7 +9,8 @@ from dnnjit.expr.node import lift
 from dnnjit.forms.body import load, reduced
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.movement import reorder
-from dnnjit.ops.operands import Quantized, Trace, as_axis, as_group, describe
+from dnnjit.ops.operands import Quantized, Trace, float_precision
+from dnnjit.ops.options import as_axis, as_group, describe
 from dnnjit.ops.scales import check_narrow, largest_finite, representable, write_dynamic
 
 COMPENSATIONS = {"zero_point": -1.0, "s8s8": -128.0}
@@ -76,7 +77,7 @@ def quantize(t: Trace, output: Output, x: Any, scheme: Any, group: Any, axis: An
     value, rounding = output.unrounded(t, x.value, values)
     overall = View.dense((), F32) if scheme.has_global_scale else None
     if overall and values.size:  # it brings the greatest of the groups' scales to the top of their type
-        real, reach = F64 if x.dtype is F64 else F32, largest_finite(value)
+        real, reach = float_precision(x.dtype), largest_finite(value)
         ideal = reach / (values.dtype.largest * min(scale_type.largest, E4M3.largest))
         t.map(x.shape, [(overall, representable(reach, ideal, F32, real))], real, tuple(range(values.rank)))
     elif overall:

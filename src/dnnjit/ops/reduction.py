@@ -12,7 +12,8 @@ from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_intege
 from dnnjit.forms.body import RESULT, position, reduced
 from dnnjit.ops.arithmetic import exactly, saturated
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_integer, as_real, precision
+from dnnjit.ops.operands import Operand, Trace, precision
+from dnnjit.ops.options import as_axes, as_flag, as_integer, as_real
 
 _KINDS = {"max": "max", "min": "min", "sum": "sum", "mul": "product", "mean": "sum"}
 _TESTS = {"any": "max", "all": "min"}
@@ -54,14 +55,6 @@ def _long_sum(x: Expr) -> Expr:
     return total
 
 
-def _axes(axis: Any, rank: int) -> Shape:
-    listed = range(rank) if axis is None else axis if isinstance(axis, list | tuple) else [axis]
-    axes = tuple(sorted(as_axis(each, rank) for each in listed))
-    if len(set(axes)) < len(axes):
-        raise InvalidArguments(f"axis is {axis}; name each axis once")
-    return axes
-
-
 def _result(output: Output, x: Operand, axes: Shape, keepdims: Any, dtype: DType) -> View:
     kept = [a for a in range(len(x.shape)) if as_flag("keepdims", keepdims) or a not in axes]
     shape, order = (
@@ -93,7 +86,7 @@ def _without_repeats(t: Trace, x: Operand, axes: Shape) -> Operand:
 def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims: Any, p: Any, eps: Any) -> View:
     is_long = isinstance(x, View) and x.dtype is S64
     x, algorithm = t.operand("x", x, is_long), one_of("algorithm", algorithm, [*_KINDS, *_NORMS, *_TESTS])
-    axes, keepdims = _axes(axis, len(x.shape)), as_flag("keepdims", keepdims)
+    axes, keepdims = as_axes(axis, len(x.shape)), as_flag("keepdims", keepdims)
     count, dtype = prod(x.shape[a] for a in axes), x.dtype or F32
     if algorithm in _TESTS:
         value = reduced(_TESTS[algorithm], to_real(not_equal(x.value, 0))) if count else lift(float(algorithm == "all"))
@@ -114,7 +107,7 @@ def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims
 def position_of(t: Trace, output: Output, x: Any, axis: Any, keepdims: Any, last: Any, kind: str) -> View:
     """One pass finds the extreme, and a second the first or last place that holds it."""
     x, last = t.operand("x", x, any_type=True), as_flag("last", last)
-    axes = _axes(axis if axis is None else as_integer("axis", axis), len(x.shape))
+    axes = as_axes(axis if axis is None else as_integer("axis", axis), len(x.shape))
     if not (count := prod(x.shape[a] for a in axes)):
         raise InvalidArguments(f"the reduced axes are empty, and {kind} has no value for no elements")
     if x.dtype is S64:

@@ -15,7 +15,8 @@ from dnnjit.expr.rounding import INFINITY, nearest, saturated
 from dnnjit.forms.body import Body, reduced
 from dnnjit.forms.families import Nest
 from dnnjit.ops.groups import Grouping
-from dnnjit.ops.operands import Quantized, Trace, as_group, describe, group_lengths, stored_types
+from dnnjit.ops.operands import Quantized, Trace, float_precision, group_lengths, stored_types
+from dnnjit.ops.options import as_group, describe
 
 Rounding = Callable[[Expr], Expr]
 
@@ -105,7 +106,7 @@ def write_dynamic(t: Trace, x: Expr, out: Quantized, rounding: Rounding | None =
     overall = None
     if out.global_scale is not None:
         overall, _ = t.quantization("out.global", Quantized(None, out.global_scale), (1,) * len(shape))
-    real = F64 if F64 in stored_types([(out.scale, x)]) else F32
+    real = float_precision(*stored_types([(out.scale, x)]))
     stores = zip([out.values] * 3, _formulas(x, out, overall, real, rounding))
     body = Body.of(shape, list(stores)[: 1 + len(parameters)])
     spread = [own[axis] if axis in lengths else n for axis, n in enumerate(shape)]

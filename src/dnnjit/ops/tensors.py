@@ -15,7 +15,8 @@ from dnnjit.forms.families import Nest, Scan
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import float_result
-from dnnjit.ops.operands import Trace, as_axis, as_flag, as_integer, as_real, describe, precision
+from dnnjit.ops.operands import Trace, float_precision, precision
+from dnnjit.ops.options import as_axis, as_flag, as_integer, as_real, describe
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
@@ -172,7 +173,7 @@ def safe_softmax(t: Trace, output: Output, x: Any, axis: Any, return_stats: Any)
     if not as_flag("return_stats", return_stats):
         t.map(view.shape, stores, reduced=(axis,))
         return view
-    sums = View.dense([1 if each == axis else n for each, n in enumerate(x.shape)], F64 if x.dtype is F64 else F32)
+    sums = View.dense([1 if each == axis else n for each, n in enumerate(x.shape)], float_precision(x.dtype))
     if x.shape[axis]:
         t.map(view.shape, [*stores, (sums, top + log(total))], reduced=(axis,))
     else:

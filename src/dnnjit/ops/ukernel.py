@@ -13,7 +13,8 @@ from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Nest
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Quantized, Trace, describe, fitted
+from dnnjit.ops.operands import Quantized, Trace, fitted
+from dnnjit.ops.options import describe
 from dnnjit.ops.products import product_types
 
 

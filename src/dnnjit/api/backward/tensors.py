@@ -13,7 +13,8 @@ from dnnjit.core.errors import Unimplemented
 from dnnjit.core.view import View
 from dnnjit.ops import tensors as forward
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, as_flag
+from dnnjit.ops.operands import Trace
+from dnnjit.ops.options import as_flag
 
 
 def _cut(t: Trace, output: Output, dy: Any, padding: Any) -> View:

@@ -28,7 +28,7 @@ from dnnjit.api.products import matmul
 from dnnjit.api.tensors import safe_softmax
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 from dnnjit.ops.products import ACCUMULATION_MODES
 from dnnjit.ops.windows import per_axis
 

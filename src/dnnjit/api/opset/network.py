@@ -17,7 +17,8 @@ from dnnjit.api.opset.tensors import LogicalTensor, as_id
 from dnnjit.api.tracing.recording import traced
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
-from dnnjit.ops.operands import Quantized, as_real
+from dnnjit.ops.operands import Quantized
+from dnnjit.ops.options import as_real
 
 MOST_PORTS = 1024
 # An End marks a tensor as a result. A Wildcard stands for anything that the caller computes.

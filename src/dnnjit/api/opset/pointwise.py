@@ -25,7 +25,8 @@ from dnnjit.api.products import pack
 from dnnjit.api.tensors import full, iota
 from dnnjit.api.tracing.recording import traced
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.ops.operands import Dropout, Quantized, as_axis, broadcast_shape
+from dnnjit.ops.operands import Dropout, Quantized, broadcast_shape
+from dnnjit.ops.options import as_axis
 
 # Each activation's algorithm, and the attributes that are its alpha and beta.
 ACTIVATIONS: dict[str, tuple[str, Mapping[str, Attribute]]] = {

@@ -6,7 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of, shown
-from dnnjit.ops.operands import Quantized, as_axis, as_flag, as_real
+from dnnjit.ops.operands import Quantized
+from dnnjit.ops.options import as_axis, as_flag, as_real
 
 REQUIRED: Any = object()
 Lower = Callable[..., Any]

@@ -20,7 +20,7 @@ from dnnjit.compiler.fusion import Folded
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
-from dnnjit.ops.operands import as_integer, describe
+from dnnjit.ops.options import as_integer, describe
 
 MOST_TRACES = 128  # of one function; the oldest makes room
 

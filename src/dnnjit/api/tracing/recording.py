@@ -22,7 +22,8 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.families import Form
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, describe, from_list
+from dnnjit.ops.operands import Trace, from_list
+from dnnjit.ops.options import describe
 
 CHANNELS_LAST = ("conv", "deconv")  # their fresh results take that layout, and later operations keep it
 

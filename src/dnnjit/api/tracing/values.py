@@ -18,7 +18,7 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import BOOL, F32, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Shape, View
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 if TYPE_CHECKING:
     from dnnjit.api.tracing.recording import Recording

@@ -7,7 +7,7 @@ from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import MAX_RANK, Shape, View
-from dnnjit.ops.operands import as_axis, as_integer
+from dnnjit.ops.options import as_axis, as_integer
 
 
 def whole_numbers(name: str, given: Sequence[Any]) -> Shape:

@@ -19,7 +19,7 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import MAX_RANK
 from dnnjit.interop.onnx.model import TYPES, Model, Node, Port, element_type
 from dnnjit.interop.onnx.operators import check_supported
-from dnnjit.ops.operands import describe
+from dnnjit.ops.options import describe
 
 OWN_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7  # before it, broadcasting had other rules

@@ -17,7 +17,7 @@ import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.interop.onnx.model import Node
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 Value: TypeAlias = Any  # a traced value, or None for an input that is left out
 Ints: TypeAlias = Any  # a list of whole numbers, or None

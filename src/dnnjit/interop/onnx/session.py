@@ -14,7 +14,7 @@ from dnnjit.interop.onnx.reading import read_model
 from dnnjit.interop.onnx.rewriting import rewritten
 from dnnjit.interop.onnx.tracing import Fixed, planned_names, traced_model
 from dnnjit.interop.weights import as_weight_scheme
-from dnnjit.ops.operands import describe
+from dnnjit.ops.options import describe
 
 
 class Session:

@@ -20,7 +20,7 @@ from dnnjit.interop.pytorch.regions import Context, assembled
 from dnnjit.interop.pytorch.reports import GRAPHS, GraphReport
 from dnnjit.interop.pytorch.table import RULES, name_of
 from dnnjit.interop.weights import as_weight_scheme
-from dnnjit.ops.operands import as_flag, as_integer
+from dnnjit.ops.options import as_flag, as_integer
 
 # Operators that PyTorch rewrites into those of the table, at no loss: fusion makes each one step again.
 DECOMPOSED = """

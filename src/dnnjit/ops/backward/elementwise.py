@@ -12,7 +12,8 @@ from dnnjit.ops.arithmetic import ON_REALS
 from dnnjit.ops.dropout import thinned
 from dnnjit.ops.epilogue import BINARY, STOCHASTIC, Output, choose, post_op_list, unary
 from dnnjit.ops.gradients import incoming, store_sums, wanted
-from dnnjit.ops.operands import Operand, Trace, as_flag, broadcast_shape, precision
+from dnnjit.ops.operands import Operand, Trace, broadcast_shape, precision
+from dnnjit.ops.options import as_flag
 
 ZERO = lift(0.0)
 SHIFTS = ("add", "sub", "sum", "linear")  # the post-ops whose gradients depend on no value

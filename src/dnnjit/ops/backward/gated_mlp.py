@@ -5,18 +5,10 @@ from typing import Any
 from dnnjit.core.view import View
 from dnnjit.expr.derivatives import derivative
 from dnnjit.forms.body import RESULT, load
-from dnnjit.forms.families import Nest
 from dnnjit.ops import gradients
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gated_mlp import NAMES, checked_layer, multiply
 from dnnjit.ops.operands import Trace
-
-
-def _as_matrix(t: Trace, view: View) -> View:
-    if (matrix := view.merge(0, view.rank - 1)) is None:
-        t.add(Nest.copy(view, dense := View.dense(view.shape, view.dtype)))
-        return _as_matrix(t, dense)
-    return matrix
 
 
 def gated_mlp_backward(
@@ -42,6 +34,6 @@ def gated_mlp_backward(
         if name == "x":
             multiply(t, d_gate, gate_weights.mT, own.stores(t, RESULT + load(from_up), view))
         else:
-            a, b = (_as_matrix(t, factor) for factor in factors[name])
+            a, b = (t.joined(factor, 0, factor.rank - 1) for factor in factors[name])
             multiply(t, a.mT, b, own.stores(t, RESULT, view))
     return tuple(results)

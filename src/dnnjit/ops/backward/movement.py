@@ -13,7 +13,8 @@ from dnnjit.forms.body import load, reduced
 from dnnjit.ops import movement, reduction
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place, store_sum, store_sums, wanted
-from dnnjit.ops.operands import Trace, as_axis, as_integer, precision
+from dnnjit.ops.operands import Trace, precision
+from dnnjit.ops.options import as_axes, as_axis, as_integer
 
 
 def reorder(t: Trace, output: Output, dy: Any, x: Any) -> View:
@@ -88,8 +89,7 @@ def reduce(
     dy = incoming(t, dy, reduction.reduce(Trace(), Output(), x, algorithm, axis, keepdims, p, eps).shape)
     x = t.operand("x", x)
     spread = t.viewed(dy, precision(dy.dtype, x.dtype))
-    listed = range(len(x.shape)) if axis is None else axis if isinstance(axis, list | tuple) else [axis]
-    axes = tuple(sorted(as_axis(each, len(x.shape)) for each in listed))
+    axes = as_axes(axis, len(x.shape))
     for each in () if keepdims else axes:
         spread = spread.insert(each)
     if algorithm == "sum":

@@ -7,18 +7,18 @@ over the axes of the statistics, or r g where those were given. The scale's grad
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, DType
-from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import Shape, View
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
 from dnnjit.expr.functions import exp
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import fma, select
 from dnnjit.forms.body import load, reduced
-from dnnjit.ops.channel_norms import FUSED_COUNT
+from dnnjit.ops.channel_norms import channel_groups, stays_in_cache
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, outputs, place, store_sum, store_sums, wanted
 from dnnjit.ops.normalization import inverse_deviation
-from dnnjit.ops.operands import Operand, Trace, as_axis, as_flag, as_integer, fitted, precision
+from dnnjit.ops.operands import Operand, Trace, fitted, float_precision, precision
+from dnnjit.ops.options import as_axis, as_flag, as_integer
 
 
 def softmax(t: Trace, output: Output, dy: Any, y: Any, axis: Any, logarithm: bool) -> View:
@@ -33,17 +33,10 @@ def softmax(t: Trace, output: Output, dy: Any, y: Any, axis: Any, logarithm: boo
     return view
 
 
-def _exactly(t: Trace, name: str, given: Any, shape: Shape, x: Operand) -> View:
-    operand = t.operand(name, given)
-    if operand.shape != shape:
-        raise InvalidArguments(f"{name} has shape {operand.shape}, but x {x.shape} needs {shape}")
-    return t.viewed(operand, precision(x.dtype))
-
-
 def _parameters(t: Trace, x: Operand, scale: Any, shift: Any, length: int, wrt: Any, *more: str) -> tuple[Any, ...]:
     """The wanted names, and each parameter. One that is absent is 1 or 0, and has a gradient only if `wrt` names it."""
     given = {name: t.operand(name, p) for name, p in (("scale", scale), ("shift", shift)) if p is not None}
-    dtype: DType | None = next((p.dtype for p in given.values()), F64 if x.dtype is F64 else F32)
+    dtype: DType | None = next((p.dtype for p in given.values()), float_precision(x.dtype))
     absent = {
         name: Operand(name, (length,), dtype, lift(v), None, (0,)) for name, v in (("scale", 1.0), ("shift", 0.0))
     }
@@ -74,9 +67,9 @@ def layer_norm(
     last, rows, flowing = as_axis(-1, len(x.shape)), x.shape[:-1], incoming(t, dy, x.shape).value
     names, parameters = _parameters(t, x, scale, shift, x.shape[-1], wrt)
     gain, _ = (fitted(operand, x.shape) for operand in parameters.values())
-    centred = x.value - load(_exactly(t, "mean", mean, rows, x).insert(-1)) if centre else x.value
+    centred = x.value - load(t.shaped("mean", mean, rows, x).insert(-1)) if centre else x.value
     inverse = View.dense(rows, precision(x.dtype))
-    t.map(rows, [(inverse, inverse_deviation(load(_exactly(t, "variance", variance, rows, x)), eps))])
+    t.map(rows, [(inverse, inverse_deviation(load(t.shaped("variance", variance, rows, x)), eps))])
     r, destinations = load(inverse.insert(-1)), outputs(output, names)
 
     terms = {"scale": flowing * (centred * r), "shift": flowing}
@@ -110,16 +103,12 @@ def channel_norm(
 ) -> tuple[View, ...]:
     """Group norm if `by_image`, else batch norm. One pass sums dy and dy (x - mean) by channel, and one writes dx."""
     x, is_global = t.operand("x", x), as_flag("global_stats", global_stats)
-    if len(x.shape) < 2:
-        raise InvalidArguments(f"x has shape {x.shape}; use (N, C, *spatial)")
+    count, members = channel_groups(x, as_integer("groups", groups, 1) if by_image else None)
     (images, channels, *spatial), real, flowing = x.shape, precision(x.dtype), incoming(t, dy, x.shape).value
-    count = as_integer("groups", groups, 1) if by_image else channels
-    if count and channels % count:
-        raise InvalidArguments(f"x has {channels} channels, which groups={groups} does not divide")
     names, parameters = _parameters(t, x, scale, shift, channels, wrt, *(() if relu is None else ("addend",)))
     operands, destinations = parameters | {"x": x, "addend": x}, outputs(output, names)
     views = {name: place(destinations[name], operands[name]) for name in names}
-    table = (images if by_image else 1, count, channels // count if count else 1)  # of what each channel has its own
+    table = (images if by_image else 1, count, members)  # of what each channel has its own
     axes = (0,) * (not by_image) + tuple(range(2, len(x.shape)))
     size = prod(x.shape[axis] for axis in axes) * table[2]
 
@@ -127,20 +116,20 @@ def channel_norm(
         """A table, with x's axes."""
         flat = view.merge(1, 3)
         assert flat is not None
-        return flat.restride((*flat.shape, *(1 for _ in spatial)), (*flat.strides, *(0 for _ in spatial)))
+        return flat.extended(len(spatial))
 
     def by_channel(view: View) -> View:
         return view.split(0, *table[1:]).insert(0)
 
     def statistic(name: str, given: Any) -> View:
-        view = _exactly(t, name, given, table[not by_image : 2], x).insert(-1)
+        view = t.shaped(name, given, table[not by_image : 2], x).insert(-1)
         return view if by_image else view.insert(0)
 
-    gain = lift(1.0) if scale is None else load(by_channel(_exactly(t, "scale", scale, (channels,), x)))
+    gain = lift(1.0) if scale is None else load(by_channel(t.shaped("scale", scale, (channels,), x)))
     if shift is not None:
-        _exactly(t, "shift", shift, (channels,), x)
+        t.shaped("shift", shift, (channels,), x)
     if relu is not None:
-        flowing = select(load(_exactly(t, "relu", relu, x.shape, x)) <= 0, 0.0, flowing)
+        flowing = select(load(t.shaped("relu", relu, x.shape, x)) <= 0, 0.0, flowing)
     addend = destinations["addend"].stores(t, flowing, views["addend"]) if "addend" in names else []
     centre, inverse, factor, total, moment, slope, offset = (View.dense(table, real) for _ in range(7))
     r = inverse_deviation(load(statistic("variance", variance)), eps)
@@ -148,8 +137,7 @@ def channel_norm(
     centred, r = x.value - load(over_image(centre)), load(inverse)
     sums = [(over_image(total), reduced("sum", flowing)), (over_image(moment), reduced("sum", flowing * centred))]
 
-    channels_first = x.order[-1] > 1 and x.shape[x.order[-1]] > 1
-    is_fused = "x" in names and not (by_image or is_global) and channels_first and 0 < size <= FUSED_COUNT
+    is_fused = "x" in names and not (by_image or is_global) and stays_in_cache(x, size)
     if is_fused:  # a channel is still in the cache when its sums are known
         value = _through_statistics(flowing, centred, load(over_image(inverse)), size) * load(over_image(factor))
         t.map(x.shape, destinations["x"].stores(t, value, views["x"]) + addend + sums, reduced=axes)

@@ -12,11 +12,12 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
 from dnnjit.forms.body import RESULT, Body, Store, load
-from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.families import Contraction
 from dnnjit.forms.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import gradients, products
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, describe
+from dnnjit.ops.operands import Trace
+from dnnjit.ops.options import describe
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
 from dnnjit.ops.recurrent.network import (
@@ -120,12 +121,8 @@ class _Pass:
             t.map(view.shape, [(view, attention)])
 
     def _flat(self, view: View, axis: int) -> View:
-        """With an axis and the next as one, in a copy if need be."""
-        if (merged := view.merge(axis, axis + 2)) is not None:
-            return merged
-        copy = View.dense(view.shape, view.dtype)
-        self.t.add(Nest.copy(view, copy))
-        return self._flat(copy, axis)
+        """With an axis and the next as one."""
+        return self.t.joined(view, axis, axis + 2)
 
     def _transposed(self, track: Track, part: Part | None) -> View:
         """A part's weights, or the input's, as (gate and unit, k)."""

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.forms.body import load
 from dnnjit.forms.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Quantized, Trace, as_flag, result_type
+from dnnjit.ops.operands import Operand, Quantized, Trace, float_or_f32, result_type
+from dnnjit.ops.options import as_flag
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.network import (
     Network,
@@ -32,10 +33,10 @@ def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpm
     products.check_math_modes(fpmath, None)
     net, keep = network(t, operands, lengths, *options), as_flag("return_workspace", keep)
     x, found = net.operands["x"], net.operands
-    dtype = _float(result_type(x, found["w_layer"], found["w_iter"]))
+    dtype = float_or_f32(result_type(x, found["w_layer"], found["w_iter"]))
     y = output.view(net.y_shape, dtype, x.order)
-    h = Output().view(net.h_shape, _float(found["h0"].dtype) if "h0" in found else dtype)
-    c = Output().view(net.c_shape, _float(found["c0"].dtype) if "c0" in found else dtype)
+    h = Output().view(net.h_shape, float_or_f32(found["h0"].dtype) if "h0" in found else dtype)
+    c = Output().view(net.c_shape, float_or_f32(found["c0"].dtype) if "c0" in found else dtype)
     workspace = Output().view(workspace_shape(net), net.real) if keep else None
     tapes, results = Tapes(net, workspace), (y, h, c, workspace) if keep else (y, h, c)
     if not net.steps or not net.batch:
@@ -70,10 +71,6 @@ def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpm
     value = ends[0] + ends[1] if net.direction == "sum" else load(tapes.joined)
     t.map(y.shape, output.stores(t, where_live(live, value), y))
     return results
-
-
-def _float(dtype: DType | None) -> DType:
-    return dtype if dtype and dtype.is_float else F32
 
 
 def _divisible(t: Trace, operand: Operand, real: DType) -> View | Quantized:

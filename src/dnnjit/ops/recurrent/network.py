@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-import numpy as np
-
-from dnnjit.core.dtypes import F32, F64, S32, S64, DType
+from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import select, to_real
 from dnnjit.forms.body import Body, Store, load, position
 from dnnjit.forms.recurrence import Stage, Term
-from dnnjit.ops.operands import Operand, Trace, as_integer, as_real, describe
+from dnnjit.ops.operands import Operand, Trace, float_precision
+from dnnjit.ops.options import as_real
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
 
@@ -123,10 +122,10 @@ def network(
             )
     if layers > 1 and channels != width:
         raise InvalidArguments(f"x has {channels} channels and h has {width}; with {layers} layers they must be equal")
-    real = F64 if any(operand.dtype is F64 for operand in found.values()) else F32
-    return Network(
-        found, parts, direction, real, steps, batch, layers, gates, hidden, width, _lengths(t, lengths, batch)
-    )
+    real = float_precision(*(operand.dtype for operand in found.values()))
+    if lengths is not None:
+        lengths = t.integer_vector("lengths", lengths, batch, "a length")
+    return Network(found, parts, direction, real, steps, batch, layers, gates, hidden, width, lengths)
 
 
 def _parts(cell: str, found: Mapping[str, Operand], activation: Any, alpha: Any) -> list[Part]:
@@ -147,16 +146,6 @@ def _parts(cell: str, found: Mapping[str, Operand], activation: Any, alpha: Any)
     if cell == "lstm":
         return cells.lstm("w_peephole" in found, "w_projection" in found)
     return cells.gru(cell.startswith("lbr"), attends)
-
-
-def _lengths(t: Trace, lengths: Any, batch: int) -> View | None:
-    if isinstance(lengths, list | tuple):
-        lengths = t.constant(np.array([as_integer("a length", n) for n in lengths], np.int64))
-    if lengths is not None and not (
-        isinstance(lengths, View) and lengths.shape == (batch,) and lengths.dtype in (S32, S64)
-    ):
-        raise InvalidArguments(f"lengths is {describe(lengths)}; use an s32 or s64 array of shape {(batch,)}")
-    return lengths
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.onnx.rules import RULES, Call, Ints, Only, Value, along, as_type, constant, is_real, only, rule
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 LONGEST_RESIZED = 1 << 22  # an axis's taps are tabulated
 

@@ -11,7 +11,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_matrix, as_type, constant, rule, scalar, sliced
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
 rule("If", static=["condition"])(lambda node, condition, *results: None)  # tracing takes one branch

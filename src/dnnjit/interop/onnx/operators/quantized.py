@@ -10,7 +10,7 @@ from dnnjit.core.dtypes import S32, as_dtype
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.operators import elementwise, images, products
 from dnnjit.interop.onnx.rules import RULES, Call, Only, Value, along, as_type, constant, rule
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 
 def _placed(parameter: Value, x: Value, axis: int) -> Value:

@@ -25,7 +25,7 @@ from dnnjit.interop.onnx.rules import (
     scalar,
     sliced,
 )
-from dnnjit.ops.operands import as_axis
+from dnnjit.ops.options import as_axis
 
 MOST_TOP = 512  # each result of TopK is a few steps of the program
 
