@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 from dnnjit.core.dtypes import BOOL, F32, F64, DType
 from dnnjit.core.view import Shape, View
-from dnnjit.forms.body import Body
+from dnnjit.expr.node import lift
+from dnnjit.forms.body import Body, load, reduced
 from dnnjit.forms.dots import Dot
 
 
@@ -31,6 +32,15 @@ class Nest:
     def copy(source: View, destination: View) -> "Nest":
         exact = source.dtype is not F64 and (source.dtype.is_float or source.dtype.bits < 32 or source.dtype is BOOL)
         return Nest(Body.copy(source, destination), F32 if exact else F64)
+
+    @staticmethod
+    def fill(view: View, value: float, real: DType = F32) -> "Nest":
+        return Nest(Body.of(view.shape, [(view, lift(value))]), real)
+
+    @staticmethod
+    def reduce(kind: str, source: View, destination: View, real: DType, axes: tuple[int, ...] = (0,)) -> "Nest":
+        """One of `REDUCTIONS` over some axes, along which `destination` is broadcast."""
+        return Nest(Body.of(source.shape, [(destination, reduced(kind, load(source)))]), real, axes)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, possible_tile
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
-from dnnjit.forms.body import Body, load, merged, reduced, with_result
+from dnnjit.forms.body import merged, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import Window
 from dnnjit.isa.target import LINE, odd_lines
@@ -295,5 +295,5 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
         done += tasks
     if done > MOST_SLICES:  # every task of the stand-by reads them all
         each, largest, done = largest, View.dense([1, lanes], real), 1
-        schedule.add(Nest(Body.of(each.shape, [(largest, reduced("max", load(each)))]), real, (0,)))
+        schedule.add(Nest.reduce("max", each, largest, real))
     return Verdict(Ref.exact(largest), given(done))

@@ -10,7 +10,7 @@ from dnnjit.core.view import View
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.windows.boxes import Boxes, Cut, whole
 from dnnjit.forms.adjoints import Correlation
-from dnnjit.forms.body import Body, load, reduced, with_result
+from dnnjit.forms.body import load, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.jit.specs import given
 
@@ -44,5 +44,5 @@ def join_slices(schedule: Schedule, form: Correlation, sums: View, arranged: Cal
     total = sums.at(0, 0)
     if sums.shape[0] > 1:
         total = View.dense(total.shape, form.real, total.order)
-        schedule.add(Nest(Body.of(sums.shape, [(total, reduced("sum", load(sums)))]), form.real, (0,)))
+        schedule.add(Nest.reduce("sum", sums, total, form.real))
     schedule.add(Nest(with_result(form.body, load(arranged(total))), form.real))

@@ -19,7 +19,6 @@ from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import lift
 from dnnjit.forms.attention import AttentionGradients
-from dnnjit.forms.body import Body, load, reduced
 from dnnjit.forms.families import Nest
 from dnnjit.jit.specs import Spec, given
 from dnnjit.jit.values import Int, Value
@@ -184,7 +183,7 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
     parts = View.dense((*outer, pieces, group, rows, round_up(heads.width, lanes)), real)
     transposed = View.dense((*outer, group, keys, rows), real)
     if ds:  # the kernel skips blocks of hidden keys
-        schedule.add(Nest(Body.of(transposed.shape, [(transposed, lift(0.0))]), real))
+        schedule.add(Nest.fill(transposed, 0.0, real))
 
     def ref(view: View) -> Ref:
         return Ref.of(view, view.rank)
@@ -208,7 +207,7 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
     schedule.launch(spec, prod(outer) * pieces, cycles, room.taken, "attention_backward")
 
     parts = parts.slice(-2, 0, queries).slice(-1, 0, heads.width).move(-4, 0)
-    summed = Nest(Body.of(parts.shape, [(dq, reduced("sum", load(parts)))]), real, (0,))
+    summed = Nest.reduce("sum", parts, dq, real)
     schedule.add(summed if pieces > 1 else Nest.copy(parts.at(0, 0), dq))
     if ds:
         schedule.add(Nest.copy(transposed.slice(-1, 0, queries).mT, ds[0]))

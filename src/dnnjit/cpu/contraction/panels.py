@@ -10,7 +10,6 @@ from dnnjit.cpu.contraction.narrow import NIBBLES
 from dnnjit.cpu.contraction.tile import Lines
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import floor
 from dnnjit.forms.body import Body, load
 from dnnjit.forms.families import Nest
@@ -45,7 +44,7 @@ class Panels:
         forms = [Nest.copy(plain, packed) for plain, packed in self._pieces(source, laid)]
         if rest := source.shape[-1] % self.width:  # never stored, but it must not be slow: every type has a 1
             padding = self._by_column(laid).at(-2, source.shape[-1] // self.width).slice(-1, rest, self.width - rest)
-            forms.append(Nest(Body.of(padding.shape, [(padding, lift(1.0))]), F32))
+            forms.append(Nest.fill(padding, 1.0))
         return forms
 
     def restore(self, laid: View, source: View) -> list[Nest]:

@@ -8,9 +8,9 @@ from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.view import View, round_up
 from dnnjit.core.words import WORD_BITS, in_words, value_offset
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.expr.node import Expr, lift
+from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import as_f64, bits, to_real
-from dnnjit.forms.body import RESULT, Body, load, reduced, with_result
+from dnnjit.forms.body import RESULT, Body, load, with_result
 from dnnjit.forms.dots import PLAIN, Dot
 from dnnjit.forms.families import Nest
 from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions, reinterpreted, with_leaf, with_sum
@@ -49,7 +49,7 @@ def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguo
         copy = View.dense(shape, view.dtype, order)
         padding = copy.slice(axis, extent, shape[axis] - extent)
         schedule.add(Nest.copy(source, copy.slice(axis, 0, extent)))
-        schedule.add(Nest(Body.of(padding.shape, [(padding, lift(0.0))]), F32))
+        schedule.add(Nest.fill(padding, 0.0))
         view = copy.broadcast([*view.shape[:axis], shape[axis], *view.shape[axis + 1 :]])
     return in_words(view, axis, operand)
 
@@ -66,8 +66,8 @@ class Sums:
 
     def fill(self, source: View, laid: View) -> list[Nest]:
         if not source.size:
-            return [Nest(Body.of(laid.shape, [(laid, lift(0.0))]), self.dtype)]
-        return [Nest(Body.of(source.shape, [(laid, reduced("sum", load(source)))]), self.dtype, self.axes)]
+            return [Nest.fill(laid, 0.0, self.dtype)]
+        return [Nest.reduce("sum", source, laid, self.dtype, self.axes)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return []

@@ -10,8 +10,6 @@ from dnnjit.cpu.recurrence.kernel import CheckLengths, Factors, Product, Recurre
 from dnnjit.cpu.recurrence.team import COUNTER_BYTES, Team
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
-from dnnjit.expr.node import lift
-from dnnjit.forms.body import Body
 from dnnjit.forms.families import Nest
 from dnnjit.forms.recurrence import Recurrence, Stage, Term
 from dnnjit.jit.specs import Argument, given
@@ -52,7 +50,7 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     if members > 1:
         each = max(1, min(TASKS_PER_THREAD, blocks // members, int(cycles / groups / members / CYCLES_PER_TASK)))
         counters = View.dense([groups * (members * each + 1) * COUNTER_BYTES // F32.size], F32)
-        schedule.add(Nest(Body.of(counters.shape, [(counters, lift(0.0))]), F32))
+        schedule.add(Nest.fill(counters, 0.0))
         team = Team(Argument(0, counters.buffer), given(members), given(each))
     streams = weight_bytes / members > target.caches.l2 * 3 / 4
     stages = tuple(replace(product, streams=streams) for product in products)

@@ -7,7 +7,7 @@ from math import inf, prod
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr import functions
-from dnnjit.expr.node import Expr, lift
+from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, select
 from dnnjit.forms.attention import LOG_SUM, Attention, AttentionGradients, Scores
 from dnnjit.forms.body import RESULT, Body
@@ -144,7 +144,7 @@ def _attend(band: _Band, form: Attention) -> None:
 def attention_gradients_rule(schedule: Schedule, form: AttentionGradients) -> None:
     check_length(schedule, form.scores)
     for view in form.gradients[:2]:
-        schedule.add(Nest(Body.of(view.shape, [(view, lift(0.0))]), form.real))
+        schedule.add(Nest.fill(view, 0.0, form.real))
     for band in _bands(schedule, form.scores, form.real):
         _differentiate(band, form)
 
