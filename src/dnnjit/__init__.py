@@ -13,6 +13,7 @@ from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
 from dnnjit.expr.node import Expr
+from dnnjit.jit.llvm import imported as _imported
 from dnnjit.ops.operands import Dropout, Quantized
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def __getattr__(name: str) -> Any:
         return import_module("dnnjit.onnx")
     if name not in _LAZY:
         raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")
-    module = import_module(f"dnnjit.{_LAZY[name] or name}")
+    module = _imported(f"dnnjit.{_LAZY[name] or name}")
     globals()[name] = found = getattr(module, name) if _LAZY[name] else module
     return found
 

@@ -82,8 +82,13 @@ class Stream:
             self._device.wait()
 
     def __enter__(self) -> Self:
-        entered.setdefault(threading.get_ident(), []).append(self._device)
-        import_module("dnnjit.api.dispatch").reroute()
+        devices = entered.setdefault(threading.get_ident(), [])
+        try:
+            devices.append(self._device)
+            import_module("dnnjit.api.dispatch").reroute()
+        except BaseException:  # Ctrl-C, while another thread compiles
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: Any) -> None:

@@ -21,6 +21,8 @@ _tokens: dict[Hashable, int] = {}
 _next_token = count()
 MAX_TOKENS = 1 << 14
 
+Sources = dict[Hashable, tuple[View, Layout]]  # the copies from which the weights can be restored
+
 
 class Packed:
     """An immutable snapshot of weights, made by `pack`. It is laid out for each use on first need."""
@@ -37,16 +39,16 @@ class Packed:
         )
         self._magnitude = SAFE_WEIGHT if is_small else None
         self._copies: dict[Hashable, tuple[View, np.ndarray]] = {}
-        self._sources: dict[Hashable, tuple[View, Layout]] = {}
-        self._hold({_PLAIN: (self._plain, snapshot)})
+        self._sources: Sources = {}
+        self._hold({_PLAIN: (self._plain, snapshot)}, {})
 
-    def _hold(self, copies: dict[Hashable, tuple[View, np.ndarray]]) -> None:
+    def _hold(self, copies: dict[Hashable, tuple[View, np.ndarray]], sources: Sources) -> None:
         # Weights with equal tokens hold the same layouts in the same order, so they share their memo entries.
         if len(_tokens) > MAX_TOKENS:
             _tokens.clear()
         key = (self._plain.dtype, self._plain.shape, self._plain.strides, self._magnitude, *copies)
-        self._copies = copies
-        self._leaves = (_tokens.setdefault(key, next(_next_token)), *(array for _, array in copies.values()))
+        leaves = (_tokens.setdefault(key, next(_next_token)), *(array for _, array in copies.values()))
+        self._copies, self._sources, self._leaves = copies, sources, leaves  # no call, so no interrupt, parts these
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,18 +97,18 @@ class Packed:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
             run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
-            copies = {**self._copies, key: (laid, data)}
+            copies, sources = {**self._copies, key: (laid, data)}, self._sources
             is_exact = laid.dtype in (source.dtype, F64) or in_elements(source).dtype.bits < 32
-            if is_exact and layout.restore(laid, source) and not self._covered():
-                self._sources[key] = source, layout
-                if self._covered():
+            if is_exact and layout.restore(laid, source) and not self._is_covered_by(sources):
+                sources = {**sources, key: (source, layout)}
+                if self._is_covered_by(sources):
                     del copies[_PLAIN]
-            self._hold(copies)
+            self._hold(copies, sources)
         return key
 
-    def _covered(self) -> bool:
+    def _is_covered_by(self, layouts: Sources) -> bool:
         """Whether every element can be restored from the layouts."""
-        sources, size = [in_elements(source) for source, _ in self._sources.values()], self._plain.dtype.size
+        sources, size = [in_elements(source) for source, _ in layouts.values()], self._plain.dtype.size
         if len(sources) < 2:
             return bool(sources) and sources[0].distinct().size == self._plain.size
         held = np.zeros(self._plain.size, bool)
@@ -137,7 +139,7 @@ class Use:
         """Bring the snapshot back where a program reads it."""
         packed = self.packed
         if self.view.buffer in used and _PLAIN not in packed._copies:
-            packed._hold({**packed._copies, _PLAIN: (packed._plain, packed._unpacked())})
+            packed._hold({**packed._copies, _PLAIN: (packed._plain, packed._unpacked())}, packed._sources)
 
     def arrays(self) -> list[tuple[Buffer, np.ndarray]]:
         """Each array that a call passes, with the buffer that means it."""

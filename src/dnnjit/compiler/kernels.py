@@ -72,8 +72,8 @@ def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple
         compiled = _object_code(spec, target, key, baked)
         kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
         _name_for_perf(kernel, f"{type(spec).__name__}:{target.name}")
-        _variants.setdefault(key, []).append(kernel)
-    _recent[kernel] = key
+        _recent[kernel] = key  # first, so that an interrupt leaves no kernel that is never evicted
+        _variants[key] = [*variants, kernel]
     _recent.move_to_end(kernel)
     return kernel, [argument for argument, value in zip(arguments, kernel.baked) if value is None]
 
@@ -108,12 +108,20 @@ def _name_for_perf(kernel: Loaded, name: str) -> None:
 def trim() -> None:
     """Evict the least recently planned kernels. Their code is freed once no running call holds it."""
     while len(_recent) > settings.current().cache_capacity:
-        kernel, key = _recent.popitem(last=False)
-        _variants[key].remove(kernel)
-        if not _variants[key]:
-            del _variants[key]
-        for forget in list(kernel.on_eviction.values()):
-            forget()
+        _evict(next(iter(_recent)))
+    llvm.free_unused()
+
+
+def _evict(kernel: Loaded) -> None:
+    """Each step may be done twice, so the next trim finishes what an interrupt has cut short."""
+    for forget in list(kernel.on_eviction.values()):
+        forget()
+    key = _recent[kernel]
+    if others := [variant for variant in _variants.get(key, []) if variant is not kernel]:
+        _variants[key] = others
+    else:
+        _variants.pop(key, None)
+    del _recent[kernel]
 
 
 def count() -> int:

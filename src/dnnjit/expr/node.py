@@ -35,8 +35,9 @@ class Expr:
         key = (op, args, repr(payload) if isinstance(payload, int | float) else payload)  # repr tells 0, 0.0 and -0.0
         node = _interned.get(key)
         if node is None:
-            node = _interned[key] = super().__new__(cls)
+            node = super().__new__(cls)
             node.op, node.args, node.payload = op, args, payload
+            node = _interned.setdefault(key, node)  # only now whole, for another thread or after an interrupt
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,11 +11,13 @@ from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
 from dnnjit.jit.llvm import Library, compile_object
+from dnnjit.jit.shield import shielded
 
 _VSCALE = "define i64 @vscale() {\n%scale = call i64 @llvm.vscale.i64()\nret i64 %scale\n}"
 
 
 @cache
+@shielded
 def levels() -> tuple[Target, ...]:
     """Every target that this CPU runs, the best last."""
     triple = llvm.get_process_triple()
@@ -67,6 +69,7 @@ def capped(known: Sequence[Target], max_isa: str) -> Target:
     return next((level for level in reversed(known) if level.name not in beyond), known[0])
 
 
+@shielded
 def cpu_name() -> str:
     return str(llvm.get_host_cpu_name())
 
