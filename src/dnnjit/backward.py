@@ -4,10 +4,10 @@ They are ordinary operations, so `plan` and `compile` take them. Where a forward
 names those whose gradients are wanted, and the result is a tuple in that order. `dnnjit.vjp` does the saving for you.
 """
 
-from importlib import import_module
 from typing import Any
 
 from dnnjit.api.backward import MODULES
+from dnnjit.jit.llvm import imported
 
 __all__ = list(MODULES)
 
@@ -15,7 +15,7 @@ __all__ = list(MODULES)
 def __getattr__(name: str) -> Any:
     if name not in MODULES:
         raise AttributeError(f"module 'dnnjit.backward' has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(MODULES[name]), name)
+    globals()[name] = found = getattr(imported(MODULES[name]), name)
     return found
 
 
