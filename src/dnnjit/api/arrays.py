@@ -174,7 +174,7 @@ def tensor_handler(kind: type) -> Any:
 
 def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
     """Makes an uninitialised result."""
-    check_size(view.buffer.nbytes)
+    check_size(view.buffer.nbytes, f"the result of shape {view.shape}")
     if as_tensor:
         torch = sys.modules["torch"]
         dtype = getattr(torch, view.dtype.numpy_name, None)

@@ -20,7 +20,7 @@ from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, s
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
-from dnnjit.core.errors import Error, InvalidArguments
+from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory
 from dnnjit.core.memory import out_of_memory
 from dnnjit.jit import disk
 from dnnjit.jit.llvm import LOCK
@@ -162,10 +162,10 @@ def settings_changed() -> None:
 def named_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError as error:
-        raise InvalidArguments(f"{name}: {out_of_memory()}") from error
     except Error as error:
-        raise type(error)(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from error.__cause__
+    except MemoryError as error:
+        raise OutOfMemory(f"{name}: {out_of_memory()}") from error
 
 
 def plan_and_run(operation: Operation, outputs: Any, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dnnjit.api import arrays
 from dnnjit.core.dtypes import as_dtype
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.memory import check_size
 from dnnjit.ops.operands import from_list
 from dnnjit.ops.options import as_integer, describe
@@ -18,6 +18,7 @@ def _array(name: str, given: Any, rank: int = 1) -> np.ndarray:
     array = arrays.as_numpy(given) if arrays.is_array(given) else from_list(name, given)
     if array.ndim != rank:
         raise InvalidArguments(f"Sparse: {name} has {array.ndim} dimensions; use {rank}")
+    check_size(array.nbytes, f"Sparse: {name}")
     return array
 
 
@@ -31,9 +32,9 @@ def _indices(name: str, given: Any, count: int, bound: int) -> np.ndarray:
 
 def _matrix_shape(shape: Any) -> tuple[int, int]:
     if not isinstance(shape, list | tuple) or len(shape) != 2:
-        raise InvalidArguments(f"Sparse: shape is {shape!r:.60}; use (rows, columns)")
+        raise InvalidArguments(f"Sparse: shape is {shown(shape)}; use (rows, columns)")
     rows, columns = (as_integer("Sparse: a dimension", n, 0) for n in shape)
-    check_size(8 * (rows + columns))
+    check_size(24 * (rows + columns), f"Sparse: the index of shape {(rows, columns)}")
     return rows, columns
 
 
@@ -97,6 +98,7 @@ class Sparse:
     def packed(dense: Any) -> "Sparse":
         """The elements of a dense matrix that are not zero."""
         dense = _array("the matrix", dense, 2)
+        as_dtype(dense.dtype, "Sparse: the matrix")
         rows, columns = np.nonzero(dense)
         return Sparse.coo(dense[rows, columns], rows, columns, dense.shape)
 
@@ -115,6 +117,7 @@ class Sparse:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a sparse matrix can only be read through a copy")
+        check_size(self.shape[0] * self.shape[1] * self.dtype.itemsize, "Sparse: the dense matrix")
         (starts, columns, values), dense = self._leaves[1], np.zeros(self.shape, self.dtype)
         np.add.at(dense, (np.repeat(np.arange(self.shape[0]), np.diff(starts)), columns), values)
         return np.asarray(dense, dtype)

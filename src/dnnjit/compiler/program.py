@@ -133,7 +133,7 @@ class Bound:
         places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
         places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
         offsets, arena, stride, workspace = self.room([buffer for buffer in self.lifetimes if buffer not in places])
-        check_size(workspace)
+        check_size(workspace, "the workspace")
         home = WORKSPACE_SLOT
         if scratchpad is not None:
             if (size := scratchpad.size * scratchpad.dtype.size) < workspace:

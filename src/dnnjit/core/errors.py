@@ -13,6 +13,10 @@ class InvalidArguments(Error, ValueError):
     """The arguments do not describe a valid operation."""
 
 
+class OutOfMemory(InvalidArguments, MemoryError):
+    """A result, a temporary or a table is too large to be allocated."""
+
+
 class Unimplemented(Error, NotImplementedError):
     """The operation is valid, but dnnjit cannot run it."""
 

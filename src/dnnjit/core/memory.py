@@ -5,21 +5,27 @@ from math import prod
 import numpy as np
 
 from dnnjit.core import system
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, OutOfMemory
 from dnnjit.core.view import View
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 MACHINE_BYTES = system.physical_bytes()
+SURELY_FITS = 16 << 20  # bytes, for which the process's limits are not looked up
 
 
-def check_size(nbytes: int) -> None:
-    if nbytes > MACHINE_BYTES:
-        raise InvalidArguments(f"it needs {nbytes / 1e9:,.0f} GB, and this machine has {MACHINE_BYTES / 1e9:,.0f} GB")
+def check_size(nbytes: int, what: str = "an array", is_local: bool = True) -> None:
+    """The process's own limits count only for what `is_local`, as against perhaps on a device."""
+    if nbytes <= SURELY_FITS:
+        return
+    limit = min(MACHINE_BYTES, system.memory_quota(), system.address_space()) if is_local else MACHINE_BYTES
+    if nbytes > limit:
+        holder = "this machine has" if limit == MACHINE_BYTES else "this process may have"
+        raise OutOfMemory(f"{what} needs {nbytes / 1e9:,.1f} GB, and {holder} {limit / 1e9:,.1f} GB")
 
 
-def out_of_memory() -> InvalidArguments:
-    return InvalidArguments("there is not enough memory; use smaller operands")
+def out_of_memory() -> OutOfMemory:
+    return OutOfMemory("there is not enough memory; use smaller operands")
 
 
 def check_addressable(view: View) -> None:

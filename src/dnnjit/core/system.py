@@ -6,13 +6,15 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 NAME = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 # Threads and memory, for generated code
 
@@ -206,20 +208,43 @@ def allowed_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """CPUs' worth of time that the tightest cgroup above this process allows, in version 1 or 2."""
-    quota = math.inf
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """The folder of each cgroup above this process, and whether it is of version 1."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # "max" is no limit
-                    text = " ".join((root / controllers / folder / name).read_text() for name in files)
-                    allowed, period = map(int, text.split())
-                    if allowed > 0:
-                        quota = min(quota, allowed / period)
+            if not controllers or controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                yield from ((root / controllers / folder, bool(controllers)) for folder in (own, *own.parents))
+
+
+def cpu_quota(root: Path = CGROUPS, membership: Path = OWN_CGROUPS) -> float:
+    """CPUs' worth of time that the tightest cgroup above this process allows."""
+    quota = math.inf
+    for folder, is_old in _cgroups("cpu", root, membership):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_old else ("cpu.max",)
+        with suppress(OSError, ValueError):  # "max" is no limit
+            allowed, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            if allowed > 0:
+                quota = min(quota, allowed / period)
     return quota
+
+
+@cache
+def memory_quota(root: Path = CGROUPS, membership: Path = OWN_CGROUPS) -> float:
+    """The bytes that the tightest cgroup above this process allows. Past them no call fails: the process ends."""
+    quota = math.inf
+    for folder, is_old in _cgroups("memory", root, membership):
+        with suppress(OSError, ValueError):
+            quota = min(quota, int((folder / ("memory.limit_in_bytes" if is_old else "memory.max")).read_text()))
+    return quota
+
+
+def address_space() -> float:
+    """The bytes that `ulimit -v` allows."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit

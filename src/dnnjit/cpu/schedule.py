@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dnnjit.core.dtypes import DType
+from dnnjit.core.memory import check_size
 from dnnjit.core.view import View
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.dots import Dot
@@ -98,6 +99,8 @@ class Schedule:
     def add(self, *forms: Form) -> None:
         for form in forms:
             if form.body.outputs[0].size:
+                for view in form.body.outputs:  # before a planner spends anything in proportion to it
+                    check_size(view.buffer.nbytes, "a result or a temporary", is_local=False)
                 self.planners[type(form).__name__](self, form)
 
     def lay_out(self, source: View, layout: Layout) -> View:
@@ -123,5 +126,6 @@ class Schedule:
     def launch(
         self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0, name: str = "", general: bool = False
     ) -> None:
+        check_size(scratch, "a thread's scratch")
         name = name or re.sub(r"(?<=.)([A-Z])", r"_\1", type(spec).__name__).lower()
         self.launches.append(Launch(spec, tasks, min(tasks, self.team(cycles)), scratch, cycles, name, general))

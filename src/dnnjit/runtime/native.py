@@ -11,6 +11,7 @@ import numpy as np
 
 from dnnjit.core import settings, system
 from dnnjit.core.errors import Error, InvalidArguments
+from dnnjit.core.memory import out_of_memory
 from dnnjit.isa import host
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
@@ -109,7 +110,7 @@ class Runtime:
         """Run a program, without the GIL, on the arrays at these addresses. `complaint` explains a refusal."""
         slots = array("Q", [*[0] * execute.FIRST_SLOT, *addresses])
         if status := self._execute(state or self._state_address, program, slots.buffer_info()[0]):
-            raise InvalidArguments(complaint) if status == execute.REFUSED else MemoryError
+            raise InvalidArguments(complaint) if status == execute.REFUSED else out_of_memory()
 
     def builtins(
         self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]

@@ -60,7 +60,7 @@ def split(network: Network, policy: Any) -> list["Partition"]:
 def _view(tensor: LogicalTensor) -> View:
     """Row-major for "any"."""
     view = Desc(tensor.desc.shape, tensor.dtype, None if tensor.layout == "any" else tensor.layout).physical()
-    check_size(view.buffer.nbytes)
+    check_size(view.buffer.nbytes, f"tensor {tensor.id}", is_local=False)
     check_addressable(view)
     return view
 

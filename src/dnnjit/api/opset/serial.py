@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ def _field(record: Any, name: str, kind: type, default: Any = None) -> Any:
 
 def _sizes(record: Any, name: str) -> list[Any] | None:
     sizes = _field(record, name, list, [UNKNOWN])
+    if not all(n is None or isinstance(n, Integral) for n in sizes):
+        raise InvalidArguments(f"{name!r} is {shown(sizes)}; use a list of whole numbers")
     return None if sizes == [UNKNOWN] else [None if n == UNKNOWN else n for n in sizes]
 
 

@@ -16,7 +16,7 @@ from dnnjit.api.tensors import argmax, argmin, cast
 from dnnjit.api.tracing import views
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import BOOL, F32, as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import Shape, View
 from dnnjit.ops.options import as_axis
 
@@ -184,7 +184,7 @@ class Tracer:
         return self.copy().ravel()
 
     def transpose(self, *axes: Any) -> Tracer:
-        order = axes if axes not in ((), (None,)) else tuple(reversed(range(self.ndim)))
+        order = tuple(reversed(range(self.ndim))) if len(axes) < 2 and all(axis is None for axis in axes) else axes
         return self._viewed("transpose", lambda view: views.permuted(view, views.whole_numbers("axes", order)))
 
     def swapaxes(self, first: int, second: int) -> Tracer:
@@ -220,10 +220,16 @@ class Tracer:
         place = self[index]
         if isinstance(value, Tracer) and value.view == place.view:  # as after `x[i] += y`
             return
-        is_number = isinstance(value, Real | np.generic)
-        source = self.recording.lift(np.asarray(value, self.dtype) if is_number else value)
+        source = self.recording.lift(self._element(value) if isinstance(value, Real | np.generic) else value)
         source = source if source.dtype == self.dtype else source.astype(self.dtype)
         reorder(source.broadcast_to(place.shape), out=place)
+
+    def _element(self, number: Any) -> np.ndarray:
+        try:
+            with np.errstate(over="ignore"):
+                return np.asarray(number, self.dtype)
+        except (OverflowError, TypeError, ValueError):
+            raise InvalidArguments(f"indexing: the value is {shown(number)}, which {self.dtype} cannot hold") from None
 
     def copy(self) -> Tracer:
         """A row-major copy."""

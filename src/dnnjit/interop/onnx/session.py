@@ -12,7 +12,7 @@ from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.interop.onnx.model import Model, Port
 from dnnjit.interop.onnx.reading import read_model
 from dnnjit.interop.onnx.rewriting import rewritten
-from dnnjit.interop.onnx.tracing import Fixed, planned_names, traced_model
+from dnnjit.interop.onnx.tracing import LARGEST_PLANNED, Fixed, planned_names, traced_model
 from dnnjit.interop.weights import as_weight_scheme
 from dnnjit.ops.options import describe
 
@@ -61,11 +61,13 @@ class Session:
         """The named outputs, or with None all of them, as fresh row-major arrays."""
         inputs = self._arguments(input_feed)
         results: list[np.ndarray]
-        if not output_names:
+        if output_names is None or (isinstance(output_names, list | tuple) and not output_names):
             results = self._graph(*inputs)
             return results
         names = [port.name for port in self._model.outputs]
-        if not isinstance(output_names, list | tuple) or not all(name in names for name in output_names):
+        if not isinstance(output_names, list | tuple) or not all(
+            isinstance(name, str) and name in names for name in output_names
+        ):
             raise InvalidArguments(f"run: output_names is {shown(output_names)}; use None, or a list from {names}")
         results = self._graph(*inputs, outputs=tuple(output_names))
         return results
@@ -84,7 +86,7 @@ class Session:
 
     def _arguments(self, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping) or feed.keys() != self._dtypes.keys():
-            given = f"has {list(feed)}" if isinstance(feed, Mapping) else f"is {describe(feed)}"
+            given = f"has {shown(list(feed))}" if isinstance(feed, Mapping) else f"is {describe(feed)}"
             raise InvalidArguments(f"run: the feed {given}; use a dict with the inputs {list(self._dtypes)}")
         arguments: list[Any] = []
         for port in self._model.inputs:
@@ -95,6 +97,8 @@ class Session:
                 raise InvalidArguments(
                     f"run: {port.name!r} is {x.dtype} of shape {x.shape}; use {dtype} of shape {port.shape or '()'}"
                 )
+            if port.name in self._planned and x.size > LARGEST_PLANNED:
+                raise InvalidArguments(f"run: {port.name!r} decides a shape, but has over {LARGEST_PLANNED} elements")
             arguments.append(Fixed(dtype, x.shape, x.tobytes()) if port.name in self._planned else x)
         return arguments
 
