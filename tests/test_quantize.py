@@ -263,7 +263,7 @@ def test_stochastic_rounding_keeps_nan_and_saturates():
     assert_equal(dj.reorder(x, out_dtype="f16", post_ops=[("stochastic_round", 0)]), [np.nan, np.inf, -65504, 0])
 
 
-def test_precomputed_reductions_change_nothing():
+def test_precomputed_reductions_are_not_needed_without_zero_points():
     a = np.rint(normal(3, 64) * 9).astype(np.int8)
     w = dj.pack(dj.quantize(normal(64, 9), "u4", group=32))
     sums = a.reshape(3, 2, 32).sum(2, dtype=np.int32)

@@ -112,20 +112,23 @@ def pool(
 
 def resample(
     x: Array,
-    size: PerAxis,
+    size: PerAxis | None = None,
     algorithm: str = "nearest",
     *,
+    factors: float | Sequence[float] | None = None,
     post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
 ) -> Array:
     """The image at another size, "nearest" or "linear". Output p lies at input (p + 1/2) * old / new - 1/2.
 
+    In place of `size`, `factors` gives each new extent as old * factor, computed in f32 and rounded down.
+
     >>> import numpy as np, dnnjit as dj
     >>> dj.resample(np.float32([[[0, 4]]]), 4, "linear")
     array([[[0., 1., 3., 4.]]], dtype=float32)
     """
-    return dispatch.call(_RESAMPLE, out, out_dtype, post_ops, x, size, algorithm)
+    return dispatch.call(_RESAMPLE, out, out_dtype, post_ops, x, size, algorithm, factors)
 
 
 def lrn(

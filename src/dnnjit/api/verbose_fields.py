@@ -143,7 +143,7 @@ def _pool(line: Line, x: Any, algorithm: str, kernel: Any, stride: Any, padding:
     line.problem = f"mb{x.shape[0]}ic{x.shape[1]}{windows}"
 
 
-def _resample(line: Line, x: Any, size: Any, algorithm: str) -> None:
+def _resample(line: Line, x: Any, size: Any, algorithm: str, factors: Any) -> None:
     line.inputs.append(("src", x := Tensor.of(x)))
     line.propagation, line.auxiliary = INFERENCE, f"alg:resampling_{algorithm}"
     line.problem = f"mb{x.shape[0]}ic{x.shape[1]}{_spatial('_', i=x.shape[2:], o=line.dst.shape[2:])}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from numbers import Integral, Number
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from dnnjit.api import arrays
 from dnnjit.api.arguments import overlap, rebuilt
-from dnnjit.api.backward.epilogues import with_epilogue
+from dnnjit.api.backward.epilogues import natural_type, with_epilogue
 from dnnjit.api.backward.rules import Call, Pullback, Rule, float_type, rule_of
+from dnnjit.api.dispatch import named_errors
+from dnnjit.api.images import conv
 from dnnjit.api.memory import Memory
 from dnnjit.api.movement import reorder
 from dnnjit.api.primitive import Primitive, plan
@@ -19,8 +22,9 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented, shown
 from dnnjit.ops.backward.elementwise import differentiated
+from dnnjit.ops.convolution import is_depthwise, split_at_depthwise
 from dnnjit.ops.epilogue import post_op_list
-from dnnjit.ops.operands import Quantized
+from dnnjit.ops.operands import Quantized, precision
 
 _INNER_DROPOUT = ("attention",)  # it acts inside these, so their own rules take it
 
@@ -116,7 +120,7 @@ def _derive(
             raise Unimplemented("out is quantized or has an integer type, so it has no gradient; use a float type")
         if dtype is not None and not as_dtype(dtype, "out_dtype").is_float:
             raise Unimplemented(f"out_dtype is {dtype}, and an integer result has no gradient; use a float type")
-        has_arrays = "post_ops" in names and bool(_post_op_arrays(arguments))
+        has_arrays = "post_ops" in names and bool(post_op_arrays(arguments))
     except Error as error:
         raise type(error)(f"vjp: {op.__name__}: {error}") from None
     wanted = (*(name for name in found.differentiable if name in names), *(["post_ops"] if has_arrays else ()))
@@ -132,13 +136,48 @@ def _derive(
     return result, pullback, arguments, names, wanted
 
 
-def _post_op_arrays(arguments: dict[str, Any]) -> list[Any]:
-    firsts = [step[1] for step in differentiated(arguments["post_ops"]) if len(step) > 1]
+def post_op_arrays(arguments: dict[str, Any]) -> list[Any]:
+    """Those that have gradients, in order."""
+    steps = differentiated(arguments["post_ops"])
+    firsts = [given for step in steps for given in step[1 : 3 if is_depthwise(step) else 2]]
     return [given for given in firsts if _is_array(given) and not isinstance(given, Quantized)]
 
 
 def _run(op: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     return op(*operands, **options)
+
+
+def _has_depthwise(op: Any, options: dict[str, Any]) -> bool:
+    chain = options.get("post_ops")
+    return op is conv and isinstance(chain, list | tuple) and any(map(is_depthwise, post_op_list(chain)))
+
+
+def _through_depthwise(op: Any, operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> tuple[Any, Any]:
+    """A convolution up to its last depthwise post-op, and then that as a convolution with the rest."""
+    found = rule_of(op)
+    with named_errors("vjp: conv"):
+        arguments = _bind(found, operands, options)
+        names = _asked(found, operands, arguments, wrt)
+        arguments = arguments if arguments["out"] is None else _spared(arguments)
+        before, (w, bias, stride, padding), after = split_at_depthwise(arguments["post_ops"])
+    natural, is_typed = natural_type(op, found, arguments), arguments["out"] is not None or arguments["out_dtype"]
+    own = [name for name in dict.fromkeys(names) if name]
+    first = {"post_ops": before, "out": None, "out_dtype": precision(natural)}
+    middle, first_back = vjp(op, wrt=own, **arguments | first)
+    second = {"x": middle, "w": w, "bias": bias, "stride": stride, "padding": padding, "dilation": 1, "post_ops": after}
+    second |= {"groups": max(1, middle.shape[1]), **({} if is_typed else {"out_dtype": natural})}
+    listed = [name for name in ("w", "bias") if _is_array(second[name]) and not isinstance(second[name], Quantized)]
+    later = [name for name in (*listed, "post_ops") if "post_ops" in names and _has_gradient(found, name, second[name])]
+    result, second_back = vjp(op, wrt=["x", *later], **arguments | second)
+
+    def back(dy: Any) -> tuple[Any, ...]:
+        d_middle, *others = second_back(dy)
+        gradients: dict[str | None, Any] = dict(zip(own, first_back(d_middle)))
+        if late := dict(zip(later, others)):
+            gradients["post_ops"] = [*gradients["post_ops"], *map(late.get, listed), *late["post_ops"]]
+        return tuple(map(gradients.get, names))
+
+    return result, back
 
 
 def _leading(dy: Any, takes: int) -> Sequence[Any]:
@@ -163,13 +202,17 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
 
     `back(dy)` gives a tuple with one gradient for each positional array (None for one that is not floating-point), or
     for the positions and names in `wrt`. A gradient has its operand's shape and type. The operands and the result are
-    kept by reference, so leave them as they are until `back` has run.
+    kept by reference, so leave them as they are until `back` has run. `op` may also be a function from `compile`.
 
     >>> import numpy as np, dnnjit as dj
     >>> y, back = dj.vjp(dj.matmul, np.float32([[1, 2]]), np.float32([[3], [4]]), post_ops=["relu"])
     >>> y, back(np.float32([[1]]))[0]
     (array([[11.]], dtype=float32), array([[3., 4.]], dtype=float32))
     """
+    if hasattr(op, "partitions"):
+        return import_module("dnnjit.api.backward.tape").graph_vjp(op, operands, options, wrt)
+    if _has_depthwise(op, options):
+        return _through_depthwise(op, operands, options, wrt)
     result, pullback, arguments, names, wanted = _derive(op, operands, options, wrt, _run)
     if pullback is None:
         return result, lambda dy: _arranged(names, {}, ())
@@ -179,7 +222,7 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
     if names != list(wanted) or "arrays" in wanted or "post_ops" in wanted:
         lists: dict[str, Any] = {
             "arrays": arguments.get("arrays"),
-            "post_ops": "post_ops" in wanted and _post_op_arrays(arguments),
+            "post_ops": "post_ops" in wanted and post_op_arrays(arguments),
         }
         arrange = partial(_arranged, names, {name: len(lists[name]) if name in lists else None for name in wanted})
 
@@ -202,6 +245,8 @@ def _described(op: Callable[..., Any], *operands: Any, **options: Any) -> Desc |
 
 def backward_primitive(op: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> Primitive:
     """The same rule, run on descriptors."""
+    if _has_depthwise(op, options):
+        raise Unimplemented("conv: with a depthwise post-op, the backward pass is two primitives; use vjp")
     result, pullback, *_ = _derive(op, operands, options, wrt, _described)
     if pullback is None:
         raise InvalidArguments(f"{op.__name__}: no positional operand is a floating-point array; name one in wrt")

@@ -1,5 +1,6 @@
 """Convolution, and deconvolution as one dense convolution for each phase of its stride."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
@@ -81,6 +82,19 @@ def _form(
     return view, Convolution(grouped(inputs, groups), weights, (), body, real, algorithm)
 
 
+def is_depthwise(post_op: Sequence[Any]) -> bool:
+    return isinstance(post_op[0], str) and post_op[0] == "depthwise"
+
+
+def split_at_depthwise(post_ops: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """The post-ops before the last depthwise one, its four parameters, and the post-ops after it."""
+    steps = post_op_list(post_ops)
+    at = max(i for i, step in enumerate(steps) if is_depthwise(step))
+    if len(steps[at]) != 5:
+        raise InvalidArguments("the post-op 'depthwise' is written ('depthwise', w, bias, stride, padding)")
+    return steps[:at], list(steps[at][1:]), steps[at + 1 :]
+
+
 def conv(
     t: Trace,
     output: Output,
@@ -96,15 +110,12 @@ def conv(
     accumulation: Any = None,
 ) -> View:
     check_math_modes(fpmath, accumulation)
-    post_ops = post_op_list(output.post_ops)
-    if fused := [i for i, (name, *_) in enumerate(post_ops) if isinstance(name, str) and name == "depthwise"]:
-        _, *arguments = post_ops[fused[-1]]
-        if len(arguments) != 4:
-            raise InvalidArguments("the post-op 'depthwise' is written ('depthwise', w, bias, stride, padding)")
+    if any(map(is_depthwise, post_op_list(output.post_ops))):
+        before, arguments, after = split_at_depthwise(output.post_ops)
         real = product_types(t.operand("x", x), t.operand("w", w))
-        first = Output(None, real[1], post_ops[: fused[-1]])
+        first = Output(None, real[1], before)
         middle = conv(t, first, x, w, bias, stride, padding, dilation, groups, algorithm)
-        last = replace(output, post_ops=post_ops[fused[-1] + 1 :])
+        last = replace(output, post_ops=after)
         last = last if output.out is not None or output.dtype is not None else replace(last, dtype=real[0])
         return conv(t, last, middle, *arguments, 1, max(1, middle.shape[1]), algorithm)  # type: ignore[call-arg]
 

@@ -1,12 +1,13 @@
 """What every backward operation shares: its checks, where its results go, and sums over broadcast axes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.forms.body import Store, reduced
+from dnnjit.forms.body import RESULT, Store, reduced
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, float_or_f32
 from dnnjit.ops.options import describe
@@ -40,6 +41,15 @@ def outputs(output: Output, names: Sequence[str]) -> dict[str, Output]:
 def place(output: Output, operand: Operand) -> View:
     """Where an operand's gradient goes. A fresh one has the operand's shape, type and order of axes."""
     return output.view(operand.shape, float_or_f32(operand.dtype), operand.order)
+
+
+def aimed(t: Trace, output: Output, operand: Operand) -> Output:
+    """For a forward operation that computes this operand's gradient."""
+    if output.out is not None:
+        return output
+    view = place(output, operand)
+    output.stores(t, RESULT, view)  # refuses the post-ops that need an out
+    return replace(output, out=view)
 
 
 def broadcast_axes(own: Shape, shape: Shape) -> Shape:

@@ -1,7 +1,6 @@
 """The gradients of convolution, deconvolution, pooling, resampling and LRN."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.windows import Window
 from dnnjit.ops import convolution, pooling
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.gradients import incoming, outputs, place, store_sum, wanted
+from dnnjit.ops.gradients import aimed, incoming, outputs, place, store_sum, wanted
 from dnnjit.ops.operands import Operand, Trace, float_precision, precision
 from dnnjit.ops.options import as_integer, as_real
 from dnnjit.ops.products import check_math_modes
@@ -32,15 +31,6 @@ def _saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Opera
     shape = tuple(as_integer(f"{name}'s shape", n, 0) for n in given)
     order = dy.order if name == "x" and len(shape) == len(dy.shape) else tuple(range(len(shape)))
     return Operand(name, shape, dy.dtype, lift(0.0), None, order)
-
-
-def _aimed(t: Trace, output: Output, operand: Operand) -> Output:
-    """For a forward operation that computes this operand's gradient."""
-    if output.out is not None:
-        return output
-    view = place(output, operand)
-    output.stores(t, RESULT, view)  # refuses the post-ops that need an out
-    return replace(output, out=view)
 
 
 def _convolution_gradients(
@@ -86,7 +76,7 @@ def _convolution_gradients(
         sizes = zip(windows, narrow.shape[2:], wide.shape[2:])
         pads = [(window.before, window.span(m) - window.before - n) for window, m, n in sizes]
         strides, dilations = [window.stride for window in windows], [window.dilation for window in windows]
-        forward = (t, _aimed(t, places["x"], x), given[0], given[2], None, strides, pads)
+        forward = (t, aimed(t, places["x"], x), given[0], given[2], None, strides, pads)
         if transposed:
             results["x"] = convolution.conv(*forward, dilations, groups, *modes)
         else:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
-from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.body import RESULT, Body, load, reduced
 from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte
 from dnnjit.ops.operands import Operand, Trace, precision
 
@@ -19,6 +19,7 @@ class Factor:
     values: View
     scale: Expr | None = None
     zero_point: Expr | None = None
+    sums: Expr | None = None  # of the values along the sum, where the caller has computed them
 
     def placed(self, place: Callable[[View], View]) -> "Factor":
         """`place` takes a parameter, broadcast to the values' shape, to the result's axes."""
@@ -29,7 +30,7 @@ class Factor:
 
             return None if value is None else rewrite([value], leaf)[0]
 
-        return Factor(self.values, moved(self.scale), moved(self.zero_point))
+        return Factor(self.values, moved(self.scale), moved(self.zero_point), moved(self.sums))
 
 
 def factor(t: Trace, operand: Operand, summed: Sequence[int]) -> Factor | None:
@@ -47,7 +48,25 @@ def factor(t: Trace, operand: Operand, summed: Sequence[int]) -> Factor | None:
     ]
     if any(view.broadcast(values.shape).strides[axis] for view in parameters for axis in summed):
         return None
-    return Factor(values, scale, zero_point)
+    has_sums = (
+        given.reductions is not None and values.size and [axis % values.rank for axis in summed] == [values.rank - 1]
+    )
+    return Factor(
+        values, scale, zero_point, _whole_rows(t, t.array(operand.name, given.reductions)) if has_sums else None
+    )
+
+
+def _whole_rows(t: Trace, runs: View) -> Expr:
+    """Each row's sum, from those of its runs."""
+    if runs.shape[-1] == 1:
+        return load(runs)
+    t.map(
+        runs.shape,
+        [(rows := View.dense((*runs.shape[:-1], 1), F64), reduced("sum", load(runs)))],
+        F64,
+        (runs.rank - 1,),
+    )
+    return load(rows)
 
 
 def epilogue_type(body: Body) -> DType:
@@ -66,10 +85,11 @@ def summing_type(t: Trace, real: DType, *operands: Operand) -> DType:
 def scaled_sum(a: Factor, b: Factor, depth: int | Expr = TERMS) -> Expr:
     """The product of two placed factors, from the sum of `depth` products of their values."""
     exact = EXACT
+    of_a, of_b = (leaf if side.sums is None else as_f64(side.sums) for side, leaf in ((a, SUM_OF_A), (b, SUM_OF_B)))
     if a.zero_point is not None:
-        exact -= as_f64(a.zero_point) * SUM_OF_B
+        exact -= as_f64(a.zero_point) * of_b
     if b.zero_point is not None:
-        centred = SUM_OF_A if a.zero_point is None else SUM_OF_A - as_f64(a.zero_point) * depth
+        centred = of_a if a.zero_point is None else of_a - as_f64(a.zero_point) * depth
         exact -= as_f64(b.zero_point) * centred
     value = RESULT if exact is EXACT else narrow(exact)
     for scale in (a.scale, b.scale):

@@ -19,7 +19,7 @@ from dnnjit.forms.windows import Interpolation, Stencil, Taps, Window
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import float_result
 from dnnjit.ops.operands import Operand, Trace, as_flag, as_integer, as_real, precision
-from dnnjit.ops.windows import LARGEST_OPTION, channels_last, per_axis, slide, spatial_rank
+from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
 
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
 
@@ -141,9 +141,22 @@ def _taps(t: Trace, inputs: int, outputs: int, linear: bool, real: Any) -> Taps:
     return Taps(t.constant(indices), None if weights is None else t.constant(weights.astype(real.numpy)))
 
 
-def resample(t: Trace, output: Output, x: Any, size: Any, algorithm: Any) -> View:
+def _resampled_extents(x: Operand, size: Any, factors: Any) -> Shape:
+    if (size is None) == (factors is None):
+        raise InvalidArguments("give the result's size or factors=, and only one of them")
+    if factors is None:
+        return per_axis("size", size, spatial_rank(x))
+    reals = [as_real("factors", factor) for factor in for_each_axis("factors", factors, spatial_rank(x))]
+    with np.errstate(all="ignore"):
+        extents = np.array(x.shape[2:], np.float32) * np.array(reals, np.float32)
+    if not all(1 <= n <= LARGEST_OPTION for n in extents):
+        raise InvalidArguments(f"factors is {reals}, which must take each of {x.shape[2:]} to 1 to {LARGEST_OPTION}")
+    return tuple(map(int, extents))
+
+
+def resample(t: Trace, output: Output, x: Any, size: Any, algorithm: Any, factors: Any) -> View:
     x, linear = t.operand("x", x), one_of("algorithm", algorithm, ("nearest", "linear")) == "linear"
-    extents, real = per_axis("size", size, spatial_rank(x)), precision(x.dtype)
+    extents, real = _resampled_extents(x, size, factors), precision(x.dtype)
     if not all(x.shape[2:]):
         raise InvalidArguments(f"x has shape {x.shape}, so there is nothing to sample")
     view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)

@@ -24,7 +24,7 @@ def _bounded(name: str, given: Any, least: int | None) -> int:
     return value
 
 
-def _for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
+def for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [given] * rank
     if len(given) != rank:
@@ -33,7 +33,7 @@ def _for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
 
 
 def per_axis(name: str, given: Any, rank: int, least: int = 1) -> Shape:
-    return tuple(_bounded(name, item, least) for item in _for_each_axis(name, given, rank))
+    return tuple(_bounded(name, item, least) for item in for_each_axis(name, given, rank))
 
 
 def read_padding(given: Any, totals: Sequence[int]) -> Padding:
@@ -44,7 +44,7 @@ def read_padding(given: Any, totals: Sequence[int]) -> Padding:
         return [(total // 2, total - total // 2) if given == "same" else (0, 0) for total in totals]
     pairs = [
         item if isinstance(item, list | tuple) else (item, item)
-        for item in _for_each_axis("padding", given, len(totals))
+        for item in for_each_axis("padding", given, len(totals))
     ]
     if any(len(pair) != 2 for pair in pairs):
         raise InvalidArguments(f"padding is {describe(given)} with an entry that is no (before, after) pair")

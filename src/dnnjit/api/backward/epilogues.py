@@ -62,7 +62,7 @@ def through_epilogue(
     return dispatch.call(_operation(inner), out, None, None, dy, (z, chain, *kept, use_dst), wrt, rest)
 
 
-def _natural_type(op: Callable[..., Any], found: Rule, arguments: dict[str, Any]) -> DType:
+def natural_type(op: Callable[..., Any], found: Rule, arguments: dict[str, Any]) -> DType:
     """That of the result: the first float's among the operands that the operation cannot do without, or f64."""
     given = [
         arguments[name] for name in found.differentiable[: 1 if op is prelu else None] if name not in found.defaults
@@ -93,7 +93,7 @@ def with_epilogue(
     """As a rule does. "post_ops" may be the last of `wanted`."""
     steps, own = elementwise.differentiated(arguments["post_ops"]), tuple(name for name in wanted if name != "post_ops")
     out, asked = arguments["out"], arguments["out_dtype"]
-    natural = _natural_type(op, found, arguments)
+    natural = natural_type(op, found, arguments)
     stored = float_type(out) if out is not None else natural if asked is None else as_dtype(asked, "out_dtype")
     is_fused = drop is None and not found.saves_result and _follows_from_result(steps, stored in (F32, F64))
     kept: list[Any] = [None, None, None]

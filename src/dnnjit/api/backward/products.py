@@ -5,7 +5,7 @@ from typing import Any
 from dnnjit.api import dispatch, products
 from dnnjit.api.backward.rules import Call, Pullback, rule
 from dnnjit.api.dispatch import Operation
-from dnnjit.api.types import Array
+from dnnjit.api.types import Array, PostOps
 from dnnjit.ops.backward import products as gradients
 
 _MATMUL = Operation("backward.matmul", gradients.matmul)
@@ -15,7 +15,15 @@ _INNER_PRODUCT = Operation("backward.inner_product", gradients.inner_product)
 
 
 def matmul(
-    dy: Array, a: Array, b: Array, bias: Array = None, *, wrt: Any = None, out: Array = None, out_dtype: Any = None
+    dy: Array,
+    a: Array,
+    b: Array,
+    bias: Array = None,
+    *,
+    wrt: Any = None,
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
 ) -> tuple[Array, ...]:
     """(dy @ b.mT, a.mT @ dy, dy), each summed over the axes along which its operand broadcasts.
 
@@ -23,7 +31,7 @@ def matmul(
     >>> dj.backward.matmul(np.float32([[1]]), np.float32([[1, 2]]), np.float32([[3], [4]]), wrt=("a",))
     (array([[3., 4.]], dtype=float32),)
     """
-    return dispatch.call(_MATMUL, out, out_dtype, None, dy, a, b, bias, wrt)
+    return dispatch.call(_MATMUL, out, out_dtype, post_ops, dy, a, b, bias, wrt)
 
 
 def grouped_matmul(
@@ -34,6 +42,7 @@ def grouped_matmul(
     bias: Array = None,
     *,
     wrt: Any = None,
+    post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
 ) -> tuple[Array, ...]:
@@ -44,7 +53,7 @@ def grouped_matmul(
     >>> dj.backward.grouped_matmul(a, a, b, np.int32([2, 3]), wrt=("b",))[0].ravel()
     array([ 5., 16.], dtype=float32)
     """
-    return dispatch.call(_GROUPED_MATMUL, out, out_dtype, None, dy, a, b, offsets, bias, wrt)
+    return dispatch.call(_GROUPED_MATMUL, out, out_dtype, post_ops, dy, a, b, offsets, bias, wrt)
 
 
 def gemm(
@@ -58,6 +67,7 @@ def gemm(
     trans_a: bool = False,
     trans_b: bool = False,
     wrt: Any = None,
+    post_ops: PostOps = None,
     out: Array = None,
     out_dtype: Any = None,
 ) -> tuple[Array, ...]:
@@ -68,11 +78,19 @@ def gemm(
     >>> dj.backward.gemm(np.float32([[1]]), a, a, alpha=2, trans_b=True, wrt=("b",))
     (array([[2., 4.]], dtype=float32),)
     """
-    return dispatch.call(_GEMM, out, out_dtype, None, dy, a, b, c, alpha, beta, trans_a, trans_b, wrt)
+    return dispatch.call(_GEMM, out, out_dtype, post_ops, dy, a, b, c, alpha, beta, trans_a, trans_b, wrt)
 
 
 def inner_product(
-    dy: Array, x: Array, w: Array, bias: Array = None, *, wrt: Any = None, out: Array = None, out_dtype: Any = None
+    dy: Array,
+    x: Array,
+    w: Array,
+    bias: Array = None,
+    *,
+    wrt: Any = None,
+    post_ops: PostOps = None,
+    out: Array = None,
+    out_dtype: Any = None,
 ) -> tuple[Array, ...]:
     """(dx, dw, dbias): dx[n] sums dy[n, o] * w[o], dw[o] sums dy[n, o] * x[n], and dbias[o] sums dy[n, o].
 
@@ -80,7 +98,7 @@ def inner_product(
     >>> dj.backward.inner_product(np.float32([[2]]), np.float32([[1, 2]]), np.float32([[3, 4]]))
     (array([[6., 8.]], dtype=float32), array([[2., 4.]], dtype=float32))
     """
-    return dispatch.call(_INNER_PRODUCT, out, out_dtype, None, dy, x, w, bias, wrt)
+    return dispatch.call(_INNER_PRODUCT, out, out_dtype, post_ops, dy, x, w, bias, wrt)
 
 
 @rule(products.matmul, "a", "b", "bias")

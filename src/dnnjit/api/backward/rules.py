@@ -88,8 +88,6 @@ def rule_of(op: Any) -> Rule:
         return _RULES[op]
     except (KeyError, TypeError):
         pass
-    if hasattr(op, "partitions"):
-        raise Unimplemented(f"{op!r} has no gradient; call vjp on each operation inside the compiled function")
     home = getattr(op, "__module__", None)
     if not callable(op) or not isinstance(home, str) or not home.startswith("dnnjit.api."):
         raise InvalidArguments(f"op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")

@@ -14,7 +14,7 @@ from dnnjit.forms.families import Contraction, Nest
 from dnnjit.forms.segments import SegmentProduct
 from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.gradients import broadcast_axes, incoming, outputs, place, store_sum, store_sums, wanted
+from dnnjit.ops.gradients import aimed, broadcast_axes, incoming, outputs, place, store_sum, store_sums, wanted
 from dnnjit.ops.operands import Operand, SparseViews, Trace
 
 
@@ -79,9 +79,8 @@ def _beside_sparse(t: Trace, dy: Any, a: Any, b: Any) -> dict[str, Callable[[Out
     transposed = SparseViews(sparse.shape[::-1], sparse.columns, sparse.rows)
 
     def gradient(output: Output) -> View:
-        view = place(output, t.operand(name, dense))
         left, right = (transposed, dy) if name == "b" else (dy, transposed)
-        return products.matmul(t, replace(output, out=output.out or view), left, right, None, None, None)
+        return products.matmul(t, aimed(t, output, t.operand(name, dense)), left, right, None, None, None)
 
     return {name: gradient}
 
@@ -157,10 +156,7 @@ def grouped_matmul(
     rows = t.viewed(dy, real)
 
     def of_a(output: Output) -> View:
-        view = place(output, a)
-        return products.grouped_matmul(
-            t, replace(output, out=output.out or view), rows, t.viewed(b, real).mT, ends, None
-        )
+        return products.grouped_matmul(t, aimed(t, output, a), rows, t.viewed(b, real).mT, ends, None)
 
     def of_b(output: Output) -> View:
         view = place(output, b)
