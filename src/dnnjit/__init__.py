@@ -11,7 +11,7 @@ from dnnjit.api.memory import Memory
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import Error, InvalidArguments, Unimplemented
+from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from dnnjit.expr.node import Expr
 from dnnjit.jit.llvm import imported as _imported
 from dnnjit.ops.operands import Dropout, Quantized
@@ -33,6 +33,7 @@ __all__ = [
     "Expr",
     "InvalidArguments",
     "Memory",
+    "OutOfMemory",
     "Packed",
     "Primitive",
     "Quantized",

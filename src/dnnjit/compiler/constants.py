@@ -9,6 +9,7 @@ import numpy as np
 
 from dnnjit.compiler.program import run_now
 from dnnjit.core.dtypes import F64, S8
+from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.view import Buffer, View
 from dnnjit.core.words import in_elements
@@ -30,6 +31,8 @@ class Packed:
     __slots__ = ("__weakref__", "_copies", "_leaves", "_magnitude", "_plain", "_sources")
 
     def __init__(self, array: np.ndarray) -> None:
+        if not isinstance(array, np.ndarray):
+            raise InvalidArguments(f"Packed: got a {type(array).__name__}; use dj.pack(w)")
         given = View.of(array)
         self._plain = View.dense(given.shape, given.dtype, given.order)
         snapshot = allocate(self._plain)

@@ -63,8 +63,15 @@ def _word(name: str, value: Any, choices: Any) -> str:
     return one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
 
 
+def _text(name: str, value: Any) -> str:
+    try:
+        return str(value)
+    except (ValueError, RecursionError):
+        raise InvalidArguments(f"{name} is {shown(value)}; use a word or a small number") from None
+
+
 def _switch(name: str, value: Any) -> bool:
-    return _word(name, str(value), ("0", "1", "false", "true")) in ("1", "true")
+    return _word(name, _text(name, value), ("0", "1", "false", "true")) in ("1", "true")
 
 
 def _runtime(name: str, value: Any) -> Any:
@@ -101,7 +108,7 @@ _FIELDS: dict[str, tuple[Callable[[str, Any], Any], tuple[str, ...]]] = {
         lambda name, value: _word(name, value, FPMATH_MODES),
         ("DNNJIT_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE"),
     ),
-    "verbose": (lambda name, value: str(value), ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
+    "verbose": (_text, ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
     "cache_dir": (_folder, ("DNNJIT_CACHE_DIR",)),
     "cache_capacity": (
         lambda name, value: _count(name, value, 2**31),

@@ -7,11 +7,11 @@ evaluates reals in the kernel's precision, and a Python number takes the type of
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from numbers import Integral, Real
+from numbers import Integral, Rational, Real
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, shown
 
 Like: TypeAlias = "Expr | float"
 
@@ -74,6 +74,8 @@ def lift(value: Like) -> Expr:
         return value
     if not isinstance(value, Real):
         raise InvalidArguments(f"an Expr combines with numbers and other Exprs, not with {type(value).__name__}")
+    if isinstance(value, Rational) and abs(int(value)).bit_length() > 1023:
+        raise InvalidArguments(f"an Expr cannot combine with {shown(value)}; use a number that f64 can hold")
     return Expr("const", (), int(value) if isinstance(value, Integral) else float(value))
 
 

@@ -127,7 +127,7 @@ class Output:
                 raise InvalidArguments(f"out has shape {view.shape}, but the result has {shape}")
             if asked not in (None, view.dtype):
                 raise InvalidArguments(f"out has type {view.dtype}, but out_dtype is {asked}; give only one of them")
-        check_size(view.buffer.nbytes)
+        check_size(view.buffer.nbytes, f"the result of shape {shape}", is_local=False)
         check_addressable(view)
         if view.dtype is S64 and (view.dtype is not copied_type or self.post_ops):
             raise InvalidArguments(f"a result cannot have type {view.dtype}; use f32 or s32")

@@ -17,9 +17,12 @@ def describe(given: Any) -> str:
 
 
 def as_real(name: str, given: Any) -> float:
-    if not isinstance(given, Real) or (isinstance(given, int) and given.bit_length() > 1023):
+    if not isinstance(given, Real):
         raise InvalidArguments(f"{name} is {describe(given)}; use a number")
-    return float(given)
+    try:
+        return float(given)
+    except OverflowError:
+        raise InvalidArguments(f"{name} is {describe(given)}; use a number that f64 can hold") from None
 
 
 def as_integer(name: str, given: Any, least: int | None = None) -> int:
