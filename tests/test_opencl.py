@@ -7,12 +7,10 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from support.devices import check_case, check_conversions
 from support.processes import run_python
 
 import dnnjit as dj
-from dnnjit.bench.outcome import Status
-from dnnjit.bench.syntax.cases import parse
-from dnnjit.bench.trial import Trial, run_case
 
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL would compile each kernel twice
 cl = pytest.importorskip("pyopencl", reason="the OpenCL engine needs pyopencl")
@@ -53,23 +51,14 @@ def assert_close(got, expected):
     ],
 )
 def test_each_family_agrees_with_its_oracle(stream, words):
-    driver, *rest = words.split()
-    (case,) = parse([driver, "--engine=opencl", *rest])
-    outcome = run_case(case, Trial())
-    assert outcome.status == Status.PASSED, outcome
+    check_case("opencl", words)
 
 
 @pytest.mark.parametrize("name", ["bf16", "f16", "f8_e4m3", "f8_e5m2", "f4_e2m1", "s4", "s32"])
 def test_conversions_give_the_bits_that_the_cpu_does(stream, name):
     reals = np.arange(1 << 17, dtype=np.uint32) << 15
     reals = np.concatenate([reals, reals + 1, reals - 1]).view(np.float32)
-    expected = dj.reorder(reals, out_dtype=name)
-    with stream:
-        got = dj.reorder(reals, out_dtype=name)
-        back = dj.reorder(got, out_dtype="f32")
-    is_number = ~np.isnan(widened := dj.reorder(expected, out_dtype="f32"))
-    assert got[is_number].tobytes() == expected[is_number].tobytes()
-    np.testing.assert_array_equal(back, widened)
+    check_conversions(stream, reals, name)
 
 
 def test_operands_bring_their_own_queue_and_results_stay_there(stream):

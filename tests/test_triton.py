@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 from support.arrays import channels_last, guarded, normal, wide
 from support.checks import assert_close, assert_equal
+from support.devices import check_case, check_conversions
 from support.processes import run_python
 
 import dnnjit as dj
-from dnnjit.bench.outcome import Status
-from dnnjit.bench.syntax.cases import parse
-from dnnjit.bench.trial import Trial, run_case
 
 torch = pytest.importorskip("torch", reason="the cuda engine needs torch")
 triton = pytest.importorskip("triton", reason="the cuda engine needs triton")
@@ -72,23 +70,14 @@ def slow(*cases):
     ],
 )
 def test_each_family_agrees_with_its_oracle(stream, words):
-    driver, *rest = words.split()
-    (case,) = parse([driver, "--engine=cuda", *rest])
-    outcome = run_case(case, Trial())
-    assert outcome.status == Status.PASSED, outcome
+    check_case("cuda", words)
 
 
 @pytest.mark.parametrize("name", ["bf16", "f16", "f8_e4m3", "s8", *slow("f8_e5m2", "f4_e2m1", "u4", "s32")])
 def test_conversions_give_the_bits_that_the_cpu_does(stream, name):
     reals = np.arange(1 << 12, dtype=np.uint32) << 20
     reals = np.concatenate([reals, reals + 1, reals - 1, reals + (1 << 15), reals + (1 << 12)]).view(np.float32)
-    expected = dj.reorder(reals, out_dtype=name)
-    with stream:
-        got = dj.reorder(reals, out_dtype=name)
-        back = dj.reorder(got, out_dtype="f32")
-    is_number = ~np.isnan(widened := dj.reorder(expected, out_dtype="f32"))
-    assert got[is_number].tobytes() == expected[is_number].tobytes()
-    assert_equal(back, widened)
+    check_conversions(stream, reals, name)
 
 
 @pytest.mark.parametrize("types", [("u1", "i1"), ("u1", "u1"), ("i1", "u1"), ("i1", "i1")])

@@ -92,10 +92,20 @@ def test_after_generate_new_offsets_and_buffers_compile_nothing():
 def test_an_offset_outside_its_buffer_writes_nothing(pair):
     kernel, a, b, c = Brgemm(2, 4, 3, 3), whole(2, 2, 3), whole(2, 3, 4), np.full((2, 4), UNWRITTEN, np.float32)
     for _ in range(2):  # the second call does not pass through the planner
-        with pytest.raises(dj.InvalidArguments, match=rf"brgemm: offsets\[1\] is \({pair[0]}, {pair[1]}\)"):
+        with pytest.raises(dj.InvalidArguments, match=r"brgemm: a pair of offsets does not place 2 x 3 .*\(24, 48\)"):
             kernel.execute(a, b, np.array([(0, 0), pair, pair]), c)
     assert (c == UNWRITTEN).all()
     np.testing.assert_array_equal(kernel.execute(a, b, np.array([(24, 48)] * 3), c), 3 * a[1] @ b[1])
+
+
+def test_a_graph_refuses_a_bad_offset_too():
+    kernel, a, c = Brgemm(2, 2, 2, 1), whole(2, 2), np.full((2, 2), UNWRITTEN, np.float32)
+    graph = dj.compile(kernel.execute)
+    with pytest.raises(dj.InvalidArguments, match="offsets"):
+        graph(a, a, np.int64([(4, 0)]), c)
+    assert (c == UNWRITTEN).all()
+    graph(a, a, np.int64([(0, 0)]), c)
+    np.testing.assert_array_equal(c, a @ a)
 
 
 def test_one_threads_bad_offsets_do_not_reach_another():
@@ -176,5 +186,5 @@ def test_zero_points_alpha_and_beta(isa, of_a, of_b):
     kernel = Brgemm(7, 19, 33, 3, a_dtype="u8", b_dtype="s8", alpha=2, beta=-3)
     d = kernel.execute(a, b, offsets, c, c.copy(), a_zero_point=of_a, b_zero_point=of_b, d_zero_point=5)
     assert_equal(d, 2 * sums - 3 * c + 5)
-    with pytest.raises(dj.InvalidArguments, match=r"offsets\[1\]"):
+    with pytest.raises(dj.InvalidArguments, match="a pair of offsets"):
         kernel.execute(a, b, [(0, 0), (10**6, 10**6), (0, 0)], c, a_zero_point=of_a, b_zero_point=of_b)

@@ -3,7 +3,6 @@
 They run on the calling thread's own core. The caller does the blocking and the threading.
 """
 
-import threading
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -27,17 +26,6 @@ LARGEST_SIZE = 1 << 28  # the product of two sizes and an element's must stay wi
 
 _BRGEMM = Operation("brgemm", ukernel.brgemm)
 _TRANSFORM = Operation("transform", ukernel.transform)
-
-
-class _Status(threading.local):
-    """Where a kernel says which pair of offsets it refused."""
-
-    def __init__(self) -> None:
-        word = np.zeros(1, np.int64)
-        self.views = word, word.data  # Python reads the second several times as fast
-
-
-_status = _Status()
 
 
 def _size(name: str, given: Any, least: int = 1) -> int:
@@ -181,7 +169,6 @@ class Brgemm:
         int64 array of shape (batch_size, 2), read when the kernel runs, or a list of pairs. `c` and `d` are contiguous
         too, or are m x n blocks of wider arrays. `post_ops` replaces the kernel's own, to give other operands.
         """
-        status, word = _status.views
         if type(offsets) is not np.ndarray:
             offsets = _pairs(offsets)
         if d is not None:
@@ -193,14 +180,7 @@ class Brgemm:
         else:
             raise InvalidArguments("brgemm: scales and post-ops apply on the way to D; give d, which may be c itself")
         scales = a_scale, b_scale, d_scale, a_zero_point, b_zero_point, d_zero_point
-        result = dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, status, self._description)
-        if word[0]:
-            pair = tuple(np.asarray(offsets)[word[0] - 1].tolist())
-            raise InvalidArguments(
-                f"brgemm: offsets[{word[0] - 1}] is {pair}, which does not place "
-                f"{self.m} x {self.k} inside a and {self.k} x {self.n} inside b; use byte offsets of whole elements"
-            )
-        return result
+        return dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, self._description)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,22 +2,10 @@
 
 import numpy as np
 
+from dnnjit.bench.oracles import pointwise
 from support.arrays import wide
 
-BINARY = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "min": np.minimum,
-    "max": np.maximum,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
-    "eq": np.equal,
-    "ne": np.not_equal,
-}
+BINARY = {name: function for name, function in pointwise.BINARY.items() if name != "prelu"}
 
 
 @np.errstate(all="ignore")

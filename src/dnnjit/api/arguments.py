@@ -22,7 +22,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.forms.blocked import stand_in
-from dnnjit.forms.families import Compressed, SparseViews
+from dnnjit.forms.families import Compressed, Nest, SparseViews
 from dnnjit.ops.operands import Dropout, Quantized
 
 MAX_NESTING = 16
@@ -82,15 +82,17 @@ class Arguments:
             return view
         return given
 
+    @property
+    def memory(self) -> list[Any]:
+        """The arrays among the arguments, apart from those of `Packed` weights."""
+        return [source[1] for source in self.sources if not isinstance(source, Use)]
+
     def overlaps(self, written: list[View]) -> dict[View, View | None]:
         """Checks the outputs. Gives each input that overlaps one, with that output if it is the very same elements."""
         plain = dict(source for source in self.sources if not isinstance(source, Use))
         found: dict[View, View | None] = {}
         for out in written:
-            if out not in plain or not plain[out].flags.writeable:
-                raise InvalidArguments("out is read-only; use a writeable array")
-            if out.overlaps_itself:
-                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+            check_output(out, out in plain and plain[out].flags.writeable)
             for view, array in plain.items():
                 if view is not out and overlap(plain[out], array):
                     if view in written:
@@ -104,6 +106,25 @@ class Arguments:
 def overlap(a: np.ndarray, b: np.ndarray) -> bool:
     (low, high), (start, end) = arrays.bounds(a), arrays.bounds(b)
     return bool(a.size and b.size and low < end and start < high)
+
+
+def check_output(view: View, is_writeable: bool = True) -> None:
+    if not is_writeable:
+        raise InvalidArguments("out is read-only; use a writeable array")
+    if view.overlaps_itself:
+        raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+
+
+def copied_aside(view: View) -> tuple[Nest, View]:
+    """The copy of an input that an output would overwrite too early, and the view to read in its place."""
+    distinct = view.distinct()
+    copy = View.dense(distinct.shape, view.dtype, view.order)
+    return Nest.copy(distinct, copy), copy.broadcast(view.shape)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """An operation's results, whether it gives one or several."""
+    return result if isinstance(result, tuple) else (result,)
 
 
 def physical(view: View) -> View:

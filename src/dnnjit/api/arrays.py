@@ -180,7 +180,7 @@ def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:
         dtype = getattr(torch, view.dtype.numpy_name, None)
         if dtype is None or view.dtype.bits == 4:
             raise InvalidArguments(f"torch has no {view.dtype} tensors; give a NumPy array as out=")
-        strides = tuple(stride // view.dtype.size for stride in view.strides)
+        strides = view.element_strides
         make = partial(torch.empty_strided, view.shape, strides, dtype=dtype, device="cpu")
         return make if view.buffer.nbytes < SURELY_AVAILABLE else partial(_or_out_of_memory, make)
     with LOCK:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, physical
+from dnnjit.api.arguments import Arguments, as_tuple, physical
 from dnnjit.api.engine import current_device
 from dnnjit.api.memory import Memory
 from dnnjit.api.planning import Operation, Outputs, allocator, first_array, guarded_trace, split_outputs, written_arrays
@@ -199,7 +199,7 @@ def _operation_call(operation: Operation, outputs: Any, arguments: Sequence[Any]
     traced = Outputs(map(walked.convert, split_outputs(outputs)))
     converted = [walked.convert(argument) for argument in arguments]
     outs = [physical(view) for view in written_arrays(traced) if isinstance(view, View)]
-    plain = [source[1] for source in walked.sources if not isinstance(source, Use)]
+    plain = walked.memory
     device = _chosen([array for array in plain if id(array) not in walked.constants], operation.name == "reorder")
     views, given = [], list[Any]()
     for source in walked.sources:
@@ -211,7 +211,7 @@ def _operation_call(operation: Operation, outputs: Any, arguments: Sequence[Any]
 
     def make() -> _Plan:
         trace, result = guarded_trace(operation, traced, converted, overlaps)
-        fresh = (result if isinstance(result, tuple) else (result,))[traced[0] is not None :]
+        fresh = as_tuple(result)[traced[0] is not None :]
         external = [*numbers, *(physical(view).buffer for view in fresh)]
         program = _program(device, trace.forms, external, memory, trace.embedded, calls=[(operation, converted)])
         return _Plan(program, fresh, isinstance(result, tuple), walked.by_identity)
@@ -273,7 +273,7 @@ def _clock(device: Device, events: frozenset[str]) -> float:
 
 def planned(forms: Sequence[Form], external: Collection[Buffer], operands: Arguments) -> Program | None:
     """For `plan`: the forms' kernels, built for the device that the call would run on, if there is one."""
-    memory: list[Any] = [source[1] for source in operands.sources if not isinstance(source, Use)]
+    memory: list[Any] = operands.memory
     device = current_device() or next((array.device for array in memory if isinstance(array, DeviceArray)), None)
     constants = [source.view.buffer for source in operands.sources if isinstance(source, Use)]
     return Program(device, forms, [*external, *constants], {}) if device else None

@@ -74,13 +74,13 @@ class Parameter:
 
     @property
     def nbytes(self) -> int:
-        view = self.view
-        return view.size and view.dtype.size + sum((n - 1) * step for n, step in zip(view.shape, view.strides))
+        low, high = self.view.bounds
+        return high - low if self.view.size else 0
 
     def declaration(self) -> str:
         view = self.view
         kind = _C_TYPES.get(view.dtype.name, f"uint{8 * view.dtype.size}_t")
-        strides = tuple(stride // view.dtype.size for stride in view.strides)
+        strides = view.element_strides
         comment = f"{view.dtype}, shape {view.shape}, strides {strides}"
         return f"    {'' if self.is_written else 'const '}{kind} *{self.name}, /* {comment} */"
 

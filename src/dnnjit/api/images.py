@@ -7,7 +7,7 @@ from dnnjit.api import dispatch
 from dnnjit.api.dispatch import Operation
 from dnnjit.api.types import Array, PostOps
 from dnnjit.ops import convolution, pooling
-from dnnjit.ops.operands import as_flag
+from dnnjit.ops.options import as_flag
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]

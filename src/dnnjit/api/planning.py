@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays
-from dnnjit.api.arguments import HANDLERS, Arguments, physical, replace_views
+from dnnjit.api.arguments import HANDLERS, Arguments, as_tuple, copied_aside, physical, replace_views
 from dnnjit.api.memory import Memory
 from dnnjit.compiler.constants import Use
 from dnnjit.compiler.program import Bound, Program, schedule
@@ -17,7 +17,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.blocked import without_stand_ins
-from dnnjit.forms.families import Form, Nest
+from dnnjit.forms.families import Form, inputs_of
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Dropout, Quantized, Trace
 
@@ -76,7 +76,7 @@ class Plan:
         results = fresh if out is None else [out, *fresh]
         result = tuple(results) if self.several else results[0]
         walked.convert(fresh)
-        return result, self.program.runner([*self.inputs, *(s[1] for s in walked.sources if not isinstance(s, Use))])
+        return result, self.program.runner([*self.inputs, *walked.memory])
 
     def run(self, outputs: Any) -> Any:
         result, compute = self.prepare(outputs)
@@ -105,16 +105,14 @@ def trace_call(
     """The forms and the result, for converted arguments. The `copied` inputs are read from copies made first."""
     trace, copies = Trace(), {}
     for view in copied:
-        distinct = view.distinct()
-        copy = View.dense(distinct.shape, view.dtype, view.order)
-        trace.add(Nest.copy(distinct, copy))
-        copies[view] = copy.broadcast(view.shape)
+        copy, copies[view] = copied_aside(view)
+        trace.add(copy)
     if copies:
         outputs, arguments = replace_views((outputs, arguments), lambda view: copies.get(view, view))
     out, dropout, _ = split_outputs(outputs)
     output = Output(out, arguments[0], arguments[1], dropout)
     result = output.finish(trace, operation.describe(trace, output, *arguments[2:]))
-    results = [*(result if isinstance(result, tuple) else [result]), *written_arrays(outputs)]
+    results = [*as_tuple(result), *written_arrays(outputs)]
     trace.forms = without_stand_ins(_needed(trace.forms, {view.buffer for view in results if isinstance(view, View)}))
     return trace, result
 
@@ -125,7 +123,7 @@ def _needed(forms: Sequence[Form], live: set[Buffer]) -> list[Form]:
     for form in reversed(forms):
         if any(view.buffer in live for view in form.body.outputs):
             kept.append(form)
-            views = [*form.operands, *form.body.inputs]
+            views = inputs_of(form)
             live |= {view.buffer for view in views} | {physical(view).buffer for view in views}
     return kept[::-1]
 
@@ -182,11 +180,11 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     walked = Arguments()
     traced = Outputs(map(walked.convert, split_outputs(outputs)))
     traced_arguments = [walked.convert(argument) for argument in arguments]
-    require_host([source[1] for source in walked.sources if not isinstance(source, Use)])
+    require_host(walked.memory)
     overlaps = walked.overlaps([physical(view) for view in written_arrays(traced) if isinstance(view, View)])
     trace, result = guarded_trace(operation, traced, traced_arguments, overlaps)
     out = split_outputs(outputs)[0]
-    fresh = (result if isinstance(result, tuple) else (result,))[out is not None :]
+    fresh = as_tuple(result)[out is not None :]
     allocators = [allocator(view, first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
 
     bound = Bound.of(schedule(trace.forms, operation.steady))

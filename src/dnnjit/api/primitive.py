@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, physical, rebuilt
+from dnnjit.api.arguments import Arguments, as_tuple, physical, rebuilt
 from dnnjit.api.dispatch import Capture, named_errors
 from dnnjit.api.engine import Engine, Stream, current_device
 from dnnjit.api.memory import Memory
@@ -218,7 +218,7 @@ class Primitive:
             ]
             with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
                 trace, result = trace_call(self._operation, outputs, arguments)
-                views = result if isinstance(result, tuple) else (result,)
+                views = as_tuple(result)
                 found = [leaf for leaf in _leaves([outputs, arguments, views]) if isinstance(leaf, View)]
                 external = {*trace.embedded, *(physical(view).buffer for view in found)}
                 program = _on_device(trace.forms, external, walked)

@@ -1,6 +1,5 @@
 """Dropout as an operation of its own."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,30 +7,10 @@ import numpy as np
 from dnnjit.api import dispatch
 from dnnjit.api.dispatch import Capture, Operation, Outputs
 from dnnjit.api.types import Array, PostOps
-from dnnjit.core.dtypes import U8
-from dnnjit.core.view import View
-from dnnjit.ops.epilogue import Output
-from dnnjit.ops.normalization import float_result
-from dnnjit.ops.operands import Dropout, Trace
-from dnnjit.ops.options import as_flag
+from dnnjit.ops import elementwise
+from dnnjit.ops.operands import Dropout
 
-
-def _describe(t: Trace, output: Output, x: Any, draws: Any, return_mask: Any) -> View | tuple[View, View]:
-    x = t.operand("x", x)
-    view = output.view(x.shape, float_result(x), x.order)
-    asked = output.dropout and output.dropout.mask
-    output = replace(output, dropout=Dropout(draws[0], draws[1], draws[2], asked))
-    if not as_flag("return_mask", return_mask):
-        t.map(x.shape, output.stores(t, x.value, view))
-        return view
-    mask = View.dense(x.shape, U8, x.order)
-    output = replace(output, dropout=replace(output.dropout, mask=mask if asked is None else asked))
-    stores = output.stores(t, x.value, view)
-    t.map(x.shape, stores if asked is None else [*stores, (mask, stores[1][1])])
-    return view, mask
-
-
-_DROPOUT = Operation("dropout", _describe)
+_DROPOUT = Operation("dropout", elementwise.dropout)
 
 
 def _read_at_run_time(given: Any) -> Any:

@@ -232,7 +232,7 @@ def _matrix(rows: int, columns: int, leading: int, dtype: Any) -> Tensor:
     return Tensor(View(Buffer(), dtype, (rows, columns), (leading * dtype.size, dtype.size)))
 
 
-def _brgemm(line: Line, a: Any, b: Any, offsets: Any, c: Any, scales: Any, status: Any, description: Any) -> None:
+def _brgemm(line: Line, a: Any, b: Any, offsets: Any, c: Any, scales: Any, description: Any) -> None:
     batch, (alpha, beta), of_a, of_b, of_c, of_d = description
     parts = [None if part is None else Tensor.of(part).padded(2) for part in scales]
     a, b, line.dst = (

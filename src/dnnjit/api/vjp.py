@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays
-from dnnjit.api.arguments import overlap, rebuilt
+from dnnjit.api.arguments import as_tuple, overlap, rebuilt
 from dnnjit.api.backward.epilogues import natural_type, with_epilogue
 from dnnjit.api.backward.rules import Call, Pullback, Rule, float_type, rule_of
 from dnnjit.api.dispatch import named_errors
@@ -190,7 +190,7 @@ def _leading(dy: Any, takes: int) -> Sequence[Any]:
 
 def _arranged(names: Sequence[str | None], counts: dict[str, int | None], given: Any) -> tuple[Any, ...]:
     """From the pullback's order to the caller's. `counts` has the length of each gradient that is a list."""
-    gradients = iter(given if isinstance(given, tuple) else (given,))
+    gradients = iter(as_tuple(given))
     found: dict[str | None, Any] = {None: None, "post_ops": []}
     for name, count in counts.items():
         found[name] = next(gradients) if count is None else [next(gradients) for _ in range(count)]

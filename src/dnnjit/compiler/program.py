@@ -14,7 +14,7 @@ from dnnjit.compiler import kernels
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
-from dnnjit.core.placement import placed
+from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import Layout, Schedule
@@ -103,12 +103,8 @@ class Bound:
     @property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
         """The first and last launch to use each buffer."""
-        spans: dict[Buffer, tuple[int, int]] = {}
-        for step, (_, arguments) in enumerate(self.calls):
-            for argument in arguments:
-                if argument.buffer not in (None, NOWHERE):
-                    spans[argument.buffer] = spans.get(argument.buffer, (step,))[0], step
-        return spans
+        used = ([argument.buffer for argument in arguments] for _, arguments in self.calls)
+        return lifetimes_of([buffer for buffer in buffers if buffer not in (None, NOWHERE)] for buffers in used)
 
     def room(self, temporaries: Collection[Buffer]) -> tuple[dict[Buffer, int], int, int, int]:
         """Their offsets in the workspace, where scratch starts, each thread's share of it, and the whole size."""

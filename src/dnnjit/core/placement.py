@@ -1,6 +1,6 @@
 """Temporaries in an arena."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dnnjit.core.view import Buffer, round_up
 
@@ -19,3 +19,13 @@ def placed(lifetimes: Mapping[Buffer, tuple[int, int]], alignment: int) -> tuple
         offsets[buffer], total = start, max(total, start + size)
         alive.append((start, start + size, last))
     return offsets, total
+
+
+def lifetimes_of(steps: Iterable[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last step to use each buffer."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for step, buffers in enumerate(steps):
+        for buffer in buffers:
+            first, _ = spans.get(buffer, (step, step))
+            spans[buffer] = first, step
+    return spans

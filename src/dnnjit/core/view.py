@@ -59,6 +59,16 @@ class View:
         return prod(self.shape)
 
     @property
+    def element_strides(self) -> Shape:
+        return tuple(stride // self.dtype.size for stride in self.strides)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """In its buffer: the first byte that it reaches, and the end. It must have elements."""
+        low, high = reach(self.shape, self.strides)
+        return self.offset + low, self.offset + high + self.dtype.size
+
+    @property
     def order(self) -> Shape:
         """The axes from the longest stride to the shortest. Broadcast axes and those of size 1 keep their place."""
         moving = [i for i in range(self.rank) if self.shape[i] > 1 and self.strides[i]]
@@ -74,11 +84,11 @@ class View:
     @property
     def overlaps_itself(self) -> bool:
         """False where each stride clears all that the shorter ones reach."""
-        reach = self.dtype.size
+        spanned = self.dtype.size
         for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
-            if stride < reach:
+            if stride < spanned:
                 return bool(self.size)
-            reach += stride * (n - 1)
+            spanned += stride * (n - 1)
         return False
 
     def distinct(self, axes: int | None = None) -> View:
@@ -148,6 +158,17 @@ class View:
         )
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """How far the lowest element and the highest lie from the first."""
+    steps = [(n - 1) * stride for n, stride in zip(shape, strides)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
+
+
+def channels_last_order(rank: int) -> Shape:
+    """The axes of (N, C, *spatial), with C moved to the end."""
+    return 0, *range(2, rank), 1
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     """For non-negative `a`. Works on a kernel's run-time integers too."""
     return (a + (b - 1)) // b
@@ -155,6 +176,11 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
+
+
+def even_length(extent: int, most: int) -> int:
+    """The longest of the fewest near-equal pieces that have at most so many each."""
+    return int(ceil_div(extent, ceil_div(extent, most)))
 
 
 def pieces(extent: int, length: int) -> list[tuple[int, int, int]]:

@@ -36,6 +36,11 @@ def varies(layer: Hashable, sizes: Hashable) -> bool:
     return sizes not in seen
 
 
+def slower_by(ratio: float) -> str:
+    """The reason for refusing a kernel that would take so many times as long as the chosen one."""
+    return f"estimated at {ratio:.2f} times the cycles"
+
+
 class KernelSpec(Protocol):
     @property
     def real(self) -> DType: ...

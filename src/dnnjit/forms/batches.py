@@ -11,18 +11,24 @@ from dnnjit.forms.body import Body
 class BatchReduce:
     """RESULT = sum over i of (a moved by offsets[i, 0] bytes) @ (b moved by offsets[i, 1] bytes), then the body.
 
-    An offset must be a whole number of elements from 0 to its `limits` entry. Where one is not, nothing is computed.
-    `status`, one s64, receives the number of the first such pair counted from 1, or else 0.
+    An offset must be a whole number of elements from 0 to its `limits` entry. Otherwise the call is refused.
     """
 
     a: View
     b: View
     offsets: View
     limits: tuple[int, int]
-    status: View
     body: Body
     real: DType
 
     @property
     def operands(self) -> tuple[View, ...]:
         return self.a, self.b, self.offsets
+
+    @property
+    def complaint(self) -> str:
+        (m, k), n = self.a.shape, self.b.shape[1]
+        return (
+            f"a pair of offsets does not place {m} x {k} inside a and {k} x {n} inside b; "
+            f"use byte offsets of whole elements, up to {self.limits}"
+        )

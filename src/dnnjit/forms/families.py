@@ -19,6 +19,11 @@ class Form(Protocol):
         """What it reads beside its body's inputs, at positions other than the one being written."""
 
 
+def inputs_of(form: Form) -> tuple[View, ...]:
+    """All that it reads."""
+    return *form.operands, *form.body.inputs
+
+
 @dataclass(frozen=True)
 class Nest:
     """The body at every index. Its `reduce` nodes run over the `reduced` axes."""
@@ -63,6 +68,11 @@ class Contraction:
     @property
     def operands(self) -> tuple[View, ...]:
         return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
+
+
+def ends_complaint(rows: int) -> str:
+    """About groups' `ends` that do not cut so many rows into runs."""
+    return f"offsets must hold each group's end row: they never fall, and the last is {rows}"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import to_integer, to_real
 from dnnjit.forms.body import Body, load
-from dnnjit.forms.families import Form, Nest
+from dnnjit.forms.families import Form, Nest, inputs_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def without_nibbles(forms: Sequence[Form]) -> list[Form]:
     def stand_ins(views: Sequence[View]) -> list[Buffer]:
         return list(dict.fromkeys(view.buffer for view in views if isinstance(view.buffer.blocked, Nibbles)))
 
-    read = stand_ins([view for form in forms for view in (*form.operands, *form.body.inputs)])
+    read = stand_ins([view for form in forms for view in inputs_of(form)])
     written = stand_ins([view for form in forms for view in form.body.outputs])
     before = [
         _convert(buffer.blocked.physical, _pairs(buffer), lambda byte: byte & 15 | (byte & 240) << 4)

@@ -50,6 +50,11 @@ class Recurrence:
         outputs = [view for body in bodies for view in body.outputs]
         return Body(tuple(outputs), tuple(value for body in bodies for value in body.values))
 
+    @property
+    def allowed(self) -> tuple[int, int, str]:
+        """The least and the greatest length, and the complaint about any other."""
+        return 0, self.stages[0].body.shape[0], "lengths must lie between 0 and the number of steps in x"
+
     def unrolled(self) -> list[Form]:
         """The same as plain products and nests: a few for each step."""
         forms: list[Form] = []

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Shape, View, reach
 from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.rules.table import RULES
 from dnnjit.gpu.schedule import Rule
@@ -117,10 +117,9 @@ class Device(ABC):
         return f"{self.kind}:{self.index} ({self.name})"
 
 
-def reach(array: Any) -> tuple[int, int]:
+def byte_span(array: Any) -> tuple[int, int]:
     """An array's bytes, counted from its first element."""
-    steps = [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
-    low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
+    low, high = reach(array.shape, array.strides)
     return (low, high + array.dtype.itemsize) if array.size else (0, 0)
 
 
@@ -160,12 +159,12 @@ class DeviceArray:
 
     @property
     def bounds(self) -> tuple[int, int]:
-        low, high = reach(self)
+        low, high = byte_span(self)
         return self.address + low, self.address + high
 
     def within(self, nbytes: int) -> DeviceArray:
         """Checks that it lies in an allocation of this size."""
-        low, high = reach(self)
+        low, high = byte_span(self)
         if self.size and not 0 <= self.offset + low <= self.offset + high <= nbytes:
             raise InvalidArguments(f"an array's shape and strides reach outside its buffer of {nbytes} bytes")
         return self
@@ -178,7 +177,7 @@ class DeviceArray:
             raise ValueError("an array on a device can only be read through a copy")
         if not self.size:
             return np.empty(self.shape, dtype or self.dtype)
-        low, high = reach(self)
+        low, high = byte_span(self)
         with self.device.lock:
             data = self.device.download((self.allocation, self.offset + low), high - low)
         return np.asarray(np.ndarray(self.shape, self.dtype, data, -low, self.strides), dtype)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.placement import placed
+from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer
 from dnnjit.forms.families import Form
-from dnnjit.gpu.device import Address, Device, DeviceArray, reach
+from dnnjit.gpu.device import Address, Device, DeviceArray, byte_span
 from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.schedule import Schedule
 
@@ -22,7 +22,9 @@ ALIGNMENT = 256  # of temporaries and of copies from the host: the widest that a
 def uploaded(device: Device, arrays: Sequence[np.ndarray]) -> list[DeviceArray]:
     """Copies of host arrays, with their strides. Those that overlap on the host share memory on the device too."""
     starts = [array.__array_interface__["data"][0] for array in arrays]
-    spans = sorted((start + reach(a)[0], start + reach(a)[1], i) for i, (a, start) in enumerate(zip(arrays, starts)))
+    spans = sorted(
+        (start + byte_span(a)[0], start + byte_span(a)[1], i) for i, (a, start) in enumerate(zip(arrays, starts))
+    )
     groups: list[list[Any]] = []  # first byte, end, members
     for low, high, number in spans:
         if groups and low < groups[-1][1]:
@@ -66,12 +68,8 @@ class Program:
         self.device, self.external = device, tuple(external)
         self.launches = _checks_first(schedule.launches, aliases or {})
         self.constants = {buffer: (array.allocation, array.offset) for buffer, array in constants.items()}
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
         given = {*external, *constants}
-        for step, launch in enumerate(self.launches):
-            for buffer in launch.buffers:
-                if buffer not in given:
-                    lifetimes[buffer] = lifetimes.get(buffer, (step,))[0], step
+        lifetimes = lifetimes_of([b for b in launch.buffers if b not in given] for launch in self.launches)
         self.offsets, self.workspace = placed(lifetimes, ALIGNMENT)
         ends = {len(self.launches), *(step + 1 for step, launch in enumerate(self.launches) if launch.complaint)}
         parts = [self.launches[start:stop] for start, stop in pairwise(sorted({0, *ends}))]  # a check ends its part

@@ -10,8 +10,8 @@ from dnnjit.expr.node import Expr, number, substitute
 from dnnjit.expr.primitives import at_least, fma
 from dnnjit.forms.body import RESULT, load, reduced
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.normalization import float_result, inverse_deviation, moments, standardized
-from dnnjit.ops.operands import Operand, Trace, float_precision, precision
+from dnnjit.ops.normalization import inverse_deviation, moments, standardized
+from dnnjit.ops.operands import Operand, Trace, float_or_f32, float_precision, precision
 from dnnjit.ops.options import as_flag, as_integer
 
 FUSED_COUNT = 1 << 16  # so many elements are still in the cache when their statistics are known
@@ -82,7 +82,7 @@ def _normalize(
     if (given[0] is None) != (given[1] is None):
         raise InvalidArguments("give both mean and variance, or neither")
     scale, shift, source = parameter("scale", scale), parameter("shift", shift), grouped(t.viewed(x, real))
-    view = output.view(x.shape, float_result(x), x.order)
+    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
     epilogue = output.body(t, RESULT, view).map(grouped).stores()
     saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", stats))]
 

@@ -12,7 +12,8 @@ from dnnjit.forms.body import RESULT, Body, load, with_result
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.ops.epilogue import Output, post_op_list
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum
-from dnnjit.ops.operands import Operand, Trace, as_integer
+from dnnjit.ops.operands import Operand, Trace
+from dnnjit.ops.options import as_integer
 from dnnjit.ops.products import check_math_modes, product_types
 from dnnjit.ops.windows import slide, spatial_rank, spread
 
@@ -43,6 +44,11 @@ def grouped(view: View, groups: int) -> View:
     return view.split(1, groups, view.shape[1] // groups).move(2, -1).move(1, 0)
 
 
+def grouped_filters(view: View, groups: int) -> View:
+    """(OC, IC / groups, taps...) as (group, taps..., input, output)."""
+    return view.split(0, groups, view.shape[0] // groups).move(2, -1).move(1, -1)
+
+
 def _form(
     t: Trace,
     output: Output,
@@ -63,7 +69,7 @@ def _form(
         channels = t.viewed(t.operand("bias", bias), real)
         if channels.shape != shape[1:2]:
             raise InvalidArguments(f"bias has shape {channels.shape}, but there are {shape[1]} output channels")
-        value += load(channels.restride(shape[1:2] + (1,) * len(shape[2:]), channels.strides + (0,) * len(shape[2:])))
+        value += load(channels.extended(len(shape[2:])))
     view = output.view(shape, dtype, x.order)
     body = output.body(t, value, view)
     one_of("algorithm", algorithm, ALGORITHMS)
@@ -122,8 +128,7 @@ def conv(
     x, w, groups = _operands(t, x, w, groups, transposed=False)
     windows, extents, _ = slide(x.shape[2:], w.shape[2:], stride, padding, dilation)
     view, form = _form(t, output, x, w, bias, (x.shape[0], w.shape[0], *extents), groups, algorithm)
-    weights = form.w.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1)
-    t.add(replace(form, w=weights, windows=windows))
+    t.add(replace(form, w=grouped_filters(form.w, groups), windows=windows))
     return view
 
 

@@ -1,9 +1,10 @@
 """Operations that compute each element from the same element of their operands."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from dnnjit.core.dtypes import BOOL, F64, S64, DType
+from dnnjit.core.dtypes import BOOL, F64, S64, U8, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
@@ -11,7 +12,8 @@ from dnnjit.expr.primitives import to_real
 from dnnjit.ops.arithmetic import COMPARISONS, ON_INTEGERS, ON_REALS, UNARY_ON_INTEGERS, exactly, is_whole, saturated
 from dnnjit.ops.epilogue import BINARY, Output, choose, order_like, unary
 from dnnjit.ops.epilogue import prelu as leaky
-from dnnjit.ops.operands import Operand, Trace, broadcast_shape, result_type
+from dnnjit.ops.operands import Dropout, Operand, Trace, broadcast_shape, float_or_f32, result_type
+from dnnjit.ops.options import as_flag
 
 
 def _result(output: Output, operands: Sequence[Operand], dtype: DType) -> View:
@@ -79,3 +81,19 @@ def prelu(t: Trace, output: Output, x: Any, w: Any) -> View:
     view = _result(output, [x, w], result_type(x))
     t.map(view.shape, output.stores(t, leaky(x.value, w.value), view))
     return view
+
+
+def dropout(t: Trace, output: Output, x: Any, draws: Any, return_mask: Any) -> View | tuple[View, View]:
+    """`draws` is the probability, the seed and the offset. A mask that the caller gave comes in `output`."""
+    x = t.operand("x", x)
+    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
+    asked = output.dropout and output.dropout.mask
+    output = replace(output, dropout=Dropout(draws[0], draws[1], draws[2], asked))
+    if not as_flag("return_mask", return_mask):
+        t.map(x.shape, output.stores(t, x.value, view))
+        return view
+    mask = View.dense(x.shape, U8, x.order)
+    output = replace(output, dropout=replace(output.dropout, mask=mask if asked is None else asked))
+    stores = output.stores(t, x.value, view)
+    t.map(x.shape, stores if asked is None else [*stores, (mask, stores[1][1])])
+    return view, mask

@@ -7,7 +7,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Shape, View, channels_last_order
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import fma
 from dnnjit.forms.adjoints import Collection, Correlation, Lists
@@ -59,7 +59,7 @@ def _convolution_gradients(
     if "w" in names:
         real, results["w"] = float_precision(x.dtype, dy.dtype), place(places["w"], w)
         body = places["w"].body(t, RESULT, results["w"])
-        body = body.map(lambda view: view.split(0, groups, w.shape[0] // groups).move(2, -1).move(1, -1))
+        body = body.map(lambda view: convolution.grouped_filters(view, groups))
         sides = [convolution.grouped(t.viewed(side, real), groups) for side in (wide, narrow)]
         t.add(Correlation(sides[0], sides[1], windows, body, real, algorithm))
     if "bias" in names:
@@ -197,7 +197,7 @@ def lrn(t: Trace, output: Output, dy: Any, x: Any, size: Any, alpha: Any, beta: 
     view, real = place(output, x), precision(x.dtype, dy.dtype)
     source, scale, beta = t.viewed(x, real), as_real("alpha", alpha) / terms, as_real("beta", beta)
     rank = len(x.shape)  # the temporaries lie as the stencil's lanes want them
-    own, shares = (View.dense(x.shape, real, None if across else [0, *range(2, rank), 1]) for _ in range(2))
+    own, shares = (View.dense(x.shape, real, None if across else channels_last_order(rank)) for _ in range(2))
     base = fma(RESULT, number(scale), number(as_real("k", k)))
     direct = pooling.divided(dy.value, base, beta)
     first = Body.of(x.shape, [(own, direct), (shares, direct * load(source) / base)])

@@ -82,15 +82,20 @@ def summing_type(t: Trace, real: DType, *operands: Operand) -> DType:
     return F32 if all(is_byte(view.dtype) for view in stored) else real
 
 
+def centred_sum(total: Expr, of_a: Expr | None, of_b: Expr | None, sums: tuple[Expr, Expr], terms: int | Expr) -> Expr:
+    """sum of (a - za)(b - zb) = sum of a b - za * sum of b - zb * (sum of a - za * terms). None is no zero point."""
+    sum_of_a, sum_of_b = sums
+    if of_a is not None:
+        total -= of_a * sum_of_b
+    if of_b is not None:
+        total -= of_b * (sum_of_a if of_a is None else sum_of_a - of_a * terms)
+    return total
+
+
 def scaled_sum(a: Factor, b: Factor, depth: int | Expr = TERMS) -> Expr:
     """The product of two placed factors, from the sum of `depth` products of their values."""
-    exact = EXACT
-    of_a, of_b = (leaf if side.sums is None else as_f64(side.sums) for side, leaf in ((a, SUM_OF_A), (b, SUM_OF_B)))
-    if a.zero_point is not None:
-        exact -= as_f64(a.zero_point) * of_b
-    if b.zero_point is not None:
-        centred = of_a if a.zero_point is None else of_a - as_f64(a.zero_point) * depth
-        exact -= as_f64(b.zero_point) * centred
+    of_a, of_b = (None if side.zero_point is None else as_f64(side.zero_point) for side in (a, b))
+    exact = centred_sum(EXACT, of_a, of_b, (SUM_OF_A, SUM_OF_B), depth)
     value = RESULT if exact is EXACT else narrow(exact)
     for scale in (a.scale, b.scale):
         value = value if scale is None else value * scale

@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any
 
-from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.functions import exp_nonpositive, log1p
@@ -11,13 +10,9 @@ from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
 from dnnjit.forms.body import kept, load, reduced
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, fitted, float_precision
+from dnnjit.ops.operands import Trace, fitted, float_or_f32, float_precision
 from dnnjit.ops.options import as_axis, as_flag, as_real
 from dnnjit.ops.products import check_math_modes
-
-
-def float_result(x: Operand) -> DType:
-    return x.dtype if x.dtype and x.dtype.is_float else F32
 
 
 def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, logarithm: bool) -> View:
@@ -33,7 +28,7 @@ def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, loga
     else:
         power = kept(exp_nonpositive(shifted))
         value = power * (1 / reduced("sum", power))
-    view = output.view(x.shape, float_result(x), x.order)
+    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
     t.map(view.shape, output.stores(t, value, view), reduced=(axis,))
     return view
 
@@ -99,7 +94,7 @@ def layer_norm(
     else:
         centred, statistics = x.value, [reduced("sum", x.value * x.value) / number(x.shape[-1])]
 
-    view = output.view(x.shape, float_result(x), x.order)
+    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
     stores = output.stores(t, standardized(centred, statistics[-1], eps, scale, shift), view)
     if not as_flag("return_stats", return_stats):
         t.map(view.shape, stores, reduced=(last,))

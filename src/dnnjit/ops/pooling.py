@@ -17,8 +17,8 @@ from dnnjit.forms.adjoints import WINNER, Collection, Lists
 from dnnjit.forms.body import RESULT, Body, Store, load, merged
 from dnnjit.forms.windows import Interpolation, Stencil, Taps, Window
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.normalization import float_result
-from dnnjit.ops.operands import Operand, Trace, as_flag, as_integer, as_real, precision
+from dnnjit.ops.operands import Operand, Trace, float_or_f32, precision
+from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
 
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
@@ -199,7 +199,7 @@ def neighbourhood(source: View, body: Body, size: int, across: bool, real: DType
 def lrn(t: Trace, output: Output, x: Any, size: Any, alpha: Any, beta: Any, k: Any, algorithm: Any) -> View:
     x = t.operand("x", x)
     size, across, terms = lrn_options(x, size, algorithm)
-    view, real = output.view(x.shape, float_result(x), x.order), precision(x.dtype)
+    view, real = output.view(x.shape, float_or_f32(x.dtype), x.order), precision(x.dtype)
     source = t.viewed(x, real)
     base = fma(RESULT, number(as_real("alpha", alpha) / terms), number(as_real("k", k)))
     body = output.body(t, divided(load(source), base, as_real("beta", beta)), view)

@@ -14,8 +14,7 @@ from dnnjit.forms.body import RESULT, kept, load, position, reduced
 from dnnjit.forms.families import Nest, Scan
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.normalization import float_result
-from dnnjit.ops.operands import Trace, float_precision, precision
+from dnnjit.ops.operands import Trace, float_or_f32, float_precision, precision
 from dnnjit.ops.options import as_axis, as_flag, as_integer, as_real, describe
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
@@ -168,7 +167,7 @@ def safe_softmax(t: Trace, output: Output, x: Any, axis: Any, return_stats: Any)
     top = select(equal(top, -math.inf), 0.0, top)
     power = kept(exp_nonpositive(x.value - top))
     total = at_least(reduced("sum", power), 1.0)
-    view = output.view(x.shape, float_result(x), x.order)
+    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
     stores = output.stores(t, power * (1 / total), view)
     if not as_flag("return_stats", return_stats):
         t.map(view.shape, stores, reduced=(axis,))

@@ -13,6 +13,7 @@ from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Nest
 from dnnjit.ops.epilogue import Output
+from dnnjit.ops.integers import centred_sum
 from dnnjit.ops.operands import Quantized, Trace, fitted
 from dnnjit.ops.options import describe
 from dnnjit.ops.products import product_types
@@ -71,17 +72,14 @@ def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
 
 
 def _without_zero_points(t: Trace, form: BatchReduce, of_a: Any, of_b: Any) -> Expr:
-    """sum of (a - za)(b - zb) = sum of a b - za * sum of b - zb * (sum of a - za * the number of terms)."""
-    (m, n), terms, value = form.body.shape, form.a.shape[1] * form.offsets.shape[0], RESULT
+    """Each zero point takes the other operand's sums, which are a product of their own."""
+    (m, n), terms = form.body.shape, form.a.shape[1] * form.offsets.shape[0]
+    sum_of_a = sum_of_b = lift(0.0)
     if of_a is not None:
-        of_a = fitted(t.operand("a_zero_point", of_a), (m, 1))
-        value -= of_a * _sums_along_k(t, form, 1)
+        of_a, sum_of_b = fitted(t.operand("a_zero_point", of_a), (m, 1)), _sums_along_k(t, form, 1)
     if of_b is not None:
-        rows = _sums_along_k(t, form, 0)
-        value -= fitted(t.operand("b_zero_point", of_b), (1, n)) * (
-            rows if of_a is None else rows - of_a * number(terms)
-        )
-    return value
+        of_b, sum_of_a = fitted(t.operand("b_zero_point", of_b), (1, n)), _sums_along_k(t, form, 0)
+    return centred_sum(RESULT, of_a, of_b, (sum_of_a, sum_of_b), number(terms))
 
 
 def brgemm(
@@ -92,7 +90,6 @@ def brgemm(
     offsets: Any,
     c: Any,
     scales: tuple[Any, ...],
-    status: View,
     description: tuple[Any, ...],
 ) -> View:
     """The result goes to D where there is a `c`. Otherwise it goes to C, which is then `out`."""
@@ -111,7 +108,7 @@ def brgemm(
     result = sums if c is None else _place("d", output.out, of_d)
     limits = (a.size - of_a.span) * a.dtype.size, (b.size - of_b.span) * b.dtype.size
     _, real = product_types(t.operand("a", left), t.operand("b", right))
-    form = BatchReduce(left, right, offsets, limits, status, Body.of(result.shape, [(result, RESULT)]), real)
+    form = BatchReduce(left, right, offsets, limits, Body.of(result.shape, [(result, RESULT)]), real)
     value = _without_zero_points(t, form, *scales[3:5])
     value = value if alpha == 1 else value * number(alpha)
     if beta:

@@ -6,7 +6,8 @@ from typing import Any
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.forms.windows import Window
-from dnnjit.ops.operands import Operand, as_integer, describe
+from dnnjit.ops.operands import Operand
+from dnnjit.ops.options import as_integer, describe
 
 Padding = list[tuple[int, int]]
 LARGEST_OPTION = 1 << 24  # of a stride, dilation, kernel or padding: their products must stay within 64 bits

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from dnnjit.api import dispatch
+from dnnjit.api.arguments import as_tuple
 from dnnjit.api.backward.rules import Call, Pullback, Rule, float_type
 from dnnjit.api.dispatch import Capture, Operation
 from dnnjit.api.elementwise import prelu
@@ -21,7 +22,8 @@ from dnnjit.core.view import View
 from dnnjit.expr.derivatives import FROM_RESULT
 from dnnjit.ops.backward import elementwise
 from dnnjit.ops.epilogue import Output, post_op_list
-from dnnjit.ops.operands import Dropout, Quantized, Trace, describe
+from dnnjit.ops.operands import Dropout, Quantized, Trace, float_precision
+from dnnjit.ops.options import describe
 
 
 def _describe(
@@ -31,12 +33,12 @@ def _describe(
     z, chain, mask, probability, old, use_dst = epilogue
     if inner is None:
         return elementwise.post_ops(t, output, dy, z, chain, mask, probability, old, use_dst, ("post_ops",))
-    wide = Output(dtype=F64 if t.operand("z", z).dtype is F64 else F32)
+    wide = Output(dtype=float_precision(t.operand("z", z).dtype))
     dz, *others = elementwise.post_ops(t, wide, dy, z, chain, mask, probability, old, use_dst, wrt)
     if isinstance(dy, View) and mask is None and all(step[0] in ("add", "sub", "sum") for step in post_op_list(chain)):
         dz = dy  # nothing then reads the copy, so it is not made
     own = inner.describe(t, Output(output.out, rest[0]), dz, *rest[3:])
-    return *(own if isinstance(own, tuple) else (own,)), *others
+    return *as_tuple(own), *others
 
 
 @cache
@@ -109,9 +111,9 @@ def with_epilogue(
         if out is not None and any(isinstance(step[0], str) and step[0] == "sum" for step in steps):
             kept[2] = apply(reorder, out)
         moved = {"layout": arguments["layout"]} if op is reorder and drop is None else {}
-        bare = {"post_ops": None, "out": None, "out_dtype": F64 if natural is F64 else F32}
+        bare = {"post_ops": None, "out": None, "out_dtype": float_precision(natural)}
         first, inner = derive(arguments | bare | dict.fromkeys(moved) | ({} if drop is None else {"dropout": None}))
-        z, *more = first if isinstance(first, tuple) else (first,)
+        z, *more = as_tuple(first)
         typed = asked is not None or out is not None or hasattr(moved.get("layout"), "dtype")
         finish = {"post_ops": arguments["post_ops"], "out": out, "out_dtype": asked if typed else natural}
         if drop is None:

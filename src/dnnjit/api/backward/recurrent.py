@@ -12,7 +12,7 @@ from dnnjit.api.elementwise import binary
 from dnnjit.api.types import Array, PostOps
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.ops.gradients import wanted
-from dnnjit.ops.operands import describe
+from dnnjit.ops.options import describe
 from dnnjit.ops.recurrent import backward
 from dnnjit.ops.recurrent.network import OPERANDS
 

@@ -27,7 +27,8 @@ from dnnjit.api.vjp import post_op_arrays, vjp
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import Buffer, View
-from dnnjit.ops.operands import Dropout, Quantized, describe
+from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.ops.options import describe
 
 _graphs: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 

@@ -66,7 +66,7 @@ def _view(tensor: LogicalTensor) -> View:
 
 
 def laid_out(tensor: LogicalTensor, view: View) -> LogicalTensor:
-    strides = [stride // view.dtype.size for stride in view.strides]
+    strides = view.element_strides
     return replace(tensor, dtype=view.dtype, shape=view.shape, layout=strides)
 
 

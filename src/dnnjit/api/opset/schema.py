@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.core.view import channels_last_order
 from dnnjit.ops.operands import Quantized
 from dnnjit.ops.options import as_axis, as_flag, as_real
 
@@ -89,7 +90,7 @@ class Context:
         return permuted(x, (0, rank - 1, *range(1, rank - 1))) if self["data_format"] == "NXC" and rank > 2 else x
 
     def in_data_format(self, y: Any) -> Any:
-        return permuted(y, (0, *range(2, y.ndim), 1)) if self["data_format"] == "NXC" and y.ndim > 2 else y
+        return permuted(y, channels_last_order(y.ndim)) if self["data_format"] == "NXC" and y.ndim > 2 else y
 
     def channel_axis(self, rank: int) -> int:
         return as_axis(1 if self["data_format"] == "NCX" else -1, rank)

@@ -49,8 +49,6 @@ def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
 
 class Compiled:
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
-        if not callable(function):
-            raise InvalidArguments(f"compile: fn is {describe(function)}; use a function of arrays")
         self.function, self.fuse = function, fuse
         self.name = getattr(function, "__name__", type(function).__name__)
         self._traces: dict[Hashable, Traced] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api.arguments import physical, replace_views
+from dnnjit.api.arguments import as_tuple, check_output, copied_aside, physical, replace_views
 from dnnjit.api.arrays import bounds as byte_bounds
 from dnnjit.api.planning import Plan, allocator, is_pointwise, require_host, split_outputs, trace_call
 from dnnjit.api.tracing.recording import Node, Recording, view_of_array
@@ -109,10 +109,8 @@ class Lowering:
                     f"a captured array had shape {recorded.shape} in {recorded.dtype} when it was traced, and its "
                     "shape, strides or type have changed; pass it as an argument, or compile the function again"
                 )
-            if number in self.recording.written and not array.flags.writeable:
-                raise InvalidArguments("out is read-only; use a writeable array")
-            if number in self.recording.written and view.overlaps_itself:
-                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+            if number in self.recording.written:
+                check_output(view, array.flags.writeable)
             arrays.append(array)
         return arrays
 
@@ -164,24 +162,18 @@ def _guarded(
         yield from node.forms
         return
     for view in copies:
-        distinct = view.distinct()
-        copy = View.dense(distinct.shape, view.dtype, view.order)
-        copies[view] = copy.broadcast(view.shape)
-        yield Nest.copy(distinct, copy)
+        copy, copies[view] = copied_aside(view)
+        yield copy
     arguments = replace_views(node.arguments, lambda view: copies.get(view, view))
     trace, result = trace_call(node.operation, node.outputs, arguments)
     embedded |= trace.embedded
     yield from trace.forms
-    for new, old in zip(result if isinstance(result, tuple) else (result,), node.results):
+    for new, old in zip(as_tuple(result), node.results):
         if new.buffer is not old.buffer:  # further results, which later nodes look for where they were traced
             yield Nest.copy(new, old)
 
 
 def _ranges_meet(a: View, b: View) -> bool:
-    def bounds(view: View) -> tuple[int, int]:
-        reaches = [(n - 1) * stride for n, stride in zip(view.shape, view.strides)]
-        low = view.offset + sum(reach for reach in reaches if reach < 0)
-        return low, low + sum(map(abs, reaches)) + view.dtype.size
 
-    (low, high), (start, end) = bounds(a), bounds(b)
+    (low, high), (start, end) = a.bounds, b.bounds
     return bool(a.size and b.size and low < end and start < high)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, physical
+from dnnjit.api.arguments import Arguments, as_tuple, check_output, physical
 from dnnjit.api.memory import Memory
 from dnnjit.api.movement import reorder
 from dnnjit.api.planning import Operation, Outputs, split_outputs, trace_call, written_arrays
@@ -18,7 +18,7 @@ from dnnjit.compiler.constants import Packed, Use
 from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.view import Buffer, View
+from dnnjit.core.view import Buffer, View, channels_last_order
 from dnnjit.forms.blocked import stand_in
 from dnnjit.forms.families import Form
 from dnnjit.ops.epilogue import Output
@@ -95,7 +95,7 @@ def view_of_array(array: Any) -> tuple[View, np.ndarray]:
 
 def _channels_last(operation: Operation) -> Operation:
     def described(t: Trace, output: Output, x: Any, *rest: Any) -> Any:
-        return operation.describe(t, replace(output, order=(0, *range(2, len(x.shape)), 1)), x, *rest)
+        return operation.describe(t, replace(output, order=channels_last_order(len(x.shape))), x, *rest)
 
     return replace(operation, describe=described)
 
@@ -179,9 +179,9 @@ class Recording:
             if operation.name in CHANNELS_LAST and out is None and _is_row_major_image(converted[2]):
                 operation, is_turned = _channels_last(operation), True
             trace, result = trace_call(operation, traced, converted)
-            node = Node(operation, traced, converted, walk.views, _as_tuple(result), trace.forms)
-            if any(view.overlaps_itself for view in node.written):
-                raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
+            node = Node(operation, traced, converted, walk.views, as_tuple(result), trace.forms)
+            for view in node.written:
+                check_output(view)
         self.nodes.append(node)
         for view in node.written:
             self._outdated |= self._twins.get(view.buffer, set()) - {view.buffer}
@@ -199,7 +199,7 @@ class Recording:
 
     def copied(self, value: Tracer, order: Sequence[int] | None = None) -> Tracer:
         view = View.dense(value.shape, value.view.dtype, order)
-        copy: Tracer = reorder(value, Desc(view.shape, view.dtype, [s // view.dtype.size for s in view.strides]))
+        copy: Tracer = reorder(value, Desc(view.shape, view.dtype, view.element_strides))
         return copy
 
     def _placed(self, results: Sequence[Any]) -> list[int]:
@@ -230,10 +230,6 @@ def _refuse_lost(arguments: Any, known: Sequence[Any]) -> None:
             "compile: fn stored a traced value in a list, dict or dataclass among its arguments, which the caller "
             "would not see; return it, or write into an array in place, as in state[key][...] = value"
         )
-
-
-def _as_tuple(result: Any) -> tuple[View, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _is_row_major_image(x: Any) -> bool:

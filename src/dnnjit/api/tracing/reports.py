@@ -15,6 +15,7 @@ from dnnjit.core import settings
 from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer
 from dnnjit.forms.body import NOWHERE
+from dnnjit.forms.families import inputs_of
 
 
 class StepReport(NamedTuple):
@@ -44,7 +45,7 @@ def step_reports(lowering: Lowering, lowered: Lowered) -> list[StepReport]:
     reports, launches = [], lowered.bound.schedule.launches
     for step, span in zip(lowered.steps, lowered.spans):
         form, out = step.form, step.form.body.outputs[0]
-        read = [view.buffer for view in (*form.operands, *form.body.inputs) if view.buffer is not NOWHERE]
+        read = [view.buffer for view in inputs_of(form) if view.buffer is not NOWHERE]
         inputs = tuple(dict.fromkeys(map(name, read)))
         outputs = tuple(dict.fromkeys(name(view.buffer) for view in form.body.outputs))
         kernel = replace(lowered.bound.schedule, launches=[launches[i] for i in span]).impl

@@ -1,4 +1,8 @@
-"""Memory format tags: `abcd`, `nhwc`, `axb`, `aBx16b`, `any`."""
+"""Memory format tags: `abcd`, `nhwc`, `axb`, `aBx16b`, `any`.
+
+This parser is not `core/tags.py` on purpose. Blocked operands are built and read back from what it gives, so a tag that
+the library misreads fails its case. It also takes a tag before the rank is known.
+"""
 
 import re
 from dataclasses import dataclass

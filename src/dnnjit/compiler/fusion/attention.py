@@ -18,7 +18,7 @@ from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import at_least, equal, select
 from dnnjit.forms.attention import LOG_SUM, Attention, Scores, formula
 from dnnjit.forms.body import RESULT, Body, load
-from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.families import Contraction, Nest, inputs_of
 
 
 def _unguarded(value: Expr) -> Expr:
@@ -198,7 +198,7 @@ def form_attention(flow: Flow) -> None:
         if not _is_plain_product(step.form):
             continue
         weights = step.form.a
-        if sum(view.buffer is weights.buffer for view in (*step.form.operands, *step.form.body.inputs)) > 1:
+        if sum(view.buffer is weights.buffer for view in inputs_of(step.form)) > 1:
             continue
         middle = _private_producer(flow, weights, last, last)
         if middle is None or not isinstance(flow[middle].form, Nest):

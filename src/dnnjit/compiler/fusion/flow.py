@@ -10,7 +10,7 @@ from typing import Any
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.attention import LOG_SUM, Attention
 from dnnjit.forms.body import NOWHERE, Body
-from dnnjit.forms.families import Contraction, Form, Nest
+from dnnjit.forms.families import Contraction, Form, Nest, inputs_of
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.windows import Convolution, Interpolation, Stencil
 
@@ -24,7 +24,7 @@ class Step:
 
     @staticmethod
     def of(form: Form, names: tuple[str, ...]) -> Step:
-        reads = frozenset(view.buffer for view in (*form.operands, *form.body.inputs)) - {NOWHERE}
+        reads = frozenset(view.buffer for view in inputs_of(form)) - {NOWHERE}
         return Step(form, names, reads, frozenset(view.buffer for view in form.body.outputs))
 
     def changed(self, change: Callable[[View], View]) -> Step:

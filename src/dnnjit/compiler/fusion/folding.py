@@ -11,7 +11,7 @@ from dnnjit.compiler.fusion.flow import Flow, Step, has_epilogue, in_buffer, map
 from dnnjit.compiler.program import run_now
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import Buffer
-from dnnjit.forms.families import Contraction
+from dnnjit.forms.families import Contraction, inputs_of
 
 SMALL = 1 << 16  # elements: a larger result is not kept where it has more than all that it is made from
 MOST_RECIPES = 1 << 16
@@ -102,5 +102,5 @@ def _is_worth_keeping(step: Step) -> bool:
     form = step.form
     if not has_epilogue(form) or (isinstance(form, Contraction) and form.scales):
         return False
-    read = sum(view.distinct().size for view in (*form.operands, *form.body.inputs))
+    read = sum(view.distinct().size for view in inputs_of(form))
     return bool(form.body.outputs[0].distinct().size <= max(read, SMALL))

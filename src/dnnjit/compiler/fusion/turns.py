@@ -37,10 +37,8 @@ def _takes_turns(flow: Flow, number: int) -> bool:
 def _by_image(form: Any, view: View) -> bool:
     """Whether image i of the form touches only part i of the buffer."""
     axis = _BATCH_AXES[type(form)]
-    part, reaches = view.strides[axis], [(n - 1) * stride for n, stride in zip(view.shape, view.strides)]
-    del reaches[axis]
-    low, high = (view.offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
-    return part * _images(form) == view.buffer.nbytes and 0 <= low <= high < part
+    part, (low, high) = view.strides[axis], view.at(axis, 0).bounds
+    return part * _images(form) == view.buffer.nbytes and low >= 0 and high <= part
 
 
 def _continues(chain: dict[Buffer, Step], step: Step, large: float) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from math import prod
 
 from dnnjit.core.dtypes import F32
-from dnnjit.core.view import View, ceil_div, pieces, round_up
+from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
 from dnnjit.cpu.adjoints.direct import DirectWeights, Operands, Verdict
 from dnnjit.cpu.adjoints.plan_depthwise import plan_depthwise
 from dnnjit.cpu.adjoints.slices import MOST_SLICES, cut_for, join_slices, slice_count, sliced_boxes
@@ -14,9 +14,9 @@ from dnnjit.cpu.adjoints.winograd import Points, WinogradWeights, transposed
 from dnnjit.cpu.contraction.panels import panel_width
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import RowTiles, Run
-from dnnjit.cpu.schedule import Schedule
+from dnnjit.cpu.schedule import Schedule, slower_by
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
-from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, possible_tiles
+from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, expected_error, possible_tiles
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
@@ -50,7 +50,7 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
     cycles = _direct_cycles(schedule, form)
     choice = "only direct sums were allowed" if form.algorithm == "direct" else _best_winograd(schedule, form)
     if not isinstance(choice, str) and choice.cycles >= cycles and form.algorithm != "winograd":
-        choice = f"estimated at {choice.cycles / cycles:.2f} times the cycles"
+        choice = slower_by(choice.cycles / cycles)
     if isinstance(choice, str):
         schedule.refuse("winograd_weights", choice)
         sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS, form.dy.shape[0]))
@@ -107,7 +107,7 @@ def _tile_rows(schedule: Schedule, form: Correlation) -> int:
 
 
 def _even_block(channels: int, most: int, unit: int) -> int:
-    return int(min(channels, round_up(ceil_div(channels, ceil_div(channels, max(most, 1))), unit)))
+    return int(min(channels, round_up(even_length(channels, max(most, 1)), unit)))
 
 
 def _pixel_bytes(channels: int, size: int) -> int:
@@ -211,15 +211,16 @@ class _Choice:
 
     @property
     def error(self) -> float:
-        """In f32, over the largest result. The sums round before the last transform magnifies them."""
+        """A box's tiles are one chain of sums, and a slice's boxes another."""
         tiles = prod(self.units) / self.slices
         chain = min(tiles, self.box_tiles) + tiles / self.box_tiles
-        return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(map(_growth, self.transforms)))
+        return expected_error([_adjoint(t) for t in self.transforms], chain)
 
 
 @cache
-def _growth(t: Transform) -> float:
-    return Transform(t.inputs, transposed(t.outputs), transposed(t.filters)).growth
+def _adjoint(t: Transform) -> Transform:
+    """For the weights' gradient, where dy takes the place of the filter."""
+    return Transform(t.inputs, transposed(t.outputs), transposed(t.filters))
 
 
 def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
@@ -266,10 +267,8 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
     if kept:
         least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
-    pixel_bytes, tile_bytes = (
-        _pixel_bytes(round_up(sharing.block, lanes), real.size),
-        round_up(sharing.block, lanes) * real.size,
-    )
+    padded = round_up(sharing.block, lanes)
+    pixel_bytes, tile_bytes = _pixel_bytes(padded, real.size), padded * real.size
     if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
         tile_bytes = pixel_bytes
     input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from dnnjit.core.view import View, ceil_div, pieces, round_up
+from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
 from dnnjit.cpu.adjoints.depthwise import DepthwiseWeights
 from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
 from dnnjit.cpu.formula import Ref
@@ -56,8 +56,8 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
         block = min(channels, round_up(ceil_div(channels, ceil_div(team, slices)), LINE // real.size))
 
     spare = schedule.target.registers - 1 - STEP_OUTPUTS - (outputs > 1) - (not schedule.target.fused)
-    wide = ceil_div(taps[-1], ceil_div(taps[-1], spare))
-    tall = ceil_div(taps[-2], ceil_div(taps[-2], spare // wide))
+    wide = even_length(taps[-1], spare)
+    tall = even_length(taps[-2], spare // wide)
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)
     for number, count, size in pieces(channels, block):
         first = number * block

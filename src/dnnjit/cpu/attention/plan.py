@@ -2,7 +2,7 @@
 
 from math import prod
 
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import View, ceil_div, even_length
 from dnnjit.cpu.attention.blocks import STRIP, Room
 from dnnjit.cpu.attention.decode import AttendPieces, DecodeScratch, JoinPieces, piece_width
 from dnnjit.cpu.attention.heads import Heads, Results, formula_of
@@ -65,7 +65,7 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     heads, real, lanes = Heads.of(form.scores, 1), form.real, schedule.lanes(form.real)
     *outer, group, queries, keys = form.scores.modify.shape
     rows, widths, count = group * queries, heads.width + heads.value_width, prod(outer)
-    height = ceil_div(group, ceil_div(group, DECODE_ROWS)) if queries == 1 or group > 2 else DECODE_ROWS
+    height = even_length(group, DECODE_ROWS) if queries == 1 or group > 2 else DECODE_ROWS
     pieces = max(min(ceil_div(DECODE_TASKS, count), keys // PIECE_KEYS), ceil_div(keys, LONGEST_PIECE), 1)
     partial = View.dense((*outer, pieces, group, queries, piece_width(heads.value_width, lanes)), real)
     by_task = View(partial.buffer, real, (), ()).restride(

@@ -11,7 +11,7 @@ from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.forms.families import Nest
+from dnnjit.forms.families import Nest, ends_complaint
 from dnnjit.forms.segments import SegmentProduct
 from dnnjit.isa.target import LINE, odd_lines
 from dnnjit.jit.specs import Spec, given, loose
@@ -68,8 +68,7 @@ def _spread(schedule: Schedule, view: View, real: DType) -> View:
 
 def plan_segments(schedule: Schedule, form: SegmentProduct) -> None:
     (groups, m, n), depth, lanes = form.body.shape, form.a.shape[0], schedule.lanes(form.real)
-    complaint = f"offsets must hold each group's end row: they never fall, and the last is {depth}"
-    schedule.check(CheckEnds(form.real, Ref.of(form.ends), given(groups), given(depth)), complaint)
+    schedule.check(CheckEnds(form.real, Ref.of(form.ends), given(groups), given(depth)), ends_complaint(depth))
     a, b = (Ref.of(_spread(schedule, view, form.real)) for view in (form.a, form.b))
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes))
     cycles, width = (depth / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes

@@ -18,17 +18,20 @@ from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions,
 EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
 
 
-def choose_dot(schedule: Schedule, a: View, b: View, depth: int) -> Dot | None:
-    """The quickest row that is exact for these operands, over `depth` terms."""
+def choose_dot(
+    schedule: Schedule, a: View, b: View, depth: int, suits: Callable[[Dot], bool] = lambda dot: True
+) -> Dot | None:
+    """The quickest row that `suits` the caller, and is exact for these operands over `depth` terms."""
+    dots = list(filter(suits, schedule.target.dots))
     if not (is_byte(a.dtype) and is_byte(b.dtype)):
-        fitting = [dot for dot in schedule.target.dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
+        fitting = [dot for dot in dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
         return next(filter(schedule.trusts, fitting), None)
     if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
         return None
     largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
     exact = [
         dot
-        for dot in schedule.target.dots
+        for dot in dots
         if not (dot.a.is_float or value_offset(b.dtype, dot.b))
         and (not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)))
     ]

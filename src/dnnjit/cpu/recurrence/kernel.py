@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, pieces
-from dnnjit.cpu.contraction.gemm import read_end
 from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, prefetch_results
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.recurrence.team import Team
@@ -166,19 +165,3 @@ class Recurrent(Spec):
                 now.fetch_state(v, self.rows)
                 for piece in team.step(v, group, me, t * len(stages) + number, back, alone):
                     now.sweep(v, self.rows, tiles, share(piece, team.pieces, stage.blocks), back)
-
-
-@dataclass(frozen=True)
-class CheckLengths(Spec):
-    """Refuses a length under 0 or over `steps`."""
-
-    real: DType
-    lengths: Ref
-    rows: Int
-    steps: Int
-
-    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        for row in v.k.loop(self.rows):
-            length = read_end(v, self.lengths, row)
-            with v.k.when((length < 0) | (length > self.steps)):
-                v.k.store(1, scratch)

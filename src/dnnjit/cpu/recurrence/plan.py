@@ -6,7 +6,8 @@ from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, Ref, weight
-from dnnjit.cpu.recurrence.kernel import CheckLengths, Factors, Product, Recurrent
+from dnnjit.cpu.indexed import check_range
+from dnnjit.cpu.recurrence.kernel import Factors, Product, Recurrent
 from dnnjit.cpu.recurrence.team import COUNTER_BYTES, Team
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
@@ -25,8 +26,7 @@ L3_WAIT = 0.02  # cycles for each byte of weights from the third level that pref
 def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     (steps, batch, _), target = form.stages[0].body.shape, schedule.target
     if form.lengths:
-        check = CheckLengths(form.real, Ref.of(form.lengths), given(batch), given(steps))
-        schedule.check(check, "lengths must lie between 0 and the number of steps in x")
+        check_range(schedule, form.lengths, *form.allowed)
     is_packed = any(term.b.buffer.constant for stage in form.stages for term in stage.terms)
     if steps == 1 and (not is_packed or form.stages[0].starts_idle):  # the weights are used too little to lay them out
         schedule.add(*form.unrolled())

@@ -7,7 +7,7 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View
 from dnnjit.core.words import word
 from dnnjit.cpu.contraction.words import EXACT_IN_S32, choose_dot, offset_body, with_integer_sums
-from dnnjit.cpu.schedule import Schedule, varies
+from dnnjit.cpu.schedule import Schedule, slower_by, varies
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
 from dnnjit.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
@@ -56,11 +56,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     best = list(cycles)[-1] if forced else min(cycles, key=cycles.__getitem__)
     for name, estimate in estimates.items():
         if name != best:
-            reason = (
-                estimate
-                if isinstance(estimate, str)
-                else f"estimated at {estimate / cycles[best]:.2f} times the cycles"
-            )
+            reason = estimate if isinstance(estimate, str) else slower_by(estimate / cycles[best])
             schedule.refuse(name, reason)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
     if dot and form.real is F32 and best in ("direct", "planar"):
@@ -97,9 +93,7 @@ def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple
         return choice
     # The estimates take a step for one instruction, as it is with VNNI. Without, pairs take two, and bytes three.
     ratio = choice.cycles / direct_cycles(schedule, in_words(trial, form, direct)) / (1.5 if direct.limit else 1)
-    return (
-        (pairs, choice) if ratio < 1 or form.algorithm == "winograd" else f"estimated at {ratio:.2f} times the cycles"
-    )
+    return (pairs, choice) if ratio < 1 or form.algorithm == "winograd" else slower_by(ratio)
 
 
 def _without_unit_axes(form: Convolution) -> Convolution:

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import F32
-from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
 from dnnjit.cpu.contraction.panels import Panels, panel_width
 from dnnjit.cpu.formula import Formula, weight
@@ -39,9 +39,9 @@ class Choice:
         return "winograd_" + "x".join(str(t.size) for t in self.transforms)
 
 
-def expected_error(transforms: tuple[Transform, ...], channels: int) -> float:
-    """In f32, over the largest output. Sums over the channels round before the output transform magnifies them."""
-    return float(2**-24 * 0.45 * (channels + 24) ** 0.5 * prod(t.growth for t in transforms))
+def expected_error(transforms: Sequence[Transform], chain: float) -> float:
+    """In f32, over the largest result. A `chain` of so many sums rounds before the last transform magnifies it."""
+    return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
 def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
@@ -143,7 +143,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
 
     count, most = prod(cut.sizes), most_rows(target, form.dot) if panel > lanes else 8
     general = varies(form.layer, tuple(outputs))
-    height = most if general else ceil_div(count, ceil_div(count, most))
+    height = most if general else even_length(count, most)
     room = int(most_tiles * 1.2) + most
     patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * real.size)
@@ -160,7 +160,6 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         tuple(map(given, outputs)),
         loose(outputs[-1] % transforms[-1].size),
         height,
-        panel,
         panel,
         Run.of(channels, panel, fixed),
         channels,

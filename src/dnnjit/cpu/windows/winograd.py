@@ -51,9 +51,8 @@ class Transformed:
     def parts(self, source: View, laid: View) -> tuple[View, View]:
         plain = self.panels.allocate(source)
         shape = (*plain.shape[:2], *(t.products for t in self.transforms), *plain.shape[-2:])
-        return laid.slice(0, 0, plain.size).split(0, *plain.shape), laid.slice(0, plain.size, prod(shape)).split(
-            0, *shape
-        )
+        first, second = laid.slice(0, 0, plain.size), laid.slice(0, plain.size, prod(shape))
+        return first.split(0, *plain.shape), second.split(0, *shape)
 
     def fill(self, source: View, laid: View) -> list[FilterTransform]:
         plain, transformed = self.parts(source, laid)
@@ -115,8 +114,7 @@ class Winograd(Spec):
     outputs: tuple[Int, ...]
     rest: Int  # outputs of a row's last tile, where it is not whole
     height: int
-    panel: int
-    width: int
+    width: int  # output channels of a group, which is one panel
     groups: Run
     channels: int
     tiles_at: Int  # offsets in scratch
@@ -147,7 +145,7 @@ class Winograd(Spec):
                     ):
                         sums = products + number * self.width * v.real.size + (j - first) * v.target.vector_bytes
                         out = formula.at(box.group).moved(*position, j * v.lanes)
-                        weights = panel_lines(v, self.plain.at(box.group), self.panel, v.lanes, j, v.lanes)
+                        weights = panel_lines(v, self.plain.at(box.group), self.width, v.lanes, j, v.lanes)
                         self._transform_output(v, sums, out.at(0), position[1:], count, x, weights)
 
     def _trickles(self, v: Vectors, box: Box, starts: list[Int], counts: list[Int], steps: Int) -> list[Trickle]:
@@ -188,10 +186,8 @@ class Winograd(Spec):
     ) -> None:
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
         k, depth, row_bytes = v.k, self.source.channels, self.width * v.real.size
-        lines, row_tiles = (
-            panel_lines(v, weights, self.panel, self.width, group, self.width),
-            ceil_div(count, self.height),
-        )
+        lines = panel_lines(v, weights, self.width, self.width, group, self.width)
+        row_tiles = ceil_div(count, self.height)
         tall = k.max(count - row_tiles * (self.height - 1), 0)
         step = k.min(ceil_div(lines.step, row_tiles), LINE // 2)
         for point in k.loop(prod(t.products for t in self.transforms)):

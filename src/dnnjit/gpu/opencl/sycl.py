@@ -23,7 +23,7 @@ import numpy as np
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
-from dnnjit.gpu.device import Address, DeviceArray, Runner, reach
+from dnnjit.gpu.device import Address, DeviceArray, Runner, byte_span
 from dnnjit.gpu.opencl.building import EXACT_DIVISION, MOST_QUEUES, SourceDevice
 from dnnjit.gpu.opencl.source import ENTRY
 from dnnjit.jit import disk
@@ -195,6 +195,6 @@ def locate(given: Any) -> DeviceArray:
     array = DeviceArray(device, None, 0, dtype.numpy, shape, strides, 0, given, bool(writeable))
     if not array.size:
         return replace(array, allocation=device.allocate(1))
-    (low, high), first = reach(array), pointer + interface.get("offset", 0) * dtype.size
+    (low, high), first = byte_span(array), pointer + interface.get("offset", 0) * dtype.size
     memory = _bytes_at(first + low, high - low, queue, given)
     return replace(array, allocation=memory, offset=-low, origin=USM_ORIGIN + first + low)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, not_equal
-from dnnjit.forms.families import Contraction, SparseProduct
+from dnnjit.forms.families import Contraction, SparseProduct, ends_complaint
 from dnnjit.forms.recurrence import Recurrence
 from dnnjit.forms.segments import SegmentProduct
 from dnnjit.gpu.indexing import Index, argument, divided, fold, read
@@ -22,9 +22,7 @@ def _group(ends: View, group: Expr) -> tuple[Expr, Expr]:
 def check_ends(schedule: Schedule, ends: View, rows: int) -> None:
     start, stop = _group(ends, COLUMN)
     is_wrong = (stop < start) | equal(COLUMN, argument(ends.size - 1)) & not_equal(stop, argument(rows))
-    schedule.check(
-        ends.size, is_wrong, f"offsets must hold each group's end row: they never fall, and the last is {rows}"
-    )
+    schedule.check(ends.size, is_wrong, ends_complaint(rows))
 
 
 def contraction_rule(schedule: Schedule, form: Contraction) -> None:
@@ -74,6 +72,5 @@ def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
 
 def recurrence_rule(schedule: Schedule, form: Recurrence) -> None:
     if form.lengths:
-        steps = form.stages[0].body.shape[0]
-        check_range(schedule, form.lengths, 0, steps, "lengths must lie between 0 and the number of steps in x")
+        check_range(schedule, form.lengths, *form.allowed)
     schedule.add(*form.unrolled())

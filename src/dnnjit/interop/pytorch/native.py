@@ -49,7 +49,7 @@ class Native:
 
 
 def _allocator(view: View) -> Callable[[], Any]:
-    strides = [stride // view.dtype.size for stride in view.strides]
+    strides = view.element_strides
     return partial(torch.empty_strided, view.shape, strides, dtype=getattr(torch, view.dtype.numpy_name), device="cpu")
 
 

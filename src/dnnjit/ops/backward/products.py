@@ -6,28 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.forms.body import RESULT, Body, load, merged
-from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.families import Contraction, SparseViews
 from dnnjit.forms.segments import SegmentProduct
 from dnnjit.ops import products
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import aimed, broadcast_axes, incoming, outputs, place, store_sum, store_sums, wanted
-from dnnjit.ops.operands import Operand, SparseViews, Trace
-
-
-def _real(*operands: Operand) -> DType:
-    return F64 if any(operand.dtype is F64 for operand in operands) else F32
-
-
-def _joined(t: Trace, view: View, start: int, stop: int) -> View:
-    """With axes `start` to `stop` as one, through a copy where no stride steps through them."""
-    if (joined := view.merge(start, stop)) is not None:
-        return joined
-    t.add(Nest.copy(view, copy := View.dense(view.shape, view.dtype)))
-    return _joined(t, copy, start, stop)
+from dnnjit.ops.operands import Operand, Trace, float_precision
 
 
 def _product(t: Trace, body: Body, left: View, right: View, real: DType) -> None:
@@ -36,8 +24,8 @@ def _product(t: Trace, body: Body, left: View, right: View, real: DType) -> None
     summed, rank = broadcast_axes(body.shape[:-2], batch), len(batch)
     kept = [axis for axis in range(rank) if axis not in summed]
     left, right = (view.broadcast(batch + view.shape[-2:]) for view in (left, right))
-    left = _joined(t, left.permute([*kept, *summed, rank + 1, rank]), len(kept), rank + 1).mT
-    right = _joined(t, right.permute([*kept, *summed, rank, rank + 1]), len(kept), rank + 1)
+    left = t.joined(left.permute([*kept, *summed, rank + 1, rank]), len(kept), rank + 1).mT
+    right = t.joined(right.permute([*kept, *summed, rank, rank + 1]), len(kept), rank + 1)
     whole = (1,) * (rank + 2 - len(body.shape)) + body.shape
     t.add(Contraction(left, right, body.map(lambda view: view.broadcast(whole).permute([*kept, rank, rank + 1])), real))
 
@@ -59,7 +47,7 @@ def _of_factors(
     value: Expr = RESULT,
 ) -> dict[str, Callable[[Output], View]]:
     """For a, b and dy, where `as_matrices` gives each one's views the axes of the plain product a @ b."""
-    real = _real(*operands)
+    real = float_precision(*(operand.dtype for operand in operands))
 
     def matrix(i: int) -> View:
         return as_matrices[i](t.viewed(operands[i], real))
@@ -125,17 +113,17 @@ def gemm(
 def inner_product(t: Trace, output: Output, dy: Any, x: Any, w: Any, bias: Any, wrt: Any) -> tuple[View, ...]:
     dy = incoming(t, dy, products.inner_product(Trace(), Output(), x, w, bias, None, None).shape)
     x, w = t.operand("x", x), t.operand("w", w)
-    real, rank = _real(x, w, dy), len(x.shape)
+    real, rank = float_precision(x.dtype, w.dtype, dy.dtype), len(x.shape)
     order = [0, *(axis for axis in w.order if axis)]  # the weights are the larger, so x and its gradient follow them
 
     def gradient(output: Output, own: Operand, left: View, other: Operand) -> View:
-        view, right = place(output, own), _joined(t, t.viewed(other, real).permute(order), 1, rank)
+        view, right = place(output, own), t.joined(t.viewed(other, real).permute(order), 1, rank)
         body = output.body(t, RESULT, view)
         if flat := merged([each.permute(order) for each in body.views], 1, rank):
             t.add(Contraction(left, right, replace(body, views=tuple(flat)), real))
         else:
             sums = View.dense(view.shape, real, order)
-            t.add(Contraction(left, right, Body((_joined(t, sums.permute(order), 1, rank),), (RESULT,)), real))
+            t.add(Contraction(left, right, Body((t.joined(sums.permute(order), 1, rank),), (RESULT,)), real))
             store_sum(t, output, view, load(sums), view.shape)
         return view
 
@@ -151,8 +139,8 @@ def grouped_matmul(
 ) -> tuple[View, ...]:
     dy = incoming(t, dy, products.grouped_matmul(Trace(), Output(), a, b, offsets, bias).shape)
     a, b = t.operand("a", a), t.operand("b", b)
-    ends = offsets if isinstance(offsets, View) else t.constant(np.array(offsets, np.int64))
-    real, (groups, _, columns) = _real(a, b, dy), b.shape
+    ends = t.integer_vector("offsets", offsets, b.shape[0], "an offset")
+    real, (groups, _, columns) = float_precision(a.dtype, b.dtype, dy.dtype), b.shape
     rows = t.viewed(dy, real)
 
     def of_a(output: Output) -> View:

@@ -211,11 +211,8 @@ def multi_head_attention(
         shifts = _thirds(shift, q.shape[-1], q.shape[-1])
         q, k, v = (x + part if x.ndim == 3 else x for x, part in zip((q, k, v), shifts))
     k, v = _appended(past_k, _heads(k, num_heads)), _appended(past_v, _heads(v, num_heads))
-    return [
-        _padded_attention(_heads(q, num_heads), k, v, padding, bias, unidirectional, scale, mask_filter_value),
-        k,
-        v,
-    ]
+    y = _padded_attention(_heads(q, num_heads), k, v, padding, bias, unidirectional, scale, mask_filter_value)
+    return [y, k, v]
 
 
 def _cached(past: Value, new: Value, positions: Value, capacity: int) -> Value:

@@ -35,13 +35,16 @@ def _wide(x: Value) -> Value:
     return as_type(x, np.float32 if is_real(x) and x.dtype != np.float64 else np.float64)
 
 
+def _limits(x: Value) -> tuple[float, float]:
+    return (-inf, inf) if is_real(x) else as_dtype(x.dtype).limits
+
+
 def _extreme(algorithm: str) -> Callable[..., Value]:
     def apply(x: Value, axes: Ints) -> Value:
         if all(x.shape[axis] for axis in axes):
             return dj.reduce(x, algorithm, axes, keepdims=True)
-        limits = (-inf, inf) if is_real(x) else as_dtype(x.dtype).limits
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
-        return dj.full(shape, limits[algorithm == "min"], out_dtype=x.dtype)
+        return dj.full(shape, _limits(x)[algorithm == "min"], out_dtype=x.dtype)
 
     return apply
 
@@ -120,7 +123,7 @@ def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sor
     if not k or not x.size:
         nothing = sliced(x, axis, slice(k))
         return [nothing, as_type(nothing, np.int64)]
-    worst = constant(((-inf, inf) if is_real(x) else as_dtype(x.dtype).limits)[not largest], x.dtype)
+    worst = constant(_limits(x)[not largest], x.dtype)
     places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True), []
     for _ in range(k):
         best = dj.reduce(dj.select(left, x, worst), "max" if largest else "min", axis, keepdims=True)
