@@ -82,6 +82,7 @@ S4 = DType("s4", "int4", 4, "signed")
 U4 = DType("u4", "uint4", 4, "unsigned")
 BOOL = DType("bool", "bool", 1, "bool")
 U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two bytes as one, the first lowest
+S16 = DType("s16", "int16", 16, "signed")  # nor has any this: kernels compute small whole numbers in it
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
 _BY_NAME = {t.name: t for t in ALL}

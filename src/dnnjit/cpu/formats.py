@@ -56,7 +56,8 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         return _shorten(value, dtype).resize(storage(dtype))
     # Integers saturate, and NaN gives 0. `high + 1` is a power of two, so every precision holds it exactly.
     low, high = dtype.limits
-    whole = nearest_even(target, k.select(value.ne(value), 0, k.select(value < low, low, value)))
+    above = k.select(value > low, value, low)
+    whole = nearest_even(target, k.select(value.ne(value), 0, above) if low else above)
     if dtype.bits < 32:
         integer = k.select(whole > high, high, whole).cast("fptosi", I32)
     else:

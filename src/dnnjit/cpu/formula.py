@@ -135,7 +135,8 @@ class Formula(Spec):
 
     def prepared(self, v: Vectors) -> Formula:
         """In primitives, with its numbers in vectors. Call it once, outside every loop."""
-        numbers = tuple(bits.bitcast(DOUBLE).resize(v.type).splat(v.lanes) for bits in self.numbers)
+        conversion = "fptrunc" if v.real.is_float else "fptosi"
+        numbers = tuple(bits.bitcast(DOUBLE).cast(conversion, v.type).splat(v.lanes) for bits in self.numbers)
         return Formula(self.refs, functions.expand(self.values, v.real.bits, v.target.fused), numbers)
 
     def map(self, change: Callable[[Ref], Ref]) -> Formula:

@@ -9,7 +9,7 @@ from dnnjit.core.words import Word
 from dnnjit.cpu import formats, scalable
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Var
-from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value, float_type
+from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value
 
 STREAM_ALIGNMENT = 16  # what malloc gives
 
@@ -18,7 +18,7 @@ STREAM_ALIGNMENT = 16  # what malloc gives
 class Vectors:
     k: Kernel
     target: Target
-    real: DType  # f32 or f64: what all arithmetic is done in
+    real: DType  # what all arithmetic is done in: f32, f64, or s16 where that is exact
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
     whole: bool = False  # loads give integers, exactly, in 64-bit lanes
     stream: bool = False  # whole vectors are stored around the caches
@@ -29,11 +29,15 @@ class Vectors:
     def _decode(self, raw: Value, dtype: DType, real: Type) -> Value:
         if self.whole:
             return formats.decode_integer(raw, dtype, I64)
+        if not (self.raw or real.is_float):
+            return formats.decode_integer(raw, dtype, real)
         if not self.raw:
             return formats.decode(self.target, raw, dtype, real)
         return raw.bitcast(raw.type.as_integer).resize(real.as_integer).bitcast(raw.type.of(real))
 
     def _encode(self, value: Value, dtype: DType) -> Value:
+        if not (self.raw or self.real.is_float):
+            value = self.k.intrinsic("smin", self.k.intrinsic("smax", value, dtype.limits[0]), dtype.limits[1])
         if not self.raw:
             return formats.encode(self.target, value, dtype)
         stored = value.type.of(formats.storage(dtype))
@@ -45,12 +49,16 @@ class Vectors:
 
     @property
     def type(self) -> Type:
-        return float_type(self.real.bits, self.lanes)
+        return formats.storage(self.real).times(self.lanes)
 
     def constant(self, value: float) -> Value:
+        if not self.real.is_float:  # the least value stands for minus infinity
+            value = max(value, self.real.limits[0])
         return self.k.constant(self.type, value)
 
     def fma(self, a: Value, b: Any, c: Any) -> Value:
+        if not a.type.is_float:
+            return a * b + c
         if self.target.is_scalable and "sve" in self.target.features and a.type == self.type:
             return scalable.fma(a, a.like(b), a.like(c))
         # On a CPU without the instruction, llvm.fma would be a library call.

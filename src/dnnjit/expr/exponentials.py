@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from dnnjit.expr.coefficients import COTH, EXP, EXPM1
-from dnnjit.expr.logarithms import LN2, ln2_parts, log1p, log_in_two_words
+from dnnjit.expr.logarithms import LN2, ln2_parts, log1p_of_fraction, log_in_two_words
 from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.precision import Precision, polynomial
 from dnnjit.expr.primitives import at_least, at_most, bits, equal, fma, from_bits, not_equal, rint, select, sqrt
@@ -157,11 +157,13 @@ def soft_relu(p: Precision, x: Expr, alpha: Expr) -> Expr:
     """(max(y, 0) + log1p(e^-|y|)) / alpha for y = alpha x. Where log1p(e) is e, it divides before it underflows."""
     if alpha is lift(1.0):
         value, scale = _exp_factors(p, at_least(-abs(x), _vanishing(p)))
-        return at_least(x, 0.0) + log1p(p, value * scale)
+        return at_least(x, 0.0) + log1p_of_fraction(p, value * scale)
     y, low = _exponent_product(p, alpha, x)
     value, scale = _exp_factors(p, at_least(-abs(y), _vanishing(p)), select(y > 0, -low, low))
     far = abs(y) > _saturating(p)
-    return fma(select(far, value, log1p(p, value * scale)) / alpha, select(far, scale, 1.0), select(y > 0, x, 0.0))
+    return fma(
+        select(far, value, log1p_of_fraction(p, value * scale)) / alpha, select(far, scale, 1.0), select(y > 0, x, 0.0)
+    )
 
 
 def _root(x: Expr) -> Expr:

@@ -59,6 +59,12 @@ def log1p(p: Precision, x: Expr) -> Expr:
     return select(equal(u, 1), x, _at_the_edges(u, _combine(p, *_decompose(p, u), (x - (u - 1)) / u)))
 
 
+def log1p_of_fraction(p: Precision, x: Expr) -> Expr:
+    """log(1 + x) for x from 0 to 1, where k is 0 or 1 and f needs no rounded 1 + x."""
+    halved = x > math.sqrt(2) - 1
+    return _combine(p, select(halved, 1.0, 0.0), select(halved, fma(x, 0.5, -0.5), x))
+
+
 def log_in_two_words(p: Precision, x: Expr) -> tuple[Expr, Expr]:
     """log x as a sum, to 2^-10 ulp. The series' first two terms, 2 s + 2 s^3 / 3, are carried in two words."""
     k, f = _decompose_subnormal(p, x)

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from math import prod
 
-from dnnjit.core.dtypes import F64, DType
+from dnnjit.core.dtypes import F64, S16, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
 from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
@@ -85,8 +86,11 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
     while len(body.shape) < 2:
         body = body.map(lambda view: view.insert(0))
     lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
-    if (count := rows_together(body, lanes)) > 1:
+    if real is not S16 and (count := rows_together(body, lanes)) > 1:
         schedule.add(*map_rows_together(body, real, count))
+        return
+    if real is not S16 and fills_words(schedule, body.views) and is_exact_in_words(body):
+        _plan_map(schedule, body, S16)
         return
     crossing = [
         axis

@@ -6,6 +6,7 @@ from math import lcm, prod
 
 from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
+from dnnjit.cpu.narrowing import is_exact_in_words
 from dnnjit.cpu.nest.passes import depths, ride_along
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.forms.body import NOWHERE, Body, load, reduced
@@ -35,7 +36,7 @@ def map_rows_together(body: Body, real: DType, count: int) -> Iterator[Nest]:
         for i, view in enumerate(views):
             if length == count and view.strides[-1] and not view.strides[-2]:
                 source = view.distinct(view.rank - 2)
-                dtype = view.dtype if i in integers or view.dtype is S64 else real
+                dtype = view.dtype if i in integers or view.dtype is S64 or is_exact_in_words(body) else real
                 yield Nest.copy(source, repeated := View.dense(source.shape, dtype))
                 views[i] = repeated.broadcast(view.shape)
         yield Nest(replace(body, views=tuple(views)), real)

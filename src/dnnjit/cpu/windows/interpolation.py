@@ -1,13 +1,14 @@
 """Resampling, one output row at a time: blend the input rows into a line in scratch, then blend along that line."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.narrowing import picking_type
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
@@ -90,6 +91,8 @@ class Interpolate(Spec):
 
 
 def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
+    if not any(taps.weights for taps in form.taps):
+        form = replace(form, real=picking_type(schedule, form.x, form.body, form.real))
     (*outputs, channels), lanes, x = form.body.shape, schedule.lanes(form.real), form.x
     transposed = any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.views)
     tile, pixel_bytes = lanes if transposed else 2, round_up(channels, lanes) * form.real.size

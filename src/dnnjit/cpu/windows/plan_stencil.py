@@ -7,6 +7,7 @@ from math import prod
 from dnnjit.core.view import View, ceil_div, pieces, round_up
 from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.narrowing import picking_type
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
@@ -32,6 +33,8 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     if too_dilated(schedule, form):
         schedule.add(*by_phases(form))
         return
+    if form.kind == "max":
+        form = replace(form, real=picking_type(schedule, x, form.body, form.real))
     block = 2 * LINE // form.real.size
     if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
         w = form.w.insert(-3) if form.w else None
