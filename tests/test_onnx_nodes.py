@@ -17,7 +17,7 @@ from dnnjit.onnx import Backend, operators
 DOCUMENTED = re.compile(
     r"has the type (u?int16|uint32|uint64|u?int2|string|float8\w+fnuz|float8e8m0);|is a (sequence|optional)_type"
     r"|lacks: (Optional|Sequence)|training_mode is True|'tf_crop_and_resize'"
-    r"|antialias is 1|reduction is '(mul|max|min|mean)'"
+    r"|antialias is 1|opset 8's batch axis|reduction is '(mul|max|min|mean)'"
 )
 # ONNX's reference counts what ceil_mode adds as padding. ONNX Runtime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

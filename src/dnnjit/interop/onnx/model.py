@@ -63,6 +63,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]  # by their names in lower case
     guards: tuple[tuple[str, bool], ...] = ()  # for each If around it, outermost first: its condition, and the branch
+    body: "Body | None" = None  # of a Loop or a Scan
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name or self.outputs[0]!r}"
@@ -77,3 +78,16 @@ class Model:
     nodes: list[Node]
     constants: dict[str, Any]  # each a `Packed`, or a `Quantized` of them
     opset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """What a Loop or Scan repeats. Its inputs match the node's, and end with the outer values that it reads.
+
+    Its first outputs replace the `carried` inputs for the next turn, and the others are stacked. A Scan takes a slice
+    of each `scanned` input. A Loop carries its condition too.
+    """
+
+    model: Model
+    carried: range
+    scanned: range = range(0)

@@ -17,7 +17,7 @@ from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
 from dnnjit.api.products import pack
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import MAX_RANK
-from dnnjit.interop.onnx.model import TYPES, Model, Node, Port, element_type
+from dnnjit.interop.onnx.model import TYPES, Body, Model, Node, Port, element_type
 from dnnjit.interop.onnx.operators import check_supported
 from dnnjit.ops.options import describe
 
@@ -33,15 +33,23 @@ def read_model(source: Any) -> Model:
     if not proto.graph.output or not proto.opset_import:
         raise InvalidArguments("the model has no outputs or no opset: it is truncated, or it is not ONNX")
     opset = max(versions, default=OLDEST_OPSET)
-    graph = _inlined(proto).graph
+    return _model(_inlined(proto).graph, folder, opset)
+
+
+def _model(graph: onnx.GraphProto, folder: Path | None, opset: int, is_body: bool = False) -> Model:
+    """A body gets a further input for each name that it does not define."""
     tensors: list[tuple[str, TensorProto]] = []
-    nodes = list(_flattened(graph, folder, tensors, {}, ()))
+    nodes = list(_flattened(graph, folder, opset, tensors, {}, ()))
     check_supported([node for node in nodes if node.operator != "Constant"])
     if opset < OLDEST_OPSET and any(_has_changed(node.operator, opset) for node in nodes):
         raise Unimplemented(f"the model has opset {opset}; convert it to {OLDEST_OPSET} or later")
     constants = {name: pack(_tensor(tensor, folder)) for name, tensor in tensors}
-    inputs = [_port(value, is_input=True) for value in graph.input if value.name not in constants]
+    inputs = [_port(value, is_input=not is_body) for value in graph.input if value.name not in constants]
     outputs = [_port(value, is_input=False) for value in graph.output]
+    if is_body:
+        own = {"", *constants, *(port.name for port in inputs), *(name for node in nodes for name in node.outputs)}
+        used = [*(name for node in nodes for name in node.inputs), *(port.name for port in outputs)]
+        inputs += [Port(name, None, 0) for name in dict.fromkeys(used) if name not in own]
     nodes = _ordered(nodes, [*constants, *(port.name for port in inputs)], outputs)
     constants |= {node.outputs[0]: pack(_constant(node)) for node in nodes if node.operator == "Constant"}
     return Model(inputs, outputs, [node for node in nodes if node.operator != "Constant"], constants, opset)
@@ -50,6 +58,7 @@ def read_model(source: Any) -> Model:
 def _flattened(
     graph: onnx.GraphProto,
     folder: Path | None,
+    opset: int,
     tensors: list[tuple[str, TensorProto]],
     names: dict[str, str],
     guards: tuple[tuple[str, bool], ...],
@@ -67,6 +76,7 @@ def _flattened(
     tensors += zip(renamed(tensor.name for tensor in graph.initializer), graph.initializer)
     for proto in graph.node:
         node = _node(proto, folder)
+        node = _with_body(node, proto, folder, opset) if node.operator in ("Loop", "Scan") else node
         node = replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs), guards=guards)
         if node.operator != "If":
             yield node
@@ -78,10 +88,30 @@ def _flattened(
                 raise InvalidArguments(f"{node} needs one condition, and a {name} with {len(proto.output)} outputs")
             own = [*(tensor.name for tensor in branch.initializer), *(o for n in branch.node for o in n.output if o)]
             inner = names | {each: f"{each} in {name} of {''.join(node.outputs)}" for each in own}
-            yield from _flattened(branch, folder, tensors, inner, (*guards, (node.inputs[0], name == "then_branch")))
+            yield from _flattened(
+                branch, folder, opset, tensors, inner, (*guards, (node.inputs[0], name == "then_branch"))
+            )
             results = renamed((value.name for value in branch.output[: len(node.outputs)]), inner)
             node = replace(node, inputs=(*node.inputs, *results), attributes={})
         yield node
+
+
+def _with_body(node: Node, proto: onnx.NodeProto, folder: Path | None, opset: int) -> Node:
+    attributes = {name: value for name, value in node.attributes.items() if name != "body"}
+    graph = next((attribute.g for attribute in proto.attribute if attribute.name == "body"), onnx.GraphProto())
+    if node.operator == "Scan" and opset < 9:
+        raise Unimplemented(f"{node} has opset {opset}'s batch axis; convert the model to 9 or later")
+    given, is_loop = tuple(proto.input), node.operator == "Loop"
+    count = 0 if is_loop else attributes.pop("num_scan_inputs", None)
+    if not isinstance(count, int) or not (len(given) >= 2 if is_loop else 0 < count <= len(given)):
+        raise InvalidArguments(f"{node} has too few inputs, or no valid num_scan_inputs")
+    model = _model(graph, folder, opset, is_body=True)
+    body = Body(model, range(is_loop, len(given) - count), range(len(given) - count, len(given)))
+    ports, outputs = [port.name for port in model.inputs], len(model.outputs)
+    fits = ports[: len(given)] == [value.name for value in graph.input] and all(given[2 * is_loop :])
+    if not fits or outputs < max(len(body.carried), len(node.outputs) + is_loop):
+        raise InvalidArguments(f"{node} needs a body with {len(given)} inputs, and an output for each of its own")
+    return replace(node, inputs=(*given, *ports[len(given) :]), attributes=attributes, body=body)
 
 
 def _has_changed(operator: str, opset: int) -> bool:

@@ -29,6 +29,8 @@ def rewritten(model: Model, weights: str | None) -> Model:
         with blamed_on(node):
             if node.operator == "com.microsoft.MatMulNBits":
                 nodes[number] = _narrow_product(node, constants)
+            elif node.body:
+                nodes[number] = replace(node, body=replace(node.body, model=rewritten(node.body.model, weights)))
             elif weights and node.operator in ("MatMul", "Gemm"):
                 nodes[number] = _quantized_product(node, constants, weights)
     needed, kept = {port.name for port in model.outputs}, []

@@ -15,6 +15,10 @@ from dnnjit.ops.options import as_axis
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
 rule("If", static=["condition"])(lambda node, condition, *results: None)  # tracing takes one branch
+rule("Loop")(lambda node, *inputs: None)  # tracing unrolls these two
+rule("Scan")(
+    lambda node, *inputs, scan_input_axes=0, scan_input_directions=0, scan_output_axes=0, scan_output_directions=0: None
+)
 rule("Size")(lambda node, x: np.array(x.size, np.int64))
 rule("Flatten")(lambda node, x, *, axis=1: as_matrix(x, axis))
 rule("Transpose")(lambda node, x, *, perm=None: x.transpose(perm))
