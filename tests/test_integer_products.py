@@ -10,7 +10,7 @@ from support.arrays import SIZES, guarded, normal, wide, written
 from support.checks import assert_close, assert_equal, same_on_any_threads
 
 import dnnjit as dj
-from dnnjit.forms.dots import S16
+from dnnjit.core.dtypes import S16
 from dnnjit.isa import host
 
 S8, U8, S4, U4 = np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4

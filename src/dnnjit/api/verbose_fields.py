@@ -11,6 +11,7 @@ from dnnjit.api.verbose_tensors import Tensor, activation, dims
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.ops.epilogue import STOCHASTIC
 from dnnjit.ops.operands import Dropout
+from dnnjit.ops.options import as_axes
 from dnnjit.ops.windows import per_axis, read_padding, slide
 
 INFERENCE, TRAINING = "forward_inference", "forward_training"
@@ -217,10 +218,10 @@ def _shuffle(line: Line, x: Any, groups: int, axis: int) -> None:
 def _reduce(line: Line, x: Any, algorithm: str, axis: Any, keepdims: bool, p: float, eps: float) -> None:
     line.inputs.append(("src", x := Tensor.of(x).padded(1)))
     rank = x.view.rank
-    axes = range(rank) if axis is None else [a % rank for a in (axis if isinstance(axis, list | tuple) else [axis])]
+    axes = as_axes(axis, rank)
 
     def with_reduced_axes(view: View) -> View:
-        for position in sorted(axes) if view.rank < rank else ():
+        for position in axes if view.rank < rank else ():
             view = view.insert(position)
         return view
 

@@ -20,6 +20,7 @@ from dnnjit.jit.specs import Argument, Spec, given, loose
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
 
 Combine = Callable[[Value, Value], Value]
+INSTRUCTIONS_PER_CYCLE = 2.5  # in a formula, whose chains of latencies keep some ports idle
 
 
 def _greater(a: Value, b: Value) -> Value:
@@ -116,6 +117,11 @@ class Ref(Spec):
 def weight(values: tuple[Expr, ...]) -> int:
     """About how many instructions the formulas take for a vector."""
     return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
+
+
+def formula_cycles(body: Body) -> float:
+    """About how long its formulas take for a vector."""
+    return weight(body.values) / INSTRUCTIONS_PER_CYCLE
 
 
 @dataclass(frozen=True)

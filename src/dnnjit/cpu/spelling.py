@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dnnjit.core.view import ceil_div
+from dnnjit.core.view import even_length
 from dnnjit.cpu.formats import nearest_even
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, X, walk
@@ -91,7 +91,7 @@ def evaluate(v: Vectors, roots: Sequence[Expr], known: Mapping[Expr, Sequence[Va
     """
     nodes = [node for node in walk(roots, known.__contains__) if node not in known]
     results: list[list[Value]] = [[] for _ in roots]
-    together = ceil_div(rows, ceil_div(rows, v.target.registers // 4))
+    together = even_length(rows, v.target.registers // 4)
     for first in range(0, rows, together):
         group = range(first, min(rows, first + together))
         values: list[dict[Expr, Any]] = [{node: column[i] for node, column in known.items()} for i in group]

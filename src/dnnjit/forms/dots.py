@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from dnnjit.core.dtypes import S32, DType
 from dnnjit.core.words import WORD_BITS
 
-S16 = DType("s16", "int16", 16, "signed")  # no array has it
-
 
 @dataclass(frozen=True)
 class Dot:

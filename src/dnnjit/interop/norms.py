@@ -4,7 +4,7 @@ from typing import Any
 
 from dnnjit.api.elementwise import binary, eltwise
 from dnnjit.api.tensors import cast
-from dnnjit.core.dtypes import F32, F64
+from dnnjit.ops.operands import float_precision
 
 
 def fixed_batch_norm(x: Any, scale: Any, shift: Any, mean: Any, variance: Any, eps: float) -> Any:
@@ -13,7 +13,7 @@ def fixed_batch_norm(x: Any, scale: Any, shift: Any, mean: Any, variance: Any, e
     The two are found once for each channel, or folded if they are constant. So the epilogue of the convolution
     before has no root and no division.
     """
-    real = F64 if x.view.dtype is F64 else F32
+    real = float_precision(x.view.dtype)
 
     def by_channel(vector: Any) -> Any:
         wide = vector if vector.view.dtype is real else cast(vector, real)

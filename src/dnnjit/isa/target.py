@@ -3,9 +3,9 @@
 import sys
 from dataclasses import dataclass, replace
 
-from dnnjit.core.dtypes import BF16, F16, S8, U8
+from dnnjit.core.dtypes import BF16, F16, S8, S16, U8
 from dnnjit.core.view import ceil_div
-from dnnjit.forms.dots import S16, Dot
+from dnnjit.forms.dots import Dot
 from dnnjit.jit.llvm import Machine
 
 

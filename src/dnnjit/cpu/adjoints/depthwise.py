@@ -15,7 +15,7 @@ from dnnjit.cpu.adjoints.direct import clear
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.cpu.windows.boxes import Boxes, Source
+from dnnjit.cpu.windows.boxes import Boxes, Source, is_inside
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import Int, Value
@@ -92,9 +92,9 @@ class DepthwiseWeights(Spec):
                                         address = sums.at(*tap, left * wide + t, i).address
                                         v.store(v.load(address) + total.value, address)
 
-    def _is_inside(self, row: _Row, tap: Sequence[Int]) -> Value:
+    def _is_inside(self, row: _Row, tap: Sequence[Int]) -> Value | bool:
         places = [start + t * w.dilation for start, t, w in zip(row.origin, tap, self.source.windows)]
-        return reduce(Value.__and__, ((place >= 0) & (place < n) for place, n in zip(places, self.source.extents)))
+        return is_inside(places, self.source.extents)
 
     def _sweep(
         self, v: Vectors, row: _Row, lines: Sequence[Ref], shift: Int, columns: int, member: int

@@ -15,7 +15,7 @@ from dnnjit.cpu.contraction.panels import panel_width
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import RowTiles, Run
 from dnnjit.cpu.schedule import Schedule, slower_by
-from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view
 from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, expected_error, possible_tiles
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
@@ -145,7 +145,7 @@ class _Sharing:
         outputs, points = [n * size for n, size in zip(cut.sizes, sizes)], [Window(1)] * len(form.windows)
         patch = patch_view(outputs, form.windows, pixel_bytes // real.size, real)
         panel = patch_view(outputs, points, self.width, real)
-        panel_at = round_up(patch.buffer.nbytes, LINE) + LINE
+        panel_at = patch_room(patch)
         for number, count, size in pieces(inputs, self.block):
             operands = Operands(
                 Source.of(form.x.slice(-1, number * self.block, size), form.windows, patch),
@@ -160,7 +160,7 @@ class _Sharing:
                 given(panel_at),
                 given(panel.buffer.nbytes),
             )
-            scratch = panel_at + round_up(panel.buffer.nbytes, LINE) + LINE
+            scratch = panel_at + patch_room(panel)
             yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
 
 

@@ -7,8 +7,8 @@ from dnnjit.cpu.adjoints.depthwise import DepthwiseWeights
 from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.cpu.windows.boxes import Cut, Source, patch_view
-from dnnjit.cpu.windows.plan_stencil import in_blocks
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view
+from dnnjit.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
 from dnnjit.forms.adjoints import Correlation
 from dnnjit.forms.body import merged
 from dnnjit.forms.windows import Window
@@ -24,7 +24,7 @@ STAGED_LINES = 2  # of channels, for each pixel of a patch
 def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     """Where a vector holds several whole groups. Tells whether it does."""
     (groups, *_, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
-    if groups == 1 or inputs > outputs or outputs >= lanes or lanes % outputs:
+    if not groups_share_vectors(form.body.shape, lanes):
         return False
     if not (views := merged([form.x.move(0, -2), form.dy.move(0, -2)], form.x.rank - 2, form.x.rank)):
         return False
@@ -41,11 +41,8 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
             patch_view(cut.sizes, points, size, real) if staged_dy else None,
         )
 
-    def room(patch: View | None) -> int:
-        return int(round_up(patch.buffer.nbytes, LINE)) + LINE if patch else 0
-
     def fits(cut: Cut) -> bool:
-        return sum(map(room, patches(cut, block))) <= schedule.target.caches.l2 // 2
+        return sum(map(patch_room, patches(cut, block))) <= schedule.target.caches.l2 // 2
 
     units, taps = dy.shape[:-1], [w.taps for w in windows]
     slices = slice_count(form, prod(units), SLICE_PIXELS)
@@ -72,10 +69,12 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
             (inputs, outputs),
             (tall, wide),
             STEP_OUTPUTS,
-            given(room(x_patch)),
+            given(patch_room(x_patch)),
             not (staged_x or staged_dy or is_line) and tall == taps[-2] and inputs == 1,
         )
-        schedule.launch(spec, slices * count, cycles * count * size / channels, room(x_patch) + room(dy_patch))
+        schedule.launch(
+            spec, slices * count, cycles * count * size / channels, patch_room(x_patch) + patch_room(dy_patch)
+        )
 
     def arranged(total: View) -> View:
         return (total.at(0, 0) if is_line else total).slice(-1, 0, channels).split(-1, groups, outputs).move(-2, 0)

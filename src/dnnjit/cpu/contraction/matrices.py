@@ -9,7 +9,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_parts
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.cpu.contraction.tile import Lines, finish
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.matrix_unit import REGISTER_BYTES, ROW, ROW_BYTES, SIDE, MatrixUnit
 from dnnjit.cpu.runs import Run, share
 from dnnjit.cpu.schedule import Schedule
@@ -104,7 +104,7 @@ def plan_matrices(schedule: Schedule, form: Contraction) -> None:
     panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
     laid = schedule.lay_out(form.b.distinct(len(batch)), Panels(panel))
     b = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
-    epilogue = 2 * BLOCK * (1 + weight(form.body.values) / 2.5)
+    epilogue = 2 * BLOCK * (1 + formula_cycles(form.body))
     cycles = prod(extents) * (4 * ceil_div(depth, SIDE) * PRODUCT_CYCLES + epilogue)
     fetch = depth * BLOCK * 0.1
     parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * SHARED_ROW_CYCLES)

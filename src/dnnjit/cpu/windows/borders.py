@@ -6,11 +6,10 @@ Only such a tile is computed again, in the same order, so its other results keep
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import reduce
 
 from dnnjit.cpu.contraction.tile import Lines, Tile
 from dnnjit.cpu.formula import Ref, tree
-from dnnjit.cpu.windows.boxes import Source
+from dnnjit.cpu.windows.boxes import Source, is_inside
 from dnnjit.jit.values import I32, Int, Value
 
 
@@ -30,10 +29,6 @@ def _taps(tile: Tile, source: Source, position: Sequence[Int]) -> Iterator[tuple
         number.value += 1
 
 
-def _is_inside(places: Sequence[Int], extents: Sequence[Int]) -> Value | bool:
-    return reduce(lambda a, b: b & a, ((place >= 0) & (place < n) for place, n in zip(places, extents)), True)
-
-
 def convolve_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position: Sequence[Int]) -> None:
     """Replace a tile of neighbouring outputs, the first of which is at `position`. Channels lie in the lanes."""
     v, depth, row_bytes = tile.v, source.channels, tile.vectors * tile.v.target.vector_bytes
@@ -41,7 +36,7 @@ def convolve_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position
     for i in v.k.loop(tile.rows):
         one, inputs = Tile(v, 1, tile.vectors, tile.instruction), x.moved(i * source.windows[-1].stride, 0)
         for number, offsets, places in _taps(tile, source, [*position[:-1], position[-1] + i]):
-            with v.k.when(_is_inside(places, source.extents)):
+            with v.k.when(is_inside(places, source.extents)):
                 row = Lines([inputs.moved(*offsets, 0).address], x.strides[-1], x.dtype)
                 one.multiply(row, weights.moved(number * depth * weights.step), depth, unroll=1)
         one.save(results + i * row_bytes)
@@ -59,7 +54,7 @@ def convolve_planes_inside(tile: Tile, source: Source, x: Ref, weights: Lines, p
         total = k.var(v.constant(0))
         for number, offsets, places in _taps(tile, source, [*position[:-1], position[-1] + j * v.lanes]):
             low, high = (k.clamp(edge - places[-1], 0, v.lanes).resize(I32) for edge in (0, extents[-1]))
-            with k.when(_is_inside(places[:-1], extents)):
+            with k.when(is_inside(places[:-1], extents)):
                 for channel in k.loop(depth):
                     weight = weights.starts[0] + i * weights.dtype.size + (number * depth + channel) * weights.step
                     pixels = v.load(x.at(channel).moved(*offsets, 0).moved(j * v.lanes, 0).address)

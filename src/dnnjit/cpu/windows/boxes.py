@@ -3,7 +3,7 @@
 A box spans the batch and the spatial axes. Its size is set by the cache, so scratch does not grow with the image.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -129,6 +129,19 @@ def patch_view(sizes: Sequence[int], windows: Sequence[Window], channels: int, r
     return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], real)
 
 
+def patch_room(patch: View | None) -> int:
+    """The scratch that a patch takes: whole lines, and one more for the padding that runs past its end."""
+    return int(round_up(patch.buffer.nbytes, LINE)) + LINE if patch else 0
+
+
+def is_inside(places: Iterable[Int], extents: Sequence[Int]) -> Value | bool:
+    """Whether an input position lies in the image, and not in its padding."""
+    inside: Value | bool = True
+    for place, extent in zip(places, extents):
+        inside = (place >= 0) & (place < extent) & inside
+    return inside
+
+
 @dataclass(frozen=True)
 class Source(Spec):
     """The input, with axes (group, image, spatial..., channel)."""
@@ -183,9 +196,7 @@ class Source(Spec):
 
         def rows() -> Iterator[tuple[Ref, Ref, Value | bool]]:
             for index in k.grid([counts[0], *spans[:-1]]):
-                inside: Value | bool = True
-                for i, start, extent in zip(index[1:], origin, self.extents):
-                    inside = (i + start >= 0) & (i + start < extent) & inside
+                inside = is_inside((i + start for i, start in zip(index[1:], origin)), self.extents)
                 yield x.at(*index), patch.at(*index), inside
 
         def pad(row: Ref, start: Int, stop: Int) -> None:

@@ -11,12 +11,12 @@ from dnnjit.core.words import is_as
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.borders import convolve_inside, when_undefined
-from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_room, patch_view, whole
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.windows import Convolution
 from dnnjit.isa.target import LINE
@@ -140,7 +140,7 @@ def patch_cycles(form: Convolution) -> float:
 def direct_cycles(schedule: Schedule, form: Convolution) -> float:
     *outputs, channels = form.body.shape
     vectors, depth = ceil_div(channels, schedule.lanes(form.real)), prod(form.w.shape[1:-1])
-    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + weight(form.body.values) / 2.5
+    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + formula_cycles(form.body)
     each += TRANSPOSE_CYCLES * (form.body.outputs[0].strides[-1] != form.body.outputs[0].dtype.size)
     return float(max(prod(outputs) * vectors * each + patch_cycles(form), form.w.size * form.real.size / 12))
 
@@ -238,6 +238,6 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         spec,
         tasks,
         cycles,
-        0 if copy is None else round_up(copy.buffer.nbytes, LINE) + LINE,
+        patch_room(copy),
         general=varies(form.layer, tuple(outputs[1:])),
     )

@@ -7,7 +7,7 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.narrowing import picking_type
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
@@ -26,6 +26,12 @@ def _blend(v: Vectors, terms: list[tuple[Value, Value | None]]) -> Value:
     for value, factor in rest:
         total = v.fma(value, factor, total)
     return total
+
+
+def _blend_along(v: Vectors, line: Ref, taps: list[Tap], first: Int, vector: Int, count: int) -> Value:
+    """One vector of an output pixel, from a line of inputs that starts at position `first`."""
+    terms = [(line.moved(i - first, vector * v.lanes).read(v, 1, count)[0], factor) for i, factor in taps]
+    return _blend(v, terms)
 
 
 @dataclass(frozen=True)
@@ -57,9 +63,9 @@ class Interpolate(Spec):
             for index in k.grid(box.counts[:-1]):
                 image, *position = (start + i for start, i in zip(box.starts, index))
                 rows = []
-                for taps in product(*(list(self._taps(v, axis, o)) for axis, o in enumerate(position))):
-                    factors = [factor for _, factor in taps if factor is not None]
-                    row = self.x.at(image, *(i for i, _ in taps)).moved(low, 0)
+                for above in product(*(list(self._taps(v, axis, o)) for axis, o in enumerate(position))):
+                    factors = [factor for _, factor in above if factor is not None]
+                    row = self.x.at(image, *(i for i, _ in above)).moved(low, 0)
                     rows.append((row, prod(factors[1:], start=factors[0]) if factors else None))
                 in_place = len(rows) == 1 and not self.x.is_transposed  # nothing to blend
                 source, step = rows[0][0] if in_place else line, v.lanes if self.x.is_transposed else 1
@@ -72,21 +78,8 @@ class Interpolate(Spec):
                     pixels = [list(self._taps(v, -1, tile * self.tile + i)) for i in range(height)]
                     out = formula.at(image, *position).moved(tile * self.tile, 0)
                     for j, count in vectors.each(k, v.lanes):
-                        results = [
-                            _blend(
-                                v,
-                                [
-                                    (
-                                        source.moved(i - low, j * v.lanes).read(v, 1, count if in_place else v.lanes)[
-                                            0
-                                        ],
-                                        f,
-                                    )
-                                    for i, f in pixel_taps
-                                ],
-                            )
-                            for pixel_taps in pixels
-                        ]
+                        lanes = count if in_place else v.lanes
+                        results = [_blend_along(v, source, taps, low, j, lanes) for taps in pixels]
                         out.moved(j * v.lanes).tile(v, height, count, results)
 
 
@@ -101,7 +94,7 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
-    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + weight(form.body.values) / 2.5)
+    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + formula_cycles(form.body))
     cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.target.caches.l2 // 4))
     cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
     boxes, tasks = cut.boxes(schedule, cycles)

@@ -1,22 +1,23 @@
-"""Chooses the kernel for a convolution or a stencil."""
+"""Chooses the kernel for a convolution."""
 
 from dataclasses import replace
 from functools import partial
 
-from dnnjit.core.dtypes import F32
+from dnnjit.core.dtypes import F32, S16
 from dnnjit.core.view import View
 from dnnjit.core.words import word
 from dnnjit.cpu.contraction.words import EXACT_IN_S32, choose_dot, offset_body, with_integer_sums
 from dnnjit.cpu.schedule import Schedule, slower_by, varies
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
+from dnnjit.cpu.windows.plan_stencil import groups_share_vectors
 from dnnjit.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
 from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
 from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_window_sums
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import as_f64
 from dnnjit.forms.body import merged, with_result
-from dnnjit.forms.dots import S16, Dot
+from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
 from dnnjit.forms.windows import Convolution, Stencil
@@ -108,16 +109,14 @@ def _without_unit_axes(form: Convolution) -> Convolution:
 
 def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
     """Where a vector holds several whole groups."""
-    (groups, *_, inputs, outputs), lanes = form.w.shape, schedule.lanes(form.real)
-    if groups == 1 or inputs > outputs or outputs >= lanes or lanes % outputs:
+    if not groups_share_vectors(form.w.shape, schedule.lanes(form.real)):
         return None
     w = form.w.move(0, -2).merge(form.w.rank - 2, form.w.rank)
     views = merged([view.move(0, -2) for view in (form.x, *form.body.views)], form.x.rank - 2, form.x.rank)
     if views is None or w is None:
         return None
-    return Stencil(
-        views[0], form.windows, replace(form.body, views=tuple(views[1:])), form.real, "weighted", w, outputs
-    )
+    body = replace(form.body, views=tuple(views[1:]))
+    return Stencil(views[0], form.windows, body, form.real, "weighted", w, group=form.w.shape[-1])
 
 
 def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contraction | None:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from dnnjit.core.view import View, ceil_div, pieces, round_up
+from dnnjit.core.view import Shape, View, ceil_div, even_length, pieces, round_up
 from dnnjit.cpu.contraction.panels import Panels
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.narrowing import picking_type
 from dnnjit.cpu.schedule import Schedule, varies
-from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
 from dnnjit.forms.body import load, reduced, with_result
@@ -54,6 +54,12 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
 def in_blocks(start: int, count: int, size: int, view: View) -> View:
     """The channels from `start` on as blocks, which become the first axis."""
     return view.slice(-1, start, count * size).split(-1, count, size).move(-2, 0)
+
+
+def groups_share_vectors(filters: Shape, lanes: int) -> bool:
+    """Whether a vector holds several whole groups, for filters of (group, taps..., input, output)."""
+    groups, *_, inputs, outputs = filters
+    return groups > 1 and inputs <= outputs < lanes and lanes % outputs == 0
 
 
 def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
@@ -127,7 +133,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     most = max(3, min(8, room // vectors))
     if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.outputs):
         most = max(most, min(lanes, 8))  # a transposed store is a whole square
-    tile = most if general or outputs[-1] >= 4 * most else ceil_div(outputs[-1], ceil_div(outputs[-1], most))
+    tile = most if general or outputs[-1] >= 4 * most else even_length(outputs[-1], most)
 
     skips = last.taps <= LONGEST_UNROLLED or not last.is_padded(x.shape[-2], outputs[-1])
     segments = _segments(last, x.shape[-2], outputs[-1], tile, True, general) if skips else None
@@ -142,7 +148,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], real)
 
     terms = prod(w.taps for w in windows) * inputs
-    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + weight(form.body.values) / 2.5)
+    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + formula_cycles(form.body))
     cycles = max(cycles, (x.size + prod(form.body.shape)) * real.size / BYTES_PER_CYCLE)
     cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
     lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if staged else 1e-3)]
@@ -167,4 +173,4 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         vectors * lanes,
         not staged and last.stride <= 2 and (x.size + prod(form.body.shape)) * real.size > target.caches.l3 // 2,
     )
-    schedule.launch(spec, tasks, cycles, round_up(copy.buffer.nbytes, LINE) + LINE if copy else 0, "stencil", general)
+    schedule.launch(spec, tasks, cycles, patch_room(copy), "stencil", general)

@@ -9,15 +9,15 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
 from dnnjit.cpu.contraction.panels import Panels, panel_width
-from dnnjit.cpu.formula import Formula, weight
+from dnnjit.cpu.formula import Formula, formula_cycles
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule, varies
-from dnnjit.cpu.windows.boxes import Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
 from dnnjit.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, patch_cycles
 from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
 from dnnjit.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.forms.windows import Convolution, Window
-from dnnjit.isa.target import LINE, Caches, odd_lines
+from dnnjit.isa.target import Caches, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
 ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
@@ -85,7 +85,7 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
         lines = prod(u.products for u in before) * prod(u.span for u in after)
         inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
         outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
-    outward += prod(t.size for t in transforms) * (3 + weight(form.body.values) / 2.5 + TRANSPOSE_CYCLES * crossed) + 20
+    outward += prod(t.size for t in transforms) * (3 + formula_cycles(form.body) + TRANSPOSE_CYCLES * crossed) + 20
     inward = groups * tiles * ceil_div(depth, lanes) * inward + patch_cycles(form) * 1.3
 
     weight_bytes = points * depth * vectors * lanes * size
@@ -148,7 +148,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * real.size)
     out = form.body.outputs[0]
-    tiles_at = round_up(patch.buffer.nbytes, LINE) + LINE
+    tiles_at = patch_room(patch)
     spec = Winograd(
         real,
         Source.of(form.x, windows, patch),

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from math import prod
 
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.contraction.tile import Lines, Tile, finish, prefetch_results
-from dnnjit.cpu.formula import Formula, Ref, weight
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.borders import convolve_planes_inside, when_undefined
-from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_view, whole
+from dnnjit.cpu.windows.boxes import Boxes, Cut, Source, patch_room, patch_view, whole
 from dnnjit.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, flat_panels, unrolled_taps
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.isa.target import LINE, odd_lines
@@ -81,7 +81,7 @@ def planar_cycles(schedule: Schedule, form: Convolution) -> float | str:
         return "it needs channels-first input, and no stride along a row"
     depth, crossed = prod(form.w.shape[1:-1]), out.strides[-2] != out.dtype.size
     each = depth * (0.55 if channels > 3 else 0.9)
-    each += 2 + weight(form.body.values) / 2.5 + 8 * crossed
+    each += 2 + formula_cycles(form.body) + 8 * crossed
     return float(prod(rows) * ceil_div(pixels, schedule.lanes(form.real)) * channels * each + x.size * COPY_CYCLES)
 
 
@@ -115,5 +115,5 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
         Run.of(outputs[-1], width),
         form.body.outputs[0].size * real.size > target.caches.l3 // 8,
     )
-    scratch = round_up(patch(cut).buffer.nbytes, LINE) + 2 * LINE
+    scratch = patch_room(patch(cut)) + LINE
     schedule.launch(spec, tasks, cycles, scratch)

@@ -18,6 +18,7 @@ from dnnjit.core.errors import Unimplemented
 from dnnjit.expr import functions
 from dnnjit.expr.node import X
 from dnnjit.interop.pytorch.table import RANDOM, Call, rule, typed
+from dnnjit.ops.operands import float_precision
 
 
 def _operand(x: Any, dtype: DType) -> Any:
@@ -27,18 +28,14 @@ def _operand(x: Any, dtype: DType) -> Any:
     if not dtype.is_float:
         return typed(x, S64)
     is_held = x.view.dtype.is_float and (x.view.dtype is F64) == (dtype is F64)
-    return x if is_held else typed(x, F64 if dtype is F64 else F32)
+    return x if is_held else typed(x, float_precision(dtype))
 
 
-def _binary(algorithm: str, c: Call, a: Any, b: Any, *, alpha: Any = 1) -> Any:
+def _binary(algorithm: str, c: Call, a: Any, b: Any, alpha: Any = 1) -> Any:
     b = b if alpha == 1 else _binary("mul", c, b, alpha)
     if c.dtype is BOOL and algorithm in ("and", "or", "xor") and isinstance(b, Tracer):
         return binary(a, b, f"logical_{algorithm}")
     return binary(_operand(a, c.dtype), _operand(b, c.dtype), algorithm, out_dtype=c.dtype if c.dtype.is_float else S64)
-
-
-def _with_alpha(algorithm: str, c: Call, a: Any, b: Any, alpha: Any = 1) -> Any:
-    return _binary(algorithm, c, a, b, alpha=alpha)
 
 
 def _compare(algorithm: str, c: Call, a: Any, b: Any) -> Any:
@@ -54,12 +51,8 @@ def _holding(number: Any) -> Any:
     return torch.float64 if isinstance(number, float) else torch.int64
 
 
-for _name in ("add", "sub"):
-    rule(f"{_name}.Tensor {_name}.Scalar")(partial(_with_alpha, _name))
 for _name, _algorithm in {
-    "mul": "mul",
-    "div": "div",
-    "fmod": "fmod",
+    **{name: name for name in ("add", "sub", "mul", "div", "fmod")},
     "remainder": "mod",
     **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
 }.items():
@@ -76,7 +69,7 @@ rule("rsub.Tensor rsub.Scalar")(lambda c, a, b, alpha=1: _binary("sub", c, b, a,
 rule("logical_not")(lambda c, x: binary(x, 0, "eq", out_dtype=BOOL))
 rule("bitwise_not")(lambda c, x: ~x)
 rule("isnan")(lambda c, x: x != x)
-rule("isinf")(lambda c, x: abs(_operand(x, F64 if x.view.dtype is F64 else F32)) == math.inf)
+rule("isinf")(lambda c, x: abs(_operand(x, float_precision(x.view.dtype))) == math.inf)
 
 
 @rule("div.Tensor_mode div.Scalar_mode")
@@ -180,7 +173,7 @@ rule("min.dim")(partial(_extreme, tensors.argmin))
 
 @rule("var_mean.correction")
 def _variance_and_mean(c: Call, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    x, axes = typed(x, F64 if c.dtype is F64 else F32), _axes(x, dim)
+    x, axes = typed(x, float_precision(c.dtype)), _axes(x, dim)
     mean = x.mean(axes, keepdims=True)
     freedom = max(x.size // max(mean.size, 1) - (1 if correction is None else correction), 0)
     variance = eltwise(x - mean, "square").sum(axes, keepdims=keepdim) / float(freedom)

@@ -13,10 +13,10 @@ from dnnjit.api.backward.attention import attention as attention_backward
 from dnnjit.api.elementwise import eltwise
 from dnnjit.api.products import matmul
 from dnnjit.api.tensors import full, safe_softmax
-from dnnjit.core.dtypes import F32, F64
 from dnnjit.core.errors import Unimplemented
 from dnnjit.interop.norms import fixed_batch_norm
 from dnnjit.interop.pytorch.table import Call, name_of, rule, typed
+from dnnjit.ops.operands import float_precision
 
 
 def _real(c: Call) -> None:
@@ -183,7 +183,7 @@ def _inverse_deviation(variance: Any, eps: float) -> Any:
 
 def _variance(inverse_deviation: Any) -> Any:
     """With eps in it. PyTorch saves 1 / sqrt(variance + eps), where dnnjit's gradients take the variance."""
-    inverse = typed(inverse_deviation, F64 if inverse_deviation.view.dtype is F64 else F32)
+    inverse = typed(inverse_deviation, float_precision(inverse_deviation.view.dtype))
     return 1.0 / (inverse * inverse)
 
 

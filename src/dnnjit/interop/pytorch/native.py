@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
+from dnnjit.api.arrays import allocator
 from dnnjit.api.config import config
 from dnnjit.api.tracing.lowering import Lowering
 from dnnjit.api.tracing.recording import Recording
@@ -16,7 +17,6 @@ from dnnjit.compiler.fusion import Folded
 from dnnjit.compiler.program import Program
 from dnnjit.core import settings
 from dnnjit.core.errors import Unimplemented
-from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
 from dnnjit.runtime.native import runtime
 
@@ -48,11 +48,6 @@ class Native:
         return results
 
 
-def _allocator(view: View) -> Callable[[], Any]:
-    strides = view.element_strides
-    return partial(torch.empty_strided, view.shape, strides, dtype=getattr(torch, view.dtype.numpy_name), device="cpu")
-
-
 def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, general: bool) -> Native:
     """`tensors` are the recording's arguments. Its results must all be fresh. What it captured is built in."""
     assert len(recording.fresh) == len(recording.results)
@@ -66,4 +61,4 @@ def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Fo
         numbers = {buffer: number for number, buffer in enumerate(passed)}
         program = lowered.bound.link(numbers, lowered.embedded | captured, settings.current().flush_subnormals)
         state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
-    return Native(program, [_allocator(view) for view in recording.fresh], state, seeds)
+    return Native(program, [allocator(view, as_tensor=True) for view in recording.fresh], state, seeds)
