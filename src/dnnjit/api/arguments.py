@@ -4,7 +4,7 @@ The native entry point numbers a call's arrays as it meets them. `Arguments` wal
 table of handlers through which the native walk reads every other type.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from operator import attrgetter
@@ -40,6 +40,21 @@ def _scalar(given: np.generic) -> Any:
     return given.item()
 
 
+def _check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise InvalidArguments(f"an argument is nested more than {MAX_NESTING} deep")
+
+
+def leaves(given: Any, depth: int = 0) -> Iterator[Any]:
+    """All that lists, tuples and wrappers hold."""
+    if isinstance(given, list | tuple | Quantized | Dropout):
+        _check_depth(depth)
+        for item in given if isinstance(given, list | tuple) else vars(given).values():
+            yield from leaves(item, depth + 1)
+    else:
+        yield given
+
+
 @dataclass
 class Arguments:
     sources: list[tuple[View, np.ndarray] | Use] = field(default_factory=list)  # in the order of the native walk
@@ -49,8 +64,7 @@ class Arguments:
         kind = type(given)
         if given is None or kind in (bool, int, float, str):
             return given
-        if depth > MAX_NESTING:
-            raise InvalidArguments(f"an argument is nested more than {MAX_NESTING} deep")
+        _check_depth(depth)
         if kind in (list, tuple):
             return kind(self.convert(item, depth + 1) for item in given)
         if kind in (Quantized, Dropout):
@@ -132,12 +146,13 @@ def physical(view: View) -> View:
     return physical(view.buffer.blocked.physical) if view.buffer.blocked else view
 
 
-def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = ()) -> Any:
+def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = (), depth: int = 0) -> Any:
     """With `change` applied to whatever is not a list, a tuple, or a wrapper of the types `into`."""
     if type(given) in (list, tuple) or HANDLERS.get(type(given)) is tuple:
-        return type(given)(rebuilt(item, change, into) for item in given)
+        _check_depth(depth)
+        return type(given)(rebuilt(item, change, into, depth + 1) for item in given)
     if isinstance(given, into):
-        return type(given)(*rebuilt(HANDLERS[type(given)](given), change, into))
+        return type(given)(*rebuilt(HANDLERS[type(given)](given), change, into, depth))
     return change(given)
 
 

@@ -1,6 +1,6 @@
 """oneDNN's create-once, run-many level."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, as_tuple, physical, rebuilt
+from dnnjit.api.arguments import Arguments, as_tuple, leaves, physical, rebuilt
 from dnnjit.api.dispatch import Capture, named_errors
 from dnnjit.api.engine import Engine, Stream, current_device
 from dnnjit.api.memory import Memory
@@ -18,7 +18,7 @@ from dnnjit.compiler import kernels
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import Error, InvalidArguments
+from dnnjit.core.errors import Error, InvalidArguments, shown
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.epilogue import Output, view_of
@@ -50,16 +50,8 @@ def _is_operand(given: Any) -> bool:
     )
 
 
-def _leaves(given: Any) -> Iterator[Any]:
-    if isinstance(given, list | tuple | Quantized | Dropout):
-        for item in given if isinstance(given, list | tuple) else vars(given).values():
-            yield from _leaves(item)
-    else:
-        yield given
-
-
 def _has_desc(given: Any) -> bool:
-    return any(isinstance(leaf, Desc) for leaf in _leaves(given))
+    return any(isinstance(leaf, Desc) for leaf in leaves(given))
 
 
 def _check(name: str, expected: Any, given: Any) -> None:
@@ -154,7 +146,7 @@ class Primitive:
         out, self._dropout = options.pop("out", None), options.get("dropout")
         if op.__name__ == "dropout" and options.get("mask") is not None:  # written, so it is no operand
             self._dropout = Dropout(None, None, None, options.pop("mask"))
-        marked = [hole(a) if any(map(_is_operand, _leaves(a))) else a for a in operands]
+        marked = [hole(a) if any(map(_is_operand, leaves(a))) else a for a in operands]
         positional, layout = len(holes), {"layout": options.pop("layout")} if "layout" in options else {}
         if op.__name__ == "reorder" and len(operands) > 1 and isinstance(operands[1], Desc):
             marked[1], positional = holes.pop(), 1
@@ -178,11 +170,11 @@ class Primitive:
             template = _Template(
                 operation.describe, Arguments().convert(arguments), descs, positional, unbound, out_desc
             )
-            varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in _leaves(holes))
+            varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in leaves(holes))
             self._operation = Operation(self.name, template, varies)
             self._kernels: dict[kernels.Loaded, None] = {}
             # A run-time dimension may have to equal another operand's, or an option.
-            extents = [n for d in _leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*_leaves(arguments)]
+            extents = [n for d in leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*leaves(arguments)]
             sizes = (*TRIAL_SIZES, *sorted({n for n in extents if type(n) is int and n > 0}), TRIAL_SIZES[0])
             self._open = [holes[i] for i in unbound]
             self._compile(self._open, out, sizes if varies else (1,))
@@ -219,7 +211,7 @@ class Primitive:
             with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
                 trace, result = trace_call(self._operation, outputs, arguments)
                 views = as_tuple(result)
-                found = [leaf for leaf in _leaves([outputs, arguments, views]) if isinstance(leaf, View)]
+                found = [leaf for leaf in leaves([outputs, arguments, views]) if isinstance(leaf, View)]
                 external = {*trace.embedded, *(physical(view).buffer for view in found)}
                 program = _on_device(trace.forms, external, walked)
                 bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady))
@@ -311,10 +303,10 @@ def plan(op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None
     array([[21.],
            [43.]], dtype=float32)
     """
-    if not getattr(op, "__module__", "").startswith("dnnjit.api.") or "out" not in (
+    if not str(getattr(op, "__module__", "")).startswith("dnnjit.api.") or "out" not in (
         getattr(op, "__kwdefaults__", None) or ()
     ):
-        raise InvalidArguments(f"plan: op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")
+        raise InvalidArguments(f"plan: op is {shown(op)}; use one of dnnjit's operations, such as dj.matmul")
     if cache_blob is not None and not isinstance(cache_blob, bytes):
         raise InvalidArguments(f"plan: cache_blob is a {type(cache_blob).__name__}; use what cache_blob() returned")
     with llvm.LOCK, disk.offered(cache_blob or b""):

@@ -1,5 +1,7 @@
 """One row of traits for each element type."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -7,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import InvalidArguments, shown
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,8 @@ U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two 
 S16 = DType("s16", "int16", 16, "signed")  # nor has any this: kernels compute small whole numbers in it
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
+_NUMPY_SPELLING = re.compile(r"(?!f8$|[<=|]?a)[<=|]?[\w?]+", re.ASCII)
+_NO_TYPES = (list, tuple, dict, bytes)
 _BY_NAME = {t.name: t for t in ALL}
 _BY_NUMPY_NAME = {t.numpy_name: t for t in ALL}
 
@@ -97,9 +101,10 @@ def as_dtype(given: Any, name: str = "dtype") -> DType:
         given = str(given).removeprefix("torch.")
     if isinstance(given, str) and (found := _BY_NAME.get(given) or _BY_NUMPY_NAME.get(given)):
         return found
-    try:
-        if not (isinstance(given, str) and given == "f8") and np.dtype(given).isnative:  # NumPy's f8 is float64
+    # NumPy is not asked about other text: its f8 is float64, and it evaluates what follows a comma.
+    is_for_numpy = _NUMPY_SPELLING.fullmatch(given) if isinstance(given, str) else not isinstance(given, _NO_TYPES)
+    with suppress(TypeError, ValueError, KeyError):
+        if is_for_numpy and np.dtype(given).isnative:
             return _BY_NUMPY_NAME[np.dtype(given).name]
-    except (TypeError, ValueError, KeyError):
-        pass
-    raise InvalidArguments(f"{name} has type {given}; use one of {', '.join(_BY_NAME)}, in native byte order")
+    text = f"{given!s:.60}" if isinstance(given, str | np.dtype | type) else shown(given)
+    raise InvalidArguments(f"{name} has type {text}; use one of {', '.join(_BY_NAME)}, in native byte order")

@@ -22,6 +22,12 @@ from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
 
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
+BYTES_PER_ENTRY = 96  # at the peak, while a table is made and sorted
+
+
+def check_tables(entries: int) -> None:
+    """Planning makes tables along each axis, and they must fit as any array must."""
+    check_size(BYTES_PER_ENTRY * entries, f"an axis's table of {entries} entries")
 
 
 def taps_within(window: Window, outputs: int, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +45,7 @@ def pool_windows(
     kernel = x.shape[2:] if kernel is None else per_axis("kernel", kernel, rank)
     stride = [max(1, taps) for taps in kernel] if stride is None else stride
     windows, extents, pads = slide(x.shape[2:], kernel, stride, padding, dilation, as_flag("ceil_mode", ceil_mode))
-    check_size(8 * max(extents))
+    check_tables(max(extents))
     counts = []
     for window, n, outputs, (before, after) in zip(windows, x.shape[2:], extents, pads) if algorithm != "max" else ():
         low, high = (-before, n + after) if algorithm == "avg_include_padding" else (0, n)
@@ -76,7 +82,7 @@ def pool(
 def window_pairs(window: Window, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
     """The output and the input of every tap that is not padding, by output."""
     first, counts = taps_within(window, outputs, 0, inputs)
-    check_size(48 * int(counts.sum()))
+    check_tables(int(counts.sum()))
     output = np.repeat(np.arange(outputs), counts)
     tap = np.arange(output.size) + (first + counts - np.cumsum(counts))[output]
     return output, output * window.stride + tap * window.dilation - window.before
@@ -84,6 +90,7 @@ def window_pairs(window: Window, inputs: int, outputs: int) -> tuple[np.ndarray,
 
 def listed(t: Trace, count: int, owners: np.ndarray, members: np.ndarray, weights: np.ndarray | None = None) -> Lists:
     """For each of so many owners, its members in the order given. One more member ends the table."""
+    check_tables(count)
     order = np.argsort(owners, kind="stable")
     starts = np.searchsorted(owners[order], np.arange(count + 1))
     tables = (starts.astype(np.int64), np.append(members[order], 0).astype(np.int64))
@@ -128,6 +135,7 @@ def pool_with_indices(
 
 def sample_taps(inputs: int, outputs: int, linear: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """With half-pixel centres, output o lies at input ((2 o + 1) inputs - outputs) / (2 outputs)."""
+    check_tables(outputs * (1 + linear))
     doubled = (2 * np.arange(outputs, dtype=np.int64)[:, None] + 1) * inputs
     if not linear or inputs in (1, outputs):
         return doubled // (2 * outputs), None
