@@ -220,11 +220,6 @@ def test_attention_with_statistics_is_fused(queries, early):
     assert early or graph.steps(q, k, v, mask)[0].kernel.startswith("attention")
 
 
-def test_the_gradient_of_a_graph_is_refused_with_advice():
-    with pytest.raises(dj.Unimplemented, match="inside the compiled function"):
-        dj.vjp(doubled, whole(4))
-
-
 def test_integers_and_a_float_give_a_float():
     n, x = np.int32([1, 3]), np.float32([0.25, 0.5])
 

@@ -33,3 +33,17 @@ def test_precomputed_reductions_stand_for_the_row_sums(isa, shape, runs):
     for error in (0, 1):  # a wrong sum shows that it is used
         source = dj.Quantized(guarded(a), 1, 3, reductions=guarded(sums + error))
         assert_equal(dj.matmul(source, dj.Quantized(w, 1, 5)), exact - 5 * runs * error)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "opencl"])
+def test_mapped_memory_is_read_and_written(kind):
+    try:
+        engine = dj.Engine(kind)
+    except dj.Unimplemented as error:
+        pytest.skip(str(error))
+    memory = dj.Memory(dj.Desc((1, 3), "f32", "aB4b"), engine=engine)
+    with memory.mapped() as data:
+        data.view(np.float32)[:3] = -1, 2, 3
+    dj.eltwise(memory, "relu", out=memory)
+    with memory.mapped() as data:
+        assert_equal(data.view(np.float32), [0, 2, 3, 0])

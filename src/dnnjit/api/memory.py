@@ -1,5 +1,7 @@
 """Data in any layout, those that strides cannot express included."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -84,6 +86,32 @@ class Memory:
             return
         digits = part(view.shape, view.dtype.numpy, offset, view.strides)
         self._leaves = (f"{self.shape} {self._desc.digits}", digits)
+
+    @contextmanager
+    def mapped(self) -> Iterator[np.ndarray]:
+        """oneDNN's `map_data` and `unmap_data`: in a `with`, the buffer's bytes on the host, to read and write.
+
+        A device's are copied here once its queue has finished, and back at the end.
+
+        >>> import numpy as np, dnnjit as dj
+        >>> memory = dj.Memory(dj.Desc((2,), "f32"))
+        >>> with memory.mapped() as data:
+        ...     data.view(np.float32)[1] = 5
+        >>> np.asarray(memory)
+        array([0., 5.], dtype=float32)
+        """
+        held, nbytes = self._buffer, self._desc.nbytes
+        if isinstance(held, np.ndarray):
+            yield held[:nbytes]
+            return
+        data = np.array(held)[:nbytes]
+        data.flags.writeable = held.flags.writeable
+        try:
+            yield data
+        finally:
+            if nbytes and held.flags.writeable:
+                with held.device.lock:
+                    held.device.upload((held.allocation, held.offset), data)
 
     def zero_padding(self) -> None:
         """Set the padding of the blocks to zero. Every operation does so for the `Memory` that it writes."""

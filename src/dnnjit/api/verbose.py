@@ -1,5 +1,6 @@
 """oneDNN's verbose mode: which events a setting asks for, and the line that each one prints."""
 
+import logging
 import os
 import re
 import sys
@@ -7,11 +8,12 @@ import time
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from logging.handlers import RotatingFileHandler
 from typing import Any
 
 from dnnjit.api import verbose_fields
 from dnnjit.compiler.program import thread_count
-from dnnjit.core import settings
+from dnnjit.core import notices, settings
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.isa import host
 
@@ -22,14 +24,16 @@ SILENT = ("none", "0", "false")
 WORDS = {
     **dict.fromkeys(("1", "true"), ("error", "exec")),
     "2": ("error", "create", "exec"),
-    **dict.fromkeys(("all", "-1"), ("error", "dispatch", "create", "exec")),
+    **dict.fromkeys(("all", "-1"), ("error", "warn", "dispatch", "create", "exec")),
     **dict.fromkeys(("error", "check"), ("error",)),
     "dispatch": ("dispatch",),
     "profile_create": ("create",),
     "profile_exec": ("exec",),
     "profile": ("create", "exec"),
-    **dict.fromkeys(("warn", "profile_externals", ""), ()),  # the library has no such messages
+    "warn": ("warn",),
+    **dict.fromkeys(("profile_externals", ""), ()),  # the library calls no other
 }
+NOTICES = {"warn", "debuginfo"}  # these belong to no call
 
 
 @lru_cache(maxsize=64)
@@ -47,7 +51,9 @@ def _parse(setting: str) -> tuple[frozenset[str], re.Pattern[str]]:
                 pattern = re.compile(value, re.IGNORECASE)
             except (re.error, OverflowError, RecursionError) as error:
                 raise InvalidArguments(f"verbose's filter {value!r} is not a regular expression: {error}") from None
-        elif not (name.lower() == "debuginfo" and value.isdecimal()):
+        elif name.lower() == "debuginfo" and value.isdecimal():
+            found.update(["debuginfo"] if value.strip("0") else [])
+        else:
             known = "none, 0, 1, 2, error, warn, check, dispatch, profile_create, profile_exec, profile, all"
             raise InvalidArguments(f"verbose has the word {word!r}; use any of {known} and filter=REGEX, with commas")
     return frozenset(found), pattern
@@ -55,7 +61,9 @@ def _parse(setting: str) -> tuple[frozenset[str], re.Pattern[str]]:
 
 def events(setting: str) -> frozenset[str]:
     """Those of "create", "exec", "dispatch" and "error" that a value of ONEDNN_VERBOSE asks for."""
-    return _parse(setting)[0]
+    if (now := settings.current()).log_file:  # a bad path is refused before any call runs
+        _log(now.log_file, now.log_bytes, now.log_files)
+    return _parse(setting)[0] - NOTICES
 
 
 def _has_timestamps() -> bool:
@@ -64,9 +72,22 @@ def _has_timestamps() -> bool:
 
 def _write(*lines: str) -> None:
     """In one piece, so that the lines of two threads do not mix."""
-    if sys.stdout is not None:
-        sys.stdout.write("".join(f"{PREFIX},{line}\n" for line in lines))
+    now, text = settings.current(), "".join(f"{PREFIX},{line}\n" for line in lines)
+    if now.log_file:
+        _log(now.log_file, now.log_bytes, now.log_files).handle(logging.makeLogRecord({"msg": text}))
+    if sys.stdout is not None and (now.log_to_console or not now.log_file):
+        sys.stdout.write(text)
         sys.stdout.flush()
+
+
+@cache
+def _log(path: Any, most_bytes: int, older_files: int) -> logging.Handler:
+    try:
+        handler = RotatingFileHandler(path, maxBytes=most_bytes, backupCount=older_files, encoding="utf-8")
+    except OSError as error:
+        raise InvalidArguments(f"the verbose log file cannot be written: {error}") from None
+    handler.terminator = ""
+    return handler
 
 
 def _gpu_runtimes() -> str:
@@ -97,6 +118,19 @@ def _one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def _stamp() -> str:
+    return f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
+
+
+def _notice(kind: str, text: str) -> None:
+    if kind in _parse(settings.current().verbose)[0]:
+        _write_header()
+        _write(f"{_stamp()}common,{kind},{_one_line(text)}")
+
+
+notices.listeners.append(_notice)
+
+
 def report(event: str, record: Any) -> None:
     """Prints the event of a call: one line, or for "dispatch" one for each implementation that was refused."""
     kind = verbose_fields.kind(record.name)
@@ -116,5 +150,4 @@ def report(event: str, record: Any) -> None:
     _write_header()
     if record.device:
         _introduce(record.device.kind, record.device.index, record.device.name)
-    stamp = f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
-    _write(*(f"{stamp}{component},{line}" for line in lines))
+    _write(*(f"{_stamp()}{component},{line}" for line in lines))

@@ -63,6 +63,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--subject", choices=("dnnjit", *PEERS), default="dnnjit", help="the library to check")
     option("--max-ms-per-prb", type=positive, default=250, metavar="MS", help="time each library for this long")
     option("--fix-times-per-prb", type=_typed(values.natural), default=0, metavar="N", help="or for this many calls")
+    option(
+        "--cold-cache", choices=("none", "all"), default="none", help="all empties the caches before each timed call"
+    )
     option("--perf-template", type=_typed(template.parse), metavar="TEXT", help="def, csv or text with %%tokens%%")
     option("--csv", type=Path, metavar="FILE", help="write a row for each case")
     option("--json", type=Path, metavar="FILE", help="write the machine and a record for each case")
@@ -108,7 +111,7 @@ def _outcomes(cases: list[Case], trial: Trial, options: argparse.Namespace) -> l
 
 def run(options: argparse.Namespace, words: Sequence[str]) -> int:
     """Runs the cases that `words` describe. Returns 1 where any fails, and else 0."""
-    budget = Budget(options.max_ms_per_prb / 1e3, options.fix_times_per_prb)
+    budget = Budget(options.max_ms_per_prb / 1e3, options.fix_times_per_prb, options.cold_cache == "all")
     trial = Trial("c" in options.mode, "p" in options.mode, options.vs, options.subject, budget)
     plot, cases = _plot_path(options, trial), _cases(options, words)
     for path in (options.csv, options.json, plot):

@@ -5,13 +5,20 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+import numpy as np
+
+import dnnjit
+from dnnjit.isa import host
 
 ROUNDS = 3
 SHORTEST_SAMPLE = 2e-4  # seconds; faster calls are timed in groups, since reading the clock costs as much as they do
 # How long a library's idle threads keep their cores busy.
 SPIN_SECONDS = {"dnnjit": 0.001, "numpy": 0.15, "onnxruntime": 0.15}
 USUAL_SPIN_SECONDS = 0.03
+COLD_FACTOR = 2  # times the caches' size is read and written to empty them
 BUSY_SHARE = 0.25  # of one core, taken by other processes
 IDLE_FIELDS = (3, 4)  # idle and iowait, among the counters of a CPU in /proc/stat
 
@@ -22,6 +29,7 @@ class Budget:
 
     seconds: float = 0.25
     times: int = 0
+    cold: bool = False  # whether the caches are emptied before each call
 
 
 @dataclass
@@ -37,10 +45,15 @@ class Timing:
     def mean(self) -> float:
         return self.total / self.calls
 
-    def burst(self, run: Callable[[], object], seconds: float, calls: float) -> None:
-        """Runs until `seconds` or `calls` in all have been spent."""
-        while self.total < seconds and self.calls < calls:
-            group = int(min(max(SHORTEST_SAMPLE / self.best, 1), calls - self.calls))
+    def burst(
+        self, run: Callable[[], object], seconds: float, calls: float, before: Callable[[], object] | None = None
+    ) -> None:
+        """Runs until `seconds` or `calls` in all have been spent. `before` precedes each call, and spends them too."""
+        end = time.perf_counter() + seconds - self.total
+        while self.total < seconds and self.calls < calls and not (before and self.calls and time.perf_counter() > end):
+            group = 1 if before else int(min(max(SHORTEST_SAMPLE / self.best, 1), calls - self.calls))
+            if before:
+                before()
             start = time.perf_counter()
             for _ in range(group):
                 run()
@@ -72,15 +85,28 @@ class LoadWatch:
         return _foreign_seconds() - self._foreign > BUSY_SHARE * elapsed
 
 
+@cache
+def _ballast() -> np.ndarray:
+    caches = host.caches()
+    return np.zeros(COLD_FACTOR * (caches.l3 + host.usable_cpus() * caches.l2) // 4, np.float32)
+
+
+def empty_caches() -> None:
+    """Every core streams through other data. The threads that did so are asleep again when this returns."""
+    with dnnjit.Stream():
+        dnnjit.eltwise(_ballast(), "abs", out=_ballast())
+    time.sleep(SPIN_SECONDS["dnnjit"])
+
+
 def race(rivals: Sequence[tuple[str, Callable[[], object]]], budget: Budget) -> list[Timing]:
     """A timing for each (library, call), in order."""
-    timings = [Timing() for _ in rivals]
+    timings, before = [Timing() for _ in rivals], empty_caches if budget.cold else None
     for turn in range(1, ROUNDS + 1):
         for (library, run), timing in zip(rivals, timings):
             if budget.times:
-                timing.burst(run, math.inf, math.ceil(budget.times * turn / ROUNDS))
+                timing.burst(run, math.inf, math.ceil(budget.times * turn / ROUNDS), before)
             else:
-                timing.burst(run, timing.total + budget.seconds / ROUNDS, math.inf)
+                timing.burst(run, timing.total + budget.seconds / ROUNDS, math.inf, before)
             if len(rivals) > 1:
                 time.sleep(SPIN_SECONDS.get(library, USUAL_SPIN_SECONDS))
     return timings

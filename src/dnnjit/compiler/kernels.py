@@ -1,15 +1,14 @@
 """The bounded cache of loaded kernels, and the choice of which sizes to compile in."""
 
-import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from dnnjit.core import settings
+from dnnjit.core import notices, settings
 from dnnjit.cpu.schedule import EXACT_VARIANTS, KernelSpec
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import Target
@@ -17,8 +16,6 @@ from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, fill, outline
 from dnnjit.jit.values import I64, PTR, VOID
-
-PERF_MAP = 2  # the bit of oneDNN's JIT_PROFILE that asks for perf's map file
 
 Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in
 
@@ -71,7 +68,7 @@ def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple
             )
         compiled = _object_code(spec, target, key, baked)
         kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
-        _name_for_perf(kernel, f"{type(spec).__name__}:{target.name}")
+        _announce(kernel, f"{type(spec).__name__}:{target.name}")
         _recent[kernel] = key  # first, so that an interrupt leaves no kernel that is never evicted
         _variants[key] = [*variants, kernel]
     _recent.move_to_end(kernel)
@@ -97,17 +94,19 @@ def _object_code(spec: KernelSpec, target: Target, key: Hashable, baked: Baked) 
     return disk.object_code(ir(), target.machine)
 
 
-def _name_for_perf(kernel: Loaded, name: str) -> None:
-    if settings.current().jit_profile & PERF_MAP:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-        with suppress(OSError), open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as file:
-            address, (key, code) = kernel.library["kernel"], kernel.compiled
-            print(f"{address:x} {len(code):x} dnnjit:{name}:{key[:4].hex()}", file=file)
+def _announce(kernel: Loaded, name: str) -> None:
+    now, address, (key, code) = settings.current(), kernel.library["kernel"], kernel.compiled
+    name = f"{name}:{key[:4].hex()}"
+    notices.tell("debuginfo", f"loaded {name} at {address:#x} with {kernel.baked.count(None)} arguments")
+    if now.jit_profile or now.jit_dump:
+        import_module("dnnjit.compiler.profilers").publish(name, address, code)
 
 
 def trim() -> None:
     """Evict the least recently planned kernels. Their code is freed once no running call holds it."""
-    while len(_recent) > settings.current().cache_capacity:
+    if len(_recent) > (capacity := settings.current().cache_capacity):
+        notices.tell("warn", f"evicting {len(_recent) - capacity} kernels, since cache_capacity is {capacity}")
+    while len(_recent) > capacity:
         _evict(next(iter(_recent)))
     llvm.free_unused()
 

@@ -49,6 +49,12 @@ class Settings:
     cache_capacity: int = 1024
     flush_subnormals: bool = False
     jit_profile: int = 0
+    jit_dump: bool = False
+    isa_hints: str = "no_hints"
+    log_file: Path | bool = False  # where verbose lines go, in place of standard output
+    log_bytes: int = 50 << 20
+    log_files: int = 5  # older ones that are kept
+    log_to_console: bool = False
 
 
 def _count(name: str, value: Any, most: int) -> int:
@@ -116,6 +122,18 @@ _FIELDS: dict[str, tuple[Callable[[str, Any], Any], tuple[str, ...]]] = {
     ),
     "jit_profile": (lambda name, value: _count(name, value, 15), ("DNNJIT_JIT_PROFILE", "ONEDNN_JIT_PROFILE")),
     "flush_subnormals": (_switch, ("DNNJIT_FLUSH_SUBNORMALS",)),
+}
+
+_FIELDS |= {
+    field: (check, (f"DNNJIT_{variable}", f"ONEDNN_{variable}"))
+    for field, check, variable in (
+        ("jit_dump", _switch, "JIT_DUMP"),
+        ("isa_hints", lambda name, value: _word(name, value, ("no_hints", "prefer_ymm")), "CPU_ISA_HINTS"),
+        ("log_file", _folder, "VERBOSE_LOGFILE"),
+        ("log_bytes", lambda name, value: _count(name, value, 2**62), "VERBOSE_LOGFILE_SIZE"),
+        ("log_files", lambda name, value: _count(name, value, 1000), "VERBOSE_NUM_LOGFILES"),
+        ("log_to_console", _switch, "VERBOSE_LOG_WITH_CONSOLE"),
+    )
 }
 
 _current: Settings | None = None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from dnnjit.core import settings, system
+from dnnjit.core import notices, settings, system
 from dnnjit.jit import llvm
 
 MAX_BYTES = 512 << 20
@@ -52,10 +52,12 @@ def cached(recipe: str, build: Callable[[], bytes]) -> Compiled:
     code = build()
     compiles += 1
     if where:
-        with suppress(OSError):
+        try:
             _write(where / key.hex(), _checksum(key, code) + code)
             if key[0] % _SWEEP_EVERY == 0:
                 sweep(where, MAX_BYTES)
+        except OSError as error:
+            notices.tell("warn", f"the disk cache cannot keep a kernel: {error}")
     return Compiled(key, code)
 
 

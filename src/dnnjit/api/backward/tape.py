@@ -214,10 +214,10 @@ def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) ->
     keys = _keys(operands, options, wrt)
     if dispatch.recorder() is not None:
         return _taped(graph, keys, operands, options)
-    if (passes := _graphs.get(graph)) is None:
-        passes = _graphs[graph] = Graph(partial(_passes, proxy(graph)), graph.fuse)
+    if graph not in _graphs:
+        _graphs[graph] = Graph(partial(_passes, proxy(graph)), graph.fuse)
 
-    def back(dy: Any, _kept: Graph = graph) -> Any:
-        return passes(keys, operands, options, dy)
+    def back(dy: Any) -> Any:
+        return _graphs[graph](keys, operands, options, dy)
 
-    return passes(keys, operands, options), back
+    return _graphs[graph](keys, operands, options), back
