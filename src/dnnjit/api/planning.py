@@ -113,7 +113,8 @@ def trace_call(
     output = Output(out, arguments[0], arguments[1], dropout)
     result = output.finish(trace, operation.describe(trace, output, *arguments[2:]))
     results = [*as_tuple(result), *written_arrays(outputs)]
-    trace.forms = without_stand_ins(_needed(trace.forms, {view.buffer for view in results if isinstance(view, View)}))
+    needed = _needed(trace.forms, {view.buffer for view in results if isinstance(view, View)})
+    trace.forms = without_stand_ins(needed, trace.constant)
     return trace, result
 
 

@@ -6,6 +6,7 @@ from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu import formats
 from dnnjit.cpu.formula import Formula, Ref
+from dnnjit.cpu.nest.strips import FEWEST_ROWS, Strips
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
@@ -18,6 +19,7 @@ from dnnjit.jit.values import I64, Int, Value
 VECTORS = 4  # of a row that are moved in one step
 CYCLES_PER_ROW = 8
 CYCLES_PER_VECTOR = 3
+CYCLES_PER_LANE = 0.7
 
 
 def read_index(k: Kernel, ref: Ref) -> Value:
@@ -90,6 +92,73 @@ class IndexedRows(Spec):
                 formula.moved(column).folded(v).tile(v, 1, count, [value])
 
 
+@dataclass(frozen=True)
+class GatherLanes(Spec):
+    """Each lane has an index of its own, which serves a whole strip of rows."""
+
+    real: DType
+    source: Ref
+    indices: Ref
+    formula: Formula
+    step: Int
+    extent: Int
+    strips: Strips
+    columns: Run  # in vectors
+    raw: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        for (*place, top), rows in self.strips.each(k, task):
+            source, indices, out = self.source.at(*place), self.indices.at(*place), formula.at(*place).moved(top, 0)
+            for number, count in self.columns.each(k, v.lanes):
+                left, starts = number * v.lanes, []
+                for lane in range(count):
+                    index = read_index(k, indices.moved(left + lane))
+                    index = k.select(index < 0, index + self.extent, index)
+                    starts.append(source.moved(top, left + lane).address + index * self.step)
+                for row in k.loop(rows, hot=True):
+                    value = v.gather([start + row * source.strides[-2] for start in starts], source.dtype)
+                    out.moved(row, left).tile(v, 1, count, [value])
+
+
+def _as_strips(form: Indexed) -> list[View] | None:
+    """The indices, the source and the body's views, where the index changes along the result's rows but not down."""
+    out = form.body.outputs[0]
+    views = [form.indices, form.source, *form.body.views]
+    views = [view.permute([axis for axis in out.order if out.shape[axis] > 1]) for view in views]
+    if form.scatters or any(form.steps[1:]) or views[0].rank < 2 or not views[0].strides[-1]:
+        return None
+    for axis in reversed(range(views[0].rank - 2)):
+        views = merged(views, axis, axis + 2) or views
+    *above, _ = views[0].shape
+    rows = max(range(len(above)), key=lambda axis: (not views[0].strides[axis]) * above[axis])
+    if views[0].strides[rows] or above[rows] < 2:
+        return None
+    views = [view.move(rows, -2) for view in views]
+    return views if views[0].rank > 2 and views[0].strides[-3] else [view.insert(-3) for view in views]
+
+
+def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DType, raw: bool) -> None:
+    indices, source, *own = views
+    (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
+    # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
+    length = max(FEWEST_ROWS, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
+    strips, tasks = Strips.of(schedule, source.shape, length, cycles)
+    cold = len(outer) + 1
+    spec = GatherLanes(
+        real,
+        Ref.of(source, cold),
+        Ref.of(indices, cold),
+        Formula.of(replace(form.body, views=tuple(own)), cold),
+        form.steps[0] if form.steps[0] == source.dtype.size else given(form.steps[0]),
+        given(form.extent),
+        strips,
+        Run.of(columns, schedule.lanes(real)),
+        raw,
+    )
+    schedule.launch(spec, tasks, cycles, name="gather")
+
+
 def _as_rows(views: list[View], plain: View) -> list[View]:
     """With a last axis along which the index, the first view, stays the same. `plain` is the side without indices."""
     order = [axis for axis in plain.order if plain.shape[axis] > 1]
@@ -104,9 +173,12 @@ def _as_rows(views: list[View], plain: View) -> list[View]:
 def plan_indexed(schedule: Schedule, form: Indexed) -> None:
     body, extent, out = form.body, form.extent, form.body.outputs[0]
     check_range(schedule, form.indices, *form.allowed)
-    indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
-    raw = body.values == (RESULT,) and source.dtype is out.dtype
+    raw = body.values == (RESULT,) and form.source.dtype is out.dtype
     real = (F64 if out.dtype.size == F64.size else F32) if raw else form.real
+    if in_strips := _as_strips(form):
+        _launch_lanes(schedule, form, in_strips, real, raw)
+        return
+    indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
     (*outer, columns), lanes = source.shape, schedule.lanes(real)
     rows = source.size // columns
     cycles = rows * (CYCLES_PER_ROW + CYCLES_PER_VECTOR * ceil_div(columns, lanes))

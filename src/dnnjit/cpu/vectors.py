@@ -91,6 +91,11 @@ class Vectors:
         raw = _joined([self._load_bits(address + gap, dtype, count, stride) for gap in _gaps(dtype)])
         return self._decode(raw, dtype, self.type)
 
+    def gather(self, addresses: Sequence[Value], dtype: DType) -> Value:
+        """An element from each address, for the first lanes."""
+        raw = self.k.vector([self.k.load(formats.storage(dtype), address) for address in addresses])
+        return self._decode(raw.padded(self.lanes), dtype, self.type)
+
     def _load_bits(self, address: Value, dtype: DType, count: int, stride: Int) -> Value:
         k, element = self.k, formats.storage(dtype)
         if not _adjacent(stride, dtype):

@@ -38,11 +38,11 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Collection:
-    """RESULT[n, o..., c] joins x[n, i..., c] over every i that each axis lists for o, in row-major order.
+    """RESULT[n..., o..., c] joins x[n..., i..., c] over every i that each axis lists for o, in row-major order.
 
     A position is a row-major number of the spatial indices. `kind` is one of:
     "sum", with each term times its axes' weights;
-    "routed", the sum of the terms for which `routes[n, i..., c]` is o's position;
+    "routed", the sum of the terms for which `routes[n..., i..., c]` is o's position;
     "max", with WINNER the position of the last NaN, or else of the first largest term. It is -1 where there is none.
     """
 

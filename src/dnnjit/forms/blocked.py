@@ -1,17 +1,19 @@
 """Operands in blocked layouts.
 
-An operation sees a plain stand-in. Afterwards, an element-wise nest is cut into the few boxes in which a blocked
-layout is strided, and so runs on it directly. For any other form, the stand-in is filled before and emptied after.
+An operation sees a plain stand-in. Afterwards, `unblocking.py` moves its forms onto the blocked memory.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
 from math import prod
+from typing import Any
+
+import numpy as np
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import F32, U8
-from dnnjit.core.view import Buffer, Shape, View
+from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Form, Nest
@@ -31,6 +33,18 @@ class Blocked:
         view.buffer.blocked = self
         return view
 
+    def units(self, axis: int) -> Shape:
+        """What each digit of an axis counts."""
+        digits = self.desc.digits[axis]
+        return tuple(prod(digits[i + 1 :]) for i in range(len(digits)))
+
+    def offset(self, axis: int, index: Any) -> Any:
+        """The bytes from index 0 of an axis to `index`, which may be an array."""
+        total, first = 0, sum(map(len, self.desc.digits[:axis]))
+        for unit, stride in zip(self.units(axis), self.physical.strides[first:]):
+            total, index = total + index // unit * stride, index % unit
+        return total
+
     def box(self, spans: Sequence[Span]) -> View:
         view, axis = self.physical, 0
         for (start, counts), digits in zip(spans, self.desc.digits):
@@ -42,7 +56,7 @@ class Blocked:
     def zero_padding(self) -> Iterator[Nest]:
         shape, padded, digits = self.desc.shape, self.desc.padded_shape, self.desc.digits
         for axis in range(len(shape)):
-            for span in _cover(shape[axis], padded[axis], digits[axis]):
+            for span in cover(shape[axis], padded[axis], digits[axis]):
                 box = self.box([span if a == axis else (0, d) for a, d in enumerate(digits)])
                 yield Nest(Body.of(box.shape, [(box, lift(0.0))]), F32)
 
@@ -58,11 +72,11 @@ def stand_in(desc: Desc, memory: View) -> View:
     return Blocked(desc, digits).stand_in() if desc.is_blocked else digits
 
 
-def _is_stand_in(view: View) -> bool:
+def is_stand_in(view: View) -> bool:
     return isinstance(view.buffer.blocked, Blocked)
 
 
-def _cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
+def cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
     """Indices `start` to `stop` as boxes of digits, each the largest that fits."""
     while start < stop:
         level = next(
@@ -73,56 +87,8 @@ def _cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
         start += count * unit
 
 
-def _in_boxes(nest: Nest, direct: set[Buffer]) -> Iterator[Nest]:
-    """The nest on the blocked memory of the `direct` stand-ins, which all have the same digits."""
-    digits = next(iter(direct)).blocked.desc.digits
-
-    def boxed(view: View, spans: Sequence[Span]) -> View:
-        if view.buffer in direct:
-            return view.buffer.blocked.box(spans)
-        for axis, (start, counts) in reversed(list(enumerate(spans))):
-            view = view.slice(axis, start, prod(counts)).split(axis, *counts)
-        return view
-
-    for spans in product(*(list(_cover(0, n, d)) for n, d in zip(nest.body.shape, digits))):
-        yield Nest(replace(nest.body, views=tuple(boxed(view, spans) for view in nest.body.views)), nest.real)
-
-
-def _direct(form: Form, shared: set[Buffer]) -> set[Buffer]:
-    """The stand-ins that a form can do without: those that it uses whole, with the digits of the first."""
-    if not isinstance(form, Nest) or form.reduced:
-        return set()
-    whole: dict[Buffer, bool] = {}
-    for view in form.body.views:
-        if isinstance(blocked := view.buffer.blocked, Blocked) and view.buffer not in shared:
-            plain = blocked.stand_in().broadcast(blocked.desc.shape)
-            as_it_is = (view.shape, view.strides, view.dtype) == (plain.shape, plain.strides, plain.dtype)
-            whole[view.buffer] = whole.get(view.buffer, True) and as_it_is
-    usable = [buffer for buffer, ok in whole.items() if ok]
-    return {buffer for buffer in usable if buffer.blocked.desc.digits == usable[0].blocked.desc.digits}
-
-
-def _exchange(buffer: Buffer, inward: bool) -> Iterator[Nest]:
-    """Copies between a stand-in and its blocked memory."""
-    blocked = buffer.blocked.stand_in()
-    pair = blocked, replace(blocked, buffer=buffer)
-    return _in_boxes(Nest.copy(*(pair if inward else pair[::-1])), {blocked.buffer})
-
-
-def without_stand_ins(forms: Sequence[Form]) -> list[Form]:
-    writers = [view.buffer for form in forms for view in form.body.outputs if _is_stand_in(view)]
-    shared = {buffer for buffer in writers if writers.count(buffer) > 1}
-    filled: set[Buffer] = set()
-    written: dict[Buffer, None] = {}
-    result: list[Form] = []
-    for form in forms:
-        direct = _direct(form, shared)
-        for view in (*form.operands, *form.body.inputs):
-            if _is_stand_in(view) and view.buffer not in direct | filled | written.keys():
-                filled.add(view.buffer)
-                result += _exchange(view.buffer, inward=True)
-        written |= {view.buffer: None for view in form.body.outputs if _is_stand_in(view) and view.buffer not in direct}
-        result += _in_boxes(form, direct) if direct and isinstance(form, Nest) else [form]
-    result += (nest for buffer in written for nest in _exchange(buffer, inward=False))
-    result += (nest for buffer in dict.fromkeys(writers) for nest in buffer.blocked.zero_padding())
-    return without_nibbles(result)
+def without_stand_ins(forms: Sequence[Form], constant: Callable[[np.ndarray], View]) -> list[Form]:
+    """`constant` gives the view of a table that the program carries."""
+    if any(is_stand_in(view) for form in forms for view in (*form.operands, *form.body.views)):
+        forms = list(import_module("dnnjit.forms.unblocking").on_blocked_memory(forms, constant))
+    return without_nibbles(forms)

@@ -55,6 +55,8 @@ class Stencil:
 
     `kind` is "max", "sum", "squares", or "weighted" by w[t..., i, c]. A weighted result runs over the `i` inputs of its
     own group as well: each `group` neighbouring results share theirs.
+
+    There may be an axis of blocks of channels before n, which w then has too.
     """
 
     x: View
@@ -70,6 +72,10 @@ class Stencil:
         return (self.x,) if self.w is None else (self.x, self.w)
 
     @property
+    def has_blocks(self) -> bool:
+        return self.x.rank > len(self.windows) + 2
+
+    @property
     def layer(self) -> Hashable:
         return self.kind, self.body.shape[-1], self.windows, self.body.values, self.x.order
 
@@ -83,7 +89,7 @@ class Taps(NamedTuple):
 
 @dataclass(frozen=True)
 class Interpolation:
-    """RESULT[n, o..., c] from x[n, ..., c], with taps of its own for each output position."""
+    """RESULT[n..., o..., c] from x[n..., i..., c], with taps of its own for each output position."""
 
     x: View
     taps: tuple[Taps, ...]

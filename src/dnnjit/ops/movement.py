@@ -67,7 +67,8 @@ def concat(t: Trace, output: Output, arrays: Any, axis: Any) -> View:
         views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in body.views)
         bodies.append(with_result(replace(body, views=views), part.value).map(lambda v: v.permute(view.order)))
         start += part.shape[axis]
-    for band in _in_bands(bodies, view.order.index(axis), view.size * view.dtype.size):
+    is_blocked = any(operand.buffer.blocked for body in bodies for operand in body.views)  # its parts share no rows
+    for band in bodies if is_blocked else _in_bands(bodies, view.order.index(axis), view.size * view.dtype.size):
         t.map(band.shape, band.stores())
     return view
 

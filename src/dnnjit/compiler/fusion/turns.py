@@ -27,6 +27,8 @@ def _takes_turns(flow: Flow, number: int) -> bool:
     form = flow[number].form
     if type(form) not in _BATCH_AXES or len(form.body.outputs) > 1 or _images(form) < 2:
         return False
+    if isinstance(form, Stencil) and form.has_blocks:
+        return False
     if form.w is not None and not form.w.buffer.constant and form.w.size > SMALL_WEIGHTS:
         return False
     out = form.body.outputs[0]

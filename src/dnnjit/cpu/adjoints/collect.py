@@ -49,10 +49,12 @@ class Collect(Spec):
         k, formula = v.k, self.formula.prepared(v)
         for box in self.boxes.each(k, task):
             for index in k.grid(box.counts[:-1]):
-                image, *above = (start + i for start, i in zip(box.starts, index))
+                place = [start + i for start, i in zip(box.starts, index)]
+                batch = len(place) + 1 - len(self.lists)
+                image, above = place[:batch], place[batch:]
                 ranges = [self._range(v, axis, output) for axis, output in enumerate(above)]
                 for pixel in k.loop(box.starts[-1], box.stops[-1]):
-                    bounds, out = [*ranges, self._range(v, -1, pixel)], formula.at(image, *above)
+                    bounds, out = [*ranges, self._range(v, -1, pixel)], formula.at(*place)
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
                         counts, first = lane_counts(v, columns), j * self.width
                         if self.kind == "max":
@@ -89,7 +91,7 @@ class Collect(Spec):
     def _sums(
         self,
         v: Vectors,
-        image: Int,
+        image: Sequence[Int],
         bounds: Sequence[Sequence[Int]],
         first: Int,
         counts: Sequence[int],
@@ -99,7 +101,7 @@ class Collect(Spec):
         position = self._position(v, output) if self.routes else None
         for term in self._terms(v, bounds, _Term((), None)):
             for n, (total, count) in enumerate(zip(sums, counts)):
-                place = (image, *term.index, first + n * v.lanes)
+                place = (*image, *term.index, first + n * v.lanes)
                 value = _read(v, self.x, place, count)
                 if self.routes:
                     value = v.k.select(_read(v, self.routes, place, count).eq(position), value, 0)
@@ -107,7 +109,7 @@ class Collect(Spec):
         return [[total.value] for total in sums]
 
     def _largest(
-        self, v: Vectors, image: Int, bounds: Sequence[Sequence[Int]], first: Int, counts: Sequence[int]
+        self, v: Vectors, image: Sequence[Int], bounds: Sequence[Sequence[Int]], first: Int, counts: Sequence[int]
     ) -> list[list[Value]]:
         k = v.k
         # The first term stands until one is larger, even if it is minus infinity. A list can be read at its end.
@@ -120,7 +122,7 @@ class Collect(Spec):
         for term in self._terms(v, bounds, _Term((), None)):
             position = self._position(v, term.index)
             for n, ((largest, winner), count) in enumerate(zip(found, counts)):
-                value = _read(v, self.x, (image, *term.index, first + n * v.lanes), count)
+                value = _read(v, self.x, (*image, *term.index, first + n * v.lanes), count)
                 wins = (value > largest.value) | value.ne(value)
                 largest.value = k.select(wins, value, largest.value)
                 winner.value = k.select(wins, position, winner.value)
@@ -146,7 +148,8 @@ def plan_collection(schedule: Schedule, form: Collection) -> None:
     (*units, channels), lanes, body = form.body.shape, schedule.lanes(form.real), form.body
     x, routes = _channels_last(schedule, form.x), form.routes and _channels_last(schedule, form.routes)
     outputs = [View.dense(view.shape, view.dtype) if _is_crossed(view) else view for view in body.outputs]
-    terms = prod(lists.indices.size / n for lists, n in zip(form.lists, units[1:]))
+    rank = len(form.lists)
+    terms = prod(lists.indices.size / n for lists, n in zip(form.lists, units[-rank:]))
     cycles = prod(units) * (ceil_div(channels, lanes) * (2 + terms * (1 if form.kind == "sum" else 2)) + 10)
     boxes, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).boxes(schedule, cycles)
     vectors = ceil_div(channels, lanes)
@@ -159,7 +162,7 @@ def plan_collection(schedule: Schedule, form: Collection) -> None:
         tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c in form.lists),
         Formula.of(replace(body, views=(*outputs, *body.inputs)), x.rank - 2),
         boxes,
-        tuple(map(given, x.shape[1:-1] if form.kind == "max" else units[1:])),
+        tuple(map(given, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
         channels,
         ceil_div(vectors, ceil_div(vectors, most)) * lanes,
     )

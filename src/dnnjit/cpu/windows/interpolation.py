@@ -61,11 +61,13 @@ class Interpolate(Spec):
             (low, _), *_ = self._taps(v, -1, box.starts[-1] * self.tile)
             *_, (high, _) = self._taps(v, -1, end - 1)
             for index in k.grid(box.counts[:-1]):
-                image, *position = (start + i for start, i in zip(box.starts, index))
+                place = [start + i for start, i in zip(box.starts, index)]
+                batch = len(place) + 1 - len(self.tables)
+                image, position = place[:batch], place[batch:]
                 rows = []
                 for above in product(*(list(self._taps(v, axis, o)) for axis, o in enumerate(position))):
                     factors = [factor for _, factor in above if factor is not None]
-                    row = self.x.at(image, *(i for i, _ in above)).moved(low, 0)
+                    row = self.x.at(*image, *(i for i, _ in above)).moved(low, 0)
                     rows.append((row, prod(factors[1:], start=factors[0]) if factors else None))
                 in_place = len(rows) == 1 and not self.x.is_transposed  # nothing to blend
                 source, step = rows[0][0] if in_place else line, v.lanes if self.x.is_transposed else 1
@@ -76,7 +78,7 @@ class Interpolate(Spec):
                         line.moved(pixel, j * v.lanes).write(v, blended, v.lanes)
                 for tile, height in self.tiles.each(k, self.tile, box.starts[-1], box.stops[-1]):
                     pixels = [list(self._taps(v, -1, tile * self.tile + i)) for i in range(height)]
-                    out = formula.at(image, *position).moved(tile * self.tile, 0)
+                    out = formula.at(*place).moved(tile * self.tile, 0)
                     for j, count in vectors.each(k, v.lanes):
                         lanes = count if in_place else v.lanes
                         results = [_blend_along(v, source, taps, low, j, lanes) for taps in pixels]
@@ -88,7 +90,10 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         form = replace(form, real=picking_type(schedule, form.x, form.body, form.real))
     (*outputs, channels), lanes, x = form.body.shape, schedule.lanes(form.real), form.x
     transposed = any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.views)
-    tile, pixel_bytes = lanes if transposed else 2, round_up(channels, lanes) * form.real.size
+    tile, pixel_bytes = (
+        lanes if transposed else 4 if channels <= lanes else 2,
+        round_up(channels, lanes) * form.real.size,
+    )
 
     def line_bytes(tiles: int) -> int:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes

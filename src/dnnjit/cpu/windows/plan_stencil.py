@@ -25,8 +25,9 @@ BYTES_PER_CYCLE = 16
 
 
 def plan_stencil(schedule: Schedule, form: Stencil) -> None:
-    x, outputs, taps = form.x, form.body.shape[1:-1], prod(w.taps for w in form.windows)
-    padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[1:], outputs))
+    x, spatial = form.x, slice(1 + form.has_blocks, -1)
+    outputs, taps = form.body.shape[spatial], prod(w.taps for w in form.windows)
+    padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[spatial], outputs))
     if not (form.w or padded) and (prod(outputs) == 1 or taps >= LARGE_WINDOW):
         _plan_as_nest(schedule, form)
         return
@@ -38,12 +39,19 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     block = 2 * LINE // form.real.size
     if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
         w = form.w.insert(-3) if form.w else None
-        body, windows = form.body.map(lambda view: view.insert(-2).insert(0)), (*form.windows, Window(1))
-        _launch(schedule, replace(form, x=x.insert(-2).insert(0), w=w, windows=windows, body=body), staged=False)
+
+        def with_axes(view: View) -> View:
+            return view.insert(-2) if form.has_blocks else view.insert(-2).insert(0)
+
+        body, windows = form.body.map(with_axes), (*form.windows, Window(1))
+        _launch(schedule, replace(form, x=with_axes(x), w=w, windows=windows, body=body), staged=False)
         return
     channels, inputs = form.body.shape[-1], form.w.shape[-2] if form.w else 1
     reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
     staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
+    if form.has_blocks:
+        _launch(schedule, form, staged)
+        return
     for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
         start, w = number * block, form.w
         body = form.body.map(partial(in_blocks, start, count, size))
@@ -64,11 +72,11 @@ def groups_share_vectors(filters: Shape, lanes: int) -> bool:
 
 def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     x, rank = form.x, len(form.windows)
-    steps = x.strides[1:-1]
+    steps = x.strides[-1 - rank : -1]
     windows = x.restride(
         (*form.body.shape, *(w.taps for w in form.windows)),
         (
-            x.strides[0],
+            *x.strides[: -1 - rank],
             *(w.stride * step for w, step in zip(form.windows, steps)),
             x.strides[-1],
             *(w.dilation * step for w, step in zip(form.windows, steps)),
@@ -116,6 +124,13 @@ def _segments(
     ]
 
 
+def _packed(schedule: Schedule, form: Stencil, w: View) -> Ref:
+    """Weights by vectors of channels, with the vectors of all blocks as one axis."""
+    depth = len(form.windows) + 1
+    laid = schedule.lay_out(w, Panels(schedule.lanes(form.real), depth, form.real))
+    return Ref.exact(laid if w.rank == depth + 1 else laid.merge(0, 2) or laid)
+
+
 def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     """The form's views have one more axis in front: the blocks of channels."""
     target, real, x, windows = schedule.target, form.real, form.x, form.windows
@@ -161,7 +176,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     spec = StencilKernel(
         real,
         Source.of(x, windows, copy, padding),
-        Ref.exact(schedule.lay_out(form.w, Panels(lanes, len(windows) + 1, real))) if form.w else None,
+        _packed(schedule, form, form.w) if form.w else None,
         Formula.of(form.body, len(outputs)),
         boxes,
         form.kind,

@@ -88,23 +88,31 @@ def correlation_rule(schedule: Schedule, form: Correlation) -> None:
 
 
 def stencil_rule(schedule: Schedule, form: Stencil) -> None:
-    """Operations describe a depthwise layer as a `Convolution`, so none is "weighted"."""
-    x, taps = form.x, [window.taps for window in form.windows]
+    """Operations describe narrow groups as a `Convolution`, so a weighted result has one input."""
+    x, taps, spatial = form.x, [window.taps for window in form.windows], slice(1 + form.has_blocks, -1)
 
     def joined(index: Index) -> Expr:
-        place, inside = _slid(form.windows, x.shape[1:-1], form.body.shape[1:-1], index[1:-1], digits(TERM, taps))
-        value = read(x, [index[0], *place, index[-1]], both(*inside))
-        term = {"max": where(both(*inside), value, float("-inf")), "sum": value, "squares": value * value}[form.kind]
+        tap = digits(TERM, taps)
+        place, inside = _slid(form.windows, x.shape[spatial], form.body.shape[spatial], index[spatial], tap)
+        value = read(x, [*index[: spatial.start], *place, index[-1]], both(*inside))
+        if form.w is not None:
+            term = where(both(*inside), value * read(form.w, [*index[: form.has_blocks], *tap, ZERO, index[-1]]), 0.0)
+        else:
+            term = {"max": where(both(*inside), value, float("-inf")), "sum": value, "squares": value * value}[
+                form.kind
+            ]
         return fold("max" if form.kind == "max" else "sum", TERM, ZERO, argument(prod(taps)), term)
 
     pointwise(schedule, "stencil", form.body, form.real, joined, prod(taps))
 
 
 def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
+    batch = form.x.rank - 1 - len(form.taps)
+
     def blended(index: Index, place: Index = ()) -> Expr:
         if len(place) == len(form.taps):
-            return read(form.x, [index[0], *place, index[-1]])
-        (indices, weights), o = form.taps[len(place)], index[1 + len(place)]
+            return read(form.x, [*index[:batch], *place, index[-1]])
+        (indices, weights), o = form.taps[len(place)], index[batch + len(place)]
         total = None
         for t in map(size, range(indices.shape[1])):
             value = blended(index, [*place, read(indices, [o, t], whole=True)])
@@ -116,21 +124,21 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
 
 
 def collection_rule(schedule: Schedule, form: Collection) -> None:
-    body, x = form.body, form.x
+    body, x, spatial = form.body, form.x, slice(-1 - len(form.lists), -1)
     index = spread(body.shape, (ROW, body.outputs[0].order))
     entries = [variable(f"entry{axis}") for axis in range(len(form.lists))]
     place = [read(each.indices, [j], whole=True) for each, j in zip(form.lists, entries)]
-    source = [index[0], *place, index[-1]]
+    source = [*index[: spatial.start], *place, index[-1]]
 
     def over(kind: str, term: Expr) -> Expr:
-        for each, o, j in reversed(list(zip(form.lists, index[1:-1], entries))):
+        for each, o, j in reversed(list(zip(form.lists, index[spatial], entries))):
             start, stop = (read(each.starts, [o + side], whole=True) for side in (0, 1))
             term = fold(kind, j, start, stop, term)
         return term
 
     value = read(x, source)
     if form.kind == "max":
-        position, largest, none = numbered(place, x.shape[1:-1]), over("max", value), prod(x.shape[1:-1])
+        position, largest, none = numbered(place, x.shape[spatial]), over("max", value), prod(x.shape[spatial])
         last_nan = over("max", select(not_equal(value, value), position, -1))
         first = over("min", select(equal(value, largest), position, argument(none)))
         known = {
@@ -138,7 +146,7 @@ def collection_rule(schedule: Schedule, form: Collection) -> None:
             WINNER: to_real(select(last_nan >= 0, last_nan, select(first < argument(none), first, -1))),
         }
     elif form.routes is not None:
-        is_mine = equal(read(form.routes, source, whole=True), numbered(index[1:-1], body.shape[1:-1]))
+        is_mine = equal(read(form.routes, source, whole=True), numbered(index[spatial], body.shape[spatial]))
         known = {RESULT: over("sum", select(is_mine, value, 0))}
     else:
         weights = [read(each.weights, [j]) for each, j in zip(form.lists, entries) if isinstance(each.weights, View)]
