@@ -167,9 +167,11 @@ def tensor_handler(kind: type) -> Any:
     if table[0] & 0xFFFFFFFF != 1 or not table[_DLTENSOR_FROM_OBJECT]:
         return as_numpy
     recording, forward = torch.is_grad_enabled, torch.autograd.forward_ad
-    return table[
-        _DLTENSOR_FROM_OBJECT
-    ], lambda tensor: (tensor.requires_grad and recording()) or tensor.is_neg() or forward._current_level >= 0
+
+    def needs_python(tensor: Any) -> Any:
+        return (tensor.requires_grad and recording()) or tensor.is_neg() or forward._current_level >= 0
+
+    return table[_DLTENSOR_FROM_OBJECT], needs_python
 
 
 def allocator(view: View, as_tensor: bool) -> Callable[[], Any]:

@@ -64,12 +64,9 @@ class Operand:
             if factors is not None and values.size:
                 counts = (1,) * (values.ndim - factors.ndim) + factors.shape
                 # Splitting axes gives a view in any layout, so each group's value is read where it is.
-                groups = values.reshape(
-                    [n for count, size in zip(counts, values.shape) for n in (count, size // count)]
-                )
-                apply(
-                    groups, factors.astype(np.float64).reshape([n for count in counts for n in (count, 1)]), out=groups
-                )
+                groups = values.reshape([n for own, size in zip(counts, values.shape) for n in (own, size // own)])
+                by_group = factors.astype(np.float64).reshape([n for count in counts for n in (count, 1)])
+                apply(groups, by_group, out=groups)
         return values
 
 

@@ -11,14 +11,7 @@ from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocking import BlockedCopy, Staging
 from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
 from dnnjit.bench.drivers import brgemm, recurrent
-from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.graphs import driver as graphs
-
-
-def _public(name: str) -> Any:
-    if not hasattr(dnnjit, name):
-        raise Unsupported(f"dnnjit has no {name}")
-    return getattr(dnnjit, name)
 
 
 def bound(function: Callable[..., Any], *operands: Any, **options: Any) -> Callable[[], Any]:
@@ -33,17 +26,17 @@ def _factor(array: np.ndarray | None, otherwise: float | None) -> Any:
 
 
 def _memory(copy: BlockedCopy) -> Any:
-    return _public("Memory")(_public("Desc")(copy.values.shape, copy.values.dtype, copy.tag.text), copy.buffer)
+    return dnnjit.Memory(dnnjit.Desc(copy.values.shape, copy.values.dtype, copy.tag.text), copy.buffer)
 
 
 def _sparse(dense: np.ndarray, encoding: str) -> Any:
     if encoding == "packed":
-        return _public("Sparse").packed(dense)
+        return dnnjit.Sparse.packed(dense)
     rows, columns = (indices.astype(np.int32) for indices in np.nonzero(dense))
     if encoding == "coo":
-        return _public("Sparse").coo(dense[rows, columns], rows, columns, dense.shape)
+        return dnnjit.Sparse.coo(dense[rows, columns], rows, columns, dense.shape)
     row_starts = np.searchsorted(rows, range(len(dense) + 1)).astype(np.int32)
-    return _public("Sparse").csr(dense[rows, columns], columns, row_starts, dense.shape)
+    return dnnjit.Sparse.csr(dense[rows, columns], columns, row_starts, dense.shape)
 
 
 def _argument(memories: dict[int, Any], item: Any) -> Any:
@@ -53,8 +46,8 @@ def _argument(memories: dict[int, Any], item: Any) -> Any:
     value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
     if item.is_quantized:
         scale, zero_point = _factor(item.scale, 1.0), _factor(item.zero_point, None)
-        value = _public("Quantized")(value, scale, zero_point, dynamic=item.dynamic, reductions=item.reductions)
-    return _public("pack")(value) if item.packed else value
+        value = dnnjit.Quantized(value, scale, zero_point, dynamic=item.dynamic, reductions=item.reductions)
+    return dnnjit.pack(value) if item.packed else value
 
 
 def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
@@ -65,7 +58,7 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
     if call.post_ops:
         keywords["post_ops"] = [(name, *map(argument, rest)) if rest else name for name, *rest in call.post_ops]
     if drop := call.dropout:
-        keywords["dropout"] = _public("Dropout")(drop.probability, drop.seed, drop.offset or None, argument(drop.mask))
+        keywords["dropout"] = dnnjit.Dropout(drop.probability, drop.seed, drop.offset or None, argument(drop.mask))
     operands = [*map(argument, call.operands)]
     if isinstance(call, BackwardCall):
         return bound(getattr(dnnjit.backward, call.forward.op), *operands, **keywords)
@@ -73,7 +66,7 @@ def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
         operands.insert(1, keywords.pop("groups"))
     if call.op == "grouped_matmul":
         operands.insert(2, keywords.pop("offsets"))
-    return bound(_public(call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
+    return bound(getattr(dnnjit, call.op), *([operands] if call.op in TAKE_A_LIST else operands), **keywords)
 
 
 def prepare(call: Call) -> list[Contender]:

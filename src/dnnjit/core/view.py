@@ -91,6 +91,11 @@ class View:
             spanned += stride * (n - 1)
         return False
 
+    def lies_in_order(self, order: Sequence[int] | None = None) -> bool:
+        """Whether its strides are those of `View.dense` for this order, along every axis that has a second index."""
+        dense = View.dense(self.shape, self.dtype, order)
+        return all(n == 1 or own == wanted for n, own, wanted in zip(self.shape, self.strides, dense.strides))
+
     def distinct(self, axes: int | None = None) -> View:
         """Without the repeats along broadcast axes: all of them, or those among the first `axes`."""
         limit = self.rank if axes is None else axes

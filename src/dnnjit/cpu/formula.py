@@ -10,12 +10,14 @@ from itertools import product
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
+from dnnjit.cpu import formats
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.spelling import evaluate
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, walk
 from dnnjit.forms.body import LEAVES, RESULT, Body
+from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, given, loose
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
 
@@ -79,6 +81,10 @@ class Ref(Spec):
         """Whether a tile's rows lie side by side in memory, and its lanes do not."""
         rows, lanes = self.strides[-2:]
         return is_(rows, self.dtype.size) and not is_(lanes, 0) and not is_(lanes, self.dtype.size)
+
+    def integer(self, k: Kernel) -> Value:
+        """The s32 or s64 at its origin: an index, a length or an offset."""
+        return k.load(formats.storage(self.dtype), self.address).resize(I64, signed=True)
 
     def read(self, v: Vectors, rows: int, count: int) -> list[Value]:
         """A tile of the last two axes: a vector of `count` lanes for each row."""
@@ -190,7 +196,10 @@ class Formula(Spec):
 
     def tile(self, v: Vectors, rows: int, count: int, results: Sequence[Value] = ()) -> None:
         """Compute and store `rows` by `count` elements at the origin. Every load comes before any store."""
-        v, known = self._mover(v), {RESULT: results} if results else {}
+        self.store(self._mover(v), rows, count, {RESULT: results} if results else {})
+
+    def store(self, v: Vectors, rows: int, count: int, known: Mapping[Expr, Sequence[Value]]) -> None:
+        """As `tile`, for a kernel that supplies leaves other than RESULT."""
         for ref, vectors in zip(self.refs, self.evaluate(v, self.values, rows, count, known)):
             ref.write(v, vectors, count)
 

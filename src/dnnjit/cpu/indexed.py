@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.cpu import formats
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.nest.strips import FEWEST_ROWS, Strips
 from dnnjit.cpu.runs import Run, is_, share
@@ -12,18 +11,13 @@ from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.body import RESULT, merged
 from dnnjit.forms.indexed import Indexed
-from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, given, loose
-from dnnjit.jit.values import I64, Int, Value
+from dnnjit.jit.values import Int, Value
 
 VECTORS = 4  # of a row that are moved in one step
 CYCLES_PER_ROW = 8
 CYCLES_PER_VECTOR = 3
 CYCLES_PER_LANE = 0.7
-
-
-def read_index(k: Kernel, ref: Ref) -> Value:
-    return k.load(formats.storage(ref.dtype), ref.address).resize(I64, signed=True)
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class CheckRange(Spec):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k = v.k
         for place in k.grid(self.shape):
-            integer = read_index(k, self.integers.at(*place))
+            integer = self.integers.at(*place).integer(k)
             with k.when((integer < self.least) | (integer > self.most), rare=True):
                 k.store(1, scratch)
 
@@ -75,7 +69,7 @@ class IndexedRows(Spec):
         for plane in k.loop(first // height, ceil_div(last, height)):
             place, top = k.digits(plane, planes), plane * height
             for row in k.loop(k.max(first - top, 0), k.min(last - top, height)):
-                index = read_index(k, self.indices.at(*place, row))
+                index = self.indices.at(*place, row).integer(k)
                 index = k.select(index < 0, index + self.extent, index)
                 source, *refs = (
                     replace(ref, address=ref.address + index * step).at(*place, row)
@@ -113,7 +107,7 @@ class GatherLanes(Spec):
             for number, count in self.columns.each(k, v.lanes):
                 left, starts = number * v.lanes, []
                 for lane in range(count):
-                    index = read_index(k, indices.moved(left + lane))
+                    index = indices.moved(left + lane).integer(k)
                     index = k.select(index < 0, index + self.extent, index)
                     starts.append(source.moved(top, left + lane).address + index * self.step)
                 for row in k.loop(rows, hot=True):

@@ -104,6 +104,11 @@ def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
     return result if len(result) == len(views) else None
 
 
+def stores_with(body: Body, value: Expr) -> list[Store]:
+    """An epilogue's stores, with `value` in place of RESULT."""
+    return [(view, substitute(formula, RESULT, value)) for view, formula in body.stores()]
+
+
 def with_result(body: Body, value: Expr) -> Body:
     """An epilogue as a whole formula."""
-    return Body.of(body.shape, [(view, substitute(formula, RESULT, value)) for view, formula in body.stores()])
+    return Body.of(body.shape, stores_with(body, value))

@@ -6,9 +6,9 @@ from typing import Any
 from dnnjit.core.dtypes import F64
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
-from dnnjit.expr.node import Expr, number, substitute
+from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, fma
-from dnnjit.forms.body import RESULT, load, reduced
+from dnnjit.forms.body import RESULT, load, reduced, stores_with
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import inverse_deviation, moments, standardized
 from dnnjit.ops.operands import Operand, Trace, float_or_f32, float_precision, precision
@@ -83,14 +83,14 @@ def _normalize(
         raise InvalidArguments("give both mean and variance, or neither")
     scale, shift, source = parameter("scale", scale), parameter("shift", shift), grouped(t.viewed(x, real))
     view = output.view(x.shape, float_or_f32(x.dtype), x.order)
-    epilogue = output.body(t, RESULT, view).map(grouped).stores()
+    epilogue = output.body(t, RESULT, view).map(grouped)
     saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", stats))]
 
     size = prod(source.shape[axis] for axis in axes)
     if given[0] is None and stays_in_cache(x, size):
         centred, *statistics = moments(load(source), size)
         value = standardized(centred, statistics[1], eps, scale, shift)
-        stores = [(place, substitute(formula, RESULT, value)) for place, formula in epilogue]
+        stores = stores_with(epilogue, value)
         t.map(source.shape, stores + list(zip(map(spread, saved), statistics)), real, axes)
         return (view, *saved) if saved else view
 

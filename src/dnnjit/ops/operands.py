@@ -17,7 +17,7 @@ from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Form, Nest
 from dnnjit.ops.groups import Repeated, without_repeats
-from dnnjit.ops.options import SparseViews, as_axis, as_flag, as_group, as_integer, as_real, describe  # noqa: F401
+from dnnjit.ops.options import as_group, as_integer, as_real, describe
 
 
 @dataclass(frozen=True, eq=False)

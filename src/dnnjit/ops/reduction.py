@@ -7,9 +7,9 @@ from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import activation
-from dnnjit.expr.node import Expr, lift, number, substitute, walk
+from dnnjit.expr.node import Expr, lift, number, walk
 from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_integer, to_real
-from dnnjit.forms.body import RESULT, position, reduced
+from dnnjit.forms.body import RESULT, position, reduced, stores_with
 from dnnjit.ops.arithmetic import exactly, saturated
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, precision
@@ -68,7 +68,7 @@ def _store(t: Trace, output: Output, x: Operand, axes: Shape, value: Expr, view:
     body = output.body(t, RESULT, view)
     for a in () if view.rank == len(x.shape) else axes:
         body = body.map(lambda operand, a=a: operand.insert(a))  # type: ignore[misc]
-    stores = [(place, substitute(formula, RESULT, value)) for place, formula in body.stores()]
+    stores = stores_with(body, value)
     shape = x.shape if all(x.shape[a] for a in axes) else body.shape
     read = [node.payload.dtype for node in walk(formula for _, formula in stores) if node.op == "load"]
     t.map(shape, stores, precision(least, *read), axes)

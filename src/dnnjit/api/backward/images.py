@@ -7,13 +7,13 @@ from dnnjit.api.backward.rules import Call, Pullback, rule
 from dnnjit.api.dispatch import Operation
 from dnnjit.api.images import Padding, PerAxis
 from dnnjit.api.types import Array, PostOps
-from dnnjit.ops import image_gradients
+from dnnjit.ops.backward import images as gradients
 
-_CONV = Operation("backward.conv", image_gradients.conv)
-_DECONV = Operation("backward.deconv", image_gradients.deconv)
-_POOL = Operation("backward.pool", image_gradients.pool)
-_RESAMPLE = Operation("backward.resample", image_gradients.resample)
-_LRN = Operation("backward.lrn", image_gradients.lrn)
+_CONV = Operation("backward.conv", gradients.conv)
+_DECONV = Operation("backward.deconv", gradients.deconv)
+_POOL = Operation("backward.pool", gradients.pool)
+_RESAMPLE = Operation("backward.resample", gradients.resample)
+_LRN = Operation("backward.lrn", gradients.lrn)
 
 
 def conv(

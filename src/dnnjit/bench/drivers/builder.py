@@ -1,7 +1,6 @@
 """What all drivers share: seeded data, layouts, scales and zero points, post-ops and the destination."""
 
 import math
-import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from dnnjit.bench.syntax.attributes import DYNAMIC_POLICIES, ELTWISE, Broadcast,
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.syntax.problems import Axis
 from dnnjit.bench.syntax.tags import ROW_MAJOR, Tag
+from dnnjit.core.memory import MACHINE_BYTES
 
 Shape = tuple[int, ...]
 
@@ -54,7 +54,7 @@ def check_axis(axis: int, shape: Shape) -> int:
 
 
 def _require_memory(count: int) -> None:
-    if 8 * count > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+    if 8 * count > MACHINE_BYTES // 2:
         raise MemoryError(f"a tensor of {count} values is too large for this machine")
 
 

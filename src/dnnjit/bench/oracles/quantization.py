@@ -35,9 +35,8 @@ def dynamic(x: Bounds, dst: Operand) -> tuple[Bounds, Bounds]:
     values = Bounds(np.minimum.reduce(corners), np.maximum.reduce(corners))
     if dst.scale is not None and dst.scale.dtype != DTYPES["e8m0"]:
         values = values.widened(EPS)
-    return values.map(lambda side: np.clip(side, *limits(dst.values.dtype))), Bounds(
-        np.minimum(*scales), np.maximum(*scales)
-    )
+    saturated = values.map(lambda side: np.clip(side, *limits(dst.values.dtype)))
+    return saturated, Bounds(np.minimum(*scales), np.maximum(*scales))
 
 
 def stochastic(x: Bounds, dtype: np.dtype) -> Bounds:

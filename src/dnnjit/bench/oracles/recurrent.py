@@ -98,11 +98,8 @@ class _Network:
         return update * h + update.complement() * total(2, recalled).tanh(), None
 
     def forward(self) -> dict[str, np.ndarray]:
-        (layers, sides, *_), (steps, batch, _), direction = (
-            self.arrays["h0"].shape,
-            self.arrays["x"].shape,
-            self.options["direction"],
-        )
+        (layers, sides, *_), (steps, batch, _) = self.arrays["h0"].shape, self.arrays["x"].shape
+        direction = self.options["direction"]
         width = self.arrays.get("w_projection", self.arrays["bias"]).shape[-1]
         for side in range(sides):
             rows, left = [self.leaf("x", t) for t in range(steps)], side * width * (direction == "concat")

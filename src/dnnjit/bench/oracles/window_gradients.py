@@ -15,7 +15,7 @@ def _cropped(padded: np.ndarray, padding: Padding) -> np.ndarray:
     return pad(padded, [(-before, -after) for before, after in padding])
 
 
-def _weights(wide: np.ndarray, narrow: np.ndarray, kernel: Sizes, options: dict) -> np.ndarray:
+def weight_gradient(wide: np.ndarray, narrow: np.ndarray, kernel: Sizes, options: dict) -> np.ndarray:
     """For each tap, the products of `narrow`'s channels with those of `wide` in the same group."""
 
     def rows(array: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def convolution(call: BackwardCall) -> dict[str, Bounds]:
     stride, padding, dilation, groups = (options[name] for name in ("stride", "padding", "dilation", "groups"))
     transposed = call.forward.op == "deconv"
     if "w" in call.names:
-        found = {"w": _weights(*((dy, x) if transposed else (x, dy)), w.shape[2:], options)}
+        found = {"w": weight_gradient(*((dy, x) if transposed else (x, dy)), w.shape[2:], options)}
     elif transposed:
         found = {"x": windows.conv(dy, w, stride, padding, dilation, groups)}
     else:

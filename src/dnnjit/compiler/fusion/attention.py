@@ -122,12 +122,13 @@ def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
     rows = first.a.at(-1, 0).insert(-1).broadcast(stored.shape)
     columns = first.b.at(-2, 0).insert(-2).broadcast(stored.shape)
     sides = list(zip(all_carried((rows, columns), stored, place) or (), (first.a.strides[-1], first.b.strides[-2])))
+
+    def with_depth(view: View, step: int) -> View:
+        return view.restride((*view.shape, depth), (*view.strides, step))
+
     for (q, q_step), (k, k_step) in permutations(sides, 2):  # the scores may have been computed transposed
         if not q.strides[-1] and not k.strides[-2]:
-            q, k = q.at(-1, 0), k.at(-2, 0)
-            return q.restride((*q.shape, depth), (*q.strides, q_step)), k.restride(
-                (*k.shape, depth), (*k.strides, k_step)
-            )
+            return with_depth(q.at(-1, 0), q_step), with_depth(k.at(-2, 0), k_step)
     return None
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import inf, prod
 
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import View, ceil_div, even_length
 from dnnjit.cpu.contraction.tile import lane_counts
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import Run
@@ -64,8 +64,7 @@ class Collect(Spec):
                         for n, (count, found) in enumerate(zip(counts, results)):
                             here = out.moved(pixel, first + n * v.lanes)
                             known = {leaf: [value] for leaf, value in zip((RESULT, WINNER), found)}
-                            for ref, vectors in zip(here.refs, here.evaluate(v, here.values, 1, count, known)):
-                                ref.write(v, vectors, count)
+                            here.store(v, 1, count, known)
 
     def _range(self, v: Vectors, axis: int, output: Int) -> list[Int]:
         return [v.k.load(I64, self.lists[axis][0].at(output + end).address) for end in (0, 1)]
@@ -164,7 +163,7 @@ def plan_collection(schedule: Schedule, form: Collection) -> None:
         boxes,
         tuple(map(given, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
         channels,
-        ceil_div(vectors, ceil_div(vectors, most)) * lanes,
+        even_length(vectors, most) * lanes,
     )
     schedule.launch(spec, tasks, cycles, name=f"collect_{form.kind}")
     schedule.add(*(Nest.copy(own, view) for own, view in zip(outputs, body.outputs) if own is not view))

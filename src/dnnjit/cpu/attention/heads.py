@@ -12,7 +12,6 @@ from dnnjit.core.view import View
 from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.tile import lane_counts
 from dnnjit.cpu.formula import REDUCERS, Formula, Ref
-from dnnjit.cpu.indexed import read_index
 from dnnjit.cpu.runs import is_
 from dnnjit.cpu.spelling import evaluate
 from dnnjit.cpu.vectors import Vectors
@@ -103,7 +102,7 @@ class Heads(Spec):
     def at(self, v: Vectors, index: Sequence[Int]) -> Heads:
         """One head of k and v with its group of query heads, prepared. Its `keys` are those before its length."""
         names = [name for name in ("q", "k", "v", "modify", "dropout") if getattr(self, name)]
-        keys = read_index(v.k, self.length.at(*index)) if self.length else self.keys
+        keys = self.length.at(*index).integer(v.k) if self.length else self.keys
         return replace(self, keys=keys, **{name: getattr(self, name).prepared(v).at(*index) for name in names})
 
     def reach(self, query: Int) -> Int:

@@ -117,8 +117,7 @@ class Product(Spec):
                     panel, column = vector * v.lanes // self.panel, vector * v.lanes % self.panel
                     addresses.append(sums + (((panel * self.gates + gate) * height + row) * self.panel + column) * size)
                 results[gate_result(gate)] = [v.load(address) for address in addresses]
-            for ref, vectors in zip(here.refs, here.evaluate(v, here.values, len(places), count, results)):
-                ref.write(v, vectors, count)
+            here.store(v, len(places), count, results)
 
         size = v.real.size
         if height < FEW_ROWS and whole > 1:

@@ -46,10 +46,8 @@ def convolve_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position
 def convolve_planes_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position: Sequence[Int]) -> None:
     """As `convolve_inside`, with the outputs in the lanes. `x` has the channel first, and a unit axis last."""
     v, k, depth, extents = tile.v, tile.v.k, source.windows[0].taps, source.extents[1:]
-    results, lanes = (
-        k.local(tile.rows * tile.vectors * v.target.vector_bytes),
-        k.constant(I32.times(v.lanes), range(v.lanes)),
-    )
+    results = k.local(tile.rows * tile.vectors * v.target.vector_bytes)
+    lanes = k.constant(I32.times(v.lanes), range(v.lanes))
     for i, j in k.grid([tile.rows, k.index(tile.vectors)]):
         total = k.var(v.constant(0))
         for number, offsets, places in _taps(tile, source, [*position[:-1], position[-1] + j * v.lanes]):

@@ -51,10 +51,8 @@ class Planar(Spec):
                     weights = Lines([w.moved(i).address for i in range(filters)], w.strides[0], w.dtype)
                     for number, pixels in self.pixels.each(k, self.width, box.starts[-1], box.stops[-1]):
                         x = row.moved((number - box.starts[-1]) * self.width, 0)
-                        tile, here = (
-                            Tile(v, filters, ceil_div(pixels, v.lanes)),
-                            out.moved(block * height, number * self.width),
-                        )
+                        tile = Tile(v, filters, ceil_div(pixels, v.lanes))
+                        here = out.moved(block * height, number * self.width)
                         if self.prefetch_results:
                             prefetch_results(v, here.moved(4 * self.width), filters, pixels)
                         self._convolve(tile, weights, x, channel.taps, windows)

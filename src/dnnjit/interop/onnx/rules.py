@@ -16,6 +16,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.interop.indexing import on_axis
 from dnnjit.interop.onnx.model import Node
 from dnnjit.ops.options import as_axis
 
@@ -125,7 +126,7 @@ def as_matrix(x: Value, axis: int) -> Value:
 
 
 def sliced(x: Value, axis: int, part: slice) -> Value:
-    return x[(*[slice(None)] * as_axis(axis, x.ndim), part)]
+    return x[on_axis(axis, x.ndim, part)]
 
 
 def scalar(given: Any) -> Any:

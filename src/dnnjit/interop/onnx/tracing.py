@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf, prod
+from math import inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -217,11 +217,6 @@ def traced_model(model: Model, planned: set[str], outputs: Sequence[str], inputs
     taken = {given.view for given in named.values() if not isinstance(given, Fixed)}
     results = []
     for y in map(scope.value, outputs):
-        results.append(y if _is_row_major(y) and y.view not in taken else y.copy())
+        results.append(y if y.view.lies_in_order() and y.view not in taken else y.copy())
         taken.add(y.view)
     return results
-
-
-def _is_row_major(x: Value) -> bool:
-    steps = [prod(x.shape[axis + 1 :]) * x.dtype.itemsize for axis in range(x.ndim)]
-    return all(n == 1 or stride == step for n, stride, step in zip(x.shape, x.strides, steps))

@@ -11,17 +11,13 @@ from dnnjit.api.tensors import arange, full
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import S32, S64
 from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.indexing import reached
 from dnnjit.interop.pytorch.table import Call, rule, typed
 
 
 def _from_zero(index: Any, extent: int) -> Any:
     """Where PyTorch refuses a negative index, it must not count from the end. It is moved past the end instead."""
     return select(index < 0, extent, index)
-
-
-def _beside(x: Any, dim: int, index: Any) -> Any:
-    """The part of x that is as large as `index` along every other axis."""
-    return x[tuple(slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(index.shape))]
 
 
 @rule("embedding")
@@ -48,7 +44,7 @@ def _index_select(c: Call, x: Any, dim: int, index: Any) -> Any:
 def _gather(c: Call, x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
     if not 0 < x.ndim == index.ndim:
         raise Unimplemented("the tensor or the index has no dimensions")
-    return gather(_beside(x, dim, index), _from_zero(index, x.shape[dim]), dim, along=True)
+    return gather(reached(x, index, dim), _from_zero(index, x.shape[dim]), dim, along=True)
 
 
 def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
@@ -56,7 +52,7 @@ def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: b
         raise Unimplemented("the tensor or the index has no dimensions")
     is_tensor, x = isinstance(source, Tracer), c.writable(x)
     source = source[tuple(map(slice, index.shape))] if is_tensor else full((), source, out_dtype=c.dtype)
-    scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=_beside(x, dim, index))
+    scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=reached(x, index, dim))
     return x
 
 

@@ -66,8 +66,3 @@ def rule(names: str, group: set[str] | None = None, deferred: tuple[int, ...] = 
 def typed(x: Any, dtype: Any) -> Any:
     """A traced value in a type. A number is left as it is."""
     return cast(x, dtype) if isinstance(x, Tracer) and x.view.dtype is not as_dtype(dtype) else x
-
-
-def along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
-    """The subscript that applies `index` to one axis."""
-    return (*[slice(None)] * (dim % x.ndim), index)

@@ -130,8 +130,7 @@ class Translation:
 
     def _owned(self, x: Tracer, order: Sequence[int], taken: Collection[Any]) -> Tracer:
         view, dense = x.view, View.dense(x.shape, x.view.dtype, order)
-        fits = all(n == 1 or has == wants for n, has, wants in zip(x.shape, view.strides, dense.strides))
         is_whole = not view.offset and view.buffer.nbytes == dense.buffer.nbytes and not view.buffer.constant
-        if not fits or not is_whole or view.buffer in taken:
+        if not view.lies_in_order(order) or not is_whole or view.buffer in taken:
             view = self._recording.copied(x, order).view
         return Tracer(self._recording, view.restride(x.shape, dense.strides))

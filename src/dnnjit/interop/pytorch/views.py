@@ -7,21 +7,22 @@ from dnnjit.api import tensors
 from dnnjit.api.elementwise import select
 from dnnjit.api.movement import concat
 from dnnjit.core.errors import Unimplemented
-from dnnjit.interop.pytorch.table import VIEWS, Call, along, rule, typed
+from dnnjit.interop.indexing import diagonals, on_axis
+from dnnjit.interop.pytorch.table import VIEWS, Call, rule, typed
 
 rule("alias detach", VIEWS)(lambda c, x: x)
 rule("view _unsafe_view reshape", VIEWS)(lambda c, x, shape: x.reshape(list(shape)))
 rule("permute", VIEWS)(lambda c, x, dims: x.transpose(list(dims)))
 rule("t", VIEWS)(lambda c, x: x.T)
 rule("transpose.int", VIEWS)(lambda c, x, first, second: x.swapaxes(first, second) if x.ndim else x)
-rule("select.int", VIEWS)(lambda c, x, dim, index: x[along(x, dim, index)])
-rule("unbind.int", VIEWS)(lambda c, x, dim=0: [x[along(x, dim, i)] for i in range(x.shape[dim])])
-rule("unsqueeze", VIEWS)(lambda c, x, dim: x[(*[slice(None)] * (dim % (x.ndim + 1)), None)])
+rule("select.int", VIEWS)(lambda c, x, dim, index: x[on_axis(dim, x.ndim, index)])
+rule("unbind.int", VIEWS)(lambda c, x, dim=0: [x[on_axis(dim, x.ndim, i)] for i in range(x.shape[dim])])
+rule("unsqueeze", VIEWS)(lambda c, x, dim: x[on_axis(dim, x.ndim + 1, None)])
 
 
 @rule("slice.Tensor", VIEWS)
 def _slice(c: Call, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return x[along(x, dim, slice(start, end, step))]
+    return x[on_axis(dim, x.ndim, slice(start, end, step))]
 
 
 @rule("squeeze squeeze.dim squeeze.dims", VIEWS)
@@ -84,7 +85,7 @@ def _cat(c: Call, parts: Any, dim: int = 0) -> Any:
 
 @rule("stack")
 def _stack(c: Call, parts: Any, dim: int = 0) -> Any:
-    place = (*[slice(None)] * (dim % (parts[0].ndim + 1)), None)
+    place = on_axis(dim, parts[0].ndim + 1, None)
     return _cat(c, [part[place] for part in parts], dim)
 
 
@@ -98,7 +99,7 @@ def _repeat(c: Call, x: Any, repeats: Any) -> Any:
 @rule("flip")
 def _flip(c: Call, x: Any, dims: Any) -> Any:
     for dim in dims if x.ndim else ():
-        x = x[along(x, dim, slice(None, None, -1))]
+        x = x[on_axis(dim, x.ndim, slice(None, None, -1))]
     return x.copy()
 
 
@@ -114,16 +115,12 @@ rule("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda c, x, padding:
 rule("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, padding: _padded(x, padding, "edge"))
 
 
-def _above_diagonal(x: Any) -> Any:
-    return tensors.iota((1, x.shape[-1]), 1) - tensors.iota((x.shape[-2], 1), 0)
-
-
-rule("tril")(lambda c, x, diagonal=0: select(_above_diagonal(x) <= diagonal, x, 0))
-rule("triu")(lambda c, x, diagonal=0: select(_above_diagonal(x) >= diagonal, x, 0))
+rule("tril")(lambda c, x, diagonal=0: select(diagonals(x.shape) <= diagonal, x, 0))
+rule("triu")(lambda c, x, diagonal=0: select(diagonals(x.shape) >= diagonal, x, 0))
 
 
 def _updated(x: Any, dim: int, index: Any, source: Any) -> Any:
-    x[along(x, dim, index)] = typed(source, x.dtype)
+    x[on_axis(dim, x.ndim, index)] = typed(source, x.dtype)
     return x
 
 

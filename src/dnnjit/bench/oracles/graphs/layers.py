@@ -11,6 +11,7 @@ from dnnjit.bench.dtypes import EPS
 from dnnjit.bench.oracles import WINOGRAD_ERROR, windows
 from dnnjit.bench.oracles.graphs.elements import Attributes, Rule, add, channel_axis, on_axis
 from dnnjit.bench.oracles.graphs.estimates import SUM_ERROR, Estimate, bilinear, linear, probed
+from dnnjit.bench.oracles.window_gradients import weight_gradient
 
 WIDEST = 1 << 22  # elements of a matrix that are widened at once
 
@@ -89,15 +90,7 @@ def _weights_gradient(a: Attributes, x: Estimate, dy: Estimate) -> Estimate:
     options = _geometry(a, x.shape[2:], shape[2:])
 
     def product(x: np.ndarray, dy: np.ndarray, groups: int) -> np.ndarray:
-        def rows(image: np.ndarray) -> np.ndarray:
-            return image.swapaxes(0, 1).reshape(groups, image.shape[1] // groups, -1)
-
-        dw = np.zeros(shape)
-        for tap, view in windows.taps(
-            windows.pad(x, options["padding"]), shape[2:], options["stride"], options["dilation"]
-        ):
-            dw[(..., *tap)] = (rows(dy) @ rows(view).mT).reshape(shape[:2])
-        return dw
+        return weight_gradient(x, dy, shape[2:], options | {"groups": groups})
 
     return _convolved(product, a, x, dy).moved(lambda values: values.transpose(np.argsort(order)))
 

@@ -9,6 +9,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import ceil_div
+from dnnjit.interop.indexing import diagonals, on_axis, reached
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_matrix, as_type, constant, rule, scalar, sliced
 from dnnjit.ops.options import as_axis
@@ -110,20 +111,15 @@ def range_(node: Call, start: Any, limit: Any, delta: Any, *, stash_type: int = 
     return dj.arange(scalar(start), scalar(limit), scalar(delta), out_dtype=node.dtypes[0])
 
 
-def _diagonals(shape: tuple[int, ...]) -> Value:
-    """Each element's column less its row."""
-    return dj.arange(shape[-1]) - dj.arange(shape[-2])[:, None]
-
-
 @rule("EyeLike")
 def eye_like(node: Call, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    return as_type(_diagonals(x.shape) == k, x.dtype if dtype is None else element_type(dtype))
+    return as_type(diagonals(x.shape) == k, x.dtype if dtype is None else element_type(dtype))
 
 
 @rule("Trilu")
 def triangle(node: Call, x: Value, k: Value = None, *, upper: int = 1) -> Value:
     is_kept = dj.binary(
-        _diagonals(x.shape), 0 if k is None else k.reshape(()), "ge" if upper else "le", out_dtype="bool"
+        diagonals(x.shape), 0 if k is None else k.reshape(()), "ge" if upper else "le", out_dtype="bool"
     )
     return dj.select(is_kept, x, constant(0, x.dtype))
 
@@ -143,18 +139,13 @@ def one_hot(node: Call, indices: Value, depth: Any, values: Value, *, axis: int 
 @rule("Gather")
 def gather(node: Call, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if (known := node.known(indices)) is not None and not known.ndim and node.narrow(x) is x:
-        return x[(*[slice(None)] * as_axis(axis, x.ndim), known.item())]
+        return x[on_axis(axis, x.ndim, known.item())]
     return dj.gather(node.narrow(x), indices, axis, out_dtype=x.dtype)
-
-
-def _reached(x: Value, indices: Value, axis: int) -> Value:
-    """The part of `x` that the other axes of `indices` span."""
-    return x[tuple(slice(None if a == as_axis(axis, x.ndim) else n) for a, n in enumerate(indices.shape))]
 
 
 @rule("GatherElements")
 def gather_elements(node: Call, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return dj.gather(_reached(x, indices, axis), indices, axis, along=True)
+    return dj.gather(reached(x, indices, axis), indices, axis, along=True)
 
 
 @rule("ScatterElements", "Scatter")
@@ -168,7 +159,7 @@ def scatter_elements(
     reduction: Annotated[str, Only("none", "add")] = "none",
 ) -> Value:
     y = x.copy()
-    dj.scatter(updates, indices, axis, along=True, accumulate=reduction == "add", out=_reached(y, indices, axis))
+    dj.scatter(updates, indices, axis, along=True, accumulate=reduction == "add", out=reached(y, indices, axis))
     return y
 
 
