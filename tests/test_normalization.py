@@ -87,3 +87,12 @@ def test_nan_and_infinity_stay_in_their_rows(isa, name, columns, layout):
 def test_log_softmax_keeps_the_digits_of_a_confident_prediction(isa):
     x = np.float32([0, -20, -21] + [-200] * 64)
     assert dj.log_softmax(x)[0] == pytest.approx(-np.log1p(np.exp(-20) + np.exp(-21)), rel=5e-7, abs=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 40), (7, 5, 3, 130), (70, 300_000)])
+def test_rows_keep_their_own_statistics_in_bands_and_slabs(shape):
+    """Slices keep the outer axes apart, so that bands end where those do."""
+    x = (normal(*shape) + np.arange(np.prod(shape[:-1]), dtype=np.float32).reshape(*shape[:-1], 1))[..., 1:, :]
+    y, mean, _ = dj.layer_norm(x, return_stats=True)
+    assert_close(mean, wide(x).mean(-1), 1)
+    assert np.abs(y - (wide(x) - wide(x).mean(-1, keepdims=True)) / wide(x).std(-1, keepdims=True)).max() < 1e-4

@@ -10,7 +10,7 @@ from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
 from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
-from dnnjit.cpu.nest.rewrites import in_pieces, interleaved, map_rows_together, rows_together
+from dnnjit.cpu.nest.rewrites import in_pieces, in_slabs, interleaved, map_rows_together, rows_together
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import STREAM_ALIGNMENT
@@ -27,6 +27,8 @@ LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
 CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory wants longer runs than L3 does
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
+BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
+SLABS_IN_CACHE = 4
 LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
@@ -47,9 +49,11 @@ def plan_nest(schedule: Schedule, nest: Nest) -> None:
         body = _ordered(body, outer + inner if along else outer[:-1] + inner + outer[-1:])
         axes = range(len(outer) - (not along), len(shape) - (not along))
         if not along and all(view.strides[-2] for view in body.inputs) and (count := rows_together(body, lanes)) > 1:
-            schedule.add(*interleaved(body, nest.real, axes, count))
+            for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+                schedule.add(*interleaved(slab, nest.real, axes, count))
         elif prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
-            schedule.add(*in_pieces(body, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS))
+            for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+                schedule.add(*in_pieces(slab, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS))
         else:
             (_launch_along if along else _launch_across)(schedule, body, nest.real, axes)
 
@@ -167,10 +171,13 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
 
 
 def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
+    if not axes.start:
+        body, axes = body.map(lambda view: view.insert(0)), range(1, axes.stop + 1)
     lanes, outer, (*inner, columns) = schedule.lanes(real), body.shape[: axes.start], body.shape[axes.start :]
-    cycles = _cycles(body, lanes) + 40 * prod(outer)
-    tasks = schedule.tasks(cycles, prod(outer))
-    scratch = keep_count(body.values) * prod(inner) * ceil_div(columns, lanes) * schedule.target.vector_bytes
+    cycles, size = _cycles(body, lanes) + 30 * prod(outer), schedule.target.vector_bytes
+    tasks, row_bytes = schedule.tasks(cycles, prod(outer)), prod(inner) * ceil_div(columns, lanes) * size
+    band = max(1, min(MOST_BAND_ROWS, BAND_BYTES // row_bytes))
+    scratch = band * (HELD_VECTORS * len(walk(body.values)) * size + keep_count(body.values) * row_bytes)
     spec = AlongLanes(
         real,
         Formula.of(body, len(outer)),
@@ -181,7 +188,8 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         given(prod(outer)),
         given(tasks),
         columns > CHAIN_VECTORS * lanes,
-        frozenset(i for i, view in enumerate(body.views) if outer and view.strides[len(outer) - 1]),
+        frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
+        given(band),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from dnnjit.core.dtypes import DType
@@ -12,6 +13,7 @@ from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, walk
 from dnnjit.isa.target import LINE
+from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Type, Value
 
@@ -20,6 +22,7 @@ CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors g
 
 Known = Mapping[Expr, Sequence[Value]]
 Slots = Callable[[Expr], Value]  # where each node's vector is kept
+Places = Callable[[Int], Slots]  # for each vector of a row
 
 
 @dataclass(frozen=True)
@@ -70,47 +73,98 @@ def _store(v: Vectors, here: Formula, outputs: list[int], count: int, known: Kno
         here.refs[i].write(v, vectors, count)
 
 
+class _Held:
+    """Values that wait in scratch between passes: each item has a vector for each fixed node and each reduction."""
+
+    def __init__(self, v: Vectors, scratch: Value, steps: Sequence[Pass], items: Int) -> None:
+        self.v, self.scratch, self.types = v, scratch, dict[Expr, Type]()
+        self.nodes = list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
+        self.end = scratch + items * len(self.nodes) * HELD_VECTORS * v.target.vector_bytes
+
+    def place(self, node: Expr, item: Int) -> Value:
+        return _slots(self.v, self.scratch, self.nodes, item, HELD_VECTORS)(node)
+
+    def recall(self, nodes: Sequence[Expr], item: Int) -> dict[Expr, list[Value]]:
+        return {node: [self.v.k.load(self.types.get(node, self.v.type), self.place(node, item))] for node in nodes}
+
+    def prepare(self, here: Formula, step: Pass, count: int, done: Sequence[Expr], item: Int) -> None:
+        """Compute a pass's fixed values from the reductions that are `done`."""
+        for node, (value,) in zip(step.fixed, here.evaluate(self.v, step.fixed, 1, count, self.recall(done, item))):
+            self.v.k.store(value, self.place(node, item))
+            self.types[node] = value.type
+
+
 @dataclass(frozen=True)
 class AlongLanes(Reduction):
-    """The lanes' axis is reduced too. A unit is one outer index, whose partial results stay in registers."""
+    """The lanes' axis is reduced too. A unit is one outer index, whose partial results stay in registers.
+
+    What follows a reduction is a long chain of latencies, so a `band` of neighbouring units take each pass together.
+    """
 
     is_long: bool  # whether a row has more than CHAIN_VECTORS
     by_row: frozenset[int]  # the operands that differ from one unit to the next
+    band: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
         steps, full, summaries = self._analyse(formula, slice(len(self.outer), None))
-        saved = [node for step in steps for node in step.saves]
-        for unit in k.loop(*share(task, self.tasks, self.units)):
-            row = formula.at(*k.digits(unit, self.outer))
-            origin, results = row.folded(v), dict[Expr, list[Value]]()
+        held, saved = _Held(v, scratch, steps, self.band), [node for step in steps for node in step.saves]
+        for band, rows in self._bands(k, formula, task):
+            done: list[Expr] = []
             for step in steps if full else steps[:-1]:
-                fixed = dict(zip(step.fixed, origin.evaluate(v, step.fixed, 1, 1, results)))
-                reducers = [REDUCERS[node.payload] for node in step.reductions]
-                totals = [k.var(v.constant(identity)) for identity, _ in reducers]
-                for tiles in self._blocks(v, row):
-                    partial = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
-                    for here, number, vectors, count in tiles:
-                        if len(steps) > 2 and step is steps[1] and vectors > 1:
-                            self._prefetch(v, here, vectors)
-                        slots = [_slots(v, scratch, saved, number + i) for i in range(vectors)]
-                        terms = _visit(v, here, step, full if step is steps[-1] else [], count, fixed, slots)
-                        for (identity, combine), chains, column in zip(reducers, partial, terms):
-                            for chain, term in zip(chains, column):
-                                term = term if count == v.lanes else k.select(v.below(count), term, identity)
-                                chain.value = combine(chain.value, term)
-                    for (_, combine), total, chains in zip(reducers, totals, partial):
-                        block = tree(combine, [chain.value for chain in chains])
-                        total.value = combine(total.value, block) if self.inner or self.is_long else block
-                for node, (_, combine), total in zip(step.reductions, reducers, totals):
-                    results[node] = [v.across(combine, total.value)]
-            _store(v, origin, summaries, 1, results)
+                for i in k.loop(rows) if step.fixed else ():
+                    held.prepare(band.at(i).folded(v), step, 1, done, i)
+                for i in k.loop(rows):
+                    savings = partial(_slots, v, held.end + i * self._kept_bytes(v, len(saved)), saved)
+                    fetches, stores = len(steps) > 2 and step is steps[1], full if step is steps[-1] else []
+                    totals = self._sweep(v, band.at(i), step, stores, held.recall(step.fixed, i), savings, fetches)
+                    for node, total in zip(step.reductions, totals):
+                        v.store(total, held.place(node, i))
+                done += step.reductions
+            for i in k.loop(rows) if summaries else ():
+                _store(v, band.at(i).folded(v), summaries, 1, held.recall(done, i))
+
+    def _kept_bytes(self, v: Vectors, nodes: int) -> Int:
+        return nodes * prod(self.inner) * self.columns.total * v.target.vector_bytes
+
+    def _bands(self, k: Kernel, formula: Formula, task: Value) -> Iterator[tuple[Formula, Int]]:
+        """A task's units in runs along the last outer axis, which becomes the formula's first."""
+        first, last = share(task, self.tasks, self.units)
+        unit = k.var(first)
+        with k.forever() as leave:
+            *index, top = k.digits(unit.value, self.outer)
+            rows = k.min(self.band, k.min(last - unit.value, self.outer[-1] - top))
+            yield formula.at(*index).moved(top, *[0] * len(self.inner), 0), rows
+            unit.value += rows
+            leave(unit.value >= last)
+
+    def _sweep(
+        self, v: Vectors, row: Formula, step: Pass, stores: list[int], fixed: Known, savings: Places, fetches: bool
+    ) -> list[Value]:
+        """One pass over a unit. Gives its reductions, each in every lane."""
+        k, reducers = v.k, [REDUCERS[node.payload] for node in step.reductions]
+        totals = [k.var(v.constant(identity)) for identity, _ in reducers]
+        for tiles in self._blocks(v, row):
+            chains = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
+            for here, number, vectors, count in tiles:
+                if fetches and vectors > 1:
+                    self._prefetch(v, here, vectors)
+                slots = [savings(number + i) for i in range(vectors)]
+                terms = _visit(v, here, step, stores, count, fixed, slots)
+                for (identity, combine), own, column in zip(reducers, chains, terms):
+                    for chain, term in zip(own, column):
+                        term = term if count == v.lanes else k.select(v.below(count), term, identity)
+                        chain.value = combine(chain.value, term)
+            for (_, combine), total, own in zip(reducers, totals, chains):
+                block = tree(combine, [chain.value for chain in own])
+                total.value = combine(total.value, block) if self.inner or self.is_long else block
+        return [v.across(combine, total.value) for (_, combine), total in zip(reducers, totals)]
 
     def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
-        """A middle pass finds its row in the cache, so it fetches this row's outputs and the next one's inputs."""
+        """A middle pass finds its row in the cache, so it fetches this row's outputs and the next band's inputs."""
         for i, (ref, whole) in enumerate(zip(here.refs, self.formula.refs)):
-            if self.outer and i in self.by_row and is_(ref.strides[-1], ref.dtype.size):
-                start = ref.address + (whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
+            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size):
+                start = ref.address + (self.band * whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
                 for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
                     v.k.prefetch(start + offset)
 
@@ -151,42 +205,29 @@ class AcrossLanes(Reduction):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
         steps, full, summaries = self._analyse(formula, slice(len(self.outer), -1))
-        held = list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
-        saved = [node for step in steps for node in step.saves]
-        savings, types = scratch + self.width * len(held) * HELD_VECTORS * v.target.vector_bytes, dict[Expr, Type]()
-
-        def places(j: Int) -> Slots:
-            return _slots(v, scratch, held, j, HELD_VECTORS)
-
-        def recall(nodes: Sequence[Expr], j: Int) -> dict[Expr, list[Value]]:
-            return {node: [k.load(types.get(node, v.type), places(j)(node))] for node in nodes}
-
+        held, saved = _Held(v, scratch, steps, self.width), [node for step in steps for node in step.saves]
         for unit in k.loop(*share(task, self.tasks, self.units)):
             *index, strip = k.digits(unit, [*self.outer, ceil_div(self.columns.total, self.width)])
             left, done = strip * self.width, list[Expr]()
             block = formula.at(*index).moved(left * v.lanes)
             for step in steps if full else steps[:-1]:
                 for j, count in self._strip(v, left):
-                    slot = places(j)
-                    values = block.moved(j * v.lanes).evaluate(v, step.fixed, 1, count, recall(done, j))
-                    for node, (value,) in zip(step.fixed, values):
-                        k.store(value, slot(node))
-                        types[node] = value.type
+                    held.prepare(block.moved(j * v.lanes), step, count, done, j)
                     for node in step.reductions:
-                        v.store(v.constant(REDUCERS[node.payload][0]), slot(node))
+                        v.store(v.constant(REDUCERS[node.payload][0]), held.place(node, j))
                 for here, number, rows in self._rows(v, block):
                     for j, count in self._strip(v, left):
-                        slots = [_slots(v, savings, saved, number * self.width + j * rows + i) for i in range(rows)]
+                        slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
                         if self.prefetch and step is steps[0] and rows > 1:
                             self._prefetch(v, here.moved(rows, j * v.lanes), rows)
-                        stores, fixed = full if step is steps[-1] else [], recall(step.fixed, j)
+                        stores, fixed = full if step is steps[-1] else [], held.recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
                         for node, column in zip(step.reductions, terms):
-                            combine, place = REDUCERS[node.payload][1], places(j)(node)
+                            combine, place = REDUCERS[node.payload][1], held.place(node, j)
                             v.store(combine(v.load(place), tree(combine, column)), place)
                 done += step.reductions
             for j, count in self._strip(v, left) if summaries else ():
-                _store(v, block.moved(j * v.lanes), summaries, count, recall(done, j))
+                _store(v, block.moved(j * v.lanes), summaries, count, held.recall(done, j))
 
     def _prefetch(self, v: Vectors, later: Formula, rows: int) -> None:
         """The next run of rows. A strip's rows are too short for the hardware's prefetcher to gain on them."""

@@ -14,6 +14,7 @@ from dnnjit.forms.families import Nest
 
 # Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
 WIDE_ROW, STREAM_ROW = 192, 1024
+MOST_SLABS = 64
 
 
 def rows_together(body: Body, lanes: int) -> int:
@@ -40,6 +41,16 @@ def map_rows_together(body: Body, real: DType, count: int) -> Iterator[Nest]:
                 yield Nest.copy(source, repeated := View.dense(source.shape, dtype))
                 views[i] = repeated.broadcast(view.shape)
         yield Nest(replace(body, views=tuple(views)), real)
+
+
+def in_slabs(body: Body, axes: range, nbytes: int) -> Iterator[Body]:
+    """Runs of the first axis of about `nbytes`, where a formula's passes then find their operands in the cache."""
+    reread = max(depths(body.values).values()) > 1 or any(view.strides[axes[-1]] for view in body.outputs)
+    total = sum(view.distinct().size * view.dtype.size for view in body.views)
+    count = min(MOST_SLABS, total // nbytes) if axes.start and reread else 1
+    length = ceil_div(body.shape[0], max(count, 1))
+    for first in range(0, body.shape[0], length):
+        yield replace(body, views=tuple(v.slice(0, first, min(length, v.shape[0] - first)) for v in body.views))
 
 
 def in_pieces(body: Body, real: DType, axes: range, piece: int) -> Iterator[Nest]:
