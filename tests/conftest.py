@@ -77,11 +77,9 @@ def pytest_generate_tests(metafunc):
     own = any("isa" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "isa" in metafunc.fixturenames and not own:
         emulated = metafunc.config.getoption("emulate")
-        levels = (
-            [TARGETS[emulated]]
-            if emulated
-            else [x for x in host.levels() if x.name in BASE_LEVELS or x is host.levels()[-1]]
-        )
+        wants_all = getattr(metafunc.module, "EVERY_LEVEL", False)
+        main = [x for x in host.levels() if wants_all or x.name in BASE_LEVELS or x is host.levels()[-1]]
+        levels = [TARGETS[emulated]] if emulated else main
         levels = levels[-1:] if metafunc.config.getoption("engine") else levels
         metafunc.parametrize("isa", levels, ids=lambda level: level.name, indirect=True)
 
@@ -105,7 +103,7 @@ def _on_engine(request):
 
 @pytest.fixture
 def isa(request):
-    """Runs the test at the main instruction sets of this CPU, and gives its `Target`."""
+    """Runs the test at this CPU's main levels, or all in a module with EVERY_LEVEL, and gives its `Target`."""
     with dj.config(max_isa=request.param.name):
         yield request.param
 

@@ -86,15 +86,17 @@ def test_workers_start_on_demand_and_go_to_sleep():
         before = set(os.listdir("/proc/self/task"))
         ones = np.ones((256, 256), np.float32)
         dj.matmul(ones[:4, :4], ones[:4, :4])
-        print(len(set(os.listdir("/proc/self/task")) - before))
+        while set(os.listdir("/proc/self/task")) - before:  # the thread that compiled may still be ending
+            time.sleep(0.01)
         for _ in range(2):
             assert (dj.matmul(ones, ones) == 256).all()
-            workers = set(os.listdir("/proc/self/task")) - before
+            while len(workers := set(os.listdir("/proc/self/task")) - before) > 3:
+                time.sleep(0.01)
             while {open(f"/proc/self/task/{n}/stat").read().rsplit(")")[-1].split()[0] for n in workers} != {"S"}:
                 time.sleep(0.01)
         print(len(workers))
     """
-    assert run_python(code, DNNJIT_NUM_THREADS=4).split() == ["0", "3"]
+    assert run_python(code, DNNJIT_NUM_THREADS=4) == "3"
 
 
 def test_workers_round_as_the_caller_does(isa):

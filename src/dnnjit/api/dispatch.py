@@ -19,7 +19,7 @@ from dnnjit.api.arguments import HANDLERS
 from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, split_outputs, taker_of
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import thread_count
-from dnnjit.core import settings
+from dnnjit.core import settings, system
 from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory
 from dnnjit.core.memory import out_of_memory
 from dnnjit.jit import disk
@@ -93,20 +93,20 @@ def recorder() -> Any:
 def recorded_by(record: Callable[..., Any] | None) -> Iterator[None]:
     """This thread's calls go to `record`, and run nothing."""
     outer = recorder()
-    _set_recorder(record)
     try:
+        _set_recorder(record)
         yield
     finally:
         _set_recorder(outer)
 
 
 def _set_recorder(record: Callable[..., Any] | None) -> None:
-    with LOCK:
-        if record is None:
-            _recorders.pop(threading.get_ident(), None)
-        else:
-            _recorders[threading.get_ident()] = record
-        settings_changed()
+    """The change comes before the wait for the lock, which Ctrl-C may end."""
+    if record is None:
+        _recorders.pop(threading.get_ident(), None)
+    else:
+        _recorders[threading.get_ident()] = record
+    reroute()
 
 
 def unrecorded() -> AbstractContextManager[None]:
@@ -129,9 +129,19 @@ def _on_stream_or(run: Callable[..., Any], operation: Operation, outputs: Any, *
 
 
 def reroute() -> None:
-    """A thread has entered or left a stream."""
+    """A thread has entered or left a stream or a recording."""
     with LOCK:
         settings_changed()
+
+
+def _forget_other_threads() -> None:
+    """In a forked child. A new thread may get the number of one that was lost, and must not get its scopes."""
+    for scopes in (_recorders, engine.entered):
+        for lost in scopes.keys() - {threading.get_ident()}:
+            del scopes[lost]
+
+
+system.at_fork(after_in_child=_forget_other_threads)
 
 
 def events_of(now: settings.Settings) -> frozenset[str]:
@@ -237,9 +247,9 @@ def _refuse(complaint: str) -> None:
 
 def _remember(key: int, entry: Entry) -> None:
     _forget(key)
-    _memo[key] = entry
     for kernel in entry.keep[0].kernels:
         kernel.on_eviction[key] = partial(_forget, key)
+    _memo[key] = entry
 
 
 def _forget(key: int) -> None:
@@ -250,7 +260,7 @@ def _forget(key: int) -> None:
 
 def forget(operations: Collection[Operation]) -> None:
     """Drop their programs, and with those the constants that they hold."""
-    for key, entry in list(_memo.items()):
+    for key, entry in _memo.copy().items():
         if entry.keep[2] in operations:
             _forget(key)
 
@@ -258,4 +268,5 @@ def forget(operations: Collection[Operation]) -> None:
 def _trim() -> None:
     kernels.trim()
     while len(_memo) > ENTRIES_PER_KERNEL * settings.current().cache_capacity:
-        _forget(next(iter(_memo)))
+        with suppress(RuntimeError, StopIteration):  # a finalizer may call `forget` on any thread, without the lock
+            _forget(next(iter(_memo)))

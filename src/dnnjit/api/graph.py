@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from dnnjit.api.dispatch import named_errors
 from dnnjit.api.tracing.compiled import Compiled
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
 from dnnjit.core.settings import FPMATH_MODES
+from dnnjit.jit.llvm import imported
 from dnnjit.ops.options import describe
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def _opset(module: str) -> Any:
     """On first need: `compile` has no use for oneDNN's operations, or for the backward passes that they import."""
-    return import_module(f"dnnjit.api.opset.{module}")
+    return imported(f"dnnjit.api.opset.{module}")
 
 
 class Graph(Compiled):

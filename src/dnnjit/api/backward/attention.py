@@ -1,12 +1,15 @@
 """The gradients of attention, the gated MLP and gather."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 from dnnjit.api import attention as forward
 from dnnjit.api import dispatch, indexing
 from dnnjit.api.backward.rules import Call, Pullback, rule
 from dnnjit.api.dispatch import Operation
+from dnnjit.api.movement import reorder
 from dnnjit.api.types import Array
 from dnnjit.expr.node import Expr
 from dnnjit.ops.backward import attention as attention_gradients
@@ -100,6 +103,9 @@ def gather(
 def _attention(call: Call) -> tuple[Any, Pullback]:
     y, log_sum = call.run(return_stats=True)
     options = call.options("causal", "scale", "softcap", "score", "key_length", "dropout")
+    if drop := call.dropout:  # the draws are made again, and by then the caller may have moved on to the next step's
+        seed, offset = (n if isinstance(n, Number | None) else call.apply(reorder, n) for n in (drop.seed, drop.offset))
+        options["dropout"] = replace(drop, seed=seed, offset=offset)
     pullback = Pullback(attention, (call.q, call.k, call.v, y, log_sum, call.mask), {**options, "wrt": call.wanted})
     return (y, log_sum) if call.return_stats else y, pullback
 

@@ -5,13 +5,13 @@ types of its operands, so the same rule serves arrays, the tracers of `compile` 
 """
 
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from inspect import Parameter, signature
 from typing import Any, NamedTuple
 
 from dnnjit.api.backward import MODULES
 from dnnjit.core.dtypes import DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.jit.llvm import imported
 
 
 class Pullback(NamedTuple):
@@ -93,7 +93,7 @@ def rule_of(op: Any) -> Rule:
         raise InvalidArguments(f"op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")
     name = getattr(op, "__name__", repr(op))
     if name in MODULES:
-        import_module(MODULES[name])
+        imported(MODULES[name])
     if op not in _RULES:
         raise Unimplemented(f"{home.split('.')[2]}.{name} has no gradient")
     return _RULES[op]

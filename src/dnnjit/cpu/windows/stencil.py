@@ -12,7 +12,7 @@ from itertools import product
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.contraction.tile import finish, lane_counts
-from dnnjit.cpu.formula import REDUCERS, Formula, Ref
+from dnnjit.cpu.formula import REDUCERS, Formula, Ref, tree
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Source
@@ -68,7 +68,10 @@ class StencilKernel(Spec):
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
                         if self.prefetch:
                             self._prefetch(v, inputs, out.refs[0].moved(pixel, 0), j)
-                        results = self._window(v, inputs, w, taps, segment, j * (self.width // v.lanes), columns)
+                        vector = j * (self.width // v.lanes)
+                        results = self._window(v, inputs, w, taps, segment, vector, columns)
+                        if windows[-1].skips and self.source.padding is not None:
+                            results = self._repaired(v, results, inputs, w, [*position, pixel], vector, columns)
                         finish(v, out.moved(pixel, j * self.width), results, columns)
 
     def _tiles(self, v: Vectors, first: Int, last: Int) -> Iterator[tuple[Segment, Int]]:
@@ -77,12 +80,34 @@ class StencilKernel(Spec):
                 yield segment, pixel
 
     def _real_taps(self, v: Vectors, position: Sequence[Int]) -> list[tuple[Int, Int]]:
-        """For each axis but the last, the range of the taps that are not padding."""
+        """For each axis that `position` has, the range of the taps that are not padding."""
         k, source = v.k, self.source
         return [
             (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
-            for start, extent, w in zip(source.origin(position), source.extents, source.windows[:-1])
+            for start, extent, w in zip(source.origin(position), source.extents, source.windows)
         ]
+
+    def _repaired(
+        self,
+        v: Vectors,
+        results: list[list[Value]],
+        x: Ref,
+        w: Ref | None,
+        position: Sequence[Int],
+        first: Int,
+        columns: int,
+    ) -> list[list[Value]]:
+        """Where a patch's zeros may have left a NaN, the tile again without them, as in `borders.py`."""
+        k, sums = v.k, [[v.k.var(value) for value in row] for row in results]
+        total = tree(Value.__add__, [value for row in results for value in row])
+        with k.when(v.any(total.ne(total)), rare=True):
+            for o, row in enumerate(sums):
+                taps = self._real_taps(v, [*position[:-1], position[-1] + o])
+                inputs = x.moved(o * self.source.windows[-1].stride, 0)
+                (again,) = self._window(v, inputs, w, taps, Segment(0, 1, 1, 0, 1), first, columns)
+                for each, value in zip(row, again):
+                    each.value = value
+        return [[each.value for each in row] for row in sums]
 
     def _prefetch(self, v: Vectors, x: Ref, out: Ref, number: Int) -> None:
         """In memory order, this tile's share of the next one's new inputs and of its results."""
@@ -104,11 +129,11 @@ class StencilKernel(Spec):
         first: Int,
         columns: int,
     ) -> list[list[Value]]:
-        """For each output of a tile, its vectors from number `first` on."""
+        """For each output of a tile, its vectors from number `first` on. `taps` may lack the last axis."""
         k, windows, (inputs, outputs), counts = v.k, self.source.windows, self.group, lane_counts(v, columns)
         sums = [[k.var(v.constant(identity(self.kind))) for _ in counts] for _ in range(segment.outputs)]
-        looped = windows[-1].taps > LONGEST_UNROLLED
-        ranges = [*taps, (0, windows[-1].taps if looped else 1)]
+        looped = windows[-1].taps > LONGEST_UNROLLED or len(taps) == len(windows)
+        ranges = [*taps, (0, windows[-1].taps if looped else 1)][: len(windows)]
         window = windows[-1]._replace(taps=1) if looped else windows[-1]
         for i in range(inputs):
             picks = [lane // outputs * inputs + i for lane in range(v.lanes)]
