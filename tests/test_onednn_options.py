@@ -1,11 +1,15 @@
-"""Resampling by factors, precomputed reductions, mapped memory, and choosing an implementation."""
+"""Resampling by factors, precomputed reductions, mapped memory, choosing an implementation, and pack32."""
 
+import pickle
+
+import ml_dtypes
 import numpy as np
 import pytest
-from support.arrays import guarded, normal, wide
+from support.arrays import guarded, normal, poisoned, wide
 from support.checks import assert_equal
 
 import dnnjit as dj
+from dnnjit.ukernel import Brgemm, Transform
 
 
 @pytest.mark.parametrize("algorithm", ["nearest", "linear"])
@@ -47,3 +51,46 @@ def test_mapped_memory_is_read_and_written(kind):
     dj.eltwise(memory, "relu", out=memory)
     with memory.mapped() as data:
         assert_equal(data.view(np.float32), [0, 2, 3, 0])
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "expected"),
+    [
+        (dj.matmul, (normal(9, 40), normal(21, 40, seed=1).T), {"gemm", "gemm_transposed", "gemm_dots"}),
+        (dj.conv, (normal(1, 16, 14, 14), normal(16, 16, 3, 3, seed=1)), {"direct", "planar"}),
+    ],
+)
+def test_each_implementation_can_be_chosen(op, operands, expected, capsys):
+    primitive, exact, names = dj.plan(op, *operands), op(*map(wide, operands)), []
+    while primitive:
+        with dj.config(verbose="profile_exec"):
+            np.testing.assert_allclose(primitive(), exact, atol=2e-5 * abs(exact).max())
+        assert f",{primitive.impl}," in capsys.readouterr().out
+        assert pickle.loads(pickle.dumps(primitive)).impl == primitive.impl
+        names.append(primitive.impl.partition(":")[0])
+        primitive = primitive.next_impl()
+    assert len(set(names)) == len(names) and set(names) >= expected
+    for impl, error in (("stencil", dj.Unimplemented), (3, dj.InvalidArguments)):
+        with pytest.raises(error, match="candidates"):
+            dj.plan(op, *operands, impl=impl)
+
+
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (7, 16), (16, 37), (22, 19)])
+@pytest.mark.parametrize(
+    ("a_dtype", "b_dtype"),
+    [(np.uint8, np.int8), (ml_dtypes.bfloat16,) * 2, (np.float32, ml_dtypes.float8_e4m3fn), (np.float64, np.float16)],
+)
+def test_micro_kernels_on_pack32(isa, k, n, a_dtype, b_dtype):
+    random, shared = np.random.default_rng(0), 4 // np.dtype(b_dtype).itemsize
+    a, b = random.integers(0, 200, (7, k)).astype(a_dtype), random.integers(-128, 128, (k, n)).astype(b_dtype)
+    padded = np.pad(wide(b), [(0, -k % shared), (0, -n % 48)])
+    expected = padded.reshape(-1, shared, 1, 48).transpose(2, 0, 3, 1)
+    transform = Transform(k, n, out_ld=48, in_dtype=b_dtype, out_pack_type="pack32")
+    assert_equal(packed := transform.execute(guarded(b), poisoned(expected.shape, b_dtype)), expected)
+    kernel = Brgemm(7, n, k, 2, ldb=48, a_dtype=a_dtype, b_dtype=b_dtype, c_dtype="f32", b_layout="pack32")
+    tight = guarded(packed.ravel()[: packed.size - (48 - n) * shared])
+    points = {"a_zero_point": 3, "b_zero_point": 5} if a_dtype is np.uint8 else {}
+    c = kernel.execute(guarded(a), tight, [(0, 0)] * 2, poisoned((7, n)), **points)
+    assert_equal(c, 2 * (wide(a) - points.get("a_zero_point", 0)) @ (wide(b) - points.get("b_zero_point", 0)))
+    with pytest.raises(dj.InvalidArguments, match="offsets"):
+        kernel.execute(a, tight, [(0, 0), (0, 4)], c)

@@ -4,6 +4,7 @@ They run on the calling thread's own core. The caller does the blocking and the 
 """
 
 from dataclasses import KW_ONLY, dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from dnnjit.api.types import Array, PostOps
 from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_size
+from dnnjit.core.view import ceil_div
 from dnnjit.ops import ukernel
 from dnnjit.ops.epilogue import post_op_list
 from dnnjit.ops.options import as_flag, as_integer, as_real
@@ -44,6 +46,11 @@ def _matrix(rows: int, columns: int, name: str, leading: Any, dtype: DType) -> M
     return Matrix(rows, columns, columns if leading is None else _size(name, leading, columns), dtype)
 
 
+def _shared(name: str, given: Any, dtype: DType) -> int:
+    """How many of B's rows lie interleaved in one."""
+    return max(1, 4 // dtype.size) if one_of(name, given, ("no_trans", "pack32")) == "pack32" else 1
+
+
 def _zeros(matrix: Matrix) -> np.ndarray:
     check_size(matrix.span * matrix.dtype.size)
     return np.zeros(matrix.span, matrix.dtype.numpy)
@@ -65,7 +72,8 @@ class Brgemm:
     `add_c` stands for a `beta` of 1. A's and B's zero points are taken off their elements before the products.
 
     Each A_i is m x k and each B_i is k x n. All matrices are row-major, and a leading dimension, in elements,
-    defaults to the row's length. C's type defaults to that of the sums, and D's to C's.
+    defaults to the row's length. C's type defaults to that of the sums, and D's to C's. With a `b_layout`
+    of "pack32", B_i[k, n] is element `(k // v * ldb + n) * v + k % v`, where v elements fill 32 bits.
 
     >>> import numpy as np
     >>> from dnnjit.ukernel import Brgemm
@@ -85,6 +93,7 @@ class Brgemm:
     ldd: int | None = None
     a_dtype: Any = "f32"
     b_dtype: Any = "f32"
+    b_layout: str = "no_trans"
     c_dtype: Any = None
     d_dtype: Any = None
     add_c: bool = False
@@ -100,7 +109,8 @@ class Brgemm:
             sums = F64 if F64 in (a, b) else F32 if a.is_float or b.is_float else S32
             c = sums if self.c_dtype is None else _type("c_dtype", self.c_dtype)
             d = c if self.d_dtype is None else _type("d_dtype", self.d_dtype)
-            matrices = [_matrix(m, k, "lda", self.lda, a), _matrix(k, n, "ldb", self.ldb, b)]
+            shared, ldb = _shared("b_layout", self.b_layout, b), _matrix(k, n, "ldb", self.ldb, b).leading
+            matrices = [_matrix(m, k, "lda", self.lda, a), Matrix(ceil_div(k, shared), n * shared, ldb * shared, b)]
             matrices += [_matrix(m, n, "ldc", self.ldc, c), _matrix(m, n, "ldd", self.ldd, d)]
             post_op_list(self.post_ops)
             beta = float(as_flag("add_c", self.add_c)) if self.beta is None else as_real("beta", self.beta)
@@ -113,7 +123,7 @@ class Brgemm:
 
     @staticmethod
     def b_pack_type(a_dtype: Any = "f32", b_dtype: Any = "f32") -> str:
-        """How B must be laid out: "no_trans", which is plain rows, for every pair of types."""
+        """The layout that B needs: "no_trans", which is plain rows, serves every pair of types."""
         with named_errors("brgemm"):
             _type("a_dtype", a_dtype), _type("b_dtype", b_dtype)
         return "no_trans"
@@ -188,7 +198,8 @@ class Transform:
     """Copies B, k x n, into panels of `out_ld` columns: a `Brgemm` reads each with `ldb=out_ld`.
 
     `in_pack_type` is "no_trans", or "trans" where the input holds n rows of k. Panel j starts at element
-    `j * k * out_ld`, and the last one is filled up with zeros.
+    `j * k * out_ld`, and the last one is filled up with zeros. An `out_pack_type` of "pack32" interleaves the rows for
+    that `b_layout`, and fills k up to whole groups too.
 
     >>> import numpy as np
     >>> from dnnjit.ukernel import Transform
@@ -203,6 +214,7 @@ class Transform:
     _: KW_ONLY
     in_ld: int | None = None
     out_ld: int = 64
+    out_pack_type: str = "no_trans"
     in_dtype: Any = "f32"
     out_dtype: Any = None
     _description: tuple[Any, ...] = field(init=False, repr=False)
@@ -217,17 +229,18 @@ class Transform:
             result = source if self.out_dtype is None else _type("out_dtype", self.out_dtype)
             rows, columns = (n, k) if transposed else (k, n)
             stored = _matrix(rows, columns, "in_ld", self.in_ld, source)
-            packed = ukernel.packed_matrix(k, n, width, result)
-            object.__setattr__(self, "_description", (tuple(stored), transposed, tuple(packed)))
+            shared = _shared("out_pack_type", self.out_pack_type, result)
+            packed = ceil_div(n, width), ceil_div(k, shared), width, shared
+            object.__setattr__(self, "_description", (tuple(stored), transposed, packed, result))
 
     def generate(self) -> None:
         """Compiles the kernel now, and not in the first `execute`, by running it on zeros."""
         self.execute(_zeros(Matrix(*self._description[0])))
 
     def execute(self, b: Array, out: Array = None) -> Array:
-        """Writes and returns `out`, by default a fresh array of shape (panels, k, out_ld)."""
+        """Writes and returns `out`, by default fresh, of shape (panels, k, out_ld) or (panels, k / v, out_ld, v)."""
         if out is None:
-            rows, width, _, dtype = self._description[2]
-            check_size(rows * width * dtype.size)
-            out = np.empty((rows // self.k, self.k, width), dtype.numpy)
+            *_, shape, dtype = self._description
+            check_size(prod(shape) * dtype.size)
+            out = np.empty(shape if self.out_pack_type == "pack32" else shape[:3], dtype.numpy)
         return dispatch.call(_TRANSFORM, out, None, None, b, *self._description)

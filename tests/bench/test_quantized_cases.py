@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,17 @@ def test_right_answers_pass_and_wrong_ones_do_not(words, output):
     spoiled = results[output].copy()
     spoiled.view(f"u{spoiled.itemsize}").flat[1] ^= 4
     assert compare(output, spoiled, expected[output])
+
+
+@pytest.mark.parametrize(("direction", "role"), [("BWD_D", "diff_src"), ("BWD_WB", "diff_weights")])
+def test_a_gradient_is_rounded_at_random(direction, role):
+    call = build(
+        *parse(f"--ip --dt=f8_e5m2 --dir={direction} --attr-rounding-mode={role}:stochastic mb9ic8oc8".split())
+    )
+    prepare = implementation("dnnjit")
+    rounded, nearest = (prepare(each)[0].results()["dst"] for each in (call, replace(call, post_ops=[])))
+    assert compare("dst", rounded, call.expected()["dst"]) == ""
+    assert (rounded != nearest).any()
 
 
 def test_conformance_goes_on_where_it_stopped(tmp_path, monkeypatch):

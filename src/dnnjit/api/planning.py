@@ -31,6 +31,7 @@ class Operation:
     steady: bool = False  # whether to prefer kernels that serve many sizes
     plans_itself: bool = False  # as a graph does: then `describe(outputs, arguments)` gives the whole `Plan`
     assemble: Callable[[Sequence[Any], Any], Any] | None = None  # the public result, from the arguments and the arrays
+    impl: str = ""  # the implementation that planners are to prefer
 
     def spelled_out(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """A `Primitive` passes only its operands. These are the arguments that its function would have passed."""
@@ -188,7 +189,7 @@ def plan_call(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> P
     fresh = as_tuple(result)[out is not None :]
     allocators = [allocator(view, first_array(operation.spelled_out(arguments)[2:])) for view in fresh]
 
-    bound = Bound.of(schedule(trace.forms, operation.steady))
+    bound = Bound.of(schedule(trace.forms, operation.steady, operation.impl))
     used = bound.lifetimes
     for source in walked.sources:
         if isinstance(source, Use):

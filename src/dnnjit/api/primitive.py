@@ -18,7 +18,7 @@ from dnnjit.compiler import kernels
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import Error, InvalidArguments, shown
+from dnnjit.core.errors import Error, InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.epilogue import Output, view_of
@@ -135,7 +135,9 @@ class Primitive:
     that `plan` was given, which are read afresh each time.
     """
 
-    def __init__(self, op: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self, op: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any], impl: str = ""
+    ) -> None:
         self._recipe, holes = (op, tuple(operands), options), list[Any]()
 
         def hole(operand: Any) -> _Hole:
@@ -171,7 +173,7 @@ class Primitive:
                 operation.describe, Arguments().convert(arguments), descs, positional, unbound, out_desc
             )
             varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in leaves(holes))
-            self._operation = Operation(self.name, template, varies)
+            self._operation = Operation(self.name, template, varies, impl=impl)
             self._kernels: dict[kernels.Loaded, None] = {}
             # A run-time dimension may have to equal another operand's, or an option.
             extents = [n for d in leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*leaves(arguments)]
@@ -183,6 +185,8 @@ class Primitive:
                 *self._results,
             )
             kernels.trim()
+            if impl and all(launch.name != impl for launch in self._example.schedule.launches):
+                raise Unimplemented(f"impl is {shown(impl)}, which cannot serve this call; use one of its `candidates`")
 
     def _chosen(self, number: int, given: Any) -> Any:
         """For "any", the fastest layout: channels-last for images, else row-major."""
@@ -214,7 +218,7 @@ class Primitive:
                 found = [leaf for leaf in leaves([outputs, arguments, views]) if isinstance(leaf, View)]
                 external = {*trace.embedded, *(physical(view).buffer for view in found)}
                 program = _on_device(trace.forms, external, walked)
-                bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady))
+                bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady, self._operation.impl))
                 self._kernels |= {kernel: None for kernel, _ in bound.calls}
                 if not shapes:
                     self._example, self._program, self._results = bound, program, [_desc_of(view) for view in views]
@@ -259,6 +263,16 @@ class Primitive:
     def candidates(self) -> list[Candidate]:
         return [Candidate(self.impl, None), *(Candidate(*refusal) for refusal in self._example.schedule.refused)]
 
+    def next_impl(self) -> "Primitive | None":
+        """The same call on the next of the default plan's `candidates` that can serve it. None after the last."""
+        op, operands, options = self._recipe
+        first = plan(op, *operands, **options) if self._operation.impl else self
+        names = list(dict.fromkeys(candidate.impl.partition(":")[0] for candidate in first.candidates))
+        for name in names[names.index(self._operation.impl) + 1 if self._operation.impl in names else 1 :]:
+            with suppress(Unimplemented):
+                return plan(op, *operands, impl=name, **options)
+        return None
+
     @property
     def scratchpad_size(self) -> int:
         """The bytes that `scratchpad=` needs, at the planned layouts and threads."""
@@ -291,11 +305,15 @@ class Primitive:
 
     def __reduce__(self) -> tuple[Any, ...]:
         op, operands, options = self._recipe
-        return partial(plan, **options), (op, *operands)
+        return partial(plan, impl=self._operation.impl, **options), (op, *operands)
 
 
-def plan(op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None, **options: Any) -> Primitive:
+def plan(
+    op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None, impl: str | None = None, **options: Any
+) -> Primitive:
     """Check and compile `op(*operands, **options)` now, to run later. Any array, `out` too, may be a `Desc`.
+
+    `impl` names one of the `candidates`, to run in place of that which is estimated to be the quickest.
 
     >>> import numpy as np, dnnjit as dj
     >>> layer = dj.plan(dj.matmul, dj.Desc((None, 2), "f32"), dj.pack(np.float32([[1], [10]])))
@@ -309,6 +327,8 @@ def plan(op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None
         raise InvalidArguments(f"plan: op is {shown(op)}; use one of dnnjit's operations, such as dj.matmul")
     if cache_blob is not None and not isinstance(cache_blob, bytes):
         raise InvalidArguments(f"plan: cache_blob is a {type(cache_blob).__name__}; use what cache_blob() returned")
+    if not isinstance(impl, str | None):
+        raise InvalidArguments(f"plan: impl is {shown(impl)}; use a name from a Primitive's `candidates`")
     with llvm.LOCK, disk.offered(cache_blob or b""):
         runtime()
-        return Primitive(op, operands, options)
+        return Primitive(op, operands, options, (impl or "").partition(":")[0])

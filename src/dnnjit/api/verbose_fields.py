@@ -235,6 +235,7 @@ def _matrix(rows: int, columns: int, leading: int, dtype: Any) -> Tensor:
 
 def _brgemm(line: Line, a: Any, b: Any, offsets: Any, c: Any, scales: Any, description: Any) -> None:
     batch, (alpha, beta), of_a, of_b, of_c, of_d = description
+    of_b = of_a[1], of_c[1], of_b[2] * of_c[1] // of_b[1], of_b[3]  # pack32 counts as plain rows
     parts = [None if part is None else Tensor.of(part).padded(2) for part in scales]
     a, b, line.dst = (
         replace(_matrix(*matrix), scale=scale, zero_point=zero_point)
@@ -244,9 +245,10 @@ def _brgemm(line: Line, a: Any, b: Any, offsets: Any, c: Any, scales: Any, descr
     line.auxiliary = f"bs:{batch} beta:{beta:g}" + (f" alpha:{alpha:g}" if alpha != 1 else "")
 
 
-def _transform(line: Line, b: Any, stored: Any, transposed: bool, packed: Any) -> None:
+def _transform(line: Line, b: Any, stored: Any, transposed: bool, packed: Any, dtype: Any) -> None:
     source = _matrix(*stored).map(lambda view: view.mT if transposed else view)
-    line.dst = Tensor(View.dense(source.shape, packed[3]), f"Ba{packed[1]}b")
+    *_, width, shared = packed
+    line.dst = Tensor(View.dense(source.shape, dtype), f"BA{width}b{shared}a" if shared > 1 else f"Ba{width}b")
     _unary(line, "src", source, propagation="undef")
 
 

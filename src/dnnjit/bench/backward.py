@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, Call, Operand, place, true_bytes
+from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, place, true_bytes
 from dnnjit.bench.dtypes import NAMES, is_integer
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.oracles.bounds import Bounds
+from dnnjit.bench.oracles.quantization import stochastic
+from dnnjit.bench.syntax.cases import Case
 
 if TYPE_CHECKING:  # the drivers import this module
     from dnnjit.bench.drivers.builder import Builder
@@ -46,6 +48,8 @@ class BackwardCall(Call):
 
     def expected(self) -> dict[str, Bounds]:
         found = self.oracle(self)
+        if self.post_ops:  # a stochastic rounding
+            found[self.names[0]] = stochastic(found[self.names[0]], self.dst.values.dtype)
         padding = {PADDING: Bounds.exact(np.zeros(1))}
         return {label: found[name] for label, name in zip(("dst", *self.statistics), self.names)} | padding
 
@@ -60,6 +64,13 @@ def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
 def incoming(builder: Builder, forward: Call, reach: int = 4) -> Operand:
     """dy, in quarters."""
     return alike(builder, forward.dst, builder.numbers(forward.dst.values.shape, forward.dst.values.dtype, reach))
+
+
+def stochastic_role(case: Case) -> str:
+    """The argument that may be rounded at random: the result, or a weighted layer's first gradient."""
+    if case.is_forward or case.driver not in ("conv", "deconv", "ip"):
+        return "dst"
+    return "diff_src" if case["dir"] == "bwd_d" else "diff_weights"
 
 
 def backward_call(
@@ -80,6 +91,7 @@ def backward_call(
     dst, *others = (alike(builder, model, np.full(model.values.shape, np.nan)) for model in wanted.values())
     if case.get("inplace") and dy is not None:
         dst = replace(dy, free=False)
+    role = stochastic_role(case)
     blocked = [pair for pair in builder.blocked if not any(pair[0] is x.values for x in others)]
     return BackwardCall(
         f"{forward.op}_backward",
@@ -88,6 +100,7 @@ def backward_call(
         options,
         flops=forward.flops * len(wanted.keys() - {"bias"}),
         blocked=blocked,
+        post_ops=[(STOCHASTIC, 1)] if role != "dst" and case["attr-rounding-mode"].get(role) == "stochastic" else [],
         forward=forward,
         names=tuple(wanted),
         others=others,

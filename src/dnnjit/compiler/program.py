@@ -75,12 +75,13 @@ def _own_target() -> Target:
     return host.target(settings.current().max_isa)
 
 
-def schedule(forms: Sequence[Form], steady: bool = False) -> Schedule:
+def schedule(forms: Sequence[Form], steady: bool = False, preferred: str = "") -> Schedule:
     if _elsewhere[-1]:
         planned: Schedule = _elsewhere[-1].schedule(steady)
     else:
         target = _own_target()
         planned = Schedule(target, thread_count(), PLANNERS, _fold, steady, partial(_is_proven, target))
+    planned.preferred = preferred
     planned.add(*forms)
     return planned
 

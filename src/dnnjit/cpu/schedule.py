@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -86,6 +86,7 @@ class Schedule:
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 
     complaint: str = ""
+    preferred: str = ""  # an implementation to take wherever it can serve
     general: bool = False  # whether sizes have been seen to vary. That may choose kernels, but never their arithmetic
 
     def check(self, spec: KernelSpec, complaint: str) -> None:
@@ -100,6 +101,17 @@ class Schedule:
 
     def refuse(self, name: str, reason: str) -> None:
         self.refused.append((f"{name}:{self.target.name}", reason))
+
+    def choose(self, estimates: Mapping[str, float | str]) -> str:
+        """The preferred or else the quickest. An estimate is cycles, or the reason why that one cannot serve."""
+        cycles = {name: estimate for name, estimate in estimates.items() if not isinstance(estimate, str)}
+        ranked = sorted(cycles, key=lambda name: (name != self.preferred, cycles[name]))
+        for name in ranked[1:]:
+            self.refuse(name, slower_by(cycles[name] / cycles[ranked[0]]))
+        for name, reason in estimates.items():
+            if isinstance(reason, str):
+                self.refuse(name, reason)
+        return ranked[0]
 
     def add(self, *forms: Form) -> None:
         for form in forms:

@@ -20,6 +20,9 @@ class BatchReduce:
     limits: tuple[int, int]
     body: Body
     real: DType
+    pack32: bool = (
+        False  # whether b's neighbours along k share 32 bits. Its strides then hold only for the first of them
+    )
 
     @property
     def operands(self) -> tuple[View, ...]:

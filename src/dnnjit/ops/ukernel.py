@@ -1,13 +1,14 @@
 """The micro-kernels' operations. Their arrays are plain memory, in which leading dimensions place the matrices."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dnnjit.core.dtypes import F32, F64, S64, DType
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import Shape, View, pieces
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.body import RESULT, Body, load
@@ -67,7 +68,8 @@ def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
     sums, other = View.dense((1, n) if side else (m, 1), form.real), (form.b, form.a)[side]
     ones = t.constant(np.ones(depth, other.dtype.numpy)).restride((depth,), (other.dtype.size,))
     a, b = (ones.insert(0), form.b) if side else (form.a, ones.split(0, depth, 1))
-    t.add(replace(form, a=a, b=b, offsets=offsets, body=Body.of(sums.shape, [(sums, RESULT)])))
+    body = Body.of(sums.shape, [(sums, RESULT)])
+    t.add(replace(form, a=a, b=b, offsets=offsets, body=body, pack32=form.pack32 and side == 1))
     return load(sums)
 
 
@@ -108,7 +110,9 @@ def brgemm(
     result = sums if c is None else _place("d", output.out, of_d)
     limits = (a.size - of_a.span) * a.dtype.size, (b.size - of_b.span) * b.dtype.size
     _, real = product_types(t.operand("a", left), t.operand("b", right))
-    form = BatchReduce(left, right, offsets, limits, Body.of(result.shape, [(result, RESULT)]), real)
+    if (shared := of_b.columns // of_c.columns) > 1:  # a row of pack32 holds so many of B's
+        right = right.restride((of_a.columns, of_c.columns), (right.strides[0] // shared, 4))
+    form = BatchReduce(left, right, offsets, limits, Body.of(result.shape, [(result, RESULT)]), real, shared > 1)
     value = _without_zero_points(t, form, *scales[3:5])
     value = value if alpha == 1 else value * number(alpha)
     if beta:
@@ -121,20 +125,22 @@ def brgemm(
     return output.out
 
 
-def packed_matrix(depth: int, columns: int, width: int, dtype: DType) -> Matrix:
-    """Panels of `width` columns, one below the other."""
-    return Matrix(ceil_div(columns, width) * depth, width, width, dtype)
-
-
-def transform(t: Trace, output: Output, b: Any, stored: tuple[Any, ...], transposed: bool, packed: Any) -> View:
+def transform(
+    t: Trace, output: Output, b: Any, stored: tuple[Any, ...], transposed: bool, packed: Shape, dtype: DType
+) -> View:
+    """`packed` counts the panels, the groups of rows in each, their columns, and the rows in a group."""
     source = _place("b", b, Matrix(*stored))
     source = source.mT if transposed else source
-    (depth, columns), width = source.shape, Matrix(*packed).columns
-    whole, rest = divmod(columns, width)
-    panels = _place("out", output.out, Matrix(*packed)).split(0, whole + bool(rest), depth)
-    t.add(Nest.copy(source.slice(1, 0, whole * width).split(1, whole, width).move(1, 0), panels.slice(0, 0, whole)))
-    if rest:
-        last = panels.at(0, whole)
-        t.add(Nest.copy(source.slice(1, whole * width, rest), last.slice(1, 0, rest)))
-        t.map((depth, width - rest), [(last.slice(1, rest, width - rest), lift(0.0))], F32)
+    (depth, columns), (count, groups, width, shared) = source.shape, packed
+    panels = _place("out", output.out, Matrix(count * groups, width * shared, width * shared, dtype))
+    panels = panels.split(1, width, shared).split(0, count, groups)
+    for padding in (
+        panels.at(0, count - 1).slice(1, columns - (count - 1) * width, -columns % width),
+        panels.at(1, groups - 1).slice(2, depth - (groups - 1) * shared, -depth % shared),
+    ):
+        t.map(padding.shape, [(padding, lift(0.0))], F32)
+    for (panel, several, wide), (group, many, deep) in product(pieces(columns, width), pieces(depth, shared)):
+        box = source.slice(1, panel * width, several * wide).slice(0, group * shared, many * deep)
+        box = box.split(1, several, wide).split(0, many, deep).permute([2, 0, 3, 1])
+        t.add(Nest.copy(box, panels.slice(0, panel, several).slice(1, group, many).slice(2, 0, wide).slice(3, 0, deep)))
     return output.out

@@ -203,7 +203,7 @@ def _keys(operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> tuple[A
     return tuple(keys)
 
 
-def _passes(graph: Graph, keys: Sequence[Any], operands: Any, options: dict[str, Any], *dy: Any) -> Any:
+def _passes(graph: Any, keys: Sequence[Any], operands: Any, options: dict[str, Any], *dy: Any) -> Any:
     """The result, or with a `dy` the gradients."""
     result, back = _taped(graph, keys, operands, options)
     return back(*dy) if dy else result

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 
+from dnnjit.bench.backward import stochastic_role
 from dnnjit.bench.call import Call
 from dnnjit.bench.drivers import (
     brgemm,
@@ -69,8 +70,8 @@ def build(case: Case, gentle: bool = False) -> Call:
     lacking = {
         f"the {case.driver} driver": case.driver not in DRIVERS,
         "backward propagation": not case.is_forward and case.driver not in (*BACKWARD, "rnn"),
-        "stochastic rounding of a gradient": any(
-            role != "dst" and mode == "stochastic" for role, mode in case["attr-rounding-mode"].items()
+        "stochastic rounding of that argument": not {"dst", stochastic_role(case)}.issuperset(
+            role for role, mode in case["attr-rounding-mode"].items() if mode == "stochastic"
         ),
     }
     for feature, wanted in lacking.items():

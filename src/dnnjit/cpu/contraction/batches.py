@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import ceil_div
-from dnnjit.core.words import in_words, value_offset
+from dnnjit.core.words import in_words, value_offset, word
+from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.blocking import tile_shape
 from dnnjit.cpu.contraction.tile import Lines, Tile, finish, lane_counts
 from dnnjit.cpu.contraction.words import choose_dot
@@ -41,6 +42,17 @@ class CheckOffsets(Spec):
                     k.store(1, scratch)
 
 
+class _Pack32(Lines):
+    """Columns whose neighbours along k share 32 bits. The depth is a constant, so `copy` tells a step's place there."""
+
+    def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
+        if (shared := 4 // self.dtype.size) == 1:
+            return super().vector(v, address, number)
+        place, count = copy % shared, self.counts[number] * shared
+        raw = v.k.load(formats.storage(self.dtype).times(count), address - place * self.step)
+        return formats.decode(v.target, raw.shuffle(range(place, count, shared)).padded(v.lanes), self.dtype, v.type)
+
+
 @dataclass(frozen=True)
 class Brgemm(Spec):
     real: DType
@@ -54,6 +66,7 @@ class Brgemm(Spec):
     groups: Run
     depth: int
     instruction: Dot | None  # with one, a and b are words of integers
+    pack32: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -71,7 +84,7 @@ class Brgemm(Spec):
             first_row, first_column = (ref.address + by for ref, by in zip((a, b), _pair(v.k, self.offsets, number)))
             rows = Lines([first_row + i * a.strides[0] for i in range(height)], a.strides[1], a.dtype)
             starts = [first_column + j * b.strides[1] for j in range(0, columns, v.lanes)]
-            tile.multiply(rows, Lines(starts, b.strides[0], b.dtype, counts), self.depth)
+            tile.multiply(rows, (_Pack32 if self.pack32 else Lines)(starts, b.strides[0], b.dtype, counts), self.depth)
         if self.instruction is None:
             return tile.values()
         halves = range(exact.lanes), range(exact.lanes, v.lanes)
@@ -95,7 +108,9 @@ def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     check = CheckOffsets(F32, offsets, given(form.offsets.shape[0]), tuple(map(given, form.limits)), sizes)
     schedule.check(check, form.complaint)
     if dot := _dot(schedule, form):
-        form = replace(form, a=in_words(form.a, 1, dot.a), b=in_words(form.b, 0, dot.b))
+        b = in_words(form.b, 0, dot.b)
+        b = replace(b, dtype=word(form.b.dtype, dot.b)) if form.pack32 else b
+        form = replace(form, a=in_words(form.a, 1, dot.a), b=b)
     (m, n), depth, batch = form.body.shape, form.a.shape[1], form.offsets.shape[0]
     lanes = schedule.lanes(F32 if dot else form.real)
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes), dot=dot)
@@ -111,5 +126,6 @@ def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
         Run.of(n, vectors * lanes, fixed),
         depth,
         dot,
+        form.pack32,
     )
     schedule.launch(spec, 1, batch * depth * m * ceil_div(n, lanes) / 2)

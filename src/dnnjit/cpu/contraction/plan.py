@@ -50,10 +50,8 @@ def plan_product(schedule: Schedule, form: Contraction) -> None:
     elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
         _in_words().plan_words(schedule, form, dot)
     else:
-        methods = sorted(rated_methods(schedule, form), key=lambda method: method.cycles)
-        for method in methods[1:]:
-            schedule.refuse(method.name, f"estimated at {method.cycles / methods[0].cycles:.2f} times the cycles")
-        launch_gemm(schedule, methods[0])
+        methods = {method.name: method for method in rated_methods(schedule, form)}
+        launch_gemm(schedule, methods[schedule.choose({name: method.cycles for name, method in methods.items()})])
 
 
 def _simplified(form: Contraction) -> Contraction:

@@ -52,20 +52,16 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     winograd = "only direct sums were allowed" if form.algorithm == "direct" else best_winograd(schedule, form)
     estimates = {"direct": direct_cycles(schedule, form), "planar": planar_cycles(schedule, form)}
     estimates |= {"winograd": winograd} if isinstance(winograd, str) else {winograd.name: winograd.cycles}
-    cycles = {name: estimate for name, estimate in estimates.items() if not isinstance(estimate, str)}
-    forced = form.algorithm == "winograd" and not isinstance(winograd, str)
-    best = list(cycles)[-1] if forced else min(cycles, key=cycles.__getitem__)
-    for name, estimate in estimates.items():
-        if name != best:
-            reason = estimate if isinstance(estimate, str) else slower_by(estimate / cycles[best])
-            schedule.refuse(name, reason)
+    if form.algorithm == "winograd" and not isinstance(winograd, str):
+        estimates |= dict.fromkeys(("direct", "planar"), "Winograd was asked for")
+    best = schedule.choose(estimates)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
     if dot and form.real is F32 and best in ("direct", "planar"):
         plan_direct(schedule, in_words(schedule, form, dot))
-    elif best == "direct" or (best == "planar" and varies(form.layer, form.body.shape[2:-1])):
+    elif best == "direct" or (best == "planar" != schedule.preferred and varies(form.layer, form.body.shape[2:-1])):
         plan_direct(schedule, form)
     elif best == "planar":
-        plan_planar(schedule, form, cycles[best])
+        plan_planar(schedule, form, float(estimates[best]))
     elif not isinstance(winograd, str):
         plan_winograd(schedule, form, winograd)
 
