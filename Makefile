@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes cross lint conformance bench frameworks wheel-check
+.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz cross lint conformance bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -21,6 +21,14 @@ test-shapes: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto --shape avx512
 	$(BIN)/python -m pytest -q -n auto --shape amx
 	$(BIN)/python -m pytest -q -n auto --shape neon
+
+# The parsers and the public functions, on spoilt input: planned only, then with IR, then run. FIRST chooses the examples.
+FIRST ?= 0
+fuzz: export PYTHONPATH := $(CURDIR)/tests
+fuzz: .venv/.peers
+	$(BIN)/python -m fuzzing --first $(FIRST) --count 10000
+	$(BIN)/python -m fuzzing --first $(FIRST) --count 3000 --depth emit calls sizes graphs onnx_nodes
+	$(BIN)/python -m fuzzing --first $(FIRST) --count 1000 --depth run
 
 # Every level's exported code, in emulators. It fetches them into .cross and .venv.
 cross: .venv/.dev

@@ -64,7 +64,7 @@ def gated_mlp(
 ) -> Array:
     """(activation(x @ w_gate) * (x @ w_up)) @ w_down, for x (..., K) and weights (K, H), (K, H) and (H, N).
 
-    The hidden layer is not rounded to x's type, and takes a bounded amount of memory for any number of rows.
+    The hidden layer is not rounded to x's type, and of many rows only a small share is held at a time.
 
     >>> import numpy as np, dnnjit as dj
     >>> w = np.float32([[1, -1]])

@@ -18,6 +18,7 @@ from dnnjit.ops.operands import Operand, Trace, float_precision, result_type
 
 HIDDEN_BYTES = 16 << 20  # more rows than fill this are taken in turns
 LEAST_ROWS = 512  # of a turn, since each reads all of the weights
+MOST_TURNS = 128  # each is planned by itself, so past these the turns grow
 NAMES = ("x", "w_gate", "w_up", "w_down")
 
 
@@ -77,7 +78,8 @@ def gated_mlp(t: Trace, output: Output, x: Any, w_gate: Any, w_up: Any, w_down: 
     x, (width, columns) = t.viewed(operands[0], real), operands[3].shape
     view = output.view((*x.shape[:-1], columns), result_type(*operands))
     body = output.body(t, RESULT, view)
-    for slices in _turns(x.shape[:-1], max(LEAST_ROWS, HIDDEN_BYTES // max(width * real.size, 1))):
+    most = max(LEAST_ROWS, HIDDEN_BYTES // max(width * real.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS))
+    for slices in _turns(x.shape[:-1], most):
         rows = _sliced(x, slices)
         up, hidden = (View.dense((*rows.shape[:-1], width), real) for _ in range(2))
         multiply(t, rows, w_up, [(up, RESULT)])

@@ -31,6 +31,7 @@ SLICE_PIXELS, SLICE_TILES = 768, 192
 BOX_TILES, LARGE_BOX_TILES = 56, 128  # K of Winograd's tiles: where a block's products are near, and where they are not
 DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
 LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
+MOST_TAPS = 1024  # that are planned one by one
 MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
 FMA_LATENCY = 4
@@ -41,7 +42,7 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
     if not form.x.size or not form.dy.size:
         schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
         return
-    if prod(w.span() / w.taps for w in form.windows) > MOST_GAPS:
+    if prod(w.span() / w.taps for w in form.windows) > MOST_GAPS and prod(w.taps for w in form.windows) <= MOST_TAPS:
         schedule.add(*_by_taps(form))
         return
     form = _simplified(form)

@@ -4,9 +4,9 @@ With p = dilation / gcd(stride, dilation), outputs that are p apart read inputs 
 window on a thinned-out axis. The p phases become one more spatial axis, with a single tap.
 """
 
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
 from math import gcd, prod
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.windows import Convolution, Stencil, Window
 
 Windowed = TypeVar("Windowed", Convolution, Stencil)
+Edges = tuple[int, int, int]
 
 
 def window_bytes(form: Convolution | Stencil) -> int:
@@ -26,6 +27,16 @@ def too_dilated(schedule: Schedule, form: Convolution | Stencil) -> bool:
     return window_bytes(form) > schedule.target.caches.l2 and any(w.span() > w.taps for w in form.windows)
 
 
+def _runs(count: int, key: Callable[[int], Edges]) -> Iterator[tuple[Edges, int, int]]:
+    """Each key, its first index and how many have it. A key does not come back, so the ends are found by halving."""
+    start = 0
+    while start < count:
+        own = key(start)
+        stop = bisect(range(count), False, start, key=lambda index: key(index) != own)
+        yield own, start, stop - start
+        start = stop
+
+
 def by_phases(form: Windowed) -> Iterator[Windowed]:
     """For the axis with the widest gaps: one form for each run of phases that meet the image's edges alike."""
     gaps = [w.span() / w.taps for w in form.windows]
@@ -35,7 +46,7 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
     common = gcd(window.stride, window.dilation)
     inputs, outputs, period = form.x.shape[axis], form.body.shape[axis], window.dilation // common
 
-    def edges(phase: int) -> tuple[int, int, int]:
+    def edges(phase: int) -> Edges:
         """The padding before the thinned-out axis, its inputs, and its outputs."""
         skipped, first = divmod(phase * window.stride - window.before, window.dilation)
         return -skipped, len(range(first, inputs, window.dilation)), len(range(phase, outputs, period))
@@ -48,9 +59,8 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
             first * stride,
         )
 
-    for (before, reads, writes), run in groupby(range(min(period, outputs)), edges):
-        phase, *others = run
-        phases, first = 1 + len(others), (phase * window.stride - window.before) % window.dilation
+    for (before, reads, writes), phase, phases in _runs(min(period, outputs), edges):
+        first = (phase * window.stride - window.before) % window.dilation
         dense = Window(window.taps, window.stride // common, 1, before, window.skips)
         views = tuple(thinned(view, phase, phases, 1, writes, period) for view in form.body.views)
         changed = replace(

@@ -24,6 +24,7 @@ LONG_ROW = 128
 # From this batch on, one step repays fetching the input's weights, so long as they come from a cache. Multiplying x
 # step by step then spares the sums of all steps their trip through memory.
 STEPWISE_BATCH, STEPWISE_WEIGHTS = 24, 2 << 20  # rows, and elements of both matrices
+MOST_LAYERS = 256  # each is planned by itself
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ def network(
                 f"{name} has shape {found[name].shape}, but cell={cell!r} and direction={direction!r} "
                 f"on x {found['x'].shape} need {shape}: ({axes})"
             )
+    if layers > MOST_LAYERS:
+        raise InvalidArguments(f"w_layer has {layers} layers; at most {MOST_LAYERS} are allowed in one call")
     if layers > 1 and channels != width:
         raise InvalidArguments(f"x has {channels} channels and h has {width}; with {layers} layers they must be equal")
     real = float_precision(*(operand.dtype for operand in found.values()))
