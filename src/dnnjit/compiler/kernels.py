@@ -10,7 +10,6 @@ from typing import Any
 
 from dnnjit.core import notices, settings
 from dnnjit.cpu.schedule import EXACT_VARIANTS, KernelSpec
-from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
@@ -45,7 +44,8 @@ def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None]) -> Modu
         value = next(values)
         return k.load(PTR if argument.buffer else I64, words + 8 * next(places), 8) if value is None else value
 
-    fill(spec, value_of).emit(Vectors(k, target, spec.real), task, scratch)
+    vectors = import_module("dnnjit.cpu.vectors").Vectors(k, target, spec.real)
+    fill(spec, value_of).emit(vectors, task, scratch)
     return module
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import View
-from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Form
 from dnnjit.isa.target import Target
 from dnnjit.jit.values import Value
+
+if TYPE_CHECKING:
+    from dnnjit.cpu.vectors import Vectors
 
 CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
 CYCLES_PER_SEAT = 60  # the caller hands out the threads' shares one by one, each on a cache line of its own
