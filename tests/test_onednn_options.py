@@ -1,11 +1,11 @@
-"""Resampling by factors, precomputed reductions, mapped memory, choosing an implementation, and pack32."""
+"""Resampling factors, precomputed reductions, mapped memory, `next_impl`, pack32 and the depthwise post-op."""
 
 import pickle
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support.arrays import guarded, normal, poisoned, wide
+from support.arrays import DENSE, channels_last, guarded, normal, poisoned, wide
 from support.checks import assert_equal
 
 import dnnjit as dj
@@ -94,3 +94,42 @@ def test_micro_kernels_on_pack32(isa, k, n, a_dtype, b_dtype):
     assert_equal(c, 2 * (wide(a) - points.get("a_zero_point", 0)) @ (wide(b) - points.get("b_zero_point", 0)))
     with pytest.raises(dj.InvalidArguments, match="offsets"):
         kernel.execute(a, tight, [(0, 0), (0, 4)], c)
+
+
+@pytest.mark.parametrize("layout", [DENSE, channels_last(4)], ids=["planar", "channels_last"])
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "padding", "dtype"),
+    [
+        ((2, 4, 21, 6), 1, 1, 1, np.float32),
+        ((5, 4, 2, 6), 1, 2, 1, np.float32),
+        ((1, 4, 23, 6), 3, 2, [(20, -2), 1], np.float32),
+        ((1, 4, 21, 6), 1, 1, 1, np.int8),
+    ],
+)
+def test_the_depthwise_post_op_in_bands(monkeypatch, layout, shape, taps, stride, padding, dtype):
+    x, w = guarded((normal(*shape) * 9).astype(dtype), layout), (normal(10, 2, taps, taps, seed=1) * 9).astype(dtype)
+    x = dj.Quantized(x, 0.5, 3) if dtype is np.int8 else x
+    filters, residual = normal(10, 1, 3, 3, seed=2), normal(shape[0], 10, *shape[2:], seed=3)
+    options = {"padding": taps // 2, "groups": 2, "out_dtype": "f32"}
+    middle = dj.conv(x, w, post_ops=[("add", residual), "relu"], **options)
+    exact = dj.conv(wide(middle), wide(filters), stride=stride, padding=padding, groups=10)
+    chain = [
+        ("add", residual),
+        "relu",
+        ("depthwise", filters, None, stride, padding),
+        ("add", old := normal(*exact.shape)),
+    ]
+    whole = dj.plan(dj.conv, x, w, post_ops=chain, **options)
+    for name, value in (("LARGEST_MIDDLE", 0), ("BAND_BYTES", 1000)):
+        monkeypatch.setattr(f"dnnjit.ops.convolution.{name}", value)
+    banded = dj.plan(dj.conv, x, w, post_ops=chain, **options)
+    assert len(banded._example.calls) > len(whole._example.calls)
+    for y in (
+        banded(out=poisoned(exact.shape)),
+        dj.compile(lambda: dj.conv(x, w, post_ops=chain, **options) * 2)() / 2,
+    ):
+        np.testing.assert_allclose(y, exact + old, atol=2e-5 * abs(exact).max())
+
+
+def test_the_effective_instruction_set(isa):
+    assert dj.effective_isa() == isa.name

@@ -87,7 +87,7 @@ def test_a_training_step_is_one_graph_and_a_closure_is_a_constant():
     @dj.compile
     def step(x, w):
         loss, back = dj.vjp(dj.compile(lambda own: ((x @ own) * (x @ w)).sum()), w)
-        w -= back(dj.full((), 1.0))[0] * 0.5
+        w -= back(1.0)[0] * 0.5
         return loss
 
     step(X, w := W.copy())

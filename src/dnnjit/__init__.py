@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dnnjit import formulas
 from dnnjit.api import threadpools  # noqa: F401 (it registers itself)
-from dnnjit.api.config import cache_info, config
+from dnnjit.api.config import cache_info, config, effective_isa
 from dnnjit.api.engine import Engine, Stream
 from dnnjit.api.memory import Memory
 from dnnjit.api.sparse import Sparse
@@ -47,6 +47,7 @@ __all__ = [
     "config",
     "conv",
     "deconv",
+    "effective_isa",
     "eltwise",
     "formulas",
     "gemm",

@@ -1,13 +1,13 @@
 """Convolution, and deconvolution as one dense convolution for each phase of its stride."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.forms.body import RESULT, Body, load, with_result
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.ops.epilogue import Output, post_op_list
@@ -19,6 +19,10 @@ from dnnjit.ops.windows import slide, spatial_rank, spread
 
 ALGORITHMS = ("auto", "direct", "winograd")
 MOST_PHASES = 4096
+# What a depthwise post-op reads is cut where it would outgrow a last cache, into bands that stay there.
+LARGEST_MIDDLE, BAND_BYTES = 16 << 20, 4 << 20
+MOST_BANDS = 128  # about: past so many, they grow
+LEAST_BAND_ROWS = 8  # since neighbouring bands both compute the rows between them
 
 
 def check_filters(x: Operand, w: Operand, groups: int, transposed: bool) -> None:
@@ -101,6 +105,30 @@ def split_at_depthwise(post_ops: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return steps[:at], list(steps[at][1:]), steps[at + 1 :]
 
 
+def _in_bands(first: Any, second: Any, middle: View) -> Iterator[Convolution]:
+    """Two convolutions take turns, on a few images or a few rows of one, so that `middle` is never whole."""
+    (images, channels, height, *rest), window = middle.shape, second.windows[0]
+    size, outputs = max(BAND_BYTES, middle.buffer.nbytes // MOST_BANDS), second.body.shape[2]
+    each = middle.buffer.nbytes // images
+    several, rows = max(1, size // each), max(LEAST_BAND_ROWS, ceil_div(outputs, ceil_div(each, size)))
+
+    def cut(form: Convolution, image: int, count: int, row: int, length: int) -> Convolution:
+        body = form.body.map(lambda view: view.slice(1, image, count).slice(2, row, length))
+        own, *others = form.windows
+        return replace(form, body=body, windows=(own._replace(before=own.before - row * own.stride), *others))
+
+    for image, row in product(range(0, images, several), range(0, outputs, rows)):
+        count, length, top = min(several, images - image), min(rows, outputs - row), row * window.stride - window.before
+        low, high = (min(max(edge, 0), height) for edge in (top, top + window.span(length)))
+        band = View.dense((count, channels, high - low, *rest), middle.dtype, middle.order)
+        writer, reader = cut(first, image, count, low, high - low), cut(second, image, count, row, length)
+        views = (grouped(band, first.x.shape[0]), *writer.body.inputs)
+        yield replace(writer, x=first.x.slice(1, image, count), body=replace(writer.body, views=views))
+        yield replace(
+            reader, x=grouped(band, channels), windows=(window._replace(before=low - top), *second.windows[1:])
+        )
+
+
 def conv(
     t: Trace,
     output: Output,
@@ -121,9 +149,12 @@ def conv(
         real = product_types(t.operand("x", x), t.operand("w", w))
         first = Output(None, real[1], before)
         middle = conv(t, first, x, w, bias, stride, padding, dilation, groups, algorithm)
-        last = replace(output, post_ops=after)
+        writer, last = len(t.forms) - 1, replace(output, post_ops=after)
         last = last if output.out is not None or output.dtype is not None else replace(last, dtype=real[0])
-        return conv(t, last, middle, *arguments, 1, max(1, middle.shape[1]), algorithm)  # type: ignore[call-arg]
+        result = conv(t, last, middle, *arguments, 1, max(1, middle.shape[1]), algorithm)  # type: ignore[call-arg]
+        if middle.buffer.nbytes > LARGEST_MIDDLE and not any(map(is_depthwise, before)):
+            t.forms.extend(_in_bands(t.forms.pop(writer), t.forms.pop(), middle))
+        return result
 
     x, w, groups = _operands(t, x, w, groups, transposed=False)
     windows, extents, _ = slide(x.shape[2:], w.shape[2:], stride, padding, dilation)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -163,6 +164,8 @@ def _seeds(result: Any, dy: Any) -> list[tuple[Any, Any]]:
     if dy is None or not _arrays(result):
         return []
     if _is_array(result):
+        if isinstance(dy, Real) and not result.shape:
+            dy = full((), float(dy), out_dtype=result.dtype)
         if not _is_array(dy) or tuple(dy.shape) != tuple(result.shape):
             found = f"of shape {tuple(dy.shape)}" if _is_array(dy) else describe(dy)
             raise InvalidArguments(f"back: dy is {found}, but the function gave an array of shape {result.shape}")
