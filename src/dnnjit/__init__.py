@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dnnjit import formulas
 from dnnjit.api import threadpools  # noqa: F401 (it registers itself)
-from dnnjit.api.config import cache_info, config, effective_isa
+from dnnjit.api.config import cache_info, config
 from dnnjit.api.engine import Engine, Stream
 from dnnjit.api.memory import Memory
 from dnnjit.api.sparse import Sparse
@@ -47,7 +47,6 @@ __all__ = [
     "config",
     "conv",
     "deconv",
-    "effective_isa",
     "eltwise",
     "formulas",
     "gemm",
@@ -82,6 +81,7 @@ _LAZY: dict[str, str | None] = {
     ),
     **dict.fromkeys(("Primitive", "plan"), "api.primitive"),
     **dict.fromkeys(("gemm", "grouped_matmul", "inner_product", "matmul", "pack"), "api.products"),
+    "effective_isa": "api.machine",
     "export": "api.exporting",
     "ukernel": None,
     "quantize": "api.quantization",

@@ -8,7 +8,6 @@ from dnnjit.api import dispatch
 from dnnjit.compiler import kernels
 from dnnjit.core import settings
 from dnnjit.core.settings import Settings
-from dnnjit.isa import host
 from dnnjit.jit import disk
 from dnnjit.runtime.native import thread_count
 
@@ -52,16 +51,6 @@ def config(
         thread_count(scope.settings)  # a runtime that cannot be had is refused before anything changes
         dispatch.install(scope.settings)
     return scope
-
-
-def effective_isa() -> str:
-    """The instruction set that kernels are compiled for: this CPU's best under `max_isa`.
-
-    >>> import dnnjit as dj
-    >>> dj.plan(dj.eltwise, dj.Desc((8,), "f32"), "relu").impl.endswith(dj.effective_isa())
-    True
-    """
-    return host.target(settings.current().max_isa).name
 
 
 @dataclass(frozen=True)

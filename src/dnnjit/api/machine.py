@@ -31,6 +31,16 @@ class Limits:
     bandwidths: tuple[Bandwidth, ...]
 
 
+def effective_isa() -> str:
+    """The instruction set that kernels are compiled for: this CPU's best under `max_isa`.
+
+    >>> import dnnjit as dj
+    >>> dj.plan(dj.eltwise, dj.Desc((8,), "f32"), "relu").impl.endswith(dj.effective_isa())
+    True
+    """
+    return host.target(settings.current().max_isa).name
+
+
 def describe() -> dict[str, str]:
     target = host.target(settings.current().max_isa)
     caches = target.caches

@@ -1,7 +1,6 @@
 """Data in any layout, those that strides cannot express included."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -87,11 +86,8 @@ class Memory:
         digits = part(view.shape, view.dtype.numpy, offset, view.strides)
         self._leaves = (f"{self.shape} {self._desc.digits}", digits)
 
-    @contextmanager
-    def mapped(self) -> Iterator[np.ndarray]:
+    def mapped(self) -> AbstractContextManager[np.ndarray]:
         """oneDNN's `map_data` and `unmap_data`: in a `with`, the buffer's bytes on the host, to read and write.
-
-        A device's are copied here once its queue has finished, and back at the end.
 
         >>> import numpy as np, dnnjit as dj
         >>> memory = dj.Memory(dj.Desc((2,), "f32"))
@@ -100,18 +96,9 @@ class Memory:
         >>> np.asarray(memory)
         array([0., 5.], dtype=float32)
         """
-        held, nbytes = self._buffer, self._desc.nbytes
-        if isinstance(held, np.ndarray):
-            yield held[:nbytes]
-            return
-        data = np.array(held)[:nbytes]
-        data.flags.writeable = held.flags.writeable
-        try:
-            yield data
-        finally:
-            if nbytes and held.flags.writeable:
-                with held.device.lock:
-                    held.device.upload((held.allocation, held.offset), data)
+        if isinstance(self._buffer, np.ndarray):
+            return nullcontext(self._buffer[: self._desc.nbytes])
+        return import_module("dnnjit.gpu.program").mapped(self._buffer, self._desc.nbytes)
 
     def zero_padding(self) -> None:
         """Set the padding of the blocks to zero. Every operation does so for the `Memory` that it writes."""

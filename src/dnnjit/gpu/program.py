@@ -1,6 +1,7 @@
 """Forms to a program for one device: launches prepared, constants uploaded and temporaries placed in its arena."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -17,6 +18,19 @@ from dnnjit.gpu.kernels import Launch
 from dnnjit.gpu.schedule import Schedule
 
 ALIGNMENT = 256  # of temporaries and of copies from the host: the widest that any device's loads prefer
+
+
+@contextmanager
+def mapped(held: DeviceArray, nbytes: int) -> Iterator[np.ndarray]:
+    """Its first bytes, copied to the host once the queue has finished, and back at the end."""
+    data = np.array(held)[:nbytes]
+    data.flags.writeable = held.flags.writeable
+    try:
+        yield data
+    finally:
+        if nbytes and held.flags.writeable:
+            with held.device.lock:
+                held.device.upload((held.allocation, held.offset), data)
 
 
 def uploaded(device: Device, arrays: Sequence[np.ndarray]) -> list[DeviceArray]:

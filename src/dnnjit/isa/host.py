@@ -2,15 +2,15 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
+from importlib import import_module
 
 import llvmlite.binding as llvm
 
 from dnnjit.core import settings, system
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
-from dnnjit.isa.target import AVX2, AVX2_VNNI, LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
+from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
 from dnnjit.jit.llvm import Library, compile_object
 from dnnjit.jit.shield import shielded
 
@@ -59,16 +59,7 @@ def tuned(level: Target, present: set[str], name: str) -> Target:
 
 def target(max_isa: str) -> Target:
     level = capped(levels(), max_isa)
-    return in_ymm(level) if settings.current().isa_hints == "prefer_ymm" else level
-
-
-@cache
-def in_ymm(level: Target) -> Target:
-    """AVX-512's registers and masks on vectors of 256 bits. The AMX levels stay as they are."""
-    if not level.is_x86 or level.vector_bytes != 64 or level.matrices:
-        return level
-    narrow = AVX2_VNNI if "avx512vnni" in level.features else AVX2
-    return replace(level, name=f"{level.name}_ymm", vector_bytes=32, dots=narrow.dots, lookup=narrow.lookup)
+    return import_module("dnnjit.isa.hints").in_ymm(level) if settings.current().isa_hints == "prefer_ymm" else level
 
 
 def capped(known: Sequence[Target], max_isa: str) -> Target:
