@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz cross lint conformance bench frameworks wheel-check
+.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz soak cross lint conformance bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -56,6 +56,10 @@ build/sycl/.ready: pyproject.toml
 	@$(PYTHON) -m venv build/sycl
 	@build/sycl/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[sycl]" intel-opencl-rt
 	@touch $@
+
+# 20,000 problems on eight threads, with forks, Ctrl-C and a damaged cache.
+soak: .venv/.package
+	$(BIN)/python scripts/soak.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,154 @@
+"""Ctrl-C and fork at the worst moments, and the soak run that looks for more."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.processes import run_python
+
+SOAK = Path(__file__).parent.parent / "scripts" / "soak.py"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, fork and /proc")
+
+# Python runs a signal's handler where a function starts, and after a call of one in C. So does this profiler.
+AT_EVERY_STEP = """
+    import itertools, threading
+    from dnnjit.api import dispatch
+    from dnnjit.compiler import kernels
+    dj.config(cache_capacity=2)
+    sys.unraisablehook = lambda dropped: dropped.exc_type is KeyboardInterrupt or print(dropped)
+    x, w = np.float32(np.arange(24).reshape(3, 8) % 5), np.float32(np.arange(64).reshape(8, 8) % 7)
+
+    def is_interrupted(work, place):
+        def profile(frame, event, _):
+            if event in ("call", "c_return") and frame.f_code.co_filename.endswith(FILES):
+                if (here := (frame.f_code, frame.f_lasti)) not in place:
+                    place.add(here)
+                    raise KeyboardInterrupt
+        count = len(place)
+        try:
+            sys.setprofile(profile)
+            work()
+        except KeyboardInterrupt as error:
+            sys.last_value = error  # as at a prompt, the frames live on
+        sys.setprofile(None)
+        return len(place) > count
+
+    def work():
+        assert (dj.matmul(x, packed) == x @ w).all() and (dj.inner_product(x, packed) == x @ w.T).all()
+        assert (np.asarray(packed) == w).all()
+        assert (dj.eltwise(x, dj.formulas.X + len(places)) == x + len(places)).all()
+
+    places, packed = set(), dj.pack(w)
+    work()
+    while (packed := dj.pack(w)) and is_interrupted(work, places):
+        other = threading.Thread(target=work, daemon=True)
+        other.start()
+        other.join(60)
+        assert not other.is_alive(), "a lock is still held"
+        assert all(kernel in kernels._recent for found in kernels._variants.values() for kernel in found)
+    dj.config(cache_capacity=0)
+    assert not kernels._variants and not dispatch._memo
+    print(len(places))
+"""
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("compiler/kernels.py", "jit/llvm.py", "jit/shield.py", "binding/ffi.py"),
+        ("compiler/constants.py",),
+        ("api/dispatch.py", "expr/node.py"),
+    ],
+    ids=["kernels", "packed weights", "memo"],
+)
+def test_an_interrupt_at_any_step_leaves_everything_working(files):
+    assert int(run_python(f"    FILES = {files}" + AT_EVERY_STEP)) > 20
+
+
+@pytest.mark.parametrize("moment", ["entering", "leaving"])
+@pytest.mark.parametrize("scope", ["dispatch.recorded_by(print)", "dj.Stream()"])
+def test_an_interrupted_wait_for_another_threads_compilation_leaves_no_scope_open(scope, moment):
+    code = f"""
+        import signal, threading
+        from dnnjit.api import dispatch, engine
+        from dnnjit.jit.llvm import LOCK
+        held, done = threading.Event(), threading.Event()
+        def compile_for_long():
+            with LOCK:
+                held.set()
+                done.wait()
+        def block(moment):
+            if moment == "{moment}":
+                threading.Thread(target=compile_for_long).start()
+                held.wait()
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+        def interrupt(*_):
+            done.set()
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        try:
+            block("entering")
+            with {scope}:
+                block("leaving")
+        except KeyboardInterrupt:
+            print(dispatch.recorder(), engine.entered)
+    """
+    assert run_python(code) == "None {}"
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("conv", "dnnjit.ops.convolution"), ("backward.conv", "dnnjit.ops.image_gradients")]
+)
+def test_a_child_that_is_forked_during_a_first_import_can_finish_it(name, module):
+    code = f"""
+        import signal, threading, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        importing = threading.Event()
+        def linger(event, arguments):
+            if event == "import" and arguments[0] == "{module}" and not importing.is_set():
+                importing.set()
+                time.sleep(0.3)
+        sys.addaudithook(linger)
+        threading.Thread(target=lambda: dj.{name}).start()
+        assert importing.wait(60)
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(not callable(dj.{name}))
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0"
+
+
+def test_a_childs_new_thread_does_not_continue_the_trace_of_one_that_was_lost():
+    code = """
+        import threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        ones, tracing, forked = np.ones(3, np.float32), threading.Event(), threading.Event()
+        def slow(x):
+            tracing.set()
+            forked.wait()
+            return x + 1
+        threading.Thread(target=dj.compile(slow), args=[ones]).start()
+        tracing.wait()
+        if not os.fork():
+            results = []
+            thread = threading.Thread(target=lambda: results.append(dj.eltwise(ones, "relu")))
+            thread.start()
+            thread.join()
+            os._exit(type(results[0]) is not np.ndarray)
+        forked.set()
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0"
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--problems=240 --batches=8 --rounds=7 --capacity=16 --allow-growth", pytest.param("", marks=pytest.mark.slow)],
+    ids=["short", "whole"],
+)
+def test_soak(options):
+    done = subprocess.run([sys.executable, SOAK, *options.split()], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["failures: 0"]), done.stdout + done.stderr
+    assert "Ctrl-C in" in done.stdout and "cache full" in done.stdout
