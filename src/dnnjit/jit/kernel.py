@@ -66,16 +66,17 @@ class Kernel:
         self._aliases: dict[str, str] = {}
 
     def __str__(self) -> str:
-        def resolve(match: re.Match[str]) -> str:
-            text = match[0]
-            while text in self._aliases:
-                text = self._aliases[text]
-            return text
-
         end = "ret void" if self.result == VOID else "unreachable"
-        body = _NAME.sub(resolve, "\n".join([*self._stack, *filter(None, self._lines), end]))
+        lines = [*self._stack, *filter(None, self._lines), end]
+        body = _NAME.sub(lambda name: self._resolved(name[0]), "\n".join(lines))
         signature = f"{self.result} @{self.name}({', '.join(map(str, self.parameters))})"
         return f"define {signature} nounwind {self.module.attributes} {{\nentry:\n{body}\n}}"
+
+    def _resolved(self, name: str) -> str:
+        """A variable that a loop leaves alone needs no phi, so its name there stands for its value before."""
+        while name in self._aliases:
+            name = self._aliases[name]
+        return name
 
     # Instructions
 
@@ -273,9 +274,7 @@ class Kernel:
         else:
             self._lines.append(f"br label %{head}")
         for i, (var, name, start) in enumerate(zip(self._vars, names, initial)):
-            end = var.value.text
-            while end in self._aliases:
-                end = self._aliases[end]
+            end = self._resolved(var.value.text)
             if end == name:
                 self._aliases[name] = start.text
             else:

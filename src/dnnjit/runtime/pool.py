@@ -15,7 +15,8 @@ from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Int, Value
 
 MAX_ARGUMENTS = 2048
-MAX_TASKS = (1 << 26) - 1  # a range is team size, next task and end, in 11, 26 and 26 bits
+_NEXT, _TEAM = 26, 52  # a range is one word: its end, then from these bits up its next task and the team's size
+MAX_TASKS = (1 << _NEXT) - 1
 SPIN_NS = 100_000  # how long an idle worker stays awake
 LOOK_EVERY = 8  # ranges: a thief in a large team stops searching once every task is done
 WAKE_CYCLES = 60_000  # a lone job shorter than this is done before a sleeper could join it
@@ -43,7 +44,7 @@ def _bed(own: Value) -> dict[str, Value]:
 
 
 def _has_tasks(word: Value) -> Value:
-    return (word >> 26 & MAX_TASKS) < (word & MAX_TASKS)
+    return (word >> _NEXT & MAX_TASKS) < (word & MAX_TASKS)
 
 
 def define(module: Module, target: Target) -> None:
@@ -67,10 +68,10 @@ def _define_work(module: Module, target: Target) -> None:
         place = worker(state, victim) + _RANGE
         with k.forever() as leave:
             word = k.peek(place)
-            leave(~_has_tasks(word) | (word >> 52 <= me))  # a later job's team may not include this thread
+            leave(~_has_tasks(word) | (word >> _TEAM <= me))  # a later job's team may not include this thread
             # The owner takes from the front and a thief from the back, so each keeps to its own data.
-            task = k.select(turn.eq(0), word >> 26 & MAX_TASKS, (word & MAX_TASKS) - 1)
-            with k.when(k.swap_if(place, word, word + k.select(turn.eq(0), 1 << 26, -1))):
+            task = k.select(turn.eq(0), word >> _NEXT & MAX_TASKS, (word & MAX_TASKS) - 1)
+            with k.when(k.swap_if(place, word, word + k.select(turn.eq(0), 1 << _NEXT, -1))):
                 with k.when(count.value.eq(0)):
                     ensure_mode(k, target, k.load(I64, state + MODE))
                 scratch = k.load(PTR, state + SCRATCH) + me * k.load(I64, state + SCRATCH_STRIDE)
@@ -108,7 +109,7 @@ def _define_worker(module: Module, target: Target) -> None:
                     since.value = 0
         for line in range(5):
             k.prefetch(state + KERNEL + line * LINE)
-        k.call("work", VOID, state, me, word.value >> 52)
+        k.call("work", VOID, state, me, word.value >> _TEAM)
 
 
 def _define_join(module: Module, target: Target) -> None:
@@ -118,7 +119,7 @@ def _define_join(module: Module, target: Target) -> None:
     own = worker(state, seat)
     with k.when(~k.swap_if(own + _TAKEN, 0, 1)):
         k.give(k.index(0))
-    team = k.peek(own + _RANGE) >> 52
+    team = k.peek(own + _RANGE) >> _TEAM
     with k.when(seat < team), keeping_mode(k, target):
         k.call("work", VOID, state, seat, team)
     k.post(0, own + _TAKEN)
@@ -133,7 +134,7 @@ def _define_parallel(module: Module, target: Target) -> None:
     k.post(0, state + DONE)
     for turn in k.loop(team):
         number = team - 1 - turn
-        word = team << 52 | (number * tasks // team) << 26 | (number + 1) * tasks // team
+        word = team << _TEAM | (number * tasks // team) << _NEXT | (number + 1) * tasks // team
         k.post(word, worker(state, number) + _RANGE)
     has_worked = k.var(launcher.eq(0))
     with k.when(launcher.eq(0)):

@@ -158,7 +158,7 @@ def _add_infinite_part(w: Writer, sums: Value, weight: Value, sees: Value, v: Fa
     them are infinite and have one sign, and otherwise to NaN.
     """
     zero, one, infinity, nan = (w.constant(number, F32) for number in (0, 1, inf, float("nan")))
-    values = w.guarded(dots.scaled(w, v.values, v.scales), 0, [v.inside] if v.inside else [])
+    values = w.guarded(dots.scaled(w, v.values, v.scales), 0, v.inside)
 
     def product(left: Value, right: Value) -> Value:
         shapes = weight.shape, (weight.shape[1], sums.shape[1])

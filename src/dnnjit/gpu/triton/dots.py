@@ -20,7 +20,7 @@ class Factor(NamedTuple):
     values: Value
     scales: tuple[Value, ...]
     halves: tuple[DType, ...]  # that hold the values
-    inside: Value | None  # a guard on the depth that the values have yet to obey
+    inside: tuple[Value, ...]  # any guard on the depth that the values have yet to obey
 
 
 def factor(w: Writer, node: Expr, depth: Value, axis: int, holder: DType = F32) -> Factor:
@@ -33,7 +33,7 @@ def factor(w: Writer, node: Expr, depth: Value, axis: int, holder: DType = F32) 
         core, scales, halves = node, [], patterns.halves_of(holder)
     values, inside = w(core), depth.guards[-1]
     is_masked = (core in w.elements or core.op == "read") and inside in values.guards
-    return Factor(values, tuple(scales), halves, None if is_masked else inside)
+    return Factor(values, tuple(scales), halves, () if is_masked else (inside,))
 
 
 def rounded(w: Writer, value: Value, dtype: DType) -> Value:
@@ -44,7 +44,7 @@ def rounded(w: Writer, value: Value, dtype: DType) -> Value:
 
 
 def operand(w: Writer, given: Factor, dtype: DType, shape: Shape) -> Value:
-    values = w.guarded(given.values, 0, [given.inside] if given.inside else [])
+    values = w.guarded(given.values, 0, given.inside)
     return w.broadcast(rounded(w, values, dtype), shape)
 
 
@@ -77,7 +77,7 @@ def add_bytes(w: Writer, sums: Value, a: Factor, b: Factor, types: tuple[DType, 
     (rows, columns), shift = sums.shape, w.constant(BYTE_SHIFT, S32)
     shapes, signed = ((rows, depth), (depth, columns)), []
     for given, dtype, shape in zip((a, b), types, shapes):
-        values = w.guarded(given.values, 0, [given.inside] if given.inside else [])
+        values = w.guarded(given.values, 0, given.inside)
         signed.append(w.broadcast(w.cast(w.let("{} - {}", values, shift) if dtype is U8 else values, S8), shape))
     w.assign(sums, "{}", dot(w, signed[0], signed[1], sums))
     for axis in (0, 1):
