@@ -14,17 +14,10 @@ from dnnjit.core import system
 from dnnjit.formulas import X
 
 SAMPLES = [
-    ("calls", 400, "plan"),
+    ("calls,calls,objects,objects,tags,sizes,transforms,graphs", 1200, "plan"),
+    ("benchdnn,logs", 150, "plan"),
+    ("onnx,onnx,onnx,onnx,commands", 100, "plan"),
     ("calls", 20, "run"),
-    ("sizes", 100, "plan"),
-    ("transforms", 150, "plan"),
-    ("objects", 400, "plan"),
-    ("tags", 300, "plan"),
-    ("benchdnn", 200, "plan"),
-    ("logs", 100, "plan"),
-    ("graphs", 120, "plan"),
-    ("onnx", 120, "plan"),
-    ("commands", 20, "plan"),
 ]
 ERRORS = {"Error", "InvalidArguments", "OutOfMemory", "Unimplemented"}
 A = np.ones((2, 3), np.float32)

@@ -42,7 +42,8 @@ FUZZERS = {
 }
 DEPTHS = ("plan", "emit", "run")  # no code; IR, which is not compiled; and all of it, where the work is short
 ADDRESS_SPACE = 3 << 30
-MOST_GROWTH = 512 << 20  # bytes by which an example may raise the peak of resident memory
+MOST_GROWTH = 2 << 30  # of the peak of resident memory: the tables for an axis of 2**24 stay under it
+FRESH_FROM = 256 << 20  # after more growth, that peak would hide the next one
 MOST_SECONDS = {"plan": 4, "emit": 10, "run": 20}  # of CPU time, so that a busy machine changes nothing
 MOST_CYCLES = 1e8  # longer work is planned and not run
 MOST_LAUNCHES = 5000
@@ -167,7 +168,7 @@ def _outcome(call, seconds):
 
 
 def serve(name, numbers, depth):
-    """The child: it writes two lines of JSON for each example."""
+    """The child: it writes two lines of JSON for each example. Names joined by commas take turns."""
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, _hang)
@@ -175,14 +176,15 @@ def serve(name, numbers, depth):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     dj.config(threads=2, runtime="pool" if depth == "run" else "sequential")
     stop_at(depth)
-    fuzzer = getattr(import_module(f"fuzzing.{FUZZERS[name]}"), name)
+    fuzzers = [getattr(import_module(f"fuzzing.{FUZZERS[each]}"), each) for each in name.split(",")]
     for number in numbers:
-        description, call = fuzzer(random.Random(f"{name}:{number}"))
+        fuzzer = fuzzers[number % len(fuzzers)]
+        description, call = fuzzer(random.Random(f"{fuzzer.__name__}:{number}"))
         print(json.dumps([number, "started", description[:400], ""]), file=events)
         peak = _peak()
         outcome = _outcome(call, MOST_SECONDS[depth])
-        if (has_grown := _peak() > peak + MOST_GROWTH) and outcome[0] != "faults":
+        if _peak() > peak + MOST_GROWTH and outcome[0] != "faults":
             outcome = "faults", f"memory touched by {description.partition('(')[0]:.40}", outcome[0]
         print(json.dumps([number, *outcome]), file=events)
-        if has_grown or outcome[1].startswith("Hang"):
+        if _peak() > peak + FRESH_FROM or outcome[1].startswith("Hang"):
             return

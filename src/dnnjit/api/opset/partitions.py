@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -225,7 +226,7 @@ class CompiledPartition:
     def query(self, id: int) -> LogicalTensor:
         """An input or output, with its inferred shape and chosen strides."""
         for tensor in (*self.outputs, *self.inputs):
-            if tensor.id == id:
+            if isinstance(id, Integral) and tensor.id == id:
                 return tensor
         raise InvalidArguments(f"query: id is {shown(id)}; use one of {[t.id for t in self.inputs + self.outputs]}")
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.core.memory import check_size
 from dnnjit.core.view import channels_last_order
 from dnnjit.ops.operands import Quantized
 from dnnjit.ops.options import as_axis, as_flag, as_real
 
 REQUIRED: Any = object()
+LISTED_BYTES = 48  # of a Python number and its places in a list and a tuple
 Lower = Callable[..., Any]
 
 
@@ -22,7 +26,9 @@ class Attribute:
 
     def checked(self, name: str, given: Any) -> Any:
         if self.type.endswith("[]"):
-            items = given.tolist() if hasattr(given, "tolist") else given
+            check_size(LISTED_BYTES * given.size if isinstance(given, np.ndarray) else 0, name)
+            is_flat = getattr(given, "ndim", 1) == 1
+            items = given.tolist() if hasattr(given, "tolist") and is_flat else given
             if not isinstance(items, list | tuple):
                 raise InvalidArguments(f"{name} is {shown(given)}; use a list of numbers")
             return tuple(Attribute(self.type[:-2]).checked(f"an entry of {name}", item) for item in items)
