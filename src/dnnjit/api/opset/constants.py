@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from dnnjit.api.products import pack
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import address_of
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.jit.llvm import LOCK
 
 MEGABYTE = 1 << 20
 _VARIABLES = ("DNNJIT_GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY", "ONEDNN_GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY")
@@ -37,7 +37,6 @@ class _Entry:
 
 _entries: dict[Hashable, _Entry] = {}
 _capacity: float | None = None
-_lock = threading.RLock()
 
 
 def capacity() -> float:
@@ -61,7 +60,7 @@ def configure(megabytes: Any) -> ConstantCacheInfo:
     if megabytes is not None:
         if not isinstance(megabytes, int | float) or not megabytes >= 0:
             raise InvalidArguments(f"capacity is {shown(megabytes)}; use megabytes, 0 for no cache, or math.inf")
-        with _lock:
+        with LOCK:
             _capacity = inf if megabytes >= 2**60 else float(megabytes)
             _entries.clear()
     return ConstantCacheInfo(len(_entries), _held() / MEGABYTE, capacity())
@@ -83,7 +82,7 @@ def cached(user: object, constants: Sequence[Any], build: Callable[[Sequence[Pac
     key = *map(id, owners), *((address_of(view), view.shape, view.strides, view.dtype) for view in views)
     if entry := _entries.get(key):
         return entry.program
-    with _lock:
+    with LOCK:
         if _held() + sum(view.nbytes for view in views) > capacity() * MEGABYTE or not capacity():
             return None
         try:
