@@ -59,6 +59,8 @@ DIRECT = {
     "nearest": lambda x, y, out: dj.resample(x, (3, 11), "nearest", out=out),
     "linear": lambda x, y, out: dj.resample(x, (8, 9), "linear", post_ops=["exp"], out=out),
     "lrn": lambda x, y, out: dj.lrn(x, 3, algorithm="within_channel", out=out),
+    "across channels": lambda x, y, out: dj.lrn(x, 5, alpha=1, out=out),
+    "across many channels": lambda x, y, out: dj.lrn(x, 13, alpha=1, out=out),
     "softmax": lambda x, y, out: dj.softmax(x, 1, out=out),
     "log_softmax": lambda x, y, out: dj.log_softmax(x, 1, out=out),
     "softmax of rows": lambda x, y, out: dj.softmax(x, 3, out=out),
@@ -71,7 +73,7 @@ DIRECT = {
     "linear's gradient": lambda x, y, out: backward.resample(y, (*x.shape[:2], 3, 4), "linear", out=out),
     "softmax's gradient": lambda x, y, out: backward.softmax(y, x, 1, out=out),
 }
-# These have small temporaries of their own: statistics, packed weights or the maxima's positions.
+# These have small temporaries of their own: statistics, packed weights, the maxima's positions, or LRN's terms.
 WITH_TABLES = {
     "depthwise": lambda x, y, out: dj.conv(
         x, parameter(x, 1, 3, 3), parameter(x), padding=1, groups=x.shape[1], post_ops=[("add", y)], out=out
@@ -81,9 +83,12 @@ WITH_TABLES = {
     "group_norm": lambda x, y, out: dj.group_norm(x, smallest_factor(x), parameter(x), out=out),
     "batch_norm's gradient": batch_norm_gradient,
     "prelu's gradient": lambda x, y, out: backward.prelu(y, x, parameter(x, 1, 1), out=out),
+    "lrn's gradient": lambda x, y, out: backward.lrn(y, x, 5, alpha=1, out=out),
     "max's gradient": lambda x, y, out: backward.pool(y, x, "max", 3, **SAME, out=out),
 }
-THROUGH_COPIES = {"across channels": lambda x, y, out: dj.lrn(x, 3, out=out)}
+THROUGH_COPIES = {
+    "dense": lambda x, y, out: dj.conv(x, parameter(x, x.shape[1], 1, 1) / 8, post_ops=[("add", y)], out=out)
+}
 OPERATIONS = DIRECT | WITH_TABLES | THROUGH_COPIES
 
 
@@ -145,11 +150,13 @@ def test_in_place(name):
     np.testing.assert_allclose(memory.buffer.view(np.float32), expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["reorder", "by channel", "shuffle", "concat", "max", "linear", "softmax"])
+@pytest.mark.parametrize("name", ["reorder", "batch_norm", "shuffle", "concat", "scaled", "linear", "across channels"])
 def test_large_images_are_shared_out(name):
     x = normal(1, 44, 61, 67)
-    results = [OPERATIONS[name](each, each, out) for each, out in ((x, None), (soiled(x, 8), None))]
-    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+    expected, memory = OPERATIONS[name](x, x, None), soiled(x, 16)
+    np.testing.assert_allclose(OPERATIONS[name](memory, memory, None), expected, rtol=1e-5, atol=1e-5)
+    out = OPERATIONS[name](memory, memory, soiled(np.zeros_like(expected), 16))
+    np.testing.assert_allclose(out.buffer.view(np.float32), as_stored(expected, 16, 0), rtol=1e-5, atol=1e-5)
 
 
 def test_a_graph_reads_blocked_memory():

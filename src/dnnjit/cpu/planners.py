@@ -24,6 +24,7 @@ PLANNERS: dict[str, Callable[[Schedule, Any], None]] = {
     "Recurrence": _planner("recurrence.plan", "plan_recurrence"),
     "Convolution": _planner("windows.plan", "plan_convolution"),
     "Stencil": _planner("windows.plan_stencil", "plan_stencil"),
+    "ChannelSums": _planner("windows.channels", "plan_channel_sums"),
     "Interpolation": _planner("windows.interpolation", "plan_interpolation"),
     "FilterTransform": _planner("windows.filters", "plan_filter_transform"),
     "Correlation": _planner("adjoints.plan", "plan_correlation"),

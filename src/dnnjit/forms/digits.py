@@ -12,15 +12,17 @@ from math import inf, prod
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32
+from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import Buffer, Shape, View, round_up
-from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.node import Expr, lift, rewrite, walk
 from dnnjit.expr.primitives import not_equal, select
 from dnnjit.forms.blocked import Blocked, Span, cover
-from dnnjit.forms.body import Body
+from dnnjit.forms.body import NOWHERE, Body
+from dnnjit.forms.families import Nest
 
 Constant = Callable[[np.ndarray], View]  # gives the view of a table that the program carries
 
+TABLE_READS = 64  # of each element of a small operand: from so many on, a padded copy is cheaper than a partial block
 _NEUTRAL = {"sum": 0.0, "product": 1.0, "max": -inf, "min": inf, "max_skipping_nan": -inf}
 
 
@@ -120,6 +122,7 @@ class Split:
     placed: tuple[Placed | None, ...]  # None for a view that is strided as it is
     units: tuple[Shape, ...]  # for each axis, what its digits count: the largest first, and 1 last
     widened: dict[int, int]  # the axes that run on through the padding, and their new extents
+    preparations: tuple[Nest, ...] = ()  # they fill the padded copies of small strided operands
 
     @staticmethod
     def of(views: Sequence[View], direct: Collection[Buffer]) -> "Split | None":
@@ -138,26 +141,49 @@ class Split:
     def through_padding(self, body: Body, axes: Collection[int]) -> "Split":
         """With those of `axes` in whole blocks that can be. The views start with the body's."""
         is_copy = body.values == (Expr("load", (), 1),) and body.outputs[0].dtype is body.inputs[0].dtype
-        if any(node.op == "load_integer" for node in walk(body.values)) or (is_copy and not _is_exact(body)):
-            return self  # what lies in the padding could be a divisor, or the bits would pass through a real
-        extents = {axis: self._whole_blocks(axis, len(body.values)) for axis in axes}
-        return replace(self, widened={axis: n for axis, n in extents.items() if n > body.shape[axis]})
+        if is_copy and not is_exact_in_reals(body.outputs[0].dtype):
+            return self
+        if any(node.op == "load_integer" for node in walk(body.values)):  # the padding could hold a divisor
+            return self
+        split = self
+        for axis in axes:
+            if (extent := split._whole_blocks(axis, len(body.values))) > body.shape[axis]:
+                split = split._widened(axis, extent)
+        return split
 
     def _whole_blocks(self, axis: int, outputs: int) -> int:
         """The extent with which an axis fills the outputs' padding, or 0 where a view has no room for that."""
-        moving = [(i, place) for i, place in enumerate(self.placed) if self.views[i].strides[axis]]
-        if self.views[0].shape[axis] == 1 or not moving or not all(place for _, place in moving):
+        moving = [i for i, view in enumerate(self.views) if view.strides[axis] and view.shape[axis] > 1]
+        places = {i: place for i in moving if (place := self.placed[i])}
+        if not places or not all(i in places or (i >= outputs and self._is_table(self.views[i])) for i in moving):
             return 0
-        places = [(i, place) for i, place in moving if place]
-        blocks = [place.blocked.units(place.moves[axis][0])[0] for _, place in places]
-        extent = round_up(self.views[0].shape[axis], max(blocks))
-        for i, place in places:
+        blocks = {i: place.blocked.units(place.moves[axis][0]) for i, place in places.items()}
+        extent = round_up(self.views[0].shape[axis], max(units[0] for units in blocks.values()))
+        for i, place in places.items():
             is_filled = place.reaches_padding(place.moves[axis][0]) and place.room(axis) == extent
             if not (is_filled if i < outputs else place.room(axis) >= extent):
                 return 0
-            if extent > place.blocked.desc.digits[place.moves[axis][0]][-1] and not place.units(axis):
+            if len(blocks[i]) > 1 and extent > blocks[i][-2] and not place.units(axis):
                 return 0  # it would leave its innermost block, and has no digits for that
         return int(extent)
+
+    def _is_table(self, view: View) -> bool:
+        """Whether it is read so often that a padded copy pays."""
+        return view.buffer is not NOWHERE and view.distinct().size * TABLE_READS <= view.size
+
+    def _widened(self, axis: int, extent: int) -> "Split":
+        views, preparations = list(self.views), list(self.preparations)
+        for i, (view, place) in enumerate(zip(self.views, self.placed)):
+            if not place and view.strides[axis]:
+                table = view.distinct()
+                padded = View.dense(_with(table.shape, axis, extent), view.dtype)
+                rest = padded.slice(axis, table.shape[axis], extent - table.shape[axis])
+                preparations.append(Nest.copy(table, padded.slice(axis, 0, table.shape[axis])))
+                preparations.append(Nest(Body.of(rest.shape, [(rest, lift(0.0))]), F32))
+                views[i] = padded.broadcast(_with(view.shape, axis, extent))
+            elif not place:
+                views[i] = view.restride(_with(view.shape, axis, extent), view.strides)
+        return Split(tuple(views), self.placed, self.units, self.widened | {axis: extent}, tuple(preparations))
 
     def bare(self, outputs: int) -> set[Buffer]:
         """The stand-ins among the first views that have padding next to what is written, which stays as it was."""
@@ -211,9 +237,12 @@ class Split:
         return masks, values
 
 
-def _is_exact(copy: Body) -> bool:
-    """Whether every bit survives the way through a real."""
-    dtype = copy.outputs[0].dtype
+def _with(shape: Shape, axis: int, extent: int) -> Shape:
+    return *shape[:axis], extent, *shape[axis + 1 :]
+
+
+def is_exact_in_reals(dtype: DType) -> bool:
+    """Whether every bit of an element survives the way through f32."""
     return dtype is F32 or (not dtype.is_float and dtype.size <= 2)
 
 

@@ -7,6 +7,7 @@ where none of that applies is a stand-in real: it is filled before the form, and
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 
@@ -15,16 +16,23 @@ from dnnjit.expr.node import substitute
 from dnnjit.forms.adjoints import Collection as Collected
 from dnnjit.forms.blocked import is_stand_in
 from dnnjit.forms.body import RESULT, Body, load, merged
-from dnnjit.forms.digits import Constant, Placed, Split
+from dnnjit.forms.digits import Constant, Placed, Split, is_exact_in_reals
 from dnnjit.forms.families import Form, Nest
 from dnnjit.forms.indexed import Indexed
-from dnnjit.forms.windows import Convolution, Interpolation, Stencil
+from dnnjit.forms.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
+
+LONGEST_REACH = 16  # of a window across the channels, whose every tap is written out
 
 
 @dataclass
 class Rewritten:
     forms: list[Form] = field(default_factory=list)
     bare: set[Buffer] = field(default_factory=set)  # the outputs whose padding these forms leave as it was
+
+
+def _after(split: Split, body: Body, forms: Sequence[Form]) -> Rewritten:
+    """The forms, after those that they wait for."""
+    return Rewritten([*split.preparations, *forms], split.bare(len(body.values)))
 
 
 def _placed(views: Sequence[View], direct: Collection[Buffer]) -> list[Placed]:
@@ -63,7 +71,7 @@ def _nest(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewritt
     if any(len(split.spans(axis)) != 1 for axis in nest.reduced):
         return None
     reduced, boxes = split.new_axes(nest.reduced), split.boxes(body, constant, nest.reduced)
-    return Rewritten([Nest(box, nest.real, reduced) for box, _ in boxes], split.bare(len(body.values)))
+    return _after(split, body, [Nest(box, nest.real, reduced) for box, _ in boxes])
 
 
 def _table(place: Placed, constant: Constant) -> tuple[View, View]:
@@ -97,13 +105,13 @@ def _gather(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewri
     body = replace(body, views=tuple(views))
     if (split := Split.of([*views, source, indices], direct)) is None:
         return None
+    split = split.through_padding(body, range(len(body.shape))) if is_exact_in_reals(view.dtype) else split
     extent = 1 + sum((n - 1) * stride for n, stride in zip(physical.shape, physical.strides)) // view.dtype.size
-    steps = (view.dtype.size, *[0] * len(views))
     forms: list[Form] = [
-        Indexed(source, indices, steps, extent, box, nest.real, False)
+        Indexed(source, indices, (view.dtype.size, *[0] * len(box.views)), extent, box, nest.real, False)
         for box, (source, indices) in split.boxes(body, constant)
     ]
-    return Rewritten(forms, split.bare(len(body.values)))
+    return _after(split, body, forms)
 
 
 def _nests(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
@@ -149,9 +157,33 @@ def _windowed(
     for (start, counts), (box, operands) in zip(split.spans(channels), split.boxes(body, constant)):
         changes = dict(zip(names, map(blocks_first, operands)))
         if w:
-            changes["w"] = blocks_first(w.slice(-1, start, int(np.prod(counts))).split(-1, *counts))
+            changes["w"] = blocks_first(w.slice(-1, start, prod(counts)).split(-1, *counts))
         forms.append(replace(form, body=box.map(blocks_first), **changes))  # type: ignore[arg-type]
-    return Rewritten(forms, split.bare(len(body.values)))
+    return _after(split, body, forms)
+
+
+def _across_channels(form: Stencil, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
+    """LRN's window, which has the axes (image, channel, pixel)."""
+    shape, (window, *others), reach = next(iter(direct)).blocked.desc.shape, form.windows, form.windows[0].before
+    is_centred = window == Window(2 * reach + 1, before=reach) and reach <= LONGEST_REACH
+    if others or not is_centred or form.kind not in ("sum", "squares") or len(shape) < 3:
+        return None
+    if not form.x.shape == form.body.shape == (*shape[:2], prod(shape[2:])):
+        return None
+    body = form.body.map(lambda view: view.split(2, *shape[2:]))
+    split = Split.of([*body.views, form.x.split(2, *shape[2:])], direct)
+    if split is None or any(len(units) > 1 + (axis == 1) for axis, units in enumerate(split.units)):
+        return None
+    split, block = split.through_padding(body, [1]), split.units[1][0]
+    if len(split.spans(1)) > 1 or block.bit_count() > 1 or 1 < block < reach:
+        return None
+    ((box, (x,)),) = split.boxes(body, constant)
+    views = [(view if block > 1 else view.insert(1)).move(2, -1) for view in (x, *box.views)]
+    if any(view.shape[-1] > 1 and view.strides[-1] not in (0, view.dtype.size) for view in views):
+        return None
+    x, *views = [view.move(1, -3) for view in merged(views, 2, len(shape)) or views]
+    sums = ChannelSums(x, shape[1], reach, form.kind == "squares", replace(box, views=tuple(views)), form.real)
+    return _after(split, body, [sums])
 
 
 def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
@@ -159,6 +191,8 @@ def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Re
     form = _depthwise(form) or form if isinstance(form, Convolution) else form
     if isinstance(form, Nest):
         return _nests(form, direct, constant)
+    if isinstance(form, Stencil) and (across := _across_channels(form, direct, constant)):
+        return across
     return _windowed(form, direct, constant) if isinstance(form, Stencil | Interpolation | Collected) else None
 
 

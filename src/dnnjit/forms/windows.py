@@ -80,6 +80,26 @@ class Stencil:
         return self.kind, self.body.shape[-1], self.windows, self.body.values, self.x.order
 
 
+@dataclass(frozen=True)
+class ChannelSums:
+    """RESULT[..., b, p, i] sums pixel p of x, or its squares, over the channels up to `reach` away.
+
+    Element i of block b is channel b * (the block's length) + i. Those from `channels` on are padding, and no terms.
+    With several blocks, their length is a power of two, and no less than `reach`.
+    """
+
+    x: View
+    channels: int
+    reach: int
+    squares: bool
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,)
+
+
 class Taps(NamedTuple):
     """Along one axis, output o is the sum over t of `weights[o, t]` times input `indices[o, t]`. Indices never fall."""
 

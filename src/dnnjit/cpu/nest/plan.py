@@ -11,6 +11,7 @@ from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
 from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
 from dnnjit.cpu.nest.rewrites import in_pieces, in_slabs, interleaved, map_rows_together, rows_together
+from dnnjit.cpu.nest.strips import has_short_rows, launch_short_rows
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import STREAM_ALIGNMENT
@@ -86,11 +87,26 @@ def _unroll(body: Body, most: int) -> int:
     return next((n for n in (8, 4, 2) if n <= most and n * size <= UNROLLED_INSTRUCTIONS), 1)
 
 
+def _suits_short_rows(schedule: Schedule, body: Body, lanes: int, together: int) -> bool:
+    """Rows that can be taken `together` do better so if they leave lanes idle, or are written around the caches."""
+    out = body.outputs[0]
+    if schedule.general or not has_short_rows(body):
+        return False
+    if together > 1:
+        return not out.shape[-1] % lanes and out.size * out.dtype.size < schedule.target.caches.l3
+    has_gaps = out.strides[-2] != out.shape[-1] * out.dtype.size
+    return out.shape[-1] > lanes // 2 or (has_gaps and not weight(body.values))
+
+
 def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
     while len(body.shape) < 2:
         body = body.map(lambda view: view.insert(0))
     lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
-    if real is not S16 and (count := rows_together(body, lanes)) > 1:
+    count = 1 if real is S16 else rows_together(body, lanes)
+    if _suits_short_rows(schedule, body, lanes, count):
+        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])))
+        return
+    if count > 1:
         schedule.add(*map_rows_together(body, real, count))
         return
     if real is not S16 and fills_words(schedule, body.views) and is_exact_in_words(body):

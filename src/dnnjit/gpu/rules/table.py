@@ -6,7 +6,7 @@ from dnnjit.forms.families import Contraction, Nest, Scan, SparseProduct
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.recurrence import Recurrence
 from dnnjit.forms.segments import SegmentProduct
-from dnnjit.forms.windows import Convolution, Interpolation, Stencil
+from dnnjit.forms.windows import ChannelSums, Convolution, Interpolation, Stencil
 from dnnjit.gpu.rules import attention, nests, products, windows
 from dnnjit.gpu.schedule import Rule
 
@@ -21,6 +21,7 @@ RULES: dict[type, Rule] = {
     Convolution: windows.convolution_rule,
     Correlation: windows.correlation_rule,
     Stencil: windows.stencil_rule,
+    ChannelSums: windows.channel_sums_rule,
     Interpolation: windows.interpolation_rule,
     Collection: windows.collection_rule,
     Attention: attention.attention_rule,

@@ -8,7 +8,7 @@ from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, not_equal, select, to_real
 from dnnjit.forms.adjoints import WINNER, Collection, Correlation
 from dnnjit.forms.body import RESULT
-from dnnjit.forms.windows import Convolution, Interpolation, Stencil, Window
+from dnnjit.forms.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
 from dnnjit.gpu.indexing import (
     ZERO,
     Index,
@@ -104,6 +104,20 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
         return fold("max" if form.kind == "max" else "sum", TERM, ZERO, argument(prod(taps)), term)
 
     pointwise(schedule, "stencil", form.body, form.real, joined, prod(taps))
+
+
+def channel_sums_rule(schedule: Schedule, form: ChannelSums) -> None:
+    *_, blocks, _, length = form.x.shape
+
+    def joined(index: Index) -> Expr:
+        *outer, block, pixel, lane = index
+        channel = plus(times(block, length), lane, TERM, size(-form.reach))
+        inside = (channel >= 0) & (channel < argument(form.channels))
+        block, lane = digits(where(inside, channel, ZERO), (blocks, length))
+        value = read(form.x, [*outer, block, pixel, lane], inside)
+        return fold("sum", TERM, ZERO, argument(2 * form.reach + 1), value * value if form.squares else value)
+
+    pointwise(schedule, "channel_sums", form.body, form.real, joined, 2 * form.reach + 1)
 
 
 def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:

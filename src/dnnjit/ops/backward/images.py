@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, channels_last_order
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import fma
 from dnnjit.forms.adjoints import Collection, Correlation, Lists
+from dnnjit.forms.blocked import is_stand_in
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.windows import Window
 from dnnjit.ops import convolution, pooling
-from dnnjit.ops.epilogue import Output
+from dnnjit.ops.epilogue import Output, view_of
 from dnnjit.ops.gradients import aimed, incoming, outputs, place, store_sum, wanted
 from dnnjit.ops.operands import Operand, Trace, float_precision, precision
 from dnnjit.ops.options import as_integer, as_real
@@ -198,6 +200,8 @@ def lrn(t: Trace, output: Output, dy: Any, x: Any, size: Any, alpha: Any, beta: 
     source, scale, beta = t.viewed(x, real), as_real("alpha", alpha) / terms, as_real("beta", beta)
     rank = len(x.shape)  # the temporaries lie as the stencil's lanes want them
     own, shares = (View.dense(x.shape, real, None if across else channels_last_order(rank)) for _ in range(2))
+    if is_stand_in(source) and is_stand_in(view):
+        own, shares = (view_of(Desc(x.shape, real, source.buffer.blocked.desc.tag)) for _ in range(2))
     base = fma(RESULT, number(scale), number(as_real("k", k)))
     direct = pooling.divided(dy.value, base, beta)
     first = Body.of(x.shape, [(own, direct), (shares, direct * load(source) / base)])
