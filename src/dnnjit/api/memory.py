@@ -1,5 +1,6 @@
 """Data in any layout, those that strides cannot express included."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,7 @@ from dnnjit.api import arrays
 from dnnjit.api.engine import Engine, current_device
 from dnnjit.compiler.program import run_now
 from dnnjit.core.desc import Desc
+from dnnjit.core.dtypes import U8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, check_addressable
 from dnnjit.core.view import Shape, View
@@ -85,6 +87,20 @@ class Memory:
             return
         digits = part(view.shape, view.dtype.numpy, offset, view.strides)
         self._leaves = (f"{self.shape} {self._desc.digits}", digits)
+
+    def _maker(self) -> Callable[[], "Memory"]:
+        """Makes others like this one, uninitialised, with none of the checks."""
+        desc, (key, model) = self._desc, self._leaves
+        fresh = arrays.allocator(View.dense((desc.nbytes,), U8), False)
+        layout = model.shape, model.dtype, model.strides
+
+        def make() -> Memory:
+            memory = object.__new__(Memory)
+            memory._desc, memory._owner = desc, (data := fresh())
+            memory._buffer, memory._leaves = data, (key, np.ndarray(layout[0], layout[1], data, 0, layout[2]))
+            return memory
+
+        return make
 
     def mapped(self) -> AbstractContextManager[np.ndarray]:
         """oneDNN's `map_data` and `unmap_data`: in a `with`, the buffer's bytes on the host, to read and write.

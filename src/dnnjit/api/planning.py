@@ -145,8 +145,7 @@ def is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
 
 def allocator(view: View, first: Any) -> Callable[[], Any]:
     if blocked := view.buffer.blocked:
-        size = blocked.desc.nbytes
-        return lambda: Memory(blocked.desc, aligned_bytes(size))
+        return Memory(blocked.desc, aligned_bytes(blocked.desc.nbytes))._maker()
     return arrays.allocator(view, arrays.is_tensor(first))
 
 

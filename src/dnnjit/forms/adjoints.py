@@ -34,6 +34,7 @@ class Lists(NamedTuple):
     starts: View  # s64
     indices: View  # s64
     weights: View | None = None  # one for each j
+    single: bool = False  # whether no output takes more than one
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ def listed(t: Trace, count: int, owners: np.ndarray, members: np.ndarray, weight
     order = np.argsort(owners, kind="stable")
     starts = np.searchsorted(owners[order], np.arange(count + 1))
     tables = (starts.astype(np.int64), np.append(members[order], 0).astype(np.int64))
-    return Lists(t.constant(tables[0]), t.constant(tables[1]), None if weights is None else t.constant(weights[order]))
+    factors = None if weights is None else t.constant(np.append(weights[order], weights.dtype.type(0)))
+    return Lists(t.constant(tables[0]), t.constant(tables[1]), factors, bool(np.diff(starts).max(initial=0) <= 1))
 
 
 def position_precision(x: Operand, *others: DType | None) -> DType:

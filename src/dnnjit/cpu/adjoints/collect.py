@@ -19,7 +19,7 @@ from dnnjit.forms.adjoints import WINNER, Collection
 from dnnjit.forms.body import RESULT
 from dnnjit.forms.families import Nest
 from dnnjit.jit.specs import Spec, fixed, given
-from dnnjit.jit.values import I64, Int, Value
+from dnnjit.jit.values import I1, I64, Int, Value
 
 MOST_VECTORS = 8  # of channels in a tile; half as many where each has a position beside it
 
@@ -44,6 +44,7 @@ class Collect(Spec):
     extents: tuple[Int, ...]  # of the image that positions count through
     channels: int
     width: int
+    singles: int  # so many first axes list one input at most, which is looked up once for a whole row
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -53,14 +54,20 @@ class Collect(Spec):
                 batch = len(place) + 1 - len(self.lists)
                 image, above = place[:batch], place[batch:]
                 ranges = [self._range(v, axis, output) for axis, output in enumerate(above)]
+                start, is_empty, out = _Term((), None), k.constant(I1, 0), formula.at(*place)
+                for low, high in ranges[: self.singles]:
+                    start, is_empty = self._extended(v, start, low), is_empty | low.eq(high)
                 for pixel in k.loop(box.starts[-1], box.stops[-1]):
-                    bounds, out = [*ranges, self._range(v, -1, pixel)], formula.at(*place)
+                    low, high = self._range(v, -1, pixel)
+                    bounds = [*ranges, [low, k.select(is_empty, low, high)]]
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
                         counts, first = lane_counts(v, columns), j * self.width
                         if self.kind == "max":
                             results = self._largest(v, image, bounds, first, counts)
                         else:
-                            results = self._sums(v, image, bounds, first, counts, [*above, pixel])
+                            results = self._sums(
+                                v, image, self._terms(v, bounds, start), first, counts, [*above, pixel]
+                            )
                         for n, (count, found) in enumerate(zip(counts, results)):
                             here = out.moved(pixel, first + n * v.lanes)
                             known = {leaf: [value] for leaf, value in zip((RESULT, WINNER), found)}
@@ -73,13 +80,22 @@ class Collect(Spec):
         if len(outer.index) == len(bounds):
             yield outer
             return
+        low, high = bounds[len(outer.index)]
+        if len(outer.index) < self.singles:
+            with v.k.when(low < high):
+                yield self._extended(v, outer, low)
+            return
+        for j in v.k.loop(low, high):
+            yield from self._terms(v, bounds, self._extended(v, outer, j))
+
+    def _extended(self, v: Vectors, outer: _Term, j: Int) -> _Term:
+        """With entry `j` of the next axis's lists. Their end may be read too."""
         _, indices, weights = self.lists[len(outer.index)]
-        for j in v.k.loop(*bounds[len(outer.index)]):
-            weight = outer.weight
-            if weights:
-                own = v.broadcast(weights.at(j).address, weights.dtype)
-                weight = own if weight is None else weight * own
-            yield from self._terms(v, bounds, _Term((*outer.index, v.k.load(I64, indices.at(j).address)), weight))
+        weight = outer.weight
+        if weights:
+            own = v.broadcast(weights.at(j).address, weights.dtype)
+            weight = own if weight is None else weight * own
+        return _Term((*outer.index, v.k.load(I64, indices.at(j).address)), weight)
 
     def _position(self, v: Vectors, index: Sequence[Int]) -> Value:
         position = index[0]
@@ -91,14 +107,14 @@ class Collect(Spec):
         self,
         v: Vectors,
         image: Sequence[Int],
-        bounds: Sequence[Sequence[Int]],
+        terms: Iterator[_Term],
         first: Int,
         counts: Sequence[int],
         output: Sequence[Int],
     ) -> list[list[Value]]:
         sums = [v.k.var(v.constant(0)) for _ in counts]
         position = self._position(v, output) if self.routes else None
-        for term in self._terms(v, bounds, _Term((), None)):
+        for term in terms:
             for n, (total, count) in enumerate(zip(sums, counts)):
                 place = (*image, *term.index, first + n * v.lanes)
                 value = _read(v, self.x, place, count)
@@ -158,12 +174,13 @@ def plan_collection(schedule: Schedule, form: Collection) -> None:
         form.kind,
         Ref.of(x, x.rank - 2),
         Ref.of(routes, x.rank - 2) if routes else None,
-        tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c in form.lists),
+        tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c, _ in form.lists),
         Formula.of(replace(body, views=(*outputs, *body.inputs)), x.rank - 2),
         boxes,
         tuple(map(given, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
         channels,
         even_length(vectors, most) * lanes,
+        0 if form.kind == "max" else next((axis for axis, own in enumerate(form.lists) if not own.single), rank),
     )
     schedule.launch(spec, tasks, cycles, name=f"collect_{form.kind}")
     schedule.add(*(Nest.copy(own, view) for own, view in zip(outputs, body.outputs) if own is not view))

@@ -181,6 +181,13 @@ class Source(Spec):
         """The input position of the first tap of an output position."""
         return [start * w.stride - before for start, w, before in zip(starts, self.windows, self.before)]
 
+    def real_taps(self, k: Kernel, position: Sequence[Int]) -> list[tuple[Int, Int]]:
+        """For each axis that an output's `position` has, the range of the taps that are not padding."""
+        return [
+            (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
+            for start, extent, w in zip(self.origin(position), self.extents, self.windows)
+        ]
+
     def fetch(self, v: Vectors, group: Int, starts: Sequence[Int], counts: Sequence[Int], scratch: Value) -> Ref:
         """The input of `counts` images and outputs from `starts` on, with its origin at the first one's first tap."""
         k, origin = v.k, self.origin(starts[1:])

@@ -29,17 +29,32 @@ TRANSPOSE_CYCLES = 6  # for each vector of results that is stored across the cha
 PREFETCH_TILES, PREFETCH_CHANNELS = 3, 32  # how far ahead; and the most input channels for each group of outputs
 SHORT_RUN = 32  # so many products in a row are written out in full
 
+Ranges = Sequence[tuple[Int, Int]]
 
-def unrolled_taps(k: Kernel, taps: Sequence[int], depth: int) -> Iterator[tuple[Int, Sequence[Int]]]:
-    """Each tap's number and index. The last axes are written out while their products, `depth` a tap, are few."""
+
+def unrolled_taps(
+    k: Kernel, taps: Sequence[int], depth: int, needed: Ranges = ()
+) -> Iterator[tuple[Int, Sequence[Int]]]:
+    """Each tap's number and index. The last axes are written out while their products, `depth` a tap, are few.
+
+    Along the first axes, taps outside the `needed` ranges may be left out.
+    """
     looped = next((axis for axis in range(len(taps)) if depth * prod(taps[axis:]) <= SHORT_RUN), len(taps))
-    for outer in k.grid(taps[:looped], hot=True):
+    ranges = [*needed, *((0, n) for n in taps[len(needed) :])][:looped]
+    for steps in k.grid([stop - start for start, stop in ranges], hot=True):
+        outer = [start + step for (start, _), step in zip(ranges, steps)]
         for inner in product(*map(range, taps[looped:])):
             yield sum(i * prod(taps[axis + 1 :]) for axis, i in enumerate((*outer, *inner))), (*outer, *inner)
 
 
 def convolve_row(
-    tile: Tile, source: Source, x: Ref, weights: Lines, ahead: Sequence[Ahead] = (), unroll: int = UNROLL
+    tile: Tile,
+    source: Source,
+    x: Ref,
+    weights: Lines,
+    ahead: Sequence[Ahead] = (),
+    unroll: int = UNROLL,
+    needed: Ranges = (),
 ) -> None:
     """Add every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
     k, windows, (*steps, channel) = tile.v.k, source.windows, x.strides
@@ -47,7 +62,7 @@ def convolve_row(
     rows = Lines([x.address + i * windows[-1].stride * steps[-1] for i in range(tile.rows)], channel, x.dtype)
     if isinstance(channel, int) and is_(steps[-1] * windows[-1].dilation, depth * channel):
         depth *= taps.pop()  # a row's taps and their channels are one run
-    for number, index in unrolled_taps(k, taps, depth if unroll > 1 else SHORT_RUN + 1):
+    for number, index in unrolled_taps(k, taps, depth if unroll > 1 else SHORT_RUN + 1, needed):
         offset = sum(i * w.dilation * step for i, w, step in zip(index, windows, steps))
         later = [Ahead(stream.start + number * depth * stream.step, stream.step) for stream in ahead]
         copies = depth if unroll > 1 and depth <= SHORT_RUN else unroll
@@ -79,6 +94,7 @@ class Direct(Spec):
     prefetch_results: bool
     prefetch_inputs: bool
     instruction: Dot | None
+    skips_rows: bool  # of padding, where no weight could turn their zeros into a NaN that the formula has
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
@@ -101,6 +117,8 @@ class Direct(Spec):
                         for s, i, n in zip(starts[1:], index, counts[1:])
                     ]
                     later = self.source.x.at(box.group, starts[0] + image).moved(*self.source.origin([*below, 0]), 0)
+                    above = [s + i for s, i in zip(starts[1:], index)]
+                    needed = self.source.real_taps(k, above) if self.skips_rows else ()
                     for _, pixel, height in self.tiles.each(k, box.starts[-1], box.stops[-1]):
                         inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
@@ -111,11 +129,10 @@ class Direct(Spec):
                             if self.prefetch_results:
                                 prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
                             ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
-                            convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch)
+                            convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch, needed=needed)
                             if self.source.skips:
                                 with when_undefined(tile):
-                                    position = [*(s + i for s, i in zip(starts[1:], index)), pixel]
-                                    convolve_inside(tile, self.source, inputs, lines, position)
+                                    convolve_inside(tile, self.source, inputs, lines, [*above, pixel])
                             finish(v, line.moved(pixel, group * self.width), tile.values(), columns)
                         visits.value += 1
 
@@ -233,6 +250,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         and form.x.size * real.size > (target.caches.l3 // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
         form.dot,
+        copy is not None and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float)),
     )
     schedule.launch(
         spec,

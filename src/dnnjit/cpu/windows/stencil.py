@@ -62,7 +62,7 @@ class StencilKernel(Spec):
             for image, *index in k.grid(box.counts[:-1]):
                 position = [start + i for start, i in zip(box.starts[1:], index)]
                 row = x.at(image).moved(*(i * window.stride for i, window in zip(index, windows)), 0, 0)
-                out, taps = formula.at(box.group, box.starts[0] + image, *position), self._real_taps(v, position)
+                out, taps = formula.at(box.group, box.starts[0] + image, *position), self.source.real_taps(k, position)
                 for segment, pixel in self._tiles(v, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
@@ -79,14 +79,6 @@ class StencilKernel(Spec):
             for pixel in v.k.loop(v.k.max(segment.start, first), v.k.min(segment.stop, last), segment.outputs):
                 yield segment, pixel
 
-    def _real_taps(self, v: Vectors, position: Sequence[Int]) -> list[tuple[Int, Int]]:
-        """For each axis that `position` has, the range of the taps that are not padding."""
-        k, source = v.k, self.source
-        return [
-            (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
-            for start, extent, w in zip(source.origin(position), source.extents, source.windows)
-        ]
-
     def _repaired(
         self,
         v: Vectors,
@@ -102,7 +94,7 @@ class StencilKernel(Spec):
         total = tree(Value.__add__, [value for row in results for value in row])
         with k.when(v.any(total.ne(total)), rare=True):
             for o, row in enumerate(sums):
-                taps = self._real_taps(v, [*position[:-1], position[-1] + o])
+                taps = self.source.real_taps(k, [*position[:-1], position[-1] + o])
                 inputs = x.moved(o * self.source.windows[-1].stride, 0)
                 (again,) = self._window(v, inputs, w, taps, Segment(0, 1, 1, 0, 1), first, columns)
                 for each, value in zip(row, again):
