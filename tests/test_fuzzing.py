@@ -98,3 +98,9 @@ def test_a_result_over_the_cgroups_limit_is_refused(monkeypatch):
     monkeypatch.setattr(system, "memory_quota", lambda: 10**8)
     with pytest.raises(dj.OutOfMemory, match=r"needs 0\.4 GB, and this process may have 0\.1 GB"):
         dj.full(10**8, 0.5)
+
+
+def test_a_graph_with_no_fresh_result_is_logged(capsys):
+    with dj.config(verbose="1"):
+        dj.compile(lambda x: dj.eltwise(x, "relu", out=x))(A.copy())
+    assert ",exec," in capsys.readouterr().out

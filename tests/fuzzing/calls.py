@@ -4,10 +4,11 @@ import inspect
 from functools import cache
 
 import numpy as np
+from support.arrays import guarded
 
 import dnnjit as dj
 from fuzzing import seeds
-from fuzzing.mutations import anything, brief, each_leaf, mutated, resized
+from fuzzing.mutations import anything, brief, each_leaf, is_plain, mutated, resized
 from fuzzing.seeds import Call
 
 
@@ -46,6 +47,18 @@ def _text(call, name=None):
     return f"{name}({brief(call.arguments)}, {brief(call.options)})"
 
 
+def _on_guard_pages(call):
+    """Each plain array ends where a read or a write past it would end the process."""
+    copies = {}
+
+    def moved(x):
+        if not (is_plain(x) and x.flags.carray and x.flags.owndata):
+            return x
+        return copies.setdefault(id(x), guarded(x))
+
+    return Call(call.function, *each_leaf([call.arguments, call.options], moved))
+
+
 def _made(call):
     """A refused call must leave `out` as it was."""
     out = call.options.get("out")
@@ -66,13 +79,13 @@ def calls(draw):
     call = operations()[number := draw.randrange(len(operations()))]
     if "out" not in call.options and draw.random() < 0.3 and type(result := _result(number)) is np.ndarray:
         call = call._replace(options=call.options | {"out": np.full_like(result, 77)})
-    call = _spoilt(draw, call)
+    call = _on_guard_pages(_spoilt(draw, call))
     return _text(call), lambda: _made(call)
 
 
 def sizes(draw):
     function, *given = draw.choice(operations())
-    call = Call(function, *resized(draw, _fresh(given)))
+    call = _on_guard_pages(Call(function, *resized(draw, _fresh(given))))
     return _text(call), lambda: _made(call)
 
 

@@ -134,7 +134,7 @@ def array_variant(draw, x):
         return draw.choice(variants)()
 
 
-def _is_plain(value):
+def is_plain(value):
     return type(value) is np.ndarray and value.size < 10**5 and value.ndim < 9 and value.dtype in (np.float32, *TYPES)
 
 
@@ -142,7 +142,7 @@ def mutated(draw, value, depth=0):
     """`value`, with one part of it changed. Most changes keep the part's kind, so that they pass the first checks."""
     if draw.random() < 0.3 or depth > 8:
         return anything(draw)
-    if _is_plain(value):
+    if is_plain(value):
         return array_variant(draw, value)
     if isinstance(value, dj.Quantized | dj.Dropout):
         name = draw.choice(fields(value)).name
@@ -162,13 +162,15 @@ def mutated(draw, value, depth=0):
     return anything(draw)
 
 
-def each_leaf(value, change):
+def each_leaf(value, change, depth=0):
+    if depth > 8:
+        return value
     if type(value) in (list, tuple):
-        return type(value)(each_leaf(item, change) for item in value)
+        return type(value)(each_leaf(item, change, depth + 1) for item in value)
     if type(value) is dict:
-        return {name: each_leaf(item, change) for name, item in value.items()}
+        return {name: each_leaf(item, change, depth + 1) for name, item in value.items()}
     if isinstance(value, dj.Quantized | dj.Dropout):
-        return type(value)(**each_leaf(vars(value), change))
+        return type(value)(**each_leaf(vars(value), change, depth))
     return change(value)
 
 
@@ -177,13 +179,14 @@ def resized(draw, value):
     extents = set()
     each_leaf(value, lambda x: extents.update(x.shape if type(x) is np.ndarray else [x] * (type(x) is int)))
     extents = sorted(extents) or [1]
-    choices = (0, 0, 1, 1000, 10**4, 10**6, *HUGE)
+    choices = draw.choice(((0, 1, 1, 2, 17, 33), *[(0, 0, 1, 1000, 10**4, 10**6, *HUGE)] * 2))
     new = {old: draw.choice(choices) for old in draw.choices(extents, k=draw.choice((1, 1, 2, 3)))}
     with_options = draw.random() < 0.7
 
     def change(x):
         if type(x) is np.ndarray and new.keys() & set(x.shape):
-            return repeated([new.get(n, n) for n in x.shape], x.dtype)
+            shape = [new.get(n, n) for n in x.shape]
+            return np.resize(x, shape) if max(shape) < 100 else repeated(shape, x.dtype)
         return new.get(x, x) if type(x) is int and with_options else x
 
     return each_leaf(value, change)

@@ -59,6 +59,7 @@ FORWARD = [
     call(dj.pool, IMAGE, "avg_include_padding", None),
     call(dj.resample, IMAGE, (11, 3), "linear"),
     call(dj.resample, r(5, 4, 9), 6),
+    call(dj.resample, IMAGE, factors=(1.5, 2.0)),
     call(dj.lrn, IMAGE, 3),
     call(dj.lrn, IMAGE, 3, algorithm="within_channel"),
     call(dj.eltwise, Y, "clip", 0.0, 6.0, post_ops=POST_OPS),
@@ -121,6 +122,7 @@ FORWARD = [
 
 def backward_calls():
     y, _, _, workspace = dj.rnn(*LSTM, cell="lstm", return_workspace=True)
+    rnn_saved = r(*y.shape), None, None, r(*workspace.shape)
     attended, log_sum = dj.attention(Q, K, V, return_stats=True)
     return [
         call(backward.eltwise, A, A, "elu", 0.5),
@@ -154,7 +156,8 @@ def backward_calls():
         call(backward.pool, IMAGE, IMAGE, "avg_exclude_padding", 3, stride=1, padding="same"),
         call(backward.resample, r(5, 4, 6, 3), IMAGE, "linear"),
         call(backward.lrn, IMAGE, IMAGE, 3),
-        call(backward.rnn, r(*y.shape), None, None, r(*workspace.shape), *LSTM, cell="lstm"),
+        call(backward.rnn, *rnn_saved, *LSTM, cell="lstm"),
+        call(backward.rnn, *rnn_saved, *LSTM, cell="lstm", wrt=["w_iter"], add_to={"w_iter": LSTM[2]}),
         call(backward.attention, r(*attended.shape), Q, K, V, r(*attended.shape), r(*log_sum.shape)),
         call(backward.gated_mlp, r(5, 3), A, B, B, r(6, 3)),
         call(backward.gather, r(3, 8), INDICES, (5, 8)),
@@ -170,7 +173,7 @@ def described(*arguments):
 def configured(**settings):
     """Nothing is written under a spoilt `cache_dir`."""
     with dj.config(**settings), dj.config(cache_dir=False):
-        return dj.eltwise(A, "relu"), dj.cache_info()
+        return dj.eltwise(A, "relu"), dj.cache_info(), dj.effective_isa()
 
 
 def in_memory(*arguments):
@@ -199,6 +202,10 @@ def formula(function):
 def assigned(x, index, value):
     (y := x.copy())[index] = value
     return y
+
+
+def pulled_back(function, x, dy, wrt):
+    return dj.vjp(function, x, wrt=wrt)[1](dy)
 
 
 def brgemm(*sizes, **options):
@@ -242,6 +249,7 @@ def object_calls():
             call(configured, threads=2, max_isa="all", fpmath="bf16", verbose="none", flush_subnormals=False),
             call(configured, runtime="sequential", cache_dir="folder", cache_capacity=100),
         ],
+        "effective_isa": [call(configured, max_isa="all")],
         "cache_info": [call(configured, cache_capacity=100)],
         "Expr": [call(formula(lambda a, b: (X + a) ** b), 1.5, 2), call(formula(lambda a: ((X > 0) & a) * X), X < 1)],
         "formulas": [
@@ -249,12 +257,12 @@ def object_calls():
             for name in formulas.__all__
             if callable(found := getattr(formulas, name))
         ],
-        "plan": [call(dj.plan, dj.softmax, A, cache_blob=primitive.cache_blob())],
+        "plan": [call(dj.plan, dj.softmax, A, cache_blob=primitive.cache_blob(), impl=None)],
         "Primitive": [
             call(primitive, A, out=r(5, 6), scratchpad=r(99999), stream=dj.Stream()),
             call(primitive.backward, [0, "b"]),
         ],
-        "vjp": [call(dj.vjp, dj.matmul, A, B, wrt=[0, "b"])],
+        "vjp": [call(dj.vjp, dj.matmul, A, B, wrt=[0, "b"]), call(pulled_back, function, A, Y, wrt=[0])],
         "compile": [
             call(lambda fn, x, fuse: dj.compile(fn, fuse=fuse)(x), dj.softmax, A, True),
             call(function, A, scratchpad=r(99999)),

@@ -324,7 +324,7 @@ def _quantization(tensors: list[tuple[str, Tensor]], name: str, attribute: str) 
 
 def fields(record: Any) -> str:
     """The five fields of a call's line between its implementation and its time."""
-    result = record.result[0] if isinstance(record.result, tuple) else record.result
+    result = next(iter(record.result), ()) if isinstance(record.result, tuple) else record.result
     line = Line(record.impl, Tensor.of(result), record.arguments[1])
     PRIMITIVES.get(record.name, ("", _unknown))[1](line, *record.arguments[2:])
     tensors, dst = list(line.inputs), line.fit(line.dst)

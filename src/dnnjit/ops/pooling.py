@@ -22,7 +22,7 @@ from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
 
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
-BYTES_PER_ENTRY = 96  # at the peak, while a table is made and sorted
+BYTES_PER_ENTRY = 48  # while a table is being made
 
 
 def check_tables(entries: int) -> None:
@@ -32,6 +32,7 @@ def check_tables(entries: int) -> None:
 
 def taps_within(window: Window, outputs: int, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
     """For each output, the first of its taps that lie in the inputs from `low` to `high`, and how many do."""
+    check_tables(outputs)
     starts = np.arange(outputs) * window.stride - window.before
     first, last = (np.clip(ceil_div(bound - starts, window.dilation), 0, window.taps) for bound in (low, high))
     return first, last - first
@@ -45,7 +46,7 @@ def pool_windows(
     kernel = x.shape[2:] if kernel is None else per_axis("kernel", kernel, rank)
     stride = [max(1, taps) for taps in kernel] if stride is None else stride
     windows, extents, pads = slide(x.shape[2:], kernel, stride, padding, dilation, as_flag("ceil_mode", ceil_mode))
-    check_tables(max(extents))
+    check_size(prod(x.shape[:2] + extents), f"the result of shape {x.shape[:2] + extents}", is_local=False)
     counts = []
     for window, n, outputs, (before, after) in zip(windows, x.shape[2:], extents, pads) if algorithm != "max" else ():
         low, high = (-before, n + after) if algorithm == "avg_include_padding" else (0, n)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dnnjit.api.backward import MODULES
 from dnnjit.core.dtypes import DType, as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.jit.llvm import imported
 
 
@@ -90,7 +90,7 @@ def rule_of(op: Any) -> Rule:
         pass
     home = getattr(op, "__module__", None)
     if not callable(op) or not isinstance(home, str) or not home.startswith("dnnjit.api."):
-        raise InvalidArguments(f"op is {op!r:.60}; use one of dnnjit's operations, such as dj.matmul")
+        raise InvalidArguments(f"op is {shown(op)}; use one of dnnjit's operations, such as dj.matmul")
     name = getattr(op, "__name__", repr(op))
     if name in MODULES:
         imported(MODULES[name])
