@@ -9,7 +9,7 @@ import dnnjit
 from dnnjit.bench import selection, trial
 from dnnjit.bench.call import Operand
 from dnnjit.bench.drivers import build
-from dnnjit.bench.oracles import dropout, expect
+from dnnjit.bench.oracles import dropout, expect, pointwise
 from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.peers import implementation
@@ -198,3 +198,12 @@ def test_dropout_keeps_what_onednn_keeps():
 def test_data_depends_only_on_the_case():
     first, second = (build(one("--matmul 4x9:9x5")).given[0].values for _ in range(2))
     assert first.any() and np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("gelu_erf", ()), ("gelu_tanh", ()), ("mish", ()), ("swish", (1.0,)), ("swish", (-2.0,))]
+)
+def test_the_bounds_of_an_activation_hold_its_turning_point(name, parameters):
+    bounds = pointwise.eltwise(Bounds(np.array([-3.0]), np.array([3.0])), name, parameters, False)
+    values = pointwise.CANCELLING[name](np.linspace(-3, 3, 6001), *parameters)
+    np.testing.assert_allclose([*bounds.low, *bounds.high], [values.min(), values.max()], rtol=1e-5)

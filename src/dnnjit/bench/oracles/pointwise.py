@@ -46,6 +46,8 @@ CANCELLING: dict[str, Callable[..., np.ndarray]] = {
     "soft_relu": lambda x, alpha: np.logaddexp(0, alpha * x) / alpha,
     "swish": lambda x, alpha: x * _logistic(alpha * x),
 }
+# Where these have their minimum; for swish, at an alpha of 1. Any other that turns does so at 0.
+TURNS = {"gelu_erf": -0.7517915247, "gelu_tanh": -0.7524614221, "mish": -1.1924312145, "swish": -1.2784645428}
 BINARY: dict[str, Callable[[Any, Any], np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -87,7 +89,8 @@ def eltwise(x: Bounds, name: str, parameters: tuple[float, ...], in_f64: bool) -
             result = result.map(lambda value: np.clip(value, 0, 1))
         return binary(x, result, "mul", in_f64) if name == "hardswish" else result
     function = (SIMPLE | TRANSCENDENTAL | CANCELLING)[name]
-    result = x.map(lambda value: function(value, *parameters), turn=0.0)
+    turn = TURNS.get(name, 0.0) / ((parameters[0] or 1) if name == "swish" else 1)
+    result = x.map(lambda value: function(value, *parameters), turn)
     if name not in SIMPLE:
         result = result.widened(TRANSCENDENTAL_ERROR, CANCELLATION_ERROR if name in CANCELLING else SMALLEST_NORMAL)
     return result.rounded(in_f64)
