@@ -167,3 +167,17 @@ def test_a_graph_reads_blocked_memory():
     pooled = partial(dj.pool, algorithm="max", kernel=2)
     for function in (layers, lambda x: pooled(x) * 2):
         np.testing.assert_allclose(dj.compile(function)(soiled(x, 8)), function(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["logistic", "max", "softmax", "across channels", "batch_norm", "concat", "depthwise"])
+def test_a_sub_memory_leaves_the_rest_of_its_parent(name):
+    x = normal(2, 21, HEIGHT, WIDTH)
+    expected = OPERATIONS[name](x, x, None)
+
+    def inside(values):
+        parent = soiled(np.pad(values, [(1, 0), (8, 0), (1, 1), (2, 1)], constant_values=5), 8)
+        return parent, dj.Memory(parent.desc.sub_memory(values.shape, (1, 8, 1, 2)), parent.buffer)
+
+    (_, source), (parent, out) = inside(x), inside(np.zeros_like(expected))
+    OPERATIONS[name](source, source, out)
+    np.testing.assert_allclose(np.asarray(parent), np.asarray(inside(expected)[0]), rtol=1e-5, atol=1e-5)

@@ -8,6 +8,7 @@ where none of that applies is a stand-in real: it is filled before the form, and
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -136,6 +137,12 @@ def _depthwise(form: Convolution) -> Stencil | None:
     return Stencil(x, form.windows, body, form.real, "weighted", w) if x.shape[-1] > 1 else None
 
 
+def _in_batch(views: Sequence[View], is_uniform: bool) -> list[View]:
+    """With the blocks as more images where all are treated alike and the strides allow, or else as a first axis."""
+    as_images = merged([view.move(-2, 1) for view in views], 0, 2) if is_uniform else None
+    return as_images or [view.move(-2, 0) for view in views]
+
+
 def _windowed(
     form: Stencil | Interpolation | Collected, direct: Collection[Buffer], constant: Constant
 ) -> Rewritten | None:
@@ -148,17 +155,15 @@ def _windowed(
         return None
     split = split if w else split.through_padding(body, [channels])
 
-    def blocks_first(view: View) -> View:
-        if len(split.units[channels]) == 1:
-            return view
-        return view.move(-2, 0) if view.shape[-2] > 1 else view.at(-2, 0)
-
     forms: list[Form] = []
     for (start, counts), (box, operands) in zip(split.spans(channels), split.boxes(body, constant)):
-        changes = dict(zip(names, map(blocks_first, operands)))
-        if w:
-            changes["w"] = blocks_first(w.slice(-1, start, prod(counts)).split(-1, *counts))
-        forms.append(replace(form, body=box.map(blocks_first), **changes))  # type: ignore[arg-type]
+        views = [*operands, *box.views]
+        weights = w and w.slice(-1, start, prod(counts))
+        if len(counts) > 1:
+            views = _in_batch(views, is_uniform=not w or counts[0] == 1)
+            weights = weights.split(-1, *counts).move(-2, 0) if weights and counts[0] > 1 else weights
+        changes: dict[str, Any] = dict(zip(names, views)) | ({"w": weights} if weights else {})
+        forms.append(replace(form, body=replace(box, views=tuple(views[len(names) :])), **changes))
     return _after(split, body, forms)
 
 

@@ -89,6 +89,8 @@ def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, 
         body = body.map(lambda view: view.move(-2, -3))
     if len(body.shape) > 2 and any(map(_crosses, body.views)):
         length = max(STRIP_ROWS, round_up(STRIP_ELEMENTS // (body.shape[-3] * body.shape[-1]), FEWEST_ROWS))
+    elif len(body.shape) > 2 and prod(body.shape[:-3]) >= schedule.tasks(cycles, prod(body.shape)):
+        length = body.shape[-2]  # whole planes, with no division between one and the next
     else:
         body, length = body.map(lambda view: view.insert(-3)), body.shape[-2]
     strips, tasks = Strips.of(schedule, body.shape, length, cycles)
