@@ -69,6 +69,7 @@ def test_a_refusal_says_what_is_wrong(call, message):
         (lambda: dj.resample(seeds.IMAGE, 2**24), "resample: the result of shape"),
         (lambda: dj.pack([repeated((10**14,))] * 2), "pack: the list w"),
         (lambda: dj.pack([[[[1.0] * 10**4] * 10**4] * 10**4] * 10**4), "pack: the list w"),
+        (lambda: dj.softmax([[[[1.0] * 10**4] * 10**4] * 10**4] * 10**4), "softmax: a list"),
         (lambda: dj.Sparse.packed(repeated((10**7, 10**7))), "Sparse: the matrix"),
         (lambda: dj.backward.resample(repeated((0, 1, 2**45)), repeated((0, 1, 2))), "table"),
     ],

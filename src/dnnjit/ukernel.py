@@ -146,6 +146,7 @@ class Brgemm:
         batch, _, *matrices = self._description
         a, b, c, d = (_zeros(Matrix(*matrix)) for matrix in matrices)
         into_d = any(item is not None for item in (self.post_ops, self.d_dtype, self.ldd, *scales.values()))
+        check_size(16 * batch, "brgemm: the batch of offsets")
         offsets = np.zeros((batch, 2), np.int64)
         self.execute(a, b, offsets, c, d if into_d else None, **scales)
 

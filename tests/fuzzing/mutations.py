@@ -55,6 +55,7 @@ ODDITIES = (
     lambda: [1] * 70,
     lambda: {1: 2},
     lambda: iter([1, 2]),
+    lambda: [[[[1.0] * 1000] * 1000] * 1000] * 1000,
     lambda: nested(14),
     lambda: nested(3000),
     lambda: array.array("f", [1, 2]),
@@ -163,7 +164,7 @@ def mutated(draw, value, depth=0):
 
 
 def each_leaf(value, change, depth=0):
-    if depth > 8:
+    if depth > 8 or (type(value) is list and len(value) > 99):
         return value
     if type(value) in (list, tuple):
         return type(value)(each_leaf(item, change, depth + 1) for item in value)
@@ -211,7 +212,7 @@ def mutated_text(draw, text, pieces):
 def brief(value, depth=0):
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
-    if depth < 5 and type(value) in (list, tuple):
+    if depth < 4 and type(value) in (list, tuple):
         return f"[{', '.join(brief(item, depth + 1) for item in value[:12])}]"
     if depth < 5 and (type(value) is dict or isinstance(value, dj.Quantized | dj.Dropout)):
         items = (value if type(value) is dict else vars(value)).items()

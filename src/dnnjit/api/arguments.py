@@ -19,6 +19,7 @@ from dnnjit.compiler.constants import Packed, Use
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.memory import check_list
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.forms.blocked import stand_in
@@ -40,7 +41,8 @@ def _scalar(given: np.generic) -> Any:
     return given.item()
 
 
-def _check_depth(depth: int) -> None:
+def _check_nest(given: Any, depth: int) -> None:
+    check_list(given)
     if depth > MAX_NESTING:
         raise InvalidArguments(f"an argument is nested more than {MAX_NESTING} deep")
 
@@ -48,7 +50,7 @@ def _check_depth(depth: int) -> None:
 def leaves(given: Any, depth: int = 0) -> Iterator[Any]:
     """All that lists, tuples and wrappers hold."""
     if isinstance(given, list | tuple | Quantized | Dropout):
-        _check_depth(depth)
+        _check_nest(given, depth)
         for item in given if isinstance(given, list | tuple) else vars(given).values():
             yield from leaves(item, depth + 1)
     else:
@@ -64,7 +66,7 @@ class Arguments:
         kind = type(given)
         if given is None or kind in (bool, int, float, str):
             return given
-        _check_depth(depth)
+        _check_nest(given, depth)
         if kind in (list, tuple):
             return kind(self.convert(item, depth + 1) for item in given)
         if kind in (Quantized, Dropout):
@@ -149,7 +151,7 @@ def physical(view: View) -> View:
 def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = (), depth: int = 0) -> Any:
     """With `change` applied to whatever is not a list, a tuple, or a wrapper of the types `into`."""
     if type(given) in (list, tuple) or HANDLERS.get(type(given)) is tuple:
-        _check_depth(depth)
+        _check_nest(given, depth)
         return type(given)(rebuilt(item, change, into, depth + 1) for item in given)
     if isinstance(given, into):
         return type(given)(*rebuilt(HANDLERS[type(given)](given), change, into, depth))

@@ -41,6 +41,8 @@ class Exported:
 
     def save(self, folder: str | os.PathLike[str] = ".") -> tuple[Path, Path]:
         """Write NAME.o and NAME.h, and give their paths."""
+        if not isinstance(folder, str | os.PathLike):
+            raise InvalidArguments(f"save: folder is {shown(folder)}; use a folder's path")
         code, header = (Path(folder, self.name + suffix) for suffix in (".o", ".h"))
         code.parent.mkdir(parents=True, exist_ok=True)
         code.write_bytes(self.code)

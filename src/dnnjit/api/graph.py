@@ -150,6 +150,8 @@ class Graph(Compiled):
         """The text that `from_json`, benchdnn and Netron read. It is also written to `path`."""
         text: str = _opset("serial").written(self.ops, self._finalized())
         if path is not None:
+            if not isinstance(path, str | os.PathLike):
+                raise InvalidArguments(f"to_json: path is {shown(path)}; use a file's path")
             Path(path).write_text(text, encoding="utf-8")
         return text
 

@@ -11,6 +11,8 @@ from dnnjit.core.memory import check_size
 from dnnjit.ops.operands import from_list
 from dnnjit.ops.options import as_integer, describe
 
+ENTRY_BYTES = 32  # for each stored element: its indices and value, by rows and by columns
+
 
 def _array(name: str, given: Any, rank: int = 1) -> np.ndarray:
     if not arrays.is_array(given) and not isinstance(given, list | tuple):
@@ -18,7 +20,7 @@ def _array(name: str, given: Any, rank: int = 1) -> np.ndarray:
     array = arrays.as_numpy(given) if arrays.is_array(given) else from_list(name, given)
     if array.ndim != rank:
         raise InvalidArguments(f"Sparse: {name} has {array.ndim} dimensions; use {rank}")
-    check_size(array.nbytes, f"Sparse: {name}")
+    check_size(array.size * (ENTRY_BYTES if rank == 1 else array.itemsize), f"Sparse: {name}")
     return array
 
 

@@ -1,12 +1,13 @@
 """NumPy arrays as the storage behind views."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from dnnjit.core import system
 from dnnjit.core.errors import InvalidArguments, OutOfMemory
-from dnnjit.core.view import View
+from dnnjit.core.view import MAX_RANK, View
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -22,6 +23,16 @@ def check_size(nbytes: int, what: str = "an array", is_local: bool = True) -> No
     if nbytes > limit:
         holder = "this machine has" if limit == MACHINE_BYTES else "this process may have"
         raise OutOfMemory(f"{what} needs {nbytes / 1e9:,.1f} GB, and {holder} {limit / 1e9:,.1f} GB")
+
+
+def check_list(given: Any, what: str = "a list", with_arrays: bool = False) -> None:
+    """A list that repeats one list or view can stand for any number of elements. Its first entries say how many."""
+    count = 1
+    for _ in range(MAX_RANK):
+        if not isinstance(given, list | tuple | range) or not given:
+            break
+        count, given = count * len(given), given[0]
+    check_size(8 * count * (given.size if with_arrays and isinstance(given, np.ndarray) else 1), what)
 
 
 def out_of_memory() -> OutOfMemory:

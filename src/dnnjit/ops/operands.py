@@ -11,7 +11,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.memory import check_size
+from dnnjit.core.memory import check_list
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, ceil_div
 from dnnjit.expr.node import Expr, number, walk
 from dnnjit.forms.body import Body, Store, load
@@ -298,21 +298,9 @@ def float_or_f32(dtype: DType | None) -> DType:
     return dtype if dtype and dtype.is_float else F32
 
 
-def _listed_size(name: str, given: Any) -> int:
-    """How many numbers a rectangle would hold, by its first entries alone. They may be one list or view many times."""
-    size = 1
-    for _ in range(MAX_RANK + 1):
-        if not isinstance(given, list | tuple | range) or not given:
-            return size * (given.size if isinstance(given, np.ndarray) else 1)
-        size, given = size * len(given), given[0]
-    raise InvalidArguments(
-        f"{name} is a list nested more than {MAX_RANK} deep; at most {MAX_RANK} dimensions are allowed"
-    )
-
-
 def from_list(name: str, given: Any) -> np.ndarray:
     """Python's numbers have no width, so they count as f32."""
-    check_size(8 * _listed_size(name, given), f"the list {name}")
+    check_list(given, f"the list {name}", with_arrays=True)
     try:
         array = np.array(given)
         if array.dtype.kind in "biuf":

@@ -20,7 +20,7 @@ from dnnjit.compiler.fusion import Folded
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
-from dnnjit.ops.options import as_integer, describe
+from dnnjit.ops.options import as_flag, as_integer, describe
 
 MOST_TRACES = 128  # of one function; the oldest makes room
 
@@ -49,7 +49,7 @@ def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
 
 class Compiled:
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
-        self.function, self.fuse = function, fuse
+        self.function, self.fuse = function, as_flag("compile: fuse", fuse)
         self.name = getattr(function, "__name__", type(function).__name__)
         self._traces: dict[Hashable, Traced] = {}
         self._kinds: set[Hashable] = set()  # the signatures met so far, without their sizes

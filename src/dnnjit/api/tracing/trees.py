@@ -10,6 +10,7 @@ import numpy as np
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.memory import check_list
 
 MAX_DEPTH = 32
 LEAF = None  # the outline of a leaf; any other is (type, keys, children), or (type, value, None) for a static value
@@ -32,6 +33,8 @@ def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak:
     kind = type(given)
     keys: Hashable
     if isinstance(given, list | tuple):
+        if kind is list and given and type(given[0]) is list:
+            check_list(given)
         keys, items = None, given
     elif isinstance(given, dict):
         keys, items = tuple(given), list(given.values())
