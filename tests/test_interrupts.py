@@ -17,7 +17,7 @@ AT_EVERY_STEP = """
     from dnnjit.compiler import kernels
     dj.config(cache_capacity=2)
     sys.unraisablehook = lambda dropped: dropped.exc_type is KeyboardInterrupt or print(dropped)
-    x, w = np.float32(np.arange(24).reshape(3, 8) % 5), np.float32(np.arange(64).reshape(8, 8) % 7)
+    x, w = np.float32(np.arange(60).reshape(3, 20) % 5), np.float32(np.arange(400).reshape(20, 20) % 7)
 
     def is_interrupted(work, place):
         def profile(frame, event, _):
@@ -35,7 +35,9 @@ AT_EVERY_STEP = """
         return len(place) > count
 
     def work():
-        assert (dj.matmul(x, packed) == x @ w).all() and (dj.inner_product(x, packed) == x @ w.T).all()
+        for _ in range(2):  # planned, and then from the memo
+            assert (dj.matmul(x, packed) == x @ w).all()
+        assert (dj.inner_product(x, packed) == x @ w.T).all()
         assert (np.asarray(packed) == w).all()
         assert (dj.eltwise(x, dj.formulas.X + len(places)) == x + len(places)).all()
 
