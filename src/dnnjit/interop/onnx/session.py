@@ -9,6 +9,7 @@ import dnnjit as dj
 from dnnjit.api import arrays
 from dnnjit.api.dispatch import named_errors
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.memory import check_list
 from dnnjit.interop.onnx.model import Model, Port
 from dnnjit.interop.onnx.reading import read_model
 from dnnjit.interop.onnx.rewriting import rewritten
@@ -108,9 +109,11 @@ def _as_array(port: Port, given: Any) -> np.ndarray:
         return np.asarray(given)
     if arrays.is_array(given):
         return arrays.as_numpy(given)
+    check_list(given, f"run: the list {port.name!r}", with_arrays=True)
     try:
         if isinstance(given, list | tuple | int | float):
-            return np.array(given, port.dtype)
+            with np.errstate(over="ignore"):
+                return np.array(given, port.dtype)
     except (TypeError, ValueError, OverflowError):
         pass
     raise InvalidArguments(f"run: {port.name!r} is {describe(given)}; use an array of {port.dtype}")
