@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import gcd, prod
 
-from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction
@@ -37,7 +37,7 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
     if vectors < wide:
         return 8, vectors
     if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
-        height = ceil_div(rows, ceil_div(rows, most))
+        height = even_length(rows, most)
         wide = max(wide, min(8, most * wide // height, (target.registers - max(1, spare) - height) // height))
         wide = min(wide, 4) if spare > 1 and height == 2 and target.registers < 32 else wide  # six would spill
         wide -= wide % target.tile[1] if wide > 4 else 0
@@ -68,7 +68,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
     tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
 
     def even(longest: int) -> int:
-        return int(min(depth, round_up(ceil_div(depth, ceil_div(depth, max(longest, 1))), unit)))
+        return int(min(depth, round_up(even_length(depth, max(longest, 1)), unit)))
 
     ahead = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
     if source == "dots":

@@ -5,7 +5,7 @@ from math import prod
 
 from dnnjit.core.view import View, ceil_div
 from dnnjit.core.words import is_as
-from dnnjit.cpu.formula import weight
+from dnnjit.cpu.formula import formula_cycles
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.families import Contraction
 from dnnjit.isa.target import Target
@@ -56,7 +56,7 @@ def needs_copy(target: Target, form: Contraction) -> bool:
 def _finish_cycles(form: Contraction) -> float:
     """For each vector of results."""
     crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.body.views if view.shape[-1] > 1)
-    return 1 + weight(form.body.values) / 2.5 + 5 * crossed
+    return 1 + formula_cycles(form.body) + 5 * crossed
 
 
 def pack_cycles(b: View) -> float:

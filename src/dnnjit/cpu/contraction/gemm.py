@@ -12,7 +12,6 @@ from typing import Any
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu import formats
 from dnnjit.cpu.contraction.narrow import NarrowLines, multiply_narrow
 from dnnjit.cpu.contraction.panels import panel_lines
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, lane_counts, prefetch_results
@@ -22,7 +21,7 @@ from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.dots import Dot
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import I64, Int, Value
+from dnnjit.jit.values import Int, Value
 
 STREAM_AHEAD, SCALES_AHEAD = 512, 128  # bytes of a panel that is read once, and of its scales
 PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
@@ -50,10 +49,6 @@ class Block:
     groups: tuple[Int, Int]
     top: Int
     depth: Int
-
-
-def read_end(v: Vectors, ends: Ref, group: Int) -> Value:
-    return v.k.load(formats.storage(ends.dtype), ends.moved(group).address).resize(I64, signed=True)
 
 
 @dataclass(frozen=True)
@@ -89,8 +84,8 @@ class Gemm(Spec):
             index, rows = k.digits(number, self.batch), self.rows
             a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
             if self.ends and isinstance(rows, AnyRows):  # clamped, since another thread may write them after the check
-                start = k.clamp(k.select(number > 0, read_end(v, self.ends, k.max(number - 1, 0)), 0), 0, rows.rows)
-                rows = replace(rows, rows=k.clamp(read_end(v, self.ends, number), start, rows.rows) - start)
+                start = k.clamp(k.select(number > 0, self.ends.moved(k.max(number - 1, 0)).integer(k), 0), 0, rows.rows)
+                rows = replace(rows, rows=k.clamp(self.ends.moved(number).integer(k), start, rows.rows) - start)
                 a, out = a.moved(start, 0), out.moved(start, 0)
             tiles, scales = share(down, self.parts[2], rows.count), tuple(ref.at(*index) for ref in self.scales)
             for first in k.loop(left, k.select(tiles[0] < tiles[1], right, left), self.chunk):
@@ -260,7 +255,7 @@ class CheckEnds(Spec):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, last = v.k, v.k.var(0)
         for group in k.loop(self.groups):
-            with k.when((end := read_end(v, self.ends, group)) < last.value):
+            with k.when((end := self.ends.moved(group).integer(k)) < last.value):
                 k.store(1, scratch)
             last.value = end
         with k.when(last.value.ne(self.rows)):

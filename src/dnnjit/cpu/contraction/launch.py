@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd, prod
 
 from dnnjit.core.dtypes import E4M3, F32
-from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.core.words import Word, is_as
 from dnnjit.cpu.contraction.blocking import (
     DECODED_TILES,
@@ -74,7 +74,7 @@ def _tile(schedule: Schedule, form: Contraction, dots: bool) -> tuple[int, int, 
     (*batch, m, n), target, lanes = form.body.shape, schedule.target, schedule.lanes(form.real)
     if dots:
         most = 3 if target.registers < 32 else 4
-        height = ceil_div(m, ceil_div(m, most))
+        height = even_length(m, most)
         return most, min(lanes, 8, n, (target.registers - 1 - height) // height // 2 * 2), False
     # Where the rows vary, one kernel serves them all. Many rows always make tiles of the same two heights.
     # A few rows keep their own tile for narrow weights, whose sums depend on the blocking.

@@ -13,9 +13,9 @@ from dnnjit.cpu.contraction.launch import launch_gemm
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.node import lift
-from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
+from dnnjit.forms.body import RESULT, Body, load, merged, with_result
 from dnnjit.forms.dots import Dot
-from dnnjit.forms.families import Contraction, Nest
+from dnnjit.forms.families import Contraction, Nest, ends_complaint
 from dnnjit.forms.integers import is_byte
 from dnnjit.jit.specs import given
 
@@ -32,7 +32,7 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 
 def plan_product(schedule: Schedule, form: Contraction) -> None:
     if form.ends:
-        complaint = f"offsets must hold each group's end row: they never fall, and the last is {form.a.shape[-2]}"
+        complaint = ends_complaint(form.a.shape[-2])
         schedule.check(CheckEnds(form.real, Ref.of(form.ends), *map(given, form.a.shape[:2])), complaint)
     else:
         form = _simplified(form)
@@ -79,7 +79,7 @@ def _plan_slices(schedule: Schedule, form: Contraction) -> None:
         out = parts.slice(0, start, count)
         schedule.add(Contraction(a, b.mT, Body((out,), (RESULT,)), form.real))
     total = View.dense(form.body.shape, form.real)
-    schedule.add(Nest(Body.of(parts.shape, [(total, reduced("sum", load(parts)))]), form.real, (0,)))
+    schedule.add(Nest.reduce("sum", parts, total, form.real))
     schedule.add(Nest(with_result(form.body, load(total)), form.real))
 
 

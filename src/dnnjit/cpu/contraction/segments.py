@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.contraction.blocking import tile_shape
-from dnnjit.cpu.contraction.gemm import CheckEnds, read_end
+from dnnjit.cpu.contraction.gemm import CheckEnds
 from dnnjit.cpu.contraction.tile import Tile, finish, lane_counts
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
@@ -37,8 +37,8 @@ class Segments(Spec):
         k, formula = v.k, self.formula.prepared(v)
         for unit in k.loop(*share(task, self.tasks, self.groups * self.strips.total)):
             group, strip = k.digits(unit, [self.groups, self.strips.total])
-            start = k.select(group > 0, read_end(v, self.ends, k.max(group - 1, 0)), 0)
-            stop, plane = read_end(v, self.ends, group), formula.at(group)
+            start = k.select(group > 0, self.ends.moved(k.max(group - 1, 0)).integer(k), 0)
+            stop, plane = self.ends.moved(group).integer(k), formula.at(group)
             for _, columns in self.strips.each(k, self.width, strip, strip + 1):
                 self._strip(v, plane, start, stop, strip * self.width, columns)
 

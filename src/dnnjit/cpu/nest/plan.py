@@ -3,9 +3,9 @@
 from dataclasses import replace
 from math import prod
 
-from dnnjit.core.dtypes import F64, S16, DType
-from dnnjit.core.view import ceil_div
-from dnnjit.cpu.formula import Formula, weight
+from dnnjit.core.dtypes import S16, DType
+from dnnjit.core.view import ceil_div, even_length, round_up
+from dnnjit.cpu.formula import Formula, formula_cycles, weight
 from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
@@ -30,6 +30,7 @@ CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory 
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
 BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
 SLABS_IN_CACHE = 4
+STREAM_SHARE = 1.0  # of the last cache: a map that touches so much evicts its own first results
 LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
@@ -79,7 +80,7 @@ def _simplified(nest: Nest) -> tuple[Body, list[bool]]:
 
 def _cycles(body: Body, lanes: int) -> float:
     traffic = sum(view.dtype.size for view in body.views if any(view.strides))
-    return prod(body.shape) * max(weight(body.values) / 2.5 / lanes, traffic / BYTES_PER_CYCLE)
+    return prod(body.shape) * max(formula_cycles(body) / lanes, traffic / BYTES_PER_CYCLE)
 
 
 def _unroll(body: Body, most: int) -> int:
@@ -132,13 +133,14 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
         _launch_map(schedule, _ordered(body, [*above, second, last]), real, height, side // lanes)
 
 
-def _streams(schedule: Schedule, body: Body, height: int) -> bool:
+def _streams(schedule: Schedule, body: Body, real: DType, height: int) -> bool:
     """Whether to write around the caches: the result would not stay there, and its lines need not be read first."""
     out, *others = body.outputs
     whole_lines = height == 1 and out.strides[-1] == out.dtype.size and out.shape[-1] * out.dtype.size >= 16 * LINE
     alone = not others and all(view.buffer is not out.buffer for view in body.inputs)
-    full = schedule.lanes(F64) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
-    return whole_lines and alone and full and out.size * out.dtype.size >= schedule.target.caches.l3
+    full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
+    touched = out.buffer.nbytes + sum(view.distinct().size * view.dtype.size for view in body.inputs)
+    return whole_lines and alone and full and touched >= STREAM_SHARE * schedule.target.caches.l3
 
 
 def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_tile: int = 1) -> None:
@@ -178,7 +180,7 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
-        _streams(schedule, body, height),
+        _streams(schedule, body, real, height),
         given(blocks),
         given(tasks),
         given(columns % lanes) if any_rest else None,
@@ -220,7 +222,7 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     if full and not ride_along(full, body.values):
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
     line = max(1, LINE // size)
-    width = ceil_div(ceil_div(vectors, ceil_div(vectors, max(widest, line))), line) * line
+    width = round_up(even_length(vectors, max(widest, line)), line)
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
     crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
