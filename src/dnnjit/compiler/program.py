@@ -82,6 +82,8 @@ def schedule(forms: Sequence[Form], steady: bool = False, preferred: str = "") -
         target = _own_target()
         planned = Schedule(target, thread_count(), PLANNERS, _fold, steady, partial(_is_proven, target))
     planned.preferred = preferred
+    for out in (form.body.outputs[0] for form in forms):
+        planned.written[out.buffer] += out.size
     planned.add(*forms)
     return planned
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.memory import check_size
-from dnnjit.core.view import View
+from dnnjit.core.view import Buffer, View
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Form
 from dnnjit.isa.target import Target
@@ -87,6 +88,7 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 
+    written: Counter[Buffer] = field(default_factory=Counter)  # elements, by all the forms that the program starts with
     complaint: str = ""
     preferred: str = ""  # an implementation to take wherever it can serve
     general: bool = False  # whether sizes have been seen to vary. That may choose kernels, but never their arithmetic

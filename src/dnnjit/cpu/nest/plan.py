@@ -139,7 +139,8 @@ def _streams(schedule: Schedule, body: Body, real: DType, height: int) -> bool:
     whole_lines = height == 1 and out.strides[-1] == out.dtype.size and out.shape[-1] * out.dtype.size >= 16 * LINE
     alone = not others and all(view.buffer is not out.buffer for view in body.inputs)
     full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
-    touched = out.buffer.nbytes + sum(view.distinct().size * view.dtype.size for view in body.inputs)
+    parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
+    touched = parts * sum(view.distinct().size * view.dtype.size for view in body.views)
     return whole_lines and alone and full and touched >= STREAM_SHARE * schedule.target.caches.l3
 
 
