@@ -7,6 +7,7 @@ from functools import partial
 
 SMALLEST, LARGEST = 2**7, 12 * 2**20  # elements of a tensor; the largest in f32 passes most last-level caches
 LEAST_PRODUCTS, MOST_PRODUCTS = 2**11, 2**30  # multiplications
+LARGEST_WITHIN = 2**14  # of an LRN within a channel, whose gradient costs oneDNN the square of its window
 BLOCKED = ("aBx8b", "aBx16b")
 # Each table gives the weight with which a choice is drawn.
 FLOATS = {"f32": 8, "bf16": 1, "f16": 1}
@@ -162,8 +163,10 @@ def _resampling(d: Draw) -> str:
 
 
 def _lrn(d: Draw) -> str:
-    flags = f"{d.typed(forward_types=FLOATS)} --tag={d.pick(IMAGE_TAGS)} --alg={d.pick({'across': 3, 'within': 1})}"
-    return f"--lrn {flags} {_sizes(d.image(d.scale(SMALLEST, LARGEST / 4)))}ls{d.choice((3, 5, 5))}"
+    algorithm = d.pick({"across": 3, "within": 1})
+    flags = f"{d.typed(forward_types=FLOATS)} --tag={d.pick(IMAGE_TAGS)} --alg={algorithm}"
+    largest = LARGEST / 4 if algorithm == "across" else LARGEST_WITHIN
+    return f"--lrn {flags} {_sizes(d.image(d.scale(SMALLEST, largest)))}ls{d.choice((3, 5, 5))}"
 
 
 def _eltwise(d: Draw) -> str:

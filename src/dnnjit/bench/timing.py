@@ -14,6 +14,7 @@ import dnnjit
 from dnnjit.isa import host
 
 ROUNDS = 3
+OUTCLASSED = 20  # times the quickest rival
 SHORTEST_SAMPLE = 2e-4  # seconds; faster calls are timed in groups, since reading the clock costs as much as they do
 # How long a library's idle threads keep their cores busy.
 SPIN_SECONDS = {"dnnjit": 0.001, "numpy": 0.15, "onnxruntime": 0.15}
@@ -98,11 +99,18 @@ def empty_caches() -> None:
     time.sleep(SPIN_SECONDS["dnnjit"])
 
 
+def _is_outclassed(timing: Timing, timings: Sequence[Timing], budget: Budget) -> bool:
+    """Whether a rival has overspent its time on calls so slow that more of them would change nothing."""
+    return timing.total > 2 * budget.seconds and timing.best > OUTCLASSED * min(other.best for other in timings)
+
+
 def race(rivals: Sequence[tuple[str, Callable[[], object]]], budget: Budget) -> list[Timing]:
     """A timing for each (library, call), in order."""
     timings, before = [Timing() for _ in rivals], empty_caches if budget.cold else None
     for turn in range(1, ROUNDS + 1):
         for (library, run), timing in zip(rivals, timings):
+            if not budget.times and _is_outclassed(timing, timings, budget):
+                continue
             if budget.times:
                 timing.burst(run, math.inf, math.ceil(budget.times * turn / ROUNDS), before)
             else:

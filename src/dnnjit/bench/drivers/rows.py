@@ -12,6 +12,7 @@ from dnnjit.bench.dtypes import DTYPES, F32, store
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.syntax.tags import CHANNELS_LAST, ROW_MAJOR
 
+DRIFT = 2.0**-27  # for each term, of a statistic that a peer sums in one chain of f32
 LNORM_EPS = 1 / 16  # large enough that leaving it out shows
 ROW_OFFSETS = (-96, 0, 96)  # e^96 overflows f32 unless the row's maximum is taken off first
 
@@ -92,7 +93,7 @@ def batch_norm(builder: Builder) -> Call:
     if "A" in flags:
         fused.insert(0, ("add", builder.array(builder.numbers(shape, dtype, 2), tag.or_else(CHANNELS_LAST))))
     call = builder.finish("batch_norm", operands, options, shape, dtype, tag, CHANNELS_LAST)
-    return replace(call, post_ops=[*fused, *call.post_ops])
+    return replace(call, post_ops=[*fused, *call.post_ops], peer_error=DRIFT * batch * math.prod(space))
 
 
 def group_norm(builder: Builder) -> Call:
@@ -105,4 +106,5 @@ def group_norm(builder: Builder) -> Call:
     values = _balanced(builder, rows, math.prod(shape[1:]) // groups, source_type).reshape(shape)
     operands = [builder.operand("src", values, source_tag, usual), *_scale_and_shift(builder, shape[1])]
     options = {"groups": groups} | _statistics(builder, rows, sizes["eps"])
-    return _scale_result(builder.finish("group_norm", operands, options, shape, result_type, result_tag, usual))
+    call = builder.finish("group_norm", operands, options, shape, result_type, result_tag, usual)
+    return _scale_result(replace(call, peer_error=DRIFT * math.prod(shape[1:]) / groups))

@@ -68,6 +68,7 @@ class Handle:
         weakref.finalize(self, getattr(library, f"dnnl_{kind}_destroy"), self._as_parameter_).atexit = False
 
 
+invoke("set_primitive_cache_capacity", 0)  # each primitive is made once, and a full cache has crashed at exit
 ENGINE = Handle("engine", _CPU, ctypes.c_size_t(0))
 STREAM = Handle("stream", ENGINE, _IN_ORDER)
 
