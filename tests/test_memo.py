@@ -150,3 +150,10 @@ def test_a_warm_call_makes_every_result_afresh(rows):
     for _ in range(1000):
         dj.layer_norm(x, return_stats=True)
     assert abs(sys.getrefcount(x.dtype) - references) < 100
+
+
+def test_a_stream_on_the_cpu_keeps_calls_native():
+    dj.reorder(normal(3))
+    native = dispatch.call
+    with dj.Stream():
+        assert dispatch.call is native

@@ -163,7 +163,8 @@ def settings_changed() -> None:
         runtime().mark_settings(_settings_numbers.setdefault(key, len(_settings_numbers)))
         events = events_of(now)
         run = partial(_call_verbosely, events) if events else _native[0]
-        run = partial(_on_stream_or, run) if engine.entered else run
+        on_devices = any(any(devices) for devices in list(engine.entered.values()))
+        run = partial(_on_stream_or, run) if on_devices else run
         globals()["call"] = partial(_record_or, run) if _recorders else run
         _trim()
 

@@ -15,7 +15,7 @@ ANY_TYPE = FLOATS | {"s8": 1, "u8": 1}
 PRODUCT_TYPES = FLOATS | {"u8:s8:u8": 1, "u8:s8:f32": 1, "s8:s8:s32": 1}
 IMAGE_TAGS = {"abx": 4, "axb": 4, **dict.fromkeys(BLOCKED, 1)}
 POST_OPS = {"": 6, "relu": 2, "gelu_erf": 1, "sum+relu": 1, "add:f32:per_oc": 1}
-ACTIVATIONS = "relu tanh elu:1 gelu_erf gelu_tanh swish:1 logistic exp hardswish:0.2:0.5 mish soft_relu:1 clip:0:6"
+ACTIVATIONS = "relu tanh elu:1 gelu_erf gelu_tanh swish:1 logistic exp hardswish:0.25:0.5 mish soft_relu:1 clip:0:6"
 REDUCTIONS = ("sum", "sum", "mean", "max", "min")
 
 
