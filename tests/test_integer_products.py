@@ -1,5 +1,7 @@
 """Products of 8-bit and 4-bit integers are exact, with every dot-product instruction and every layout."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -176,3 +178,21 @@ def test_deconvolution(isa):
     want = torch.conv_transpose2d(torch.from_numpy(wide(x) + 5), torch.from_numpy(wide(w)), stride=2, padding=1).numpy()
     got = dj.deconv(dj.Quantized(x, 1.0, -5), dj.pack(dj.Quantized(w, scale)), stride=2, padding=1)
     assert_close(got, want := want * wide(scale), abs(want))
+
+
+@pytest.mark.parametrize("channels", [3, 7])
+def test_weights_that_need_padding_are_still_laid_out_once(isa, channels):
+    x, w = integers(U8, 1, channels, 9, 9), integers(S8, 20, channels, 3, 3)
+    packed = dj.pack(w)
+    want = torch.nn.functional.conv2d(torch.tensor(wide(x)), torch.tensor(wide(w))).numpy()
+    assert_equal(dj.conv(x, packed, out_dtype="s32"), want)
+    assert_equal(np.asarray(packed), w)
+    launches = dj.plan(dj.conv, x, packed, out_dtype="s32")._example.schedule.launches
+    assert not any(ref.dtype.name.startswith("s8") for launch in launches for ref in launch.spec.formula.refs)
+
+
+def test_half_width_instructions_are_exact():
+    a, w = integers(U8, 11, 70), integers(S8, 70, 21)
+    with dj.config(max_isa="avx") if host.levels()[0].is_x86 else nullcontext():
+        for b in (w, dj.pack(w)):
+            assert_equal(dj.matmul(a, b, out_dtype="s32"), wide(a) @ wide(w))

@@ -93,16 +93,20 @@ class Packed:
 
     # For the compiler, which holds LOCK
 
-    def _lay_out(self, source: View, layout: Layout) -> Hashable:
-        """The key of a copy of `source` in a layout. The snapshot goes once the layouts hold all of it, exactly."""
-        key: Hashable = (source.dtype, source.shape, source.strides, source.offset, layout)
+    def _lay_out(self, source: View, layout: Layout, parent: Hashable) -> Hashable:
+        """The key of `source`, a part of the copy `parent`, in a layout.
+
+        The snapshot goes once the layouts hold all of it, exactly.
+        """
+        key: Hashable = (parent, source.dtype, source.shape, source.strides, source.offset, layout)
         if key not in self._copies:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
-            run_now(layout.fill(source, laid), {source.buffer: self._unpacked(), laid.buffer: data})
+            held = self._unpacked() if parent == _PLAIN else self._copies[parent][1]
+            run_now(layout.fill(source, laid), {source.buffer: held, laid.buffer: data})
             copies, sources = {**self._copies, key: (laid, data)}, self._sources
             is_exact = laid.dtype in (source.dtype, F64) or in_elements(source).dtype.bits < 32
-            if is_exact and layout.restore(laid, source) and not self._is_covered_by(sources):
+            if parent == _PLAIN and is_exact and layout.restore(laid, source) and not self._is_covered_by(sources):
                 sources = {**sources, key: (source, layout)}
                 if self._is_covered_by(sources):
                     del copies[_PLAIN]
@@ -133,8 +137,9 @@ class Use:
         return self.packed._magnitude
 
     def laid_out(self, source: View, layout: Layout) -> View:
-        """`source`, a part of `view`, in a layout."""
-        key = self.packed._lay_out(source, layout)
+        """`source`, a part of `view` or of an earlier layout, in a layout."""
+        parent = next((key for key, buffer in self._buffers.items() if buffer is source.buffer), _PLAIN)
+        key = self.packed._lay_out(source, layout, parent)
         laid = self.packed._copies[key][0]
         return replace(laid, buffer=self._buffers.setdefault(key, Buffer(laid.buffer.nbytes, self)))
 

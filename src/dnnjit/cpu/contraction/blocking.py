@@ -22,8 +22,6 @@ def most_rows(target: Target, dot: Dot | None) -> int:
     if dot is None or dot.style not in WAITING:
         return target.tile[0]
     rows, vectors = target.tile
-    if dot.lanes:  # each half of a vector needs a register
-        return rows // 2
     return min(rows, (target.registers - vectors - 1 - WAITING[dot.style] * vectors // 2) // vectors)
 
 
@@ -89,7 +87,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
     if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
         ahead |= {"b_rows"} if b_bytes > half else set()
         return Blocking(depth, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
-    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 and groups > 1:
+    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 // 2 and groups > 1:
         block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
     else:
         # A chunk of B stays in the second level, and A passes over it a tile at a time.

@@ -1,6 +1,7 @@
 """Launches `Gemm` by a chosen method: its tile, where B is read from, the blocking and the tasks."""
 
 from dataclasses import replace
+from importlib import import_module
 from math import gcd, prod
 
 from dnnjit.core.dtypes import E4M3, F32
@@ -18,7 +19,6 @@ from dnnjit.cpu.contraction.costs import PACK_ROWS, Method, is_packable, needs_c
 from dnnjit.cpu.contraction.gemm import Gemm, Narrow
 from dnnjit.cpu.contraction.narrow import NIBBLES, quick_gain
 from dnnjit.cpu.contraction.panels import NibblePanels, Panels, panel_width
-from dnnjit.cpu.contraction.words import summed
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import AnyRows, RowTiles, Run
 from dnnjit.cpu.schedule import Layout, Schedule
@@ -113,7 +113,8 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
 
     narrow, body = _narrow(schedule, form, run) if panel else None, form.body
     if narrow and narrow.dtype is E4M3 and narrow.gain != 1 and source == "panels":
-        sums = summed(schedule, b, range(b.rank - 2, b.rank - 1))  # NaN for each column that holds one
+        words = import_module("dnnjit.cpu.contraction.words")  # other products of floats have no use for it
+        sums = words.summed(schedule, b, range(b.rank - 2, b.rank - 1))  # NaN for each column that holds one
         body = with_leaf(body, RESULT, RESULT + load(sums) * 0)
 
     blocking = choose_blocking(target, form, most, width, source, run if run < depth else NIBBLES)

@@ -73,6 +73,9 @@ class Tile:
             unit.multiply(self.sums, self._turns(a, b, depth // unit.steps, unit.steps, ahead))
             done = depth // unit.steps * unit.steps
             a, b, depth, ahead, unroll = a.moved(done * a.step), b.moved(done * b.step), depth - done, (), 1
+        if self.instruction and 0 < self.instruction.lanes < v.lanes and type(b) is Lines:
+            self._in_halves(a, b, depth, ahead, unroll)
+            return
         # The shorter side waits in registers while the other passes through one.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
@@ -99,6 +102,20 @@ class Tile:
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
+
+    def _in_halves(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead], unroll: int) -> None:
+        """For an instruction of half the width: each vector of columns in turn, as a tile of half vectors."""
+        v = self.v
+        narrow = replace(v, target=replace(v.target, vector_bytes=v.target.vector_bytes // 2))
+        for j, start in enumerate(b.starts):
+            with v.k.scope():
+                counts = lane_counts(narrow, b.counts[j] if b.counts else v.lanes)
+                starts = [start + half * narrow.lanes * b.dtype.size for half in range(len(counts))]
+                part = Tile(narrow, self.rows, len(counts), self.instruction)
+                part.multiply(a, Lines(starts, b.step, b.dtype, counts), depth, () if j else ahead, unroll)
+                for sums, halves in zip(self.sums, part.values()):
+                    whole = halves[0].shuffle(range(v.lanes), halves[-1])
+                    sums[j].value = dots.add_sums(self.instruction, sums[j].value, whole)
 
     def _suits_squares(self, a: Lines, b: Lines, depth: Int) -> bool:
         is_short = self.rows < squares.LEAST_ROWS or (isinstance(depth, int) and depth < squares.LEAST_DEPTH)

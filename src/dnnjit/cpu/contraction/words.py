@@ -40,6 +40,27 @@ def choose_dot(
     return next(filter(schedule.trusts, exact), PLAIN)
 
 
+@dataclass(frozen=True)
+class Padded:
+    """A dense copy with zeros at the end of one axis. For constants it is made once."""
+
+    axis: int
+    extent: int
+    order: tuple[int, ...]
+
+    def allocate(self, source: View) -> View:
+        shape = [self.extent if axis == self.axis else n for axis, n in enumerate(source.shape)]
+        return View.dense(shape, source.dtype, self.order)
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        own = source.shape[self.axis]
+        zeros = laid.slice(self.axis, own, self.extent - own)
+        return [Nest.copy(source, laid.slice(self.axis, 0, own)), Nest.fill(zeros, 0.0)]
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return [Nest.copy(laid.slice(self.axis, 0, source.shape[self.axis]), source)]
+
+
 def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
     """`axis` in words. It is copied first where it needs padding with zeros, or has gaps and must be `contiguous`."""
     count, extent, axis = WORD_BITS // operand.bits, view.shape[axis], axis % view.rank
@@ -48,12 +69,8 @@ def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguo
         shape = [n if other == axis or view.strides[other] else 1 for other, n in enumerate(view.shape)]
         source = view.restride(shape, view.strides)
         order = [*(other for other in view.order if other != axis), axis] if contiguous else view.order
-        shape[axis] = round_up(extent, count)
-        copy = View.dense(shape, view.dtype, order)
-        padding = copy.slice(axis, extent, shape[axis] - extent)
-        schedule.add(Nest.copy(source, copy.slice(axis, 0, extent)))
-        schedule.add(Nest.fill(padding, 0.0))
-        view = copy.broadcast([*view.shape[:axis], shape[axis], *view.shape[axis + 1 :]])
+        copy = schedule.lay_out(source, Padded(axis, round_up(extent, count), tuple(order)))
+        view = copy.broadcast([*view.shape[:axis], copy.shape[axis], *view.shape[axis + 1 :]])
     return in_words(view, axis, operand)
 
 
