@@ -54,11 +54,16 @@ class BackwardCall(Call):
         return {label: found[name] for label, name in zip(("dst", *self.statistics), self.names)} | padding
 
 
-def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
-    """`values` in the type and layout of a forward operand."""
-    array = place(values.astype(model.values.dtype), model.values.strides)
+def laid_like(builder: Builder, model: Operand, values: np.ndarray) -> np.ndarray:
+    """`values` in the layout of a forward operand."""
+    array = place(values, [stride // model.values.itemsize * values.itemsize for stride in model.values.strides])
     builder.blocked += [(array, tag) for known, tag in builder.blocked if known is model.values]
-    return Operand(array, free=model.free)
+    return array
+
+
+def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
+    """In its type too."""
+    return Operand(laid_like(builder, model, values.astype(model.values.dtype)), free=model.free)
 
 
 def incoming(builder: Builder, forward: Call, reach: int = 4) -> Operand:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench import oracles
-from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming, weighted_gradients
+from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming, laid_like, weighted_gradients
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import InvalidCase
@@ -67,7 +67,7 @@ def normalization(builder: Builder, forward: Call) -> BackwardCall:
     if case["dir"] == "bwd_dw":
         wanted |= {name: operand for name, operand in (("scale", scale), ("shift", shift)) if operand}
     if {"A", "R"} & set(case["flags"]):  # the mask stands for oneDNN's workspace
-        options["relu"] = place(found["dst"].low > 0, [stride // x.values.itemsize for stride in x.values.strides])
+        options["relu"] = laid_like(builder, x, found["dst"].low > 0)
         wanted |= {"addend": x} if "A" in case["flags"] else {}
     options["wrt"] = tuple(wanted)
     call = backward_call(builder, forward, [incoming(builder, forward), x], options, wanted, gradients.normalization)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dnnjit.bench.backward import BackwardCall, backward_call, incoming, weighted_gradients
+from dnnjit.bench.backward import BackwardCall, backward_call, incoming, laid_like, weighted_gradients
 from dnnjit.bench.call import Call, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.oracles import window_gradients
@@ -14,6 +14,9 @@ def convolution(builder: Builder, forward: Call) -> BackwardCall:
     (x, w, *_), (bias, wanted) = forward.given, weighted_gradients(builder, forward)
     operands = [incoming(builder, forward, 1), x, replace(w, packed=w.packed and "x" in wanted), bias]
     options = forward.options | {"wrt": tuple(wanted)}
+    if "w" in wanted and w.free:  # the layout in which the sums are made
+        order = (*range(2, w.values.ndim), 1, 0)
+        wanted["w"] = replace(w, values=place(w.values.transpose(order).copy().transpose(np.argsort(order))))
     return backward_call(builder, forward, operands, options, wanted, window_gradients.convolution)
 
 
@@ -21,8 +24,7 @@ def pool(builder: Builder, forward: Call) -> BackwardCall:
     x, options, dy = forward.given[0], dict(forward.options), incoming(builder, forward)
     if options["algorithm"] == "max":  # the indices stand for oneDNN's workspace
         found = window_gradients.winners(x.real(), *(options[n] for n in ("kernel", "stride", "padding", "dilation")))
-        strides = [4 * stride // dy.values.itemsize for stride in dy.values.strides]
-        options["indices"] = place(found.astype(np.int32), strides)
+        options["indices"] = laid_like(builder, dy, found.astype(np.int32))
     return backward_call(builder, forward, [dy, x], options, {"x": x}, window_gradients.pool)
 
 

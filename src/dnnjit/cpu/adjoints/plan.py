@@ -20,7 +20,7 @@ from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, expected_erro
 from dnnjit.cpu.windows.toom_cook import Transform
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
-from dnnjit.forms.body import merged, with_result
+from dnnjit.forms.body import RESULT, merged, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import Window
 from dnnjit.isa.target import LINE, odd_lines
@@ -59,7 +59,8 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
     else:
         sums = _sums(schedule, form, choice.slices)
         _plan_direct(schedule, form, sums, _plan_winograd(schedule, form, sums, choice))
-    join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
+    if sums.buffer is not form.body.outputs[0].buffer:
+        join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
 
 
 def _by_taps(form: Correlation) -> Iterator[Correlation]:
@@ -94,9 +95,15 @@ def _is_one_run(schedule: Schedule, form: Correlation) -> bool:
 
 
 def _sums(schedule: Schedule, form: Correlation, slices: int) -> View:
-    """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose."""
+    """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose.
+
+    A result that has its outputs side by side, in whole vectors, serves as a single slice itself.
+    """
     (*above, outputs), out = form.body.shape, form.body.outputs[0]
     shape = [slices, *above, round_up(outputs, schedule.lanes(form.real))]
+    is_plain = form.body.values == (RESULT,) and out.dtype is form.real and out.strides[-1] == out.dtype.size
+    if is_plain and shape == [1, *out.shape] and out.merge(out.rank - 3, out.rank - 1):
+        return out.insert(0)
     order = list(range(len(shape)))
     if not _is_one_run(schedule, form) and abs(out.strides[-2]) > abs(out.strides[-3]):
         order.insert(2, order.pop(-2))
