@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
@@ -160,3 +161,18 @@ def test_out_may_be_x(path):
     (function, oracle), x = PATHS[path], normal(2, 35, 37, 41, layout=channels_last(4))
     want = oracle(x)
     assert_close(function(x, out=x), *want)
+
+
+@pytest.mark.parametrize("factors", [(2, 2), (1, 3), (3, 1), (2, 5)])
+def test_nearest_resampling_by_whole_factors(isa, factors):
+    x = normal(2, 3, 5, 19)
+    size = (5 * factors[0], 19 * factors[1])
+    want = x.repeat(factors[0], 2).repeat(factors[1], 3)
+    assert_equal(written(lambda out: dj.resample(x, size, "nearest", out=out), want.shape), want)
+
+
+@pytest.mark.parametrize(("channels", "size"), [(8, 5), (21, 5), (96, 7), (320, 5), (301, 3)])
+def test_lrn_along_contiguous_channels(isa, channels, size):
+    x = normal(2, channels, 3, 5, layout=channels_last(4))
+    want = torch.nn.functional.local_response_norm(torch.tensor(wide(x)), size, 0.5).numpy()
+    assert_close(dj.lrn(x, size, alpha=0.5), want)

@@ -1,11 +1,13 @@
 """Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
 
+from collections.abc import Sequence
+
 from dnnjit.core.dtypes import BOOL, E4M3, E5M2, F16, F32, F64, U16, DType
 from dnnjit.core.words import Word
 from dnnjit.cpu.dots import decode_words, encode_words
 from dnnjit.expr.short_floats import Arithmetic, shortened, widened
 from dnnjit.isa.target import Target
-from dnnjit.jit.values import FLOAT, HALF, I16, I32, I64, Type, Value, float_type
+from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, I64, Type, Value, float_type
 
 _ON_VECTORS = Arithmetic(
     select=lambda condition, a, b: condition.k.select(condition, a, b),
@@ -16,6 +18,8 @@ _ON_VECTORS = Arithmetic(
     as_f32=lambda i: i.cast("sitofp", FLOAT),
     shift_down=Value.shift_down,
 )
+
+AVX2_FLOATS = FLOAT.times(8)
 
 
 def storage(dtype: DType) -> Type:
@@ -66,11 +70,25 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
     low, high = dtype.limits
     above = k.select(value > low, value, low)
     whole = nearest_even(target, k.select(value.ne(value), 0, above) if low else above)
-    if dtype.bits < 32:
+    if dtype.bits < value.type.bits:
         integer = k.select(whole > high, high, whole).cast("fptosi", I32)
+        if dtype.bits == 8:  # this changes nothing, but lets the narrowing be done by instructions that saturate
+            integer = k.intrinsic("smin", k.intrinsic("smax", integer, low), high)
     else:
         integer = k.select(whole >= high + 1, high, whole.cast("fptosi", storage(dtype)))
     return _in_order(target, (integer & 15 if dtype.bits == 4 else integer).resize(storage(dtype)), dtype)
+
+
+def packed_bytes(values: Sequence[Value], dtype: DType) -> Value:
+    """`encode` of up to four vectors on AVX2, in the fewest steps. NaN and whatever is too low become the least s32."""
+    k, (low, high), words = values[0].k, dtype.limits, list[Value]()
+    for value in [*values, *[values[-1]] * (4 - len(values))]:
+        below = k.select(value > high, high, value)
+        whole = k.intrinsic("roundeven", k.select(value.ne(value), 0, below) if low else below)
+        words.append(k.pure_call("llvm.x86.avx.cvtt.ps2dq.256", I32.times(8), whole))
+    halves = [k.pure_call("llvm.x86.avx2.packssdw", I16.times(16), *words[i : i + 2]) for i in (0, 2)]
+    packed = k.pure_call(f"llvm.x86.avx2.pack{'ss' if low else 'us'}wb", I8.times(32), *halves)
+    return packed.bitcast(I32.times(8)).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).bitcast(packed.type)
 
 
 def _in_order(target: Target, raw: Value, dtype: DType) -> Value:

@@ -29,12 +29,19 @@ def _greater(a: Value, b: Value) -> Value:
     return a.k.select(a < b, b, a)
 
 
+def _or_nan(b: Value, value: Value) -> Value:
+    """A NaN where `b` is one. Setting every bit is one quick instruction, and a blend may be three."""
+    if not b.type.is_float:
+        return value
+    return (value.bitcast(b.type.as_integer) | b.ne(b).cast("sext", b.type.as_integer)).bitcast(b.type)
+
+
 # Each reduction's identity, and how it joins two partial results.
 REDUCERS: dict[str, tuple[float, Combine]] = {
     "sum": (0.0, lambda a, b: a + b),
     "product": (1.0, lambda a, b: a * b),
-    "max": (float("-inf"), lambda a, b: a.k.select(b.ne(b), b, _greater(a, b))),
-    "min": (float("inf"), lambda a, b: a.k.select(b.ne(b), b, a.k.select(b < a, b, a))),
+    "max": (float("-inf"), lambda a, b: _or_nan(b, _greater(a, b))),
+    "min": (float("inf"), lambda a, b: _or_nan(b, a.k.select(b < a, b, a))),
     "max_skipping_nan": (float("-inf"), _greater),
 }
 
@@ -102,9 +109,16 @@ class Ref(Spec):
 
     def write(self, v: Vectors, vectors: Sequence[Value], count: int) -> None:
         (down, along), rows = self.strides[-2:], len(vectors)
+        if count == v.lanes and is_(along, self.dtype.size) and not is_(down, 0) and v.packs(self.dtype, rows):
+            v.store_packed(vectors, [self.address + i * down for i in range(rows)], self.dtype)
+            return
         if not self.is_transposed or rows == 1:
             for i, vector in enumerate(vectors[: 1 if is_(down, 0) else rows]):
                 v.store(vector, self.address + i * down, self.dtype, count, along)
+            return
+        if rows <= v.lanes // 2 and count == v.lanes and is_(along, rows * self.dtype.size):
+            for i, vector in enumerate(v.interleave(vectors)):
+                v.store(vector, self.address + i * v.lanes * self.dtype.size, self.dtype)
             return
         # The last rows go first: what their wide stores spill into the next column is then written over.
         for top in reversed(range(0, rows, v.lanes)):

@@ -40,7 +40,7 @@ def _range(body: Body, node: Expr, args: Sequence[Range]) -> Range | None:
 def is_exact_in_words(body: Body) -> bool:
     """Whether the body only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
     types = {view.dtype for view in body.views}
-    if body.values == (Expr("load", (), 1),) and len(types) == 1:
+    if body.is_copy:
         return 8 <= body.views[0].dtype.bits <= 16 and type(body.views[0].dtype) is DType
     ranges: dict[Expr, Range] = {}
     for node in walk(body.values) if types <= {S8, U8} else ():

@@ -1,10 +1,10 @@
 """Vectors of reals for one target: loads and stores of any type, stride and length, and moves between lanes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dnnjit.core.dtypes import DType
+from dnnjit.core.dtypes import BF16, S8, U8, DType
 from dnnjit.core.words import Word
 from dnnjit.cpu import formats, scalable
 from dnnjit.isa.target import Target
@@ -115,6 +115,32 @@ class Vectors:
         for gap, raw in zip(gaps := _gaps(dtype), _parted(self._encode(value, dtype), len(gaps))):
             self._store_bits(raw, address + gap, dtype, count, stride)
 
+    def packs(self, dtype: DType, vectors: int) -> bool:
+        """Whether so many vectors are better narrowed to `dtype` together."""
+        return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.real.size and not self.raw
+
+    def store_packed(self, values: Sequence[Value], addresses: Sequence[Value], dtype: DType) -> None:
+        """Whole vectors. As many as fill a register are narrowed as one, since that takes two sources at a time."""
+        while values:
+            count = 1 << min(self.real.size // dtype.size, len(values)).bit_length() - 1
+            own = addresses[:count]
+            if dtype.size == 1 and values[0].type == formats.AVX2_FLOATS and "avx2" in self.target.features:
+                raw = formats.packed_bytes(values[:count], dtype)
+            else:
+                raw = self._encode(_concatenated(values[:count]), dtype)
+            gaps = [address.known_distance(own[0]) for address in own]
+            pieces = 1 if gaps == [i * self.lanes * dtype.size for i in range(count)] else count
+            length = count * self.lanes // pieces
+            for i in range(pieces):
+                self._store_whole(raw.shuffle(range(i * length, (i + 1) * length)), own[i])
+            values, addresses = values[count:], addresses[count:]
+
+    def _store_whole(self, raw: Value, address: Value) -> None:
+        if self.stream:
+            self.k.emit(VOID, f"store {raw}, {address}, align {STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
+        else:
+            self.k.store(raw, address)
+
     def _store_bits(self, raw: Value, address: Value, dtype: DType, count: int, stride: Int) -> None:
         k = self.k
         if not _adjacent(stride, dtype):
@@ -122,14 +148,24 @@ class Vectors:
                 k.store(raw.lane(lane), address + lane * stride)
         elif count < self.lanes and self.target.masks:
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
-        elif self.stream and count == self.lanes:
-            k.emit(VOID, f"store {raw}, {address}, align {STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
+        elif count == self.lanes:
+            self._store_whole(raw, address)
         else:
             k.store(raw.first(count), address)
 
-    def finish_streams(self) -> None:
+    def streaming(self, wanted: bool, address: Value) -> Iterator["Vectors"]:
+        """A block of code, with stores around the caches where they are `wanted` and `address` is aligned for them."""
+        if not wanted:
+            yield self
+            return
+        aligned = (address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
+        for writer, condition in ((replace(self, stream=True), aligned), (self, ~aligned)):
+            with self.k.when(condition):
+                yield writer
+
+    def finish_streams(self, wanted: bool) -> None:
         """On x86, stores around the caches are not otherwise ordered before the end of the task."""
-        if self.target.is_x86:
+        if wanted and self.target.is_x86:
             self.k.call("llvm.x86.sse.sfence", VOID)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
@@ -153,6 +189,12 @@ class Vectors:
             ]
             width *= 2
         return vectors
+
+    def interleave(self, rows: Sequence[Value]) -> list[Value]:
+        """As many vectors, which hold the first lane of every row, then the second, and so on."""
+        n, whole = len(rows), _concatenated([*rows, *[rows[-1]] * ((1 << (len(rows) - 1).bit_length()) - len(rows))])
+        picks = [place % n * self.lanes + place // n for place in range(n * self.lanes)]
+        return [whole.shuffle(picks[start : start + self.lanes]) for start in range(0, len(picks), self.lanes)]
 
     def across(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
         """The reduction of a vector's lanes, in every lane."""
@@ -187,6 +229,13 @@ def _joined(parts: Sequence[Value]) -> Value:
     lanes, bits = first.type.lanes, first.type.bits
     zipped = first.shuffle([lane + side * lanes for lane in range(lanes) for side in (0, 1)], second)
     return zipped.bitcast(Type(f"i{2 * bits}", lanes))
+
+
+def _concatenated(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    first, second = _concatenated(parts[: len(parts) // 2]), _concatenated(parts[len(parts) // 2 :])
+    return first.shuffle(range(2 * first.type.lanes), second)
 
 
 def _parted(raw: Value, count: int) -> list[Value]:

@@ -146,11 +146,12 @@ def gelu_tanh(p: Precision, x: Expr) -> Expr:
 
 
 def mish(p: Precision, x: Expr) -> Expr:
-    """x tanh(log(1 + e)) = x e / (1 + e - e / (e + 2)) with e = e^x."""
+    """x tanh(log(1 + e)) = x n / (n + 2) with n = e (e + 2) and e = e^x."""
     clamped = _clamp(x, _vanishing(p), _saturating(p))
     value, scale = _exp_factors(p, clamped)
     e = value * scale
-    return select(x > _saturating(p), x, clamped * value / (1 + (e - e / (e + 2))) * scale)
+    numerator = fma(value, e, value + value)
+    return select(x > _saturating(p), x, clamped * (numerator / fma(numerator, scale, 2.0)) * scale)
 
 
 def soft_relu(p: Precision, x: Expr, alpha: Expr) -> Expr:

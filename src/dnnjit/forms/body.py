@@ -74,6 +74,11 @@ class Body:
         return Body((destination, source), (Expr("load", (), 1),))
 
     @property
+    def is_copy(self) -> bool:
+        """Whether it moves elements and keeps their type."""
+        return self.values == (Expr("load", (), 1),) and self.views[0].dtype is self.views[1].dtype
+
+    @property
     def shape(self) -> Shape:
         return self.views[0].shape
 

@@ -166,8 +166,10 @@ class Kernel:
 
     def intrinsic(self, name: str, first: Value, *rest: Any) -> Value:
         """A lane-wise `llvm.*` function whose operands and result share one type."""
-        args = [first, *map(first.like, rest)]
-        return self.pure(first.type, self._call(f"llvm.{name}.{first.type.suffix}", first.type, args))
+        return self.pure_call(f"llvm.{name}.{first.type.suffix}", first.type, first, *map(first.like, rest))
+
+    def pure_call(self, function: str, result: Type, *args: Value) -> Value:
+        return self.pure(result, self._call(function, result, args))
 
     def select(self, condition: Value | bool, a: Any, b: Any) -> Any:
         if not isinstance(condition, Value):

@@ -158,10 +158,14 @@ class Value:
     def __sub__(self, other: Any) -> Value:
         return self + -other if self.type == PTR or (self.type == I64 and isinstance(other, int)) else self._sub(other)
 
-    def distance(self, origin: Value) -> Int:
-        """The bytes from one pointer to this one."""
+    def known_distance(self, origin: Value) -> int | None:
+        """The bytes from one pointer to this one, if they differ by a constant."""
         (base, constant), (other, more) = (pointer.parts or (pointer, 0) for pointer in (self, origin))
-        return constant - more if base.text == other.text else self.cast("ptrtoint", I64) - origin.cast("ptrtoint", I64)
+        return constant - more if base.text == other.text else None
+
+    def distance(self, origin: Value) -> Int:
+        known = self.known_distance(origin)
+        return self.cast("ptrtoint", I64) - origin.cast("ptrtoint", I64) if known is None else known
 
     def __mul__(self, other: Any) -> Any:
         if self.type == I64 and isinstance(other, int) and other in (0, 1):

@@ -1,6 +1,7 @@
 """Pooling, resampling and local response normalization."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -14,7 +15,8 @@ from dnnjit.expr.functions import power
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import fma, sqrt
 from dnnjit.forms.adjoints import WINNER, Collection, Lists
-from dnnjit.forms.body import RESULT, Body, Store, load, merged
+from dnnjit.forms.body import RESULT, Body, Store, load, merged, with_result
+from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import Interpolation, Stencil, Taps, Window
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, float_or_f32, precision
@@ -170,9 +172,24 @@ def resample(t: Trace, output: Output, x: Any, size: Any, algorithm: Any, factor
     if not all(x.shape[2:]):
         raise InvalidArguments(f"x has shape {x.shape}, so there is nothing to sample")
     view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)
+    source, body = t.viewed(x, real), output.body(t, RESULT, view)
+    is_planar = view.order[-1] != 1 and not (source.buffer.blocked or view.buffer.blocked)
+    if is_planar and not linear and not any(m % n for n, m in zip(x.shape[2:], extents)):
+        t.add(Nest(_repeated(source, body), real))
+        return view
     taps = tuple(_taps(t, n, m, linear, real) for n, m in zip(x.shape[2:], extents))
-    t.add(Interpolation(channels_last(t.viewed(x, real)), taps, output.body(t, RESULT, view).map(channels_last), real))
+    t.add(Interpolation(channels_last(source), taps, body.map(channels_last), real))
     return view
+
+
+def _repeated(source: View, body: Body) -> Body:
+    """The nearest samples at whole factors: each spatial axis is two, and the source ignores the second."""
+    views = list(body.views)
+    for axis in reversed(range(2, source.rank)):
+        inputs = source.shape[axis]
+        views = [view.split(axis, inputs, view.shape[axis] // inputs) for view in views]
+        source = source.insert(axis + 1)
+    return with_result(replace(body, views=tuple(views)), load(source))
 
 
 def divided(x: Expr, base: Expr, beta: float) -> Expr:

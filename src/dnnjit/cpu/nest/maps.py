@@ -1,14 +1,14 @@
 """Element-wise kernels. They also serve reductions that are short enough to hold in registers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula
 from dnnjit.cpu.runs import Run, is_, share
-from dnnjit.cpu.vectors import STREAM_ALIGNMENT, Vectors
+from dnnjit.cpu.vectors import Vectors
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import I64, Int, Value
+from dnnjit.jit.values import Int, Value
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,10 @@ class Map(Spec):
             *index, down, along = k.digits(block, [*self.outer, *grid])
             plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
             for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
-                self._row(v, plane.moved(tile * self.height, 0), height, left)
-        if self.stream:
-            v.finish_streams()  # such stores are not otherwise ordered before the end of the task
-
-    def _row(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
-        if not self.stream:
-            self._sweep(v, row, height, left)
-            return
-        aligned = (row.refs[0].address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
-        for writer, condition in ((replace(v, stream=True), aligned), (v, ~aligned)):
-            with v.k.when(condition):
-                self._sweep(writer, row, height, left)
+                row = plane.moved(tile * self.height, 0)
+                for writer in v.streaming(self.stream, row.refs[0].address):
+                    self._sweep(writer, row, height, left)
+        v.finish_streams(self.stream)
 
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]

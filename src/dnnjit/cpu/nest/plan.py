@@ -3,14 +3,21 @@
 from dataclasses import replace
 from math import prod
 
-from dnnjit.core.dtypes import S16, DType
-from dnnjit.core.view import ceil_div, even_length, round_up
+from dnnjit.core.dtypes import F32, F64, S16, DType
+from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.cpu.formula import Formula, formula_cycles, weight
 from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
 from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
-from dnnjit.cpu.nest.rewrites import in_pieces, in_slabs, interleaved, map_rows_together, rows_together
+from dnnjit.cpu.nest.rewrites import (
+    in_pieces,
+    in_slabs,
+    interleaved,
+    invariants_first,
+    map_rows_together,
+    rows_together,
+)
 from dnnjit.cpu.nest.strips import has_short_rows, launch_short_rows
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
@@ -30,7 +37,8 @@ CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory 
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
 BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
 SLABS_IN_CACHE = 4
-STREAM_SHARE = 1.0  # of the last cache: a map that touches so much evicts its own first results
+FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
+STREAMED_CYCLES, STREAMED_LINES = 16, 8  # the most for a vector that waits for memory, and the least in a row
 LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
@@ -89,12 +97,12 @@ def _unroll(body: Body, most: int) -> int:
 
 
 def _suits_short_rows(schedule: Schedule, body: Body, lanes: int, together: int) -> bool:
-    """Rows that can be taken `together` do better so if they leave lanes idle, or are written around the caches."""
+    """Rows that can be taken `together` do better so if they leave lanes idle."""
     out = body.outputs[0]
     if schedule.general or not has_short_rows(body):
         return False
     if together > 1:
-        return not out.shape[-1] % lanes and out.size * out.dtype.size < schedule.target.caches.l3
+        return not out.shape[-1] % lanes
     has_gaps = out.strides[-2] != out.shape[-1] * out.dtype.size
     return out.shape[-1] > lanes // 2 or (has_gaps and not weight(body.values))
 
@@ -103,9 +111,15 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
     while len(body.shape) < 2:
         body = body.map(lambda view: view.insert(0))
     lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
+    if not (schedule.general or schedule.steady) and (nests := invariants_first(body, real)):
+        schedule.add(*nests)
+        return
+    if real is F64 and body.is_copy and body.outputs[0].dtype.size < F64.size:  # it only moves bits
+        real, lanes = F32, schedule.lanes(F32)
     count = 1 if real is S16 else rows_together(body, lanes)
     if _suits_short_rows(schedule, body, lanes, count):
-        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])))
+        stream = _streams(schedule, body, real) and _all_aligned(body.outputs[0], range(last))
+        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])), stream)
         return
     if count > 1:
         schedule.add(*map_rows_together(body, real, count))
@@ -133,15 +147,28 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
         _launch_map(schedule, _ordered(body, [*above, second, last]), real, height, side // lanes)
 
 
-def _streams(schedule: Schedule, body: Body, real: DType, height: int) -> bool:
+def _touched(body: Body) -> int:
+    return sum(view.distinct().size * view.dtype.size for view in body.views)
+
+
+def _streams(schedule: Schedule, body: Body, real: DType) -> bool:
     """Whether to write around the caches: the result would not stay there, and its lines need not be read first."""
     out, *others = body.outputs
-    whole_lines = height == 1 and out.strides[-1] == out.dtype.size and out.shape[-1] * out.dtype.size >= 16 * LINE
-    alone = not others and all(view.buffer is not out.buffer for view in body.inputs)
+    alone = not any(view.strides[-1] for view in others) and all(view.buffer is not out.buffer for view in body.inputs)
     full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    touched = parts * sum(view.distinct().size * view.dtype.size for view in body.views)
-    return whole_lines and alone and full and touched >= STREAM_SHARE * schedule.target.caches.l3
+    touched = parts * _touched(body)
+    is_light = formula_cycles(body) < STREAMED_CYCLES
+    return out.strides[-1] == out.dtype.size and alone and full and is_light and touched >= schedule.target.caches.l3
+
+
+def _streams_rows(schedule: Schedule, body: Body, real: DType) -> bool:
+    """Each row on its own, which must then be long."""
+    return body.shape[-1] * body.outputs[0].dtype.size >= STREAMED_LINES * LINE and _streams(schedule, body, real)
+
+
+def _all_aligned(out: View, axes: range) -> bool:
+    return not any(out.strides[axis] % STREAM_ALIGNMENT for axis in axes)
 
 
 def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_tile: int = 1) -> None:
@@ -181,7 +208,7 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
-        _streams(schedule, body, real, height),
+        height == 1 and _streams_rows(schedule, body, real),
         given(blocks),
         given(tasks),
         given(columns % lanes) if any_rest else None,
@@ -209,6 +236,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         columns > CHAIN_VECTORS * lanes,
         frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
         given(band),
+        _streams_rows(schedule, body, real) and _all_aligned(body.outputs[0], axes[:-1]),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -227,16 +255,17 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
     crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
+    unroll = max(2, _unroll(body, 4 if crowded else 8))
     spec = AcrossLanes(
         real,
         Formula.of(body, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes),
-        max(2, _unroll(body, 4 if crowded else 8)),
+        unroll,
         given(units),
         given(tasks),
         given(width),
-        prod(body.shape) * max(view.dtype.size for view in body.inputs or body.views) > caches.l3 // 2,
+        given(max(unroll, AHEAD_BYTES // (width * size))) if _touched(body) > caches.l3 // FAR_SHARE else None,
     )
     schedule.launch(spec, tasks, cycles, (HELD_VECTORS * len(walk(body.values)) + keeps * prod(inner)) * width * size)

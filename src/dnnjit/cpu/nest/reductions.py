@@ -104,6 +104,7 @@ class AlongLanes(Reduction):
     is_long: bool  # whether a row has more than CHAIN_VECTORS
     by_row: frozenset[int]  # the operands that differ from one unit to the next
     band: Int
+    stream: bool  # whether the last pass writes around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -117,12 +118,15 @@ class AlongLanes(Reduction):
                 for i in k.loop(rows):
                     savings = partial(_slots, v, held.end + i * self._kept_bytes(v, len(saved)), saved)
                     fetches, stores = len(steps) > 2 and step is steps[1], full if step is steps[-1] else []
-                    totals = self._sweep(v, band.at(i), step, stores, held.recall(step.fixed, i), savings, fetches)
-                    for node, total in zip(step.reductions, totals):
-                        v.store(total, held.place(node, i))
+                    row, fixed = band.at(i), held.recall(step.fixed, i)
+                    for writer in v.streaming(self.stream and not step.reductions, row.refs[0].address):
+                        totals = self._sweep(writer, row, step, stores, fixed, savings, fetches)
+                        for node, total in zip(step.reductions, totals):
+                            v.store(total, held.place(node, i))
                 done += step.reductions
             for i in k.loop(rows) if summaries else ():
                 _store(v, band.at(i).folded(v), summaries, 1, held.recall(done, i))
+        v.finish_streams(self.stream)
 
     def _kept_bytes(self, v: Vectors, nodes: int) -> Int:
         return nodes * prod(self.inner) * self.columns.total * v.target.vector_bytes
@@ -163,7 +167,7 @@ class AlongLanes(Reduction):
     def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
         """A middle pass finds its row in the cache, so it fetches this row's outputs and the next band's inputs."""
         for i, (ref, whole) in enumerate(zip(here.refs, self.formula.refs)):
-            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size):
+            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size) and (i or not self.stream):
                 start = ref.address + (self.band * whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
                 for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
                     v.k.prefetch(start + offset)
@@ -200,7 +204,7 @@ class AcrossLanes(Reduction):
     """
 
     width: Int
-    prefetch: bool
+    ahead: Int  # rows from one that is read to one that is prefetched; None for no prefetch
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -218,8 +222,8 @@ class AcrossLanes(Reduction):
                 for here, number, rows in self._rows(v, block):
                     for j, count in self._strip(v, left):
                         slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
-                        if self.prefetch and step is steps[0] and rows > 1:
-                            self._prefetch(v, here.moved(rows, j * v.lanes), rows)
+                        if self.ahead is not None and step is steps[0] and rows > 1:
+                            self._prefetch(v, here.moved(self.ahead, j * v.lanes), rows)
                         stores, fixed = full if step is steps[-1] else [], held.recall(step.fixed, j)
                         terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
                         for node, column in zip(step.reductions, terms):
@@ -230,9 +234,9 @@ class AcrossLanes(Reduction):
                 _store(v, block.moved(j * v.lanes), summaries, count, held.recall(done, j))
 
     def _prefetch(self, v: Vectors, later: Formula, rows: int) -> None:
-        """The next run of rows. A strip's rows are too short for the hardware's prefetcher to gain on them."""
-        for ref in later.refs[len(later.values) :]:
-            for row in range(rows) if not is_(ref.strides[-2], 0) else ():
+        """A later run of rows. A strip's rows are too short for the hardware's prefetcher to gain on them."""
+        for ref in later.refs:
+            for row in range(rows) if not (is_(ref.strides[-2], 0) or is_(ref.strides[-1], 0)) else ():
                 v.k.prefetch(ref.moved(row, 0).address, 2)
 
     def _strip(self, v: Vectors, left: Int) -> Iterator[tuple[Int, int]]:

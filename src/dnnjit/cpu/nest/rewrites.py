@@ -8,6 +8,7 @@ from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
 from dnnjit.cpu.narrowing import is_exact_in_words
 from dnnjit.cpu.nest.passes import depths, ride_along
+from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.forms.body import NOWHERE, Body, load, reduced
 from dnnjit.forms.families import Nest
@@ -15,6 +16,10 @@ from dnnjit.forms.families import Nest
 # Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
 WIDE_ROW, STREAM_ROW = 192, 1024
 MOST_SLABS = 64
+LEAST_REPEATS, LEAST_HOISTED = 32, 4096  # of a value that is computed apart, and the elements of its map
+
+_CONDITIONS, _COSTLY = {"lt", "le", "eq", "ne"}, {"div", "sqrt", *FUNCTIONS}
+_ON_REALS = {"const", "number", "add", "sub", "mul", "neg", "abs", "fma", "select", *_CONDITIONS, *_COSTLY}
 
 
 def rows_together(body: Body, lanes: int) -> int:
@@ -37,10 +42,41 @@ def map_rows_together(body: Body, real: DType, count: int) -> Iterator[Nest]:
         for i, view in enumerate(views):
             if length == count and view.strides[-1] and not view.strides[-2]:
                 source = view.distinct(view.rank - 2)
-                dtype = view.dtype if i in integers or view.dtype is S64 or is_exact_in_words(body) else real
+                is_kept = i in integers or view.dtype is S64 or body.is_copy or is_exact_in_words(body)
+                dtype = view.dtype if is_kept else real
                 yield Nest.copy(source, repeated := View.dense(source.shape, dtype))
                 views[i] = repeated.broadcast(view.shape)
         yield Nest(replace(body, views=tuple(views)), real)
+
+
+def invariants_first(body: Body, real: DType) -> list[Nest]:
+    """Where a costly part of a map reads only operands that repeat, it is computed once and then read. Else nothing."""
+    stores, size = body.stores(), prod(body.shape)
+    moves: dict[Expr, frozenset[int]] = {}  # for each node that is plain arithmetic on reals, the axes that it follows
+    for node in (nodes := walk(value for _, value in stores)):
+        if node.op == "load" and all(node.payload.buffer is not out.buffer for out in body.outputs):
+            moves[node] = frozenset(axis for axis, stride in enumerate(node.payload.strides) if stride)
+        elif node.op in _ON_REALS and all(arg in moves for arg in node.args):
+            moves[node] = frozenset().union(*(moves[arg] for arg in node.args))
+    repeated = {node for node, axes in moves.items() if prod(body.shape[a] for a in axes) * LEAST_REPEATS <= size}
+    tops = [arg for node in nodes if node not in repeated for arg in node.args if arg in repeated]
+    nests, found = [], dict[Expr, Expr]()
+    for top in dict.fromkeys(tops) if size >= LEAST_HOISTED else ():
+        if top.op not in _CONDITIONS and any(node.op in _COSTLY for node in walk([top])):
+            shape = tuple(n if axis in moves[top] else 1 for axis, n in enumerate(body.shape))
+            own = Body.of(body.shape, [(once := View.dense(shape, real), top)])
+            nests.append(Nest(own.map(lambda view, shape=shape: view.restride(shape, view.strides)), real))  # type: ignore[misc]
+            found[top] = load(once)
+    rest = zip(body.outputs, _replaced([value for _, value in stores], found))
+    return nests and [*nests, Nest(Body.of(body.shape, list(rest)), real)]
+
+
+def _replaced(roots: Sequence[Expr], found: dict[Expr, Expr]) -> list[Expr]:
+    """From the top down, where `rewrite` goes from the leaves up."""
+    new = dict(found)
+    for node in walk(roots, found.__contains__):
+        new.setdefault(node, Expr(node.op, tuple(new.get(arg, arg) for arg in node.args), node.payload))
+    return [new[root] for root in roots]
 
 
 def in_slabs(body: Body, axes: range, nbytes: int) -> Iterator[Body]:

@@ -62,8 +62,14 @@ class ShortRows(Spec):
     strips: Strips
     columns: int
     height: int  # rows of a tile
+    stream: bool  # whether to write around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        for writer in v.streaming(self.stream, self.formula.refs[0].address):
+            self._emit(writer, task)
+        v.finish_streams(self.stream)
+
+    def _emit(self, v: Vectors, task: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
         for (*index, top), rows in self.strips.each(k, task):
             strip, grouped = formula.at(*index).moved(top, 0), rows // self.height * self.height
@@ -84,7 +90,7 @@ def _crosses(view: View) -> bool:
     return 0 < abs(view.strides[-3]) < abs(view.strides[-2])
 
 
-def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float) -> None:
+def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float, stream: bool) -> None:
     if len(body.shape) > 2 and body.shape[-3] > body.shape[-2] < STRIP_ROWS:
         body = body.map(lambda view: view.move(-2, -3))
     if len(body.shape) > 2 and any(map(_crosses, body.views)):
@@ -94,5 +100,7 @@ def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, 
     else:
         body, length = body.map(lambda view: view.insert(-3)), body.shape[-2]
     strips, tasks = Strips.of(schedule, body.shape, length, cycles)
-    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, body.shape[-1], height)
+    out = body.outputs[0]
+    stream = stream and out.strides[-2] == out.shape[-1] * out.dtype.size and not out.shape[-1] % schedule.lanes(real)
+    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, body.shape[-1], height, stream)
     schedule.launch(spec, tasks, cycles, name="map")

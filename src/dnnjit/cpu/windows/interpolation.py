@@ -90,10 +90,8 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         form = replace(form, real=picking_type(schedule, form.x, form.body, form.real))
     (*outputs, channels), lanes, x = form.body.shape, schedule.lanes(form.real), form.x
     transposed = any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.views)
-    tile, pixel_bytes = (
-        lanes if transposed else 4 if channels <= lanes else 2,
-        round_up(channels, lanes) * form.real.size,
-    )
+    tile = lanes if transposed else 4 if channels <= lanes or form.body.outputs[0].dtype.size == 1 else 2
+    pixel_bytes = round_up(channels, lanes) * form.real.size
 
     def line_bytes(tiles: int) -> int:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes

@@ -14,13 +14,14 @@ from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
 from dnnjit.forms.body import load, reduced, with_result
 from dnnjit.forms.families import Nest
-from dnnjit.forms.windows import Stencil, Window
+from dnnjit.forms.windows import ChannelSums, Stencil, Window
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import given
 
 LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
 MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a patch
 REUSE_FOR_A_COPY = 20  # products for each input: with so many, gathering a block of channels into the cache pays
+LONGEST_PIXEL = 32  # vectors of channels that are written out in full
 BYTES_PER_CYCLE = 16
 
 
@@ -30,6 +31,9 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[spatial], outputs))
     if not (form.w or padded) and (prod(outputs) == 1 or taps >= LARGE_WINDOW):
         _plan_as_nest(schedule, form)
+        return
+    if sums := _along_lanes(schedule, form):
+        schedule.add(sums)
         return
     if too_dilated(schedule, form):
         schedule.add(*by_phases(form))
@@ -57,6 +61,24 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         body = form.body.map(partial(in_blocks, start, count, size))
         source = in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
         _launch(schedule, replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, body=body), staged)
+
+
+def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
+    """A centred window along the axis that is contiguous, as LRN has on channels-last images."""
+    (window, *others), views = form.windows, [form.x, *form.body.views]
+    is_centred = window == Window(2 * window.before + 1, before=window.before) and form.x.shape == form.body.shape
+    if others or form.has_blocks or form.kind not in ("sum", "squares") or not is_centred:
+        return None
+    lanes, channels = schedule.lanes(form.real), form.x.shape[1]
+    if any(view.strides[1] not in (0, view.dtype.size) for view in views) or window.before > lanes:
+        return None
+    block = min(channels & -channels, 2 * lanes) if channels > LONGEST_PIXEL * lanes else channels
+    if block < lanes:
+        return None
+    x, *views = [view.split(1, channels // block, block).move(2, -1) for view in views]
+    return ChannelSums(
+        x, channels, window.before, form.kind == "squares", replace(form.body, views=tuple(views)), form.real
+    )
 
 
 def in_blocks(start: int, count: int, size: int, view: View) -> View:

@@ -1,0 +1,58 @@
+"""What changes once operands outgrow the caches, on a target whose last cache is small."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.arrays import guarded, normal, wide
+from support.checks import assert_close, assert_equal
+from support.kernels import planned
+
+import dnnjit as dj
+from dnnjit.api import dispatch
+from dnnjit.isa import host
+
+
+@pytest.fixture
+def small(isa, monkeypatch):
+    target = replace(isa, caches=replace(isa.caches, l3=64 << 10))
+    monkeypatch.setattr(host, "target", lambda cap: target)
+    dispatch._memo.clear()
+    yield target
+    dispatch._memo.clear()
+
+
+def shifted(shape, by):
+    """An output whose address is `by` elements past an aligned one."""
+    return guarded(np.zeros(np.prod(shape) + 16 - by, np.float32))[: np.prod(shape)].reshape(shape)
+
+
+@pytest.mark.parametrize("by", [0, 1])
+def test_maps_and_norms_write_around_the_caches(small, by):
+    x = normal(50, 516)
+    centred = wide(x) - wide(x).mean(1, keepdims=True)
+    calls = {
+        lambda out: dj.eltwise(x, "relu", out=out): np.maximum(x, 0),
+        lambda out: dj.layer_norm(x, eps=0, out=out): centred / centred.std(1, keepdims=True),
+        lambda out: dj.concat([x[:20], x[20:]], out=out): x,
+    }
+    for call, want in calls.items():
+        assert_close(call(shifted(x.shape, by)), want, 1)
+        assert all(spec.stream for spec in planned(lambda call=call: call(np.empty_like(x)), small))
+
+
+def test_blocks_write_around_the_caches(small):
+    x, slopes = normal(3, 32, 20, 20), normal(32, 1, 1)
+    memory = dj.reorder(x, "aBx16b")
+    assert_equal(np.asarray(dj.prelu(memory, slopes, out=dj.Memory(memory.desc))), np.where(x < 0, x * slopes, x))
+
+
+def test_a_costly_part_that_repeats_is_computed_once(isa):
+    x, divisors = normal(70, 100), abs(normal(70))
+
+    def call():
+        return dj.rms_norm(x, variance=divisors, eps=0)
+
+    assert_close(call(), x / np.sqrt(wide(divisors))[:, None])
+    assert len(planned(call, isa)) == 2
+    assert_equal(call()[:3], dj.rms_norm(x[:3], variance=divisors[:3], eps=0))
