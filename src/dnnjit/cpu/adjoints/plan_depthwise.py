@@ -9,75 +9,85 @@ from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view
 from dnnjit.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
+from dnnjit.cpu.windows.rows import row_segments
 from dnnjit.forms.adjoints import Correlation
 from dnnjit.forms.body import merged
 from dnnjit.forms.windows import Window
-from dnnjit.isa.target import LINE
+from dnnjit.isa.target import LINE, odd_lines
 from dnnjit.jit.specs import given
 
-SLICE_PIXELS = 384
-LONGEST_ROW = 256  # of a box: one chain of sums
-STEP_OUTPUTS = 4
+SLICE_PIXELS = 16  # for each tap: a slice clears and joins as many sums as there are taps
+MOST_OUTPUTS, MOST_HELD = 8, 7  # of a tile, and the taps of a row that it takes together
 STAGED_LINES = 2  # of channels, for each pixel of a patch
+LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
 
 
 def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     """Where a vector holds several whole groups. Tells whether it does."""
-    (groups, *_, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
+    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
     if not groups_share_vectors(form.body.shape, lanes):
         return False
     if not (views := merged([form.x.move(0, -2), form.dy.move(0, -2)], form.x.rank - 2, form.x.rank)):
         return False
-    is_line, channels = len(form.windows) == 1, groups * outputs
-    x, dy = (view.insert(1) if is_line else view for view in views)
-    windows = (Window(1), *form.windows) if is_line else form.windows
-    points = [Window(1)] * len(windows)
+    (x, dy), windows, channels, target = views, form.windows, groups * outputs, schedule.target
+    points, row, held = [Window(1)] * len(windows), dy.shape[-2], even_length(taps[-1], MOST_HELD)
+    room = target.registers - 1 - (outputs > 1) - 2 * (not target.fused)
+    # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole.
+    crowded = x.strides[-2] * windows[-1].stride % LONG_PIXEL == 0 and target.vector_bytes < LINE
+    vectors = 2 if crowded and room // 2 - held >= 3 else 1
+    tile = even_length(row, min(MOST_OUTPUTS, room // vectors - held))
+    segments, reads_padding = row_segments(windows[-1], x.shape[-2], row, tile, general=False)
     staged_x, staged_dy = (view.strides[-1] != view.dtype.size for view in (x, dy))
+    staged_x = staged_x or reads_padding
     block = min(channels, STAGED_LINES * LINE // real.size) if staged_x or staged_dy else channels
 
     def patches(cut: Cut, size: int) -> tuple[View | None, View | None]:
+        sizes = [*cut.sizes[:-1], cut.sizes[-1] * tile]
         return (
-            patch_view(cut.sizes, windows, size * inputs // outputs, real) if staged_x else None,
-            patch_view(cut.sizes, points, size, real) if staged_dy else None,
+            patch_view(sizes, windows, size * inputs // outputs, real) if staged_x else None,
+            patch_view(sizes, points, size, real) if staged_dy else None,
         )
 
     def fits(cut: Cut) -> bool:
-        return sum(map(patch_room, patches(cut, block))) <= schedule.target.caches.l2 // 2
+        return sum(map(patch_room, patches(cut, block))) <= target.caches.l2 // 2
 
-    units, taps = dy.shape[:-1], [w.taps for w in windows]
-    slices = slice_count(form, prod(units), SLICE_PIXELS)
-    cut = cut_for(units, [1] * (len(units) - 1) + [1 if staged_x else 1e-3], slices, fits)
-    cut = cut.divided(-1, max(cut.parts[-1], ceil_div(units[-1], LONGEST_ROW)))
-    cycles = prod(units) * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
+    pixels, units = prod(dy.shape[:-1]), [*dy.shape[:-2], ceil_div(row, tile)]
+    slices = slice_count(form, pixels, SLICE_PIXELS * max(prod(taps) * inputs, 8))
+    cut = cut_for(units, [1] * (len(units) - 1) + [tile if staged_x else 1e-3], slices, fits)
+    cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
     if (team := schedule.team(cycles)) > slices and block == channels:
         block = min(channels, round_up(ceil_div(channels, ceil_div(team, slices)), LINE // real.size))
 
-    spare = schedule.target.registers - 1 - STEP_OUTPUTS - (outputs > 1) - (not schedule.target.fused)
-    wide = even_length(taps[-1], spare)
-    tall = even_length(taps[-2], spare // wide)
+    is_far = (x.size + dy.size) * real.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)
     for number, count, size in pieces(channels, block):
         first = number * block
         x_patch, dy_patch = patches(cut, size)
+        own = View.dense([*taps, inputs, odd_lines(size * real.size) // real.size], real)
+        own_at = patch_room(x_patch) + patch_room(dy_patch)
+        source = in_blocks(first // outputs * inputs, count, size // outputs * inputs, x)
         spec = DepthwiseWeights(
             real,
-            Source.of(in_blocks(first // outputs * inputs, count, size // outputs * inputs, x), windows, x_patch, None),
+            Source.of(source, windows, x_patch, 0 if reads_padding else None),
             Source.of(in_blocks(first, count, size, dy), points, dy_patch, None),
             Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
             sliced_boxes(cut, slices),
             given(count),
             (inputs, outputs),
-            (tall, wide),
-            STEP_OUTPUTS,
+            tile,
+            tuple(segments),
+            given(row),
+            vectors * lanes,
+            held,
             given(patch_room(x_patch)),
-            not (staged_x or staged_dy or is_line) and tall == taps[-2] and inputs == 1,
+            given(own_at),
+            own.strides,
+            block == channels and not (staged_x or staged_dy) and is_far,
         )
-        schedule.launch(
-            spec, slices * count, cycles * count * size / channels, patch_room(x_patch) + patch_room(dy_patch)
-        )
+        schedule.launch(spec, slices * count, cycles * count * size / channels, own_at + own.buffer.nbytes)
 
     def arranged(total: View) -> View:
-        return (total.at(0, 0) if is_line else total).slice(-1, 0, channels).split(-1, groups, outputs).move(-2, 0)
+        return total.slice(-1, 0, channels).split(-1, groups, outputs).move(-2, 0)
 
     join_slices(schedule, form, sums, arranged)
     return True

@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from dnnjit.core.view import Shape, View, ceil_div, even_length, pieces, round_up
+from dnnjit.core.view import Shape, View, ceil_div, even_length, pieces
 from dnnjit.cpu.contraction.panels import Panels
 from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.narrowing import picking_type
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated, window_bytes
-from dnnjit.cpu.windows.stencil import LONGEST_UNROLLED, Segment, StencilKernel, identity
+from dnnjit.cpu.windows.rows import LONGEST_UNROLLED, row_segments
+from dnnjit.cpu.windows.stencil import StencilKernel, identity
 from dnnjit.forms.body import load, reduced, with_result
 from dnnjit.forms.families import Nest
 from dnnjit.forms.windows import ChannelSums, Stencil, Window
@@ -19,7 +20,6 @@ from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import given
 
 LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
-MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a patch
 REUSE_FOR_A_COPY = 20  # products for each input: with so many, gathering a block of channels into the cache pays
 LONGEST_PIXEL = 32  # vectors of channels that are written out in full
 BYTES_PER_CYCLE = 16
@@ -111,41 +111,6 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     schedule.add(Nest(with_result(body, total), form.real, tuple(range(x.rank, x.rank + rank))))
 
 
-def _segments(
-    window: Window, inputs: int, outputs: int, tile: int, padded: bool, general: bool
-) -> list[Segment] | None:
-    """A row's tiles, with equal neighbours as one segment. None where too many meet the padding.
-
-    The `general` form ends in single outputs, so that its code does not depend on the row's length.
-    """
-
-    def pattern(first: int, size: int) -> tuple[int, int, int]:
-        start, span = first * window.stride - window.before, window.span(size)
-        return (size, min(span, max(0, -start)), max(0, min(span, inputs - start))) if padded else (size, 0, span)
-
-    # The outputs from `left` to `right` read no padding.
-    left = min(outputs, ceil_div(max(0, window.before), window.stride)) if padded else 0
-    right = (
-        max(left, min(outputs, (inputs + window.before - window.span()) // window.stride + 1)) if padded else outputs
-    )
-    if max(left, outputs - right) > MOST_EDGE_TILES * tile:
-        return None
-    start = min(round_up(left, tile), outputs)
-    stop = max(start, right // tile * tile)
-    edge = [(first, min(first + tile, outputs)) for first in (*range(0, start, tile), *range(stop, outputs, tile))]
-    runs = [(first, last, pattern(first, last - first)) for first, last in edge]
-    if general and start <= right and outputs - right <= MOST_EDGE_TILES:
-        runs = [run for run in runs if run[0] < start] + [(o, o + 1, pattern(o, 1)) for o in range(right, outputs)]
-        runs.append((stop, right, (1, 0, window.span())))
-    elif start == stop:
-        return [Segment(given(first), given(last), *key) for first, last, key in runs]
-    runs.append((start, stop, (tile, 0, window.span(tile))))
-    return [
-        Segment(given(first), given(last), *key)
-        for first, last, key in sorted(runs, key=lambda run: (run[0], -run[2][0]))
-    ]
-
-
 def _packed(schedule: Schedule, form: Stencil, w: View) -> Ref:
     """Weights by vectors of channels, with the vectors of all blocks as one axis."""
     depth = len(form.windows) + 1
@@ -172,14 +137,8 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         most = max(most, min(lanes, 8))  # a transposed store is a whole square
     tile = most if general or outputs[-1] >= 4 * most else even_length(outputs[-1], most)
 
-    skips = last.taps <= LONGEST_UNROLLED or not last.is_padded(x.shape[-2], outputs[-1])
-    segments = _segments(last, x.shape[-2], outputs[-1], tile, True, general) if skips else None
-    padding = identity(form.kind) if segments is None else None
-    segments, staged = (
-        segments or _segments(last, x.shape[-2], outputs[-1], tile, False, general),
-        staged or not segments,
-    )
-    assert segments is not None
+    segments, reads_padding = row_segments(last, x.shape[-2], outputs[-1], tile, general)
+    padding, staged = identity(form.kind) if reads_padding else None, staged or reads_padding
 
     def patch(cut: Cut) -> View:
         return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], real)

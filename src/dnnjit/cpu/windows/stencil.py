@@ -5,9 +5,8 @@ all the outputs whose windows hold it. Taps in the padding are left out: along a
 tiles have code of their own, and along the other axes by the bounds of a loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
@@ -16,23 +15,9 @@ from dnnjit.cpu.formula import REDUCERS, Formula, Ref, tree
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Boxes, Source
-from dnnjit.forms.windows import Window
-from dnnjit.isa.target import LINE
+from dnnjit.cpu.windows.rows import LONGEST_UNROLLED, Segment, prefetch_tile, tiles_of, uses_of
 from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import Int, Value
-
-LONGEST_UNROLLED = 15  # taps along a row; more are a loop
-
-
-@dataclass(frozen=True)
-class Segment(Spec):
-    """A row's outputs `start` to `stop`, in tiles of so many. A tile's inputs from `low` to `high` are real."""
-
-    start: Int
-    stop: Int
-    outputs: int
-    low: int
-    high: int
 
 
 @dataclass(frozen=True)
@@ -63,21 +48,16 @@ class StencilKernel(Spec):
                 position = [start + i for start, i in zip(box.starts[1:], index)]
                 row = x.at(image).moved(*(i * window.stride for i, window in zip(index, windows)), 0, 0)
                 out, taps = formula.at(box.group, box.starts[0] + image, *position), self.source.real_taps(k, position)
-                for segment, pixel in self._tiles(v, first, last):
+                for segment, pixel in tiles_of(k, self.segments, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                     for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
                         if self.prefetch:
-                            self._prefetch(v, inputs, out.refs[0].moved(pixel, 0), j)
+                            prefetch_tile(k, windows, inputs, out.refs[0].moved(pixel, 0), self.tile, self.width, j)
                         vector = j * (self.width // v.lanes)
                         results = self._window(v, inputs, w, taps, segment, vector, columns)
                         if windows[-1].skips and self.source.padding is not None:
                             results = self._repaired(v, results, inputs, w, [*position, pixel], vector, columns)
                         finish(v, out.moved(pixel, j * self.width), results, columns)
-
-    def _tiles(self, v: Vectors, first: Int, last: Int) -> Iterator[tuple[Segment, Int]]:
-        for segment in self.segments:
-            for pixel in v.k.loop(v.k.max(segment.start, first), v.k.min(segment.stop, last), segment.outputs):
-                yield segment, pixel
 
     def _repaired(
         self,
@@ -100,16 +80,6 @@ class StencilKernel(Spec):
                 for each, value in zip(row, again):
                     each.value = value
         return [[each.value for each in row] for row in sums]
-
-    def _prefetch(self, v: Vectors, x: Ref, out: Ref, number: Int) -> None:
-        """In memory order, this tile's share of the next one's new inputs and of its results."""
-        *above, last = self.source.windows
-        newest = x.moved(*(w.span() - 1 for w in above), last.span(self.tile), 0)
-        rows = [newest.moved(-row, 0, 0) for row in range(min(above[-1].stride, above[-1].taps))] if above else [newest]
-        for ref, stride in (*((row, last.stride) for row in rows), (out.moved(self.tile, 0), 1)):
-            length = self.tile * stride * self.width * ref.dtype.size
-            for offset in range(0, length, LINE):
-                v.k.prefetch(ref.address + number * length + offset, 2)
 
     def _window(
         self,
@@ -137,7 +107,7 @@ class StencilKernel(Spec):
                     )
                     weights = w and w.at(first + j).moved(*tap, i, 0)
                     factors = [v.load(weights.moved(t, 0, 0).address) for t in range(window.taps)] if weights else []
-                    for pixel, uses in _uses(window, segment):
+                    for pixel, uses in uses_of(window, segment):
                         value = v.load(
                             line.moved(pixel, 0).address, x.dtype, ceil_div(count, outputs) * inputs, x.strides[-1]
                         )
@@ -156,12 +126,3 @@ class StencilKernel(Spec):
 
 def identity(kind: str) -> float:
     return REDUCERS.get(kind, REDUCERS["sum"])[0]
-
-
-def _uses(window: Window, segment: Segment) -> list[tuple[int, list[tuple[int, int]]]]:
-    """Each real input of a tile's row, with the outputs and taps that take it."""
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for output, tap in product(range(segment.outputs), range(window.taps)):
-        if segment.low <= (pixel := output * window.stride + tap * window.dilation) < segment.high:
-            uses.setdefault(pixel, []).append((output, tap))
-    return sorted(uses.items())
