@@ -310,3 +310,12 @@ def test_an_infinite_weight_reaches_only_the_results_that_it_is_a_term_of(isa, l
     want, magnitude = images.deconv(x, w, **options)
     assert np.isfinite(want[0, 2]).any()
     images.assert_convolved(dj.deconv(x, w, algorithm=algorithm, **options), want, magnitude, algorithm)
+
+
+@pytest.mark.parametrize("layout", [DENSE, LAST])
+def test_the_gradient_of_a_global_maximum(isa, layout):
+    x, dy = normal(2, 11, 5, 7, layout=layout), normal(2, 11, 1, 1, seed=1)
+    want = np.where(x == x.max((2, 3), keepdims=True), dy, 0)
+    _, indices = dj.pool(x, "max", (5, 7), return_indices=True)
+    for known in (indices, None):
+        assert_equal(dj.backward.pool(dy, x, "max", (5, 7), indices=known), want)

@@ -196,3 +196,12 @@ def test_half_width_instructions_are_exact():
     with dj.config(max_isa="avx") if host.levels()[0].is_x86 else nullcontext():
         for b in (w, dj.pack(w)):
             assert_equal(dj.matmul(a, b, out_dtype="s32"), wide(a) @ wide(w))
+
+
+@pytest.mark.parametrize("bias_type", [np.int32, np.float32])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_an_s32_result_keeps_every_digit_of_its_bias(isa, bias_type, order):
+    a, w = integers(U8, 19, 700), integers(S8, 700, 21)
+    bias = (np.arange(-10, 11) * 200_000_001).astype(bias_type)
+    out = dj.matmul(a, dj.pack(w), bias, post_ops=["relu"], out=np.empty((19, 21), np.int32, order))
+    assert_equal(out, np.clip(wide(a) @ wide(w) + wide(bias), 0, 2**31 - 1))

@@ -106,6 +106,7 @@ def backward_call(
         flops=forward.flops * len(wanted.keys() - {"bias"}),
         blocked=blocked,
         post_ops=[(STOCHASTIC, 1)] if role != "dst" and case["attr-rounding-mode"].get(role) == "stochastic" else [],
+        peer_error=forward.peer_error,
         forward=forward,
         names=tuple(wanted),
         others=others,

@@ -29,6 +29,7 @@ from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header
 from dnnjit.runtime.native import runtime, thread_count
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
+SCRATCH_GAP = 4096  # between threads' scratch: a prefetcher runs on past the end, and takes the neighbour's lines
 
 _elsewhere: list[Any] = [None]
 
@@ -114,6 +115,7 @@ class Bound:
         offsets, arena = placed({b: span for b, span in self.lifetimes.items() if b in temporaries}, 2 * LINE)
         launches = [launch for launch in self.schedule.launches if launch.scratch]
         stride = round_up(max((launch.scratch for launch in launches), default=0), 2 * LINE)
+        stride += SCRATCH_GAP * any(launch.threads > 1 for launch in launches)
         return offsets, arena, stride, arena + stride * max((launch.threads for launch in launches), default=0)
 
     def workspace(self, external: Collection[Buffer]) -> int:

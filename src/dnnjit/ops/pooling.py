@@ -23,6 +23,7 @@ from dnnjit.ops.operands import Operand, Trace, float_or_f32, precision
 from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
 
+LONG_ROW = 8  # pixels that fill the lanes
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
 BYTES_PER_ENTRY = 48  # while a table is being made
 
@@ -173,7 +174,7 @@ def resample(t: Trace, output: Output, x: Any, size: Any, algorithm: Any, factor
         raise InvalidArguments(f"x has shape {x.shape}, so there is nothing to sample")
     view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)
     source, body = t.viewed(x, real), output.body(t, RESULT, view)
-    is_planar = view.order[-1] != 1 and not (source.buffer.blocked or view.buffer.blocked)
+    is_planar = view.order[-1] != 1 and x.shape[-1] >= LONG_ROW and not (source.buffer.blocked or view.buffer.blocked)
     if is_planar and not linear and not any(m % n for n, m in zip(x.shape[2:], extents)):
         t.add(Nest(_repeated(source, body), real))
         return view

@@ -1,5 +1,6 @@
 """The pool, resampling and lrn drivers."""
 
+from dataclasses import replace
 from typing import Any
 
 from dnnjit.bench.call import Call
@@ -41,7 +42,9 @@ def pool(builder: Builder) -> Call:
 def resample(builder: Builder) -> Call:
     case = builder.case
     options = {"size": tuple(axis.result for axis in case.problem.axes), "algorithm": case["alg"]}
-    return _unary(builder, "resample", options, case["sdt"], case["ddt"])
+    call = _unary(builder, "resample", options, case["sdt"], case["ddt"])
+    # oneDNN computes coordinates in f32, so its weights lose digits along a long axis.
+    return replace(call, peer_error=2.0**-22 * max(options["size"]) * (case["alg"] == "linear"))
 
 
 def lrn(builder: Builder) -> Call:

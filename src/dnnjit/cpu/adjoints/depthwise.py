@@ -70,8 +70,9 @@ class DepthwiseWeights(Spec):
                         ]
                         inside = own.moved(j * (self.width // outputs * inputs))
                         self._window(v, inside, gradients, sums.moved(j * self.width), taps, segment)
-        for *tap, j in k.grid([*every_tap, ceil_div(self.dy.channels, v.lanes)]):
-            v.store(v.load(sums.at(*tap, j * v.lanes).address), self.sums.at(number, block, *tap, j * v.lanes).address)
+        for *place, j in k.grid([*every_tap, ceil_div(self.dy.channels, v.lanes)]):
+            vector = (*place, j * v.lanes)
+            v.store(v.load(sums.at(*vector).address), self.sums.at(number, block, *vector).address)
 
     def _window(
         self, v: Vectors, x: Ref, dy: Gradients, sums: Ref, taps: Sequence[tuple[Int, Int]], segment: Segment

@@ -56,7 +56,7 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     cut = cut_for(units, [1] * (len(units) - 1) + [tile if staged_x else 1e-3], slices, fits)
     cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
     if (team := schedule.team(cycles)) > slices and block == channels:
-        block = min(channels, round_up(ceil_div(channels, ceil_div(team, slices)), LINE // real.size))
+        block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
 
     is_far = (x.size + dy.size) * real.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)

@@ -14,6 +14,7 @@ LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
 SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
 DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
 WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
+SHORT_DEPTH = 64
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
@@ -76,6 +77,8 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
             tiles,
             frozenset(["b"] * (b_bytes > half)),
         )
+    # Where K is short the results are most of the traffic, so a tile of rows goes along several groups.
+    along = max(1, min(groups, caches.l1 // 2 // (depth * width * size))) if depth < SHORT_DEPTH and tiles > 1 else 1
     if source == "panels" and b_bytes > half:
         # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
         block = depth if tiles == 1 else even(half // 2 // (width * size))
@@ -83,10 +86,10 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
             ahead.add("streams")
         elif width == target.tile[1] * lanes:
             ahead.add("b")
-        return Blocking(block, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
+        return Blocking(block, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
     if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
         ahead |= {"b_rows"} if b_bytes > half else set()
-        return Blocking(depth, 1, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
+        return Blocking(depth, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
     if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 // 2 and groups > 1:
         block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
     else:

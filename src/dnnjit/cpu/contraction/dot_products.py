@@ -29,7 +29,7 @@ def plan_bytes(schedule: Schedule, form: Contraction) -> None:
 
 
 def plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:
-    a, b = as_words(schedule, form.a, -1, dot.a, True), as_words(schedule, form.b, -2, dot.b, False)
+    a, b = as_words(schedule, form.a, -1, dot.a, dot.style == "matrix"), as_words(schedule, form.b, -2, dot.b, False)
     plan_product(schedule, replace(form, a=a, b=b, real=F32, dot=dot))
 
 

@@ -8,14 +8,15 @@ from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.view import View, round_up
 from dnnjit.core.words import WORD_BITS, in_words, value_offset
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.expr.node import Expr
+from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, bits, to_real
-from dnnjit.forms.body import RESULT, Body, load, with_result
+from dnnjit.forms.body import RESULT, Body, load, load_integer, with_result
 from dnnjit.forms.dots import PLAIN, Dot
 from dnnjit.forms.families import Nest
 from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions, reinterpreted, with_leaf, with_sum
 
 EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
+_EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
 
 
 def choose_dot(
@@ -117,13 +118,32 @@ def is_raw(body: Body) -> bool:
     return body.values == (RESULT,) and body.outputs[0].dtype is S32
 
 
+def _in_f64(body: Body) -> Body | None:
+    """An epilogue of a few exact steps, such as a bias and a relu, with f64 spelled out for a kernel of f32."""
+    stores = body.stores()
+    nodes = walk(value for _, value in stores)
+    if any(node.op not in _EXACT_STEPS or (node.op == "load" and node.payload.dtype.bits > 32) for node in nodes):
+        return None
+    if any(node.op in ("add", "sub", "select") and all(arg.op == "const" for arg in node.args[-2:]) for node in nodes):
+        return None  # nothing would make those f64
+
+    def widened(node: Expr) -> Expr | None:
+        if node.op == "load":
+            return as_f64(node if node.payload.dtype.is_float else load_integer(node.payload))
+        return as_f64(bits(RESULT)) if node is RESULT else None
+
+    return Body.of(body.shape, list(zip(body.outputs, rewrite([value for _, value in stores], widened))))
+
+
 def with_integer_sums(schedule: Schedule, body: Body, real: DType, plan: Callable[[Body], None]) -> None:
     """Call `plan` with the body that takes s32 sums from f32 lanes."""
     if is_raw(body):
         plan(reinterpreted(body, F32))
     elif real is F32:
         plan(with_sum(body, as_f64(bits(RESULT)), to_real(bits(RESULT))))
-    else:  # f64 takes twice the registers, so its epilogue is a pass of its own
+    elif (widened := _in_f64(body)) is not None:
+        plan(widened)
+    else:  # f64 takes twice the registers, so a longer epilogue is a pass of its own
         sums = View.dense(body.shape, F32, body.outputs[0].order)
         plan(Body((sums,), (RESULT,)))
         schedule.add(Nest(with_result(body, load(replace(sums, dtype=S32))), real))

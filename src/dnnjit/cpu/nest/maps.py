@@ -7,6 +7,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
@@ -27,6 +28,7 @@ class Map(Spec):
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
     stream: bool  # whether aligned rows are written around the caches
+    ahead: int  # bytes by which the inputs are prefetched, if they are
     blocks: Int
     tasks: Int
     singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
@@ -43,6 +45,12 @@ class Map(Spec):
                     self._sweep(writer, row, height, left)
         v.finish_streams(self.stream)
 
+    def _prefetch(self, v: Vectors, here: Formula) -> None:
+        """A long formula leaves the core no room to run ahead of it to the next loads."""
+        for ref in here.refs[len(here.values) :] if self.ahead else ():
+            for offset in range(0, self.unroll * v.lanes * ref.dtype.size * is_(ref.strides[-1], ref.dtype.size), LINE):
+                v.k.prefetch(ref.address + self.ahead + offset)
+
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]
         start = row.moved(left * v.lanes)
@@ -50,6 +58,7 @@ class Map(Spec):
         grouped = count // self.unroll * self.unroll if self.unroll > 1 else 0
         for j in k.loop(0, grouped, self.unroll):
             if height == 1:
+                self._prefetch(v, start.moved(j * v.lanes))
                 start.moved(j * v.lanes).folded(v).tile(v, self.unroll, v.lanes)
             else:
                 start.moved(j * v.lanes).wide_tile(v, height, self.unroll)

@@ -209,6 +209,7 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
         height == 1 and _streams_rows(schedule, body, real),
+        AHEAD_BYTES if height == 1 and _touched(body) > schedule.target.caches.l3 // FAR_SHARE else 0,
         given(blocks),
         given(tasks),
         given(columns % lanes) if any_rest else None,
@@ -236,7 +237,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         columns > CHAIN_VECTORS * lanes,
         frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
         given(band),
-        _streams_rows(schedule, body, real) and _all_aligned(body.outputs[0], axes[:-1]),
+        _streams_rows(schedule, body, real) and _all_aligned(body.outputs[0], range(axes.stop - 1)),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 

@@ -1,6 +1,7 @@
 """The gradients of convolution, deconvolution, pooling, resampling and LRN."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, channels_last_order
 from dnnjit.expr.node import lift, number
-from dnnjit.expr.primitives import fma
+from dnnjit.expr.primitives import equal, fma, select
 from dnnjit.forms.adjoints import Collection, Correlation, Lists
 from dnnjit.forms.blocked import is_stand_in
 from dnnjit.forms.body import RESULT, Body, load
@@ -170,11 +171,21 @@ def pool(
             raise InvalidArguments(f"indices are {indices.dtype} {indices.shape}; use s32 or s64 of shape {dy.shape}")
     elif is_max:
         indices = pooling.find_maxima(t, x, windows, extents, [])
+    if is_max and prod(extents) == 1 and prod(x.shape):
+        return _to_the_maxima(t, output, x, dy, indices, real)
     for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
         result, source = pooling.window_pairs(window, n, m)
         weights = None if is_max else (1 / divisors[axis][result]).astype(real.numpy)
         lists.append(pooling.listed(t, n, source, result, weights))
     return _collect(t, output, x, dy, lists, real, indices)
+
+
+def _to_the_maxima(t: Trace, output: Output, x: Operand, dy: Operand, indices: View, real: DType) -> View:
+    """With one window for the whole image, each element need only ask whether it is the one."""
+    view, positions = place(output, x), np.arange(prod(x.shape[2:]), dtype=real.numpy).reshape(x.shape[2:])
+    value = select(equal(load(indices), load(t.constant(positions))), dy.value, 0.0)
+    t.map(x.shape, output.stores(t, value, view), real)
+    return view
 
 
 def resample(t: Trace, output: Output, dy: Any, x: Any, algorithm: Any) -> View:
