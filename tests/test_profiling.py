@@ -40,7 +40,15 @@ def test_log_files_rotate(tmp_path, console):
         assert all(line.startswith("onednn_verbose,v1,primitive,exec") for line in path.read_text().splitlines())
 
 
+@pytest.mark.parametrize("count", [None, 0])
+def test_the_log_has_onednns_defaults(tmp_path, count):
+    variables = {"LOGFILE": tmp_path / "new" / "log", "LOGFILE_SIZE": 200, "NUM_LOGFILES": count}
+    run_python(RELU * 20, ONEDNN_VERBOSE=1, **{f"ONEDNN_VERBOSE_{n}": v for n, v in variables.items()})
+    assert {path.name for path in (tmp_path / "new").iterdir()} == {"log", *(f"log.{n}" for n in range(1, 11))}
+
+
 def test_a_log_file_that_cannot_be_written_is_refused(tmp_path):
+    (tmp_path / "no").touch()
     code = "try: dj.config(verbose=1)\nexcept dj.InvalidArguments as error: print(error)"
     assert "log file cannot be written" in run_python(code, DNNJIT_VERBOSE_LOGFILE=tmp_path / "no" / "log")
 

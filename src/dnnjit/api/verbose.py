@@ -83,6 +83,7 @@ def _write(*lines: str) -> None:
 @cache
 def _log(path: Any, most_bytes: int, older_files: int) -> logging.Handler:
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         handler = RotatingFileHandler(path, maxBytes=most_bytes, backupCount=older_files, encoding="utf-8")
     except OSError as error:
         raise InvalidArguments(f"the verbose log file cannot be written: {error}") from None

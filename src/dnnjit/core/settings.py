@@ -53,7 +53,7 @@ class Settings:
     isa_hints: str = "no_hints"
     log_file: Path | bool = False  # where verbose lines go, in place of standard output
     log_bytes: int = 50 << 20
-    log_files: int = 5  # older ones that are kept
+    log_files: int = 10  # older ones that are kept
     log_to_console: bool = False
 
 
@@ -130,8 +130,8 @@ _FIELDS |= {
         ("jit_dump", _switch, "JIT_DUMP"),
         ("isa_hints", lambda name, value: _word(name, value, ("no_hints", "prefer_ymm")), "CPU_ISA_HINTS"),
         ("log_file", _folder, "VERBOSE_LOGFILE"),
-        ("log_bytes", lambda name, value: _count(name, value, 2**62), "VERBOSE_LOGFILE_SIZE"),
-        ("log_files", lambda name, value: _count(name, value, 1000), "VERBOSE_NUM_LOGFILES"),
+        ("log_bytes", lambda name, value: _count(name, value, 2**62) or Settings.log_bytes, "VERBOSE_LOGFILE_SIZE"),
+        ("log_files", lambda name, value: _count(name, value, 1000) or Settings.log_files, "VERBOSE_NUM_LOGFILES"),
         ("log_to_console", _switch, "VERBOSE_LOG_WITH_CONSOLE"),
     )
 }
