@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import images
-from support.arrays import DENSE, channels_last, guarded, normal, wide, written
+from support.arrays import DENSE, Layout, channels_last, guarded, normal, wide, written
 from support.checks import assert_close, assert_equal, same_on_any_threads
 
 import dnnjit as dj
@@ -319,3 +319,15 @@ def test_the_gradient_of_a_global_maximum(isa, layout):
     _, indices = dj.pool(x, "max", (5, 7), return_indices=True)
     for known in (indices, None):
         assert_equal(dj.backward.pool(dy, x, "max", (5, 7), indices=known), want)
+
+
+@pytest.mark.parametrize("inputs", [1, 3])
+@pytest.mark.parametrize("step", [1, -1, 2])
+def test_a_gradient_of_filters_with_their_outputs_side_by_side(isa, inputs, step):
+    x, dy = normal(1, inputs, 9, 9), normal(1, 16, 7, 7)
+    w = normal(16, inputs, 3, 3, layout=(layout := Layout((2, 3, 1, 0), (1, 1, 1, step))))
+    want, magnitude = (autograd(F.conv2d, f(dy), f(x), w)[1] for f in (wide, abs))
+    got = written(
+        lambda out: dj.backward.conv(dy, x, w, algorithm="direct", wrt=["w"], out=out)[0], w.shape, layout=layout
+    )
+    assert_close(got, want, magnitude)

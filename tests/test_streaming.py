@@ -10,6 +10,12 @@ from support.kernels import planned
 
 import dnnjit as dj
 from dnnjit.api import dispatch
+from dnnjit.core.dtypes import S8
+from dnnjit.core.view import View
+from dnnjit.core.words import in_words
+from dnnjit.cpu.planners import PLANNERS
+from dnnjit.cpu.schedule import Schedule
+from dnnjit.forms.families import Nest
 from dnnjit.isa import host
 
 
@@ -56,3 +62,14 @@ def test_a_costly_part_that_repeats_is_computed_once(isa):
     assert_close(call(), x / np.sqrt(wide(divisors))[:, None])
     assert len(planned(call, isa)) == 2
     assert_equal(call()[:3], dj.rms_norm(x[:3], variance=divisors[:3], eps=0))
+
+
+@pytest.mark.parametrize("columns", [5001, 5008])
+def test_packed_words_are_streamed_only_to_rows_that_are_all_aligned(isa, columns):
+    """With 16 lanes, each byte of a word goes to its row as a whole vector."""
+    target = replace(isa, vector_bytes=64, caches=replace(isa.caches, l3=16 << 10))
+    plain = View.dense([4, columns], S8)
+    words = in_words(plain, 0, S8)
+    schedule = Schedule(target, 1, PLANNERS, None)
+    schedule.add(Nest.copy(View.dense(words.shape, words.dtype.compact), words))
+    assert [launch.spec.stream for launch in schedule.launches] == [columns % 16 == 0]

@@ -1,8 +1,11 @@
-"""How long the memory for a call's temporaries is kept."""
+"""The memory for a call's temporaries: how much there is, and how long it is kept."""
 
 import ctypes
 
 import numpy as np
+import pytest
+from support.arrays import normal, poisoned, wide
+from support.checks import assert_close
 
 import dnnjit as dj
 from dnnjit.runtime import pool
@@ -23,3 +26,12 @@ def test_a_large_workspace_is_kept_until_calls_stop_needing_it():
     for _ in range(IDLE_CALLS):
         graph(small)
     assert kept_bytes() < KEPT_WORKSPACE
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scratch_holds_what_many_functions_keep_between_passes(isa, axis):
+    x, exponents = normal(40, 64), [1.01 + i / 100 for i in range(8)]
+    want = np.exp(wide(x)) / np.exp(wide(x)).sum(axis, keepdims=True)
+    primitive = dj.plan(dj.softmax, x, axis, post_ops=[("pow", 1, exponent) for exponent in exponents])
+    scratchpad = poisoned([primitive.scratchpad_size], np.uint8)
+    assert_close(primitive(x, scratchpad=scratchpad), want ** np.prod(exponents), 1)

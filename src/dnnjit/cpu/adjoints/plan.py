@@ -102,8 +102,8 @@ def _sums(schedule: Schedule, form: Correlation, slices: int) -> View:
     (*above, outputs), out = form.body.shape, form.body.outputs[0]
     shape = [slices, *above, round_up(outputs, schedule.lanes(form.real))]
     is_plain = form.body.values == (RESULT,) and out.dtype is form.real and out.strides[-1] == out.dtype.size
-    if is_plain and shape == [1, *out.shape] and out.merge(out.rank - 3, out.rank - 1):
-        return out.insert(0)
+    if is_plain and shape == [1, *out.shape] and (run := out.merge(out.rank - 3, out.rank - 1)):
+        return run.split(-2, *out.shape[-3:-1]).insert(0)  # a run steps by the inputs' stride, even if there is one
     order = list(range(len(shape)))
     if not _is_one_run(schedule, form) and abs(out.strides[-2]) > abs(out.strides[-3]):
         order.insert(2, order.pop(-2))

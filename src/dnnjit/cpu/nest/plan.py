@@ -5,11 +5,12 @@ from math import prod
 
 from dnnjit.core.dtypes import F32, F64, S16, DType
 from dnnjit.core.view import View, ceil_div, even_length, round_up
+from dnnjit.core.words import Word
 from dnnjit.cpu.formula import Formula, formula_cycles, weight
 from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
 from dnnjit.cpu.nest.passes import ride_along
-from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, HELD_VECTORS, AcrossLanes, AlongLanes, keep_count
+from dnnjit.cpu.nest.reductions import CHAIN_VECTORS, AcrossLanes, AlongLanes, held_bytes, keep_count
 from dnnjit.cpu.nest.rewrites import (
     in_pieces,
     in_slabs,
@@ -155,7 +156,8 @@ def _streams(schedule: Schedule, body: Body, real: DType) -> bool:
     """Whether to write around the caches: the result would not stay there, and its lines need not be read first."""
     out, *others = body.outputs
     alone = not any(view.strides[-1] for view in others) and all(view.buffer is not out.buffer for view in body.inputs)
-    full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT  # a vector is at least one aligned store
+    gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
+    full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT  # all are aligned
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
     touched = parts * _touched(body)
     is_light = formula_cycles(body) < STREAMED_CYCLES
@@ -224,7 +226,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
     cycles, size = _cycles(body, lanes) + 30 * prod(outer), schedule.target.vector_bytes
     tasks, row_bytes = schedule.tasks(cycles, prod(outer)), prod(inner) * ceil_div(columns, lanes) * size
     band = max(1, min(MOST_BAND_ROWS, BAND_BYTES // row_bytes))
-    scratch = band * (HELD_VECTORS * len(walk(body.values)) * size + keep_count(body.values) * row_bytes)
+    scratch = band * (held_bytes(body, real, schedule.target, axes) + keep_count(body.values) * row_bytes)
     spec = AlongLanes(
         real,
         Formula.of(body, len(outer)),
@@ -269,4 +271,6 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         given(width),
         given(max(unroll, AHEAD_BYTES // (width * size))) if _touched(body) > caches.l3 // FAR_SHARE else None,
     )
-    schedule.launch(spec, tasks, cycles, (HELD_VECTORS * len(walk(body.values)) + keeps * prod(inner)) * width * size)
+    schedule.launch(
+        spec, tasks, cycles, (held_bytes(body, real, schedule.target, axes) + keeps * prod(inner) * size) * width
+    )

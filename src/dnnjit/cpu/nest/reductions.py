@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 
 from dnnjit.core.dtypes import DType
@@ -11,8 +11,10 @@ from dnnjit.cpu.formula import REDUCERS, Formula, tree
 from dnnjit.cpu.nest.passes import Pass, passes, varying
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.expr.functions import expand
 from dnnjit.expr.node import Expr, walk
-from dnnjit.isa.target import LINE
+from dnnjit.forms.body import Body
+from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Type, Value
@@ -39,11 +41,30 @@ class Reduction(Spec):
     tasks: Int
 
     def _analyse(self, formula: Formula, reduced: slice) -> tuple[list[Pass], list[int], list[int]]:
-        """The passes, the outputs that the last one stores, and those that have one value for all reduced indices."""
         moves = [not all(is_(stride, 0) for stride in ref.strides[reduced]) for ref in formula.refs]
-        full, summaries = ([i for i in range(len(formula.values)) if moves[i] == m] for m in (True, False))
-        varies = varying(formula.values, lambda leaf: moves[leaf.payload])
-        return passes([formula.values[i] for i in full], formula.values, varies), full, summaries
+        return _analysed(formula.values, moves)
+
+
+def _analysed(values: Sequence[Expr], moves: Sequence[bool]) -> tuple[list[Pass], list[int], list[int]]:
+    """The passes, the outputs that the last one stores, and those that have one value for all reduced indices."""
+    full, summaries = ([i for i in range(len(values)) if moves[i] == m] for m in (True, False))
+    varies = varying(values, lambda leaf: moves[leaf.payload])
+    return passes([values[i] for i in full], values, varies), full, summaries
+
+
+def _held_nodes(steps: Sequence[Pass]) -> list[Expr]:
+    return list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
+
+
+@lru_cache(maxsize=1024)
+def _held_count(values: tuple[Expr, ...], moves: tuple[bool, ...], bits: int, fused: bool) -> int:
+    return len(_held_nodes(_analysed(expand(values, bits, fused), moves)[0]))
+
+
+def held_bytes(body: Body, real: DType, target: Target, reduced: range) -> int:
+    """The scratch for one item of `_Held`. It is counted in primitives, since one function may leave many fixed."""
+    moves = tuple(any(view.strides[axis] for axis in reduced) for view in body.views)
+    return _held_count(body.values, moves, real.bits, target.fused) * HELD_VECTORS * target.vector_bytes
 
 
 def _visit(
@@ -78,7 +99,7 @@ class _Held:
 
     def __init__(self, v: Vectors, scratch: Value, steps: Sequence[Pass], items: Int) -> None:
         self.v, self.scratch, self.types = v, scratch, dict[Expr, Type]()
-        self.nodes = list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
+        self.nodes = _held_nodes(steps)
         self.end = scratch + items * len(self.nodes) * HELD_VECTORS * v.target.vector_bytes
 
     def place(self, node: Expr, item: Int) -> Value:
