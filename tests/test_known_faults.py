@@ -138,6 +138,16 @@ def test_a_plan_compiles_nothing_for_new_row_counts(laid):
     assert dj.cache_info().compiles == compiles
 
 
+@pytest.mark.parametrize("depth", [64, 300])
+def test_nor_does_a_plan_for_a_transposed_operand(depth):
+    w = normal(depth, 16, seed=1)
+    layer, compiles = dj.plan(dj.matmul, dj.Desc((None, depth), "f32", "ba"), w), dj.cache_info().compiles
+    for rows in range(1, 201):
+        a = normal(rows, depth, layout=Layout((1, 0)))
+        assert_close(layer(a), *oracles.matmul(a, w))
+    assert dj.cache_info().compiles == compiles
+
+
 def test_far_more_threads_than_cores_finish(laid):
     ones = laid(np.ones((256, 256)))
     with dj.config(threads=16):

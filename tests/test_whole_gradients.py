@@ -95,6 +95,30 @@ def test_a_training_step_is_one_graph_and_a_closure_is_a_constant():
     same_on_any_threads(lambda: dj.vjp(dj.compile(block), X, W, BIAS)[1](X)[1])
 
 
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, seed, offset: dj.dropout(dj.dropout(x, 0.5, seed=seed, offset=offset), 0.2, seed=7, offset=offset),
+        lambda x, seed, offset: x * dj.dropout(X, 0.5, seed=seed, offset=offset),
+        lambda x, seed, offset: dj.matmul(x, W, dropout=dj.Dropout(0.5, seed, offset)),
+        lambda x, seed, offset: dj.attention(x, x, x, dropout=dj.Dropout(0.5, seed, offset)),
+    ],
+)
+def test_back_keeps_the_draws_of_its_own_step(layer, is_captured):
+    seed, offset = np.array(3), np.array(1)
+    graph = dj.compile((lambda x: layer(x, seed, offset)) if is_captured else layer)
+    operands = (X,) if is_captured else (X, seed, offset)
+    y, back = dj.vjp(graph, *operands)
+    np.testing.assert_allclose(y, layer(X, seed, offset), atol=1e-5)
+    want = back(X)[0]
+    seed += 1
+    offset += 1
+    later = dj.vjp(graph, *operands)[1](X)[0]
+    assert_equal(back(X)[0], want)
+    assert not np.array_equal(later, want)
+
+
 def test_the_backward_graph_is_kept_as_long_as_the_function():
     graph = dj.compile(lambda x: x * x)
     assert_equal(dj.vjp(graph, X)[1](X)[0], 2 * X * X)
@@ -114,6 +138,7 @@ def test_the_backward_graph_is_kept_as_long_as_the_function():
         (lambda x: dj.pad(x, 0, "edge"), {}, X, "only constant padding"),
         (lambda x: dj.batch_norm(x, mean=x[0], variance=BIAS), {}, X, "mean, which has no gradient"),
         (lambda x: dj.dequantize(dj.Quantized(np.ones((6, 8), np.int8), x)), {}, X, "no gradient"),
+        (lambda x: dj.softmax(X, dropout=dj.Dropout(x[0, 0], 1)), {}, X, "dropout, which has no gradient"),
         (lambda x: dj.vjp(dj.eltwise, x, "tanh")[1](x)[0], {}, X, "no gradient"),
         (lambda x: x + 1, {}, W, "dy is of shape"),
         (lambda x: (x + 1, x), {}, (X,), "keys or length"),

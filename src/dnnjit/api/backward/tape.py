@@ -18,7 +18,7 @@ from dnnjit.api.arguments import rebuilt
 from dnnjit.api.backward.rules import float_type, rule_of
 from dnnjit.api.elementwise import binary
 from dnnjit.api.graph import Graph
-from dnnjit.api.planning import Operation, written_arrays
+from dnnjit.api.planning import Operation, split_outputs, written_arrays
 from dnnjit.api.sparse import Sparse
 from dnnjit.api.tensors import full
 from dnnjit.api.tracing import trees
@@ -31,7 +31,7 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.ops.operands import Dropout, Quantized
 from dnnjit.ops.options import describe
 
-_graphs: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+_graphs: WeakKeyDictionary[Graph, list[Graph]] = WeakKeyDictionary()  # the two passes of each
 
 
 def _is_array(given: Any) -> bool:
@@ -49,12 +49,23 @@ def _mapped(change: Callable[[Any], Any], given: Any) -> Any:
 
 
 def _public_call() -> tuple[Any, dict[str, Any]]:
-    """The function that is calling `dispatch.call`, and its variables: rules are written in terms of those."""
+    """The function that is calling `dispatch.call`, and its variables: rules are written in terms of those.
+
+    So a function with a rule makes that call itself, and does not rebind its parameters. A test holds each to that.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_globals["__name__"] in (__name__, dispatch.__name__):
         frame = frame.f_back
     assert frame is not None
     return frame.f_globals.get(frame.f_code.co_name), dict(frame.f_locals)
+
+
+def _counters(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> list[Any]:
+    """The seed and offset of a call's dropout, where they are arrays."""
+    if operation.name == "dropout":
+        return _arrays(arguments[3][1:])
+    drop = split_outputs(outputs)[1]
+    return _arrays([drop.seed, drop.offset]) if isinstance(drop, Dropout) else []
 
 
 @dataclass(frozen=True)
@@ -67,8 +78,9 @@ class _Step:
 class _Tape:
     """Takes a function's calls in place of the `Recording`. A buffer is *live* if it depends on a wanted operand."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, counter: Callable[[Any], Any]) -> None:
         self.recording, self.lift = recording, recording.lift
+        self.counter = counter  # gives what to read in place of each dropout's seed or offset
         self.steps: list[_Step] = []
         self.live: dict[Buffer, View] = {}  # each with the value that fills it
         self.aliases: dict[Buffer, View] = {}
@@ -95,18 +107,20 @@ class _Tape:
     def __call__(self, operation: Operation, outputs: Any, *arguments: Any) -> Any:
         if written_arrays(outputs)[0] is not None:
             raise Unimplemented(f"vjp: {operation.name} writes in place, which has no gradient; make a new value")
-        if not self.is_live(arguments):
-            return self.recording(operation, outputs, *arguments)
         op, variables = _public_call()
         with dispatch.recorded_by(self.recording):
-            plain = self.recording(
-                operation, outputs, *rebuilt(arguments, self.real, (Quantized, Dropout))
-            )  # dropped if nothing reads it
+            counters = {id(given): self.counter(given) for given in _counters(operation, outputs, arguments)}
+            counted = partial(rebuilt, change=lambda given: counters.get(id(given), given), into=(Dropout,))
+            outputs, arguments = counted((outputs, arguments))
+            if not self.is_live((split_outputs(outputs), arguments)):
+                return self.recording(operation, outputs, *arguments)
+            # This call is dropped if nothing reads it.
+            plain = self.recording(operation, *rebuilt((outputs, *arguments), self.real, (Quantized, Dropout)))
             if not any(map(float_type, _arrays(plain))):
                 return plain
             if op is None:
                 raise Unimplemented(f"vjp: a Primitive of {operation.name} has no gradient here; call the operation")
-            return self._differentiated(op, {name: variables[name] for name in rule_of(op).names})
+            return self._differentiated(op, {name: counted(variables[name]) for name in rule_of(op).names})
 
     def _differentiated(self, op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         names = [name for name, given in arguments.items() if name != "condition" and self.is_live(given)]
@@ -180,12 +194,14 @@ def _seeds(result: Any, dy: Any) -> list[tuple[Any, Any]]:
     )
 
 
-def _taped(graph: Graph, keys: Sequence[Any], operands: Any, options: dict[str, Any]) -> tuple[Any, Callable[..., Any]]:
+def _taped(
+    graph: Graph, keys: Sequence[Any], operands: Any, options: dict[str, Any], counter: Callable[[Any], Any]
+) -> tuple[Any, Callable[..., Any]]:
     """`vjp`, inside a traced function."""
     recording = dispatch.recorder()
     if not isinstance(recording, Recording):
         raise Unimplemented("vjp: a function that calls vjp has no gradient")
-    tape, given = _Tape(recording), dict(enumerate(operands)) | options
+    tape, given = _Tape(recording, counter), dict(enumerate(operands)) | options
     given |= {key: _mapped(tape.watched, given[key]) for key in dict.fromkeys(keys)}
     with dispatch.recorded_by(tape):
         result = graph(*(given[i] for i in range(len(operands))), **{name: given[name] for name in options})
@@ -206,21 +222,28 @@ def _keys(operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> tuple[A
     return tuple(keys)
 
 
-def _passes(graph: Any, keys: Sequence[Any], operands: Any, options: dict[str, Any], *dy: Any) -> Any:
-    """The result, or with a `dy` the gradients."""
-    result, back = _taped(graph, keys, operands, options)
-    return back(*dy) if dy else result
+def _forward(graph: Any, keys: Any, operands: Any, options: Any) -> tuple[Any, list[Any]]:
+    """The result, and a copy of each dropout's seed and offset, which the caller may advance before `back`."""
+    copies: list[Any] = []
+
+    def copied(counter: Any) -> Any:
+        copies.append(movement.reorder(counter))
+        return copies[-1]
+
+    return _taped(graph, keys, operands, options, copied)[0], copies
+
+
+def _backward(graph: Any, copies: list[Any], dy: Any, keys: Any, operands: Any, options: Any) -> Any:
+    earlier = iter(copies)
+    return _taped(graph, keys, operands, options, lambda _: next(earlier))[1](dy)
 
 
 def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) -> tuple[Any, Callable[..., Any]]:
-    """Outside a traced function nothing is saved: `back` is a graph that repeats what it needs of the forward pass."""
+    """Outside a traced function no result is saved: `back` is a graph that repeats what it needs of the forward."""
     keys = _keys(operands, options, wrt)
     if dispatch.recorder() is not None:
-        return _taped(graph, keys, operands, options)
+        return _taped(graph, keys, operands, options, lambda counter: counter)
     if graph not in _graphs:
-        _graphs[graph] = Graph(partial(_passes, proxy(graph)), graph.fuse)
-
-    def back(dy: Any) -> Any:
-        return _graphs[graph](keys, operands, options, dy)
-
-    return _graphs[graph](keys, operands, options), back
+        _graphs[graph] = [Graph(partial(each, proxy(graph)), graph.fuse) for each in (_forward, _backward)]
+    result, copies = _graphs[graph][0](keys, operands, options)
+    return result, lambda dy: _graphs[graph][1](copies, dy, keys, operands, options)

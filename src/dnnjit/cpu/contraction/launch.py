@@ -69,6 +69,15 @@ def _padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
 
 
+def _copy_rows(schedule: Schedule, a: View, copy: View) -> None:
+    """Each remainder of a transposition is a kernel. Where the rows vary, a last whole tile overlaps the others."""
+    rows, tile = a.shape[-2], LINE // copy.dtype.size
+    spans = [(0, rows)]
+    if schedule.steady and not runs_along_k(a) and rows > tile and rows % tile:
+        spans = [(0, rows - rows % tile), (rows - tile, tile)]
+    schedule.add(*(Nest.copy(a.slice(-2, *span), copy.slice(-2, *span)) for span in spans))
+
+
 def _tile(schedule: Schedule, form: Contraction, dots: bool) -> tuple[int, int, bool]:
     """Its most rows, its columns, and whether the kernel has a last tile of every height."""
     (*batch, m, n), target, lanes = form.body.shape, schedule.target, schedule.lanes(form.real)
@@ -92,7 +101,7 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
     (*batch, m, n), depth, real = form.body.shape, form.a.shape[-1], form.real
     if not runs_along_k(form.a) if method.dots else needs_copy(target, form):
         original = form.a.distinct(len(batch))
-        schedule.add(Nest.copy(original, copy := _padded_rows(original.shape, form)))
+        _copy_rows(schedule, original, copy := _padded_rows(original.shape, form))
         form = replace(form, a=copy.broadcast(form.a.shape))
 
     most, width, any_rows = _tile(schedule, form, method.dots)
