@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz soak cross lint conformance bench frameworks wheel-check
+.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz soak cross lint conformance survey bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -68,6 +68,10 @@ lint: .venv/.dev
 
 conformance: .venv/.peers
 	$(BIN)/python scripts/conformance.py
+
+# Random problems against oneDNN, which ONEDNN_PREFIX must name. It takes about half an hour.
+survey: .venv/.peers
+	$(BIN)/python scripts/survey.py
 
 bench: .venv/.peers
 	$(BIN)/python scripts/speed.py

@@ -25,7 +25,7 @@ from dnnjit.isa import host
 ROOT = Path(__file__).resolve().parents[1]
 CAP, SLOW = 6, 0.95  # a speed-up counts as at most CAP, and a case under SLOW as slower
 GOAL_MEAN, GOAL_SLOW = 2, 0.01
-MILLISECONDS = 12  # for each library and case
+MILLISECONDS = 24  # for each library and case
 ONEDNN_NAMES = {level: name for name, level in reversed(ISA_CAPS.items()) if name != level}
 
 Record = dict[str, Any]

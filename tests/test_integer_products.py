@@ -191,6 +191,26 @@ def test_weights_that_need_padding_are_still_laid_out_once(isa, channels):
     assert not any(ref.dtype.name.startswith("s8") for launch in launches for ref in launch.spec.formula.refs)
 
 
+def test_weights_that_need_padding_hold_one_copy(isa):
+    w = integers(S8, 301, 64)
+    packed, twin = dj.pack(w), dj.pack(w[::-1])
+    for rows in (1, 40, 7, 40):
+        a = integers(U8, rows, 301)
+        assert_equal(dj.matmul(a, packed, out_dtype="s32"), wide(a) @ wide(w))
+        assert_equal(dj.matmul(a, twin, out_dtype="s32"), wide(a) @ wide(w[::-1]))
+        assert packed.nbytes < 1.1 * w.nbytes
+    assert_equal(np.asarray(packed), w)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_padded_weights_serve_as_either_operand_in_one_graph(isa, order):
+    w, sources = integers(S8, 301, 5), [integers(U8, 3, 301), integers(U8, 301, 400).T][::order]
+    packed = dj.pack(w)
+    both = dj.compile(lambda a, b, first, second: (dj.matmul(a, first), dj.matmul(b, second)))
+    for result, a in zip(both(*sources, packed, packed), sources):
+        assert_equal(result, wide(a) @ wide(w))
+
+
 def test_half_width_instructions_are_exact():
     a, w = integers(U8, 11, 70), integers(S8, 70, 21)
     with dj.config(max_isa="avx") if host.levels()[0].is_x86 else nullcontext():

@@ -1,7 +1,7 @@
 """Constant weights. Laying them out is a node of the program that runs once, while planning."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -14,6 +14,7 @@ from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.view import Buffer, View
 from dnnjit.core.words import in_elements
 from dnnjit.cpu.schedule import Layout
+from dnnjit.forms.families import Form
 from dnnjit.isa.target import SAFE_WEIGHT
 from dnnjit.jit.llvm import LOCK
 
@@ -22,13 +23,30 @@ _tokens: dict[Hashable, int] = {}
 _next_token = count()
 MAX_TOKENS = 1 << 14
 
-Sources = dict[Hashable, tuple[View, Layout]]  # the copies from which the weights can be restored
+
+@dataclass(frozen=True)
+class _Chained:
+    """The way back from a layout of all of another layout. `between` is the first one's copy, as the second read it."""
+
+    first: Any
+    between: View
+    second: Layout
+
+    def restore(self, laid: View, source: View) -> list[Form]:
+        copy = self.first.allocate(source)
+        return [
+            *self.second.restore(laid, replace(self.between, buffer=copy.buffer)),
+            *self.first.restore(copy, source),
+        ]
+
+
+Sources = dict[Hashable, tuple[View, Layout | _Chained]]  # the copies from which the weights can be restored
 
 
 class Packed:
     """An immutable snapshot of weights, made by `pack`. It is laid out for each use on first need."""
 
-    __slots__ = ("__weakref__", "_copies", "_leaves", "_magnitude", "_plain", "_sources")
+    __slots__ = ("__weakref__", "_copies", "_leaves", "_magnitude", "_plain", "_read", "_sources")
 
     def __init__(self, array: np.ndarray) -> None:
         if not isinstance(array, np.ndarray):
@@ -43,6 +61,7 @@ class Packed:
         self._magnitude = SAFE_WEIGHT if is_small else None
         self._copies: dict[Hashable, tuple[View, np.ndarray]] = {}
         self._sources: Sources = {}
+        self._read: set[Hashable] = set()  # the layouts that some program reads
         self._hold({_PLAIN: (self._plain, snapshot)}, {})
 
     def _hold(self, copies: dict[Hashable, tuple[View, np.ndarray]], sources: Sources) -> None:
@@ -106,7 +125,11 @@ class Packed:
             run_now(layout.fill(source, laid), {source.buffer: held, laid.buffer: data})
             copies, sources = {**self._copies, key: (laid, data)}, self._sources
             is_exact = laid.dtype in (source.dtype, F64) or in_elements(source).dtype.bits < 32
-            if parent == _PLAIN and is_exact and layout.restore(laid, source) and not self._is_covered_by(sources):
+            restores = is_exact and layout.restore(laid, source)
+            if restores and parent in sources and in_elements(source).size == self._copies[parent][0].size:
+                (origin, first), sources = sources[parent], {k: v for k, v in sources.items() if k != parent}
+                sources[key] = origin, _Chained(first, source, layout)
+            elif restores and parent == _PLAIN and not self._is_covered_by(sources):
                 sources = {**sources, key: (source, layout)}
                 if self._is_covered_by(sources):
                     del copies[_PLAIN]
@@ -130,6 +153,7 @@ class Use:
     def __init__(self, packed: Packed) -> None:
         self.packed, self.view = packed, replace(packed._plain, buffer=Buffer(packed._plain.buffer.nbytes, self))
         self._buffers: dict[Hashable, Buffer] = {_PLAIN: self.view.buffer}
+        self._recipes: dict[Hashable, tuple[View, Layout, Hashable]] = {}
 
     @property
     def magnitude(self) -> int | None:
@@ -140,12 +164,19 @@ class Use:
         """`source`, a part of `view` or of an earlier layout, in a layout."""
         parent = next((key for key, buffer in self._buffers.items() if buffer is source.buffer), _PLAIN)
         key = self.packed._lay_out(source, layout, parent)
+        self._recipes[key] = source, layout, parent
         laid = self.packed._copies[key][0]
         return replace(laid, buffer=self._buffers.setdefault(key, Buffer(laid.buffer.nbytes, self)))
 
     def restore_if(self, used: Collection[Buffer]) -> None:
-        """Bring the snapshot back where a program reads it."""
+        """Bring the snapshot back where a program reads it, and drop a layout that only led to another."""
         packed = self.packed
+        for key, recipe in self._recipes.items():
+            if self._buffers[key] in used:
+                packed._read.add(packed._lay_out(*recipe))  # another use in this program may just have dropped it
+        parents = {parent for _, _, parent in self._recipes.values()}
+        if spare := parents - {_PLAIN, *packed._sources, *packed._read}:
+            packed._hold({key: copy for key, copy in packed._copies.items() if key not in spare}, packed._sources)
         if self.view.buffer in used and _PLAIN not in packed._copies:
             packed._hold({**packed._copies, _PLAIN: (packed._plain, packed._unpacked())}, packed._sources)
 
