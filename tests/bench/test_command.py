@@ -148,3 +148,14 @@ def test_roofline_takes_the_binding_limit(flops, read, written, least):
 def test_info(capsys):
     assert cli.main(["info"]) == 0
     assert "1.0 GFLOP/s" in capsys.readouterr().out
+
+
+@dataclass(frozen=True)
+class _FatalToPeers(Trial):
+    def __reduce__(self):
+        return (os._exit, (1,)) if self.peers else (Trial, ())
+
+
+def test_a_case_whose_peer_dies_runs_again_alone():
+    (outcome,) = run_cases(parse(["--eltwise", "8"]), _FatalToPeers(peers=("numpy",)), jobs=2)
+    assert outcome.status == Status.PASSED and "peers" in outcome.reason

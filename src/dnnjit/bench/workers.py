@@ -9,7 +9,8 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import chain, takewhile
 
 import dnnjit
@@ -19,6 +20,8 @@ from dnnjit.bench.trial import Trial, run_case
 
 CASES_PER_WORKER = 8  # fewer do not repay starting a process
 NEIGHBOURS = 32  # consecutive cases that one process takes: they share kernels, and compiling is most of the work
+LONG_RACE = 100  # cases: so many are raced in another process, so that a crash loses only one
+PEER_DIED = "the process died with the peers, and not without them"
 WORKER_KERNELS = 4096
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -33,16 +36,17 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _start_worker() -> None:
+def _start_worker(timed: bool) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
-    dnnjit.config(threads=1, cache_capacity=WORKER_KERNELS)
+    if not timed:
+        dnnjit.config(threads=1, cache_capacity=WORKER_KERNELS)
     gc.freeze()
     gc.set_threshold(50_000)  # tracing makes many objects and few cycles
 
 
-def _worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
+def _worker(trial: Trial) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (trial.timed,))
 
 
 @contextmanager
@@ -57,9 +61,9 @@ def _single_threaded_children() -> Iterator[None]:
 
 
 def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Generator[Outcome, None, None]:
-    """The outcomes in order. Timed cases run here, one at a time; `jobs=0` checks on every core."""
-    jobs = jobs or min(available_cores(), len(cases) // CASES_PER_WORKER)
-    if trial.timed or jobs <= 1:
+    """The outcomes in order. Timed cases run one at a time; `jobs=0` checks on every core."""
+    jobs = 1 if trial.timed else jobs or min(available_cores(), len(cases) // CASES_PER_WORKER)
+    if jobs <= 1 and not (trial.peers and len(cases) >= LONG_RACE):
         yield from (run_case(case, trial) for case in cases)
         return
     # Each process has a pool of its own and one case at a time, so that a crash names its case.
@@ -71,21 +75,25 @@ def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Generator[O
         worker, outcomes = idle.get(), []
         try:
             for case in takewhile(lambda _: not ended.is_set(), cases[start : start + length]):
-                try:
-                    outcomes.append(worker.submit(run_case, case, trial).result())
-                except BrokenProcessPool:
-                    worker.shutdown()
-                    worker = _worker()
-                    outcomes.append(Outcome(case, Status.FAILED, "the process that ran this case died"))
+                outcome = Outcome(case, Status.FAILED, "the process that ran this case died")
+                for attempt in dict.fromkeys((trial, replace(trial, peers=()))):  # it may have been a peer's fault
+                    try:
+                        outcome = worker.submit(run_case, case, attempt).result()
+                        outcome = outcome if attempt is trial else replace(outcome, reason=outcome.reason or PEER_DIED)
+                        break
+                    except BrokenProcessPool:
+                        worker.shutdown()
+                        worker = _worker(trial)
+                outcomes.append(outcome)
             return outcomes
         finally:
             idle.put(worker)
 
-    with _single_threaded_children():
+    with nullcontext() if trial.timed else _single_threaded_children():
         dispatchers = ThreadPoolExecutor(jobs)
         try:
             for _ in range(jobs):
-                idle.put(_worker())
+                idle.put(_worker(trial))
             yield from chain.from_iterable(dispatchers.map(dispatch, range(0, len(cases), length)))
         finally:
             ended.set()
