@@ -27,7 +27,7 @@ from dnnjit.isa.target import LINE, odd_lines
 from dnnjit.jit.specs import fixed, given
 
 BOX_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
-SLICE_PIXELS, THIN_SLICE_PIXELS, SLICE_TILES = 768, 192, 192
+SLICE_PIXELS, SLICE_TILES = 768, 192
 BOX_TILES, LARGE_BOX_TILES = 56, 128  # K of Winograd's tiles: where a block's products are near, and where they are not
 DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
 LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
@@ -54,9 +54,7 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
         choice = slower_by(choice.cycles / cycles)
     if isinstance(choice, str):
         schedule.refuse("winograd_weights", choice)
-        is_thin = max(form.x.shape[-1], form.dy.shape[-1]) < 2 * LEAST_BLOCK  # threads then share only slices
-        least = THIN_SLICE_PIXELS if is_thin else SLICE_PIXELS
-        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), least, form.dy.shape[0]))
+        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS, form.dy.shape[0]))
         _plan_direct(schedule, form, sums, None)
     else:
         sums = _sums(schedule, form, choice.slices)
