@@ -45,7 +45,7 @@ def test_import_compiles_nothing_and_loads_no_optional_package():
 
 @pytest.mark.parametrize(
     ("code", "most_modules", "most_lines"),
-    [("", 80, 8_800), ("dj.matmul(np.ones((64, 64), np.float32), np.ones((64, 64), np.float32))", 98, 11_200)],
+    [("", 80, 8_800), ("dj.matmul(np.ones((64, 64), np.float32), np.ones((64, 64), np.float32))", 98, 11_400)],
     ids=["import", "first matmul"],
 )
 def test_little_is_loaded_before_it_is_needed(code, most_modules, most_lines):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.arrays import guarded, normal, wide
+from support.arrays import channels_last, guarded, normal, poisoned, wide
 from support.checks import assert_close, assert_equal
 from support.kernels import planned
 
@@ -51,6 +51,36 @@ def test_blocks_write_around_the_caches(small):
     x, slopes = normal(3, 32, 20, 20), normal(32, 1, 1)
     memory = dj.reorder(x, "aBx16b")
     assert_equal(np.asarray(dj.prelu(memory, slopes, out=dj.Memory(memory.desc))), np.where(x < 0, x * slopes, x))
+
+
+@pytest.mark.parametrize("by", [0, 1])
+@pytest.mark.parametrize("channels", [16, 48, 200])
+def test_a_gradient_beside_a_sum_is_written_around_the_caches(small, channels, by):
+    x, dy, slopes = normal(700, channels), normal(700, channels, seed=1), normal(channels)
+
+    def call(out):
+        return dj.backward.prelu(dy, x, slopes, out=out)
+
+    dx, total = call(shifted(x.shape, by))
+    assert_equal(dx, np.where(x > 0, dy, dy * slopes))
+    terms = wide(dy) * np.minimum(x, 0)
+    assert_close(total, terms.sum(0), abs(terms).sum(0))
+    assert any(getattr(spec, "stream", False) for spec in planned(lambda: call(np.empty_like(x)), small, 1))
+
+
+@pytest.mark.parametrize("tag", ["aBx8b", "aBx16b"])
+@pytest.mark.parametrize("channels", [32, 41, 176])
+def test_blocks_become_channels_last_in_the_order_of_the_result(small, tag, channels):
+    x = normal(2, channels, 17, 19)
+    assert_equal(dj.reorder(dj.reorder(x, tag), out=poisoned(x.shape, layout=channels_last(4))), x)
+
+
+@pytest.mark.parametrize("channels", [24, 21])
+def test_batch_norm_takes_a_block_of_channels_at_a_time(small, channels):
+    x = normal(3, channels, 17, 19) + 100
+    centred = wide(x) - wide(x).mean((0, 2, 3), keepdims=True)
+    got = dj.batch_norm(dj.reorder(x, "aBx8b"), eps=0)
+    assert_close(np.asarray(got), centred / centred.std((0, 2, 3), keepdims=True), 1)
 
 
 def test_a_costly_part_that_repeats_is_computed_once(isa):

@@ -8,6 +8,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import at_least, fma
+from dnnjit.forms.blocked import is_stand_in
 from dnnjit.forms.body import RESULT, load, reduced, stores_with
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.normalization import inverse_deviation, moments, standardized
@@ -15,6 +16,7 @@ from dnnjit.ops.operands import Operand, Trace, float_or_f32, float_precision, p
 from dnnjit.ops.options import as_flag, as_integer
 
 FUSED_COUNT = 1 << 16  # so many elements are still in the cache when their statistics are known
+BLOCK_CHANNELS = 8  # of a blocked layout, at least, are summed side by side
 
 
 def _statistics(t: Trace, x: View, axes: Shape, mean: View, variance: View) -> None:
@@ -48,8 +50,10 @@ def channel_groups(x: Operand, groups: int | None) -> tuple[int, int]:
     return groups, channels // groups
 
 
-def stays_in_cache(x: Operand, size: int) -> bool:
+def stays_in_cache(x: Operand, size: int, members: int) -> bool:
     """Whether the `size` elements of one statistic lie in runs, and are still near once it is known."""
+    if x.view and is_stand_in(x.view):  # a block of channels is such a run
+        return members == 1 and 0 < size <= FUSED_COUNT // BLOCK_CHANNELS
     innermost = x.order[-1]
     return innermost > 1 and x.shape[innermost] > 1 and 0 < size <= FUSED_COUNT
 
@@ -87,7 +91,7 @@ def _normalize(
     saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", stats))]
 
     size = prod(source.shape[axis] for axis in axes)
-    if given[0] is None and stays_in_cache(x, size):
+    if given[0] is None and stays_in_cache(x, size, members):
         centred, *statistics = moments(load(source), size)
         value = standardized(centred, statistics[1], eps, scale, shift)
         stores = stores_with(epilogue, value)

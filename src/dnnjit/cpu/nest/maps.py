@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula
+from dnnjit.cpu.nest.traffic import AHEAD_BYTES
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import LINE
@@ -28,7 +29,7 @@ class Map(Spec):
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
     stream: bool  # whether aligned rows are written around the caches
-    ahead: int  # bytes by which the inputs are prefetched, if they are
+    far: frozenset[int]  # the operands that are prefetched
     blocks: Int
     tasks: Int
     singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
@@ -47,9 +48,9 @@ class Map(Spec):
 
     def _prefetch(self, v: Vectors, here: Formula) -> None:
         """A long formula leaves the core no room to run ahead of it to the next loads."""
-        for ref in here.refs[len(here.values) :] if self.ahead else ():
+        for ref in (here.refs[i] for i in sorted(self.far)):
             for offset in range(0, self.unroll * v.lanes * ref.dtype.size * is_(ref.strides[-1], ref.dtype.size), LINE):
-                v.k.prefetch(ref.address + self.ahead + offset)
+                v.k.prefetch(ref.address + AHEAD_BYTES + offset)
 
     def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]

@@ -5,7 +5,6 @@ from math import prod
 
 from dnnjit.core.dtypes import F32, F64, S16, DType
 from dnnjit.core.view import View, ceil_div, even_length, round_up
-from dnnjit.core.words import Word
 from dnnjit.cpu.formula import Formula, formula_cycles, weight
 from dnnjit.cpu.narrowing import fills_words, is_exact_in_words
 from dnnjit.cpu.nest.maps import Map
@@ -20,15 +19,15 @@ from dnnjit.cpu.nest.rewrites import (
     rows_together,
 )
 from dnnjit.cpu.nest.strips import has_short_rows, launch_short_rows
+from dnnjit.cpu.nest.traffic import AHEAD_BYTES, far_inputs, is_far, rows_align, streams
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
-from dnnjit.cpu.vectors import STREAM_ALIGNMENT
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
 from dnnjit.forms.body import Body, merged
 from dnnjit.forms.families import Nest
 from dnnjit.isa.target import LINE, PAGE
-from dnnjit.jit.specs import given, loose
+from dnnjit.jit.specs import fixed, given, loose
 
 SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
 # A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
@@ -38,8 +37,7 @@ CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory 
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
 BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
 SLABS_IN_CACHE = 4
-FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
-STREAMED_CYCLES, STREAMED_LINES = 16, 8  # the most for a vector that waits for memory, and the least in a row
+NARROW_VECTORS = 2  # of a row that is reduced across the lanes: so few keep their sums in registers
 LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
 BYTES_PER_CYCLE = 24  # from the second level of cache
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
@@ -59,7 +57,8 @@ def plan_nest(schedule: Schedule, nest: Nest) -> None:
         along = is_reduced[-1]
         body = _ordered(body, outer + inner if along else outer[:-1] + inner + outer[-1:])
         axes = range(len(outer) - (not along), len(shape) - (not along))
-        if not along and all(view.strides[-2] for view in body.inputs) and (count := rows_together(body, lanes)) > 1:
+        count = rows_together(body, lanes) if not along and all(view.strides[-2] for view in body.inputs) else 1
+        if count > 1 and not (shape[-1] % lanes == 0 and shape[-1] <= NARROW_VECTORS * lanes):
             for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
                 schedule.add(*interleaved(slab, nest.real, axes, count))
         elif prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
@@ -119,8 +118,7 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
         real, lanes = F32, schedule.lanes(F32)
     count = 1 if real is S16 else rows_together(body, lanes)
     if _suits_short_rows(schedule, body, lanes, count):
-        stream = _streams(schedule, body, real) and _all_aligned(body.outputs[0], range(last))
-        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])), stream)
+        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])))
         return
     if count > 1:
         schedule.add(*map_rows_together(body, real, count))
@@ -146,31 +144,6 @@ def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
         side = max(lanes, LINE // real.size) if whole_lines else lanes
         height = 1 if not crossing else shape[second] if shape[second] < side + lanes else side
         _launch_map(schedule, _ordered(body, [*above, second, last]), real, height, side // lanes)
-
-
-def _touched(body: Body) -> int:
-    return sum(view.distinct().size * view.dtype.size for view in body.views)
-
-
-def _streams(schedule: Schedule, body: Body, real: DType) -> bool:
-    """Whether to write around the caches: the result would not stay there, and its lines need not be read first."""
-    out, *others = body.outputs
-    alone = not any(view.strides[-1] for view in others) and all(view.buffer is not out.buffer for view in body.inputs)
-    gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
-    full = schedule.lanes(real) * out.dtype.size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT  # all are aligned
-    parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    touched = parts * _touched(body)
-    is_light = formula_cycles(body) < STREAMED_CYCLES
-    return out.strides[-1] == out.dtype.size and alone and full and is_light and touched >= schedule.target.caches.l3
-
-
-def _streams_rows(schedule: Schedule, body: Body, real: DType) -> bool:
-    """Each row on its own, which must then be long."""
-    return body.shape[-1] * body.outputs[0].dtype.size >= STREAMED_LINES * LINE and _streams(schedule, body, real)
-
-
-def _all_aligned(out: View, axes: range) -> bool:
-    return not any(out.strides[axis] % STREAM_ALIGNMENT for axis in axes)
 
 
 def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_tile: int = 1) -> None:
@@ -210,13 +183,18 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
-        height == 1 and _streams_rows(schedule, body, real),
-        AHEAD_BYTES if height == 1 and _touched(body) > schedule.target.caches.l3 // FAR_SHARE else 0,
+        height == 1 and streams(schedule, body, real, body.outputs),
+        far_inputs(schedule, body) if height == 1 else frozenset(),
         given(blocks),
         given(tasks),
         given(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
+
+
+def _full_outputs(body: Body, axes: range) -> list[View]:
+    """Those that have an element for each index of the reduced `axes`."""
+    return [view for view in body.outputs if any(view.strides[axis] for axis in axes)]
 
 
 def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
@@ -239,7 +217,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         columns > CHAIN_VECTORS * lanes,
         frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
         given(band),
-        _streams_rows(schedule, body, real) and _all_aligned(body.outputs[0], range(axes.stop - 1)),
+        streams(schedule, body, real, full := _full_outputs(body, axes)) and rows_align(full[0]),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -250,26 +228,33 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     cycles, vectors, keeps = _cycles(body, lanes), ceil_div(columns, lanes), keep_count(body.values)
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
-    full = [value for view, value in zip(body.outputs, body.values) if any(view.strides[axis] for axis in axes)]
+    written, line = _full_outputs(body, axes), max(1, LINE // size)
+    full = [value for view, value in zip(body.outputs, body.values) if view in written]
     if full and not ride_along(full, body.values):
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
-    line = max(1, LINE // size)
-    width = round_up(even_length(vectors, max(widest, line)), line)
+    width = min(vectors, round_up(even_length(vectors, max(widest, line)), line))
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
     crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
-    unroll = max(2, _unroll(body, 4 if crowded else 8))
+    # From memory, rows that are read and written side by side are more than the hardware's prefetcher follows.
+    is_strided = is_far(schedule, body) and vectors > line
+    in_order = is_strided and ride_along(full, body.values)
+    unroll = 1 if in_order else max(2, _unroll(body, 4 if crowded else 8))
+    mark = fixed if width == vectors <= NARROW_VECTORS else given
     spec = AcrossLanes(
         real,
         Formula.of(body, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
-        Run.of(columns, lanes),
+        Run.of(columns, lanes, mark),
         unroll,
         given(units),
         given(tasks),
-        given(width),
-        given(max(unroll, AHEAD_BYTES // (width * size))) if _touched(body) > caches.l3 // FAR_SHARE else None,
+        mark(width),
+        given(max(unroll, AHEAD_BYTES // (width * size))) if is_strided and not in_order else None,
+        width == vectors and all(view.strides[-2] in (0, columns * view.dtype.size) for view in body.inputs),
+        far_inputs(schedule, body) if outer and vectors <= line else frozenset(),
+        streams(schedule, body, real, written, min(columns, width * lanes)) and rows_align(written[0]),
     )
     schedule.launch(
         spec, tasks, cycles, (held_bytes(body, real, schedule.target, axes) + keeps * prod(inner) * size) * width

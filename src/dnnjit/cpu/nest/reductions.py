@@ -1,13 +1,13 @@
 """Kernels that reduce, and may go on to use the result: sums, softmax and the norms."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.formula import REDUCERS, Formula, tree
+from dnnjit.cpu.formula import REDUCERS, Formula, Ref, tree
 from dnnjit.cpu.nest.passes import Pass, passes, varying
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
@@ -15,7 +15,7 @@ from dnnjit.expr.functions import expand
 from dnnjit.expr.node import Expr, walk
 from dnnjit.forms.body import Body
 from dnnjit.isa.target import LINE, Target
-from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Type, Value
 
@@ -78,7 +78,7 @@ def _visit(
     terms = [next(results) for _ in step.reductions]
     for node in step.saves:
         for value, slot in zip(next(results), slots):
-            v.store(value, slot(node))
+            replace(v, stream=False).store(value, slot(node))
     for i in stores:
         here.refs[i].write(v, next(results), count)
     return terms
@@ -140,7 +140,7 @@ class AlongLanes(Reduction):
                     savings = partial(_slots, v, held.end + i * self._kept_bytes(v, len(saved)), saved)
                     fetches, stores = len(steps) > 2 and step is steps[1], full if step is steps[-1] else []
                     row, fixed = band.at(i), held.recall(step.fixed, i)
-                    for writer in v.streaming(self.stream and not step.reductions, row.refs[0].address):
+                    for writer in v.streaming(self.stream and bool(stores), row.refs[min(full, default=0)].address):
                         totals = self._sweep(writer, row, step, stores, fixed, savings, fetches)
                         for node, total in zip(step.reductions, totals):
                             v.store(total, held.place(node, i))
@@ -178,7 +178,7 @@ class AlongLanes(Reduction):
                 terms = _visit(v, here, step, stores, count, fixed, slots)
                 for (identity, combine), own, column in zip(reducers, chains, terms):
                     for chain, term in zip(own, column):
-                        term = term if count == v.lanes else k.select(v.below(count), term, identity)
+                        term = term if count == v.lanes else k.select(v.below(count), term, v.constant(identity))
                         chain.value = combine(chain.value, term)
             for (_, combine), total, own in zip(reducers, totals, chains):
                 block = tree(combine, [chain.value for chain in own])
@@ -188,7 +188,7 @@ class AlongLanes(Reduction):
     def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
         """A middle pass finds its row in the cache, so it fetches this row's outputs and the next band's inputs."""
         for i, (ref, whole) in enumerate(zip(here.refs, self.formula.refs)):
-            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size) and (i or not self.stream):
+            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size) and not (self.stream and i < len(here.values)):
                 start = ref.address + (self.band * whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
                 for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
                     v.k.prefetch(start + offset)
@@ -221,11 +221,16 @@ class AcrossLanes(Reduction):
     """Each lane has a result of its own.
 
     A unit is a strip of `width` vectors. Its rows are read in memory order, `unroll` at a time, and the partial
-    results wait in scratch.
+    results wait in scratch. A width that is compiled in is the whole row, and keeps them in registers.
     """
 
     width: Int
     ahead: Int  # rows from one that is read to one that is prefetched; None for no prefetch
+    is_gapless: bool  # whether each row of a strip follows the last in memory
+    far: frozenset[
+        int
+    ]  # the operands of which the second pass, which finds its own in the cache, fetches the next unit
+    stream: bool  # whether the last pass writes around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula = v.k, self.formula.prepared(v)
@@ -240,27 +245,70 @@ class AcrossLanes(Reduction):
                     held.prepare(block.moved(j * v.lanes), step, count, done, j)
                     for node in step.reductions:
                         v.store(v.constant(REDUCERS[node.payload][0]), held.place(node, j))
-                for here, number, rows in self._rows(v, block):
-                    for j, count in self._strip(v, left):
-                        slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
-                        if self.ahead is not None and step is steps[0] and rows > 1:
-                            self._prefetch(v, here.moved(self.ahead, j * v.lanes), rows)
-                        stores, fixed = full if step is steps[-1] else [], held.recall(step.fixed, j)
-                        terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
-                        for node, column in zip(step.reductions, terms):
-                            combine, place = REDUCERS[node.payload][1], held.place(node, j)
-                            v.store(combine(v.load(place), tree(combine, column)), place)
+                stores, address = full if step is steps[-1] else [], block.refs[min(full, default=0)].address
+                for writer in v.streaming(self.stream and bool(stores), address):
+                    self._sweep(writer, block, left, step, stores, held, saved, steps.index(step))
                 done += step.reductions
             for j, count in self._strip(v, left) if summaries else ():
                 _store(v, block.moved(j * v.lanes), summaries, count, held.recall(done, j))
+        v.finish_streams(self.stream)
 
-    def _prefetch(self, v: Vectors, later: Formula, rows: int) -> None:
-        """A later run of rows. A strip's rows are too short for the hardware's prefetcher to gain on them."""
-        for ref in later.refs:
-            for row in range(rows) if not (is_(ref.strides[-2], 0) or is_(ref.strides[-1], 0)) else ():
-                v.k.prefetch(ref.moved(row, 0).address, 2)
+    def _sweep(
+        self,
+        v: Vectors,
+        block: Formula,
+        left: Int,
+        step: Pass,
+        stores: list[int],
+        held: _Held,
+        saved: Sequence[Expr],
+        order: int,
+    ) -> None:
+        """One pass over a unit."""
+        k, combines = v.k, [REDUCERS[node.payload][1] for node in step.reductions]
+
+        def recalled(j: Int) -> tuple[Known, list[Var]]:
+            return held.recall(step.fixed, j), [k.var(v.load(held.place(node, j))) for node in step.reductions]
+
+        def put_back(j: Int, totals: Sequence[Var]) -> None:
+            for node, total in zip(step.reductions, totals):
+                held.v.store(total.value, held.place(node, j))
+
+        in_registers = [recalled(j) for j in range(self.width)] if isinstance(self.width, int) else []
+        for here, number, rows in self._rows(v, block):
+            for j, count in self._strip(v, left):
+                slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
+                if order == 0 and self.ahead is not None and rows > 1:
+                    self._prefetch(v, here.moved(self.ahead, 0).refs[len(here.values) * self.stream :], rows, j)
+                if order == 1 and rows > 1:
+                    self._prefetch(v, [self._in_next_unit(here, i) for i in sorted(self.far)], rows, j)
+                fixed, totals = in_registers[j] if in_registers else recalled(j)
+                terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
+                for combine, total, column in zip(combines, totals, terms):
+                    total.value = combine(total.value, tree(combine, column))
+                if not in_registers:
+                    put_back(j, totals)
+        for j, (_, totals) in enumerate(in_registers):
+            put_back(j, totals)
+
+    def _in_next_unit(self, here: Formula, number: int) -> Ref:
+        ref = here.refs[number]
+        return replace(ref, address=ref.address + self.formula.refs[number].strides[len(self.outer) - 1])
+
+    def _prefetch(self, v: Vectors, later: Sequence[Ref], rows: int, j: Int) -> None:
+        """Vector j's share of a later run of rows: in the order of memory, where that is one run."""
+        for ref in later:
+            if is_(ref.strides[-2], 0) or is_(ref.strides[-1], 0):
+                continue
+            length = rows * v.lanes * ref.dtype.size
+            in_order = (ref.address + j * length + offset for offset in range(0, length, LINE))
+            for address in in_order if self.is_gapless else (ref.moved(i, j * v.lanes).address for i in range(rows)):
+                v.k.prefetch(address, 2)
 
     def _strip(self, v: Vectors, left: Int) -> Iterator[tuple[Int, int]]:
+        if isinstance(self.width, int):
+            yield from enumerate([v.lanes] * self.columns.steps + [self.columns.rest] * bool(self.columns.rest))
+            return
         for j, count in self.columns.each(v.k, v.lanes, left, left + self.width):
             yield j - left, count
 
@@ -269,7 +317,7 @@ class AcrossLanes(Reduction):
         k, (*above, extent) = v.k, self.inner
         for i in k.loop(prod(above)):
             plane, grouped = block.at(*k.digits(i, above)), extent // self.unroll * self.unroll
-            for start, stop, step in ((0, grouped, self.unroll), (grouped, extent, 1)):
+            for start, stop, step in [(0, grouped, self.unroll), (grouped, extent, 1)][: 1 + (self.unroll > 1)]:
                 for row in k.loop(start, stop, step):
                     yield plane.moved(row, 0), i * extent + row, step
 

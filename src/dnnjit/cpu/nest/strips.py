@@ -11,16 +11,19 @@ from math import prod
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.formula import Formula
-from dnnjit.cpu.runs import share
+from dnnjit.cpu.nest.traffic import rows_align, streams
+from dnnjit.cpu.runs import is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.body import Body
+from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, given
 from dnnjit.jit.values import Int, Value
 
 WIDEST_ROW = 16  # elements
 FEWEST_ROWS = 8
+GATHER_AHEAD = 16  # rows: each index of the middle axis is a stream, and the hardware follows only a few
 STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # of a strip across the middle axis: at least so many of both
 
 
@@ -46,13 +49,17 @@ class Strips(Spec):
         tasks = min(tasks, units)
         return Strips(tuple(map(given, outer)), *map(given, (middle, rows, length, units, tasks))), tasks
 
-    def each(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int]]:
-        """The index of each strip's first row, and how many it has."""
+    def each_unit(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int, Int]]:
+        """Each unit's outer index, its first row, and how many it has."""
         for unit in k.loop(*share(task, self.tasks, self.units)):
             *index, number = k.digits(unit, [*self.outer, ceil_div(self.rows, self.length)])
-            top = number * self.length
+            yield index, number * self.length, k.min(self.length, self.rows - number * self.length)
+
+    def each(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int]]:
+        """The index of each strip's first row, and how many it has."""
+        for index, top, rows in self.each_unit(k, task):
             for middle in k.loop(self.middle):
-                yield [*index, middle, top], k.min(self.length, self.rows - top)
+                yield [*index, middle, top], rows
 
 
 @dataclass(frozen=True)
@@ -63,20 +70,34 @@ class ShortRows(Spec):
     columns: int
     height: int  # rows of a tile
     stream: bool  # whether to write around the caches
+    gathers: bool  # whether the middle axis is the innermost loop, so that the result is written in order
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         for writer in v.streaming(self.stream, self.formula.refs[0].address):
-            self._emit(writer, task)
+            for tile, height in self._tiles(writer, task):
+                for left in range(0, self.columns, v.lanes):
+                    tile.moved(left).tile(writer, height, min(v.lanes, self.columns - left))
         v.finish_streams(self.stream)
 
-    def _emit(self, v: Vectors, task: Value) -> None:
+    def _tiles(self, v: Vectors, task: Value) -> Iterator[tuple[Formula, int]]:
         k, formula = v.k, self.formula.prepared(v)
-        for (*index, top), rows in self.strips.each(k, task):
-            strip, grouped = formula.at(*index).moved(top, 0), rows // self.height * self.height
-            for start, stop, height in [(0, grouped, self.height), (grouped, rows, 1)][: 1 + (self.height > 1)]:
-                for row in k.loop(start, stop, height):
-                    for left in range(0, self.columns, v.lanes):
-                        strip.moved(row, left).tile(v, height, min(v.lanes, self.columns - left))
+        if not self.gathers:
+            for (*index, top), rows in self.strips.each(k, task):
+                yield from self._down(k, formula.at(*index).moved(top, 0), rows)
+            return
+        for index, top, rows in self.strips.each_unit(k, task):
+            for tiles, height in self._down(k, formula.at(*index).moved(top, 0), rows):
+                for middle in k.loop(self.strips.middle):
+                    tile = tiles.at(middle)
+                    for ref in filter(lambda ref: not is_(ref.strides[0], 0), tile.refs[1:]):
+                        k.prefetch(ref.moved(GATHER_AHEAD, 0).address, 2)
+                    yield tile, height
+
+    def _down(self, k: Kernel, strip: Formula, rows: Int) -> Iterator[tuple[Formula, int]]:
+        grouped = rows // self.height * self.height
+        for start, stop, height in [(0, grouped, self.height), (grouped, rows, 1)][: 1 + (self.height > 1)]:
+            for row in k.loop(start, stop, height):
+                yield strip.moved(row, 0), height
 
 
 def has_short_rows(body: Body) -> bool:
@@ -90,7 +111,7 @@ def _crosses(view: View) -> bool:
     return 0 < abs(view.strides[-3]) < abs(view.strides[-2])
 
 
-def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float, stream: bool) -> None:
+def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float) -> None:
     if len(body.shape) > 2 and body.shape[-3] > body.shape[-2] < STRIP_ROWS:
         body = body.map(lambda view: view.move(-2, -3))
     if len(body.shape) > 2 and any(map(_crosses, body.views)):
@@ -100,7 +121,10 @@ def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, 
     else:
         body, length = body.map(lambda view: view.insert(-3)), body.shape[-2]
     strips, tasks = Strips.of(schedule, body.shape, length, cycles)
-    out = body.outputs[0]
-    stream = stream and out.strides[-2] == out.shape[-1] * out.dtype.size and not out.shape[-1] % schedule.lanes(real)
-    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, body.shape[-1], height, stream)
+    out, columns = body.outputs[0], body.shape[-1]
+    # Only a result that is written in order can go around the caches, as where blocks become channels-last.
+    gathers = _crosses(out) and streams(schedule, body, real, [view.move(-2, -3) for view in body.outputs])
+    stream = rows_align(out) and (gathers or streams(schedule, body, real, body.outputs))
+    height = max(1, LINE // (columns * real.size)) if gathers else height
+    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, columns, height, stream, gathers)
     schedule.launch(spec, tasks, cycles, name="map")

@@ -137,9 +137,11 @@ def channel_norm(
     centred, r = x.value - load(over_image(centre)), load(inverse)
     sums = [(over_image(total), reduced("sum", flowing)), (over_image(moment), reduced("sum", flowing * centred))]
 
-    is_fused = "x" in names and not (by_image or is_global) and stays_in_cache(x, size)
-    if is_fused:  # a channel is still in the cache when its sums are known
-        value = _through_statistics(flowing, centred, load(over_image(inverse)), size) * load(over_image(factor))
+    # One nest serves where dx needs no sums, or a channel is still in the cache when they are known.
+    is_fused = "x" in names and (size > 0 if is_global else not by_image and stays_in_cache(x, size, members))
+    if is_fused:
+        value = flowing if is_global else _through_statistics(flowing, centred, load(over_image(inverse)), size)
+        value *= load(over_image(factor))
         t.map(x.shape, destinations["x"].stores(t, value, views["x"]) + addend + sums, reduced=axes)
     elif size:
         t.map(x.shape, sums + addend, reduced=axes)
@@ -151,7 +153,7 @@ def channel_norm(
         means = [reduced("sum", gain * load(view)) / number(-size) for view in (total, moment)]
         t.map(table, [(offset, means[0] * r), (slope, means[1] * r * r * r)], reduced=(2,))
         rest = fma(centred, load(over_image(slope)), load(over_image(offset)))
-        value = flowing * load(over_image(factor)) if is_global else fma(flowing, load(over_image(factor)), rest)
+        value = fma(flowing, load(over_image(factor)), rest)
         t.map(x.shape, destinations["x"].stores(t, value, views["x"]))
     flat = [load(view.merge(1, 3) or view) for view in (total, moment, inverse)]
     for name, value in (("scale", flat[1] * flat[2] if size else flat[1]), ("shift", flat[0])):
