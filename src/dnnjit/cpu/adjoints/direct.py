@@ -13,7 +13,7 @@ from dnnjit.cpu.contraction.tile import Lines, Tile, is_suspect
 from dnnjit.cpu.formula import REDUCERS, Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.cpu.windows.boxes import Boxes, Source
+from dnnjit.cpu.windows.boxes import Box, Boxes, Source
 from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
@@ -113,6 +113,7 @@ class DirectWeights(Spec):
     operands: Operands
     taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
     rows: RowTiles  # of that run
+    tap_shares: Int  # tasks for each of the operands' own, which share out the first axis of the taps
     verdict: Verdict | None  # with one, the kernel runs only to replace suspect results
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -120,7 +121,10 @@ class DirectWeights(Spec):
         if self.verdict:
             with k.when(~self.verdict.is_suspect(v)):
                 k.give()
-        part = operands.part(k, task)
+        part, (low, high) = (
+            operands.part(k, task // self.tap_shares),
+            share(task % self.tap_shares, self.tap_shares, self.taps[0]),
+        )
         first, last = operands.box_range(part)
         for number in k.loop(first, last):
             box = operands.boxes.box(k, number)
@@ -128,16 +132,29 @@ class DirectWeights(Spec):
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
                 dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
                 for _, row, height in self.rows.each(k, 0, self.rows.count):
-                    for tap in k.grid(self.taps):
+                    for top, *others in k.grid([high - low, *self.taps[1:]]):
+                        tap = low + top, *others
                         tile = Tile(v, height, ceil_div(columns, v.lanes))
                         sums = part.sums.moved(*tap, row, panel * operands.width)
                         prefetch_sums(tile, sums.address, sums.strides[-2])
                         offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
-                        self._multiply(tile, x.moved(*offsets, row), dy, box.counts)
+                        self._multiply(tile, x.moved(*offsets, row), dy, self._real_outputs(k, box, tap))
                         accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
 
-    def _multiply(self, tile: Tile, x: Ref, dy: Ref, counts: Sequence[Int]) -> None:
+    def _real_outputs(self, k: Kernel, box: Box, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
+        """Along each axis of a box, the range of the outputs for which a tap lies in the image, and not in padding."""
+        source, ranges = self.operands.source, [(0, count) for count in box.counts]
+        for axis, (window, start) in enumerate(zip(source.windows, source.origin(box.starts[1:]))):
+            if self.taps[axis] > 1:
+                first, count = start + tap[axis] * window.dilation, box.counts[1 + axis]
+                low, high = (ceil_div(k.max(edge - first, 0), window.stride) for edge in (0, source.extents[axis]))
+                ranges[1 + axis] = k.min(low, count), k.min(high, count)
+        return ranges
+
+    def _multiply(self, tile: Tile, x: Ref, dy: Ref, ranges: Sequence[tuple[Int, Int]]) -> None:
         v, steps = tile.v, [1, *(w.stride for w in self.operands.source.windows)]
+        starts, counts = [low for low, _ in ranges], [high - low for low, high in ranges]
+        x, dy = x.moved(*(i * step for i, step in zip(starts, steps)), 0), dy.moved(*starts, 0)
         for index in v.k.grid(counts[:-1], hot=True):
             a, b = x.at(*(i * step for i, step in zip(index, steps))), dy.at(*index)
             tile.multiply(

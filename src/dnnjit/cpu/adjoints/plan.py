@@ -146,13 +146,16 @@ class _Sharing:
         return _Sharing(block, shares, width)
 
     def launches(
-        self, form: Correlation, sums: View, cut: Cut, sizes: Sequence[int], pixel_bytes: int, padding: float | None
+        self, form: Correlation, sums: View, cut: Cut, fetched: Sequence[int], pixel_bytes: int, padding: float | None
     ) -> Iterator[tuple[Operands, int, int, int, float]]:
-        """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work."""
+        """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work.
+
+        So many images and outputs are `fetched` at a time.
+        """
         real, (slices, groups, *_, inputs, _) = form.real, sums.shape
-        outputs, points = [n * size for n, size in zip(cut.sizes, sizes)], [Window(1)] * len(form.windows)
-        patch = patch_view(outputs, form.windows, pixel_bytes // real.size, real)
-        panel = patch_view(outputs, points, self.width, real)
+        points = [Window(1)] * len(form.windows)
+        patch = patch_view(fetched, form.windows, pixel_bytes // real.size, real)
+        panel = patch_view(fetched, points, self.width, real)
         panel_at = patch_room(patch)
         for number, count, size in pieces(inputs, self.block):
             operands = Operands(
@@ -200,12 +203,12 @@ def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Ver
     block = _even_block(inputs, min(DIRECT_BLOCK, half // patch_bytes(cut, 1)), lanes)
     sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else block, cycles)
     pixel_bytes, taps = _pixel_bytes(sharing.block, real.size), tuple(w.taps for w in windows)
-    for operands, channels, tasks, scratch, part in sharing.launches(
-        form, sums, cut, [1] * len(units), pixel_bytes, None
-    ):
+    for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
-        spec = DirectWeights(real, operands, (*taps[:-1], 1) if one_run else taps, rows, verdict)
-        schedule.launch(spec, tasks, cycles * part * (STANDBY_SHARE if verdict else 1), scratch)
+        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdict else 1)
+        shares = min(own[0], ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
+        spec = DirectWeights(real, operands, own, rows, given(shares), verdict)
+        schedule.launch(spec, tasks * shares, claimed, scratch)
 
 
 @dataclass(frozen=True)
@@ -281,7 +284,7 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
         tile_bytes = pixel_bytes
     input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
 
-    launches = list(sharing.launches(form, sums, cut, sizes, pixel_bytes, 0))
+    launches = list(sharing.launches(form, sums, cut, [*sizes[:-1], cut.sizes[-1] * sizes[-1]], pixel_bytes, 0))
     largest, done = View.dense([sum(launch[2] for launch in launches), lanes], real), 0
     for operands, channels, tasks, start, part in launches:
         products_at = start + points * (input_step + gradient_step)

@@ -15,10 +15,11 @@ from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
 from dnnjit.cpu.formula import REDUCERS, Ref
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.boxes import Box
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.cpu.windows.winograd import dense_ref, transform_axes
 from dnnjit.isa.target import LINE
-from dnnjit.jit.kernel import Var
+from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
@@ -61,17 +62,18 @@ class WinogradWeights(Spec):
             clear(v, scratch, operands.panel_at)
         for number in k.loop(first, last):
             box = operands.boxes.box(k, number)
-            starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (box.starts, box.counts))
-            x = part.source.fetch(v, part.group, starts, counts, scratch)
-            steps = [1, *(t.size * w.stride for t, w in zip(self.transforms, part.source.windows))]
-            for tile, origin in _tiles(v, x, box.counts, steps):
-                matrices = [t.inputs for t in self.transforms]
-                _spread(v, matrices, origin, part.source.channels, self.inputs, scratch, tile)
+            for tile, starts, counts in _rows(k, box, sizes):
+                x = part.source.fetch(v, part.group, starts, counts, scratch).at(0)
+                step = sizes[-1] * part.source.windows[-1].stride
+                for i in k.loop(box.counts[-1]):
+                    matrices = [t.inputs for t in self.transforms]
+                    _spread(v, matrices, x.moved(i * step, 0), part.source.channels, self.inputs, scratch, tile + i)
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
-                dy = operands.fetch_panel(v, part, panel, columns, (starts, counts), scratch)
-                for tile, origin in _tiles(v, dy, box.counts, sizes):
-                    matrices = [transposed(t.outputs) for t in self.transforms]
-                    _spread(v, matrices, origin, columns, self.gradients, scratch, tile)
+                for tile, starts, counts in _rows(k, box, sizes):
+                    dy = operands.fetch_panel(v, part, panel, columns, (starts, counts), scratch).at(0)
+                    for i in k.loop(box.counts[-1]):
+                        matrices = [transposed(t.outputs) for t in self.transforms]
+                        _spread(v, matrices, dy.moved(i * sizes[-1], 0), columns, self.gradients, scratch, tile + i)
                 own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
                 self._multiply(v, scratch, own, vectors, prod(box.counts), k.index(number) > first)
                 with k.when(k.index(number + 1).eq(last)):
@@ -99,19 +101,28 @@ class WinogradWeights(Spec):
         matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
         for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
             start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
-            taps = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
-            transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), taps)
-            size = v.k.var(v.constant(0))
+            taps = transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), None)
+            size, place = (
+                v.k.var(v.constant(0)),
+                Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2]),
+            )
             for *above, _ in v.k.grid([*map(len, matrices[:-1]), 1]):
-                size.value += sum(abs(v.load(taps.at(*above, t).address)) for t in range(len(matrices[-1])))
+                for t in range(len(matrices[-1])):
+                    v.store(value := v.load(taps.at(*above, t).address), place.at(*above, t).address)
+                    size.value += abs(value)
             largest.value = REDUCERS["max"][1](largest.value, size.value)
 
 
-def _tiles(v: Vectors, patch: Ref, counts: Sequence[Int], steps: Sequence[int]) -> Iterator[tuple[Int, Ref]]:
-    number = v.k.var(0)
-    for index in v.k.grid(counts):
-        yield number.value, patch.moved(*(i * step for i, step in zip(index, steps)), 0)
-        number.value += 1
+def _rows(k: Kernel, box: Box, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:
+    """Each row of a box's tiles: its first tile's number, and its pixels' starts and counts.
+
+    A row is fetched and transformed on its own, so that its patch stays near.
+    """
+    number = k.var(0)
+    for index in k.grid(box.counts[:-1]):
+        starts = [(start + i) * size for start, i, size in zip(box.starts, (*index, 0), sizes)]
+        yield number.value, starts, [*sizes[:-1], box.counts[-1] * sizes[-1]]
+        number.value += box.counts[-1]
 
 
 def _spread(
@@ -121,5 +132,5 @@ def _spread(
     for j in v.k.loop(v.k.index(ceil_div(channels, v.lanes))):
         offset = j * v.target.vector_bytes
         result = dense_ref(v, points.row(scratch, 0, tile) + offset, [len(m) for m in matrices], points.point_step)
-        source = Ref(origin.address + offset, v.real, origin.strides[1:-1])
+        source = Ref(origin.address + offset, v.real, origin.strides[:-1])
         transform_axes(v, matrices, [len(m[0]) for m in matrices], source, result)
