@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.arrays import SIZES, guarded, normal, wide, written
 from support.checks import assert_close, assert_equal, same_on_any_threads
+from support.kernels import planned
 
 import dnnjit as dj
 from dnnjit.core.dtypes import S16
@@ -49,6 +50,39 @@ def test_small_weights_share_no_program_with_large_ones():
         packed = dj.pack(b)
         for _ in range(2):
             assert_equal(dj.matmul(a, packed), exact(a, b))
+
+
+@pytest.mark.parametrize("columns", [72, 77])
+@pytest.mark.parametrize("layout", ["packed", "packed transposed", "plain", "transposed"])
+def test_each_call_looks_whether_its_activations_fit_seven_bits(isa, layout, columns):
+    """One program meets both kinds. The last two activations alone would saturate the quicker instruction."""
+    a, b = integers(U8, 70, 260) // 2, integers(S8, 260, columns)
+    b[-2:] = -128
+    weights = guarded(b.T.copy()).T if "transposed" in layout else b
+    weights = dj.pack(weights) if "packed" in layout else weights
+    for largest in (127, 129, 255, 127):
+        a[-1, -2:] = largest
+        assert_equal(written(lambda out: dj.matmul(a, weights, out=out), (70, columns), np.int32), exact(a, b))
+    ways = {getattr(spec, "fits", None) for spec in planned(lambda: dj.matmul(a, b), isa)}
+    assert ({True, False} <= ways) == any(dot.limit for dot in isa.dots)
+
+
+def test_both_ways_share_one_copy_of_the_weights(isa):
+    b = dj.pack(integers(S8, 256, 256))
+    for rows in (1, 100):
+        dj.matmul(integers(U8, rows, 256), b)
+    assert b.nbytes < 1.1 * 256 * 256
+
+
+@pytest.mark.parametrize("most", [64, 127])
+@pytest.mark.parametrize("post_ops", [[], ["relu"], [("clip", -5, 100)], [("clip", -0.5, 1e6)]], ids=str)
+def test_signed_activations_and_choices_of_sums_past_f32(isa, most, post_ops):
+    a, b = integers(S8, 9, 4100), integers(S8, 4100, 21, most=most)
+    a[0], b[:, 0], b[:, 1] = 127, most, -most
+    want = exact(a, b)
+    if post_ops:
+        want = np.rint(np.clip(want, *((0, None) if post_ops == ["relu"] else post_ops[0][1:])))
+    assert_equal(dj.matmul(a, dj.pack(b), post_ops=post_ops), want)
 
 
 def test_a_sum_past_s32_saturates():
@@ -151,6 +185,27 @@ def test_convolution_with_zero_points_on_both_sides(layer):
     want = torch.conv2d(torch.from_numpy(wide(x) - of_images), torch.from_numpy(wide(w) - of_filters), **options)
     weights = dj.pack(dj.Quantized(w, 1.0, of_filters))
     assert_equal(dj.conv(dj.Quantized(x, 1.0, of_images), weights, **options, out_dtype="s32"), want.numpy())
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_signed_images_on_small_weights_keep_their_padding_zero(isa, layer):
+    """The quicker instruction takes them as unsigned, so the padding must move with them."""
+    image, filters, options = LAYERS[layer]
+    x, w, bias = integers(S8, *image), integers(S8, *filters, most=64), integers(np.int32, filters[0], most=2**30)
+    sides = [torch.from_numpy(wide(side)) for side in (x, w, bias)]
+    got = dj.conv(channels_last(x), dj.pack(w), bias, algorithm="direct", **options)
+    assert_equal(got, torch.conv2d(*sides, **options).numpy())
+    if "groups" not in options:
+        got = dj.deconv(x, dj.pack(w.swapaxes(0, 1)), **options)
+        assert_equal(got, torch.conv_transpose2d(sides[0], sides[1].transpose(0, 1), **options).numpy())
+
+
+@pytest.mark.parametrize("largest", [127, 129])
+def test_a_convolution_looks_whether_its_image_fits_seven_bits(isa, largest):
+    x, w = channels_last(integers(U8, 2, 20, 24, 25) // 2), integers(S8, 40, 20, 3, 3)
+    x[-1, -2:, -1, -1], w[:, -2:] = largest, -128
+    want = torch.conv2d(torch.from_numpy(wide(x)), torch.from_numpy(wide(w)), stride=2, padding=1).numpy()
+    assert_equal(dj.conv(x, dj.pack(w), stride=2, padding=1, algorithm="direct"), want)
 
 
 def test_a_zero_point_meets_every_tap_of_a_broadcast_filter():

@@ -65,7 +65,7 @@ def is_dots(spec):
 PATHS = {
     "b in place": ((50, 40, 48), "plain", "plain", lambda s: not (s.stage or s.panel or is_dots(s))),
     "k blocks, packed": ((67, 4601, 131), "plain", "packed", lambda s: s.panel and s.block_depth),
-    "k blocks, staged": ((67, 2601, 131), "plain", "plain", lambda s: s.stage and s.block_depth),
+    "k blocks, staged": ((67, 4701, 131), "plain", "plain", lambda s: s.stage and s.block_depth),
     "staged from columns": ((263, 131, 257), "plain", "transposed", lambda s: s.stage),
     "dots": ((2, 1031, 301), "plain", "transposed", is_dots),
     "streamed": ((2, 521, 1031), "plain", "plain", lambda s: s.block_depth and not (s.stage or s.panel)),

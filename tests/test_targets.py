@@ -51,10 +51,10 @@ OTHER_DOTS = [
 def product_loop(target, a, b, instruction=None):
     weights = dj.pack(np.full((512, 256), 127).astype(b) * (2 if b is np.uint8 else 1))
     specs = planned(lambda: dj.matmul(np.zeros((96, 512), a), weights), target)
-    loop = hot_loop(next(spec for spec in specs if isinstance(spec, Gemm)), target, instruction)
-    assert loop.calls == []
-    assert loop.spills == []
-    return loop
+    *others, last = (spec for spec in specs if isinstance(getattr(spec, "kernel", spec), Gemm))
+    loops = [*(hot_loop(spec, target, "pmaddubsw") for spec in others), hot_loop(last, target, instruction)]
+    assert [loop.calls + loop.spills for loop in loops] == [[]] * len(loops)
+    return loops[-1]
 
 
 @every_target

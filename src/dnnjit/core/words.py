@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numpy as np
+
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import View
 
@@ -18,16 +20,25 @@ class Word(DType):
 
     element: DType = F32
     operand: DType = F32
-    gap: int = 0  # bytes from one element to the next, where they are not neighbours in memory
+    gap: int = 0  # bytes from one part to the next, where they are not neighbours in memory. A part has `size` bytes
 
     @property
     def count(self) -> int:
         return WORD_BITS // self.operand.bits
 
     @property
+    def parts(self) -> int:
+        return self.count * self.element.size // self.size
+
+    @property
     def offset(self) -> int:
         """What a load adds to each element."""
         return 0 if self.element.is_float else value_offset(self.element, self.operand)
+
+    @property
+    def zero(self) -> float:
+        """The f32 whose bits a load makes of zeros."""
+        return float(np.full(self.count, self.offset, self.operand.numpy).view(np.float32)[0])
 
     @property
     def is_ready(self) -> bool:
@@ -54,9 +65,10 @@ def value_offset(element: DType, operand: DType) -> int:
 
 
 @cache
-def word(element: DType, operand: DType, gap: int = 0) -> Word:
+def word(element: DType, operand: DType, gap: int = 0, together: int = 1) -> Word:
+    """With a `gap`, so many elements lie `together` in each part."""
     count = WORD_BITS // operand.bits
-    bits = 8 * element.size * (1 if gap else count)
+    bits = 8 * element.size * (together if gap else count)
     return Word(f"{element}x{count}", f"uint{bits}", bits, "float", element=element, operand=operand, gap=gap)
 
 

@@ -103,6 +103,9 @@ class Vectors:
         elif count < self.lanes and self.target.masks:
             whole = element.times(self.lanes)
             raw = k.call(f"llvm.masked.load.{whole.suffix}.p0", whole, address, self.below(count), k.constant(whole, 0))
+        elif (half := _overlapping_half(count, dtype)) is not None:
+            head, tail = (k.load(element.times(half), address + first * dtype.size) for first in (0, count - half))
+            raw = head.shuffle([*range(half), *range(3 * half - count, 2 * half)], tail).padded(self.lanes)
         else:
             raw = k.load(element.times(count), address).padded(self.lanes)
         return raw
@@ -150,6 +153,9 @@ class Vectors:
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
         elif count == self.lanes:
             self._store_whole(raw, address)
+        elif (half := _overlapping_half(count, dtype)) is not None:
+            for first in (0, count - half):
+                k.store(raw.shuffle(range(first, first + half)), address + first * dtype.size)
         else:
             k.store(raw.first(count), address)
 
@@ -218,7 +224,7 @@ class Vectors:
 
 def _gaps(dtype: DType) -> list[int]:
     """Where the parts of an element lie."""
-    return [i * dtype.gap for i in range(dtype.count)] if isinstance(dtype, Word) and dtype.gap else [0]
+    return [i * dtype.gap for i in range(dtype.parts)] if isinstance(dtype, Word) else [0]
 
 
 def _joined(parts: Sequence[Value]) -> Value:
@@ -243,6 +249,12 @@ def _parted(raw: Value, count: int) -> list[Value]:
         return [raw]
     parts = raw.bitcast(Type(f"i{raw.type.bits // count}", raw.type.lanes * count))
     return [parts.shuffle(range(part, parts.type.lanes, count)) for part in range(count)]
+
+
+def _overlapping_half(count: int, dtype: DType) -> int | None:
+    """The length of two moves that cover so many elements, where LLVM would take more, or take bytes one by one."""
+    is_awkward = count.bit_count() > 2 or (count.bit_count() == 2 and count > 4 and dtype.size < 4)
+    return 1 << count.bit_length() - 1 if is_awkward else None
 
 
 def _adjacent(stride: Int, dtype: DType) -> bool:

@@ -6,8 +6,6 @@ sums over the same terms, which the body names and the planner supplies:
     sum (a - za)(b - zb) = sum ab - za sum b - zb sum a + K za zb
 """
 
-from dataclasses import replace
-
 from dnnjit.core.dtypes import DType
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
@@ -42,7 +40,3 @@ def with_sum(body: Body, exact: Expr, rounded: Expr | None = None) -> Body:
     nearest = narrow(exact) if rounded is None else rounded
     body, widened = with_leaf(body, RESULT, nearest), as_f64(nearest)
     return with_leaf(body, widened, exact)
-
-
-def reinterpreted(body: Body, dtype: DType) -> Body:
-    return replace(body, views=tuple(replace(view, dtype=dtype) for view in body.views))

@@ -61,6 +61,11 @@ class Target:
         return self.architecture == "x86_64"
 
     @property
+    def is_legacy(self) -> bool:
+        """SSE: a broadcast is a load and a shuffle, and an instruction overwrites an operand."""
+        return self.is_x86 and "avx" not in self.features
+
+    @property
     def big_endian(self) -> bool:
         return self.architecture == "s390x"
 

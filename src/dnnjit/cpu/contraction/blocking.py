@@ -23,7 +23,8 @@ def most_rows(target: Target, dot: Dot | None) -> int:
     if dot is None or dot.style not in WAITING:
         return target.tile[0]
     rows, vectors = target.tile
-    return min(rows, (target.registers - vectors - 1 - WAITING[dot.style] * vectors // 2) // vectors)
+    waiting = WAITING[dot.style] * vectors // 2 + 2 * target.is_legacy
+    return min(rows, (target.registers - vectors - 1 - waiting) // vectors)
 
 
 def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot | None = None) -> tuple[int, int]:
@@ -35,6 +36,10 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
         most -= 1
     if vectors < wide:
         return 8, vectors
+    if vectors == wide + 1 and target.fused and not (dot or spare):  # a last group of one would wait for its few sums
+        most, wide = (target.registers - vectors - 1) // vectors, vectors
+    if target.is_legacy and not (dot or spare) and rows > 2 * most and vectors >= 2 * wide:  # each row costs a shuffle
+        return most // 2, 2 * wide
     if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
         height = even_length(rows, most)
         wide = max(wide, min(8, most * wide // height, (target.registers - max(1, spare) - height) // height))
@@ -84,7 +89,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
         block = depth if tiles == 1 else even(half // 2 // (width * size))
         if form.b.dtype.size < size or form.scales:
             ahead.add("streams")
-        elif width == target.tile[1] * lanes:
+        elif width == target.tile[1] * lanes or target.is_legacy:
             ahead.add("b")
         return Blocking(block, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
     if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:

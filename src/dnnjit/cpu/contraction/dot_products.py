@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 from dnnjit.core.dtypes import F32, F64
 from dnnjit.cpu.contraction.matrices import matrix_dot
 from dnnjit.cpu.contraction.plan import plan_product
-from dnnjit.cpu.contraction.words import as_words, choose_dot, is_raw, offset_body, summed, with_integer_sums, with_sums
+from dnnjit.cpu.contraction.seven_bits import plan_both_ways
+from dnnjit.cpu.contraction.words import as_words, choose_dot, integer_sum, is_raw, summed, with_integer_sums, with_sums
 from dnnjit.cpu.schedule import Schedule
+from dnnjit.forms.body import Body
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction
 from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B
@@ -17,15 +20,24 @@ def plan_bytes(schedule: Schedule, form: Contraction) -> None:
     depth, rank = form.a.shape[-1], form.a.rank
     dot = choose_dot(schedule, form.a, form.b, depth) if depth else None
     dot = dot and (matrix_dot(schedule, form) or dot)
-    if form.ends and form.real is F64 and not is_raw(offset_body(form.body, form.a.dtype, dot)):
+    if form.ends and form.real is F64 and not is_raw(form.body):
         dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
-    body = offset_body(form.body, form.a.dtype, dot)
+    body = form.body
     for leaf, view, axis in ((SUM_OF_A, form.a, rank - 1), (SUM_OF_B, form.b, rank - 2)):
         body = with_sums(body, leaf, partial(summed, schedule, view, range(axis, axis + 1)))
     if dot is None:  # f64 holds every sum exactly
         plan_product(schedule, replace(form, body=body, real=F64))
-    else:
-        with_integer_sums(schedule, body, form.real, lambda own: plan_words(schedule, replace(form, body=own), dot))
+        return
+
+    def plan(body: Body) -> None:
+        in_words = partial(plan_words, schedule, replace(form, body=body))
+        if form.ends or (form.b.buffer.constant and depth % 4):  # padded otherwise, the two ways could share no panels
+            in_words(dot)
+        else:
+            plan_both_ways(schedule, form.a, form.b, prod(body.shape) * depth, dot, in_words)
+
+    total = integer_sum(schedule, form.a.dtype, dot, form.b, range(rank - 2, rank - 1))
+    with_integer_sums(schedule, body, form.real, total, plan)
 
 
 def plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from importlib import import_module
 from math import gcd, prod
 
-from dnnjit.core.dtypes import E4M3, F32
+from dnnjit.core.dtypes import E4M3, F32, S16
 from dnnjit.core.view import View, ceil_div, even_length, round_up
-from dnnjit.core.words import Word, is_as
+from dnnjit.core.words import Word, in_elements, in_words, is_as, word
 from dnnjit.cpu.contraction.blocking import (
     DECODED_TILES,
     SHARED_ROW_CYCLES,
@@ -62,6 +62,17 @@ def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
     return Narrow(dtype, nibbles, gain)
 
 
+def _as_packed(form: Contraction, panel: int) -> tuple[View, Contraction]:
+    """The view of B that `pack` lays out, and the form with the type in which its panels are then read."""
+    b, dtype = form.b, form.b.dtype
+    if not (form.dot and isinstance(dtype, Word) and is_packable(b)):
+        return b, form
+    dtype = dtype.compact
+    if form.dot.in_pairs and (elements := in_elements(b).mT.merge(b.rank - 2, b.rank)):
+        b, dtype = in_words(elements, -2, S16), word(dtype.element, dtype.operand, gap=2 * panel, together=2)
+    return b, replace(form, b=replace(form.b, dtype=dtype))
+
+
 def _padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     """A fresh matrix whose rows are an odd number of cache lines apart, so that they fall in different sets."""
     stride = odd_lines(shape[-1] * form.real.size)
@@ -104,9 +115,10 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
         _copy_rows(schedule, original, copy := _padded_rows(original.shape, form))
         form = replace(form, a=copy.broadcast(form.a.shape))
 
+    b, form = _as_packed(form, panel_width(target, lanes, n))
     most, width, any_rows = _tile(schedule, form, method.dots)
     # Groups' sizes are not known yet. Their blocking is that of the mean.
-    tiles, groups, b = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width), form.b
+    tiles, groups = ceil_div(m, most * (batch[0] if form.ends else 1)), ceil_div(n, width)
     run = form.run or (depth // form.scales[0].shape[-2] if form.scales else depth)
 
     # A plain B serves as it is where the caches hold it well, or it is used too little to repay a copy.
@@ -150,12 +162,14 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
         step = panel * laid.dtype.size * laid.shape[-2] // max(view.shape[-2], 1)
         return replace(ref, strides=(*ref.strides[: len(batch)], laid.strides[-3], step, laid.dtype.size))
 
+    weights = in_panels(b, NibblePanels(panel) if narrow and narrow.nibbles else Panels(panel)) if panel else None
+    if weights and b.shape != form.b.shape:  # two rows of pairs are one of words
+        weights = Ref(weights.address, form.b.dtype, (*weights.strides[:-2], 4 * panel, 2))
+
     spec = Gemm(
         real,
         Ref.of(form.a, len(batch)),
-        in_panels(b, NibblePanels(panel) if narrow and narrow.nibbles else Panels(panel))
-        if panel
-        else Ref.of(b, len(batch)),
+        weights or Ref.of(b, len(batch)),
         Formula.of(body, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),

@@ -99,6 +99,8 @@ class Tile:
                     self.sums[i][j].value = self._multiply_add(rows[i], columns[j], self.sums[i][j].value)
                 elif j == self.vectors - 1:
                     self._add_pairs(self.sums[i], rows[i], columns.values())
+                if self.vectors == 1 and i == self.rows // 2 and 2 * self.rows >= v.target.registers:
+                    v.settle(self.each)  # LLVM would load every row first, and spill a sum
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step

@@ -1,7 +1,7 @@
 """Rewrites a product of narrow operands as one of words, which the ordinary kernels take with a `Dot` row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from dnnjit.core.dtypes import F32, F64, S32, DType
@@ -9,11 +9,11 @@ from dnnjit.core.view import View, round_up
 from dnnjit.core.words import WORD_BITS, in_words, value_offset
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.expr.primitives import as_f64, bits, to_real
+from dnnjit.expr.primitives import as_f64, bits, to_integer, to_real
 from dnnjit.forms.body import RESULT, Body, load, load_integer, with_result
 from dnnjit.forms.dots import PLAIN, Dot
 from dnnjit.forms.families import Nest
-from dnnjit.forms.integers import EXACT, SUM_OF_B, is_byte, magnitude, mentions, reinterpreted, with_leaf, with_sum
+from dnnjit.forms.integers import is_byte, magnitude, mentions, with_leaf, with_sum
 
 EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
 _EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
@@ -33,8 +33,7 @@ def choose_dot(
     exact = [
         dot
         for dot in dots
-        if not (dot.a.is_float or value_offset(b.dtype, dot.b))
-        and (not dot.limit or (largest <= dot.limit and not value_offset(a.dtype, dot.a)))
+        if not (dot.a.is_float or value_offset(b.dtype, dot.b)) and (not dot.limit or largest <= dot.limit)
     ]
     # Among equally quick rows, one that takes A as it is needs no correction.
     exact.sort(key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0))
@@ -107,10 +106,12 @@ def summed(schedule: Schedule, view: View, axes: range) -> View:
     return sums.broadcast([1 if axis in axes else n for axis, n in enumerate(view.shape)])
 
 
-def offset_body(body: Body, a: DType, dot: Dot | None) -> Body:
-    """Where the instruction takes `a` with the other sign, its values move, and the sum moves back."""
-    offset = 0 if dot is None or dot.a.is_float else value_offset(a, dot.a)
-    return with_sum(body, EXACT - offset * SUM_OF_B) if offset else body
+def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) -> Expr:
+    """The s32 sum, from a kernel's f32 lanes. Where the instruction takes `a` with the other sign, its values move,
+    and the sum moves back by so many times that of `b` over the `axes`."""
+    if not (offset := value_offset(a, dot.a)):
+        return bits(RESULT)
+    return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, WORD_BITS)
 
 
 def is_raw(body: Body) -> bool:
@@ -118,7 +119,16 @@ def is_raw(body: Body) -> bool:
     return body.values == (RESULT,) and body.outputs[0].dtype is S32
 
 
-def _in_f64(body: Body) -> Body | None:
+def _only_picks(body: Body) -> bool:
+    """Whether each s32 result is its sum or a whole constant, as after a relu."""
+    nodes = walk(body.values)
+    are_whole = all(node.payload in range(-128, 128) for node in nodes if node.op == "const")
+    is_choice = all(node.op in ("lt", "select") and RESULT in node.args[-2:] for node in nodes if node.args)
+    leaves = {node.op for node in nodes if not node.args}
+    return body.outputs[0].dtype is S32 and are_whole and is_choice and leaves - {"const"} == {"result"}
+
+
+def in_f64(body: Body, total: Expr) -> Body | None:
     """An epilogue of a few exact steps, such as a bias and a relu, with f64 spelled out for a kernel of f32."""
     stores = body.stores()
     nodes = walk(value for _, value in stores)
@@ -130,23 +140,23 @@ def _in_f64(body: Body) -> Body | None:
     def widened(node: Expr) -> Expr | None:
         if node.op == "load":
             return as_f64(node if node.payload.dtype.is_float else load_integer(node.payload))
-        return as_f64(bits(RESULT)) if node is RESULT else None
+        return as_f64(total) if node is RESULT else None
 
     return Body.of(body.shape, list(zip(body.outputs, rewrite([value for _, value in stores], widened))))
 
 
-def with_integer_sums(schedule: Schedule, body: Body, real: DType, plan: Callable[[Body], None]) -> None:
-    """Call `plan` with the body that takes s32 sums from f32 lanes."""
-    if is_raw(body):
-        plan(reinterpreted(body, F32))
+def with_integer_sums(schedule: Schedule, body: Body, real: DType, total: Expr, plan: Callable[[Body], None]) -> None:
+    """Call `plan` with the body that takes its sums from `total`, an `integer_sum`."""
+    if _only_picks(body):
+        plan(with_result(body, total))
     elif real is F32:
-        plan(with_sum(body, as_f64(bits(RESULT)), to_real(bits(RESULT))))
-    elif (widened := _in_f64(body)) is not None:
+        plan(with_sum(body, as_f64(total), to_real(total)))
+    elif (widened := in_f64(body, total)) is not None:
         plan(widened)
     else:  # f64 takes twice the registers, so a longer epilogue is a pass of its own
-        sums = View.dense(body.shape, F32, body.outputs[0].order)
-        plan(Body((sums,), (RESULT,)))
-        schedule.add(Nest(with_result(body, load(replace(sums, dtype=S32))), real))
+        sums = View.dense(body.shape, S32, body.outputs[0].order)
+        plan(Body.of(body.shape, [(sums, total)]))
+        schedule.add(Nest(with_result(body, load(sums)), real))
 
 
 def with_sums(body: Body, leaf: Expr, sums: Callable[[], View]) -> Body:

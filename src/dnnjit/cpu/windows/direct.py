@@ -7,7 +7,7 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.core.words import is_as
+from dnnjit.core.words import Word, is_as
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
@@ -231,9 +231,10 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
     boxes, tasks = cut.boxes(schedule, cycles, groups, shares)
     copy = None if reads_in_place(form) else patch(cut)
+    zero = form.x.dtype.zero if isinstance(form.x.dtype, Word) else 0
     spec = Direct(
         real,
-        Source.of(form.x, windows, copy),
+        Source.of(form.x, windows, copy, zero),
         flat_panels(laid, len(windows) + 1),
         Formula.of(form.body, len(outputs)),
         boxes,
@@ -250,7 +251,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         and form.x.size * real.size > (target.caches.l3 // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
         form.dot,
-        copy is not None and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float)),
+        copy is not None and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float and not zero)),
     )
     schedule.launch(
         spec,

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 from dnnjit.core.dtypes import F32, S16
 from dnnjit.core.view import View
 from dnnjit.core.words import word
-from dnnjit.cpu.contraction.words import EXACT_IN_S32, choose_dot, offset_body, with_integer_sums
+from dnnjit.cpu.contraction.seven_bits import plan_both_ways
+from dnnjit.cpu.contraction.words import EXACT_IN_S32, choose_dot, integer_sum, with_integer_sums
 from dnnjit.cpu.schedule import Schedule, slower_by, varies
 from dnnjit.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.cpu.windows.direct import direct_cycles, plan_direct
@@ -16,7 +18,7 @@ from dnnjit.cpu.windows.planar import plan_planar, planar_cycles
 from dnnjit.cpu.windows.words import in_reals, in_words, terms, with_window_sums
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import as_f64
-from dnnjit.forms.body import merged, with_result
+from dnnjit.forms.body import Body, merged, with_result
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Contraction, Nest
 from dnnjit.forms.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
@@ -70,13 +72,20 @@ def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
     winograd = _exact_winograd(schedule, form, dot)
     if isinstance(winograd, str):
         schedule.refuse("winograd", winograd)
-        plan = plan_direct
     else:
         schedule.refuse("direct", "estimated at more cycles")
-        dot, plan = winograd[0], partial(plan_winograd, choice=winograd[1])
-    body = with_window_sums(schedule, form, offset_body(form.body, form.x.dtype, dot))
-    words = in_words(schedule, form, dot)
-    with_integer_sums(schedule, body, form.real, lambda own: plan(schedule, replace(words, body=own)))
+        dot = winograd[0]
+
+    def plan(body: Body) -> None:
+        words = partial(in_words, schedule, replace(form, body=body))
+        if isinstance(winograd, str):
+            products = prod(body.shape) * terms(form)
+            plan_both_ways(schedule, form.x, form.w, products, dot, lambda own: plan_direct(schedule, words(own)))
+        else:
+            plan_winograd(schedule, words(dot), winograd[1])
+
+    total = integer_sum(schedule, form.x.dtype, dot, form.w, range(1, form.w.rank - 1))
+    with_integer_sums(schedule, with_window_sums(schedule, form, form.body), form.real, total, plan)
 
 
 def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[Dot, Choice] | str:

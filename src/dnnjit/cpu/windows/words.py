@@ -6,7 +6,7 @@ from math import prod
 
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import Shape, View
-from dnnjit.cpu.contraction.words import EXACT_IN_F32, as_words, is_raw, summed, sums_type, with_sums
+from dnnjit.cpu.contraction.words import EXACT_IN_F32, as_words, in_f64, is_raw, summed, sums_type, with_sums
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.node import number
 from dnnjit.forms.body import RESULT, Body
@@ -23,8 +23,10 @@ def terms(form: Convolution) -> int:
 def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
     """A convolution of integers in a precision that holds all its sums."""
     fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
-    real = F64 if not fits else F32 if is_raw(form.body) else form.real
-    return replace(form, body=with_window_sums(schedule, form, form.body), real=real)
+    body = with_window_sums(schedule, form, form.body)
+    if fits and form.real is F64 and (widened := body if is_raw(body) else in_f64(body, RESULT)):
+        return replace(form, body=widened, real=F32)
+    return replace(form, body=body, real=form.real if fits else F64)
 
 
 def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
