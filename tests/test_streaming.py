@@ -28,9 +28,9 @@ def small(isa, monkeypatch):
     dispatch._memo.clear()
 
 
-def shifted(shape, by):
+def shifted(shape, by, dtype=np.float32):
     """An output whose address is `by` elements past an aligned one."""
-    return guarded(np.zeros(np.prod(shape) + 16 - by, np.float32))[: np.prod(shape)].reshape(shape)
+    return guarded(np.zeros(np.prod(shape) + 16 - by, dtype))[: np.prod(shape)].reshape(shape)
 
 
 @pytest.mark.parametrize("by", [0, 1])
@@ -103,3 +103,22 @@ def test_packed_words_are_streamed_only_to_rows_that_are_all_aligned(isa, column
     schedule = Schedule(target, 1, PLANNERS, None)
     schedule.add(Nest.copy(View.dense(words.shape, words.dtype.compact), words))
     assert [launch.spec.stream for launch in schedule.launches] == [columns % 16 == 0]
+
+
+@pytest.mark.parametrize("by", [0, 1, 5])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
+@pytest.mark.parametrize("columns", [196, 2051, 2080])
+def test_rows_that_start_and_end_anywhere(small, columns, dtype, by):
+    x, bias = normal(150, columns), normal(150, 1)
+    out = shifted(x.shape, by, dtype)
+    assert_equal(dj.binary(x, bias, "add", out=out), dj.reorder(x + bias, out_dtype=dtype))
+
+
+@pytest.mark.parametrize(("columns", "is_streamed"), [(196, True), (197, False)])
+def test_no_line_gets_stores_of_both_kinds(small, columns, is_streamed):
+    x = normal(150, columns)
+    for call in (lambda: dj.softmax(x), lambda: dj.binary(x, x[:, :1], "add")):
+        (spec,) = planned(call, small)
+        assert spec.stream == is_streamed
+    powers = np.exp(wide(x))
+    assert_close(dj.softmax(x), powers / powers.sum(1, keepdims=True))

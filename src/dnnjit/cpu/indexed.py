@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.formula import Formula, Ref
-from dnnjit.cpu.nest.strips import FEWEST_ROWS, Strips
+from dnnjit.cpu.nest.strips import Strips
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
@@ -15,6 +15,7 @@ from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import Int, Value
 
 VECTORS = 4  # of a row that are moved in one step
+LEAST_STRIP = 128  # rows: from further away than the first level, shorter runs are no streams for the prefetcher
 CYCLES_PER_ROW = 8
 CYCLES_PER_VECTOR = 3
 CYCLES_PER_LANE = 0.7
@@ -136,7 +137,7 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DT
     indices, source, *own = views
     (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
     # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
-    length = max(FEWEST_ROWS, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
+    length = max(LEAST_STRIP, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
     strips, tasks = Strips.of(schedule, source.shape, length, cycles)
     cold = len(outer) + 1
     spec = GatherLanes(

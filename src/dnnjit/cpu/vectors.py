@@ -149,6 +149,9 @@ class Vectors:
         if not _adjacent(stride, dtype):
             for lane in range(count):
                 k.store(raw.lane(lane), address + lane * stride)
+        elif self.stream and count < self.lanes and not count % (piece := STREAM_ALIGNMENT // dtype.size):
+            for first in range(0, count, piece):
+                self._store_whole(raw.shuffle(range(first, first + piece)), address + first * dtype.size)
         elif count < self.lanes and self.target.masks:
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
         elif count == self.lanes:

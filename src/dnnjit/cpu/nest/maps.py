@@ -1,6 +1,6 @@
 """Element-wise kernels. They also serve reductions that are short enough to hold in registers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
@@ -10,7 +10,7 @@ from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import Int, Value
+from dnnjit.jit.values import I64, Int, Value
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,11 @@ class Map(Spec):
     columns: Run  # in vectors
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
-    stream: bool  # whether aligned rows are written around the caches
+    stream: bool  # whether rows are written around the caches
     far: frozenset[int]  # the operands that are prefetched
     blocks: Int
     tasks: Int
+    ragged: Int  # the length of streamed rows that may start or end anywhere; else None
     singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -42,9 +43,32 @@ class Map(Spec):
             plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
             for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
                 row = plane.moved(tile * self.height, 0)
-                for writer in v.streaming(self.stream, row.refs[0].address):
-                    self._sweep(writer, row, height, left)
+                if self.ragged is None:
+                    for writer in v.streaming(self.stream, row.refs[0].address):
+                        self._sweep(writer, row, height, left)
+                else:
+                    with k.when(~self._stream_lines(v, row, left)):
+                        self._sweep(v, row, height, left)
         v.finish_streams(self.stream)
+
+    def _stream_lines(self, v: Vectors, row: Formula, left: Int) -> Value:
+        """A row's whole cache lines go around the caches, and its ends through them. Tells whether it could be done.
+
+        No line gets both kinds of store, which would cost a trip to memory.
+        """
+        k, size, step = v.k, row.refs[0].dtype.size, self.unroll * v.lanes
+        first, last = left * v.lanes, k.min((left + self.block[1]) * v.lanes, self.ragged)
+        gap = (0 - row.refs[0].moved(first + v.lanes).address.cast("ptrtoint", I64)) % LINE
+        start, unit = first + v.lanes + gap // size, max(step, LINE // size)
+        with k.when(can := (gap % size).eq(0) & (start + v.lanes <= last)):
+            stop = start + (last - v.lanes - start) // unit * unit
+            for low, high in ((first, start), (stop, last)):
+                for j in k.loop(low, high, v.lanes):
+                    row.moved(k.min(j, high - v.lanes)).tile(v, 1, v.lanes)
+            for j in k.loop(start, stop, step):
+                self._prefetch(v, row.moved(j))
+                row.moved(j).folded(v).tile(replace(v, stream=True), self.unroll, v.lanes)
+        return can
 
     def _prefetch(self, v: Vectors, here: Formula) -> None:
         """A long formula leaves the core no room to run ahead of it to the next loads."""

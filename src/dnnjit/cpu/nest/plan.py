@@ -19,7 +19,7 @@ from dnnjit.cpu.nest.rewrites import (
     rows_together,
 )
 from dnnjit.cpu.nest.strips import has_short_rows, launch_short_rows
-from dnnjit.cpu.nest.traffic import AHEAD_BYTES, far_inputs, is_far, rows_align, streams
+from dnnjit.cpu.nest.traffic import AHEAD_BYTES, far_inputs, is_far, is_ragged, streams
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.expr.functions import FUNCTIONS
@@ -174,6 +174,7 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         formula = replace(formula, refs=tuple(refs))
     # One kernel serves every remainder, where that costs little beside the rest of the row or the call.
     any_rest = schedule.general and columns % lanes and (vectors > LONG_ROW or planes * rows <= FEW_ROWS)
+    stream = height == 1 and streams(schedule, body, real, body.outputs, by_lines=True)
     spec = Map(
         real,
         formula,
@@ -183,10 +184,11 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
         Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
         _unroll(body, 4) if height == 1 else wide_tile,
-        height == 1 and streams(schedule, body, real, body.outputs),
+        stream,
         far_inputs(schedule, body) if height == 1 else frozenset(),
         given(blocks),
         given(tasks),
+        given(columns) if stream and (any_rest or is_ragged(body.outputs[0])) else None,
         given(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
@@ -217,7 +219,7 @@ def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> N
         columns > CHAIN_VECTORS * lanes,
         frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
         given(band),
-        streams(schedule, body, real, full := _full_outputs(body, axes)) and rows_align(full[0]),
+        streams(schedule, body, real, _full_outputs(body, axes)),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -254,7 +256,7 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         given(max(unroll, AHEAD_BYTES // (width * size))) if is_strided and not in_order else None,
         width == vectors and all(view.strides[-2] in (0, columns * view.dtype.size) for view in body.inputs),
         far_inputs(schedule, body) if outer and vectors <= line else frozenset(),
-        streams(schedule, body, real, written, min(columns, width * lanes)) and rows_align(written[0]),
+        streams(schedule, body, real, written, min(columns, width * lanes)),
     )
     schedule.launch(
         spec, tasks, cycles, (held_bytes(body, real, schedule.target, axes) + keeps * prod(inner) * size) * width

@@ -11,7 +11,7 @@ from math import prod
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.cpu.formula import Formula
-from dnnjit.cpu.nest.traffic import rows_align, streams
+from dnnjit.cpu.nest.traffic import streams
 from dnnjit.cpu.runs import is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
@@ -124,7 +124,7 @@ def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, 
     out, columns = body.outputs[0], body.shape[-1]
     # Only a result that is written in order can go around the caches, as where blocks become channels-last.
     gathers = _crosses(out) and streams(schedule, body, real, [view.move(-2, -3) for view in body.outputs])
-    stream = rows_align(out) and (gathers or streams(schedule, body, real, body.outputs))
+    stream = gathers or streams(schedule, body, real, body.outputs)
     height = max(1, LINE // (columns * real.size)) if gathers else height
     spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, columns, height, stream, gathers)
     schedule.launch(spec, tasks, cycles, name="map")

@@ -12,7 +12,9 @@ from dnnjit.forms.body import Body
 from dnnjit.isa.target import LINE
 
 FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
-STREAMED_CYCLES, STREAMED_LINES = 16, 8  # the most for a vector that waits for memory, and the least in a run
+STREAMED_SHARE = 0.75  # of the last cache: other data and other cores take the rest
+STREAMED_CYCLES = 16  # the most for a vector that waits for memory
+STREAMED_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
 
 
 def _bytes(view: View) -> int:
@@ -29,15 +31,18 @@ def far_inputs(schedule: Schedule, body: Body) -> frozenset[int]:
     return frozenset(i for i in numbers if _bytes(body.views[i]) > schedule.target.caches.l2)
 
 
-def rows_align(out: View) -> bool:
-    """Whether all rows are aligned for stores around the caches, if the first is."""
-    return not any(stride % STREAM_ALIGNMENT for stride in out.strides[:-1])
+def is_ragged(out: View) -> bool:
+    """Whether rows start or end where stores around the caches cannot. Both kinds on one line cost a trip to memory."""
+    return any(place % STREAM_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size))
 
 
-def streams(schedule: Schedule, body: Body, real: DType, outputs: Sequence[View], run: int = 0) -> bool:
+def streams(
+    schedule: Schedule, body: Body, real: DType, outputs: Sequence[View], run: int = 0, by_lines: bool = False
+) -> bool:
     """Whether to write around the caches: the result would not stay there, and its lines need not be read first.
 
-    The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows.
+    The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows. One that goes
+    `by_lines` takes ragged rows too, if they are long.
     """
     if len(outputs) != 1 or any(view.buffer is outputs[0].buffer for view in body.inputs):
         return False
@@ -45,7 +50,10 @@ def streams(schedule: Schedule, body: Body, real: DType, outputs: Sequence[View]
     size, run = out.dtype.size, run or out.shape[-1]
     gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
     is_aligned = out.strides[-1] == size and lanes * size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT
-    fills_lines = run * size >= STREAMED_LINES * LINE or (out.strides[-2] == run * size and not run % lanes)
+    if is_ragged(out):
+        fills_lines = by_lines and not gap and run * size >= RAGGED_LINES * LINE
+    else:
+        fills_lines = run * size >= STREAMED_LINES * LINE or out.strides[-2] == run * size
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    is_large = parts * sum(map(_bytes, body.views)) >= schedule.target.caches.l3
+    is_large = parts * sum(map(_bytes, body.views)) >= STREAMED_SHARE * schedule.target.caches.l3
     return is_aligned and fills_lines and is_large and formula_cycles(body) < STREAMED_CYCLES
