@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.formula import Formula, Ref
-from dnnjit.cpu.nest.strips import Strips
+from dnnjit.cpu.nest.strips import FEWEST_ROWS, Strips
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.forms.body import RESULT, merged
 from dnnjit.forms.indexed import Indexed
+from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import Int, Value
 
 VECTORS = 4  # of a row that are moved in one step
-LEAST_STRIP = 128  # rows: from further away than the first level, shorter runs are no streams for the prefetcher
+LEAST_RUN = 128  # rows of a strip that follow each other in memory: fewer are no stream for the prefetcher
 CYCLES_PER_ROW = 8
 CYCLES_PER_VECTOR = 3
 CYCLES_PER_LANE = 0.7
@@ -137,7 +138,8 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DT
     indices, source, *own = views
     (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
     # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
-    length = max(LEAST_STRIP, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
+    least = LEAST_RUN if abs(source.strides[-2]) <= LINE else FEWEST_ROWS
+    length = max(least, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
     strips, tasks = Strips.of(schedule, source.shape, length, cycles)
     cold = len(outer) + 1
     spec = GatherLanes(

@@ -6,6 +6,7 @@ any number of threads without changing a bit.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
@@ -113,7 +114,7 @@ class DirectWeights(Spec):
     operands: Operands
     taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
     rows: RowTiles  # of that run
-    tap_shares: Int  # tasks for each of the operands' own, which share out the first axis of the taps
+    tap_shares: Int  # tasks for each of the operands' own, which share out the taps
     verdict: Verdict | None  # with one, the kernel runs only to replace suspect results
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -121,10 +122,8 @@ class DirectWeights(Spec):
         if self.verdict:
             with k.when(~self.verdict.is_suspect(v)):
                 k.give()
-        part, (low, high) = (
-            operands.part(k, task // self.tap_shares),
-            share(task % self.tap_shares, self.tap_shares, self.taps[0]),
-        )
+        number, own = k.digits(task, [0, self.tap_shares])
+        part, taps = operands.part(k, number), share(own, self.tap_shares, prod(self.taps))
         first, last = operands.box_range(part)
         for number in k.loop(first, last):
             box = operands.boxes.box(k, number)
@@ -132,8 +131,7 @@ class DirectWeights(Spec):
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
                 dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
                 for _, row, height in self.rows.each(k, 0, self.rows.count):
-                    for top, *others in k.grid([high - low, *self.taps[1:]]):
-                        tap = low + top, *others
+                    for tap in (k.digits(place, self.taps) for place in k.loop(*taps)):
                         tile = Tile(v, height, ceil_div(columns, v.lanes))
                         sums = part.sums.moved(*tap, row, panel * operands.width)
                         prefetch_sums(tile, sums.address, sums.strides[-2])

@@ -206,7 +206,7 @@ def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Ver
     for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
         own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdict else 1)
-        shares = min(own[0], ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
+        shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
         spec = DirectWeights(real, operands, own, rows, given(shares), verdict)
         schedule.launch(spec, tasks * shares, claimed, scratch)
 

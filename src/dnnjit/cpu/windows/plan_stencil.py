@@ -29,7 +29,8 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     x, spatial = form.x, slice(1 + form.has_blocks, -1)
     outputs, taps = form.body.shape[spatial], prod(w.taps for w in form.windows)
     padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[spatial], outputs))
-    if not (form.w or padded) and (prod(outputs) == 1 or taps >= LARGE_WINDOW):
+    is_scaling = form.w and taps == form.group == 1  # one weight for each channel
+    if not padded and (is_scaling or (not form.w and (prod(outputs) == 1 or taps >= LARGE_WINDOW))):
         _plan_as_nest(schedule, form)
         return
     if sums := _along_lanes(schedule, form):
@@ -107,6 +108,8 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     )
     value = load(windows) * load(windows) if form.kind == "squares" else load(windows)
     total = reduced("max" if form.kind == "max" else "sum", value)
+    if form.w:  # its taps and its input stand where the outputs and the image do
+        total = value * load(form.w.extended(rank))
     body = form.body.map(lambda view: view.restride(windows.shape, view.strides + (0,) * rank))
     schedule.add(Nest(with_result(body, total), form.real, tuple(range(x.rank, x.rank + rank))))
 

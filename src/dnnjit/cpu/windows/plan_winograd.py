@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import prod
+from math import inf, prod
 
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
@@ -25,7 +25,9 @@ LONG_AXIS = 32
 LONGEST_FILTER = 16
 MOST_POINTS = 512
 NO_TILE = "no tile saves products within the error bound"
-L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 16, 7
+L3_BYTES_PER_CYCLE = 16
+# Bytes a cycle, for weights of up to such a share of the last cache. A team's threads divide memory's rate.
+FETCH_RATES = ((0.6, L3_BYTES_PER_CYCLE), (1, 7), (inf, 4.5))
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
 
     weight_bytes = points * depth * vectors * lanes * size
     boxes = max(1, tiles / _box_tiles(caches, points * depth * size, weight_bytes))
-    rate = L3_BYTES_PER_CYCLE if groups * weight_bytes <= caches.l3 * 0.6 else MEMORY_BYTES_PER_CYCLE
+    rate = next(rate for share, rate in FETCH_RATES if groups * weight_bytes <= share * caches.l3)
     multiply = max(tiles, 4) * points * vectors * (depth * (0.54 if vectors > 1 else 0.7) + 2)
     fetch = boxes * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
     cycles = inward + groups * (max(multiply, fetch) + 0.15 * min(multiply, fetch) + tiles * vectors * outward)
