@@ -140,6 +140,15 @@ def test_post_ops(isa, kind, layout):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("tag", ["abx", "axb", "aBx8b"])
+def test_a_depthwise_filter_of_one_tap(isa, tag, stride):
+    x, w = normal(2, 19, 9, 11), normal(19, 1, 1, 1)
+    for weights in (w, dj.pack(w)):
+        got = dj.conv(dj.reorder(x, tag), weights, stride=stride, groups=19)
+        assert_close(np.asarray(got), *images.conv(x, w, stride=stride, groups=19))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
 def test_the_depthwise_post_op(isa, stride):
     x, w, filters, bias = normal(*SHAPE, layout=channels_last(4)), normal(19, 12, 1, 1), normal(19, 1, 3, 3), normal(19)
     got = dj.conv(x, w, post_ops=["relu", ("depthwise", filters, bias, stride, 1), "abs"])

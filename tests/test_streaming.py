@@ -114,6 +114,13 @@ def test_rows_that_start_and_end_anywhere(small, columns, dtype, by):
     assert_equal(dj.binary(x, bias, "add", out=out), dj.reorder(x + bias, out_dtype=dtype))
 
 
+@pytest.mark.parametrize("shape", [(30_003,), (20, 2051), (150, 196)], ids=str)
+def test_a_streamed_map_in_place_takes_each_element_once(small, shape):
+    x, bias = normal(*shape), normal(*shape[:-1], 1)
+    want = x + bias
+    assert_equal(dj.binary(x, bias, "add", out=x), want)
+
+
 @pytest.mark.parametrize(("columns", "is_streamed"), [(196, True), (197, False)])
 def test_no_line_gets_stores_of_both_kinds(small, columns, is_streamed):
     x = normal(150, columns)

@@ -36,6 +36,10 @@ class Capture:
     """As `out=`, makes a public function return its operation and arguments and do nothing."""
 
 
+def _is_captured(outputs: Any) -> bool:
+    return isinstance(split_outputs(outputs)[0], Capture)
+
+
 @dataclass
 class Record:
     """What `verbose` is told of a call."""
@@ -115,7 +119,7 @@ def unrecorded() -> AbstractContextManager[None]:
 
 
 def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    record = None if isinstance(split_outputs(outputs)[0], Capture) else recorder()
+    record = None if _is_captured(outputs) else recorder()
     return (record or run)(operation, outputs, *arguments)
 
 
@@ -124,7 +128,7 @@ def _on_device(operation: Operation, outputs: Any, *arguments: Any) -> Any:
 
 
 def _on_stream_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    is_elsewhere = engine.current_device() and not isinstance(split_outputs(outputs)[0], Capture)
+    is_elsewhere = engine.current_device() and not _is_captured(outputs)
     return (_on_device if is_elsewhere else run)(operation, outputs, *arguments)
 
 
@@ -180,7 +184,7 @@ def named_errors(name: str) -> Iterator[None]:
 
 
 def plan_and_run(operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    if isinstance(split_outputs(outputs)[0], Capture):
+    if _is_captured(outputs):
         return operation, outputs, arguments
     with suppress(OnDevice), named_errors(operation.name):
         return _planned(operation, outputs, arguments)[0].run(outputs)
@@ -210,7 +214,7 @@ def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tu
 
 def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, *arguments: Any) -> Any:
     """Plans every call afresh, to know what to say of it, and times the planning and the run apart."""
-    if isinstance(split_outputs(outputs)[0], Capture):
+    if _is_captured(outputs):
         return operation, outputs, arguments
     record, compiles, start = Record(operation.name, outputs, arguments), disk.compiles, time.perf_counter()
     try:

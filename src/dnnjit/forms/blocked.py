@@ -13,7 +13,7 @@ import numpy as np
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import F32, U8
-from dnnjit.core.view import Shape, View
+from dnnjit.core.view import Shape, View, channels_last_order
 from dnnjit.expr.node import lift
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Form, Nest
@@ -28,7 +28,7 @@ class Blocked:
     physical: View
 
     def stand_in(self) -> View:
-        order = [0, *range(2, self.desc.ndim), 1] if self.desc.ndim > 2 else None  # channels-last suits every kernel
+        order = channels_last_order(self.desc.ndim) if self.desc.ndim > 2 else None  # that suits every kernel
         view = View.dense(self.desc.shape, self.physical.dtype, order)
         view.buffer.blocked = self
         return view

@@ -18,7 +18,7 @@ from dnnjit.forms.adjoints import Collection as Collected
 from dnnjit.forms.blocked import is_stand_in
 from dnnjit.forms.body import RESULT, Body, load, merged
 from dnnjit.forms.digits import Constant, Placed, Split, is_exact_in_reals
-from dnnjit.forms.families import Form, Nest
+from dnnjit.forms.families import Form, Nest, inputs_of
 from dnnjit.forms.indexed import Indexed
 from dnnjit.forms.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
 
@@ -237,7 +237,7 @@ def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[For
         real |= more
     current: set[Buffer] = set()
     for form, (rewritten, used) in zip(forms, plans):
-        for buffer in _stand_ins([*form.operands, *form.body.inputs]):
+        for buffer in _stand_ins(inputs_of(form)):
             if buffer in used and buffer not in current:
                 yield from _exchange(buffer, True, constant)
         current.update(used)

@@ -36,7 +36,7 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
         most -= 1
     if vectors < wide:
         return 8, vectors
-    if vectors == wide + 1 and target.fused and not (dot or spare):  # a last group of one would wait for its few sums
+    if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):  # one vector alone has too few sums
         most, wide = (target.registers - vectors - 1) // vectors, vectors
     if target.is_legacy and not (dot or spare) and rows > 2 * most and vectors >= 2 * wide:  # each row costs a shuffle
         return most // 2, 2 * wide

@@ -58,13 +58,15 @@ class Map(Spec):
         """
         k, size, step = v.k, row.refs[0].dtype.size, self.unroll * v.lanes
         first, last = left * v.lanes, k.min((left + self.block[1]) * v.lanes, self.ragged)
-        gap = (0 - row.refs[0].moved(first + v.lanes).address.cast("ptrtoint", I64)) % LINE
-        start, unit = first + v.lanes + gap // size, max(step, LINE // size)
-        with k.when(can := (gap % size).eq(0) & (start + v.lanes <= last)):
-            stop = start + (last - v.lanes - start) // unit * unit
-            for low, high in ((first, start), (stop, last)):
-                for j in k.loop(low, high, v.lanes):
-                    row.moved(k.min(j, high - v.lanes)).tile(v, 1, v.lanes)
+        gap = (0 - row.refs[0].moved(first).address.cast("ptrtoint", I64)) % LINE
+        start, unit = first + gap // size, max(step, LINE // size)
+        with k.when(can := (gap % size).eq(0) & (start <= last)):
+            stop = start + (last - start) // unit * unit
+            for low, high in ((first, start), (stop, last)):  # no element twice, since the call may be in place
+                whole = low + (high - low) // v.lanes * v.lanes
+                for *span, count in ((low, whole, v.lanes), (whole, high, 1)):
+                    for j in k.loop(*span, count):
+                        row.moved(j).tile(v, 1, count)
             for j in k.loop(start, stop, step):
                 self._prefetch(v, row.moved(j))
                 row.moved(j).folded(v).tile(replace(v, stream=True), self.unroll, v.lanes)
