@@ -143,8 +143,8 @@ def test_post_ops(isa, kind, layout):
 @pytest.mark.parametrize("tag", ["abx", "axb", "aBx8b"])
 def test_a_depthwise_filter_of_one_tap(isa, tag, stride):
     x, w = normal(2, 19, 9, 11), normal(19, 1, 1, 1)
-    for weights in (w, dj.pack(w)):
-        got = dj.conv(dj.reorder(x, tag), weights, stride=stride, groups=19)
+    for filters in (w, dj.pack(w)):
+        got = dj.conv(dj.reorder(x, tag), filters, stride=stride, groups=19)
         assert_close(np.asarray(got), *images.conv(x, w, stride=stride, groups=19))
 
 
