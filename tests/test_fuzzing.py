@@ -53,6 +53,7 @@ def test_every_public_name_has_a_valid_seed():
         (lambda: dj.eltwise(A, "relu", Fraction(10**400)), "alpha is .*f64 can hold"),
         (lambda: X + 10**5000, "f64 can hold"),
         (lambda: dj.plan(dj.softmax, nested(3000)), "nested"),
+        (lambda: dj.compile(lambda a: a[nested(3000) :])(A), "the slice .* is not valid"),
         (lambda: dj.Packed([1.0]), "use dj.pack"),
         (lambda: dj.rnn(repeated((1, 0, 1)), *[repeated((2**31, 1, 1, 1, 1))] * 2, cell="vanilla"), "layers; at most"),
     ],

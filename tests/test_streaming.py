@@ -129,3 +129,10 @@ def test_no_line_gets_stores_of_both_kinds(small, columns, is_streamed):
         assert spec.stream == is_streamed
     powers = np.exp(wide(x))
     assert_close(dj.softmax(x), powers / powers.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("by", [0, 5])
+def test_ragged_rows_of_bytes_in_16_bit_lanes(small, by):
+    x = guarded(np.random.default_rng(0).integers(0, 256, (40, 2051), np.uint8))
+    got = dj.binary(x, x[:, :1], "add", out=shifted(x.shape, by, np.uint8))
+    assert_equal(got, np.minimum(wide(x) + x[:, :1], 255))

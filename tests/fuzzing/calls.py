@@ -68,6 +68,10 @@ def _made(call):
     except dj.Error:
         assert before is None or out.tobytes() == before, "a refused call wrote to out"
         raise
+    except TypeError:
+        if call.function is not dj.export or not any(call.arguments[0] is own for own in (int, len)):
+            raise
+        raise dj.InvalidArguments("the error is the exported function's own") from None
 
 
 @cache

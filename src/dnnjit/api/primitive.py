@@ -27,8 +27,10 @@ from dnnjit.ops.options import describe
 from dnnjit.runtime.native import runtime
 
 # What a run-time dimension is tried as, so that every kernel that it can need is compiled at once.
-TRIAL_SIZES = (*range(64, 0, -1), *range(65, 256), *(int(256 * 1.2**i) for i in range(32)))
+MIDDLE_SIZES = range(65, 256)
+TRIAL_SIZES = (*range(64, 0, -1), *MIDDLE_SIZES, *(int(256 * 1.2**i) for i in range(32)))
 MOST_TRIAL_KERNELS = 48  # past these, further ones are compiled on first need
+MOST_TRIAL_STEPS = 1000  # launches in all trials: past these, the middle sizes would take seconds, and are left out
 _IMAGES = ("conv", "deconv", "pool", "resample", "lrn", "batch_norm", "group_norm")
 
 
@@ -202,8 +204,10 @@ class Primitive:
                 return given
             return view_of(given.resolved([size if n is None else n for n in given.shape]))
 
-        shapes, self._scratchpad = list[list[Shape]](), 0
+        shapes, steps, self._scratchpad = list[list[Shape]](), 0, 0
         for turn, size in enumerate(sizes, 1):
+            if steps > MOST_TRIAL_STEPS and size in MIDDLE_SIZES:
+                continue
             walked, fit = Arguments(), partial(sized, size)
             outputs = Outputs((rebuilt(walked.convert(out), fit, into=Quantized), walked.convert(self._dropout)))
             arguments = [
@@ -220,6 +224,7 @@ class Primitive:
                 program = _on_device(trace.forms, external, walked)
                 bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady, self._operation.impl))
                 self._kernels |= {kernel: None for kernel, _ in bound.calls}
+                steps += len(bound.calls)
                 if not shapes:
                     self._example, self._program, self._results = bound, program, [_desc_of(view) for view in views]
                 shapes.append([view.shape for view in views])

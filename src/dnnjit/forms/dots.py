@@ -25,9 +25,7 @@ class Dot:
     lanes: int = 0  # of the instruction, where it is narrower than the target's vectors
     square: str = ""  # the intrinsic that takes two steps at once, for two rows by two columns
     outer: str = ""  # the one that takes one step for four rows by four columns, in an accumulator
-    in_pairs: bool = (
-        False  # whether a packed `b` is read from the panels of the "pairs" row, so that one copy serves both
-    )
+    in_pairs: bool = False  # whether a packed `b` is read from the "pairs" row's panels, so that one copy serves both
     untried: bool = False  # never run by this project: it is checked against its definition before its first use
 
     @property

@@ -25,7 +25,7 @@ from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per
 
 LONG_ROW = 8  # pixels that fill the lanes
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
-BYTES_PER_ENTRY = 48  # while a table is being made
+BYTES_PER_ENTRY = 64  # while a table is being made
 
 
 def check_tables(entries: int) -> None:

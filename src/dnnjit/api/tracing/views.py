@@ -88,5 +88,7 @@ def _sliced(view: View, axis: int, item: slice) -> View:
     except InvalidArguments:
         raise
     except (TypeError, ValueError) as error:
-        raise InvalidArguments(f"{item} is not valid: {error}") from None
+        raise InvalidArguments(
+            f"the slice {':'.join(map(shown, (item.start, item.stop, item.step)))} is not valid: {error}"
+        ) from None
     return view.slice(axis, chosen.start if chosen else 0, len(chosen), chosen.step if len(chosen) > 1 else 1)

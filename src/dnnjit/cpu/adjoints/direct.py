@@ -122,8 +122,8 @@ class DirectWeights(Spec):
         if self.verdict:
             with k.when(~self.verdict.is_suspect(v)):
                 k.give()
-        number, own = k.digits(task, [0, self.tap_shares])
-        part, taps = operands.part(k, number), share(own, self.tap_shares, prod(self.taps))
+        part = operands.part(k, task // self.tap_shares)
+        taps = share(task % self.tap_shares, self.tap_shares, prod(self.taps))
         first, last = operands.box_range(part)
         for number in k.loop(first, last):
             box = operands.boxes.box(k, number)

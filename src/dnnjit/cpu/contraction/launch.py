@@ -163,7 +163,7 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
         return replace(ref, strides=(*ref.strides[: len(batch)], laid.strides[-3], step, laid.dtype.size))
 
     weights = in_panels(b, NibblePanels(panel) if narrow and narrow.nibbles else Panels(panel)) if panel else None
-    if weights and b.shape != form.b.shape:  # two rows of pairs are one of words
+    if weights and isinstance(form.b.dtype, Word) and form.b.dtype.gap and is_packable(b):  # two rows of pairs each
         weights = Ref(weights.address, form.b.dtype, (*weights.strides[:-2], 4 * panel, 2))
 
     spec = Gemm(

@@ -107,8 +107,11 @@ def summed(schedule: Schedule, view: View, axes: range) -> View:
 
 
 def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) -> Expr:
-    """The s32 sum, from a kernel's f32 lanes. Where the instruction takes `a` with the other sign, its values move,
-    and the sum moves back by so many times that of `b` over the `axes`."""
+    """The s32 sum, from a kernel's f32 lanes.
+
+    Where the instruction takes `a` with the other sign, its values move by an offset. The sum moves back by so many
+    times that of `b` over the `axes`.
+    """
     if not (offset := value_offset(a, dot.a)):
         return bits(RESULT)
     return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, WORD_BITS)

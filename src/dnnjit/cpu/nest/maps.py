@@ -60,7 +60,7 @@ class Map(Spec):
         first, last = left * v.lanes, k.min((left + self.block[1]) * v.lanes, self.ragged)
         gap = (0 - row.refs[0].moved(first).address.cast("ptrtoint", I64)) % LINE
         start, unit = first + gap // size, max(step, LINE // size)
-        with k.when(can := (gap % size).eq(0) & (start <= last)):
+        with k.when(can := k.index(gap % size).eq(0) & (start <= last)):
             stop = start + (last - start) // unit * unit
             for low, high in ((first, start), (stop, last)):  # no element twice, since the call may be in place
                 whole = low + (high - low) // v.lanes * v.lanes

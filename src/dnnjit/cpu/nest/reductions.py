@@ -227,9 +227,7 @@ class AcrossLanes(Reduction):
     width: Int
     ahead: Int  # rows from one that is read to one that is prefetched; None for no prefetch
     is_gapless: bool  # whether each row of a strip follows the last in memory
-    far: frozenset[
-        int
-    ]  # the operands of which the second pass, which finds its own in the cache, fetches the next unit
+    far: frozenset[int]  # the operands whose next unit the second pass prefetches, since its own is in the cache
     stream: bool  # whether the last pass writes around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -279,7 +277,8 @@ class AcrossLanes(Reduction):
             for j, count in self._strip(v, left):
                 slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
                 if order == 0 and self.ahead is not None and rows > 1:
-                    self._prefetch(v, here.moved(self.ahead, 0).refs[len(here.values) * self.stream :], rows, j)
+                    later = here.moved(self.ahead, 0).refs
+                    self._prefetch(v, later[len(here.values) :] if self.stream else later, rows, j)
                 if order == 1 and rows > 1:
                     self._prefetch(v, [self._in_next_unit(here, i) for i in sorted(self.far)], rows, j)
                 fixed, totals = in_registers[j] if in_registers else recalled(j)

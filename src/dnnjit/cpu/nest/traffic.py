@@ -26,8 +26,10 @@ def is_far(schedule: Schedule, body: Body) -> bool:
 
 
 def far_inputs(schedule: Schedule, body: Body) -> frozenset[int]:
-    """The numbers of the views that are worth prefetching. A small one that repeats stays in the cache, and
-    the core runs far enough ahead of a plain copy by itself."""
+    """The numbers of the views that are worth prefetching.
+
+    A small one that repeats stays in the cache, and the core runs far enough ahead of a plain copy by itself.
+    """
     numbers = range(len(body.outputs), len(body.views)) if is_far(schedule, body) and not body.is_copy else ()
     return frozenset(i for i in numbers if _bytes(body.views[i]) > schedule.target.caches.l2)
 
