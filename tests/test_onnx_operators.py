@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.onnx_models import check, model, node, oracle
 
+import dnnjit as dj
 from dnnjit.onnx import Session
 
 random = np.random.default_rng(0)
@@ -218,3 +219,17 @@ def test_top_k_takes_each_tie_once(x, largest):
     proto = model([node("TopK", "x,k", "y,i", largest=largest)], {"x": x}, {"k": np.int64([5])}).SerializeToString()
     for found, expected in zip(Session(proto).run(None, {"x": x}), oracle(proto, {"x": x}), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("operator", "constant", "attributes", "message"),
+    [
+        ("Resize", F([1, 2]), {"mode": "cubic", "cubic_coeff_a": np.inf}, "cubic_coeff_a is inf"),
+        ("Expand", np.ones(33, np.int64), {}, "33"),
+        ("Expand", np.int64([-1, 1]), {}, "-1"),
+    ],
+)
+def test_a_senseless_node_is_refused(operator, constant, attributes, message):
+    feed, names = {"x": reals(1, 4)}, "x,,c" if operator == "Resize" else "x,c"
+    with pytest.raises(dj.InvalidArguments, match=message):
+        Session(model([node(operator, names, "y", **attributes)], feed, {"c": constant})).run(None, feed)

@@ -64,8 +64,8 @@ class Map(Spec):
             stop = start + (last - start) // unit * unit
             for low, high in ((first, start), (stop, last)):  # no element twice, since the call may be in place
                 whole = low + (high - low) // v.lanes * v.lanes
-                for *span, count in ((low, whole, v.lanes), (whole, high, 1)):
-                    for j in k.loop(*span, count):
+                for begin, end, count in ((low, whole, v.lanes), (whole, high, 1)):
+                    for j in k.loop(begin, end, count):
                         row.moved(j).tile(v, 1, count)
             for j in k.loop(start, stop, step):
                 self._prefetch(v, row.moved(j))

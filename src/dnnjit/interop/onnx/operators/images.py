@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from math import isfinite, prod
 from typing import Annotated, Any
 
 import numpy as np
@@ -208,6 +208,8 @@ def resize(
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
     if mode != "nearest" and not is_real(x):
         raise Unimplemented(f"x is {x.dtype}; use a float type, or the mode 'nearest'")
+    if not isfinite(cubic_coeff_a):
+        raise InvalidArguments(f"cubic_coeff_a is {cubic_coeff_a}; use a finite number")
     changes = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
     locate = _COORDINATES[coordinate_transformation_mode]
     places = {axis: locate(np.arange(size), x.shape[axis], scale) for axis, (size, scale) in changes.items()}

@@ -12,6 +12,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.interop.indexing import diagonals, on_axis, reached
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_matrix, as_type, constant, rule, scalar, sliced
+from dnnjit.ops.operands import broadcast_shape
 from dnnjit.ops.options import as_axis
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
@@ -24,7 +25,11 @@ rule("Size")(lambda node, x: np.array(x.size, np.int64))
 rule("Flatten")(lambda node, x, *, axis=1: as_matrix(x, axis))
 rule("Transpose")(lambda node, x, *, perm=None: x.transpose(perm))
 rule("Concat")(lambda node, *parts, axis: dj.concat(parts, axis))
-rule("Expand", static=["shape"])(lambda node, x, shape: x.broadcast_to(np.broadcast_shapes(x.shape, shape)))
+
+
+@rule("Expand", static=["shape"])
+def expand(node: Call, x: Value, shape: Ints) -> Value:
+    return x.broadcast_to(broadcast_shape(("input", x.shape), ("shape", tuple(shape))))
 
 
 @rule("Reshape", static=["shape"])
