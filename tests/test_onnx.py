@@ -263,6 +263,14 @@ def test_the_command_takes_floats_as_numpy_saves_them(tmp_path, saved):
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), -X)
 
 
+@pytest.mark.parametrize(("old", "new"), [(b"}", b"("), (b"'descr'", b"[1,2,3]"), (b"{'", b" \n")])
+def test_the_command_refuses_a_damaged_array(tmp_path, old, new):
+    onnx.save(model([node("Neg", "x")], {"x": X}), path := str(tmp_path / "m.onnx"))
+    np.save(given := tmp_path / "x.npy", X)
+    given.write_bytes(given.read_bytes().replace(old, new, 1))
+    assert cli.main(["run", path, "-i", str(given)]) == cli.USAGE_ERROR
+
+
 @pytest.mark.parametrize(("value", "fits"), [(7, True), (7.0, True), (2**31, False), (0.5, False), (np.nan, False)])
 def test_the_command_takes_only_integers_that_fit(tmp_path, value, fits):
     onnx.save(model([node("Neg", "x")], {"x": np.int32([0])}), path := str(tmp_path / "m.onnx"))

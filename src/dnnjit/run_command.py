@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def _pairs(option: str, given: Sequence[str], names: Sequence[str]) -> dict[str,
 def _loaded(path: str) -> np.ndarray:
     try:  # mapped first, so that a header cannot ask for more than the file has
         return np.array(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, EOFError, OverflowError) as error:
+    except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, TokenError) as error:  # its header is Python
         raise UsageError(f"{path} is no .npy file of numbers: {error}") from None
 
 
