@@ -331,3 +331,11 @@ def test_a_gradient_of_filters_with_their_outputs_side_by_side(isa, inputs, step
         lambda out: dj.backward.conv(dy, x, w, algorithm="direct", wrt=["w"], out=out)[0], w.shape, layout=layout
     )
     assert_close(got, want, magnitude)
+
+
+@pytest.mark.parametrize("algorithm", ["avg_include_padding", "avg_exclude_padding"])
+@pytest.mark.parametrize("tag", ["abx", "axb", "aBx8b"])
+def test_a_global_average_gives_every_element_the_same_share(isa, tag, algorithm):
+    dy, x = normal(3, 19, 1, 1), dj.reorder(normal(3, 19, 7, 9), tag)
+    got = dj.backward.pool(dy, x, algorithm, (7, 9))
+    assert_close(np.asarray(got), np.broadcast_to(dy.astype(float) / 63, (3, 19, 7, 9)))

@@ -1,6 +1,7 @@
 """What changes once operands outgrow the caches, on a target whose last cache is small."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.kernels import planned
 
 import dnnjit as dj
 from dnnjit.api import dispatch
+from dnnjit.compiler import kernels
 from dnnjit.core.dtypes import S8
 from dnnjit.core.view import View
 from dnnjit.core.words import in_words
@@ -118,7 +120,17 @@ def test_rows_that_start_and_end_anywhere(small, columns, dtype, by):
 def test_a_streamed_map_in_place_takes_each_element_once(small, shape):
     x, bias = normal(*shape), normal(*shape[:-1], 1)
     want = x + bias
-    assert_equal(dj.binary(x, bias, "add", out=x), want)
+    add = dj.compile(lambda a, b: dj.binary(a, bias, "add", out=b))  # two names, so that it may stream
+    assert_equal(add(x, x[...]), want)
+
+
+def test_a_call_in_place_stays_in_the_caches(small):
+    """It has just read each line that it writes."""
+    x = normal(30_000)
+    with mock.patch.object(kernels, "kernel_for", wraps=kernels.kernel_for) as finder:
+        for out in (np.empty_like(x), x):
+            dj.eltwise(x, "relu", out=out)
+    assert [call.args[0].stream for call in finder.call_args_list] == [True, False]
 
 
 @pytest.mark.parametrize(("columns", "is_streamed"), [(196, True), (197, False)])

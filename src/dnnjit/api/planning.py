@@ -170,6 +170,8 @@ def guarded_trace(
     operation: Operation, outputs: Any, arguments: Sequence[Any], overlaps: dict[View, View | None]
 ) -> tuple[Trace, Any]:
     """An input that an output would overwrite too early is copied first."""
+    for out in filter(None, overlaps.values()):
+        out.buffer.is_in_place = True
     trace, result = trace_call(operation, outputs, arguments)
     if copied := [view for view, same in overlaps.items() if same is None or not is_pointwise(trace.forms, view, same)]:
         return trace_call(operation, outputs, arguments, copied)

@@ -23,6 +23,7 @@ class Buffer:
     nbytes: int = 0
     constant: Any = None  # the `Packed` that this buffer stands for
     blocked: Any = None  # the `Blocked` memory that this buffer stands in for
+    is_in_place: bool = False  # whether this result lies on an input, under another buffer's name
 
 
 @dataclass(frozen=True)

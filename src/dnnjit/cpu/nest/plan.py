@@ -254,7 +254,8 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         given(tasks),
         mark(width),
         given(max(unroll, AHEAD_BYTES // (width * size))) if is_strided and not in_order else None,
-        width == vectors and all(view.strides[-2] in (0, columns * view.dtype.size) for view in body.inputs),
+        width == vectors
+        and all(view.strides[-2] in (0, columns * view.strides[-1]) for view in body.inputs if view.strides[-1]),
         far_inputs(schedule, body) if outer and vectors <= line else frozenset(),
         streams(schedule, body, real, written, min(columns, width * lanes)),
     )

@@ -12,7 +12,7 @@ from dnnjit.forms.body import Body
 from dnnjit.isa.target import LINE
 
 FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
-STREAMED_SHARE = 0.75  # of the last cache: other data and other cores take the rest
+INPUT_WEIGHT = 1.5  # of a byte that is read, in the last cache: a job that only writes gains least by going around it
 STREAMED_CYCLES = 16  # the most for a vector that waits for memory
 STREAMED_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
 
@@ -47,9 +47,11 @@ def streams(
     The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows. One that goes
     `by_lines` takes ragged rows too, if they are long.
     """
-    if len(outputs) != 1 or any(view.buffer is outputs[0].buffer for view in body.inputs):
+    if len(outputs) != 1:
         return False
     (out,), lanes = outputs, schedule.lanes(real)
+    if out.buffer.is_in_place or any(view.buffer is out.buffer for view in body.inputs):
+        return False
     size, run = out.dtype.size, run or out.shape[-1]
     gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
     is_aligned = out.strides[-1] == size and lanes * size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT
@@ -58,5 +60,5 @@ def streams(
     else:
         fills_lines = run * size >= STREAMED_LINES * LINE or out.strides[-2] == run * size
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    is_large = parts * sum(map(_bytes, body.views)) >= STREAMED_SHARE * schedule.target.caches.l3
+    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, body.inputs))) >= schedule.target.caches.l3
     return is_aligned and fills_lines and is_large and formula_cycles(body) < STREAMED_CYCLES
