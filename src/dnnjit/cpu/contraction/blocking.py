@@ -37,7 +37,7 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
     if vectors < wide:
         return 8, vectors
     if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):  # one vector alone has too few sums
-        most, wide = (target.registers - vectors - 1) // vectors, vectors
+        most, wide = 3, 3  # four rows would leave no register free
     if target.is_legacy and not (dot or spare) and rows > 2 * most and vectors >= 2 * wide:  # each row costs a shuffle
         return most // 2, 2 * wide
     if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency

@@ -241,7 +241,8 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     # From memory, rows that are read and written side by side are more than the hardware's prefetcher follows.
     is_strided = is_far(schedule, body) and vectors > line
     in_order = is_strided and ride_along(full, body.values)
-    unroll = 1 if in_order else max(2, _unroll(body, 4 if crowded else 8))
+    collides = ride_along(full, body.values) and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
+    unroll = 1 if in_order else max(2, _unroll(body, 2 if collides else 4 if crowded else 8))
     mark = fixed if width == vectors <= NARROW_VECTORS else given
     spec = AcrossLanes(
         real,
