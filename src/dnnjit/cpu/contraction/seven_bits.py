@@ -18,7 +18,7 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Value
 
 LARGEST = 127
-LEAST_USES, LEAST_PRODUCTS = 16, 1 << 20  # of each element of either operand, and in all: fewer do not repay the look
+LEAST_USES, LEAST_PRODUCTS = 8, 1 << 20  # of each element of either operand, and in all: fewer do not repay the look
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def plan_both_ways(
 ) -> None:
     """Call `plan` with the row that is `exact` for any values, and with the quicker one where that may pay."""
     quick, a = next((dot for dot in schedule.target.dots if dot.limit), None), a.distinct()
-    pays = products >= max(LEAST_PRODUCTS, LEAST_USES * max(a.size, b.distinct().size))
+    weights = b.distinct().size * (2 if b.buffer.constant else 1)  # the quicker row must interleave packed ones
+    pays = products >= max(LEAST_PRODUCTS, LEAST_USES * max(a.size, weights))
     if quick is None or exact.a is not S16 or (a.dtype, b.dtype) != (U8, S8) or not pays:
         plan(exact)
         return
