@@ -173,12 +173,9 @@ def pool(
         indices = pooling.find_maxima(t, x, windows, extents, [])
     if is_max and prod(extents) == 1 and prod(x.shape):
         return _to_the_maxima(t, output, x, dy, indices, real)
-    if (
-        not is_max
-        and all(w == Window(n, w.stride) for w, n in zip(windows, x.shape[2:]))
-        and prod(extents) == 1 <= prod(x.shape)
-    ):
-        view = place(output, x)  # one window is the whole image, so every element has the same share
+    is_global = prod(extents) == 1 and all(w == Window(n, w.stride) for w, n in zip(windows, x.shape[2:]))
+    if is_global and not is_max and prod(x.shape):  # every element has the same share
+        view = place(output, x)
         t.map(x.shape, output.stores(t, dy.value * number(1 / prod(int(n[0]) for n in divisors)), view), real)
         return view
     for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
