@@ -96,11 +96,19 @@ class Vectors:
         raw = self.k.vector([self.k.load(formats.storage(dtype), address) for address in addresses])
         return self._decode(raw.padded(self.lanes), dtype, self.type)
 
+    def _is_masked(self, count: int) -> bool:
+        """Whether a tail of so many elements moves under a mask.
+
+        One element never does. LLVM 22 turns a one-lane masked store into a scalar store, and forgets a truncation
+        that it had folded into it, so the store would be as wide as the value before narrowing.
+        """
+        return self.target.masks and 1 < count < self.lanes
+
     def _load_bits(self, address: Value, dtype: DType, count: int, stride: Int) -> Value:
         k, element = self.k, formats.storage(dtype)
         if not _adjacent(stride, dtype):
             raw = k.vector([k.load(element, address + lane * stride) for lane in range(count)]).padded(self.lanes)
-        elif count < self.lanes and self.target.masks:
+        elif self._is_masked(count):
             whole = element.times(self.lanes)
             raw = k.call(f"llvm.masked.load.{whole.suffix}.p0", whole, address, self.below(count), k.constant(whole, 0))
         elif (half := _overlapping_half(count, dtype)) is not None:
@@ -152,7 +160,7 @@ class Vectors:
         elif self.stream and count < self.lanes and not count % (piece := STREAM_ALIGNMENT // dtype.size):
             for first in range(0, count, piece):
                 self._store_whole(raw.shuffle(range(first, first + piece)), address + first * dtype.size)
-        elif count < self.lanes and self.target.masks:
+        elif self._is_masked(count):
             k.call(f"llvm.masked.store.{raw.type.suffix}.p0", VOID, raw, address, self.below(count))
         elif count == self.lanes:
             self._store_whole(raw, address)
