@@ -102,6 +102,7 @@ CASES = [
     Case("linear", lambda m, x: 3 - 2 * x, (-2, 3)),
     Case("linear", lambda m, x: np.where(x != x, x, 3), (0, 3)),
     Case("log", lambda m, x: m.log(x)),
+    *(Case(f"log{base}", lambda m, x, base=base: m.log(x) / m.log(m.real(base))) for base in (2, 10)),
     Case("logistic", logistic),
     Case("mish", lambda m, x: gated(x, m.tanh(soft_relu(m, x, 1)))),
     *(Case("pow", lambda m, x, y=y: power(x, y), (1, y)) for y in EXPONENTS),
@@ -310,3 +311,12 @@ def test_bad_arguments(arguments, message):
 def test_expand_leaves_only_primitives():
     roots = [functions.tanh(functions.exp(X) ** X), functions.gelu_erf(functions.mish(X))]
     assert not {node.op for node in walk(functions.expand(roots, 32, True))} & functions.FUNCTIONS
+
+
+@every_type
+def test_the_logarithm_of_a_power_of_its_base_is_whole(level, dtype):
+    info = np.finfo(dtype)
+    twos = np.arange(info.minexp - info.nmant, info.maxexp)
+    np.testing.assert_array_equal(dj.eltwise(np.ldexp(dtype(1), twos), "log2"), twos)
+    tens = np.arange(int(np.log10(info.tiny)), int(np.log10(info.max)) + 1)
+    np.testing.assert_array_equal(dj.eltwise(dtype([f"1e{n}" for n in tens]), "log10"), tens)

@@ -39,6 +39,8 @@ CURVES = {
     ("hardswish",): lambda x: x * (x / 6 + 0.5).clamp(0, 1),
     ("linear", 3, 1): lambda x: 3 * x + 1,
     ("log",): torch.log,
+    ("log2",): torch.log2,
+    ("log10",): torch.log10,
     ("logistic",): torch.sigmoid,
     ("mish",): F.mish,
     ("neg",): torch.neg,
@@ -57,7 +59,7 @@ CURVES = {
     ("tanh",): torch.tanh,
     ("trunc",): torch.trunc,
 }
-POSITIVE = ("log", "pow", "sqrt", "rsqrt", "reciprocal")
+POSITIVE = ("log", "log2", "log10", "pow", "sqrt", "rsqrt", "reciprocal")
 
 
 def test_every_activation_is_tested():

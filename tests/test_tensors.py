@@ -239,7 +239,7 @@ def test_verbose_knows_these_operations(capsys):
         (lambda: dj.arange(0, 5, 0), "no step of 0"),
         (lambda: dj.arange(0, 1e300), "too large"),
         (lambda: dj.full((-1,), 0), "0 or more"),
-        (lambda: dj.pad(normal(3), 3, "reflect"), "reflect allows 2"),
+        (lambda: dj.pad(normal(0), 3, "reflect"), "no elements for reflect"),
         (lambda: dj.pad(normal(3), [1, 1]), "each of x's 1 dimensions"),
         (lambda: dj.pad(normal(3), -2), "cuts more"),
         (lambda: dj.argmax(normal(0)), "no elements"),
@@ -248,3 +248,12 @@ def test_verbose_knows_these_operations(capsys):
 def test_bad_arguments(call, message):
     with pytest.raises(dj.InvalidArguments, match=message):
         call()
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect"])
+@pytest.mark.parametrize("shape", [(1, 2), (3, 5)])
+@pytest.mark.parametrize("padding", [[(3, 0), (0, 9)], [(7, 20), (41, 5)]])
+def test_a_border_may_be_longer_than_its_axis(mode, shape, padding):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    np.testing.assert_array_equal(dj.pad(x, padding, mode), np.pad(x, padding, mode))
+    np.testing.assert_array_equal(dj.compile(lambda x: dj.pad(x + 1, padding, mode) - 1)(x), np.pad(x, padding, mode))

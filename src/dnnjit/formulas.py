@@ -6,7 +6,7 @@
 array([0., 9.], dtype=float32)
 """
 
-from dnnjit.expr.functions import cos, erf, exp, expm1, log, log1p, logistic, sin, tanh
+from dnnjit.expr.functions import cos, erf, exp, expm1, log, log1p, log2, log10, logistic, sin, tanh
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import equal, floor, maximum, minimum, not_equal, rint, select, sqrt
 
@@ -20,6 +20,8 @@ __all__ = [
     "floor",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "logistic",
     "maximum",
     "minimum",

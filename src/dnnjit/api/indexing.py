@@ -9,6 +9,7 @@ from dnnjit.ops import indexing
 
 _GATHER = Operation("gather", indexing.gather)
 _SCATTER = Operation("scatter", indexing.scatter)
+_REFUSE_IF = Operation("refuse_if", indexing.refuse_if)
 
 
 def gather(
@@ -38,7 +39,7 @@ def scatter(
 ) -> Array:
     """out[a, indices[i], b] = values[a, i, b], in place: it writes what `gather` would read, and nothing else.
 
-    Of equal indices the last counts, or with `accumulate` each adds to `out` in turn. `values` is broadcast.
+    Of equal indices the last counts, or with `accumulate` all are added to `out`. `values` is broadcast.
 
     >>> import numpy as np, dnnjit as dj
     >>> cache = np.zeros((3, 2), np.float32)
@@ -48,3 +49,14 @@ def scatter(
            [0., 0.]], dtype=float32)
     """
     return dispatch.call(_SCATTER, out, None, None, values, indices, axis, along, accumulate)
+
+
+def refuse_if(condition: Array, complaint: str) -> None:
+    """For front ends: raises `InvalidArguments` with the complaint, on each call where any element is not zero.
+
+    In a graph it is checked as an index is, before anything is written in place, though no step reads its result.
+
+    >>> import numpy as np
+    >>> refuse_if(np.int32([4, 2]) == 0, "an integer is divided by zero")
+    """
+    dispatch.call(_REFUSE_IF, None, None, None, condition, complaint)

@@ -16,7 +16,7 @@ from dnnjit.cpu.spelling import evaluate
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, walk
-from dnnjit.forms.body import LEAVES, RESULT, Body
+from dnnjit.forms.body import INTEGER_REDUCTIONS, LEAVES, REDUCTIONS, RESULT, Body
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, given, loose
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
@@ -36,14 +36,15 @@ def _or_nan(b: Value, value: Value) -> Value:
     return (value.bitcast(b.type.as_integer) | b.ne(b).cast("sext", b.type.as_integer)).bitcast(b.type)
 
 
-# Each reduction's identity, and how it joins two partial results.
-REDUCERS: dict[str, tuple[float, Combine]] = {
-    "sum": (0.0, lambda a, b: a + b),
-    "product": (1.0, lambda a, b: a * b),
-    "max": (float("-inf"), lambda a, b: _or_nan(b, _greater(a, b))),
-    "min": (float("inf"), lambda a, b: _or_nan(b, a.k.select(b < a, b, a))),
-    "max_skipping_nan": (float("-inf"), _greater),
+_JOINS: dict[str, Combine] = {
+    "sum": lambda a, b: a + b,
+    "product": lambda a, b: a * b,
+    "max": lambda a, b: _or_nan(b, _greater(a, b)),
+    "min": lambda a, b: _or_nan(b, a.k.select(b < a, b, a)),
+    "max_skipping_nan": _greater,
 }
+# Each reduction's identity, and how it joins two partial results.
+REDUCERS = {kind: (identity, _JOINS[INTEGER_REDUCTIONS.get(kind, kind)]) for kind, identity in REDUCTIONS.items()}
 
 
 def tree(combine: Combine, values: Sequence[Value]) -> Value:

@@ -62,6 +62,7 @@ class IndexedRows(Spec):
     columns: Run  # in steps of VECTORS vectors
     scatters: bool
     raw: bool
+    is_whole: bool
     tasks: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -84,7 +85,8 @@ class IndexedRows(Spec):
         for number, columns in self.columns.each(v.k, VECTORS * v.lanes):
             for left in range(0, columns, v.lanes):
                 column, count = number * VECTORS * v.lanes + left, min(v.lanes, columns - left)
-                value = v.load(source.moved(column).address, source.dtype, count, source.strides[-1])
+                reader = replace(v, whole=self.is_whole)
+                value = reader.load(source.moved(column).address, source.dtype, count, source.strides[-1])
                 formula.moved(column).folded(v).tile(v, 1, count, [value])
 
 
@@ -193,6 +195,7 @@ def plan_indexed(schedule: Schedule, form: Indexed) -> None:
         Run.of(columns, VECTORS * lanes, loose),
         form.scatters,
         raw,
+        form.is_whole,
         given(tasks) if columns > lanes or not form.scatters else 1,
     )
     schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

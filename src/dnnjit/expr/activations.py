@@ -105,6 +105,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "cos": Activation("cos(x)", functions.cos),
     "erf": Activation("erf(x)", functions.erf),
     "floor": Activation("the greatest whole number that is not over x", floor),
+    "log2": Activation("log(x) / log(2)", functions.log2),
+    "log10": Activation("log(x) / log(10)", functions.log10),
     "neg": Activation("-x", lambda x: -x),
     "reciprocal": Activation("1 / x", lambda x: 1 / x),
     "rsqrt": Activation("1 / sqrt(x)", lambda x: 1 / sqrt(x)),

@@ -169,6 +169,8 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     "exp_nonpositive": lambda f, x: (f,),
     "expm1": lambda f, x: (exp(x),),
     "log": lambda f, x: (1 / x,),
+    "log2": lambda f, x: (math.log2(math.e) / x,),
+    "log10": lambda f, x: (math.log10(math.e) / x,),
     "log1p": lambda f, x: (1 / (1 + x),),
     "erf": lambda f, x: (exp_nonpositive(-(x * x)) * (2 / math.sqrt(math.pi)),),
     "sin": lambda f, x: (apply("cos", x),),

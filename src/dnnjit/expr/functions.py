@@ -31,6 +31,16 @@ def log(x: Expr) -> Expr:
     return apply("log", x)
 
 
+def log2(x: Expr) -> Expr:
+    """The logarithm to base 2, which is whole at every power of two."""
+    return apply("log2", x)
+
+
+def log10(x: Expr) -> Expr:
+    """The logarithm to base 10, which is whole at the normal real that is nearest to any power of ten."""
+    return apply("log10", x)
+
+
 def log1p(x: Expr) -> Expr:
     """log(1 + x)."""
     return apply("log1p", x)
@@ -122,6 +132,8 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp_nonpositive": exponentials.exp_nonpositive,
     "expm1": exponentials.expm1,
     "log": logarithms.log,
+    "log2": logarithms.log2,
+    "log10": logarithms.log10,
     "log1p": logarithms.log1p,
     "pow": exponentials.power,
     "tanh": exponentials.tanh,

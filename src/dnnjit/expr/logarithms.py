@@ -6,12 +6,13 @@ With x = 2^k (1 + f) and 1 + f between sqrt(1/2) and sqrt(2), log x = k ln 2 + 2
 import math
 
 from dnnjit.expr.coefficients import ATANH
-from dnnjit.expr.node import Expr, lift
+from dnnjit.expr.node import Expr, Like, lift
 from dnnjit.expr.precision import Precision, ordered_sum, polynomial
 from dnnjit.expr.primitives import bits, equal, fma, from_bits, select
 
 LN2 = math.log(2)
 _LN2_LOW = 2.3190468138462996e-17  # ln 2 - LN2
+_LOG10_2_LOW = -2.8037281277851704e-18  # what math.log10(2) leaves out
 
 
 def ln2_parts(p: Precision) -> tuple[float, float]:
@@ -34,14 +35,18 @@ def _decompose_subnormal(p: Precision, x: Expr) -> tuple[Expr, Expr]:
     return k - select(tiny, p.mantissa, 0.0), f
 
 
-def _combine(p: Precision, k: Expr, f: Expr, correction: Expr | None = None) -> Expr:
-    """k ln 2 + log(1 + f) + correction. As 2 s = f - s f, the rounding of s touches only a small term."""
+def _log_near_one(p: Precision, f: Expr, small: Like) -> Expr:
+    """log(1 + f) + small. As 2 s = f - s f, the rounding of s touches only a small term."""
     s = f / (2 + f)
     z = s * s
-    head, rest = ln2_parts(p)
     series = polynomial(z, [2 / 3, *(2 * c for c in ATANH[p.width])])
-    small = fma(s, fma(z, series, -f), k * rest if correction is None else fma(k, rest, correction))
-    return fma(k, head, f + small)
+    return f + fma(s, fma(z, series, -f), small)
+
+
+def _combine(p: Precision, k: Expr, f: Expr, correction: Expr | None = None) -> Expr:
+    """k ln 2 + log(1 + f) + correction."""
+    head, rest = ln2_parts(p)
+    return fma(k, head, _log_near_one(p, f, k * rest if correction is None else fma(k, rest, correction)))
 
 
 def _at_the_edges(x: Expr, logarithm: Expr) -> Expr:
@@ -51,6 +56,19 @@ def _at_the_edges(x: Expr, logarithm: Expr) -> Expr:
 
 def log(p: Precision, x: Expr) -> Expr:
     return _at_the_edges(x, _combine(p, *_decompose_subnormal(p, x)))
+
+
+def log2(p: Precision, x: Expr) -> Expr:
+    """k + log(1 + f) / ln 2, which is k itself at a power of two."""
+    k, f = _decompose_subnormal(p, x)
+    return _at_the_edges(x, fma(_log_near_one(p, f, 0.0), math.log2(math.e), k))
+
+
+def log10(p: Precision, x: Expr) -> Expr:
+    """k log10(2) + log(1 + f) / ln 10. Only terms under 0.16 are inexact, so a power of ten rounds to its exponent."""
+    k, f = _decompose_subnormal(p, x)
+    head, rest = p.split(math.log10(2), _LOG10_2_LOW, spare=p.width - p.mantissa - 1)
+    return _at_the_edges(x, fma(k, head, fma(_log_near_one(p, f, 0.0), math.log10(math.e), k * rest)))
 
 
 def log1p(p: Precision, x: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from dnnjit.core.dtypes import S64
 from dnnjit.core.view import Buffer, Shape, View
@@ -13,7 +14,13 @@ Store = tuple[View, Expr]
 
 RESULT = Expr("result")  # in an epilogue: what the kernel itself has computed for this element
 NOWHERE = Buffer()  # lies at address 0, so that an address in it is a position
-REDUCTIONS = ("sum", "product", "max", "min", "max_skipping_nan")
+# These take and give 64-bit integers, which wrap around. Each is listed with its counterpart for reals.
+INTEGER_REDUCTIONS = {f"integer_{kind}": kind for kind in ("sum", "product", "max", "min")}
+# Each reduction, with its value for no terms.
+REDUCTIONS: dict[str, float] = {
+    **{"sum": 0.0, "product": 1.0, "max": -inf, "min": inf, "max_skipping_nan": -inf},
+    **{"integer_sum": 0, "integer_product": 1, "integer_max": S64.limits[0], "integer_min": S64.limits[1]},
+}
 
 
 def load(view: View) -> Expr:

@@ -8,7 +8,7 @@ room for it, the last block is computed whole instead, and a mask puts zeros in 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from math import inf, prod
+from math import prod
 
 import numpy as np
 
@@ -17,13 +17,12 @@ from dnnjit.core.view import Buffer, Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite, walk
 from dnnjit.expr.primitives import not_equal, select
 from dnnjit.forms.blocked import Blocked, Span, cover
-from dnnjit.forms.body import NOWHERE, Body
+from dnnjit.forms.body import NOWHERE, REDUCTIONS, Body
 from dnnjit.forms.families import Nest
 
 Constant = Callable[[np.ndarray], View]  # gives the view of a table that the program carries
 
 TABLE_READS = 64  # of each element of a small operand: from so many on, a padded copy is cheaper than a partial block
-_NEUTRAL = {"sum": 0.0, "product": 1.0, "max": -inf, "min": inf, "max_skipping_nan": -inf}
 
 
 @dataclass(frozen=True)
@@ -250,6 +249,6 @@ def _leaving_out(values: Sequence[Expr], is_real: Expr) -> tuple[Expr, ...]:
     def masked(node: Expr) -> Expr | None:
         if node.op != "reduce":
             return None
-        return Expr("reduce", (select(is_real, node.args[0], _NEUTRAL[node.payload]),), node.payload)
+        return Expr("reduce", (select(is_real, node.args[0], REDUCTIONS[node.payload]),), node.payload)
 
     return rewrite(values, masked)

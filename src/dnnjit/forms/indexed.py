@@ -23,6 +23,8 @@ class Indexed:
     body: Body
     real: DType
     scatters: bool  # whether it is the body that is indexed, so that some of its output is left as it was
+    is_whole: bool = False  # whether RESULT is a 64-bit integer, not a real
+    complaint: str = ""  # where the form is there only to check its indices, the error message for a bad one
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -32,4 +34,4 @@ class Indexed:
     def allowed(self) -> tuple[int, int, str]:
         """The least and the greatest index, and the complaint about any other."""
         advice = f"use {-self.extent} to {self.extent - 1}" if self.extent else "it has no elements"
-        return -self.extent, self.extent - 1, f"an index lies outside its axis; {advice}"
+        return -self.extent, self.extent - 1, self.complaint or f"an index lies outside its axis; {advice}"

@@ -15,7 +15,7 @@ from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import Buffer, View
 from dnnjit.expr.node import Expr, apply, lift, rewrite
 from dnnjit.expr.primitives import from_bits, quotient, select, to_integer
-from dnnjit.forms.body import LEAVES, Body
+from dnnjit.forms.body import INTEGER_REDUCTIONS, LEAVES, Body
 
 Index = Sequence[Expr]
 
@@ -138,7 +138,7 @@ def with_axis(view: View, stride: int) -> View:
 
 def fold(kind: str, index: Expr, start: Expr, stop: Expr, value: Expr) -> Expr:
     """One of `REDUCTIONS` of `value`, for `index` from `start` up to `stop`. Its kind is the value's."""
-    return Expr("fold", (start, stop, lift(value)), (kind, index))
+    return Expr("fold", (start, stop, lift(value)), (INTEGER_REDUCTIONS.get(kind, kind), index))
 
 
 def evaluated(

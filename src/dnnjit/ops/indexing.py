@@ -1,20 +1,24 @@
 """Reads and writes at indices that are known only when the kernel runs."""
 
 from dataclasses import dataclass
+from math import inf, prod
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, F64, S32, S64
+from dnnjit.core.dtypes import F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.node import lift
-from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.expr.primitives import not_equal, select, to_real
+from dnnjit.forms.body import RESULT, Body, load, load_integer, position, reduced
 from dnnjit.forms.indexed import Indexed
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Quantized, Trace, broadcast_shape, fitted, precision
 from dnnjit.ops.options import as_axis, as_flag, as_group, as_integer, describe
+
+LONGEST_CHAIN = 2048  # of plain additions to one element. Even equal terms then stay within about 3e-5 of their sum
 
 
 def integers(t: Trace, name: str, given: Any) -> View:
@@ -66,13 +70,53 @@ class _Selection:
         real = precision(table.dtype, *(view.dtype for view in body.views))
         t.add(Indexed(source, self.indices.broadcast(body.shape), steps, self.table[self.axis], body, real, False))
 
-    def write(self, t: Trace, source: View, body: Body) -> None:
+    def write(self, t: Trace, source: View, body: Body, is_whole: bool = False) -> None:
         """`body` has the table's shape."""
         steps = (0, *(view.strides[self.axis] for view in body.views))
         real = precision(source.dtype, *(view.dtype for view in body.views))
         body = body.map(lambda view: self.origin(view).broadcast(self.shape))
         source, indices = source.broadcast(self.shape), self.indices.broadcast(self.shape)
-        t.add(Indexed(source, indices, steps, self.table[self.axis], body, real, True))
+        t.add(Indexed(source, indices, steps, self.table[self.axis], body, real, True, is_whole))
+
+    @property
+    def depth(self) -> int:
+        """How many positions may name one element."""
+        return prod(self.shape) // max(prod(n for axis, n in enumerate(self.table) if axis != self.axis), 1)
+
+    def sums(self, t: Trace, terms: View, real: DType) -> View:
+        """For each element of the table, the sum of the terms that name it, or -0. Kahan's method stops any drift."""
+        sums, excess = View.dense(self.table, real), View.dense(self.table, real)
+        t.map(self.table, [(sums, lift(-0.0)), (excess, lift(0.0))], real)
+        term = RESULT - load(excess)
+        total = load(sums) + term
+        added_too_much = select(abs(total) < inf, total - load(sums) - term, 0.0)
+        self.write(t, terms, Body.of(self.table, [(sums, total), (excess, added_too_much)]))
+        return sums
+
+    def pooled(self, t: Trace, terms: View, real: DType) -> View:
+        """The terms, with the sum of all that share an index in the place of the last of them, and -0 in the others'.
+
+        It is for indices that pick whole slices, and takes no time or memory in proportion to the slices of the table.
+        """
+        extent, picks = self.table[self.axis], self.indices.shape[: self.indices.rank + self.axis + 1 - len(self.table)]
+        numbers, last, slots = (View.dense(shape, S64) for shape in (picks, (extent,), picks))
+        t.map(picks, [(numbers, position(picks, numbers.element_strides))], F64)
+        places = _Selection((extent,), 0, self.indices.restride(picks, self.indices.strides[: len(picks)]), picks)
+        places.write(t, numbers, Body((last,), (RESULT,)))
+        places.read(t, last, Body((slots,), (RESULT,)))
+        table = (*self.table[: self.axis], slots.size, *self.table[self.axis + 1 :])
+        sums = _Selection.of(t, table, slots, self.axis, False).sums(t, terms, real)
+        return View(sums.buffer, real, self.shape, View.dense(self.shape, real).strides)
+
+    def add(self, t: Trace, terms: View, table: View, along: bool) -> None:
+        """table += terms, for floats. No long chain of additions, and none in a short float, is made in the table."""
+        real = precision(terms.dtype, table.dtype)
+        if self.depth > (LONGEST_CHAIN if table.dtype in (F32, F64) else 1):
+            if along or self.table[self.axis] <= self.depth:
+                t.map(self.table, [(table, load(table) + load(self.sums(t, terms, real)))], real)
+                return
+            terms = self.pooled(t, terms, real)
+        self.write(t, terms, Body.of(self.table, [(table, load(table) + RESULT)]))
 
     def quantized(self, t: Trace, x: Quantized) -> Quantized:
         """The picked elements, still quantized."""
@@ -116,13 +160,31 @@ def scatter(t: Trace, output: Output, values: Any, indices: Any, axis: Any, alon
         raise InvalidArguments(f"out is {describe(table)}; give the array that is written to as out=")
     if output.is_dynamic:
         raise InvalidArguments("out has dynamic scales; quantize the values, and scatter their values and their scales")
-    if table.dtype in (S32, S64) and isinstance(values, Integral) and not isinstance(values, bool):
-        values = integers(t, "values", values)
+    if table.dtype in (S32, S64) and isinstance(values, Integral):
+        values = integers(t, "values", int(values))
     values, selection = t.operand("values", values, any_type=True), _Selection.of(t, table.shape, indices, axis, along)
     fitted(values, selection.shape)
     view = output.view(table.shape, table.dtype, copied_type=table.dtype)
-    value = RESULT + t.operand("out", output.out).value if as_flag("accumulate", accumulate) else RESULT
-    selection.write(t, t.viewed(values, values.dtype or F64), output.body(t, value, view))
+    terms, accumulate = t.viewed(values, values.dtype or F64), as_flag("accumulate", accumulate)
+    if accumulate and output.is_plain and table.dtype.is_float:
+        selection.add(t, terms, view, along)
+    elif accumulate and table.dtype is S64 and output.is_plain and not terms.dtype.is_float:
+        selection.write(t, terms, Body.of(view.shape, [(view, load_integer(view) + RESULT)]), is_whole=True)
+    else:
+        value = RESULT + t.operand("out", output.out, any_type=True).value if accumulate else RESULT
+        selection.write(t, terms, output.body(t, value, view))
+    return view
+
+
+def refuse_if(t: Trace, output: Output, condition: Any, complaint: Any) -> View:
+    """A gather from a table of one element, whose index is 1, and so out of range, where any element is true."""
+    condition = t.operand("condition", condition, any_type=True)
+    index, view = View.dense((), S32), output.view((), F32)
+    found = reduced("max", to_real(not_equal(condition.value, 0))) if prod(condition.shape) else lift(0.0)
+    shape = condition.shape if prod(condition.shape) else ()
+    t.map(shape, [(index, found)], precision(condition.dtype), tuple(range(len(shape))))
+    table = t.constant(np.zeros((), np.float32))
+    t.add(Indexed(table, index, (0, 0), 1, Body((view,), (RESULT,)), F32, False, complaint=str(complaint)))
     return view
 
 
@@ -138,7 +200,7 @@ def gather_backward(t: Trace, output: Output, dy: Any, indices: Any, shape: Any,
     direct = output.out is None and view.dtype is real and not output.post_ops
     sums = view if direct else View.dense(shape, real)
     t.map(shape, [(sums, lift(0.0))], real)
-    selection.write(t, t.viewed(dy, real), Body.of(shape, [(sums, load(sums) + RESULT)]))
+    selection.add(t, t.viewed(dy, real), sums, along)
     if not direct:
         t.map(shape, output.stores(t, load(sums), view))
     return view

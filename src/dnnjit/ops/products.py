@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, S32, DType
+from dnnjit.core.dtypes import F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
@@ -28,7 +28,7 @@ def check_math_modes(fpmath: Any, accumulation: Any) -> None:
 
 
 def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
-    """The result's default type, and the precision of the sums. f64 holds every sum of integer products exactly."""
+    """The result's default type, and the precision of the sums, which is f64 for integers."""
     dtype = result_type(a, b)
     return dtype if dtype.is_float else S32, F64 if dtype is F64 or (a.is_integer and b.is_integer) else F32
 
@@ -36,6 +36,14 @@ def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
 def _repeated(view: View) -> View:
     """The view's shape, at no cost to rearrange."""
     return view.restride(view.shape, [0] * view.rank)
+
+
+def _are_whole(*arguments: Any) -> bool:
+    return all(isinstance(given, View) and not given.dtype.is_float for given in arguments)
+
+
+def _order_of_product(a: Operand, shape: Shape) -> Shape | None:
+    return order_like(a, len(shape)) if len(a.shape) == len(shape) else None
 
 
 def _contract(
@@ -54,8 +62,8 @@ def _contract(
     `summed` has each operand's own axes that the sum runs over.
     """
     dtype, real = product_types(*operands)
-    ordered = order_like(operands[0], len(shape)) if len(operands[0].shape) == len(shape) else None
-    view = output.view(shape, dtype, ordered)
+    are_whole = _are_whole(*(operand.view for operand in operands))
+    view = output.view(shape, dtype, _order_of_product(operands[0], shape), copied_type=S64 if are_whole else None)
     body: Body = output.body(t, value, view).map(as_matrix)
     first, second = (factor(t, operand, axes) for operand, axes in zip(operands, summed))
     if first and second:
@@ -78,7 +86,8 @@ def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, acc
     check_math_modes(fpmath, accumulation)
     if isinstance(a, SparseViews) or isinstance(b, SparseViews):
         return _sparse_matmul(t, output, a, b, bias)
-    a, b = t.operand("a", a), t.operand("b", b)
+    are_whole = _are_whole(a, b)
+    a, b = t.operand("a", a, any_type=are_whole), t.operand("b", b, any_type=are_whole)
     for operand in (a, b):
         if not operand.shape:
             raise InvalidArguments(f"{operand.name} is a scalar; use binary(a, b, 'mul')")
@@ -95,8 +104,21 @@ def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, acc
     def matrices(x: View, y: View) -> tuple[View, View]:
         return x.insert(0) if row else x, y.insert(-1) if column else y
 
-    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
+    has_long_bias = are_whole and isinstance(bias, View) and bias.dtype is S64
+    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias, has_long_bias), shape)
+    if are_whole and a.view and b.view and (has_long_bias or not _sums_fit_f64(a.view.dtype, b.view.dtype, depth)):
+        from dnnjit.ops.long_products import long_product  # few programs need it
+
+        dtype = S64 if S64 in (a.dtype, b.dtype) else S32
+        view = output.view(shape, dtype, _order_of_product(a, shape), copied_type=S64)
+        long_product(t, output, *matrices(a.view, b.view), bias, view, as_matrix)
+        return view
     return _contract(t, output, (a, b), matrices, shape, value, ([-1], [0 if column else -2]), as_matrix)
+
+
+def _sums_fit_f64(a: DType, b: DType, depth: int) -> bool:
+    """Whether f64 holds every partial sum of so many products of two integer types."""
+    return max(depth, 1) * max(map(abs, a.limits)) * max(map(abs, b.limits)) <= 2 << F64.mantissa
 
 
 def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:

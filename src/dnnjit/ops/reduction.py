@@ -10,14 +10,13 @@ from dnnjit.expr.activations import activation
 from dnnjit.expr.node import Expr, lift, number, walk
 from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_integer, to_real
 from dnnjit.forms.body import RESULT, position, reduced, stores_with
-from dnnjit.ops.arithmetic import exactly, saturated
+from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, precision
 from dnnjit.ops.options import as_axes, as_flag, as_integer, as_real
 
 _KINDS = {"max": "max", "min": "min", "sum": "sum", "mul": "product", "mean": "sum"}
 _TESTS = {"any": "max", "all": "min"}
-_LIMB_BITS = 22
 _NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
 
 
@@ -36,23 +35,6 @@ def _value(x: Expr, algorithm: str, count: int, copies: int, p: float, eps: floa
         return total / number(count) if algorithm == "mean" else total
     total = at_least(total, number(eps)) if algorithm.endswith("max") else total + number(eps)
     return total if "power" in algorithm else activation("pow", total, 1.0, 1 / p)
-
-
-def _long_extreme(x: Expr, kind: str) -> Expr:
-    """The greatest or least 64-bit integer, as two halves that f64 holds exactly: the upper one decides first."""
-    upper = reduced(kind, to_real(x >> 32))
-    loser = -inf if kind == "max" else inf
-    lower = reduced(kind, select(equal(to_real(x >> 32), upper), to_real(x & 0xFFFFFFFF), loser))
-    return to_integer(upper, 64) << 32 | to_integer(lower, 64)
-
-
-def _long_sum(x: Expr) -> Expr:
-    """The sum of 64-bit integers, from those of limbs so short that f64 adds 2^31 of them exactly."""
-    total = lift(0)
-    for shift in range(0, 64, _LIMB_BITS):
-        limb = to_integer(x >> shift & (1 << _LIMB_BITS) - 1, 32)
-        total += to_integer(reduced("sum", to_real(limb)), 64) << shift
-    return total
 
 
 def _result(output: Output, x: Operand, axes: Shape, keepdims: Any, dtype: DType) -> View:
@@ -98,9 +80,9 @@ def reduce(t: Trace, output: Output, x: Any, algorithm: Any, axis: Any, keepdims
     if not dtype.is_float and algorithm not in ("max", "min"):
         dtype = F32 if algorithm not in ("sum", "mul") else S64 if is_long else S32
     view = _result(output, x, axes, keepdims, dtype)
-    if is_long and count and algorithm in ("sum", "max", "min") and output.is_plain:
-        exact = exactly(t, "x", x.view)
-        value = saturated(_long_sum(exact) if algorithm == "sum" else _long_extreme(exact, algorithm), view.dtype)
+    is_exact = is_whole(x.view) and S64 in (x.dtype, view.dtype) and algorithm in ("sum", "mul", "max", "min")
+    if is_exact and count and output.is_plain:
+        value = saturated(reduced(f"integer_{_KINDS[algorithm]}", exactly(t, "x", x.view)), view.dtype)
     return _store(t, output, x, axes, value, view, precision(dtype, view.dtype))
 
 
@@ -111,7 +93,7 @@ def position_of(t: Trace, output: Output, x: Any, axis: Any, keepdims: Any, last
     if not (count := prod(x.shape[a] for a in axes)):
         raise InvalidArguments(f"the reduced axes are empty, and {kind} has no value for no elements")
     if x.dtype is S64:
-        found = equal(exactly(t, "x", x.view), _long_extreme(exactly(t, "x", x.view), kind))
+        found = equal(exactly(t, "x", x.view), reduced(f"integer_{kind}", exactly(t, "x", x.view)))
     else:
         found = equal(x.value, reduced(kind, x.value)) | not_equal(x.value, x.value)
     steps = [prod(x.shape[b] for b in axes if b > a) if a in axes else 0 for a in range(len(x.shape))]

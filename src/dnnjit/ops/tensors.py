@@ -103,17 +103,32 @@ def pairs_of(padding: Any, rank: int) -> list[tuple[int, int]]:
     return [(as_integer("padding", before), as_integer("padding", after)) for before, after in pairs]
 
 
-def _border(inside: View, axis: int, count: int, is_after: bool, mode: str) -> View:
-    """The elements that a border of `count` repeats."""
-    n = inside.shape[axis]
-    most = {"edge": count if n else 0, "reflect": n - 1, "wrap": n}[mode]
-    if count > most:
-        raise InvalidArguments(f"padding is {count} along axis {axis} of {n} elements; {mode} allows {max(most, 0)}")
-    if mode == "edge":
-        return inside.slice(axis, (n - 1) * is_after, count, 0)
+def _reversed(view: View, axis: int) -> View:
+    return view.slice(axis, max(view.shape[axis] - 1, 0), view.shape[axis], -1)
+
+
+def _extend(t: Trace, line: View, axis: int, n: int, mode: str) -> None:
+    """Fills an axis from its first n elements. Once a whole period is there, each copy doubles the periods."""
+    total = line.shape[axis]
+
+    def copy(source: int, step: int, start: int, count: int) -> None:
+        views = line.slice(axis, source, count, step), line.slice(axis, start, count)
+        t.add(Nest.copy(*(_reversed(view, axis) if line.strides[axis] < 0 else view for view in views)))
+
+    if not n:
+        raise InvalidArguments(f"axis {axis} has no elements for {mode} padding to repeat; use constant padding")
+    if mode == "edge" or n == 1:
+        copy(n - 1, 0, n, total - n)
+        return
+    filled, period = n, n
     if mode == "reflect":
-        return inside.slice(axis, n - 2 if is_after else count, count, -1)
-    return inside.slice(axis, 0 if is_after else n - count, count)
+        filled, period = min(total, 2 * n - 1), 2 * n - 2
+        copy(n - 2, -1, n, filled - n)
+    while filled < total:
+        shift = filled // period * period
+        count = min(shift, total - filled)
+        copy(filled - shift, 1, filled, count)
+        filled += count
 
 
 def pad(t: Trace, output: Output, x: Any, padding: Any, mode: Any, value: Any) -> View:
@@ -135,25 +150,24 @@ def pad(t: Trace, output: Output, x: Any, padding: Any, mode: Any, value: Any) -
 
     t.add(Nest.copy(x, grown(0)))
     for axis, (before, after) in enumerate(pairs):
-        for is_after, start, count in ((False, 0, before), (True, before + x.shape[axis], after)):
-            border = grown(axis + 1).slice(axis, start, count)
+        n, whole = x.shape[axis], grown(axis + 1)
+        for count, first, step in ((before, before + n - 1, -1), (after, before, 1)):
             if count and mode == "constant":
-                _fill(t, border, value)
+                _fill(t, whole.slice(axis, 0 if step < 0 else before + n, count), value)
             elif count:
-                t.add(Nest.copy(_border(grown(axis), axis, count, is_after, mode), border))
+                _extend(t, whole.slice(axis, first, n + count, step), axis, n, mode)
     return view
 
 
 def cumsum(t: Trace, output: Output, x: Any, axis: Any, reverse: Any) -> View:
     x = t.array("x", x, any_type=True)
-    axis, step = as_axis(axis, x.rank), -1 if as_flag("reverse", reverse) else 1
+    axis, reverse = as_axis(axis, x.rank), as_flag("reverse", reverse)
     view = _view(output, x.shape, x.dtype if x.dtype.is_float else S64, x.order)
     body = output.body(t, RESULT if x.dtype.is_float else saturated(RESULT, view.dtype), view)
 
     def arranged(operand: View) -> View:
-        n = operand.shape[axis]
         others = [each for each in x.order if each != axis]
-        return operand.slice(axis, max(n - 1, 0) * (step < 0), n, step).permute([*others, axis]).insert(0).mT
+        return (_reversed(operand, axis) if reverse else operand).permute([*others, axis]).insert(0).mT
 
     t.add(Scan(arranged(x), body.map(arranged), precision(x.dtype, view.dtype)))
     return view

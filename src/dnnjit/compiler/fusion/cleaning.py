@@ -9,6 +9,7 @@ from dnnjit.compiler.fusion.indexing import covers
 from dnnjit.core.view import Buffer
 from dnnjit.forms.body import Body
 from dnnjit.forms.families import Nest
+from dnnjit.forms.indexed import Indexed
 
 
 def split_versions(steps: Sequence[Step], given: Collection[Buffer]) -> list[Step]:
@@ -36,10 +37,12 @@ def split_versions(steps: Sequence[Step], given: Collection[Buffer]) -> list[Ste
 
 
 def drop_dead(flow: Flow) -> None:
-    """Steps, and a nest's stores, whose results nothing reads."""
+    """Steps, and a nest's stores, whose results nothing reads. A check stays."""
     for number, step in reversed(list(flow)):
         live = {buffer for buffer in step.writes if buffer in flow.external or flow.readers(buffer)}
         form = step.form
+        if isinstance(form, Indexed) and form.complaint:
+            continue
         if not live or not form.body.outputs[0].size:
             flow.put(number, None)
         elif live != step.writes and isinstance(form, Nest):

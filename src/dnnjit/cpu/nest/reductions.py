@@ -13,11 +13,11 @@ from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.functions import expand
 from dnnjit.expr.node import Expr, walk
-from dnnjit.forms.body import Body
+from dnnjit.forms.body import INTEGER_REDUCTIONS, REDUCTIONS, Body
 from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.specs import Spec
-from dnnjit.jit.values import Int, Type, Value
+from dnnjit.jit.values import I64, Int, Type, Value
 
 HELD_VECTORS = 2  # the room for a value that waits between rows: its lanes may be 64 bits wide
 CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
@@ -94,6 +94,11 @@ def _store(v: Vectors, here: Formula, outputs: list[int], count: int, known: Kno
         here.refs[i].write(v, vectors, count)
 
 
+def _identity(v: Vectors, reduction: Expr) -> Value:
+    identity = REDUCTIONS[reduction.payload]
+    return v.k.constant(v.type.of(I64), identity) if reduction.payload in INTEGER_REDUCTIONS else v.constant(identity)
+
+
 class _Held:
     """Values that wait in scratch between passes: each item has a vector for each fixed node and each reduction."""
 
@@ -108,11 +113,14 @@ class _Held:
     def recall(self, nodes: Sequence[Expr], item: Int) -> dict[Expr, list[Value]]:
         return {node: [self.v.k.load(self.types.get(node, self.v.type), self.place(node, item))] for node in nodes}
 
+    def put(self, node: Expr, item: Int, value: Value) -> None:
+        self.v.k.store(value, self.place(node, item))
+        self.types[node] = value.type
+
     def prepare(self, here: Formula, step: Pass, count: int, done: Sequence[Expr], item: Int) -> None:
         """Compute a pass's fixed values from the reductions that are `done`."""
         for node, (value,) in zip(step.fixed, here.evaluate(self.v, step.fixed, 1, count, self.recall(done, item))):
-            self.v.k.store(value, self.place(node, item))
-            self.types[node] = value.type
+            self.put(node, item, value)
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,7 @@ class AlongLanes(Reduction):
                     for writer in v.streaming(self.stream and bool(stores), row.refs[min(full, default=0)].address):
                         totals = self._sweep(writer, row, step, stores, fixed, savings, fetches)
                         for node, total in zip(step.reductions, totals):
-                            v.store(total, held.place(node, i))
+                            held.put(node, i, total)
                 done += step.reductions
             for i in k.loop(rows) if summaries else ():
                 _store(v, band.at(i).folded(v), summaries, 1, held.recall(done, i))
@@ -167,10 +175,10 @@ class AlongLanes(Reduction):
         self, v: Vectors, row: Formula, step: Pass, stores: list[int], fixed: Known, savings: Places, fetches: bool
     ) -> list[Value]:
         """One pass over a unit. Gives its reductions, each in every lane."""
-        k, reducers = v.k, [REDUCERS[node.payload] for node in step.reductions]
-        totals = [k.var(v.constant(identity)) for identity, _ in reducers]
+        k, reducers = v.k, [(_identity(v, node), REDUCERS[node.payload][1]) for node in step.reductions]
+        totals = [k.var(identity) for identity, _ in reducers]
         for tiles in self._blocks(v, row):
-            chains = [[k.var(v.constant(identity)) for _ in range(self.unroll)] for identity, _ in reducers]
+            chains = [[k.var(identity) for _ in range(self.unroll)] for identity, _ in reducers]
             for here, number, vectors, count in tiles:
                 if fetches and vectors > 1:
                     self._prefetch(v, here, vectors)
@@ -178,7 +186,7 @@ class AlongLanes(Reduction):
                 terms = _visit(v, here, step, stores, count, fixed, slots)
                 for (identity, combine), own, column in zip(reducers, chains, terms):
                     for chain, term in zip(own, column):
-                        term = term if count == v.lanes else k.select(v.below(count), term, v.constant(identity))
+                        term = term if count == v.lanes else k.select(v.below(count), term, identity)
                         chain.value = combine(chain.value, term)
             for (_, combine), total, own in zip(reducers, totals, chains):
                 block = tree(combine, [chain.value for chain in own])
@@ -242,7 +250,7 @@ class AcrossLanes(Reduction):
                 for j, count in self._strip(v, left):
                     held.prepare(block.moved(j * v.lanes), step, count, done, j)
                     for node in step.reductions:
-                        v.store(v.constant(REDUCERS[node.payload][0]), held.place(node, j))
+                        held.put(node, j, _identity(v, node))
                 stores, address = full if step is steps[-1] else [], block.refs[min(full, default=0)].address
                 for writer in v.streaming(self.stream and bool(stores), address):
                     self._sweep(writer, block, left, step, stores, held, saved, steps.index(step))
@@ -266,11 +274,11 @@ class AcrossLanes(Reduction):
         k, combines = v.k, [REDUCERS[node.payload][1] for node in step.reductions]
 
         def recalled(j: Int) -> tuple[Known, list[Var]]:
-            return held.recall(step.fixed, j), [k.var(v.load(held.place(node, j))) for node in step.reductions]
+            return held.recall(step.fixed, j), [k.var(total) for (total,) in held.recall(step.reductions, j).values()]
 
         def put_back(j: Int, totals: Sequence[Var]) -> None:
             for node, total in zip(step.reductions, totals):
-                held.v.store(total.value, held.place(node, j))
+                held.put(node, j, total.value)
 
         in_registers = [recalled(j) for j in range(self.width)] if isinstance(self.width, int) else []
         for here, number, rows in self._rows(v, block):

@@ -10,7 +10,7 @@ from dnnjit.cpu.narrowing import is_exact_in_words
 from dnnjit.cpu.nest.passes import depths, ride_along
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.forms.body import NOWHERE, Body, load, reduced
+from dnnjit.forms.body import INTEGER_REDUCTIONS, NOWHERE, Body, load, load_integer, reduced
 from dnnjit.forms.families import Nest
 
 # Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
@@ -105,6 +105,10 @@ def interleaved(body: Body, real: DType, axes: range, count: int) -> Iterator[Ne
     return _in_two_stages(body, real, axes, axes[-1], runs, True)
 
 
+def _reloaded(partial: View) -> Expr:
+    return load(partial) if partial.dtype.is_float else load_integer(partial)
+
+
 def _in_two_stages(
     body: Body, real: DType, axes: range, cut: int, runs: Sequence[tuple[int, int, int]], keep_inner: bool
 ) -> Iterator[Nest]:
@@ -116,8 +120,9 @@ def _in_two_stages(
     first = [node for node, depth in depths([e for _, e in stores]).items() if node.op == "reduce" and depth == 1]
     count = sum(run[1 + keep_inner] for run in runs)
     parts_shape = (*shape[:cut], count, *[1] * (axes.stop - cut - 1), *shape[axes.stop :])
-    parts = [View.dense(parts_shape, real) for _ in first]
-    totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], real) for _ in first]
+    types = [S64 if node.payload in INTEGER_REDUCTIONS else real for node in first]
+    parts = [View.dense(parts_shape, dtype) for dtype in types]
+    totals = [View.dense([1 if axis in axes else n for axis, n in enumerate(shape)], dtype) for dtype in types]
     riders = [store for store in stores if any(store[0].strides[axis] for axis in axes)]
     riders = riders if ride_along([value for _, value in riders], [value for _, value in stores]) else []
     stores = [store for store in stores if store not in riders]
@@ -130,10 +135,10 @@ def _in_two_stages(
         ]
         yield Nest(replace(terms, views=(*outputs, *inputs)), real, tuple(range(cut + 1, axes.stop + 1)))
         done += digits[keep_inner]
-    joins = [(total, reduced(node.payload, load(part))) for total, node, part in zip(totals, first, parts)]
+    joins = [(total, reduced(node.payload, _reloaded(part))) for total, node, part in zip(totals, first, parts)]
     yield Nest(Body.of(parts_shape, joins), real, tuple(axes))
 
-    found: dict[Expr, Expr] = {node: load(total) for node, total in zip(first, totals)}
+    found: dict[Expr, Expr] = {node: _reloaded(total) for node, total in zip(first, totals)}
     remaining = list(zip([view for view, _ in stores], rewrite([value for _, value in stores], found.get)))
     if any(node.op == "reduce" for node in walk(value for _, value in remaining)):
         yield Nest(Body.of(shape, remaining), real, tuple(axes))

@@ -1,9 +1,12 @@
-"""Running sums. Each lane has a sum of its own, so the order of the additions is that of the plain loop."""
+"""Running sums. Each lane has a sum of its own, so the order of the additions is that of the plain loop.
+
+A chain of additions is as long as the axis, so a long one is made in f64 whatever the type, as in PyTorch.
+"""
 
 from dataclasses import dataclass, replace
 from math import prod
 
-from dnnjit.core.dtypes import DType
+from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import Run, share
@@ -14,6 +17,7 @@ from dnnjit.jit.specs import Spec, given
 from dnnjit.jit.values import I64, Int, Value
 
 CYCLES_PER_ROW = 4  # the latency of an addition
+LONGEST_CHAIN = 256  # in f32, whose error then stays under 1e-5
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,11 @@ class RunningSums(Spec):
 
 
 def plan_scan(schedule: Schedule, scan: Scan) -> None:
-    (*outer, rows, columns), lanes = scan.x.shape, schedule.lanes(scan.real)
+    *outer, rows, columns = scan.x.shape
+    lanes = schedule.lanes(real := scan.real if rows <= LONGEST_CHAIN else F64)
     units = prod(outer) * ceil_div(columns, lanes)
     cycles = units * rows * CYCLES_PER_ROW
     tasks = schedule.tasks(cycles, units)
     x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
     sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
-    schedule.launch(RunningSums(scan.real, x, formula, *sizes), tasks, cycles)
+    schedule.launch(RunningSums(real, x, formula, *sizes), tasks, cycles)

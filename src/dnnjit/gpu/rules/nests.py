@@ -161,9 +161,8 @@ def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     chosen = read(form.indices, index, whole=True)
     index = [select(chosen < 0, chosen + argument(extent), chosen), *index]
     source, *views = (with_axis(view, step) for view, step in zip((form.source, *form.body.views), form.steps))
-    writes = written(
-        Body(tuple(views), form.body.values, form.body.numbers), form.real, index, {RESULT: read(source, index)}
-    )
+    body = Body(tuple(views), form.body.values, form.body.numbers)
+    writes = written(body, form.real, index, {RESULT: read(source, index, whole=form.is_whole)})
     rows, columns = (prod(shape[axis] for axis in axes) for axes in (parallel, serial))
     schedule.map(
         "scatter" if form.scatters else "gather", form.real, writes, rows, columns, "ordered" if columns > 1 else "rows"

@@ -1,0 +1,41 @@
+"""Matrix products of integers whose sums f64 does not hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dnnjit.core.dtypes import F64, S64
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr, lift, rewrite
+from dnnjit.expr.primitives import select, to_real
+from dnnjit.forms.body import load, load_integer, reduced
+from dnnjit.ops.arithmetic import exactly, is_whole
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Trace
+
+_UNWRAPPED = 2.0**62  # a sum that is smaller in f64, for all its rounding errors, is within s64
+
+
+def long_product(
+    t: Trace, output: Output, a: View, b: View, bias: Any, view: View, as_matrix: Callable[[View], View]
+) -> None:
+    """A reduction of 64-bit integers, over the axes (..., M, K, N).
+
+    It wraps around in s64. For a narrower result, the same sum in f64 tells where that happened, so that it saturates.
+    """
+    whole, real = Expr("whole"), Expr("real")  # the two sums
+    if output.is_plain and (bias is None or is_whole(bias)):
+        exact, rough = whole, real
+        if bias is not None:
+            exact, rough = whole + exactly(t, "bias", bias), real + to_real(exactly(t, "bias", bias))
+        value = exact if view.dtype is S64 else select(abs(rough) < _UNWRAPPED, to_real(exact), rough)
+    else:
+        value = select(abs(real) < _UNWRAPPED, to_real(whole), real)
+        value = value if bias is None else value + t.operand("bias", bias, is_whole(bias)).value
+    body = output.body(t, value, view).map(lambda operand: as_matrix(operand).insert(-2))
+    a, b = a.insert(-1), b.insert(-3)
+    sums = {whole: reduced("integer_sum", load_integer(a) * load_integer(b)), real: reduced("sum", load(a) * load(b))}
+    if not (depth := b.shape[-2]):
+        sums = {whole: exactly(t, "0", 0), real: lift(0.0)}
+    views, values = zip(*body.stores())
+    shape = (*body.shape[:-2], max(depth, 1), body.shape[-1])
+    t.map(shape, list(zip(views, rewrite(values, sums.get))), F64, (len(shape) - 2,))
