@@ -24,6 +24,7 @@ class Buffer:
     constant: Any = None  # the `Packed` that this buffer stands for
     blocked: Any = None  # the `Blocked` memory that this buffer stands in for
     is_in_place: bool = False  # whether this result lies on an input, under another buffer's name
+    is_storage_only: bool = False  # whether a front end chose this temporary's type, and asks for no conversion to it
 
 
 @dataclass(frozen=True)

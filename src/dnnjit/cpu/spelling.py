@@ -4,8 +4,9 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dnnjit.core.dtypes import BF16, F32, DType
 from dnnjit.core.view import even_length
-from dnnjit.cpu.formats import nearest_even
+from dnnjit.cpu.formats import decode, encode, nearest_even
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.expr.node import Expr, X, walk
 from dnnjit.jit.values import DOUBLE, Type, Value, float_type
@@ -30,6 +31,14 @@ def _divide(v: Vectors, a: Value, b: Value) -> Value:
 
 def _to_integer(x: Value, width: int) -> Value:
     return x.cast("fptosi", Type(f"i{width}")) if x.type.is_float else x.resize(Type(f"i{width}"))
+
+
+def _rounded(v: Vectors, x: Value, dtype: DType) -> Value:
+    if dtype is not BF16 or x.type.bits != F32.bits:
+        return decode(v.target, encode(v.target, x, dtype), dtype, v.type)
+    # A bf16 is the upper half of an f32, so it can stay there. A carry out of the largest one gives infinity.
+    code = x.bitcast(x.type.as_integer)
+    return v.k.select(x.ne(x), x, (code + (code >> 16 & 1) + 0x7FFF & -0x10000).bitcast(x.type))
 
 
 _OPERATORS: dict[str, Callable[..., Value]] = {
@@ -79,6 +88,8 @@ def _spell(v: Vectors, node: Expr, args: list[Any]) -> Value:
         return v.k.select(args[0], *_typed(v, args[1:]))
     if node.op == "to_integer":
         return _to_integer(_typed(v, args)[0], node.payload)
+    if node.op == "rounded":
+        return _rounded(v, _typed(v, args)[0], node.payload.dtype)
     if node.op in _WITH_TARGET:
         return _WITH_TARGET[node.op](v, *_typed(v, args))
     return _OPERATORS[node.op](*_typed(v, args))

@@ -1,5 +1,8 @@
 """The operations that every back end spells, beside `Expr`'s operators. Everything else is written in these."""
 
+from typing import NamedTuple
+
+from dnnjit.core.dtypes import DType
 from dnnjit.expr.node import Expr, Like, apply
 
 
@@ -101,3 +104,13 @@ def as_f64(x: Expr) -> Expr:
 def narrow(x: Expr) -> Expr:
     """A real rounded to the kernel's precision."""
     return apply("narrow", x)
+
+
+class Rounding(NamedTuple):
+    dtype: DType
+    is_conversion: bool  # whether the program asked for a narrower type, and did not just compute in this one
+
+
+def rounded(x: Expr, dtype: DType, is_conversion: bool) -> Expr:
+    """What a store of x in a float type and a load of it would give."""
+    return apply("rounded", x, payload=Rounding(dtype, is_conversion))

@@ -29,12 +29,6 @@ def nearest(x: Expr, dtype: DType) -> Expr:
     return _on_grid(x, dtype, rint)
 
 
-def overflowing(x: Expr, dtype: DType) -> Expr:
-    """What storing any x would leave, for a float type that has an infinity."""
-    rounded = nearest(x, dtype)
-    return select(abs(rounded) > dtype.largest, rounded * INFINITY, rounded)
-
-
 def stochastic(x: Expr, dtype: DType, uniform: Expr) -> Expr:
     """One of the type's two values around x, so that its mean over `uniform`, from 0 to 1, is x."""
 

@@ -69,6 +69,11 @@ def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
     return integer & 15 if dtype.bits == 4 else integer
 
 
+def rounded(value: Expr, kind: DType, dtype: DType) -> Expr:
+    """What a store of a real of `kind` and a load of it would give."""
+    return decode(encode(narrow(value) if value.op == "const" else value, kind, dtype), dtype)
+
+
 def joined(parts: list[Expr], dtype: DType) -> Expr:
     """An element's code from its bytes, the lowest first."""
     code = to_integer(parts[0], 64 if dtype.size == S64.size else S32.bits)

@@ -155,6 +155,9 @@ class Numbering:
         if node.op in ("element", "whole_element"):
             decode = formats.decode if node.op == "element" else formats.decode_integer
             return decode(self._code(node), node.payload.dtype)
+        if node.op == "rounded":
+            (x,) = node.args
+            return formats.rounded(x, kinds_of([x], self.real)[x], node.payload.dtype)
         if node.op == "rarely":
             condition, x, usual = node.args
             return select(condition, substitute(rewrite([node.payload], self._lowered)[0], X, x), usual)

@@ -34,7 +34,7 @@ def kinds_of(roots: Iterable[Expr], real: DType) -> dict[Expr, DType]:
             kinds[node] = S64 if node.payload == S64.bits else S32
         elif node.op in ("bits", "from_bits"):
             kinds[node] = {F32: S32, F64: S64, S32: F32, S64: F64}[operand_kind(node, kinds, real)]
-        elif node.op in ("to_real", "narrow", "element"):
+        elif node.op in ("to_real", "narrow", "rounded", "element"):
             kinds[node] = real
         else:
             kinds[node] = operand_kind(node, kinds, real)

@@ -10,14 +10,15 @@ from typing import Any
 
 from dnnjit.compiler.fusion.flow import Flow, Step, in_buffer
 from dnnjit.compiler.fusion.indexing import all_carried, carried, is_anchor
-from dnnjit.compiler.fusion.merging import is_map, read_back, reduced_axes, substituted
-from dnnjit.core.dtypes import BOOL
+from dnnjit.compiler.fusion.merging import is_map, reduced_axes, substituted
+from dnnjit.compiler.fusion.roundings import read_back
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.functions import log
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.expr.primitives import at_least, equal, select
+from dnnjit.expr.primitives import Rounding, at_least, equal, select
 from dnnjit.forms.attention import LOG_SUM, Attention, Scores, formula
-from dnnjit.forms.body import RESULT, Body, load
+from dnnjit.forms.body import RESULT, Body, load, reduced
 from dnnjit.forms.families import Contraction, Nest, inputs_of
 
 
@@ -40,23 +41,31 @@ def _unguarded(value: Expr) -> Expr:
     return plain if len(sums) == len(tops) == 1 else value
 
 
-def _softmax_operand(value: Expr) -> Expr | None:
-    """S, where the value is e^(S - max S) over the sum of that."""
-    (value,) = rewrite([value], lambda node: node.args[0] if node.op == "keep" else None)
-    if value.op == "mul" and value.args[1].op == "div" and value.args[1].args[0].op == "const":
-        power, (one, total) = value.args[0], value.args[1].args
+def _softmax_operand(value: Expr, dtype: DType) -> Expr | None:
+    """S, where the value is e^(S - max S) over the sum of that.
+
+    Attention never holds the weights, so it cannot round them. It may leave out only the roundings that come from
+    spelling a softmax in the weights' own type, and no conversion.
+    """
+
+    def bare(node: Expr) -> Expr:
+        return node.args[0] if node.op == "rounded" and node.payload == Rounding(dtype, False) else node
+
+    (value,) = map(bare, rewrite([value], lambda node: node.args[0] if node.op == "keep" else None))
+    if value.op == "mul" and (inverse := bare(value.args[1])).op == "div" and inverse.args[0].op == "const":
+        power, (one, total) = value.args[0], inverse.args
         if one.payload != 1:
             return None
     elif value.op == "div":
         power, total = value.args
     else:
         return None
-    if (total.op, total.payload, total.args) != ("reduce", "sum", (power,)):
+    if bare(total) is not reduced("sum", power):
         return None
-    if power.op not in ("exp", "exp_nonpositive") or power.args[0].op != "sub":
+    if (power := bare(power)).op not in ("exp", "exp_nonpositive") or bare(power.args[0]).op != "sub":
         return None
-    score, top = power.args[0].args
-    is_shifted = top.op == "reduce" and top.payload in ("max", "max_skipping_nan") and top.args == (score,)
+    score, top = bare(power.args[0]).args
+    is_shifted = bare(top) in (reduced("max", score), reduced("max_skipping_nan", score))
     return score if is_shifted and all(node.op != "reduce" for node in walk([score])) else None
 
 
@@ -96,9 +105,9 @@ def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | N
 def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Body, View] | None:
     """The score as a formula of the first product, and where that was stored, both with the axes of `weights`."""
     ((anchor, value),), axes = softmax.body.stores(), reduced_axes(softmax)
-    if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(value))) is None:
+    if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(value), anchor.dtype)) is None:
         return None
-    if read_back(value, anchor.dtype) is None or anchor.dtype is BOOL:
+    if not anchor.dtype.is_float or anchor.dtype.bits < 16:
         return None
     if (softmax.body.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
         return None
@@ -111,7 +120,7 @@ def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Bod
     if (epilogue := all_carried(first.body.inputs, stored, place)) is None:
         return None
     ((_, value),) = replace(first.body, views=(place, *epilogue)).stores()
-    known = {place: read_back(value, stored.dtype)}
+    known = {place: read_back(value, stored.dtype, first.real)}
     stores = substituted(replace(body, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
     return None if stores is None else (formula(weights.shape, stores[0][1]), place)
 
@@ -200,6 +209,8 @@ def form_attention(flow: Flow) -> None:
             continue
         weights = step.form.a
         if sum(view.buffer is weights.buffer for view in inputs_of(step.form)) > 1:
+            continue
+        if weights.buffer in flow.converted and weights.dtype is not step.form.real:
             continue
         middle = _private_producer(flow, weights, last, last)
         if middle is None or not isinstance(flow[middle].form, Nest):

@@ -66,7 +66,6 @@ def share_common(flow: Flow) -> None:
             similar.append(step)
             continue
         names = {own.buffer: other.buffer for own, other in zip(body.outputs, twin.form.body.outputs)}
-        flow.rounded |= {names[buffer] for buffer in step.writes & flow.rounded}
         flow.put(number, None)
         for reader in {reader for buffer in names for reader in flow.readers(buffer)}:
             flow.put(reader, flow[reader].renamed(names))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
+from dnnjit.compiler.fusion.roundings import holds
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.attention import LOG_SUM, Attention
 from dnnjit.forms.body import NOWHERE, Body
@@ -72,12 +73,11 @@ def with_body(form: Any, body: Body) -> Any:
     return replace(form, body=body)
 
 
-def _narrows(step: Step) -> bool:
-    """Whether it is an explicit cast that can lose digits, so that its rounding is the point."""
-    if step.names != ("cast",):
-        return False
-    wanted = step.form.body.outputs[0].dtype
-    return any(view.dtype is not wanted and view.dtype.size >= wanted.size for view in step.form.body.inputs)
+def _conversions(step: Step) -> set[Buffer]:
+    """The results that have a narrower type than a float that they are made from, as after a cast or `out_dtype=`."""
+    floats = {view.dtype for view in inputs_of(step.form) if view.dtype.is_float}
+    outputs = (view for view in step.form.body.outputs if not view.buffer.is_storage_only)
+    return {view.buffer for view in outputs if not all(holds(view.dtype, dtype) for dtype in floats)}
 
 
 class Flow:
@@ -88,7 +88,7 @@ class Flow:
         self._steps: list[Step | None] = [None] * len(steps)
         self._readers: dict[Buffer, set[int]] = defaultdict(set)
         self._writers: dict[Buffer, set[int]] = defaultdict(set)
-        self.rounded = {buffer for step in steps if _narrows(step) for buffer in step.writes}
+        self.converted = {buffer for step in steps for buffer in _conversions(step)}
         for number, step in enumerate(steps):
             self.put(number, step)
 

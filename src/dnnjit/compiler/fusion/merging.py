@@ -1,7 +1,8 @@
 """The two rules of element-wise fusion.
 
 *Inlining* computes a map's formula inside the step that reads it. *Merging* computes a nest at the indices of the
-step that wrote its input, as a longer epilogue or as further passes of a reduction.
+step that wrote its input, as a longer epilogue or as further passes of a reduction. Either rounds the value as its
+store would have, so no reader can tell that it never reached memory.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,25 +12,23 @@ from typing import Any
 
 from dnnjit.compiler.fusion.flow import Flow, Step, has_epilogue, with_body
 from dnnjit.compiler.fusion.indexing import all_carried, covers, is_anchor, refined, repeats
-from dnnjit.core.dtypes import BOOL, DType
+from dnnjit.compiler.fusion.roundings import read_back
+from dnnjit.core.dtypes import DType
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.expr.primitives import narrow, not_equal, to_real
-from dnnjit.expr.rounding import overflowing
 from dnnjit.forms.body import LEAVES, Body, Store, kept
 from dnnjit.forms.families import Contraction, Nest
 
 # Beyond these a body has more streams than the prefetchers follow, or is slow to compile. They also bound the work
 # of each fusion, and so keep the passes linear.
 MOST_VIEWS, MOST_OUTPUTS, MOST_NODES, MOST_FUNCTIONS = 12, 4, 96, 4
-_TESTS = ("lt", "le", "eq", "ne")
 
 
 @lru_cache(maxsize=4096)
 def _operators(values: tuple[Expr, ...]) -> tuple[str, ...]:
     """Only for a body's own values. Those of its `stores` name views, whose constants this would keep alive."""
-    return tuple(node.op for node in walk(values))
+    return tuple(node.op for node in walk(values) if node.op != "rounded")  # so that the types do not limit fusion
 
 
 def reduced_axes(form: Any) -> Shape | None:
@@ -43,24 +42,6 @@ def is_map(form: Any) -> bool:
 
 def _is_costly(value: Expr) -> bool:
     return any(node.op in FUNCTIONS for node in walk([value]))
-
-
-def read_back(value: Expr, dtype: DType) -> Expr | None:
-    """What a load would give of a stored value, but for the rounding of a float. None where the cast is the point."""
-    if dtype is BOOL:
-        return value if value.op == "to_real" and value.args[0].op in _TESTS else to_real(not_equal(value, 0))
-    if not dtype.is_float or dtype.bits < 16:
-        return None
-    is_wide = value.op != "narrow" and any(node.op == "as_f64" for node in walk([value]))
-    return narrow(value) if is_wide else value
-
-
-def _passed_on(flow: Flow, value: Expr, stored: View, real: DType) -> Expr | None:
-    """`read_back`, with the rounding too where a cast asked for it."""
-    found = read_back(value, stored.dtype)
-    if found is None or stored.buffer not in flow.rounded or stored.dtype.bits >= real.bits:
-        return found
-    return overflowing(found, stored.dtype) if found is value else None
 
 
 def substituted(
@@ -95,10 +76,11 @@ def _is_allowed(flow: Flow, form: Any) -> bool:
     return all(view == out and not repeats(out) for view, out in met)
 
 
-def _for_passes(value: Expr, place: View, consumer: Any) -> Expr:
-    """A costly value that several passes of a reduction need is better kept than computed in each."""
+def _passed_on(flow: Flow, value: Expr, place: View, real: DType, consumer: Any) -> Expr | None:
+    """What the consumer would have read. A costly value that several of its passes need is kept between them."""
+    found = read_back(value, place.dtype, real, place.buffer in flow.converted)
     has_passes = reduced_axes(consumer) and not all(map(repeats, consumer.body.outputs))
-    return kept(value) if has_passes and not repeats(place) and _is_costly(value) else value
+    return kept(found) if found is not None and has_passes and not repeats(place) and _is_costly(value) else found
 
 
 def _inlined(flow: Flow, producer: Nest, consumer: Any) -> Any:
@@ -119,7 +101,7 @@ def _inlined(flow: Flow, producer: Nest, consumer: Any) -> Any:
         if place.dtype is not anchor.dtype or (views := all_carried(inputs, anchor, place)) is None:
             return None
         ((_, value),) = replace(producer.body, views=(place, *views)).stores()
-        values[place] = _passed_on(flow, _for_passes(value, place, consumer), anchor, producer.real)
+        values[place] = _passed_on(flow, value, place, producer.real, consumer)
     stores = substituted(consumer.body.stores(), frozenset([anchor.buffer]), values)
     return stores and with_body(consumer, Body.of(consumer.body.shape, stores))
 
@@ -184,8 +166,11 @@ def _merged(flow: Flow, earlier: int, later: int) -> Any:
     producer = replace(producer, body=producer.body.map(lambda view: view.broadcast(view.shape)))
     if (body := _aligned(producer, consumer)) is None:
         return None
-    own = [(view, _for_passes(value, view, consumer)) for view, value in producer.body.stores()]
-    passed = {view: _passed_on(flow, value, view, producer.real) for view, value in own}
+    passed = {view: _passed_on(flow, value, view, producer.real, consumer) for view, value in producer.body.stores()}
+    own = [
+        (view, found if (found := passed[view]) is not None and found.op == "keep" else value)
+        for view, value in producer.body.stores()
+    ]
     stores = substituted(body.stores(), first.writes, passed)
     if stores is None:
         return None

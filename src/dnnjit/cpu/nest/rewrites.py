@@ -19,7 +19,7 @@ MOST_SLABS = 64
 LEAST_REPEATS, LEAST_HOISTED = 32, 4096  # of a value that is computed apart, and the elements of its map
 
 _CONDITIONS, _COSTLY = {"lt", "le", "eq", "ne"}, {"div", "sqrt", *FUNCTIONS}
-_ON_REALS = {"const", "number", "add", "sub", "mul", "neg", "abs", "fma", "select", *_CONDITIONS, *_COSTLY}
+_ON_REALS = {"const", "number", "add", "sub", "mul", "neg", "abs", "fma", "select", "rounded", *_CONDITIONS, *_COSTLY}
 
 
 def rows_together(body: Body, lanes: int) -> int:

@@ -1,0 +1,46 @@
+"""What a step would have read back from memory, where fusion hands it the value in a register instead."""
+
+from dnnjit.core.dtypes import BOOL, DType
+from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.primitives import narrow, not_equal, rounded, to_real
+
+_TESTS = ("lt", "le", "eq", "ne")
+
+
+def holds(dtype: DType, other: DType) -> bool:
+    """Whether a float type has every value of another type."""
+    if not other.is_float:
+        return other is BOOL or (other.bits <= dtype.mantissa + 1 and other.largest <= dtype.largest)
+    return other.mantissa <= dtype.mantissa and other.largest <= dtype.largest
+
+
+def _is_held(value: Expr, dtype: DType) -> bool:
+    """Whether the value only picks among those of a float type, so that rounding to it would change nothing."""
+    waiting, seen = [value], {value}
+    while waiting:
+        node = waiting.pop()
+        if node.op in ("select", "neg", "abs", "keep") or (node.op == "reduce" and node.payload[:3] in ("max", "min")):
+            waiting += (choices := set(node.args[node.op == "select" :]) - seen)
+            seen |= choices
+        elif node.op in ("load", "rounded"):
+            if not holds(dtype, node.payload.dtype):
+                return False
+        elif not (node.op == "const" and node.payload in (-1, 0, 1)) and not _is_test(node):
+            return False
+    return True
+
+
+def _is_test(value: Expr) -> bool:
+    return value.op == "to_real" and value.args[0].op in _TESTS
+
+
+def read_back(value: Expr, dtype: DType, real: DType, is_conversion: bool = False) -> Expr | None:
+    """What a kernel of `real` would load, had it stored the value. None for the types that stay in memory."""
+    if dtype is BOOL:
+        return value if _is_test(value) else to_real(not_equal(value, 0))
+    if not dtype.is_float or dtype.bits < 16:
+        return None
+    if dtype.bits < real.bits:
+        return value if _is_held(value, dtype) else rounded(value, dtype, is_conversion)
+    is_wide = value.op != "narrow" and any(node.op == "as_f64" for node in walk([value]))
+    return narrow(value) if is_wide else value
