@@ -1,7 +1,6 @@
 """oneDNN's verbose mode: which events a setting asks for, and the line that each one prints."""
 
 import logging
-import os
 import re
 import sys
 import time
@@ -36,10 +35,11 @@ WORDS = {
 NOTICES = {"warn", "debuginfo"}  # these belong to no call
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=64, typed=True)
 def _parse(setting: str) -> tuple[frozenset[str], re.Pattern[str]]:
+    """In one of its own variables, oneDNN skips an unknown word and a filter that does not parse."""
     found: set[str] = set()
-    pattern = re.compile("")
+    pattern, is_strict = re.compile(""), not isinstance(setting, settings.Tolerated)
     for word in map(str.strip, setting.split(",")):
         name, equals, value = word.partition("=")
         if word.lower() in SILENT:
@@ -50,10 +50,11 @@ def _parse(setting: str) -> tuple[frozenset[str], re.Pattern[str]]:
             try:
                 pattern = re.compile(value, re.IGNORECASE)
             except (re.error, OverflowError, RecursionError) as error:
-                raise InvalidArguments(f"verbose's filter {value!r} is not a regular expression: {error}") from None
-        elif name.lower() == "debuginfo" and value.isdecimal():
-            found.update(["debuginfo"] if value.strip("0") else [])
-        else:
+                if is_strict:
+                    raise InvalidArguments(f"verbose's filter {value!r} is not a regular expression: {error}") from None
+        elif name.lower() == "debuginfo" and (value.isdecimal() or not is_strict):
+            found.update(["debuginfo"] if settings.leading_integer(value) else [])
+        elif is_strict:
             known = "none, 0, 1, 2, error, warn, check, dispatch, profile_create, profile_exec, profile, all"
             raise InvalidArguments(f"verbose has the word {word!r}; use any of {known} and filter=REGEX, with commas")
     return frozenset(found), pattern
@@ -66,26 +67,26 @@ def events(setting: str) -> frozenset[str]:
     return _parse(setting)[0] - NOTICES
 
 
-def _has_timestamps() -> bool:
-    return (os.environ.get("DNNJIT_VERBOSE_TIMESTAMP") or os.environ.get("ONEDNN_VERBOSE_TIMESTAMP") or "0") != "0"
-
-
 def _write(*lines: str) -> None:
     """In one piece, so that the lines of two threads do not mix."""
     now, text = settings.current(), "".join(f"{PREFIX},{line}\n" for line in lines)
-    if now.log_file:
-        _log(now.log_file, now.log_bytes, now.log_files).handle(logging.makeLogRecord({"msg": text}))
-    if sys.stdout is not None and (now.log_to_console or not now.log_file):
+    log = _log(now.log_file, now.log_bytes, now.log_files) if now.log_file else None
+    if log:
+        log.handle(logging.makeLogRecord({"msg": text}))
+    if sys.stdout is not None and (now.log_to_console or not log):
         sys.stdout.write(text)
         sys.stdout.flush()
 
 
 @cache
-def _log(path: Any, most_bytes: int, older_files: int) -> logging.Handler:
+def _log(path: Any, most_bytes: int, older_files: int) -> logging.Handler | None:
+    """None where a variable of oneDNN's names a file that cannot be written. The lines then go to standard output."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = RotatingFileHandler(path, maxBytes=most_bytes, backupCount=older_files, encoding="utf-8")
     except OSError as error:
+        if isinstance(settings.variable("VERBOSE_LOGFILE"), settings.Tolerated):
+            return None
         raise InvalidArguments(f"the verbose log file cannot be written: {error}") from None
     handler.terminator = ""
     return handler
@@ -111,7 +112,7 @@ def _write_header() -> None:
         f"info,cpu,runtime:{now.runtime if isinstance(now.runtime, str) else 'threadpool'},nthr:{thread_count()}",
         f"info,cpu,isa:{host.target(now.max_isa).name}",
         f"info,gpu,runtime:{_gpu_runtimes()}",
-        f"primitive,info,template:{'timestamp,' * _has_timestamps()}{TEMPLATE},exec_time",
+        f"primitive,info,template:{'timestamp,' * now.timestamps}{TEMPLATE},exec_time",
     )
 
 
@@ -120,7 +121,7 @@ def _one_line(text: str) -> str:
 
 
 def _stamp() -> str:
-    return f"{time.time() * 1e3:.6f}," if _has_timestamps() else ""
+    return f"{time.time() * 1e3:.6f}," if settings.current().timestamps else ""
 
 
 def _notice(kind: str, text: str) -> None:

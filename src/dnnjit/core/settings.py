@@ -1,15 +1,16 @@
 """Process-wide settings, from the environment and from `config`."""
 
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dnnjit.core.errors import InvalidArguments, one_of, shown
 
-MAX_THREADS = 1024
+MAX_THREADS, MAX_CAPACITY = 1024, 2**31
 RUNTIMES = ("pool", "openmp", "tbb", "sequential")
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 
@@ -55,6 +56,11 @@ class Settings:
     log_bytes: int = 50 << 20
     log_files: int = 10  # older ones that are kept
     log_to_console: bool = False
+    timestamps: bool = False
+
+
+class Tolerated(str):
+    """The text of one of oneDNN's variables, in which what is not understood is no error."""
 
 
 def _count(name: str, value: Any, most: int) -> int:
@@ -99,61 +105,99 @@ def _folder(name: str, value: Any) -> Path | bool:
     return Path(os.path.expanduser(value)).absolute()
 
 
-# Each setting's checker, and the variables that set it, the strongest first.
-_FIELDS: dict[str, tuple[Callable[[str, Any], Any], tuple[str, ...]]] = {
-    "threads": (
-        lambda name, value: _count(name, value.split(",")[0] if isinstance(value, str) else value, MAX_THREADS),
-        ("DNNJIT_NUM_THREADS", "ONEDNN_NUM_THREADS", "OMP_NUM_THREADS"),
-    ),
-    "max_isa": (
-        lambda name, value: ISA_CAPS[_word(name, value, ISA_CAPS)],
-        ("DNNJIT_MAX_CPU_ISA", "ONEDNN_MAX_CPU_ISA"),
-    ),
-    "runtime": (_runtime, ("DNNJIT_RUNTIME",)),
-    "fpmath": (
-        lambda name, value: _word(name, value, FPMATH_MODES),
-        ("DNNJIT_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE"),
-    ),
-    "verbose": (_text, ("DNNJIT_VERBOSE", "ONEDNN_VERBOSE")),
-    "cache_dir": (_folder, ("DNNJIT_CACHE_DIR",)),
-    "cache_capacity": (
-        lambda name, value: _count(name, value, 2**31),
-        ("DNNJIT_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"),
-    ),
-    "jit_profile": (lambda name, value: _count(name, value, 15), ("DNNJIT_JIT_PROFILE", "ONEDNN_JIT_PROFILE")),
-    "flush_subnormals": (_switch, ("DNNJIT_FLUSH_SUBNORMALS",)),
-}
+def leading_integer(text: str) -> int:
+    """As C's `atoi`, with which oneDNN reads its numbers: 0 where the text starts with none."""
+    return int(found[0]) if (found := re.match(r"\s*[+-]?[0-9]{1,18}", text)) else 0
 
-_FIELDS |= {
-    field: (check, (f"DNNJIT_{variable}", f"ONEDNN_{variable}"))
-    for field, check, variable in (
-        ("jit_dump", _switch, "JIT_DUMP"),
-        ("isa_hints", lambda name, value: _word(name, value, ("no_hints", "prefer_ymm")), "CPU_ISA_HINTS"),
-        ("log_file", _folder, "VERBOSE_LOGFILE"),
-        ("log_bytes", lambda name, value: _count(name, value, 2**62) or Settings.log_bytes, "VERBOSE_LOGFILE_SIZE"),
-        ("log_files", lambda name, value: _count(name, value, 1000) or Settings.log_files, "VERBOSE_NUM_LOGFILES"),
-        ("log_to_console", _switch, "VERBOSE_LOG_WITH_CONSOLE"),
+
+def _team_size(text: str) -> int | None:
+    """OpenMP takes a positive number for each level of nesting, and ignores any other text."""
+    is_valid = all(re.fullmatch(r"\s*\+?0*[1-9][0-9]{0,17}\s*", level) for level in text.split(","))
+    return min(leading_integer(text), MAX_THREADS) if is_valid else None
+
+
+class _Field(NamedTuple):
+    check: Callable[[str, Any], Any]
+    variable: str  # without its prefix
+    tolerate: Callable[[str], Any] | None = None  # reads oneDNN's twins, if it has any. It gives None for the default
+
+
+def _choice(variable: str, meanings: dict[str, str]) -> _Field:
+    return _Field(
+        lambda name, value: meanings[_word(name, value, meanings)],
+        variable,
+        lambda text: meanings.get(text.strip().lower()),
     )
-}
 
+
+def _flag(variable: str) -> _Field:
+    return _Field(_switch, variable, lambda text: leading_integer(text) != 0)
+
+
+def _log_limit(variable: str, most: int, default: int) -> _Field:
+    return _Field(
+        lambda name, value: _count(name, value, most) or default,
+        variable,
+        lambda text: min(max(leading_integer(text), 0), most) or default,
+    )
+
+
+_FIELDS = {
+    "threads": _Field(
+        lambda name, value: _count(name, value.split(",")[0] if isinstance(value, str) else value, MAX_THREADS),
+        "NUM_THREADS",
+        _team_size,
+    ),
+    "max_isa": _choice("MAX_CPU_ISA", ISA_CAPS),
+    "runtime": _Field(_runtime, "RUNTIME"),
+    "fpmath": _choice("DEFAULT_FPMATH_MODE", {mode: mode for mode in FPMATH_MODES}),
+    "verbose": _Field(_text, "VERBOSE", Tolerated),
+    "cache_dir": _Field(_folder, "CACHE_DIR"),
+    "cache_capacity": _Field(
+        lambda name, value: _count(name, value, MAX_CAPACITY),
+        "CACHE_CAPACITY",
+        lambda text: count if 0 <= (count := leading_integer(text)) <= MAX_CAPACITY else MAX_CAPACITY,
+    ),
+    "flush_subnormals": _Field(_switch, "FLUSH_SUBNORMALS"),
+    "jit_profile": _Field(
+        lambda name, value: _count(name, value, 15), "JIT_PROFILE", lambda text: leading_integer(text) & 15
+    ),
+    "jit_dump": _flag("JIT_DUMP"),
+    "isa_hints": _choice("CPU_ISA_HINTS", {hint: hint for hint in ("no_hints", "prefer_ymm")}),
+    "log_file": _Field(_folder, "VERBOSE_LOGFILE", lambda text: _folder("", text)),
+    "log_bytes": _log_limit("VERBOSE_LOGFILE_SIZE", 2**62, Settings.log_bytes),
+    "log_files": _log_limit("VERBOSE_NUM_LOGFILES", 1000, Settings.log_files),
+    "log_to_console": _flag("VERBOSE_LOG_WITH_CONSOLE"),
+    "timestamps": _flag("VERBOSE_TIMESTAMP"),
+}
 _current: Settings | None = None
+
+
+def variable(name: str) -> str | None:
+    """The text of `DNNJIT_` and this name, or else as `Tolerated` that of its first twin which is set."""
+    twin = "PRIMITIVE_CACHE_CAPACITY" if name == "CACHE_CAPACITY" else name
+    twins = f"ONEDNN_{twin}", f"DNNL_{twin}", *(["OMP_NUM_THREADS"] if name == "NUM_THREADS" else [])
+    theirs = (Tolerated(text) for text in map(os.environ.get, twins) if text)
+    return os.environ.get(f"DNNJIT_{name}") or next(theirs, None)
+
+
+def _read(field: _Field) -> Any:
+    if isinstance(text := variable(field.variable), Tolerated):
+        return field.tolerate and field.tolerate(text)
+    return text and field.check(f"DNNJIT_{field.variable}", text)
 
 
 def current() -> Settings:
     """The settings in force. The environment is read on first need, so that a bad variable cannot break `import`."""
     global _current
     if _current is None:
-        found = {}
-        for field, (check, variables) in _FIELDS.items():
-            if variable := next((v for v in variables if os.environ.get(v)), None):
-                found[field] = check(variable, os.environ[variable])
-        _current = Settings(**found)
+        _current = Settings(**{name: value for name, field in _FIELDS.items() if (value := _read(field)) is not None})
     return _current
 
 
-def changed(**values: Any) -> Settings:
-    """The current settings with `values` checked and put in."""
-    return replace(current(), **{name: _FIELDS[name][0](name, value) for name, value in values.items()})
+def checked(values: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `config`, as values of `Settings`."""
+    return {name: _FIELDS[name].check(name, value) for name, value in values.items()}
 
 
 def install(settings: Settings) -> None:

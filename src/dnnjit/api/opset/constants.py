@@ -1,6 +1,5 @@
 """The cache of constant tensors: their packed copies, and all that a partition computes from those alone."""
 
-import os
 import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -14,11 +13,12 @@ from dnnjit.api import arrays
 from dnnjit.api.products import pack
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import address_of
+from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.jit.llvm import LOCK
 
 MEGABYTE = 1 << 20
-_VARIABLES = ("DNNJIT_GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY", "ONEDNN_GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY")
+_VARIABLE = "GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY"
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ _capacity: float | None = None
 def capacity() -> float:
     global _capacity
     if _capacity is None:
-        variable = next((name for name in _VARIABLES if os.environ.get(name)), None)
-        text = os.environ[variable] if variable else ""
-        if text and not re.fullmatch(r"((cpu|gpu):[0-9]{1,15};?)+", text):
-            raise InvalidArguments(f"{variable} is {shown(text)}; use megabytes, as in cpu:1024")
-        _capacity = float(found[1]) if (found := re.search(r"cpu:([0-9]+)", text)) else inf
+        text = settings.variable(_VARIABLE) or ""
+        if not isinstance(text, settings.Tolerated) and not re.fullmatch(r"((cpu|gpu):[0-9]{1,15};?)*", text):
+            raise InvalidArguments(f"DNNJIT_{_VARIABLE} is {shown(text)}; use megabytes, as in cpu:1024")
+        found = re.findall(r"(?<![a-z])cpu:\s*\+?([0-9]+)", text.lower())
+        _capacity = float(found[-1]) if found else inf
     return _capacity
 
 
