@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -198,6 +198,11 @@ def current() -> Settings:
 def checked(values: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `config`, as values of `Settings`."""
     return {name: _FIELDS[name].check(name, value) for name, value in values.items()}
+
+
+def changed(**values: Any) -> Settings:
+    """The current settings with `values` checked and put in."""
+    return replace(current(), **checked(values))
 
 
 def install(settings: Settings) -> None:
