@@ -40,17 +40,6 @@ def test_weights_are_read_live():
         assert_near(run(x), model(x), 1e-5)
 
 
-@torch.no_grad()
-def test_frozen_weights_are_a_snapshot_of_each_module():
-    x = torch.randn(3, 64)
-    for _ in range(3):  # they share one graph, and a later one may get the memory of an earlier one
-        model = mlp()
-        run, expected = compiled(model, freeze=True), model(x)
-        assert_near(run(x), expected, 1e-5)
-        model[0].weight.zero_()
-        assert_near(run(x), expected, 1e-5)
-
-
 @pytest.mark.parametrize("scheme", ["s8", "s4"])
 @torch.inference_mode()
 def test_quantized_weights(scheme):

@@ -9,10 +9,13 @@ from dnnjit.api.elementwise import select
 from dnnjit.api.indexing import gather, scatter
 from dnnjit.api.tensors import arange, full
 from dnnjit.api.tracing.values import Tracer
-from dnnjit.core.dtypes import S32, S64
+from dnnjit.core.dtypes import S8, S32, S64, U8
 from dnnjit.core.errors import Unimplemented
 from dnnjit.interop.indexing import reached
-from dnnjit.interop.pytorch.table import Call, rule, typed
+from dnnjit.interop.pytorch.arithmetic import scaled
+from dnnjit.interop.pytorch.conversions import typed
+from dnnjit.interop.pytorch.table import Call, rule, scalars_as_vectors
+from dnnjit.interop.pytorch.views import filled
 
 
 def _from_zero(index: Any, extent: int) -> Any:
@@ -34,24 +37,30 @@ def _embedding_backward(c: Call, dy: Any, index: Any, rows: int, padding: int, s
 
 
 @rule("index_select")
+@scalars_as_vectors
 def _index_select(c: Call, x: Any, dim: int, index: Any) -> Any:
-    if not x.ndim:
-        raise Unimplemented("the tensor has no dimensions")
-    return gather(x, _from_zero(index.reshape(-1), x.shape[dim]), dim)
+    return gather(x, _from_zero(index, x.shape[dim]), dim)
 
 
 @rule("gather")
+@scalars_as_vectors
 def _gather(c: Call, x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
-    if not 0 < x.ndim == index.ndim:
-        raise Unimplemented("the tensor or the index has no dimensions")
+    if not index.size:  # it may then have any rank
+        return full(index.shape, 0, out_dtype=c.dtype)
     return gather(reached(x, index, dim), _from_zero(index, x.shape[dim]), dim, along=True)
 
 
+def _table(c: Call, x: Any, accumulate: bool) -> Any:
+    """What a scatter writes to. Sums of integers are made in s64 and cut afterwards, so that they wrap around."""
+    return typed(x, S64) if accumulate and c.dtype in (S8, U8, S32) else c.writable(x)
+
+
+@scalars_as_vectors
 def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
-    if not 0 < x.ndim == index.ndim:
-        raise Unimplemented("the tensor or the index has no dimensions")
-    is_tensor, x = isinstance(source, Tracer), c.writable(x)
-    source = source[tuple(map(slice, index.shape))] if is_tensor else full((), source, out_dtype=c.dtype)
+    if not index.size:
+        return x
+    is_tensor, x = isinstance(source, Tracer), _table(c, x, accumulate)
+    source = source[tuple(map(slice, index.shape))] if is_tensor else filled(c, (), source)
     scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=reached(x, index, dim))
     return x
 
@@ -60,23 +69,21 @@ rule("scatter.src scatter.value")(_scattered)
 rule("scatter_add")(partial(_scattered, accumulate=True))
 
 
+@rule("index_copy")
+@scalars_as_vectors
 def _rows_written(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
-    if not x.ndim:
-        raise Unimplemented("the tensor has no dimensions")
-    return scatter(source, _from_zero(index.reshape(-1), x.shape[dim]), dim, accumulate=accumulate, out=c.writable(x))
-
-
-rule("index_copy")(_rows_written)
+    return scatter(source, _from_zero(index, x.shape[dim]), dim, accumulate=accumulate, out=_table(c, x, accumulate))
 
 
 @rule("index_fill.int_Scalar index_fill.int_Tensor")
+@scalars_as_vectors
 def _index_fill(c: Call, x: Any, dim: int, index: Any, value: Any) -> Any:
-    return scatter(full((), value, out_dtype=c.dtype), index, dim, out=c.writable(x))
+    return scatter(filled(c, (), value), index, dim, out=c.writable(x))
 
 
 @rule("index_add")
 def _index_add(c: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
-    return _rows_written(c, x, dim, index, source if alpha == 1 else source * alpha, accumulate=True)
+    return _rows_written(c, x, dim, index, scaled(c, source, alpha), accumulate=True)
 
 
 def _joined(x: Any, indices: Any) -> tuple[list[int], list[int], int, Any]:
@@ -108,7 +115,7 @@ def _index_put(c: Call, x: Any, indices: Any, values: Any, accumulate: bool = Fa
         return select(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), values.reshape(()), x)
     order, shape, axis, joint = _joined(x, indices)
     if len(shape) == x.ndim:
-        return scatter(values, joint, axis, accumulate=accumulate, out=c.writable(x))
-    turned = x.transpose(order).copy()
+        return scatter(values, joint, axis, accumulate=accumulate, out=_table(c, x, accumulate))
+    turned = (_table(c, x, True) if accumulate else x).transpose(order).copy()
     scatter(values, joint, axis, accumulate=accumulate, out=turned.reshape(shape))
     return turned.transpose([order.index(axis) for axis in range(x.ndim)])

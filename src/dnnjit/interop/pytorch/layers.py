@@ -13,23 +13,27 @@ from dnnjit.api.backward.attention import attention as attention_backward
 from dnnjit.api.elementwise import eltwise
 from dnnjit.api.products import matmul
 from dnnjit.api.tensors import full, safe_softmax
+from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import Unimplemented
 from dnnjit.interop.norms import fixed_batch_norm
-from dnnjit.interop.pytorch.table import Call, name_of, rule, typed
-from dnnjit.ops.operands import float_precision
+from dnnjit.interop.pytorch.arithmetic import scaled
+from dnnjit.interop.pytorch.conversions import typed, widened
+from dnnjit.interop.pytorch.table import Call, name_of, rule, scalars_as_vectors
 
 
 def _real(c: Call) -> None:
     if not c.dtype.is_float:
-        raise Unimplemented(f"the result is {c.dtype}, whose sums PyTorch lets wrap around")
+        raise Unimplemented("its images are integers")
 
 
 @rule("addmm baddbmm addmv", deferred=(2,))
 def _product(c: Call, bias: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
-    _real(c)
+    if not c.dtype.is_float:  # in s64, which wraps around
+        product = scaled(c, matmul(a, c.weights(b), out_dtype=S64), alpha)
+        return product if bias is None else product + typed(scaled(c, bias, beta), S64)
     if alpha == 1 and beta == 1:
         return matmul(a, c.weights(b), bias, out_dtype=c.dtype)
-    steps = [("mul", float(alpha)), *([("add", bias * float(beta))] if beta else [])]
+    steps = [("mul", float(alpha)), *([("add", widened(bias) * float(beta))] if beta else [])]
     return matmul(a, c.weights(b), post_ops=steps, out_dtype=c.dtype)
 
 
@@ -170,11 +174,14 @@ def _adaptive_pool(c: Call, x: Any, size: Sequence[int]) -> Any:
     return _batched(len(size), partial(images.pool, **_adaptive(x, size)), x)
 
 
-rule("_softmax")(lambda c, x, dim, half_to_float: normalization.softmax(x, dim, out_dtype=c.dtype))
-rule("_log_softmax")(lambda c, x, dim, half_to_float: normalization.log_softmax(x, dim, out_dtype=c.dtype))
-rule("_safe_softmax")(lambda c, x, dim, dtype=None: safe_softmax(typed(x, c.dtype), dim))
-rule("_softmax_backward_data")(lambda c, dy, y, dim, dtype: norm_gradients.softmax(dy, y, dim))
-rule("_log_softmax_backward_data")(lambda c, dy, y, dim, dtype: norm_gradients.log_softmax(dy, y, dim))
+for _name, _function in {
+    "_softmax": lambda c, x, dim, half_to_float: normalization.softmax(x, dim, out_dtype=c.dtype),
+    "_log_softmax": lambda c, x, dim, half_to_float: normalization.log_softmax(x, dim, out_dtype=c.dtype),
+    "_safe_softmax": lambda c, x, dim, dtype=None: safe_softmax(typed(x, c.dtype), dim),
+    "_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.softmax(dy, y, dim),
+    "_log_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.log_softmax(dy, y, dim),
+}.items():
+    rule(_name)(scalars_as_vectors(_function))
 
 
 def _inverse_deviation(variance: Any, eps: float) -> Any:
@@ -183,7 +190,7 @@ def _inverse_deviation(variance: Any, eps: float) -> Any:
 
 def _variance(inverse_deviation: Any) -> Any:
     """With eps in it. PyTorch saves 1 / sqrt(variance + eps), where dnnjit's gradients take the variance."""
-    inverse = typed(inverse_deviation, float_precision(inverse_deviation.view.dtype))
+    inverse = widened(inverse_deviation)
     return 1.0 / (inverse * inverse)
 
 
@@ -236,8 +243,8 @@ def _batch_norm(
     y, mean, variance = normalization.batch_norm(x, scale, shift, eps=eps, return_stats=True)
     if means is not None:
         count = x.size // max(x.shape[1], 1)
-        means = mean * momentum + means * (1 - momentum)
-        variances = variance * (momentum * count / max(count - 1, 1)) + variances * (1 - momentum)
+        means = mean * momentum + widened(means) * (1 - momentum)
+        variances = variance * (momentum * count / max(count - 1, 1)) + widened(variances) * (1 - momentum)
     return y, mean, _inverse_deviation(variance, eps), means, variances
 
 

@@ -17,10 +17,9 @@ from dnnjit.compiler.fusion import Folded
 from dnnjit.compiler.program import Program
 from dnnjit.core import settings
 from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.pytorch.nodes import address
 from dnnjit.jit.llvm import LOCK
 from dnnjit.runtime.native import runtime
-
-address = torch.Tensor.data_ptr
 
 
 @cache
@@ -37,18 +36,15 @@ class Native:
     program: Program
     allocators: list[Callable[[], Any]]
     state: int
-    seeds: int  # how many to draw for each call
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
-        if self.seeds:
-            tensors = (*tensors, torch.empty(self.seeds, dtype=torch.int64, device="cpu").random_())
         results = [allocate() for allocate in self.allocators]
         addresses = [*map(address, tensors), *map(address, results)]
         runtime().execute(self.program.words, addresses, self.program.complaint, self.state)
         return results
 
 
-def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, general: bool) -> Native:
+def planned(recording: Recording, tensors: Sequence[Any], folded: Folded, general: bool) -> Native:
     """`tensors` are the recording's arguments. Its results must all be fresh. What it captured is built in."""
     assert len(recording.fresh) == len(recording.results)
     threads = min(torch.get_num_threads(), settings.MAX_THREADS)
@@ -61,4 +57,4 @@ def planned(recording: Recording, tensors: Sequence[Any], seeds: int, folded: Fo
         numbers = {buffer: number for number, buffer in enumerate(passed)}
         program = lowered.bound.link(numbers, lowered.embedded | captured, settings.current().flush_subnormals)
         state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
-    return Native(program, [allocator(view, as_tensor=True) for view in recording.fresh], state, seeds)
+    return Native(program, [allocator(view, as_tensor=True) for view in recording.fresh], state)

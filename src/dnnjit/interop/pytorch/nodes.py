@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dnnjit.core.view import MAX_RANK
-from dnnjit.interop.pytorch import arithmetic, indexing, layers, views  # noqa: F401 (they fill the table)
+from dnnjit.interop.pytorch import arithmetic, indexing, layers, reductions, views  # noqa: F401 (they fill the table)
 from dnnjit.interop.pytorch.table import RULES, VIEWS, name_of
 
 Node = Any
@@ -17,6 +17,9 @@ TYPES = {
     getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8")
 } | {torch.bool}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+address = torch.Tensor.data_ptr
 
 
 def example(node: Node) -> Any:
@@ -29,7 +32,8 @@ def tensors_of(node: Node) -> list[Any]:
     return [x for each in found for x in (each if isinstance(each, list | tuple) else [each]) if torch.is_tensor(x)]
 
 
-def _obstacle(node: Node) -> str | None:
+def obstacle(node: Node) -> str | None:
+    """Why no region can hold its tensors."""
     if len({x.device for x in tensors_of(node)}) > 1:
         return "its tensors are on several devices"
     for x in tensors_of(node):
@@ -42,6 +46,16 @@ def _obstacle(node: Node) -> str | None:
     return None
 
 
+def is_view(node: Any) -> bool:
+    """Whether it shares the memory of its first argument, whichever side runs it."""
+    if getattr(node, "target", None) is operator.getitem:
+        return is_view(node.args[0])
+    target = getattr(node, "target", None)
+    return name_of(node) == "aten::_unsafe_view.default" or (
+        isinstance(target, torch._ops.OpOverload) and target.is_view
+    )
+
+
 def is_free(node: Node) -> bool:
     """Whether it is a view, a constant or arithmetic on sizes, which is repeated wherever it is needed."""
     if node.op != "call_function":
@@ -49,7 +63,7 @@ def is_free(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_free(node.args[0])
     if name_of(node) in VIEWS:
-        return _obstacle(node) is None
+        return obstacle(node) is None
     is_python = not isinstance(node.target, torch._ops.OperatorBase)
     return is_python and all(isinstance(example(each), _NUMBERS) for each in (node, *node.all_input_nodes))
 
@@ -63,7 +77,7 @@ def refusal(node: Node) -> str | None:
         return "dnnjit has no such operator"
     if any(isinstance(x, complex) for x in tree_leaves((node.args, node.kwargs))):
         return "a number is complex"
-    return _obstacle(node)
+    return obstacle(node)
 
 
 def mutates(node: Node) -> bool:
@@ -82,6 +96,23 @@ def expected_order(x: Any) -> tuple[int, ...]:
     if None in strides:
         return tuple(range(x.ndim))
     return tuple(sorted(range(x.ndim), key=lambda axis: (-(strides[axis] or 0), sizes[axis] == 1)))
+
+
+def is_dense(x: Any) -> bool:
+    """Whether an example starts its storage and has no gaps."""
+    step = 1
+    for axis in reversed(expected_order(x)):
+        size = _hint(x.shape[axis])
+        if size is None or (size > 1 and _hint(x.stride(axis)) != step):
+            return False
+        step *= max(size, 1)
+    return _hint(x.storage_offset()) == 0
+
+
+def span(x: Any) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return int((last + 1) * x.element_size()) if x.numel() else 0
 
 
 def in_order(x: Any, order: Sequence[int]) -> Any:

@@ -28,9 +28,9 @@ def place_of(live: Sequence[Any], places: Collection[Any]) -> Any:
 
 
 def planned_on_device(
-    recording: Recording, tensors: Sequence[Any], seeds: int, folded: Folded, place: Any
+    recording: Recording, tensors: Sequence[Any], folded: Folded, place: Any
 ) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """As `native.planned`. The seeds are drawn and read on the device, so nothing waits for it."""
+    """As `native.planned`."""
     lowering = Lowering(recording, folded, True, True)
     operation = Operation("torch", lowering, plans_itself=True)
     device = current_device() or back_end("cuda").open_device(place.index)
@@ -38,9 +38,8 @@ def planned_on_device(
     captured = [uploaded(device, [array])[0] if isinstance(array, np.ndarray) else array for array in memory]
 
     def run(live: Sequence[Any]) -> Sequence[Any]:
-        drawn = [torch.empty(seeds, dtype=torch.int64, device=place).random_()] if seeds else []
         with torch.no_grad():
-            fresh = devices.call(operation, None, None, None, [*live, *drawn, *captured])
+            fresh = devices.call(operation, None, None, None, [*live, *captured])
         return [fresh] if len(recording.fresh) == 1 else fresh
 
     return run

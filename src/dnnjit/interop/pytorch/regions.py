@@ -2,38 +2,38 @@
 
 import operator
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch.fx.node import map_arg
 
-from dnnjit.api import arrays
 from dnnjit.api.engine import current_device
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.recording import Recording
-from dnnjit.compiler.fusion import Folded
 from dnnjit.core import settings
 from dnnjit.core.errors import Error
 from dnnjit.interop.pytorch import nodes as kinds
+from dnnjit.interop.pytorch.freezing import Snapshot
 from dnnjit.interop.pytorch.growth import Growth, Symbols, dependents
-from dnnjit.interop.pytorch.native import address, planned
+from dnnjit.interop.pytorch.native import planned
 from dnnjit.interop.pytorch.nodes import Node, example, is_free
 from dnnjit.interop.pytorch.on_device import place_of, planned_on_device
 from dnnjit.interop.pytorch.reports import Fallback, GraphReport
-from dnnjit.interop.pytorch.table import RANDOM, name_of
-from dnnjit.interop.pytorch.translation import Refused, Snapshots, Translation, weight_source
-from dnnjit.interop.weights import quantized_weights
+from dnnjit.interop.pytorch.table import name_of
+from dnnjit.interop.pytorch.translation import Refused, Translation, weight_source
 
 MOST_PLANS = 128  # of one region; the oldest makes room
 PROMPT_PLANS = 8  # so many sets of sizes are planned when first met. Later ones wait for `patience` calls
 MOST_SIGHTINGS = 4096
 _WEIGHTS = {"aten::mm.default": 1, "aten::addmm.default": 2}  # each product's argument that may be quantized
+
+Plan = tuple[Callable[..., bool], Callable[..., Any], bool]  # a guard, a function, and whether that is one native call
 
 
 @dataclass
@@ -45,8 +45,6 @@ class Context:
     weights: str | None = None
     frozen: Collection[Node] = ()
     loose: Collection[Node] = ()  # saved for the backward pass, which takes them in any layout
-    snapshots: Snapshots = field(default_factory=Snapshots)
-    folded: Folded = field(default_factory=Folded)
     noted: set[Node] = field(default_factory=set)
 
     def note(self, node: Node, reason: str) -> None:
@@ -76,7 +74,7 @@ def _stages(nodes: Sequence[Node], refused: Collection[Node]) -> list[list[Node]
         if node.target is operator.getitem and node.args[0] in levels:
             levels[node] = levels[node.args[0]]
             continue
-        is_ordered = node in refused and node.is_impure()
+        is_ordered = node in refused and (node.is_impure() or isinstance(node.target, torch._ops.HigherOrderOperator))
         level = top if kinds.mutates(node) else max(level, impure if is_ordered else 0)
         levels[node] = level = level + (level % 2 != (node in refused))
         top, impure = max(top, level), level if is_ordered else impure
@@ -87,8 +85,9 @@ def _stages(nodes: Sequence[Node], refused: Collection[Node]) -> list[list[Node]
 def assembled(
     nodes: Sequence[Node], inputs: Sequence[Node], outputs: Any, refused: Mapping[Node, str], context: Context
 ) -> tuple[Callable[..., Any], int]:
-    """A function from the inputs to the outputs, and its number of regions. No node is free."""
+    """A function from a `Snapshot` and the inputs to the outputs, and its number of regions. No node is free."""
     graph, root, regions = torch.fx.Graph(), torch.nn.Module(), 0
+    snapshot = graph.placeholder("snapshot")
     given = {node: graph.placeholder(node.name) for node in inputs}
     read: dict[Node, Node] = {}
 
@@ -118,7 +117,7 @@ def assembled(
             later, own = set(_sources(returned)).union(*needs[level + 1 :]), set(stage)
             taken = [node for node in needs[level] if node not in own]
             region = Region(stage, taken, [node for node in stage if node in later], context)
-            call = graph.call_function(_as_function(region), tuple(given[node] for node in region.inputs))
+            call = graph.call_function(_as_function(region), (snapshot, *(given[node] for node in region.inputs)))
             given |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(region.exports)}
             regions += 1
     made = set(nodes)  # those that are loose may leave as they are
@@ -129,8 +128,8 @@ def assembled(
 def _as_function(region: "Region") -> Callable[..., Any]:
     """FX names what it calls by module and function."""
 
-    def native_region(*arguments: Any) -> Any:
-        return region.call(arguments)
+    def native_region(snapshot: Snapshot, *arguments: Any) -> Any:
+        return region.call(snapshot, arguments)
 
     return native_region
 
@@ -154,33 +153,34 @@ class Region:
         frozen = [node for node in tensors if node in context.frozen]
         self.inputs = [*live, *frozen, *(node for node in inputs if not torch.is_tensor(example(node)))]
         self._live, self._tensors = len(live), len(tensors)
-        self._plans: dict[Any, list[tuple[Any, Callable[..., Any], bool]]] = {}
+        self._plans: WeakKeyDictionary[Snapshot, dict[Hashable, list[Plan]]] = WeakKeyDictionary()
         self._sightings: Counter[Hashable] = Counter()
         self._planned = 0
         self._growth = Growth(self.inputs, context.frozen)
         self._cuts: dict[Symbols, Callable[..., Any] | None] = {}
-        self._watched: set[tuple[int, ...]] = set()
 
-    def call(self, arguments: tuple[Any, ...]) -> Any:
-        """One compiled graph may serve many modules of one shape, so frozen weights are told apart by address."""
-        tensors, now = arguments[: self._tensors], settings.current()
-        weights = tuple(map(address, tensors[self._live :]))
+    def call(self, snapshot: Snapshot, arguments: tuple[Any, ...]) -> Any:
+        """A program has its frozen weights built in, so it ends with their snapshot."""
+        live, now = arguments[: self._live], settings.current()
         machine = torch.get_num_threads(), now.max_isa, now.flush_subnormals, current_device()
-        key = arguments[self._tensors :], weights, machine
-        for fits, run, is_native in self._plans.get(key, ()):
-            if fits(*tensors):
-                return run(tensors[: self._live]) if is_native else run(*arguments)
+        key, plans = (arguments[self._tensors :], machine), self._plans.setdefault(snapshot, {})
+        for fits, run, is_native in plans.get(key, ()):
+            if fits(*live):
+                return run(live) if is_native else run(snapshot, *arguments)
         if cut := self._around_growth(arguments):
-            return cut(*arguments)
-        if self._must_wait(key, tensors):
-            return self._in_torch(*arguments)
-        fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            return cut(snapshot, *arguments)
+        if self._must_wait(key, live):
+            return self._in_torch(snapshot, *arguments)
+        fits = TensorGuards(*live, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         start = time.perf_counter()
         with torch.no_grad():
-            run, is_native = self._plan(arguments)
+            run, is_native = self._plan(snapshot, arguments, general=bool(plans))
         self.context.report.seconds += time.perf_counter() - start
-        self._remember(key, (fits, run, is_native), tensors[self._live :])
-        return run(tensors[: self._live]) if is_native else run(*arguments)
+        if sum(map(len, list(plans.values()))) >= MOST_PLANS:
+            plans.pop(next(iter(plans)), None)
+        plans[key] = [(fits, run, is_native), *plans.get(key, ())]
+        self._planned += 1
+        return run(live) if is_native else run(snapshot, *arguments)
 
     def _around_growth(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
         """While some sizes keep changing, a function that leaves to PyTorch only the nodes that depend on them."""
@@ -222,60 +222,33 @@ class Region:
     def _without(self, refused: Mapping[Node, str]) -> tuple[Callable[..., Any], int]:
         return assembled(self.nodes, self.inputs, self.exports, refused, self.context)
 
-    def _remember(self, key: Hashable, plan: tuple[Any, Callable[..., Any], bool], weights: Sequence[Any]) -> None:
-        if sum(map(len, list(self._plans.values()))) >= MOST_PLANS:
-            self._plans.pop(next(iter(self._plans)), None)
-        self._plans[key] = [plan, *self._plans.get(key, ())]
-        self._planned += 1
-        if (addresses := tuple(map(address, weights))) in self._watched:
-            return
-        self._watched.add(addresses)
-        for tensor in weights:  # once its memory is freed, the address may come to mean other weights
-            forget = partial(_forget, weakref.ref(self), address(tensor))
-            weakref.finalize(tensor.untyped_storage(), forget).atexit = False
-
-    def forget(self, freed: int) -> None:
-        self._watched -= {addresses for addresses in list(self._watched) if freed in addresses}
-        for key in [key for key in list(self._plans) if freed in key[1]]:
-            self._plans.pop(key, None)
-        packed = self.context.snapshots.packed
-        for stale in [each for each in list(packed) if each[0] == freed]:
-            packed.pop(stale, None)
-
-    def _quantized(self, frozen: Mapping[Node, Any]) -> dict[Node, Any]:
-        found, scheme, snapshots = {}, self.context.weights, self.context.snapshots
+    def _quantized(self, snapshot: Snapshot, frozen: Mapping[Node, Any]) -> dict[Node, Any]:
+        found, scheme = {}, self.context.weights
         for factor in [node.args[_WEIGHTS[name_of(node)]] for node in self.nodes if name_of(node) in _WEIGHTS]:
             source, is_transposed = weight_source(factor)
             if scheme and source in frozen and frozen[source].is_floating_point():
-                if (key := snapshots.key(frozen[source], is_transposed)) not in snapshots.packed:
-                    w = arrays.as_numpy(frozen[source].cpu())
-                    snapshots.packed[key] = quantized_weights(w.T if is_transposed else w, scheme)
-                found[factor] = snapshots.packed[key]
+                found[factor] = snapshot.quantized(frozen[source], is_transposed, scheme)
         return found
 
-    def _plan(self, arguments: Sequence[Any]) -> tuple[Callable[..., Any], bool]:
+    def _plan(self, snapshot: Snapshot, arguments: Sequence[Any], general: bool) -> tuple[Callable[..., Any], bool]:
         """The function for arguments like these, and whether it is one native call."""
         context, values = self.context, dict(zip(self.inputs, arguments))
         frozen = {node: values.pop(node) for node in self.inputs[self._live : self._tensors]}
-        seeds = sum(name_of(node) in RANDOM for node in self.nodes)
         places = {x.device for node in self.nodes for x in kinds.tensors_of(node)}
 
         def traced(*slots: Any) -> Any:
-            translation = Translation(
-                values | dict(zip(self.inputs, slots[: self._live])), frozen, quantized, snapshots
-            )
-            return translation.run(self.nodes, self.exports, context.loose, slots[-1] if seeds else ())
+            translation = Translation(values | dict(zip(self.inputs, slots)), frozen, quantized, snapshot)
+            return translation.run(self.nodes, self.exports, context.loose)
 
         try:
             place = place_of(live := arguments[: self._live], places)
-            tensors = [*live, *([torch.empty(seeds, dtype=torch.int64, device=place)] if seeds else [])]
-            quantized, snapshots = self._quantized(frozen), context.snapshots
-            recording = Recording(traced, trees.flatten((tuple(tensors), {}), torch.is_tensor, []), tensors)
+            quantized = self._quantized(snapshot, frozen)
+            recording = Recording(traced, trees.flatten((tuple(live), {}), torch.is_tensor, []), live)
             native: Callable[..., Any]
             if place.type != "cpu" or (live and current_device()):
-                native = planned_on_device(recording, tensors, seeds, context.folded, place)
+                native = planned_on_device(recording, live, snapshot.folded, place)
             else:
-                native = planned(recording, tensors, seeds, context.folded, general=self._planned > 0)
+                native = planned(recording, live, snapshot.folded, general)
         except Refused as error:
             alike = [node for node in self.nodes if node.target is error.node.target]
             alike = [node for node in alike if _likeness(node) == _likeness(error.node)]
@@ -288,8 +261,3 @@ class Region:
         run, regions = self._without(refused)
         context.report.regions += regions - 1 if not self._planned else 0
         return run, False
-
-
-def _forget(region: Callable[[], Region | None], freed: int) -> None:
-    if alive := region():
-        alive.forget(freed)

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map
 
-from dnnjit.api.tensors import cast
 from dnnjit.api.tracing.values import Tracer
-from dnnjit.core.dtypes import DType, as_dtype
+from dnnjit.core.dtypes import DType
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 VIEWS: set[str] = set()  # they cost nothing, so each side of a region's border repeats those that it needs
-RANDOM: set[str] = set()
 DEFERRED: dict[str, tuple[int, ...]] = {}  # the arguments that a rule gets as nodes, to look at how they were made
 
 
@@ -36,8 +35,6 @@ class Call(Protocol):
 
     def writable(self, x: Any) -> Any:
         """The first argument, to be updated: the input itself if the result would be copied back to it, or a copy."""
-
-    def seed(self) -> Any: ...
 
 
 def full_name(name: str) -> str:
@@ -63,6 +60,11 @@ def rule(names: str, group: set[str] | None = None, deferred: tuple[int, ...] = 
     return register
 
 
-def typed(x: Any, dtype: Any) -> Any:
-    """A traced value in a type. A number is left as it is."""
-    return cast(x, dtype) if isinstance(x, Tracer) and x.view.dtype is not as_dtype(dtype) else x
+def scalars_as_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that names an axis. To PyTorch, a tensor with no dimensions has an axis 0."""
+
+    def lifted(c: Call, *arguments: Any, **options: Any) -> Any:
+        found = function(c, *(x[None] if isinstance(x, Tracer) and not x.ndim else x for x in arguments), **options)
+        return tree_map(lambda y, like: y if like.ndim else y.reshape(()), found, c.node.meta["val"])
+
+    return lifted

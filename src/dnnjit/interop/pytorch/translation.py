@@ -2,21 +2,21 @@
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx.node import map_arg
 
-from dnnjit.api import arrays, dispatch
+from dnnjit.api import dispatch
 from dnnjit.api.movement import reorder
-from dnnjit.api.products import pack
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import DType, as_dtype
 from dnnjit.core.errors import Error
 from dnnjit.core.view import View
+from dnnjit.interop.pytorch.conversions import typed
+from dnnjit.interop.pytorch.freezing import Snapshot
 from dnnjit.interop.pytorch.nodes import WRITE, Node, example, expected_order
-from dnnjit.interop.pytorch.table import DEFERRED, RULES, name_of, typed
+from dnnjit.interop.pytorch.table import DEFERRED, RULES, name_of
 
 
 class Refused(Exception):
@@ -25,22 +25,6 @@ class Refused(Exception):
     def __init__(self, node: Node, reason: str) -> None:
         super().__init__(reason)
         self.node, self.reason = node, reason
-
-
-@dataclass
-class Snapshots:
-    """A graph's frozen weights, by the memory that each was read from."""
-
-    packed: dict[Any, Any] = field(default_factory=dict)
-
-    @staticmethod
-    def key(tensor: Any, *more: Any) -> Any:
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, *more
-
-    def plain(self, tensor: Any) -> Any:
-        if (key := self.key(tensor)) not in self.packed:
-            self.packed[key] = pack(arrays.as_numpy(tensor.cpu()))
-        return self.packed[key]
 
 
 def weight_source(node: Node) -> tuple[Node, bool]:
@@ -57,13 +41,12 @@ class Translation:
     """The `Call` that every rule gets."""
 
     def __init__(
-        self, values: dict[Node, Any], frozen: Mapping[Node, Any], quantized: Mapping[Node, Any], snapshots: Snapshots
+        self, values: dict[Node, Any], frozen: Mapping[Node, Any], quantized: Mapping[Node, Any], snapshot: Snapshot
     ) -> None:
         self.node: Node = None
-        self._values, self._frozen, self._quantized, self._snapshots = values, frozen, quantized, snapshots
+        self._values, self._frozen, self._quantized, self._snapshot = values, frozen, quantized, snapshot
         self._recording = dispatch.recorder()
         self._writes: list[Node] = []
-        self._seeds: Any = None
 
     @property
     def dtype(self) -> DType:
@@ -82,9 +65,6 @@ class Translation:
             return x
         return self._recording.copied(x, x.view.order)
 
-    def seed(self) -> Any:
-        return next(self._seeds)
-
     def value(self, node: Node) -> Any:
         """Views and weights are made on first need, so that weights which are only read quantized are never packed."""
         if node not in self._values:
@@ -95,9 +75,9 @@ class Translation:
 
     def _computed(self, node: Node) -> Any:
         if node in self._frozen:
-            return self._recording.lift(self._snapshots.plain(self._frozen[node]))
+            return self._recording.lift(self._snapshot.plain(self._frozen[node]))
         if node.op == "get_attr":
-            return self._recording.lift(self._snapshots.plain(node.meta["constant"]))
+            return self._recording.lift(self._snapshot.plain(node.meta["constant"]))
         name = name_of(node)
         deferred = DEFERRED.get(name, ())
         arguments = [arg if i in deferred else map_arg(arg, self.value) for i, arg in enumerate(node.args)]
@@ -108,9 +88,9 @@ class Translation:
         except Error as error:
             raise Refused(node.args[0] if node.target is operator.getitem else node, str(error)) from error
 
-    def run(self, nodes: Sequence[Node], exports: Sequence[Node], loose: Collection[Node], seeds: Any) -> list[Tracer]:
+    def run(self, nodes: Sequence[Node], exports: Sequence[Node], loose: Collection[Node]) -> list[Tracer]:
         """The exports, each in memory of its own. Inputs are written last, when nothing else reads their old values."""
-        self._writes, self._seeds = [node for node in nodes if name_of(node) == WRITE], iter(seeds)
+        self._writes = [node for node in nodes if name_of(node) == WRITE]
         for node in nodes:
             if name_of(node) != WRITE:
                 self.value(node)

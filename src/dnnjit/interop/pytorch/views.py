@@ -1,14 +1,16 @@
 """Rules that only look at memory in another way, and those that create, join and copy tensors."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from dnnjit.api import tensors
+from dnnjit.api.backward.attention import gather as gather_backward
 from dnnjit.api.elementwise import select
 from dnnjit.api.movement import concat
-from dnnjit.core.errors import Unimplemented
 from dnnjit.interop.indexing import diagonals, on_axis
-from dnnjit.interop.pytorch.table import VIEWS, Call, rule, typed
+from dnnjit.interop.pytorch.conversions import typed, widened
+from dnnjit.interop.pytorch.table import VIEWS, Call, rule
 
 rule("alias detach", VIEWS)(lambda c, x: x)
 rule("view _unsafe_view reshape", VIEWS)(lambda c, x, shape: x.reshape(list(shape)))
@@ -54,20 +56,20 @@ rule("clone lift_fresh_copy _to_copy prims::convert_element_type")(lambda c, x, 
 rule("copy")(lambda c, x, source, non_blocking=False: source.broadcast_to(x.shape))
 
 
-def _filled(c: Call, shape: Any, value: Any) -> Any:
-    return tensors.full(list(shape), value, out_dtype=c.dtype)
+def filled(c: Call, shape: Any, value: Any) -> Any:
+    return tensors.full(list(shape), typed(value, c.dtype), out_dtype=c.dtype)
 
 
-rule("full")(lambda c, shape, value, **_: _filled(c, shape, value))
-rule("full_like fill.Scalar fill.Tensor")(lambda c, x, value, **_: _filled(c, x.shape, value))
-rule("new_full")(lambda c, x, shape, value, **_: _filled(c, shape, value))
-rule("scalar_tensor")(lambda c, value, **_: _filled(c, (), value))
-rule("zeros empty.memory_format")(lambda c, shape, **_: _filled(c, shape, 0))
-rule("zeros_like empty_like zero")(lambda c, x, **_: _filled(c, x.shape, 0))
-rule("new_zeros new_empty new_empty_strided")(lambda c, x, shape, *_, **__: _filled(c, shape, 0))
-rule("ones")(lambda c, shape, **_: _filled(c, shape, 1))
-rule("ones_like")(lambda c, x, **_: _filled(c, x.shape, 1))
-rule("new_ones")(lambda c, x, shape, **_: _filled(c, shape, 1))
+rule("full")(lambda c, shape, value, **_: filled(c, shape, value))
+rule("full_like fill.Scalar fill.Tensor")(lambda c, x, value, **_: filled(c, x.shape, value))
+rule("new_full")(lambda c, x, shape, value, **_: filled(c, shape, value))
+rule("scalar_tensor")(lambda c, value, **_: filled(c, (), value))
+rule("zeros _efficientzerotensor empty.memory_format")(lambda c, shape, **_: filled(c, shape, 0))
+rule("zeros_like empty_like zero")(lambda c, x, **_: filled(c, x.shape, 0))
+rule("new_zeros new_empty new_empty_strided")(lambda c, x, shape, *_, **__: filled(c, shape, 0))
+rule("ones")(lambda c, shape, **_: filled(c, shape, 1))
+rule("ones_like")(lambda c, x, **_: filled(c, x.shape, 1))
+rule("new_ones")(lambda c, x, shape, **_: filled(c, shape, 1))
 rule("arange arange.start arange.start_step")(lambda c, *bounds, **_: tensors.arange(*bounds, out_dtype=c.dtype))
 
 
@@ -103,16 +105,37 @@ def _flip(c: Call, x: Any, dims: Any) -> Any:
     return x.copy()
 
 
-def _padded(x: Any, padding: Any, mode: str, value: Any = 0) -> Any:
+def _pairs(rank: int, padding: Any) -> list[tuple[int, int]]:
+    """For each axis. PyTorch lists them from the last."""
     pairs = list(zip(padding[::2], padding[1::2]))[::-1]
-    if mode != "constant" and min(padding) < 0:
-        raise Unimplemented("it mirrors or repeats elements that its negative padding cuts")
-    return tensors.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, value)
+    return [(0, 0)] * (rank - len(pairs)) + pairs
 
 
-rule("constant_pad_nd")(lambda c, x, padding, value=0: _padded(x, padding, "constant", value))
-rule("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda c, x, padding: _padded(x, padding, "reflect"))
-rule("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, padding: _padded(x, padding, "edge"))
+def _extended(x: Any, pairs: list[tuple[int, int]], mode: str) -> Any:
+    """Negative padding cuts afterwards, so the other end may still mirror or repeat what it cuts."""
+    y = tensors.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode)
+    return y[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(y.shape, pairs))]
+
+
+def _pad(mode: str, c: Call, x: Any, padding: Any) -> Any:
+    return _extended(x, _pairs(x.ndim, padding), mode)
+
+
+def _pad_backward(mode: str, c: Call, dy: Any, x: Any, padding: Any) -> Any:
+    """Along each axis, padding is a gather at padded indices."""
+    dx = widened(dy)
+    for axis, pair in enumerate(_pairs(x.ndim, padding)):
+        if any(pair):
+            sources = _extended(tensors.arange(x.shape[axis]), [pair], mode)
+            dx = gather_backward(dx, sources, (*x.shape[: axis + 1], *dx.shape[axis + 1 :]), axis)
+    return dx
+
+
+rule("constant_pad_nd")(lambda c, x, padding, value=0: tensors.pad(x, _pairs(x.ndim, padding), "constant", value))
+for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    for _axes in (1, 2, 3):
+        rule(f"{_name}_pad{_axes}d")(partial(_pad, _mode))
+        rule(f"{_name}_pad{_axes}d_backward")(partial(_pad_backward, _mode))
 
 
 rule("tril")(lambda c, x, diagonal=0: select(diagonals(x.shape) <= diagonal, x, 0))
@@ -132,5 +155,5 @@ def _slice_scatter(
 
 
 rule("select_scatter")(lambda c, x, source, dim, index: _updated(c.writable(x), dim, index, source))
-rule("slice_backward")(lambda c, dy, shape, dim, *bounds: _updated(_filled(c, shape, 0), dim, slice(*bounds), dy))
-rule("select_backward")(lambda c, dy, shape, dim, index: _updated(_filled(c, shape, 0), dim, index, dy))
+rule("slice_backward")(lambda c, dy, shape, dim, *bounds: _updated(filled(c, shape, 0), dim, slice(*bounds), dy))
+rule("select_backward")(lambda c, dy, shape, dim, index: _updated(filled(c, shape, 0), dim, index, dy))
