@@ -77,14 +77,21 @@ def test_functions_of_one_long_integer(name):
 
 @pytest.mark.parametrize("name", ["fmod", "mod", "floor_div"])
 def test_remainders_of_reals(name, real, isa):
-    a = np.array([0, 1, -1, 5.5, -5.5, 6, 1e-30, 0.3, -1e7, 3e38, np.inf, np.nan], real)[:, None]
-    b = np.array([0.1, -0.1, 2, -3, 1e30, 0, np.inf, -np.inf, np.nan], real)
+    info, random = np.finfo(real), np.random.default_rng(0)
+    spread = np.ldexp(random.uniform(-1, 1, 40), random.integers(info.minexp - info.nmant, info.maxexp, 40))
+    edges = [0, -0.0, 1, -1, 5.5, -5.5, 6, 0.1, 0.3, -1e7, info.max, info.smallest_subnormal, np.inf, -np.inf, np.nan]
+    a, b = (values := np.array([*edges, *spread], real))[:, None], values
     with np.errstate(all="ignore"):
-        want = ON_INTEGERS[name](a, b)
-        if name == "floor_div":  # NumPy gives NaN for an infinite dividend
-            assert_close(dj.binary(a[:-2], b[:5], name)[:-1], want[:-3, :5])
-        else:
-            identical(dj.binary(a, b, name), want)
+        got, want = dj.binary(a, b, name), ON_INTEGERS[name](a, b)
+    np.testing.assert_allclose(got, want, 2 * info.eps if name == "floor_div" else 0)  # NumPy rounds it twice
+    identical(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_a_power_of_integers_wraps_in_s64_and_saturates_elsewhere():
+    a, b = np.int64([[3], [-2], [-1], [0]]), np.int64([0, 5, 63, 64, 100, 2**30 + 1])
+    identical(dj.binary(a, b, "pow"), a**b)
+    want = np.clip(a.astype(float) ** np.float64([0, 5, 63, 64, 100, 101]), -(2**31), 2**31 - 1)
+    identical(dj.binary(np.int32(a), np.int32(b), "pow"), np.int32(want))
 
 
 def test_powers_of_reals_and_logic():

@@ -61,6 +61,15 @@ class DType:
         top = 2 / self.least_normal * (1 if self.specials == "ieee" else 2)
         return top * (2 - 2.0**-self.mantissa * (2 if self.specials == "nan" else 1))
 
+    def holds(self, other: "DType") -> bool:
+        """Whether it has every value of another type."""
+        if self is other or other.kind == "bool":
+            return True
+        if not self.is_float:
+            return not other.is_float and self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
+        digits = other.mantissa + 1 if other.is_float else other.bits
+        return digits <= self.mantissa + 1 and other.largest <= self.largest
+
     def __repr__(self) -> str:
         return self.name
 

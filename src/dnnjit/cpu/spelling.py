@@ -8,7 +8,8 @@ from dnnjit.core.dtypes import BF16, F32, DType
 from dnnjit.core.view import even_length
 from dnnjit.cpu.formats import decode, encode, nearest_even
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.expr.node import Expr, X, walk
+from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.primitives import OPERANDS
 from dnnjit.jit.values import DOUBLE, Type, Value, float_type
 
 
@@ -72,11 +73,11 @@ def _typed(v: Vectors, args: list[Any]) -> list[Value]:
     return [model.like(arg) for arg in args]
 
 
-def _rarely(v: Vectors, formula: Expr, condition: Value, x: Value, usual: Value) -> Value:
+def _rarely(v: Vectors, formula: Expr, condition: Value, usual: Value, *operands: Value) -> Value:
     with v.k.scope():
         result = v.k.var(usual)
         with v.k.when(v.any(condition), rare=True):
-            ((value,),) = evaluate(v, [formula], {X: [x]}, 1)
+            ((value,),) = evaluate(v, [formula], {leaf: [x] for leaf, x in zip(OPERANDS, operands)}, 1)
             result.value = v.k.select(condition, value, usual)
         return result.value
 

@@ -9,11 +9,23 @@ from functools import cache
 
 from dnnjit.expr.node import Expr, X, lift
 from dnnjit.expr.precision import Precision, polynomial
-from dnnjit.expr.primitives import as_f64, bits, equal, fma, from_bits, narrow, rarely, rint, select, trunc
+from dnnjit.expr.primitives import (
+    OPERANDS,
+    as_f64,
+    at_least,
+    bits,
+    equal,
+    fma,
+    from_bits,
+    narrow,
+    rarely,
+    rint,
+    select,
+    trunc,
+)
 
 _PI_BITS = 1300  # past the greatest f64's exponent, by more than its nearest approach to a multiple of pi / 2
 _LIMB_BITS = 45  # 128 limbs of this many bits add up exactly in f64
-_FMOD_STEPS = 3
 
 
 @cache
@@ -83,7 +95,7 @@ def _from_quadrant(p: Precision, rounded: Expr, r: Expr, turns: int) -> Expr:
 
 def _turned(p: Precision, a: Expr, turns: int) -> Expr:
     near, far = _from_quadrant(p, *_reduce_near(p, a), turns), _from_quadrant(p, *_reduce_far(p, X), turns)
-    return rarely(a >= 2.0 ** _near_bits(p), far, a, near)
+    return rarely(a >= 2.0 ** _near_bits(p), far, near, a)
 
 
 def sin(p: Precision, x: Expr) -> Expr:
@@ -94,11 +106,24 @@ def cos(p: Precision, x: Expr) -> Expr:
     return _turned(p, abs(x), 1)
 
 
+def _less_multiples(p: Precision, x: Expr, y: Expr) -> Expr:
+    """x - trunc(x / y) y. What a rounded quotient leaves is always a real of the format, so this is exact."""
+    high, low = p.product(trunc(x / y), y)
+    return x - high - low
+
+
+def _shrunk(p: Precision, x: Expr, y: Expr) -> Expr:
+    """A positive x less a multiple of y, so that its quotient is short. Each step takes y times a power of two."""
+    normal = select(y < 1, y * 2.0**p.mantissa, y)
+    significand, stride = normal / p.binade(normal), p.mantissa - 2
+    x -= at_least(significand * p.binade(x), y)  # after this, no product overflows
+    for _ in range((2 * p.bias + p.mantissa) // stride):
+        x = _less_multiples(p, x, at_least(significand * p.binade(x) * 2.0**-stride, y))
+    return x
+
+
 def fmod(p: Precision, x: Expr, y: Expr) -> Expr:
-    """What a rounded quotient leaves is always a real of the format, so each step takes a mantissa's worth exactly."""
-    rest, divisor = abs(x), abs(y)
-    for _ in range(_FMOD_STEPS):
-        high, low = p.product(trunc(rest / divisor), divisor)
-        rest = rest - high - low
-    rest = select(abs(x) < divisor, abs(x), select(rest < 0, rest + divisor, abs(rest)))
-    return p.with_sign(rest, x)
+    size, divisor = abs(x), abs(y)
+    is_far = (size > divisor * 2.0**p.mantissa) | (size > 2.0**p.bias)
+    rest = _less_multiples(p, rarely(is_far, _shrunk(p, *OPERANDS), size, size, divisor), divisor)
+    return p.with_sign(select(size < divisor, size, select(rest < 0, rest + divisor, abs(rest))), x)

@@ -67,7 +67,7 @@ def cos(x: Expr) -> Expr:
 
 
 def fmod(x: Expr, y: Expr) -> Expr:
-    """x - trunc(x / y) y, exactly while |x / y| is under 2^69 (2^156 in f64)."""
+    """x - trunc(x / y) y, exactly."""
     return apply("fmod", x, y)
 
 

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from dnnjit.core.dtypes import DType
-from dnnjit.expr.node import Expr, Like, apply
+from dnnjit.expr.node import Expr, Like, X, apply
+
+OPERANDS = X, Expr("y")
 
 
 def select(condition: Expr, a: Like, b: Like) -> Expr:
@@ -52,9 +54,9 @@ def quotient(a: Expr, b: Expr) -> Expr:
     return apply("quotient", a, b)
 
 
-def rarely(condition: Expr, formula: Expr, x: Expr, usual: Expr) -> Expr:
-    """`formula`, with `x` for its `X`, where the condition holds. It costs nothing where no neighbour needs it."""
-    return apply("rarely", condition, x, usual, payload=formula)
+def rarely(condition: Expr, formula: Expr, usual: Expr, *operands: Expr) -> Expr:
+    """`formula`, with the operands for `OPERANDS`, where the condition holds. It is free if no neighbour needs it."""
+    return apply("rarely", condition, usual, *operands, payload=formula)
 
 
 def at_least(x: Like, bound: Like) -> Expr:

@@ -20,8 +20,8 @@ from typing import NamedTuple
 from dnnjit.core.dtypes import U8, DType
 from dnnjit.core.view import Buffer
 from dnnjit.expr import functions
-from dnnjit.expr.node import Expr, X, rewrite, substitute, walk
-from dnnjit.expr.primitives import select, to_integer
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.primitives import OPERANDS, select, to_integer
 from dnnjit.gpu import formats
 from dnnjit.gpu.indexing import Place, Size, Write, variable
 from dnnjit.gpu.kinds import kinds_of
@@ -159,6 +159,7 @@ class Numbering:
             (x,) = node.args
             return formats.rounded(x, kinds_of([x], self.real)[x], node.payload.dtype)
         if node.op == "rarely":
-            condition, x, usual = node.args
-            return select(condition, substitute(rewrite([node.payload], self._lowered)[0], X, x), usual)
+            condition, usual, *operands = node.args
+            (formula,) = rewrite(rewrite([node.payload], self._lowered), dict(zip(OPERANDS, operands)).get)
+            return select(condition, formula, usual)
         return node.args[0] if node.op == "keep" else None

@@ -12,12 +12,27 @@ from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import View
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr
-from dnnjit.expr.primitives import at_least, at_most, equal, not_equal, quotient, rint, select, to_integer, to_real
+from dnnjit.expr.primitives import (
+    OPERANDS,
+    at_least,
+    at_most,
+    bits,
+    equal,
+    not_equal,
+    quotient,
+    rarely,
+    rint,
+    select,
+    to_integer,
+    to_real,
+)
 from dnnjit.forms.body import load_integer
 from dnnjit.ops.epilogue import BINARY
 from dnnjit.ops.operands import Trace
 
 Binary = Callable[[Expr, Expr], Expr]
+
+_UNWRAPPED = 2.0**62  # what is smaller in f64, for all its rounding errors, is within s64
 
 
 def is_whole(given: Any) -> bool:
@@ -41,6 +56,11 @@ def saturated(value: Expr, dtype: DType) -> Expr:
     return value if dtype in (S64, BOOL) else at_most(at_least(value, dtype.limits[0]), dtype.limits[1])
 
 
+def unwrapped(exact: Expr, rough: Expr) -> Expr:
+    """As an f64, a value that is known both in 64 bits, where it may have wrapped around, and roughly in f64."""
+    return select(abs(rough) < _UNWRAPPED, to_real(exact), rough)
+
+
 def _bit(condition: Expr) -> Expr:
     return to_integer(condition, 64)
 
@@ -56,7 +76,19 @@ def _floored(rest: Expr, b: Expr) -> Expr:
 
 def _real_trunc_div(a: Expr, b: Expr) -> Expr:
     rest = functions.fmod(a, b)
-    return select(equal(rest, rest), rint((a - rest) / b), a / b)
+    return _with_zero_as(select(equal(rest, rest), rint((a - rest) / b), a / b), a / b)
+
+
+def _real_floor_div(a: Expr, b: Expr) -> Expr:
+    """As Python's, but that a divisor of 0 gives a / b. An infinite dividend has no remainder, and gives NaN."""
+    rest = functions.fmod(a, b)
+    floored = rint((a - rest) / b) - to_real(_signs_differ(rest, b))
+    return select(equal(b, 0), a / b, _with_zero_as(floored, a / b))
+
+
+def _with_zero_as(value: Expr, model: Expr) -> Expr:
+    """Where the value is 0, it takes the sign of `model`."""
+    return select(equal(value, 0), select(bits(model) < 0, -0.0, 0.0), value)
 
 
 def _trunc_div(a: Expr, b: Expr) -> Expr:
@@ -69,13 +101,18 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     return select(equal(b, 0), 0, a - _trunc_div(a, b) * b)
 
 
-def _power(a: Expr, b: Expr) -> Expr:
-    """By squaring. After 64 factors any base but -1, 0 and 1 has overflowed, and for those only parity counts."""
-    exponent = select((b < 0) | (b > 63), b & 1 | 62, b)
-    result, square = select(equal(exponent & 1, 0), 1, a), a
-    for bit in range(1, 6):
+def _by_squaring(a: Expr, b: Expr, digits: int) -> Expr:
+    """a^b, for a b of so many binary digits."""
+    result, square = select(equal(b & 1, 0), 1, a), a
+    for bit in range(1, digits):
         square *= square
-        result = select(equal(exponent >> bit & 1, 0), result, result * square)
+        result = select(equal(b >> bit & 1, 0), result, result * square)
+    return result
+
+
+def _power(a: Expr, b: Expr) -> Expr:
+    """A negative exponent gives 0, except for the bases -1 and 1, where only its parity counts."""
+    result = rarely(b > 63, _by_squaring(*OPERANDS, 63), _by_squaring(a, b, 6), a, b)
     return select((b < 0) & not_equal(a, 1) & not_equal(a, -1), 0, result)
 
 
@@ -91,9 +128,9 @@ ON_REALS: dict[str, Binary] = {
     **BINARY,
     "pow": functions.power,
     "trunc_div": _real_trunc_div,
-    "floor_div": lambda a, b: _real_trunc_div(a, b) - to_real(_signs_differ(functions.fmod(a, b), b)),
+    "floor_div": _real_floor_div,
     "fmod": functions.fmod,
-    "mod": lambda a, b: _floored(functions.fmod(a, b), b),
+    "mod": lambda a, b: _with_zero_as(_floored(functions.fmod(a, b), b), b),
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),

@@ -6,13 +6,11 @@ from typing import Any
 from dnnjit.core.dtypes import F64, S64
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
-from dnnjit.expr.primitives import select, to_real
+from dnnjit.expr.primitives import to_real
 from dnnjit.forms.body import load, load_integer, reduced
-from dnnjit.ops.arithmetic import exactly, is_whole
+from dnnjit.ops.arithmetic import exactly, is_whole, unwrapped
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace
-
-_UNWRAPPED = 2.0**62  # a sum that is smaller in f64, for all its rounding errors, is within s64
 
 
 def long_product(
@@ -27,9 +25,9 @@ def long_product(
         exact, rough = whole, real
         if bias is not None:
             exact, rough = whole + exactly(t, "bias", bias), real + to_real(exactly(t, "bias", bias))
-        value = exact if view.dtype is S64 else select(abs(rough) < _UNWRAPPED, to_real(exact), rough)
+        value = exact if view.dtype is S64 else unwrapped(exact, rough)
     else:
-        value = select(abs(real) < _UNWRAPPED, to_real(whole), real)
+        value = unwrapped(whole, real)
         value = value if bias is None else value + t.operand("bias", bias, is_whole(bias)).value
     body = output.body(t, value, view).map(lambda operand: as_matrix(operand).insert(-2))
     a, b = a.insert(-1), b.insert(-3)

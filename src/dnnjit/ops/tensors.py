@@ -9,7 +9,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.functions import exp_nonpositive, log
 from dnnjit.expr.node import Expr, number
-from dnnjit.expr.primitives import at_least, equal, fma, select, to_real, trunc
+from dnnjit.expr.primitives import at_least, equal, fma, select, to_integer, to_real, trunc
 from dnnjit.forms.body import RESULT, kept, load, position, reduced
 from dnnjit.forms.families import Nest, Scan
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
@@ -41,13 +41,15 @@ def _converted(t: Trace, name: str, given: Any, view: View) -> Expr:
     return exactly(t, name, given) if is_whole(given) else trunc(t.operand(name, given, any_type=True).value)
 
 
-def cast(t: Trace, output: Output, x: Any) -> View:
+def cast(t: Trace, output: Output, x: Any, wraps: bool = False) -> View:
+    """With `wraps`, a real becomes a narrow integer by way of s32, or 0 if it is beyond that, as on x86."""
     if output.dtype is None and output.out is None:
         raise InvalidArguments("dtype is None; name the result's type")
     x = t.array("x", x, any_type=True)
     view = _view(output, x.shape, x.dtype, x.order)
     is_direct = view.dtype is F32 and x.dtype is not F64  # by way of f64, a long integer would be rounded twice
     value = load(x) if view.dtype is x.dtype else _converted(t, "x", x, view)
+    value = to_integer(select(abs(load(x)) < 2.0**31, load(x), 0.0), 32) if wraps else value
     t.map(x.shape, [(view, value)], F32 if is_direct else None)
     return view
 

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from dnnjit.api.dispatch import named_errors
-from dnnjit.api.elementwise import binary, eltwise
-from dnnjit.api.movement import reduce, reorder
-from dnnjit.api.products import matmul
-from dnnjit.api.tensors import argmax, argmin, cast
-from dnnjit.api.tracing import views
+from dnnjit.api.movement import reorder
+from dnnjit.api.tensors import argmax, argmin
+from dnnjit.api.tracing import ufuncs, views
 from dnnjit.core.desc import Desc
-from dnnjit.core.dtypes import BOOL, F32, as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Shape, View
 from dnnjit.ops.options import as_axis
 
@@ -24,94 +21,33 @@ if TYPE_CHECKING:
     from dnnjit.api.tracing.recording import Recording
 
 Operator = Callable[..., Any]
-_ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "floor_div", "mod", "fmod")
 _TORCH_IN_PLACE = {"add_": "add", "sub_": "subtract", "mul_": "multiply", "div_": "divide", "__idiv__": "divide"}
 
 
-def _binary(algorithm: str, dtype: Any = None) -> Operator:
-    def operator(a: Any, b: Any, out: Any = None) -> Any:
-        wanted = dtype or (_mixed_type(a, b) if algorithm in _ARITHMETIC else None)
-        return binary(a, b, algorithm, out=out, out_dtype=wanted if out is None else None)
-
-    return operator
-
-
-def _mixed_type(*operands: Any) -> Any:
-    """As in NumPy, integers and a float give a float. None where the operands are not so mixed."""
-    types = [as_dtype(x.dtype) for x in operands if hasattr(x, "dtype") and not isinstance(x, np.generic)]
-    floats = [dtype for dtype in types if dtype.is_float]
-    if len(floats) == len(types):
-        return None
-    return floats[0] if floats else F32 if any(isinstance(x, float | np.floating) for x in operands) else None
-
-
-def _unary(algorithm: Any) -> Operator:
-    return lambda x, out=None: eltwise(x, algorithm, out=out)
-
-
-def _divide(a: Any, b: Any, out: Any = None) -> Any:
-    """As in NumPy, the quotient of integers is a float."""
-    is_whole = not any(as_dtype(x.dtype).is_float for x in (a, b) if hasattr(x, "dtype"))
-    return _binary("div", F32 if is_whole else None)(a, b, out)
-
-
-def _power(x: Any, exponent: Any, out: Any = None) -> Any:
-    if not isinstance(exponent, Real) or not as_dtype(x.dtype).is_float:
-        return _binary("pow")(x, exponent, out)
-    return eltwise(x, "pow", 1.0, float(exponent), out=out)
-
-
-def _invert(x: Any, out: Any = None) -> Any:
-    dtype = as_dtype(x.dtype)
-    return binary(x, -1 if dtype.kind == "signed" else dtype.limits[1], "xor", out=out)
-
-
-# By the name of NumPy's ufunc, which reaches the same operator.
-OPERATORS: dict[str, Operator] = {
-    "add": _binary("add"),
-    "subtract": _binary("sub"),
-    "multiply": _binary("mul"),
-    "divide": _divide,
-    "power": _power,
-    "maximum": _binary("max"),
-    "minimum": _binary("min"),
-    "less": _binary("lt", BOOL),
-    "less_equal": _binary("le", BOOL),
-    "greater": _binary("gt", BOOL),
-    "greater_equal": _binary("ge", BOOL),
-    "equal": _binary("eq", BOOL),
-    "not_equal": _binary("ne", BOOL),
-    "matmul": matmul,
-    "floor_divide": _binary("floor_div"),
-    "remainder": _binary("mod"),
-    "left_shift": _binary("shl"),
-    "right_shift": _binary("shr"),
-    **{f"bitwise_{name}": _binary(name) for name in ("and", "or", "xor")},
-    **{name: _binary(name) for name in ("fmod", "logical_and", "logical_or", "logical_xor")},
-    "invert": _invert,
-    "logical_not": lambda x, out=None: _binary("eq", BOOL)(x, 0, out),
-    "negative": _unary("neg"),
-    "absolute": _unary("abs"),
-    "rint": _unary("round"),
-    **{
-        name: _unary(name)
-        for name in ("exp", "log", "sqrt", "square", "tanh", "sin", "cos", "floor", "ceil", "trunc", "sign")
-    },
-}
+def _applied(name: str, *operands: Any, out: Any = None) -> Any:
+    traced = next(x for x in (*operands, out) if isinstance(x, Tracer))
+    return ufuncs.apply(name, operands, out, traced.recording.lift)
 
 
 def _forward(name: str) -> Operator:
-    return lambda *operands: OPERATORS[name](*operands)
+    return lambda *operands: _applied(name, *operands)
 
 
 def _methods(name: str) -> tuple[Operator, Operator, Operator]:
     """An operator, its reflection, and its form in place."""
-    return _forward(name), lambda a, b: OPERATORS[name](b, a), lambda a, b: OPERATORS[name](a, b, out=a)
+    return _forward(name), lambda a, b: _applied(name, b, a), lambda a, b: _applied(name, a, b, out=a)
 
 
-def _reduction(algorithm: str) -> Operator:
-    def method(x: Any, axis: Any = None, *, keepdims: bool = False, dtype: Any = None, out: Any = None) -> Any:
-        return reduce(x, algorithm, axis, keepdims=keepdims, out_dtype=dtype, out=out)
+def _accumulation(algorithm: str) -> Operator:
+    def method(x: Tracer, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return ufuncs.reduction(algorithm, x, axis, dtype, out, keepdims, x.recording.lift)
+
+    return method
+
+
+def _choice(algorithm: str) -> Operator:
+    def method(x: Tracer, axis: Any = None, out: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Any:
+        return ufuncs.reduction(algorithm, x, axis, dtype, out, keepdims, x.recording.lift)
 
     return method
 
@@ -220,16 +156,11 @@ class Tracer:
         place = self[index]
         if isinstance(value, Tracer) and value.view == place.view:  # as after `x[i] += y`
             return
-        source = self.recording.lift(self._element(value) if isinstance(value, Real | np.generic) else value)
+        with named_errors("indexing"):
+            is_literal = isinstance(value, Real | np.generic | list | tuple)
+            source = self.recording.lift(ufuncs.elements(value, self.dtype) if is_literal else value)
         source = source if source.dtype == self.dtype else source.astype(self.dtype)
         reorder(source.broadcast_to(place.shape), out=place)
-
-    def _element(self, number: Any) -> np.ndarray:
-        try:
-            with np.errstate(over="ignore"):
-                return np.asarray(number, self.dtype)
-        except (OverflowError, TypeError, ValueError):
-            raise InvalidArguments(f"indexing: the value is {shown(number)}, which {self.dtype} cannot hold") from None
 
     def copy(self) -> Tracer:
         """A row-major copy."""
@@ -237,7 +168,7 @@ class Tracer:
 
     def astype(self, dtype: Any) -> Tracer:
         """As NumPy's: a float is cut towards zero where it becomes an integer."""
-        converted: Tracer = cast(self, dtype)
+        converted: Tracer = ufuncs.astype(self, dtype)
         return converted
 
     # Arithmetic
@@ -246,7 +177,7 @@ class Tracer:
     __sub__, __rsub__, __isub__ = _methods("subtract")
     __mul__, __rmul__, __imul__ = _methods("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _methods("divide")
-    __pow__, __rpow__, __ipow__ = _methods("power")
+    __rpow__, __ipow__ = _methods("power")[1:]
     __matmul__, __rmatmul__, __imatmul__ = _methods("matmul")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _methods("floor_divide")
     __mod__, __rmod__, __imod__ = _methods("remainder")
@@ -257,18 +188,24 @@ class Tracer:
     __rshift__, __rrshift__, __irshift__ = _methods("right_shift")
     __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")
-    __neg__, __abs__, __invert__ = map(_forward, ("negative", "absolute", "invert"))
-    __pos__ = copy
+    __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "absolute", "invert"))
     __hash__ = object.__hash__
-    sum, mean, max, min, prod = map(_reduction, ("sum", "mean", "max", "min", "mul"))
-    any, all = map(_reduction, ("any", "all"))
+    sum, mean, prod = map(_accumulation, ("sum", "mean", "mul"))
+    max, min, any, all = map(_choice, ("max", "min", "any", "all"))
     argmax, argmin = argmax, argmin
+
+    def __pow__(self, exponent: Any) -> Any:
+        """With NumPy's two shortcuts: the square of a boolean is narrower than its power, and -inf has no root."""
+        if type(exponent) is float and exponent == 0.5 and issubclass(self.dtype.type, np.floating):
+            return _applied("sqrt", self)
+        is_square = type(exponent) is int and exponent == 2
+        return _applied("square", self) if is_square else _applied("power", self, exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))
-        if method != "__call__" or options or ufunc.__name__ not in OPERATORS:
+        if method != "__call__" or options or ufunc.__name__ not in ufuncs.NAMES:
             raise Unimplemented(f"np.{ufunc.__name__} cannot be traced in this way; use dnnjit's operations")
-        return OPERATORS[ufunc.__name__](*operands, out=out)
+        return _applied(ufunc.__name__, *operands, out=out)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, operands: Any = (), options: Any = None) -> Any:
@@ -276,7 +213,7 @@ class Tracer:
         name = _TORCH_IN_PLACE.get(getattr(function, "__name__", ""))
         if name is None or options or len(operands) != 2:
             return NotImplemented
-        return OPERATORS[name](*operands, out=operands[0])
+        return _applied(name, *operands, out=operands[0])
 
     def _unknown(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArguments(

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-from dnnjit.compiler.fusion.roundings import holds
 from dnnjit.core.view import Buffer, View
 from dnnjit.forms.attention import LOG_SUM, Attention
 from dnnjit.forms.body import NOWHERE, Body
@@ -77,7 +76,7 @@ def _conversions(step: Step) -> set[Buffer]:
     """The results that have a narrower type than a float that they are made from, as after a cast or `out_dtype=`."""
     floats = {view.dtype for view in inputs_of(step.form) if view.dtype.is_float}
     outputs = (view for view in step.form.body.outputs if not view.buffer.is_storage_only)
-    return {view.buffer for view in outputs if not all(holds(view.dtype, dtype) for dtype in floats)}
+    return {view.buffer for view in outputs if not all(map(view.dtype.holds, floats))}
 
 
 class Flow:

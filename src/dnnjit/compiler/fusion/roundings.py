@@ -7,13 +7,6 @@ from dnnjit.expr.primitives import narrow, not_equal, rounded, to_real
 _TESTS = ("lt", "le", "eq", "ne")
 
 
-def holds(dtype: DType, other: DType) -> bool:
-    """Whether a float type has every value of another type."""
-    if not other.is_float:
-        return other is BOOL or (other.bits <= dtype.mantissa + 1 and other.largest <= dtype.largest)
-    return other.mantissa <= dtype.mantissa and other.largest <= dtype.largest
-
-
 def _is_held(value: Expr, dtype: DType) -> bool:
     """Whether the value only picks among those of a float type, so that rounding to it would change nothing."""
     waiting, seen = [value], {value}
@@ -23,7 +16,7 @@ def _is_held(value: Expr, dtype: DType) -> bool:
             waiting += (choices := set(node.args[node.op == "select" :]) - seen)
             seen |= choices
         elif node.op in ("load", "rounded"):
-            if not holds(dtype, node.payload.dtype):
+            if not dtype.holds(node.payload.dtype):
                 return False
         elif not (node.op == "const" and node.payload in (-1, 0, 1)) and not _is_test(node):
             return False
