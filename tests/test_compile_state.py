@@ -227,7 +227,7 @@ def test_integers_and_a_float_give_a_float():
         return n * 0.5, n + x, (n > 1) * x, (n > 1) * -2.5, 1.5 - n, n / x, np.maximum(n, 1.5), n**0.5
 
     for got, want in zip(dj.compile(mixed)(n, x), mixed(n, x)):
-        assert got.dtype == np.float32
+        assert got.dtype == want.dtype
         np.testing.assert_allclose(got, want, rtol=1e-6)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from dnnjit.api import dispatch
 from dnnjit.api.dispatch import named_errors
 from dnnjit.api.movement import reorder
 from dnnjit.api.tensors import argmax, argmin
@@ -26,6 +27,8 @@ _TORCH_IN_PLACE = {"add_": "add", "sub_": "subtract", "mul_": "multiply", "div_"
 
 def _applied(name: str, *operands: Any, out: Any = None) -> Any:
     traced = next(x for x in (*operands, out) if isinstance(x, Tracer))
+    if dispatch.recorder() is None:
+        raise InvalidArguments(f"{name}: {traced} is used outside its function; return it, and use the graph's result")
     return ufuncs.apply(name, operands, out, traced.recording.lift)
 
 
