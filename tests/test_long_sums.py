@@ -45,3 +45,62 @@ def test_scattered_sums_keep_infinities_and_leave_the_rest_alone(rows):
     with pytest.raises(dj.InvalidArguments, match=f"to {rows - 1}"):
         dj.scatter(values, np.arange(3000) * 2, accumulate=True, out=table)
     assert table[2] == 1000
+
+
+def tenths(*shape):
+    return np.full(shape, 0.1, np.float32)
+
+
+def channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
+
+
+def gradient(operation, *operands, wrt=0, **options):
+    y, back = dj.vjp(operation, *operands, wrt=wrt, **options)
+    return back(np.full_like(y, np.float32(0.1)))[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((2_000_000,), 0),
+        ((500_000, 3), 0),
+        ((30_000, 40), 0),
+        ((2048, 2, 20), (0, 2)),
+        ((30_000, 2, 2), (0, 2)),
+        ((200_000, 3, 3), (0, 2)),
+        ((100, 300, 2, 20), (0, 1, 3)),
+    ],
+)
+def test_reductions_along_any_axes(isa, shape, axis):
+    x = tenths(*shape)
+    assert_no_drift(dj.reduce(x, "sum", axis), x.sum(axis, np.float64))
+
+
+def test_a_reduction_of_short_rows_with_gaps():
+    x = tenths(20_000, 5)[:, :3]
+    assert_no_drift(dj.reduce(x, "mean"), x.mean(dtype=np.float64))
+
+
+def test_a_gradient_that_is_summed_beside_one_that_is_stored():
+    x, w = tenths(2048, 4100), tenths(4100)
+    assert_no_drift(dj.vjp(dj.binary, x, w, algorithm="mul")[1](x)[1], np.full(4100, 2048 * float(w[0]) ** 2))
+
+
+IMAGE_SUMS = {
+    "global average": lambda x: dj.pool(x, "avg_exclude_padding", x.shape[2:]),
+    "padded average": lambda x: dj.pool(x, "avg_include_padding", 299, stride=2, padding=1),
+    "average's gradient": lambda x: gradient(
+        dj.pool, x[..., :99, :99], algorithm="avg_exclude_padding", kernel=50, stride=1
+    ),
+    "resampling's gradient": lambda x: gradient(dj.resample, x[..., :2, :2], size=x.shape[2:], algorithm="linear"),
+    "batch mean": lambda x: dj.batch_norm(x, return_stats=True)[1],
+    "shift's gradient": lambda x: gradient(dj.batch_norm, x.reshape(-1, 2, 2, 2), *x[0, :, 0, :2], wrt=2),
+}
+
+
+@pytest.mark.parametrize("name", IMAGE_SUMS)
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+def test_sums_over_images(name, layout):
+    x = layout(tenths(2, 2, 300, 300))
+    assert_no_drift(IMAGE_SUMS[name](x), IMAGE_SUMS[name](x.astype(np.float64)))

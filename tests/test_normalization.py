@@ -96,3 +96,8 @@ def test_rows_keep_their_own_statistics_in_bands_and_slabs(shape):
     y, mean, _ = dj.layer_norm(x, return_stats=True)
     assert_close(mean, wide(x).mean(-1), 1)
     assert np.abs(y - (wide(x) - wide(x).mean(-1, keepdims=True)) / wide(x).std(-1, keepdims=True)).max() < 1e-4
+
+
+def test_a_variance_that_overflows_is_infinite():
+    y, _, variance = dj.layer_norm(np.float32([[1e30, 3e29, -7e29]]), return_stats=True)
+    assert variance == np.inf and not y.any()

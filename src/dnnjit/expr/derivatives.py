@@ -184,6 +184,7 @@ _STEPS = (
     "ceil",
     "trunc",
     "to_real",
+    "bits",
     "lt",
     "le",
     "eq",

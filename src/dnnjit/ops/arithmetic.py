@@ -87,8 +87,8 @@ def _real_floor_div(a: Expr, b: Expr) -> Expr:
 
 
 def _with_zero_as(value: Expr, model: Expr) -> Expr:
-    """Where the value is 0, it takes the sign of `model`."""
-    return select(equal(value, 0), select(bits(model) < 0, -0.0, 0.0), value)
+    """Where the value is 0, it takes the sign of `model`. Neither side changes any other value, or the slope."""
+    return select(bits(model) < 0, -(0.0 - value), value + 0.0)
 
 
 def _trunc_div(a: Expr, b: Expr) -> Expr:

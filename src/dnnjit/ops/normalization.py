@@ -1,6 +1,6 @@
 """Operations that scale their input by statistics of its own: softmax and the norms."""
 
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments
@@ -42,7 +42,8 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr, Expr]:
     rough = reduced("sum", x) / n
     deviation = x - rough
     excess = reduced("sum", deviation) / n
-    variance = at_least(reduced("sum", deviation * deviation) / n - excess * excess, 0)
+    square = reduced("sum", deviation * deviation) / n
+    variance = select(square < inf, at_least(square - excess * excess, 0), square)
     return deviation - excess, select(equal(excess, excess), rough + excess, rough), variance
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, S32, DType
+from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import Shape, View, ceil_div
@@ -26,6 +26,7 @@ from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per
 LONG_ROW = 8  # pixels that fill the lanes
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
 BYTES_PER_ENTRY = 64  # while a table is being made
+LONGEST_CHAIN = 512  # terms that a windowed kernel adds one by one in f32. More would drift, and are added in f64
 
 
 def check_tables(entries: int) -> None:
@@ -57,6 +58,11 @@ def pool_windows(
     return windows, extents, counts
 
 
+def summing_precision(real: DType, terms: Sequence[int]) -> DType:
+    """For sums over a window that has at most so many terms along each axis."""
+    return F64 if prod(terms) > LONGEST_CHAIN else real
+
+
 def pool(
     t: Trace,
     output: Output,
@@ -71,6 +77,9 @@ def pool(
     x = t.operand("x", x)
     windows, extents, divisors = pool_windows(x, algorithm, kernel, stride, padding, dilation, ceil_mode)
     view, real = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
+    is_padded = any(w.is_padded(n, m) for w, n, m in zip(windows, x.shape[2:], extents))
+    if divisors and is_padded:  # without padding, a large window is summed as a reduction is
+        real = summing_precision(real, [window.taps for window in windows])
     divisor, tables = 1, []
     for axis, counts in enumerate(divisors):
         if counts.min() == counts.max():

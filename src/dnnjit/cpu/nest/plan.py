@@ -33,6 +33,7 @@ SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile
 # A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
 LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
+MOST_LINES = 1 << 11  # rows along the lanes, however short, that one reduction takes whole
 CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory wants longer runs than L3 does
 STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
 BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
@@ -61,11 +62,21 @@ def plan_nest(schedule: Schedule, nest: Nest) -> None:
         if count > 1 and not (shape[-1] % lanes == 0 and shape[-1] <= NARROW_VECTORS * lanes):
             for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
                 schedule.add(*interleaved(slab, nest.real, axes, count))
-        elif prod(shape[axis] for axis in inner) > (LONGEST_ALONG if along else LONGEST_ACROSS):
+        elif piece := _piece(body, axes, along):
             for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
-                schedule.add(*in_pieces(slab, nest.real, axes, PIECE_ALONG if along else PIECE_ACROSS))
+                schedule.add(*in_pieces(slab, nest.real, axes, piece))
         else:
             (_launch_along if along else _launch_across)(schedule, body, nest.real, axes)
+
+
+def _piece(body: Body, axes: range, along: bool) -> int:
+    """How many terms each piece of a long reduction has. 0 for one that is taken whole."""
+    terms = prod(body.shape[axis] for axis in axes)
+    if along:
+        most = MOST_LINES * body.shape[-1]
+        return min(PIECE_ALONG, most // 2) if terms > min(LONGEST_ALONG, most) else 0
+    # A pass that also stores may take its rows one by one, which makes its chains as long as the axis.
+    return PIECE_ACROSS if terms > (2 * PIECE_ACROSS if _stores_as_it_sums(body, axes) else LONGEST_ACROSS) else 0
 
 
 def _ordered(body: Body, axes: list[int]) -> Body:
@@ -199,6 +210,11 @@ def _full_outputs(body: Body, axes: range) -> list[View]:
     return [view for view in body.outputs if any(view.strides[axis] for axis in axes)]
 
 
+def _stores_as_it_sums(body: Body, axes: range) -> bool:
+    written = _full_outputs(body, axes)
+    return ride_along([value for view, value in zip(body.outputs, body.values) if view in written], body.values)
+
+
 def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
     if not axes.start:
         body, axes = body.map(lambda view: view.insert(0)), range(1, axes.stop + 1)
@@ -231,8 +247,8 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
     written, line = _full_outputs(body, axes), max(1, LINE // size)
-    full = [value for view, value in zip(body.outputs, body.values) if view in written]
-    if full and not ride_along(full, body.values):
+    is_single_pass = _stores_as_it_sums(body, axes)
+    if written and not is_single_pass:
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
     width = min(vectors, round_up(even_length(vectors, max(widest, line)), line))
     units = prod(outer) * ceil_div(vectors, width)
@@ -240,8 +256,8 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
     crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
     # From memory, rows that are read and written side by side are more than the hardware's prefetcher follows.
     is_strided = is_far(schedule, body) and vectors > line
-    in_order = is_strided and ride_along(full, body.values)
-    collides = ride_along(full, body.values) and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
+    in_order = is_strided and is_single_pass
+    collides = is_single_pass and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
     unroll = 1 if in_order else max(2, _unroll(body, 2 if collides else 4 if crowded else 8))
     mark = fixed if width == vectors <= NARROW_VECTORS else given
     spec = AcrossLanes(

@@ -7,7 +7,7 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.formula import REDUCERS, Formula, Ref, tree
+from dnnjit.cpu.formula import REDUCERS, Combine, Formula, Ref, tree
 from dnnjit.cpu.nest.passes import Pass, passes, varying
 from dnnjit.cpu.runs import Run, is_, share
 from dnnjit.cpu.vectors import Vectors
@@ -21,6 +21,7 @@ from dnnjit.jit.values import I64, Int, Type, Value
 
 HELD_VECTORS = 2  # the room for a value that waits between rows: its lanes may be 64 bits wide
 CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
+CHAIN_LINES = 32  # for the same reason, the rows of the inner axes are summed in groups of so many
 
 Known = Mapping[Expr, Sequence[Value]]
 Slots = Callable[[Expr], Value]  # where each node's vector is kept
@@ -176,8 +177,8 @@ class AlongLanes(Reduction):
     ) -> list[Value]:
         """One pass over a unit. Gives its reductions, each in every lane."""
         k, reducers = v.k, [(_identity(v, node), REDUCERS[node.payload][1]) for node in step.reductions]
-        totals = [k.var(identity) for identity, _ in reducers]
-        for tiles in self._blocks(v, row):
+        wholes = [k.var(identity) for identity, _ in reducers]
+        for tiles, totals in self._blocks(v, row, wholes, reducers):
             chains = [[k.var(identity) for _ in range(self.unroll)] for identity, _ in reducers]
             for here, number, vectors, count in tiles:
                 if fetches and vectors > 1:
@@ -191,7 +192,7 @@ class AlongLanes(Reduction):
             for (_, combine), total, own in zip(reducers, totals, chains):
                 block = tree(combine, [chain.value for chain in own])
                 total.value = combine(total.value, block) if self.inner or self.is_long else block
-        return [v.across(combine, total.value) for (_, combine), total in zip(reducers, totals)]
+        return [v.across(combine, total.value) for (_, combine), total in zip(reducers, wholes)]
 
     def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
         """A middle pass finds its row in the cache, so it fetches this row's outputs and the next band's inputs."""
@@ -201,13 +202,20 @@ class AlongLanes(Reduction):
                 for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
                     v.k.prefetch(start + offset)
 
-    def _blocks(self, v: Vectors, row: Formula) -> Iterator[Iterator[tuple[Formula, Int, int, int]]]:
-        """Runs of the reduced axes that are summed on their own first."""
-        k, total = v.k, self.columns.total
-        for i in k.loop(prod(self.inner)):
-            line = row.at(*k.digits(i, self.inner)).folded(v)
-            for start in k.loop(0, total, CHAIN_VECTORS) if self.is_long else [0]:
-                yield self._tiles(v, line, i * total, start, start + CHAIN_VECTORS if self.is_long else total)
+    def _blocks(
+        self, v: Vectors, row: Formula, wholes: Sequence[Var], reducers: Sequence[tuple[Value, Combine]]
+    ) -> Iterator[tuple[Iterator[tuple[Formula, Int, int, int]], Sequence[Var]]]:
+        """Runs of the reduced axes that are summed on their own first, each with the totals that it is to join."""
+        k, total, lines = v.k, self.columns.total, prod(self.inner)
+        for first in k.loop(0, lines, CHAIN_LINES) if self.inner else [0]:
+            group = [k.var(identity) for identity, _ in reducers] if self.inner else wholes
+            for i in k.loop(first, k.min(first + CHAIN_LINES, lines)) if self.inner else [0]:
+                line = row.at(*k.digits(i, self.inner)).folded(v)
+                for start in k.loop(0, total, CHAIN_VECTORS) if self.is_long else [0]:
+                    stop = start + CHAIN_VECTORS if self.is_long else total
+                    yield self._tiles(v, line, i * total, start, stop), group
+            for (_, combine), whole, part in zip(reducers, wholes, group) if self.inner else ():
+                whole.value = combine(whole.value, part.value)
 
     def _tiles(
         self, v: Vectors, line: Formula, first: Int, start: Int, stop: Int

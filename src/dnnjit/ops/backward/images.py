@@ -9,7 +9,7 @@ import numpy as np
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import Shape, View, channels_last_order
+from dnnjit.core.view import Shape, View, ceil_div, channels_last_order
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import equal, fma, select
 from dnnjit.forms.adjoints import Collection, Correlation, Lists
@@ -178,6 +178,8 @@ def pool(
         view = place(output, x)
         t.map(x.shape, output.stores(t, dy.value * number(1 / prod(int(n[0]) for n in divisors)), view), real)
         return view
+    overlaps = [min(m, ceil_div(window.taps * window.dilation, window.stride)) for window, m in zip(windows, extents)]
+    real = pooling.summing_precision(real, overlaps)
     for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
         result, source = pooling.window_pairs(window, n, m)
         weights = None if is_max else (1 / divisors[axis][result]).astype(real.numpy)
@@ -198,7 +200,8 @@ def resample(t: Trace, output: Output, dy: Any, x: Any, algorithm: Any) -> View:
     x = _saved(t, "x", x, dy, False)
     if spatial_rank(x) != spatial_rank(dy) or x.shape[:2] != dy.shape[:2] or not all(x.shape[2:] + dy.shape[2:]):
         raise InvalidArguments(f"dy {dy.shape} is no resampling of x {x.shape}: only the spatial extents may differ")
-    real, lists = precision(x.dtype, dy.dtype), []
+    repeats = [ceil_div(m, n) * (1 + linear) for n, m in zip(x.shape[2:], dy.shape[2:])]
+    real, lists = pooling.summing_precision(precision(x.dtype, dy.dtype), repeats), []
     place(output, x)  # refuses a size that no table could be made for
     for n, m in zip(x.shape[2:], dy.shape[2:]):
         sources, weights = pooling.sample_taps(n, m, linear)
