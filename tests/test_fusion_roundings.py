@@ -92,6 +92,15 @@ def test_a_conversion_inside_attention_rounds(narrow, place):
     assert place != "scores" or len(graph.steps(*operands)) == 1
 
 
+def test_weights_whose_type_is_only_storage_do_not_stop_attention():
+    def attention(q, k, v):
+        weights = dj.softmax(dj.matmul(q, k.mT, out_dtype="f32"), out_dtype=BF16)
+        weights.view.buffer.is_storage_only = True
+        return weights @ v
+
+    assert len(dj.compile(attention).steps(*attention_operands(BF16))) == 1
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
 @pytest.mark.parametrize("is_spelled_out", [False, True])
 def test_attention_in_a_short_float_is_still_one_step(dtype, is_spelled_out):

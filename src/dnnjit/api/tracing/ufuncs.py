@@ -210,12 +210,13 @@ def apply(name: str, operands: Sequence[Any], out: Any, lift: Callable[[Any], An
         operands[0] = tensors.full((), operands[0], out_dtype=loop)
     operands = _widened(operands, loop) if loop.is_float else operands
     shapes = [x.shape for x in operands if not _is_number(x)]
+    first, last = operands[0], operands[-1]
     if name == "matmul":
-        compute, shapes = partial(_matmul, *operands, result), []
+        compute, shapes = partial(_matmul, first, last, result), []
     elif name in _UNARY:
-        compute = partial(_unary, name, *operands, loop, result)
+        compute = partial(_unary, name, first, loop, result)
     else:
-        compute = partial(_binary, _BINARY[name], *operands, loop, result)
+        compute = partial(_binary, _BINARY[name], first, last, loop, result)
     return _delivered(partial(_in_16_bits, compute) if natural == np.int16 else compute, result, shapes, out, lift)
 
 

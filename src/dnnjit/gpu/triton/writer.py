@@ -226,6 +226,8 @@ class Writer:
         if node.op == "fma":
             args = [self.broadcast(arg, joint_shape(*args)) for arg in args]
         template = spelling.template(node.op, kind, self.target.is_interpreter)
+        if self.target.is_interpreter and node.op in spelling.COMPARISONS and kind.is_float and not joint_shape(*args):
+            template = f"tl.where({template}, 1, 0) != 0"  # it would broadcast the result as a float, which has no &
         return self.let(template, *args, kind=BOOL if node.op in spelling.COMPARISONS else kind)
 
     def _divided(self, node: Expr, dividend: Expr, divisor: int) -> Value:
