@@ -465,3 +465,14 @@ def test_every_operation_fuses_with_its_neighbours_and_keeps_its_values(name):
 
     x = normal(2, 8, 5, 6)
     assert_near(dj.compile(function)(x), dj.compile(function, fuse=False)(x))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, pytest.param(np.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_operations_result_is_rounded_before_its_neighbour_reads_it(name, dtype):
+    def function(x):
+        y = OPERATIONS[name](abs(x) - 0.5).astype(dtype)
+        return (y + 3) - 3 + y * 0.3
+
+    x = normal(2, 8, 5, 6).astype(dtype)
+    assert_equal(dj.compile(function)(x), dj.compile(function, fuse=False)(x))
