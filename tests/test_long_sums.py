@@ -104,3 +104,9 @@ IMAGE_SUMS = {
 def test_sums_over_images(name, layout):
     x = layout(tenths(2, 2, 300, 300))
     assert_no_drift(IMAGE_SUMS[name](x), IMAGE_SUMS[name](x.astype(np.float64)))
+
+
+def test_a_softmax_down_many_long_columns():
+    x = tenths(1000, 4100)
+    x[::7] = 1.3
+    assert_no_drift(dj.softmax(x, 0), dj.softmax(x.astype(np.float64), 0))

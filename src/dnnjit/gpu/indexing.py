@@ -6,21 +6,22 @@ Indices are 64-bit integers. A `Size` is an argument of its kernel, so a new sha
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from dnnjit.core.dtypes import F64, DType
-from dnnjit.core.view import Buffer, View
+from dnnjit.core.view import Buffer, View, ceil_div
 from dnnjit.expr.node import Expr, apply, lift, rewrite
-from dnnjit.expr.primitives import from_bits, quotient, select, to_integer
+from dnnjit.expr.primitives import at_most, from_bits, quotient, select, to_integer
 from dnnjit.forms.body import INTEGER_REDUCTIONS, LEAVES, Body
 
 Index = Sequence[Expr]
 
 ZERO, ONE, ALWAYS = Expr("integer", (), 0), Expr("integer", (), 1), Expr("true")
 SMALL_BITS = 31  # an index of so many bits is divided by a multiplication
+LONGEST_CHAIN = 512  # of additions in one thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +140,16 @@ def with_axis(view: View, stride: int) -> View:
 def fold(kind: str, index: Expr, start: Expr, stop: Expr, value: Expr) -> Expr:
     """One of `REDUCTIONS` of `value`, for `index` from `start` up to `stop`. Its kind is the value's."""
     return Expr("fold", (start, stop, lift(value)), (INTEGER_REDUCTIONS.get(kind, kind), index))
+
+
+def serial_fold(kind: str, index: Expr, count: int, value: Expr) -> Expr:
+    """A fold of so many terms that one thread takes alone. A long sum goes in runs, so that it does not drift."""
+    if kind != "sum" or count <= LONGEST_CHAIN:
+        return fold(kind, index, ZERO, size(count), value)
+    run, length = variable("run"), isqrt(count)
+    start = times(run, length)
+    part = fold(kind, index, start, at_most(start + argument(length), argument(count)), value)
+    return fold(kind, run, ZERO, argument(ceil_div(count, length)), part)
 
 
 def evaluated(

@@ -18,6 +18,7 @@ from dnnjit.gpu.indexing import (
     evaluated,
     fold,
     read,
+    serial_fold,
     size,
     times,
     variable,
@@ -84,7 +85,11 @@ def nest_rule(schedule: Schedule, nest: Nest) -> None:
         return _in_pieces(schedule, body, outer, nest.real)
 
     def folded(node: Expr) -> Expr | None:
-        return fold(node.payload, COLUMN, ZERO, size(columns), node.args[0]) if node.op == "reduce" else None
+        if node.op != "reduce":
+            return None
+        if lanes == "rows":
+            return serial_fold(node.payload, COLUMN, columns, node.args[0])
+        return fold(node.payload, COLUMN, ZERO, size(columns), node.args[0])
 
     index = [*digits(ROW, body.shape[:outer]), *digits(COLUMN, body.shape[outer:])]
     is_contiguous = columns > 1 and any(view.strides[-1] == view.dtype.size for view in body.views)

@@ -19,6 +19,7 @@ from dnnjit.gpu.indexing import (
     numbered,
     plus,
     read,
+    serial_fold,
     size,
     times,
     variable,
@@ -101,7 +102,7 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
             term = {"max": where(both(*inside), value, float("-inf")), "sum": value, "squares": value * value}[
                 form.kind
             ]
-        return fold("max" if form.kind == "max" else "sum", TERM, ZERO, argument(prod(taps)), term)
+        return serial_fold("max" if form.kind == "max" else "sum", TERM, prod(taps), term)
 
     pointwise(schedule, "stencil", form.body, form.real, joined, prod(taps))
 
