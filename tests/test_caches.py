@@ -1,6 +1,7 @@
 """The kernel caches, in memory and on disk."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -98,3 +99,22 @@ def test_500_row_counts_cause_at_most_25_compilations(tmp_path):
         print(dj.cache_info().compiles)
     """
     assert int(run_python(code, DNNJIT_CACHE_DIR=tmp_path)) <= 25
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts new mappings")
+def test_kernels_load_when_the_free_addresses_are_gigabytes_apart():
+    """A loader that maps each section alone would put one in the hole, and the next beyond the weights."""
+    code = """
+        import mmap
+        x, w = np.ones((3, 1, 512), np.float32), np.zeros((1, 1, 512, 4, 512), np.float32)
+        dj.eltwise(x, "relu")
+        holes = [mmap.mmap(-1, 4096) for _ in range(2000)]
+        weights = mmap.mmap(-1, 3 << 30, prot=0)
+        pages = [mmap.mmap(-1, 4096) for _ in range(20000)]
+        for hole, name in zip(holes[1::200], ["gelu_erf", "tanh", "exp", "logistic", "mish"]):
+            hole.close()
+            assert 0.7 < dj.eltwise(x, name).max() < 2.8
+        holes[-2].close()
+        assert not dj.rnn(x, w, w, cell="lstm")[0].any()  # its kernel calls the C library
+    """
+    run_python(code, DNNJIT_NUM_THREADS=2)

@@ -39,6 +39,7 @@ def folder() -> Path | None:
 
 def object_code(ir: str, machine: llvm.Machine) -> Compiled:
     """The compiled `ir`. The key is the IR itself with the machine and LLVM's version: all that shapes the code."""
+    ir = f"{ir}\n{llvm.WRITABLE_BYTE}"
     return cached(f"{llvm.VERSION} {machine}\n{ir}", lambda: llvm.compile_object(ir, machine))
 
 

@@ -23,6 +23,10 @@ for _lock in (llvm.ffi.lib._lock._lock, LOCK):  # the handlers before a fork run
 
 VERSION = llvm.llvm_version_info
 
+# Ends the IR of all that is loaded. The loader makes a table of the C functions that an object calls, but does not
+# count it when it reserves the object's memory. This byte makes it reserve a writable page, where the table then fits.
+WRITABLE_BYTE = "@writable = internal global i8 0"
+
 
 def imported(name: str) -> ModuleType:
     """For a module that comes on first use. A child that was forked in the middle of it would wait for it for ever."""
@@ -69,30 +73,35 @@ def assembly(ir: str, machine: Machine) -> str:
         return str(_target_machine(machine).emit_assembly(module))
 
 
-_trackers: dict[weakref.ref["Library"], llvm.ResourceTracker] = {}
+_engines: dict[weakref.ref["Library"], llvm.ExecutionEngine] = {}
 _unused: list[weakref.ref["Library"]] = []
 
 
 class Library:
     """Object code, loaded until the first `free_unused` after this is collected.
 
-    It has a JIT of its own, since a shared one never frees it all. It has no finalizer, which Ctrl-C could cut short.
+    Code reaches its constants by 32-bit offsets, and LLVM aborts where one does not fit. LLVM's own memory manager maps
+    each section wherever there is room. llvmlite's maps one block for the whole object, on every system, and only
+    MCJIT can use it.
+
+    Each library has an engine of its own, since a shared one never frees code. It has no finalizer, which Ctrl-C could
+    cut short.
     """
 
     @shielded
     def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        jit = llvm.create_lljit_compiler()
-        tracker = builder.link(jit, "dnnjit")
-        tracker._jit = jit  # the JIT must outlive the tracker
-        _trackers[weakref.ref(self, _unused.append)] = tracker
-        self._addresses = {name: int(tracker[name]) for name in exports}
+            llvm.add_symbol(name, address)
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+        with llvm.parse_assembly("") as empty:  # an engine must start with a module, and would compile it
+            engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
+            engine.remove_module(empty)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines[weakref.ref(self, _unused.append)] = engine
+        self._addresses = {name: int(engine.get_function_address(name)) for name in exports}
 
     def __getitem__(self, name: str) -> int:
         return self._addresses[name]
@@ -108,4 +117,4 @@ def free_unused() -> None:
 def _free() -> None:
     with suppress(IndexError):
         while True:
-            _trackers.pop(_unused.pop()).close()
+            _engines.pop(_unused.pop()).close()
