@@ -112,6 +112,6 @@ $(BIN)/python:
 .venv/.peers: .venv/.dev
 	@echo "Installing PyTorch, ONNX Runtime and OpenCL"
 	@$(INSTALL) torch==2.13.0 transformers onnx onnxruntime pyopencl
-	@$(INSTALL) --only-binary :all: pocl-binary-distribution || echo "PoCL has no wheel here: install an OpenCL driver"
+	@$(BIN)/python scripts/opencl_driver.py
 	@$(INSTALL) --only-binary :all: triton || echo "Triton has no wheel here: the cuda engine's tests are skipped"
 	@touch $@
