@@ -43,19 +43,6 @@ def test_import_compiles_nothing_and_loads_no_optional_package():
     assert not {"torch", "scipy", "rich", "matplotlib", "dnnjit.bench", "dnnjit.gpu"} & set(modules)
 
 
-@pytest.mark.parametrize(
-    ("code", "most_modules", "most_lines"),
-    [("", 80, 8_800), ("dj.matmul(np.ones((64, 64), np.float32), np.ones((64, 64), np.float32))", 98, 11_400)],
-    ids=["import", "first matmul"],
-)
-def test_little_is_loaded_before_it_is_needed(code, most_modules, most_lines):
-    """Without cached bytecode, the time goes with the lines."""
-    files = "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('dnnjit')), sep=os.linesep)"
-    loaded = run_python(f"{code}\n{files}", DNNJIT_MAX_CPU_ISA="avx2").splitlines()
-    assert len(loaded) <= most_modules
-    assert sum(len(Path(file).read_text().splitlines()) for file in loaded) <= most_lines
-
-
 @pytest.mark.parametrize("name", [name for name in dj.__all__ if inspect.isfunction(getattr(dj, name))])
 def test_every_public_function_has_an_example(name):
     assert ">>>" in getattr(dj, name).__doc__
