@@ -29,10 +29,12 @@ from dnnjit.isa.target import AMX_LEVELS, TARGETS
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
 from support import bochs
+from support.arrays import POISON
 
 TESTS = Path(__file__).parents[1]
 TOOLS = TESTS.parent / ".cross"  # where `scripts/cross.py` unpacks what the system lacks
 HANG_SECONDS = 300
+MARGIN = 128  # marked bytes around each array
 
 
 @dataclass(frozen=True)
@@ -177,20 +179,20 @@ def _executable(linked, size):
 
 
 def _places(arrays, size):
-    """Each array's offset in one block, after `size` bytes, overlapping as it does here; and the block's size."""
+    """Each array's offset in one block, after `size` bytes, overlapping as here or with margins; and the size."""
     places, shift, end = [size] * len(arrays), 0, 0
     for low, high, number in sorted((*byte_bounds(a), i) for i, a in enumerate(arrays) if a.size):
         if low >= end:
-            shift = -size // 64 * -64 + low % 16 - low
+            shift = -size // 64 * -64 + MARGIN + low % 16 - low
         end, places[number] = max(end, high), arrays[number].ctypes.data + shift
         size = end + shift
-    return places, size
+    return places, size + MARGIN
 
 
 def _in_qemu(linked, arrays):
     target, pairs = linked.elsewhere.target, []
     places, size = _places(arrays, 8 * (len(arrays) + 2))
-    memory, order = np.zeros(size, np.uint8), ">" if target.big_endian else "<"
+    memory, order = np.full(size, POISON, np.uint8), ">" if target.big_endian else "<"
     words = np.ndarray(len(arrays) + 2, f"{order}u8", memory)
     words[1:] = [*places, size]
     for number, (array, place) in enumerate(zip(arrays, places)):
@@ -204,6 +206,9 @@ def _in_qemu(linked, arrays):
     for here, there, before in pairs:
         if here.flags.writeable and (there != before).any():
             here[...] = there
+    for _, there, _ in pairs:
+        there[...] = np.iinfo(there.dtype).max
+    assert (memory[words.nbytes :] == POISON).all(), "memory outside the arrays was written"
     return int(words[0])
 
 
@@ -231,7 +236,6 @@ def emulate(name):
     stack.enter_context(mock.patch.object(dispatch, "_native", (dispatch.plan_and_run, dispatch._native[1])))
     stack.enter_context(mock.patch.object(dispatch, "_remember", lambda key, entry: None))
     stack.enter_context(mock.patch.object(standalone.Standalone, "runner", lambda *given: partial(_run, *given)))
-    stack.enter_context(mock.patch.object(program, "_own_target", lambda: host.levels()[-1]))
     stack.enter_context(program.planning_for(_AnyThreads(runnable(name), 1)))
     dj.config()
     return stack

@@ -1,4 +1,4 @@
-"""`python -m support.sample LEVEL`: a few benchdnn problems of every kernel family and type, in an emulator."""
+"""`python -m support.sample LEVEL`: the sweep of tails, and a few problems of every kernel family, in an emulator."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import sys
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.syntax.cases import parse
 from dnnjit.bench.trial import Trial, run_case
+from support import footprints
 from support.emulators import emulate
 
 SHORT = """
@@ -46,6 +47,8 @@ LONG = """
 def main(level, *extent):
     failures = 0
     with emulate(level):
+        for lanes in footprints.LANES if extent else footprints.LANES[:2]:
+            footprints.check(lanes)
         for line in (SHORT + LONG * bool(extent)).splitlines():
             for case in parse(line.split()) if line.strip() else ():
                 outcome = run_case(case, Trial())
