@@ -55,7 +55,7 @@ def pytest_configure(config):
         hypothesis.settings.load_profile("emulated")
     if hasattr(config, "workerinput"):  # an xdist worker inherits this environment
         return
-    for name in [name for name in os.environ if name.startswith(("DNNJIT_", "ONEDNN_", "OMP_NUM_THREADS"))]:
+    for name in [name for name in os.environ if name.startswith(("DNNJIT_", "ONEDNN_", "DNNL_", "OMP_NUM_THREADS"))]:
         del os.environ[name]
     os.environ["DNNJIT_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="dnnjit-tests-")
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin on the cores that other workers need

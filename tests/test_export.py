@@ -15,6 +15,7 @@ from support.checks import assert_close, assert_equal
 
 import dnnjit as dj
 from dnnjit import cli
+from dnnjit.isa import host
 from dnnjit.isa.target import TARGETS
 from dnnjit.jit import llvm
 
@@ -60,6 +61,30 @@ def test_winograds_weights_keep_the_copy_that_mends_a_nan():
     got = np.empty_like(x)
     assert call(dj.export(layer), x, got) == 0
     assert_equal(got, layer(x))
+
+
+@pytest.mark.parametrize("target", ["sse41", "avx2", "avx512_bf16", "sve_256", "rvv_256"])
+def test_an_export_does_not_depend_on_the_hosts_level(target):
+    """The weights are transformed, and the product of the constants is folded, as the export is made."""
+    w, a = normal(8, 16, 3, 3), normal(8, 300)
+
+    def layer(x):
+        return dj.conv(x, w, dj.reduce(dj.matmul(a, a.T), "sum", 1), algorithm="winograd")
+
+    codes = set()
+    for level in (host.levels()[0], host.levels()[-1]):
+        with dj.config(max_isa=level.name):
+            codes.add(dj.export(layer, dj.Desc((1, 16, 12, 12), "f32"), target=target).code)
+    assert len(codes) == 1
+
+
+def test_winograd_is_right_in_an_export_for_narrower_vectors():
+    x, w = normal(1, 16, 12, 12), normal(4, 16, 3, 3)
+    layer = dj.plan(dj.conv, dj.Desc(x.shape, "f32"), dj.pack(w), algorithm="winograd")
+    got = np.empty((1, 4, 10, 10), np.float32)
+    assert call(dj.export(layer, target=host.levels()[0].name), x, got) == 0
+    with dj.config(max_isa=host.levels()[0].name):
+        assert_equal(got, dj.conv(x, w, algorithm="winograd"))
 
 
 def test_a_graph_takes_its_operands_then_its_state_then_its_results():

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.processes import run_python
 
+from dnnjit.isa import host
+
 SOAK = Path(__file__).parent.parent / "scripts" / "soak.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, fork and /proc")
 
@@ -154,3 +156,53 @@ def test_soak(options):
     done = subprocess.run([sys.executable, SOAK, *options.split()], capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["failures: 0"]), done.stdout + done.stderr
     assert "Ctrl-C in" in done.stdout and "cache full" in done.stdout
+
+
+LONG_CALLS = {
+    "many tasks": "dj.conv(ones(64, 64, 128, 128), ones(512, 64, 31, 31), algorithm='direct')",
+    "one product": "dj.matmul(ones(512, 1 << 26), ones(1 << 26, 512))",
+    "attention": "dj.attention(*[ones(1, 1, 1 << 20, 64)] * 3)",
+    "recurrence": "dj.rnn(ones(1 << 17, 1, 8), ones(1, 1, 8, 4, 1024), ones(1, 1, 1024, 4, 1024), cell='lstm')",
+}
+ALARM = """
+    import signal
+    from dnnjit.runtime import native
+    def ones(*shape):
+        return np.broadcast_to(np.float32(0.001), shape)
+    def on_execute(frame, event, _):  # the alarm is set as planning ends, so that it rings in the kernels
+        if event == "call" and frame.f_code is native.Runtime.execute.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+    sys.setprofile(on_execute)
+"""
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("call", LONG_CALLS.values(), ids=LONG_CALLS)
+def test_ctrl_c_ends_a_long_call(call, threads):
+    """Each of these would take minutes. The next call finds the pool in order."""
+    code = f"""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        {call}
+    except KeyboardInterrupt:
+        sys.setprofile(None)
+        print(np.unique(dj.matmul(np.ones((500, 500), "f"), np.ones((500, 500), "f"))))
+    """
+    assert run_python(ALARM + code, DNNJIT_NUM_THREADS=threads) == "[500.]"
+
+
+def test_a_handler_that_raises_nothing_runs_during_the_call_and_may_use_dnnjit():
+    code = """
+    import signal
+    a, seen = np.ones((4096, 4096), "f"), []
+    out = dj.matmul(a, a)
+    def handler(*_):
+        seen.append((np.isnan(out).any() and not np.isnan(out).all(), dj.matmul(a[:300], a[:, :300])[-1, -1]))
+    signal.signal(signal.SIGALRM, handler)
+    while not any(midway for midway, _ in seen):
+        out[:] = np.nan
+        signal.setitimer(signal.ITIMER_REAL, 0.06)
+        assert (dj.matmul(a, a, out=out) == 4096).all()
+    print(*{corner for _, corner in seen})
+    """
+    assert run_python(code, DNNJIT_NUM_THREADS=2, DNNJIT_MAX_CPU_ISA=host.levels()[0].name) == "4096.0"

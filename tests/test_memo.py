@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import tracemalloc
 import weakref
 from contextlib import suppress
@@ -69,6 +70,24 @@ def test_a_list_that_is_changed_is_read_again():
     x, post_ops = normal(7), [["mul", 0]]
     for post_ops[0][1] in (2, 3, 2):
         assert_equal(dj.eltwise(x, X, post_ops=post_ops), x * post_ops[0][1])
+
+
+def test_calls_survive_another_threads_evictions_and_changes_to_a_list():
+    """Without a GIL, the entry point must own each entry and item that it reads."""
+    x, post_ops, done = normal(7), [["mul", 2.0]], threading.Event()
+
+    def disturb():
+        while not done.is_set():
+            dispatch._memo.clear()
+            post_ops[0] = ["mul", float("2")]
+
+    (other := threading.Thread(target=disturb)).start()
+    try:
+        for _ in range(2000):
+            assert (dj.eltwise(x, X, post_ops=post_ops) == 2 * x).all()
+    finally:
+        done.set()
+        other.join()
 
 
 def test_results_do_not_share_memory():

@@ -138,6 +138,29 @@ def test_the_default_thread_count_follows_the_affinity_mask():
     assert run_python(code) == "1"
 
 
+@linux_only
+@pytest.mark.parametrize(
+    "variables",
+    [{"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"}, {"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}],
+    ids=str,
+)
+def test_openmps_binding_of_the_main_thread_leaves_the_pool_all_cpus(variables):
+    pytest.importorskip("torch")
+    code = """
+        import ctypes, glob, importlib.util
+        from dnnjit.isa import host
+        cpus, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+        for openmp in glob.glob(importlib.util.find_spec("torch").submodule_search_locations[0] + "/lib/libgomp*"):
+            ctypes.CDLL(openmp)
+        assert len(os.sched_getaffinity(0)) == 1
+        with dj.config(threads=3):
+            dj.matmul(np.ones((1024, 1024), "f"), np.ones((1024, 1024), "f"))
+        workers = set(os.listdir("/proc/self/task")) - before
+        print(host.usable_cpus(), sum(os.sched_getaffinity(int(thread)) == cpus for thread in workers) >= 2)
+    """
+    assert run_python(code, **variables) == f"{host.usable_cpus()} True"
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "want"),
     [

@@ -1,8 +1,4 @@
-"""Stand-ins for CPUs that this one is not: their vectors, registers and caches, in this CPU's instructions.
-
-LLVM splits vectors that are too wide and spills registers that are too many, so the planners and the kernels' logic
-are those of the real machine. Its instructions are not run.
-"""
+"""CPUs that this one is not, simulated: the planners and the kernels' logic are theirs, but not the instructions."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,12 +17,7 @@ SHAPES = {
 
 def stand_in(name):
     """Make it the only level of this CPU, here and in what `run_python` starts."""
-    own = host.levels()[-1]
-    level = replace(SHAPES[name], machine=own.machine, register="", fused=own.fused, converts_f16=own.converts_f16)
-    dots, matrices = (
-        tuple(replace(dot, intrinsic="", square="") for dot in rows) for rows in (level.dots, level.matrices)
-    )
-    level = replace(level, dots=dots, matrices=matrices, lookup="")
+    level = replace(host.simulated(SHAPES[name]), name=SHAPES[name].name)
     host.levels = lambda: (level,)
     processes.PRELUDE += f"sys.path.append({str(Path(__file__).parent.parent)!r})\n"
     processes.PRELUDE += f"import support.shapes\nsupport.shapes.stand_in({name!r})\n"

@@ -3,8 +3,9 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +16,7 @@ from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, fill, outline
 from dnnjit.jit.values import I64, PTR, VOID
+from dnnjit.runtime import signals
 
 Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in
 
@@ -33,7 +35,7 @@ _by_name: list[bool] = []
 _LOADED = time.time() - 1  # before any of the package was read, even by the coarse clock of files
 
 
-def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None]) -> Module:
+def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None], safepoints: bool = False) -> Module:
     """`void kernel(arguments, task, scratch)`, where `arguments` holds a word for each one that is not baked."""
     module = Module(target.attributes)
     k = module.function("kernel", VOID, PTR, I64, PTR)
@@ -45,7 +47,8 @@ def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None]) -> Modu
         return k.load(PTR if argument.buffer else I64, words + 8 * next(places), 8) if value is None else value
 
     vectors = import_module("dnnjit.cpu.vectors").Vectors(k, target, spec.real)
-    fill(spec, value_of).emit(vectors, task, scratch)
+    with k.safepoints(partial(signals.safepoint, k, words)) if safepoints else nullcontext():
+        fill(spec, value_of).emit(vectors, task, scratch)
     return module
 
 
@@ -53,10 +56,12 @@ def exact(arguments: Sequence[Argument]) -> Baked:
     return tuple(argument.value if argument.eager else None for argument in arguments)
 
 
-def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple[Loaded, list[Argument]]:
+def kernel_for(
+    spec: KernelSpec, target: Target, general: bool = False, safepoints: bool = False
+) -> tuple[Loaded, list[Argument]]:
     """The kernel, and the arguments that it takes. The caller holds `llvm.LOCK`."""
     arguments: list[Argument] = []
-    key, baked = (target.name, outline(spec, arguments)), exact(arguments)
+    key, baked = (target.name, outline(spec, arguments), safepoints), exact(arguments)
     variants = _variants.get(key, [])
     kernel = next((v for v in variants if all(a is None or a == b for a, b in zip(v.baked, baked))), None)
     if kernel is None:
@@ -66,7 +71,7 @@ def kernel_for(spec: KernelSpec, target: Target, general: bool = False) -> tuple
             baked = tuple(
                 value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
             )
-        compiled = _object_code(spec, target, key, baked)
+        compiled = _object_code(spec, target, key, baked, safepoints)
         kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
         _announce(kernel, f"{type(spec).__name__}:{target.name}")
         _recent[kernel] = key  # first, so that an interrupt leaves no kernel that is never evicted
@@ -85,9 +90,9 @@ def found_by_name() -> Iterator[None]:
         _by_name.pop()
 
 
-def _object_code(spec: KernelSpec, target: Target, key: Hashable, baked: Baked) -> disk.Compiled:
+def _object_code(spec: KernelSpec, target: Target, key: Hashable, baked: Baked, safepoints: bool) -> disk.Compiled:
     def ir() -> str:
-        return str(trace(spec, target, baked))
+        return str(trace(spec, target, baked, safepoints))
 
     if _by_name and (name := import_module("dnnjit.compiler.names").name_of((target, key, baked), _LOADED)):
         return disk.named_code(name, ir, target.machine)

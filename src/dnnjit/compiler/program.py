@@ -24,7 +24,7 @@ from dnnjit.forms.families import Form
 from dnnjit.isa import host
 from dnnjit.isa.control import flush_bits
 from dnnjit.isa.target import LINE, Target
-from dnnjit.runtime import pool
+from dnnjit.runtime import pool, signals
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
 from dnnjit.runtime.native import runtime, thread_count
 
@@ -32,6 +32,7 @@ LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take
 SCRATCH_GAP = 4096  # between threads' scratch: a prefetcher runs on past the end, and takes the neighbour's lines
 
 _elsewhere: list[Any] = [None]
+_simulated: list[Target | None] = [None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _is_proven(target: Target, dot: Dot) -> bool:
 
 
 def _own_target() -> Target:
-    return host.target(settings.current().max_isa)
+    return _simulated[-1] or host.target(settings.current().max_isa)
 
 
 def schedule(forms: Sequence[Form], steady: bool = False, preferred: str = "") -> Schedule:
@@ -100,9 +101,11 @@ class Bound:
     def of(planned: Schedule) -> "Bound":
         if _elsewhere[-1]:
             return _elsewhere[-1].bind(planned)
-        return Bound(
-            planned, [kernels.kernel_for(launch.spec, planned.target, launch.general) for launch in planned.launches]
-        )
+        calls = [
+            kernels.kernel_for(x.spec, planned.target, x.general, x.task_cycles > signals.LONG_TASK_CYCLES)
+            for x in planned.launches
+        ]
+        return Bound(planned, calls)
 
     @property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
@@ -146,7 +149,7 @@ class Bound:
         for launch, (kernel, arguments) in zip(launches, self.calls):
             if len(arguments) > pool.MAX_ARGUMENTS or launch.tasks > pool.MAX_TASKS:
                 raise InvalidArguments("too many operands for one kernel; split the operation in two")
-            cycles = int(min(launch.cycles, 2**62))
+            cycles = int(min(launch.task_cycles, signals.LONG_TASK_CYCLES))  # which is more than any rule asks for
             body += Step(kernel.library["kernel"], launch.tasks, launch.threads, cycles, launch.checks, len(arguments))
             for argument in arguments:
                 slot, offset = places[argument.buffer]
@@ -159,7 +162,14 @@ class Bound:
 
 
 def run_now(forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
-    """Plan forms and run them once. The caller holds `llvm.LOCK`."""
+    """Plan forms and run them once. The caller holds `llvm.LOCK`.
+
+    For an export they are planned as on its target, so that its constants do not depend on this machine.
+    """
     numbers = {buffer: number for number, buffer in enumerate(arrays)}
-    with planning_for(None):
-        Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))
+    _simulated.append(host.simulated(_elsewhere[-1].target) if _elsewhere[-1] else _simulated[-1])
+    try:
+        with planning_for(None):
+            Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))
+    finally:
+        _simulated.pop()

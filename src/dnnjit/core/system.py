@@ -35,11 +35,15 @@ class Calls:
     allocate: tuple[Any, ...] = ("aligned_alloc", "alignment", "size")
     free: tuple[Any, ...] = ("free", "block")
     advise: tuple[Any, ...] = ()  # asks for huge pages
-    long_bits: int = 64  # of the clock's nanoseconds
+    set_affinity: tuple[Any, ...] = ()  # of the calling thread
+    long_bits: int = 64  # of C's long
 
 
 CALLS = {
-    "linux": Calls(advise=("madvise", "block", "size", getattr(mmap, "MADV_HUGEPAGE", 0))),
+    "linux": Calls(
+        advise=("madvise", "block", "size", getattr(mmap, "MADV_HUGEPAGE", 0)),
+        set_affinity=("sched_setaffinity", 0, "size", "cpus"),
+    ),
     "macos": Calls(),
     "windows": Calls(
         make_lock=("InitializeSRWLock", "lock"),
@@ -202,10 +206,6 @@ def cache_sizes(root: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict
             if kind != "Instruction" and level in ("1", "2", "3") and int(size[:-1]):
                 sizes[f"l{level}"] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
     return sizes
-
-
-def allowed_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:

@@ -4,6 +4,9 @@ It is a `Dot` applied to a whole register: C[i, j] += dot(A[i, k], B[k, j]) over
 that definition instead, on registers that are kept on the stack.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from dnnjit.cpu.dots import multiply_add
 from dnnjit.forms.dots import Dot
 from dnnjit.jit.kernel import Kernel
@@ -17,20 +20,22 @@ _CONFIGURATION = [1, *[0] * 15, *[ROW_BYTES, 0] * REGISTERS, *[0] * 16, *[SIDE] 
 
 
 class MatrixUnit:
-    """A context, since the registers must be configured first: another library may have used this thread's."""
-
     def __init__(self, k: Kernel, dot: Dot) -> None:
         self.k, self.dot = k, dot
         self._memory = None if dot.intrinsic else k.local(REGISTERS * REGISTER_BYTES)
 
-    def __enter__(self) -> "MatrixUnit":
-        if self._memory is None:
-            self.k.call("llvm.x86.ldtilecfg", VOID, self.k.table(I8, _CONFIGURATION))
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    @contextmanager
+    def configured(self) -> Iterator["MatrixUnit"]:
+        """Another library may have used this thread's registers: before the kernel, or in a signal's handler."""
+        self._configure()
+        with self.k.after_safepoints(self._configure):
+            yield self
         if self._memory is None:
             self.k.call("llvm.x86.tilerelease", VOID)
+
+    def _configure(self) -> None:
+        if self._memory is None:
+            self.k.call("llvm.x86.ldtilecfg", VOID, self.k.table(I8, _CONFIGURATION))
 
     def _issue(self, name: str, registers: list[int], *rest: Int) -> None:
         self.k.call(name, VOID, *(self.k.constant(I8, number) for number in registers), *rest)

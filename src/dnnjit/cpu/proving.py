@@ -40,7 +40,7 @@ def _apply(k: Kernel, dot: Dot, size: int, left: Value, right: Value, sums: Valu
                 multiply_add(dot, *(k.load(FLOAT.times(size // 4), p + at) for p in (left, right, sums))), sums + at
             )
         return
-    with MatrixUnit(k, dot) as unit:
+    with MatrixUnit(k, dot).configured() as unit:
         for at in k.loop(0, TRIALS * size, REGISTER_BYTES):
             for register, place in enumerate((sums, left, right)):
                 unit.load(register, place + at)

@@ -76,6 +76,10 @@ class Launch:
     general: bool  # whether even its loose sizes are arguments
     checks: bool = False
 
+    @property
+    def task_cycles(self) -> float:
+        return self.cycles / max(self.tasks, 1)
+
 
 @dataclass
 class Schedule:

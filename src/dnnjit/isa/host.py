@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
 import llvmlite.binding as llvm
 
-from dnnjit.core import settings, system
+from dnnjit.core import affinity, settings, system
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.isa.target import LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
@@ -71,6 +72,20 @@ def capped(known: Sequence[Target], max_isa: str) -> Target:
     return next((level for level in reversed(known) if level.name not in beyond), known[0])
 
 
+def simulated(other: Target) -> Target:
+    """Another CPU's vectors, tiles and arithmetic, in instructions that this one has.
+
+    LLVM splits the vectors that are too wide and spills the registers that are too many. Special instructions give way
+    to their definitions. The level underneath is the least that fuses multiply-adds, the same on nearly every host.
+    """
+    own = next((level for level in levels() if level.fused), levels()[0])
+    dots, matrices = (
+        tuple(replace(dot, intrinsic="", square="") for dot in rows) for rows in (other.dots, other.matrices)
+    )
+    plain = replace(other, machine=own.machine, register="", converts_f16=own.converts_f16, has_libc=True)
+    return replace(plain, name=f"{other.name}_simulated", dots=dots, matrices=matrices, outer="", lookup="")
+
+
 @shielded
 def cpu_name() -> str:
     return str(llvm.get_host_cpu_name())
@@ -83,7 +98,7 @@ def caches() -> Caches:
 
 @cache
 def usable_cpus() -> int:
-    return max(1, int(min(system.allowed_cpus(), system.cpu_quota(), MAX_THREADS)))
+    return max(1, int(min(len(affinity.allowed_cpus()), system.cpu_quota(), MAX_THREADS)))
 
 
 system.at_fork(after_in_child=usable_cpus.cache_clear)  # a worker process often pins itself

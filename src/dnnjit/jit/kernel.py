@@ -7,14 +7,15 @@ that they assign becomes phi nodes here, and repeated pure instructions are shar
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from dnnjit.jit.values import I1, I32, I64, PTR, VOID, Int, Type, Value, literal
 
 Edge = tuple[str, list[Value]]  # a block that jumps, and the variables' values as it does
 USUAL_TRIPS, HOT_TRIPS, RARE = 4, 4096, 10**8  # the odds that LLVM is given for a loop's end and a rare branch
+SAFEPOINT_TRIPS = 1 << 16  # of all loops together, from one safepoint to the next
 _NAME = re.compile(r"%v\d+")
 
 
@@ -64,6 +65,7 @@ class Kernel:
         self._vars: list[Var] = []
         self._known: dict[str, Value] = {}
         self._aliases: dict[str, str] = {}
+        self._safepoints: tuple[Var, Callable[[], None]] | None = None  # the trips until the next, and its code
 
     def __str__(self) -> str:
         end = "ret void" if self.result == VOID else "unreachable"
@@ -256,7 +258,39 @@ class Kernel:
                 var.value = value
 
     @contextmanager
-    def forever(self) -> Iterator[Exit]:
+    def safepoints(self, trace: Callable[[], None]) -> Iterator[None]:
+        """The loops inside count their trips, and run the code of `trace` once in SAFEPOINT_TRIPS.
+
+        A hot loop stays as it is. Its trips are counted when it ends, and the loop around it has the safepoint.
+        """
+        outer = self._safepoints
+        with self.scope():
+            self._safepoints = self.var(SAFEPOINT_TRIPS), trace
+            yield
+        self._safepoints = outer
+
+    def after_safepoints(self, trace: Callable[[], None]) -> AbstractContextManager[None]:
+        """For state of the thread's that a safepoint may lose: `trace` sets it up again."""
+        if self._safepoints is None:
+            return nullcontext()
+        earlier = self._safepoints[1]
+
+        def both() -> None:
+            earlier()
+            trace()
+
+        return self.safepoints(both)
+
+    def _safepoint(self) -> None:
+        if self._safepoints:
+            left, trace = self._safepoints
+            left.value -= 1
+            with self.when(left.value < 0, rare=True):
+                left.value = SAFEPOINT_TRIPS
+                trace()
+
+    @contextmanager
+    def forever(self, hot: bool = False) -> Iterator[Exit]:
         """A loop that ends only through the `Exit` that it yields."""
         head = self._fresh("b")
         entry, initial = self._edge(len(self._vars))
@@ -268,6 +302,8 @@ class Kernel:
             var.value = Value(self, var.value.type, name)
         leave = Exit(self, len(self._vars))
         with self.scope():
+            if not hot:
+                self._safepoint()
             yield leave
         if self._block == leave.onward and self._lines[-1] == f"{leave.onward}:":
             # The body ends in its test: branch straight back, so that the loop has one jump and not two.
@@ -307,11 +343,13 @@ class Kernel:
         with self.scope(), self.when(start < stop):
             # LLVM reduces a loop to one add and one branch only where it ends on an exact count.
             counter, end = self.var(start), start + (stop - start + (step - 1)) // step * step
-            with self.forever() as leave:
+            with self.forever(hot) as leave:
                 index = counter.value
                 yield index
                 counter.value = self.emit(I64, f"add nsw {index}, {self.index(step).text}")
                 leave(counter.value.eq(end), HOT_TRIPS if hot else USUAL_TRIPS)
+            if hot and self._safepoints:
+                self._safepoints[0].value -= (stop - start) // step
 
     def grid(self, extents: Sequence[Int], hot: bool = False) -> Iterator[tuple[Int, ...]]:
         """Nested loops, the last innermost."""

@@ -9,16 +9,18 @@ table of handlers holds a function that gives something it can read, or for a to
 a test for tensors that need a closer look)`.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import DOUBLE, I8, I32, I64, PTR, VOID, Int, Type, Value
-from dnnjit.runtime.execute import FIRST_SLOT, REFUSED, Header
+from dnnjit.runtime.execute import FIRST_SLOT, REFUSED
 
-MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 8192, 1024, 2048, 8  # a larger call is planned each time
+MAX_WORDS, MAX_ARRAYS, MAX_KEPT, MAX_DEPTH = 8192, 1024, 3072, 8  # a larger call is planned each time
 _MAX_RANK = 64  # NumPy's
+_HAS_STRONG_GETTERS = sys.version_info >= (3, 13)  # every earlier Python has a GIL
 
 
 class Context(NamedTuple):
@@ -95,6 +97,23 @@ class _Walk:
     def hold(self, borrowed: Value) -> None:
         self.k.call("Py_IncRef", VOID, borrowed)
         self.keep(borrowed)
+
+    def entry_of(self, table: str, key: Value) -> Value:
+        """A dict's value, kept, or null. Without a GIL, a borrowed one could be freed before it is held."""
+        k = self.k
+        if _HAS_STRONG_GETTERS:
+            k.call("PyDict_GetItemRef", I32, self.get(table), key, place := k.local(8))
+            self.keep(value := k.load(PTR, place))
+        else:
+            self.hold(value := k.call("PyDict_GetItem", PTR, self.get(table), key))
+        return value
+
+    def item_of(self, kind: str, sequence: Value, index: Value) -> Value:
+        """A new reference to an item of a "List" or a "Tuple", or null where a list has become shorter."""
+        if kind == "List" and _HAS_STRONG_GETTERS:
+            return self.k.call("PyList_GetItemRef", PTR, sequence, index)
+        self.k.call("Py_IncRef", VOID, item := self.k.call(f"Py{kind}_GetItem", PTR, sequence, index))
+        return item
 
     def release(self) -> None:
         for i in self.k.loop(self.count(_KEPT_COUNT)):
@@ -203,13 +222,15 @@ def _define_visit(module: Module) -> None:
             length = k.call(f"Py{name}_Size", I64, item)
             walk.write(length)
             for i in k.loop(length):
-                element = k.call(f"Py{name}_GetItem", PTR, item, i)
+                element = walk.item_of(name, item, i)
                 fail_if(element.eq(0))
-                with k.when(~walk.visit(element, depth + 1)):
+                is_read = walk.visit(element, depth + 1)
+                k.call("Py_DecRef", VOID, element)
+                with k.when(~is_read):
                     k.give(k.index(0))
             done()
 
-    handler = k.call("PyDict_GetItem", PTR, walk.get("handlers"), kind)
+    handler = walk.entry_of("handlers", kind)
     fail_if(handler.eq(0))
     walk.hold(item)
     with k.when(k.load(PTR, handler + _TYPE).ne(walk.get("tuple"))):
@@ -275,7 +296,7 @@ def _define_call(module: Module) -> None:
     plan_if(key.eq(0))
     number = k.call("PyLong_FromLongLong", PTR, key)
     plan_if(number.eq(0))
-    entry = k.call("PyDict_GetItem", PTR, walk.get("memo"), number)
+    entry = walk.entry_of("memo", number)
     k.call("Py_DecRef", VOID, number)
     plan_if(entry.eq(0))
     fields = Entry(*(k.load(PTR, entry + _ITEMS + 8 * i) for i in range(len(Entry._fields))))
@@ -283,18 +304,12 @@ def _define_call(module: Module) -> None:
     length = 8 * walk.count(_WORD_COUNT)
     plan_if(k.load(I64, signature + _HEAD).ne(length))
     plan_if(k.call("memcmp", I32, signature + BYTES, walk.state + _WORDS, length).ne(0))
-    walk.hold(entry)
 
     result = _result(walk, fields, k.load(PTR, arguments + 8), plan_if)
-    thread = k.var(nothing)
-    with k.when(k.load(I64, program + BYTES + 8 * Header._fields.index("is_long")).ne(0)):
-        thread.value = k.call("PyEval_SaveThread", PTR)
     status = k.call("execute", I64, walk.get("state"), program + BYTES, walk.state + _SLOTS)
-    with k.when(thread.value.ne(0)):
-        k.call("PyEval_RestoreThread", VOID, thread.value)
     with k.when(status.eq(REFUSED) & fields.refuse.ne(walk.get("none"))):
         k.call("PyObject_CallNoArgs", PTR, fields.refuse)
-    plan_if(status.ne(0))  # nothing was written: Python meets the same trouble, and explains it
+    plan_if(status.ne(0))  # without an exception, nothing was written: Python meets the trouble and explains it
     k.call("Py_IncRef", VOID, result)
     walk.release()
     k.give(result)

@@ -15,11 +15,11 @@ from dnnjit.isa.control import get_mode, set_mode, system_call
 from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Value
-from dnnjit.runtime import guests, pool
+from dnnjit.runtime import guests, pool, signals
 
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)
 
-OUT_OF_MEMORY, REFUSED = 1, 2
+OUT_OF_MEMORY, REFUSED, INTERRUPTED = 1, 2, 3
 KEPT_WORKSPACE = 64 << 20  # a larger one is freed after IDLE_CALLS in a row that need no more than this
 IDLE_CALLS = 256
 LARGEST_KEPT = 2 << 30  # a larger one is freed after its call
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     kernel: int
     tasks: int
     threads: int
-    cycles: int
+    cycles: int  # estimated, of one task
     checks: int  # whether the kernel only inspects operands, and writes 1 to its scratch to refuse them
     arguments: int
 
@@ -53,28 +53,36 @@ def fields(k: Kernel, record: Any, address: Value) -> Any:
 Share = Callable[[Any, Callable[[Value], None]], Value]
 
 
-def run_steps(k: Kernel, program: Value, slots: Value, own_arguments: Value, share: Share) -> Value:
-    """Runs a program's steps in order. Gives 0, or REFUSED where a check ended it.
+def run_steps(
+    k: Kernel, program: Value, slots: Value, own_arguments: Value, share: Share, watch: Value | None = None
+) -> Value:
+    """Runs a program's steps in order. Gives 0, REFUSED where a check ended it, or INTERRUPTED where `watch` did.
 
     `share(step, write_arguments)` runs a step on several threads, and tells whether it could.
     """
-    header, refusal = fields(k, Header, program), k.local(8)
+    header, refusal, status = fields(k, Header, program), k.local(8), k.var(0)
     scratch, cursor = scratch_of(k, program, slots), k.var(program + 8 * len(Header._fields))
+    meter = signals.Meter(k) if watch is not None else None
     k.store(0, refusal)
     for _ in k.loop(header.steps):
         step = fields(k, Step, cursor.value)
-        with k.when(k.load(I64, refusal).eq(0)):
+        with k.when(status.value.eq(0)):
             write = partial(_write_arguments, k, cursor.value + 8 * len(Step._fields), step.arguments, slots)
             shared = k.var(step.threads > 1)
             with k.when(shared.value):
-                shared.value = share(step, write)
+                with k.when(meter is None or meter.allows(own_arguments, step.cycles * step.tasks)):
+                    shared.value = share(step, write)
             with k.when(~shared.value):
                 write(own_arguments)
                 room = k.select(step.checks.ne(0), refusal, scratch)
                 for task in k.loop(step.tasks):
-                    k.call(step.kernel.cast("inttoptr", PTR), VOID, own_arguments, task, room)
+                    with k.when(meter is None or meter.allows(own_arguments, step.cycles)):
+                        k.call(step.kernel.cast("inttoptr", PTR), VOID, own_arguments, task, room)
+            status.value = k.load(I64, refusal) * REFUSED
+            if watch is not None:
+                status.value = k.select(signals.has_stopped(k, watch), INTERRUPTED, status.value)
         cursor.value += 8 * len(Step._fields) + 16 * step.arguments
-    return k.load(I64, refusal) * REFUSED
+    return status.value
 
 
 def _write_arguments(k: Kernel, pairs: Value, count: Value, slots: Value, arguments: Value) -> None:
@@ -90,11 +98,29 @@ def scratch_of(k: Kernel, program: Value, slots: Value) -> Value:
 
 
 def define(module: Module, target: Target) -> None:
-    """Adds `execute(state, program, slots)`, which gives 0, OUT_OF_MEMORY, or REFUSED where a check ended it."""
+    """Adds `execute(state, program, slots)`, for a thread that holds the GIL.
+
+    It gives 0, OUT_OF_MEMORY, REFUSED where a check ended the program, or INTERRUPTED with an exception set.
+    """
+    signals.define(module, target)
     pool.define(module, target)
     guests.define(module)
+    _define_run(module, target)
     k = module.function("execute", I64, PTR, PTR, PTR)
     state, program, slots = k.parameters
+    with signals.watched(k, target, k.load(I64, state + pool.MAIN_THREAD)) as watch:
+        thread = k.var(k.constant(PTR, 0))
+        with k.when(fields(k, Header, program).is_long.ne(0)):
+            thread.value = k.call("PyEval_SaveThread", PTR)
+        status = k.call("run_program", I64, state, program, slots, watch)
+        with k.when(thread.value.ne(0)):
+            k.call("PyEval_RestoreThread", VOID, thread.value)
+    k.give(status)
+
+
+def _define_run(module: Module, target: Target) -> None:
+    k = module.function("run_program", I64, PTR, PTR, PTR, PTR)
+    state, program, slots, watch = k.parameters
     header = fields(k, Header, program)
     block = _take_workspace(k, state, header.workspace)
     k.store(0, slots + 8 * ZERO_SLOT)
@@ -114,15 +140,19 @@ def define(module: Module, target: Target) -> None:
                 pool.SCRATCH: scratch_of(k, program, slots),
                 pool.SCRATCH_STRIDE: header.scratch_stride,
                 pool.MODE: mode,
+                pool.TASK_CYCLES: step.cycles,
                 pool.CALLERS_MODE: k.select(header.mode.ne(0), callers_mode.value, mode),
             }
             for offset, value in job.items():
                 k.store(value, state + offset)
-            k.call("parallel", VOID, state, step.tasks, step.threads, step.cycles)
+            k.store(watch, signals.watch_place(state + pool.ARGUMENTS))
+            k.call("parallel", VOID, state, step.tasks, step.threads, step.cycles * step.tasks)
             k.post(0, state + pool.BUSY)
         return is_ours
 
-    status = run_steps(k, program, slots, k.local(8 * pool.MAX_ARGUMENTS), share)
+    own_arguments = k.local(8 + 8 * pool.MAX_ARGUMENTS) + 8
+    k.store(watch, signals.watch_place(own_arguments))
+    status = run_steps(k, program, slots, own_arguments, share, watch)
     with k.when(header.mode.ne(0)):
         set_mode(k, target, callers_mode.value)
     with k.when(header.workspace > 0):

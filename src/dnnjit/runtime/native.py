@@ -1,7 +1,9 @@
 """Compiles and loads the runtime, once for a process."""
 
 import ctypes
+import mmap
 import struct
+import threading
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.core import settings, system
+from dnnjit.core import affinity, settings, system
 from dnnjit.core.errors import Error, InvalidArguments
 from dnnjit.core.memory import out_of_memory
 from dnnjit.isa import host
@@ -49,11 +51,13 @@ class Runtime:
                 python[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         self.compiled = disk.object_code(str(module), target.machine)
         self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *guests.EXPORTS), python)
-        self._states: dict[str, Any] = {}  # the pool's, and one for each guest
+        self._states: dict[str, mmap.mmap] = {}  # the pool's, and one for each guest
+        self._main_thread = threading.main_thread().ident or 0
+        self._cpus = affinity.workers_mask()
         self._state_address = self._state("pool")
         self._launcher: guests.Launcher | None = None
         self._inherited: list[Any] = []  # the user's pools that a fork left without threads
-        self._execute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
+        self._execute = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
         self._context = bytearray(8 * len(entry.Context._fields))
         self._keep: list[Any] = []
         self.empty = self._builtin("empty")
@@ -63,12 +67,20 @@ class Runtime:
 
     def _state(self, name: str) -> int:
         if name not in self._states:
-            self._states[name] = system.private_pages(pool.STATE_BYTES)
+            self._states.setdefault(name, self._initialized(system.private_pages(pool.STATE_BYTES)))
         return ctypes.addressof(ctypes.c_char.from_buffer(self._states[name]))
 
+    def _initialized(self, state: mmap.mmap) -> mmap.mmap:
+        cpus, size = self._cpus.buffer_info()
+        for offset, word in ((pool.MAIN_THREAD, self._main_thread), (pool.CPUS, cpus), (pool.CPUS_BYTES, 8 * size)):
+            struct.pack_into("Q", state, offset, word)
+        return state
+
     def _forget_threads(self) -> None:
-        for name in self._states:
+        self._main_thread, self._cpus = threading.get_ident(), affinity.workers_mask()
+        for name, state in self._states.items():
             ctypes.memset(self._state(name), 0, pool.STATE_BYTES)
+            self._initialized(state)
         if self._launcher:
             self._inherited.append(self._launcher.pool)
         self._state_address = self._state("pool")
@@ -107,7 +119,7 @@ class Runtime:
         return self._lent(state, "openmp", functions, threads)
 
     def execute(self, program: bytes, addresses: Sequence[int], complaint: str, state: int = 0) -> None:
-        """Run a program, without the GIL, on the arrays at these addresses. `complaint` explains a refusal."""
+        """Run a program on the arrays at these addresses. `complaint` explains a refusal."""
         slots = array("Q", [*[0] * execute.FIRST_SLOT, *addresses])
         if status := self._execute(state or self._state_address, program, slots.buffer_info()[0]):
             raise InvalidArguments(complaint) if status == execute.REFUSED else out_of_memory()

@@ -5,14 +5,17 @@ compare-and-swap, and the caller waits for tasks and not for threads: a worker t
 nobody up unless it is inside a task. A job is read only after a claim, when it cannot end, so no epoch is needed.
 
 The state is plain memory that starts as zeros, and a forked child resets it by zeroing it again. A state with a
-LAUNCHER has no workers of its own, and borrows threads instead (`guests.py`).
+LAUNCHER has no workers of its own, and borrows threads instead (`guests.py`). A worker inherits the affinity of the
+thread that starts it, unless the state has a mask of CPUS.
 """
 
+from dnnjit.core import system
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.isa.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
 from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Int, Value
+from dnnjit.runtime import signals
 
 MAX_ARGUMENTS = 2048
 _NEXT, _TEAM = 26, 52  # a range is one word: its end, then from these bits up its next task and the team's size
@@ -23,10 +26,10 @@ WAKE_CYCLES = 60_000  # a lone job shorter than this is done before a sleeper co
 
 # Offsets in the state. What different threads write lies two lines apart, beyond the adjacent-line prefetcher.
 _APART = 2 * LINE
-BUSY, STARTED, LAST_JOB, LAUNCHER, CALLERS_MODE = range(0, 40, 8)
+BUSY, STARTED, LAST_JOB, LAUNCHER, CALLERS_MODE, MAIN_THREAD, CPUS, CPUS_BYTES = range(0, 64, 8)
 DONE, TASKS = _APART, _APART + 8
 WORKSPACE = 2 * _APART
-KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, ARGUMENTS = (3 * _APART + 8 * i for i in range(5))
+KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, TASK_CYCLES, _WATCH, ARGUMENTS = (3 * _APART + 8 * i for i in range(7))
 GUEST = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
 _WORKERS = GUEST + 4 * _APART
 _RANGE, _ASLEEP, _NUMBER, _HANDLE, _MUTEX, _CONDITION = 0, _APART, _APART + 8, _APART + 16, 2 * _APART, 3 * _APART
@@ -59,7 +62,7 @@ def _define_work(module: Module, target: Target) -> None:
     """Runs tasks, from the thread's own range and then from the others', until there are none."""
     k = module.function("work", VOID, PTR, I64, I64)
     state, me, team = k.parameters
-    count = k.var(0)
+    count, meter = k.var(0), signals.Meter(k)
     for turn in k.loop(team):
         with k.when((turn % LOOK_EVERY).eq(LOOK_EVERY - 1)):
             with k.when(k.peek(state + DONE).eq(k.peek(state + TASKS))):
@@ -75,7 +78,8 @@ def _define_work(module: Module, target: Target) -> None:
                 with k.when(count.value.eq(0)):
                     ensure_mode(k, target, k.load(I64, state + MODE))
                 scratch = k.load(PTR, state + SCRATCH) + me * k.load(I64, state + SCRATCH_STRIDE)
-                k.call(k.load(PTR, state + KERNEL), VOID, state + ARGUMENTS, task, scratch)
+                with k.when(meter.allows(state + ARGUMENTS, k.load(I64, state + TASK_CYCLES))):
+                    k.call(k.load(PTR, state + KERNEL), VOID, state + ARGUMENTS, task, scratch)
                 count.value += 1
         with k.when(count.value > 0):
             k.atomic("add", state + DONE, count.value)
@@ -87,6 +91,9 @@ def _define_worker(module: Module, target: Target) -> None:
     (own,) = k.parameters
     me = k.load(I64, own + _NUMBER)
     state = own + (0 - _WORKERS - me * _WORKER_BYTES)
+    if system.CALLS[system.NAME].set_affinity:
+        with k.when((size := k.load(I64, state + CPUS_BYTES)).ne(0)):
+            system_call(k, "set_affinity", size=size, cpus=k.load(PTR, state + CPUS))
     with k.forever():
         word, spins, since = k.var(0), k.var(0), k.var(0)
         with k.forever() as ready:
@@ -153,6 +160,7 @@ def _define_parallel(module: Module, target: Target) -> None:
         spins.value += 1
         with k.when((spins.value & 1023).eq(0)):
             system_call(k, "give_way")  # the last task may be waiting for this very core
+            signals.poll(k, k.load(PTR, state + _WATCH))
 
 
 def _start_workers(k: Kernel, state: Value, team: Value) -> None:

@@ -54,7 +54,7 @@ class MatrixGemm(Spec):
         k, formula, (across, along, down) = v.k, self.formula.prepared(v), v.k.digits(task, self.parts)
         left, right = share(along, self.parts[1], self.groups.total)
         blocks, sums = share(down, self.parts[2], ceil_div(self.rows, BLOCK)), k.local(4 * REGISTER_BYTES)
-        with MatrixUnit(k, self.instruction) as unit:
+        with MatrixUnit(k, self.instruction).configured() as unit:
             for number in k.loop(*share(across, self.parts[0], self.batches)) if self.batch else [0]:
                 index = k.digits(number, self.batch)
                 a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
@@ -86,7 +86,7 @@ class MatrixGemm(Spec):
         for p in k.loop(self.steps, hot=True):
             step(a.address + p * ROW_BYTES, a.strides[0], [start + p * SIDE * b.step for start in b.starts], b.step)
         if self.rest:  # both sides are padded with zeros, in `sums`
-            for i in k.loop(BLOCK):
+            for i in k.loop(BLOCK, hot=True):  # no safepoint, while the registers hold sums
                 v.store(v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest), sums + i * ROW_BYTES)
             padded = [sums + (2 + j) * REGISTER_BYTES for j in range(len(b.starts))]
             for (start, to), p in product(zip(b.starts, padded), range(SIDE)):

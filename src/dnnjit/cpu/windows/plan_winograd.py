@@ -125,7 +125,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     target, real, windows, transforms = schedule.target, form.real, form.windows, choice.transforms
     (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
     panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
-    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms, form.dot is not None)
+    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms, form.dot is not None, target.fused)
     plain, transformed = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
     tile_step = round_up(depth, lanes) * real.size

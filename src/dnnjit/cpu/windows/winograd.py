@@ -40,7 +40,8 @@ class Transformed:
 
     panels: Panels
     transforms: tuple[Transform, ...]
-    is_integer: bool = False
+    is_integer: bool
+    fused: bool  # whether the target has a fused multiply-add, which changes the transform's roundings
 
     def allocate(self, source: View) -> View:
         plain = self.panels.allocate(source)
