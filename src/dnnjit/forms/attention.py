@@ -60,6 +60,7 @@ class Attention:
     body: Body  # (*outer, group, queries, value width)
     real: DType
     keeps_nan: bool = False  # whether such a query gives NaN instead, as a softmax on its own does
+    has_voids: bool = False  # whether its weights are zeros, as are those of a query with the largest number as a score
 
     @property
     def operands(self) -> tuple[View, ...]:

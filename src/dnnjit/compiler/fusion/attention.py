@@ -16,7 +16,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.functions import log
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.expr.primitives import Rounding, at_least, equal, select
+from dnnjit.expr.primitives import Rounding, at_least, at_most, equal, select
 from dnnjit.forms.attention import LOG_SUM, Attention, Scores, formula
 from dnnjit.forms.body import RESULT, Body, load, reduced
 from dnnjit.forms.families import Contraction, Nest, inputs_of
@@ -39,6 +39,18 @@ def _unguarded(value: Expr) -> Expr:
 
     (plain,) = rewrite([value], rule)
     return plain if len(sums) == len(tops) == 1 else value
+
+
+def _without_nan_guard(value: Expr) -> Expr:
+    """P, where the value is P with 0 in place of each NaN. Any other value as it is."""
+    kept = value.args[1] if value.op == "select" else value
+    return kept if value is select(equal(kept, kept), kept, 0) else value
+
+
+def _voided(score: Expr, real: DType) -> Expr:
+    """For `Attention.has_voids`. The largest number stands for the two scores that make a softmax NaN, and no other."""
+    below = real.largest * (1 - 2.0 ** -(real.mantissa + 1))
+    return select(score < math.inf, at_most(score, below), real.largest)
 
 
 def _softmax_operand(value: Expr, dtype: DType) -> Expr | None:
@@ -105,8 +117,10 @@ def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | N
 def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Body, View] | None:
     """The score as a formula of the first product, and where that was stored, both with the axes of `weights`."""
     ((anchor, value),), axes = softmax.body.stores(), reduced_axes(softmax)
-    if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(value), anchor.dtype)) is None:
+    plain = _without_nan_guard(value)
+    if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(plain), anchor.dtype)) is None:
         return None
+    score = score if plain is value else _voided(score, softmax.real)
     if not anchor.dtype.is_float or anchor.dtype.bits < 16:
         return None
     if (softmax.body.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
@@ -141,27 +155,41 @@ def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
     return None
 
 
-def _before_copy(flow: Flow, view: View, last: int) -> View:
-    """The same elements where a plain copy took them from, if that memory is unchanged at step `last`."""
-    number = flow.producer(view.buffer, last)
+def _is_scaling(body: Body) -> bool:
+    """Whether it multiplies one array by one number."""
+    (value,) = body.values
+    return (
+        value.op == "mul" and not any(arg.args for arg in value.args) and sum(any(v.strides) for v in body.inputs) == 1
+    )
+
+
+def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> Body:
+    """The elements as a formula: that of a map which only scaled them, if its inputs are unchanged at step `last`."""
+    stored, number = formula(view.shape, load(view)), flow.producer(view.buffer, last)
     if number is None or len(flow.writers(view.buffer)) > 1 or not is_map(form := flow[number].form):
-        return view
-    anchor, source = form.body.views[0], form.body.views[-1]
-    if [value.op for value in form.body.values] != ["load"] or not anchor.dtype is source.dtype is view.dtype:
-        return view
-    if not is_anchor(anchor) or any(number <= each <= last for each in flow.writers(source.buffer)):
-        return view
-    return carried(source, anchor, view) or view
+        return stored
+    body, anchor = form.body, form.body.outputs[0]
+    if len(body.values) > 1 or any(each.dtype is not view.dtype for each in body.views) or not is_anchor(anchor):
+        return stored
+    if not _is_scaling(body) and not (through_copies and body.values[0].op == "load"):
+        return stored
+    if any(number <= each <= last for source in body.inputs for each in flow.writers(source.buffer)):
+        return stored
+    if (views := all_carried(body.inputs, anchor, view)) is None:
+        return stored
+    ((_, value),) = replace(body, views=(view, *views)).stores()
+    return stored if (found := read_back(value, view.dtype, form.real)) is None else formula(view.shape, found)
 
 
-def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, View, View]:
+def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Body, Body]:
     """How many neighbouring heads have the same keys and values, and those without the repeats."""
     heads = k.shape[-3]
     for group in (n for n in range(heads, 1, -1) if heads % n == 0):
-        keys, values = (_before_copy(flow, view.split(-3, heads // group, group), last) for view in (k, v))
-        if not keys.strides[-3] and not values.strides[-3]:
-            return group, keys.at(-3, 0), values.at(-3, 0)
-    return 1, k, v
+        sides = [_source(flow, view.split(-3, heads // group, group), last, through_copies=True) for view in (k, v)]
+        if not any(view.strides[-3] for side in sides for view in side.inputs):
+            keys, values = (side.map(lambda view: view.at(-3, 0)) for side in sides)
+            return group, keys, values
+    return 1, _source(flow, k, last), formula(v.shape, load(v))
 
 
 def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
@@ -176,11 +204,11 @@ def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
     def grouped(body: Body) -> Body:
         return body.map(lambda view: view.insert(0).split(-3, k.shape[-3], group))
 
-    q_body, k_body, v_body = (formula(view.shape, load(view)) for view in (factors[0], k, v))
     modify, no_dropout = grouped(found[0]), grouped(formula(second.a.shape, RESULT))
-    scores = Scores(grouped(q_body), k_body, v_body, modify, no_dropout, None, None)
+    scores = Scores(grouped(_source(flow, factors[0], numbers[-1])), k, v, modify, no_dropout, None, None)
     (weights,) = softmax.body.values
-    form = Attention(scores, grouped(second.body), second.real, keeps_nan=_unguarded(weights) is weights)
+    keeps_nan, has_voids = _unguarded(weights) is weights, _without_nan_guard(weights) is not weights
+    form = Attention(scores, grouped(second.body), second.real, keeps_nan and not has_voids, has_voids)
     written = flow.memory(second.body.outputs[0].buffer)
     return None if any(flow.memory(view.buffer) is written for view in form.operands) else form
 

@@ -199,9 +199,10 @@ class Results(Spec):
     formula: Formula
     log_sum: Ref | None
     keeps_nan: bool
+    has_voids: bool
 
     def at(self, *index: Int) -> Results:
-        return Results(self.formula.at(*index), self.log_sum.at(*index) if self.log_sum else None, self.keeps_nan)
+        return replace(self, formula=self.formula.at(*index), log_sum=self.log_sum.at(*index) if self.log_sum else None)
 
     def prepared(self, v: Vectors) -> Results:
         return replace(self, formula=self.formula.prepared(v))
@@ -209,6 +210,8 @@ class Results(Spec):
     def store_row(self, v: Vectors, sums: Value, width: int, most: Value, total: Value) -> None:
         """`sums` points to a row's weighted values, and `total` is its sum of weights, relative to e^most."""
         factor, empty = (1 / total.lane(0)).splat(v.lanes), not self.keeps_nan and total.eq(0)
+        if self.has_voids:  # a weight of 0 still passes on a NaN among the values
+            factor, empty = v.k.select(empty | most.eq(v.real.largest), 0, factor), False
         for column, count in columns(v, width):
             value = v.k.select(empty, 0, v.load(sums + column * v.real.size) * factor)
             self.formula.moved(column).folded(v).tile(v, 1, count, [value])

@@ -31,11 +31,11 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
 
 
 def _results(form: Attention) -> Results:
-    body = form.body
+    body, flags = form.body, (form.keeps_nan, form.has_voids)
     if body.values[-1] is not LOG_SUM:
-        return Results(formula_of(body), None, form.keeps_nan)
+        return Results(formula_of(body), None, *flags)
     *stores, (log_sum, _) = body.stores()
-    return Results(formula_of(Body.of(body.shape, stores)), Ref.of(log_sum, log_sum.rank), form.keeps_nan)
+    return Results(formula_of(Body.of(body.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
 
 
 def plan_attention(schedule: Schedule, form: Attention) -> None:

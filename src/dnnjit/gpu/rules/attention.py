@@ -114,6 +114,13 @@ def attention_rule(schedule: Schedule, form: Attention) -> None:
         _attend(band, form)
 
 
+def normalized(form: Attention, weighted: Expr, largest: Expr, total: Expr) -> Expr:
+    """A query's result, from its sum of weighted values, its largest score and its sum of weights."""
+    if form.has_voids:
+        return select(equal(total, 0) | equal(largest, form.real.largest), weighted * 0, weighted / total)
+    return weighted / total if form.keeps_nan else select(equal(total, 0), 0, weighted / total)
+
+
 def _attend(band: _Band, form: Attention) -> None:
     scores, (*heads, keys) = form.scores, band.shape
     weights, most, total = (View.dense(shape, form.real) for shape in (band.shape, heads, heads))
@@ -133,9 +140,8 @@ def _attend(band: _Band, form: Attention) -> None:
     band.schedule.map("softmax", form.real, writes, prod(heads), max(keys, 1), lanes_for(prod(heads), keys, True))
 
     def finish(index: Index, weighted: Expr) -> list[Write]:
-        divisor = read(total, index[:-1])
-        result = weighted / divisor if form.keeps_nan else select(equal(divisor, 0), 0, weighted / divisor)
-        log_sum = read(most, index[:-1]) + functions.log(divisor)
+        top, divisor = read(most, index[:-1]), read(total, index[:-1])
+        result, log_sum = normalized(form, weighted, top, divisor), top + functions.log(divisor)
         return written(form.body, form.real, band.whole(index), {RESULT: result, LOG_SUM: log_sum})
 
     band.over_keys(weights, scores.v, finish)

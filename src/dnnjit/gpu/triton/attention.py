@@ -8,12 +8,12 @@ from dnnjit.core.dtypes import BOOL, F16, F32, S32, S64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr
-from dnnjit.expr.primitives import at_least, at_most, equal, select
+from dnnjit.expr.primitives import at_least, at_most
 from dnnjit.forms.attention import LOG_SUM, Attention
 from dnnjit.forms.body import RESULT
 from dnnjit.gpu.indexing import ONE, ZERO, argument, digits, evaluated, read, variable, written
 from dnnjit.gpu.kernels import BATCH, COLUMN, DEPTH, ROW, Launch, Store
-from dnnjit.gpu.rules.attention import attention_rule, check_length
+from dnnjit.gpu.rules.attention import attention_rule, check_length, normalized
 from dnnjit.gpu.schedule import Schedule
 from dnnjit.gpu.triton import dots, patterns
 from dnnjit.gpu.triton.dots import LEAST_EXTENT, Factor
@@ -65,7 +65,7 @@ def flash_rule(schedule: Schedule, form: Attention) -> None:
     places = [*row, DEPTH], [*batch, KEY, DEPTH], [*batch, KEY, COLUMN], [*row, KEY], [*row, KEY]
     bodies = scores.q, scores.k, scores.v, scores.modify, scores.dropout
     formulas = [evaluated(body, F32, index, {RESULT: SUM})[0] for body, index in zip(bodies, places)]
-    result = SUM / TOTAL if form.keeps_nan else select(equal(TOTAL, 0), 0, SUM / TOTAL)
+    result = normalized(form, SUM, LARGEST, TOTAL)
     writes = written(form.body, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
     grid = prod(outer), queries * group, columns
     outline: Any = Flash(F32, (), argument(grid[1]), argument(columns), argument(depth), seen, *formulas)
