@@ -53,8 +53,8 @@ class Convolution:
 class Stencil:
     """RESULT[n, o..., c] joins x[n, window(o, t)..., c] over the taps t that are not padding.
 
-    `kind` is "max", "sum", "squares", or "weighted" by w[t..., i, c]. A weighted result runs over the `i` inputs of its
-    own group as well: each `group` neighbouring results share theirs.
+    `kind` is "max", "max_skipping_nan", "sum", "squares", or "weighted" by w[t..., i, c]. A weighted result runs over
+    the `i` inputs of its own group as well: each `group` neighbouring results share theirs.
 
     There may be an axis of blocks of channels before n, which w then has too.
     """
@@ -70,6 +70,10 @@ class Stencil:
     @property
     def operands(self) -> tuple[View, ...]:
         return (self.x,) if self.w is None else (self.x, self.w)
+
+    @property
+    def reduction(self) -> str:
+        return "sum" if self.kind in ("squares", "weighted") else self.kind
 
     @property
     def has_blocks(self) -> bool:

@@ -73,7 +73,9 @@ def pool(
     padding: Any,
     dilation: Any,
     ceil_mode: Any,
+    maximum: str = "max",
 ) -> View:
+    """`maximum` is the reduction that "max" stands for."""
     x = t.operand("x", x)
     windows, extents, divisors = pool_windows(x, algorithm, kernel, stride, padding, dilation, ceil_mode)
     view, real = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
@@ -88,7 +90,7 @@ def pool(
             tables.append(load(t.constant(counts.astype(real.numpy).reshape(-1, *[1] * (len(extents) - 1 - axis)))))
     value = RESULT if algorithm == "max" else RESULT / prod(tables, start=number(divisor))
     body = output.body(t, value, view).map(channels_last)
-    t.add(Stencil(channels_last(t.viewed(x, real)), windows, body, real, "max" if algorithm == "max" else "sum"))
+    t.add(Stencil(channels_last(t.viewed(x, real)), windows, body, real, maximum if algorithm == "max" else "sum"))
     return view
 
 

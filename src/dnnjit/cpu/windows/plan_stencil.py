@@ -39,7 +39,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     if too_dilated(schedule, form):
         schedule.add(*by_phases(form))
         return
-    if form.kind == "max":
+    if form.reduction != "sum":
         form = replace(form, real=picking_type(schedule, x, form.body, form.real))
     block = 2 * LINE // form.real.size
     if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
@@ -107,7 +107,7 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
         -sum(w.before * step for w, step in zip(form.windows, steps)),
     )
     value = load(windows) * load(windows) if form.kind == "squares" else load(windows)
-    total = reduced("max" if form.kind == "max" else "sum", value)
+    total = reduced(form.reduction, value)
     if form.w:  # its taps and its input stand where the outputs and the image do
         total = value * load(form.w.extended(rank))
     body = form.body.map(lambda view: view.restride(windows.shape, view.strides + (0,) * rank))

@@ -99,10 +99,8 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
         if form.w is not None:
             term = where(both(*inside), value * read(form.w, [*index[: form.has_blocks], *tap, ZERO, index[-1]]), 0.0)
         else:
-            term = {"max": where(both(*inside), value, float("-inf")), "sum": value, "squares": value * value}[
-                form.kind
-            ]
-        return serial_fold("max" if form.kind == "max" else "sum", TERM, prod(taps), term)
+            term = {"sum": value, "squares": value * value}.get(form.kind, where(both(*inside), value, float("-inf")))
+        return serial_fold(form.reduction, TERM, prod(taps), term)
 
     pointwise(schedule, "stencil", form.body, form.real, joined, prod(taps))
 
