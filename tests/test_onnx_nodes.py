@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from support.onnx_models import oracle
+from onnx_suite.runtime import outputs_of
 
 import dnnjit as dj
 from dnnjit.onnx import Backend, operators
@@ -19,8 +19,12 @@ DOCUMENTED = re.compile(
     r"|lacks: (Optional|Sequence)|training_mode is True|'tf_crop_and_resize'"
     r"|antialias is 1|opset 8's batch axis|reduction is '(mul|max|min|mean)'"
 )
-# ONNX's reference counts what ceil_mode adds as padding. ONNX Runtime and PyTorch do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# Here ONNX's reference and ONNX Runtime differ, and the latter is the oracle. docs/onnx.md says how.
+DISPUTED = re.compile(
+    r"test_averagepool_(3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True|1d_dilations_same_\w+)"
+    r"|test_cast(like)?_FLOAT(16)?_to_U?INT4|test_attention_4d_with_past_and_present_qk_matmul_bias_\dd_mask_causal"
+)
+RUNTIME_OPSET = 24
 UNTESTED_BY_ONNX = {"SimplifiedLayerNormalization"}
 OPERATORS = [name for name in operators() if "." not in name and name not in UNTESTED_BY_ONNX]
 
@@ -38,6 +42,15 @@ def as_array(x):
     return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
+def runtime_outputs(model, inputs):
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model.ir_version, model.opset_import[0].version = 10, min(model.opset_import[0].version, RUNTIME_OPSET)
+    feed = {port.name: as_array(x) for port, x in zip(model.graph.input, inputs)}
+    for port in model.graph.output:
+        port.ClearField("type")
+    return outputs_of(model.SerializeToString(), feed)
+
+
 def passes(case):
     """False for a documented refusal."""
     for inputs, outputs in case.data_sets:
@@ -46,9 +59,8 @@ def passes(case):
         except dj.Unimplemented as error:
             assert DOCUMENTED.search(str(error)), case.name
             return False
-        if case.name == DISPUTED:
-            case.model.ir_version, case.model.opset_import[0].version = 10, 22
-            outputs = oracle(case.model.SerializeToString(), {"x": inputs[0]})
+        if DISPUTED.fullmatch(case.name):
+            outputs = runtime_outputs(case.model, inputs)
         for y, expected in zip(results, map(as_array, outputs), strict=True):
             assert (y.dtype, y.shape) == (expected.dtype, expected.shape), case.name
             rtol = max(case.rtol, 2**-6) if y.dtype.name == "bfloat16" else case.rtol  # as ONNX's runner has it

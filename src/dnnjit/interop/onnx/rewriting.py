@@ -1,8 +1,8 @@
 """What is done to a model once, as it is loaded."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
-from math import isclose, prod, sqrt
+from math import prod, sqrt
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from dnnjit.api.products import pack
 from dnnjit.compiler.constants import Packed
-from dnnjit.core.dtypes import F32, U4, as_dtype
+from dnnjit.core.dtypes import F32, F64, U4, as_dtype
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.onnx.model import Model, Node
@@ -23,7 +23,7 @@ from dnnjit.ops.operands import Quantized
 def rewritten(model: Model, weights: str | None) -> Model:
     constants = dict(model.constants)
     patterns = _Patterns(model)
-    tries = patterns.gelu, patterns.real_product, patterns.masked_softmax, patterns.scaled_product
+    tries = patterns.gelu, patterns.real_product, patterns.masked_softmax, patterns.softmax_shift
     nodes = [next(filter(None, (each(node) for each in tries)), node) for node in model.nodes]
     for number, node in enumerate(nodes):
         with blamed_on(node):
@@ -47,7 +47,14 @@ class _Patterns:
     def __init__(self, model: Model) -> None:
         self._constants = model.constants
         self._makers = {node.outputs[0]: node for node in model.nodes}
-        self._readers = Counter(name for node in model.nodes for name in node.inputs)
+        self._readers: defaultdict[str, list[Node]] = defaultdict(list)
+        for node in (*model.nodes, Node("", "", tuple(port.name for port in model.outputs), (), {})):  # and the caller
+            for name in node.inputs:
+                self._readers[name].append(node)
+
+    def _only_reader(self, name: str, operator: str) -> Node | None:
+        readers = self._readers[name]
+        return readers[0] if len(readers) == 1 and readers[0].operator == operator else None
 
     def _operands(self, name: str, operator: str) -> tuple[str, ...]:
         node = self._makers.get(name)
@@ -55,9 +62,9 @@ class _Patterns:
 
     def _is(self, name: str, value: float) -> bool:
         constant = self._constants.get(name)
-        if constant is None or constant.ndim or not as_dtype(constant.dtype).is_float:
+        if constant is None or constant.ndim or as_dtype(constant.dtype) not in (F32, F64):
             return False
-        return isclose(float(np.asarray(constant)), value, rel_tol=1e-6)
+        return bool(abs(float(np.asarray(constant)) - value) <= value * np.finfo(constant.dtype).eps)
 
     def _beside(self, operands: tuple[str, ...], value: float) -> str:
         """The operand beside a constant of this value, or the empty name."""
@@ -82,7 +89,8 @@ class _Patterns:
             others = [name for name in factors if not self._is(name, 0.5)]
             for x, rest in (others, others[::-1]) if (len(factors), len(others)) == (3, 2) else ():
                 if x and self._is_twice_normal(rest, x):
-                    return replace(node, operator="Gelu", inputs=(x,), attributes={})
+                    attributes = {"halves_last": outer not in others}
+                    return replace(node, operator=f"{INTERNAL}SpelledGelu", inputs=(x,), attributes=attributes)
         return None
 
     def masked_softmax(self, node: Node) -> Node | None:
@@ -94,30 +102,45 @@ class _Patterns:
         if not scores or self._operands(test, "IsNaN") != (weights,) or not self._is_zero(zero):
             return None
         is_masked_product = any(self._operands(term, "MatMul") for term in self._operands(scores[0], "Add"))
-        if not is_masked_product or self._readers[weights] != 2:
+        if not is_masked_product or len(self._readers[weights]) != 2:
             return None
         attributes = self._makers[weights].attributes
         return replace(node, operator=f"{INTERNAL}SafeSoftmax", inputs=scores, attributes=attributes)
 
     def _is_zero(self, name: str) -> bool:
         constant = self._constants.get(name)
-        return constant is not None and constant.shape in ((), (1,)) and not np.asarray(constant).any()
+        return constant is not None and constant.shape in ((), (1,)) and not any(np.asarray(constant).tobytes())
 
-    def scaled_product(self, node: Node) -> Node | None:
-        """PyTorch exports attention with the root of the scale on both the queries and the keys."""
-        if node.operator != "MatMul":
+    def softmax_shift(self, node: Node) -> Node | None:
+        """The maximum in a spelled-out softmax. It fuses if it keeps any NaN, which reaches every weight anyway."""
+        if node.operator != "ReduceMax" or not (difference := self._only_reader(node.outputs[0], "Sub")):
             return None
-        factors = tuple(factor for name in node.inputs for factor in self._operands(name, "Mul"))
-        if len(factors) != 4 or any(self._readers[name] > 1 for name in node.inputs):
+        power = self._only_reader(difference.outputs[0], "Exp")
+        readers = {each.operator: each for each in self._readers[power.outputs[0]]} if power else {}
+        if not power or len(self._readers[power.outputs[0]]) != 2 or readers.keys() != {"ReduceSum", "Div"}:
             return None
-        return replace(node, operator=f"{INTERNAL}ScaledMatMul", inputs=factors)
+        total, quotient = readers["ReduceSum"], readers["Div"]
+        is_softmax = difference.inputs[0] == node.inputs[0] and quotient.inputs == (power.outputs[0], total.outputs[0])
+        if not is_softmax or not self._kept_axes(node) or self._kept_axes(node) != self._kept_axes(total):
+            return None
+        return replace(node, operator=f"{INTERNAL}ShiftOfSoftmax")
+
+    def _kept_axes(self, reduction: Node) -> Any:
+        """What it reduces to size 1, where that is known."""
+        given = self._constants.get(reduction.inputs[-1]) if len(reduction.inputs) > 1 else None
+        axes = reduction.attributes.get("axes") if given is None else np.asarray(given).tolist()
+        return reduction.attributes.get("keepdims", 1) and axes
 
     def real_product(self, node: Node) -> Node | None:
         """An integer product that is only cast to f32 is stored as that, so its epilogue needs no f64."""
         if node.operator != "Cast" or node.attributes.get("to") != TensorProto.FLOAT:
             return None
         product = self._makers.get(node.inputs[0])
-        if product and product.operator in ("MatMulInteger", "ConvInteger") and self._readers[node.inputs[0]] == 1:
+        if (
+            product
+            and product.operator in ("MatMulInteger", "ConvInteger")
+            and self._only_reader(node.inputs[0], "Cast")
+        ):
             return replace(product, outputs=node.outputs, attributes=product.attributes | {"out_dtype": F32})
         return None
 

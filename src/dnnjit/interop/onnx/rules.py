@@ -65,6 +65,8 @@ INTERNAL = "\0"  # starts the name of an operator that only rewriting makes
 
 def rule(*operators: str, static: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        defaults = inspect.unwrap(function).__kwdefaults__ or {}  # ONNX's float attributes are f32, and so are these
+        defaults.update({name: float(np.float32(n)) for name, n in defaults.items() if isinstance(n, float)})
         signature = inspect.signature(function)
         positions = frozenset(list(signature.parameters).index(name) - 1 for name in static)
         RULES.update(dict.fromkeys(operators, Rule(function, signature, positions)))

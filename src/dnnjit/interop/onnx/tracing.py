@@ -38,7 +38,7 @@ def _planned_in(node: Node, body: Body) -> set[str]:
     """A Loop's count and condition are needed while tracing, and so is whatever a needed input is carried from."""
     ports = [port.name for port in body.model.inputs]
     sources = {ports[i]: port.name for i, port in zip(body.carried, body.model.outputs)}
-    wanted = {port for port, name in zip(ports[:2], node.inputs) if name and node.operator == "Loop"}
+    wanted = set(ports[0 if node.inputs[0] else 1 : 2] if node.operator == "Loop" else ())
     while body not in _planned_in_bodies:
         names = planned_names(body.model, wanted)
         if (wanted := names | {sources[name] for name in names if name in sources}) == names:
@@ -170,7 +170,7 @@ class _Scope:
             raise InvalidArguments(f"its scanned inputs have the lengths {sorted(lengths)}; use one length")
         most = max(lengths) if scanned else self.array(node.inputs[0]).item() if node.inputs[0] else inf
         turn, stacks = 0, [list[Value]() for _ in outputs[count:]]
-        while turn < most and not (is_loop and node.inputs[1] and not inputs[1].item()):
+        while turn < most and (not is_loop or inputs[1].item()):
             self.unrolled_nodes[0] += len(body.model.nodes) + len(outputs)
             if self.unrolled_nodes[0] > MOST_UNROLLED:
                 raise Unimplemented(f"loops are unrolled, to at most {MOST_UNROLLED} nodes; take fewer turns in a run")

@@ -9,10 +9,12 @@ from dnnjit.interop.onnx.operators import (  # noqa: F401
     elementwise,
     images,
     movement,
+    norms,
     products,
     quantized,
     recurrent,
     reductions,
+    resizing,
 )
 from dnnjit.interop.onnx.rules import INTERNAL, RULES
 

@@ -1,12 +1,15 @@
 """Attention and rotary embedding, as ONNX and ONNX Runtime define them."""
 
+from functools import reduce
 from math import inf
 from typing import Annotated, Any
 
 import numpy as np
 
 import dnnjit as dj
+from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import Unimplemented
+from dnnjit.interop.onnx.conversions import compute_type, widened
 from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_type, rule, scalar
 
 
@@ -36,8 +39,8 @@ def _rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
-    a, b = (x[..., half] for half in halves)
-    turned = [a * cos - b * sin, a * sin + b * cos]
+    a, b = (widened(x[..., half]) for half in halves)
+    turned = [as_type(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
     if interleaved:
         turned = [dj.concat([part[..., None] for part in turned], -1).reshape(*x.shape[:-1], 2 * pairs)]
     parts = turned if 2 * pairs == x.shape[-1] else [*turned, x[..., 2 * pairs :]]
@@ -114,36 +117,49 @@ def attention(
         mask = dj.pad(mask, padding, value=False if mask.dtype == bool else -inf)
     first = lengths.reshape(-1, 1, 1, 1) - tokens if lengths is not None else 0 if past_k is None else past_k.shape[2]
     ahead = dj.arange(keys) - (dj.arange(tokens)[:, None] + first)  # of the query, for each key
+    # ONNX Runtime's kernel lets one step of a decoder see all keys, and gives a hidden score as the least number.
+    has_kernel = node.opset < 25 and q.dtype != np.float64
+    if has_kernel and tokens == 1 and past_k is not None and past_k.shape[2]:
+        is_causal = 0
     causal = bool(is_causal) and past_k is None and lengths is None and node.outputs < 4
-    if is_causal and not causal:
-        mask = _masked(mask, ahead <= 0)
-    if left_window_size >= 0:
-        mask = _masked(mask, ahead >= -left_window_size)
-    if right_window_size >= 0:
-        mask = _masked(mask, ahead <= right_window_size)
-    y = dj.attention(queries, k, v, mask, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
+    limits = [ahead <= 0] if is_causal and not causal else []
+    limits += [ahead >= -left_window_size] if left_window_size >= 0 else []
+    limits += [ahead <= right_window_size] if right_window_size >= 0 else []
+    limited = reduce(_masked, limits, mask)
+    y = dj.attention(queries, k, v, limited, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
     results = [y if q.ndim == 4 else _joined(y), k, v]
     if node.outputs < 4:
         return results
-    if lengths is not None:
-        mask = _masked(mask, dj.arange(keys) < lengths.reshape(-1, 1, 1, 1))
-    return [*results, as_type(_scores(queries, k, mask, scale, softcap)[qk_matmul_output_mode], q.dtype)]
+    limits += [] if lengths is None else [dj.arange(keys) < lengths.reshape(-1, 1, 1, 1)]
+    stages = _scores(queries, k, mask, limits, scale, softcap, -as_dtype(q.dtype).largest if has_kernel else -inf)
+    return [*results, as_type(stages[qk_matmul_output_mode], q.dtype)]
 
 
-def _scores(q: Value, k: Value, mask: Value, scale: float | None, softcap: float) -> list[Value]:
+def _scores(
+    q: Value, k: Value, mask: Value, limits: list[Value], scale: float | None, softcap: float, hidden: float
+) -> list[Value]:
     """What attention never holds whole: the product, then capped, then masked, and then its softmax."""
     (batch, heads, tokens, width), (_, shared, keys, _) = q.shape, k.shape
-    grouped = dj.matmul(q.reshape(batch, shared, -1, tokens, width), k[:, :, None].mT, out_dtype="f32")
+    grouped = dj.matmul(
+        q.reshape(batch, shared, heads // shared, tokens, width), k[:, :, None].mT, out_dtype=compute_type(q)
+    )
     raw = grouped.reshape(batch, heads, tokens, keys) * (width**-0.5 if scale is None else scale)
-    capped = np.tanh(raw / softcap) * softcap if softcap else raw
-    masked = capped if mask is None else dj.select(mask, capped, -inf) if mask.dtype == bool else capped + mask
-    return [raw, capped, masked, dj.safe_softmax(masked)]
+    capped = biased = np.tanh(raw / softcap) * softcap if softcap else raw
+    if mask is not None:
+        biased, limits = (capped, [*limits, mask]) if mask.dtype == bool else (capped + mask, limits)
+    is_seen = reduce(_masked, limits, None)
+    shown, masked = (biased if is_seen is None else dj.select(is_seen, biased, fill) for fill in (hidden, -inf))
+    return [raw, capped, shown, dj.safe_softmax(masked)]
 
 
 def _padded_attention(
-    q: Value, k: Value, v: Value, padding: Value, bias: Value, unidirectional: int, scale: float, penalty: float
+    q: Value, k: Value, v: Value, padding: Value, bias: Value, past: int | None, scale: float, penalty: float
 ) -> Value:
-    """`padding` is each batch's number of keys, or 0 for each key that gets the `penalty`."""
+    """`padding` is each batch's number of keys, or 0 for each key that gets the `penalty`.
+
+    It is causal where `past`, the number of keys before the first query's own, is given. As in ONNX Runtime, the
+    last query then sees all keys, however many there are.
+    """
     if padding is not None:
         if padding.shape == q.shape[:1]:
             padding = dj.arange(k.shape[2]) < padding[:, None]
@@ -155,7 +171,12 @@ def _padded_attention(
             padding[:, None, None] if padding.ndim == 2 else padding[:, None], 0.0, penalty, out_dtype="f32"
         )
         bias = hidden if bias is None else hidden + bias
-    return _joined(dj.attention(q, k, v, bias, causal="bottom_right" if unidirectional else False, scale=scale or None))
+    tokens, keys = q.shape[2], k.shape[2]
+    causal: bool | str = past == keys - tokens and "bottom_right"
+    if past is not None and not causal:
+        queries = dj.arange(tokens)[:, None]
+        bias = _masked(bias, (dj.arange(keys) <= queries + past) | (queries == tokens - 1))
+    return _joined(dj.attention(q, k, v, bias, causal=causal, scale=scale or None))
 
 
 def _thirds(x: Value, first: int, second: int) -> tuple[Value, Value, Value]:
@@ -184,7 +205,9 @@ def projected_attention(
     q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.narrow(w), shift), *sizes[:2]))
     if past is not None:
         k, v = _appended(past[0], k), _appended(past[1], v)
-    y = _padded_attention(q, k, v, padding, bias, unidirectional, scale, mask_filter_value)
+    y = _padded_attention(
+        q, k, v, padding, bias, k.shape[2] - q.shape[2] if unidirectional else None, scale, mask_filter_value
+    )
     return [y, dj.concat([k[None], v[None]]) if node.outputs > 1 else None]
 
 
@@ -211,7 +234,8 @@ def multi_head_attention(
         shifts = _thirds(shift, q.shape[-1], q.shape[-1])
         q, k, v = (x + part if x.ndim == 3 else x for x, part in zip((q, k, v), shifts))
     k, v = _appended(past_k, _heads(k, num_heads)), _appended(past_v, _heads(v, num_heads))
-    y = _padded_attention(_heads(q, num_heads), k, v, padding, bias, unidirectional, scale, mask_filter_value)
+    past = None if not unidirectional else 0 if past_k is None else past_k.shape[2]
+    y = _padded_attention(_heads(q, num_heads), k, v, padding, bias, past, scale, mask_filter_value)
     return [y, k, v]
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from functools import reduce
-from math import inf, log
+from math import inf, isnan, log, nan
 from typing import Any
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit import formulas as f
-from dnnjit.core.dtypes import E4M3, E5M2, S4, U4, as_dtype
+from dnnjit.api.indexing import refuse_if
+from dnnjit.api.tracing.values import Tracer
+from dnnjit.core.dtypes import F32, as_dtype
+from dnnjit.expr.activations import ACTIVATIONS, parameters
 from dnnjit.formulas import X
+from dnnjit.interop.onnx.conversions import converted, in_f32
 from dnnjit.interop.onnx.model import element_type
-from dnnjit.interop.onnx.rules import Call, Value, as_type, is_real, only, rule, scalar
+from dnnjit.interop.onnx.rules import INTERNAL, Call, Value, as_type, is_real, only, rule, scalar
 
 _FAR = 2.0**27  # from here on, x^2 + 1 rounds to x^2 even in f64
 
@@ -26,11 +30,18 @@ def _arc(x: dj.Expr, excess: dj.Expr) -> dj.Expr:
     return f.select(x > _FAR, f.log(x) + log(2), f.log1p(excess))
 
 
+def _gated(name: str, alpha: float | None = None, beta: float | None = None) -> dj.Expr:
+    """An activation that multiplies an infinity by 0 is NaN there in ONNX. dnnjit's own give their limit."""
+    value = ACTIVATIONS[name].build(X, **parameters(name, alpha, beta))
+    return f.select(-inf < (X if alpha is None or alpha > 0 else X * float(np.sign(alpha))), value, nan)
+
+
 _ROOT = f.exp(abs(X) * 0.5)  # e^|x| overflows before its half does
 _HALF_EXP = _ROOT * 0.5 * _ROOT
 _UNARY: dict[str, str | dj.Expr] = {
-    **{name: name.lower() for name in ("Abs", "Neg", "Ceil", "Floor", "Round", "Sign", "Sqrt", "Reciprocal")},
-    **{name: name.lower() for name in ("Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Mish", "HardSwish")},
+    **{name: name.lower() for name in ("Ceil", "Floor", "Round", "Sqrt", "Reciprocal")},
+    **{name: name.lower() for name in ("Exp", "Log", "Sin", "Cos", "Tanh")},
+    **{name: _gated(name.lower()) for name in ("Mish", "HardSwish")},
     "Sigmoid": "logistic",
     "Softplus": "soft_relu",
     "Softsign": X / (1 + abs(X)),
@@ -42,8 +53,9 @@ _UNARY: dict[str, str | dj.Expr] = {
     "Asinh": _with_sign(_arc(abs(X), abs(X) + X * X / (1 + f.sqrt(X * X + 1)))),
     "Acosh": _arc(X, X - 1 + f.sqrt(X - 1) * f.sqrt(X + 1)),
     "Atanh": _with_sign(f.log1p(2 * abs(X) / (1 - abs(X))) * 0.5),
-    "com.microsoft.Gelu": "gelu_erf",
+    "com.microsoft.Gelu": _gated("gelu_erf"),
 }
+_WRAPPING = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "mod": np.remainder, "fmod": np.fmod}
 
 
 def _unary(algorithm: str | dj.Expr) -> Callable[..., Value]:
@@ -56,15 +68,19 @@ def _number(node: Call, x: Value, other: Value) -> Any:
     return float(known.item()) if known is not None and x.size == 1 and x.ndim <= other.ndim and is_real(x) else x
 
 
-def _arithmetic(algorithm: str) -> Callable[..., Value]:
-    def apply(node: Call, a: Value, b: Value) -> Value:
-        if is_real(a):
-            return dj.binary(a, _number(node, b, a), algorithm, out_dtype=a.dtype)
-        # ONNX's integers wrap, where a store would saturate.
-        exact = dj.binary(a, b, "trunc_div" if algorithm == "div" else algorithm, out_dtype="s64")
-        return as_type(exact, a.dtype)
+def arithmetic(node: Call, a: Value, b: Value, algorithm: str) -> Value:
+    """Integers wrap, and their division by zero is an error."""
+    if is_real(a):
+        return dj.binary(a, _number(node, b, a), algorithm, out_dtype=a.dtype)
+    if algorithm in ("div", "mod", "fmod") and a.size and ((known := node.known(b)) is None or not known.all()):
+        refuse_if(b == 0, "an integer is divided by zero")
+    if algorithm in _WRAPPING:
+        return _WRAPPING[algorithm](a, b)
+    return as_type(dj.binary(a, b, "trunc_div", out_dtype="s64"), a.dtype)
 
-    return apply
+
+def _arithmetic(algorithm: str) -> Callable[..., Value]:
+    return lambda node, a, b: arithmetic(node, a, b, algorithm)
 
 
 def _binary(algorithm: str, dtype: str | None = None) -> Callable[..., Value]:
@@ -84,33 +100,72 @@ for _name in ("And", "Or", "Xor"):
     rule(f"Bitwise{_name}")(_binary(_name.lower()))
 for _name, _test in dict(Equal="eq", Less="lt", Greater="gt", LessOrEqual="le", GreaterOrEqual="ge").items():
     rule(_name)(_binary(_test, "bool"))
-for _name, _combination in dict(Min="min", Max="max", Sum="add").items():
-    rule(_name)(_variadic(_combination))
+for _name in ("Min", "Max"):
+    rule(_name)(_variadic(_name.lower()))
 
-rule("Mean")(lambda node, *terms: _variadic("add")(node, *terms) / len(terms))
+rule("Abs")(lambda node, x: abs(x))
+rule("Neg")(lambda node, x: -x)
+rule("Sum")(in_f32(_variadic("add")))
+rule("Mean")(in_f32(lambda node, *terms: _variadic("add")(node, *terms) / len(terms)))
+rule("Erf")(lambda node, x: converted(dj.eltwise(x if is_real(x) else as_type(x, np.float32), "erf"), x.dtype))
 rule("Identity")(lambda node, x: x)
 rule("Not")(lambda node, x: np.logical_not(x))
 rule("BitwiseNot")(lambda node, x: ~x)
 rule("IsNaN")(lambda node, x: dj.binary(x, x, "ne", out_dtype="bool"))
 rule("Where")(lambda node, condition, a, b: dj.select(condition, a, b))
-rule("Mod")(lambda node, a, b, *, fmod=0: dj.binary(a, b, "fmod" if fmod else "mod"))
 rule("BitShift")(lambda node, a, b, *, direction: dj.binary(a, b, {"LEFT": "shl", "RIGHT": "shr"}[direction]))
-rule("PRelu")(lambda node, x, slope: dj.prelu(x, slope))
 rule("Relu")(lambda node, x: dj.eltwise(x, "relu") if is_real(x) else dj.binary(x, 0, "max"))
-rule("LeakyRelu")(lambda node, x, *, alpha=0.01: dj.eltwise(x, "relu", alpha))
 rule("Elu")(lambda node, x, *, alpha=1.0: dj.eltwise(x, "elu", alpha))
 rule("Celu")(lambda node, x, *, alpha=1.0: dj.eltwise(x, f.select(X > 0, X, f.expm1(X / alpha) * alpha)))
 rule("ThresholdedRelu")(lambda node, x, *, alpha=1.0: dj.eltwise(x, f.select(alpha < X, X, 0)))
-rule("HardSigmoid")(lambda node, x, *, alpha=0.2, beta=0.5: dj.eltwise(x, "hardsigmoid", alpha, beta))
-rule("Swish")(lambda node, x, *, alpha=1.0: dj.eltwise(x, "swish", alpha))
-rule("com.microsoft.QuickGelu")(lambda node, x, *, alpha=1.702: dj.eltwise(x, "swish", alpha))
-rule("com.microsoft.BiasGelu")(lambda node, x, bias: dj.eltwise(x + bias, "gelu_erf"))
-rule("com.microsoft.FastGelu")(lambda node, x, bias=None: dj.eltwise(x if bias is None else x + bias, "gelu_tanh"))
+rule("Swish")(lambda node, x, *, alpha=1.0: dj.eltwise(x, _gated("swish", alpha)))
+rule("com.microsoft.QuickGelu")(lambda node, x, *, alpha=1.702: dj.eltwise(x, _gated("swish", alpha)))
+rule("com.microsoft.BiasGelu")(in_f32(lambda node, x, bias: dj.eltwise(x + bias, _gated("gelu_erf"))))
+
+
+@rule("LeakyRelu")
+def leaky_relu(node: Call, x: Value, *, alpha: float = 0.01) -> Value:
+    return dj.eltwise(x, "relu", alpha) if alpha else dj.eltwise(x, _gated("relu"))
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(node: Call, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return dj.eltwise(x, "hardsigmoid", alpha, beta) if alpha else dj.eltwise(x, _gated("hardsigmoid", alpha, beta))
+
+
+@rule("com.microsoft.FastGelu")
+@in_f32
+def fast_gelu(node: Call, x: Value, bias: Value = None) -> Value:
+    return dj.eltwise(x if bias is None else x + bias, _gated("gelu_tanh"))
 
 
 @rule("Gelu")
 def gelu(node: Call, x: Value, *, approximate: str = "none") -> Value:
-    return dj.eltwise(x, {"none": "gelu_erf", "tanh": "gelu_tanh"}[approximate])
+    return dj.eltwise(x, _gated({"none": "gelu_erf", "tanh": "gelu_tanh"}[approximate]))
+
+
+@rule(f"{INTERNAL}SpelledGelu")
+def spelled_gelu(node: Call, x: Value, *, halves_last: bool) -> Value:
+    """As its primitives give it, 2 x may overflow before it is halved."""
+    value = _gated("gelu_erf")
+    return dj.eltwise(x, f.select(as_dtype(x.dtype).largest / 2 < X, inf, value) if halves_last else value)
+
+
+@rule("Sign")
+def sign(node: Call, x: Value) -> Value:
+    """ONNX Runtime keeps a NaN only in f32 and f64."""
+    is_short = is_real(x) and x.dtype.itemsize < 4
+    return dj.eltwise(x, f.select(X > 0, 1, f.select(X < 0, -1, 0)) if is_short else "sign")
+
+
+@rule("Mod")
+def remainder(node: Call, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return arithmetic(node, a, b, "fmod" if fmod else "mod")
+
+
+@rule("PRelu")
+def prelu(node: Call, x: Value, slope: Value) -> Value:
+    return dj.prelu(x, slope) if is_real(x) else dj.select(x < 0, arithmetic(node, x, slope, "mul"), x)
 
 
 @rule("Selu")
@@ -120,7 +175,8 @@ def selu(node: Call, x: Value, *, alpha: float = 1.6732632423543772, gamma: floa
 
 @rule("Shrink")
 def shrink(node: Call, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    return dj.eltwise(x, f.select(-lambd > X, X + bias, f.select(lambd < X, X - bias, 0)))
+    value = f.select(-lambd > X, X + bias, f.select(lambd < X, X - bias, 0))
+    return converted(dj.eltwise(x if is_real(x) else as_type(x, np.float32), value), x.dtype)
 
 
 @rule("IsInf")
@@ -132,16 +188,25 @@ def is_infinite(node: Call, x: Value, *, detect_negative: int = 1, detect_positi
 @rule("Pow")
 def power(node: Call, x: Value, exponent: Value) -> Value:
     if not is_real(x):
-        return as_type(dj.binary(x, exponent, "pow", out_dtype="f64" if is_real(exponent) else "s64"), x.dtype)
+        return converted(dj.binary(x, exponent, "pow", out_dtype="f64" if is_real(exponent) else "s64"), x.dtype)
     exponent = _number(node, exponent, x)
-    return x**exponent if isinstance(exponent, float) else dj.binary(x, exponent, "pow", out_dtype=x.dtype)
+    if isinstance(exponent, float) and not isnan(exponent):
+        return dj.eltwise(x, "pow", 1.0, exponent)
+    return dj.binary(x, exponent, "pow", out_dtype=x.dtype)
 
 
 @rule("Clip")
 def clip(node: Call, x: Value, min: Any = None, max: Any = None) -> Value:
-    for bound, algorithm in ((min, "max"), (max, "min")):
-        if bound is not None:
-            x = dj.binary(x, _number(node, bound, x), algorithm)
+    """A bound that is left out is the last finite number of the type it is computed in. One that is NaN is ignored."""
+    dtype = as_dtype(x.dtype)
+    limited = F32 if node.opset < 11 or (node.opset < 12 and dtype.size < F32.size) else dtype
+    ends = (-limited.largest, limited.largest) if dtype.is_float else (None, None)
+    for bound, end, algorithm in zip((min, max), ends, ("max", "min")):
+        bound = end if bound is None else _number(node, bound, x)
+        if isinstance(bound, Tracer) and dtype.is_float:
+            x = dj.select(x < bound if algorithm == "max" else bound < x, bound, x)
+        elif isinstance(bound, Tracer) or (bound is not None and not isnan(bound)):
+            x = dj.binary(x, bound, algorithm)
     return x
 
 
@@ -151,19 +216,5 @@ def dropout(node: Call, x: Value, ratio: Any = 0.5, training_mode: Any = False, 
     return x, dj.full(x.shape, True, out_dtype="bool" if node.opset >= 10 else x.dtype)
 
 
-def saturated(x: Value, dtype: Any, saturate: int) -> Value:
-    """Clamped to an 8-bit float's range, if that is asked for."""
-    if not saturate or (target := as_dtype(dtype)) not in (E4M3, E5M2):
-        return x
-    return dj.eltwise(as_type(x, np.float32), "clip", -target.largest, target.largest)
-
-
-def _cast(x: Value, dtype: Any, saturate: int) -> Value:
-    if as_dtype(dtype) in (S4, U4) and is_real(x):  # out of range is undefined, and ONNX's reference gives 0
-        low, high = as_dtype(dtype).limits
-        x = dj.select((x > low - 1) & (x < high + 1), x, 0)
-    return as_type(saturated(x, dtype, saturate), dtype)
-
-
-rule("Cast")(lambda node, x, *, to, saturate=1, round_mode="up": _cast(x, element_type(to), saturate))
-rule("CastLike")(lambda node, x, like, *, saturate=1, round_mode="up": _cast(x, like.dtype, saturate))
+rule("Cast")(lambda node, x, *, to, saturate=1, round_mode="up": converted(x, element_type(to), saturate))
+rule("CastLike")(lambda node, x, like, *, saturate=1, round_mode="up": converted(x, like.dtype, saturate))

@@ -1,5 +1,6 @@
 """Operators that make, view, move and index tensors."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from math import prod
 from typing import Annotated, Any
@@ -10,10 +11,25 @@ import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import ceil_div
 from dnnjit.interop.indexing import diagonals, on_axis, reached
+from dnnjit.interop.onnx.conversions import widened
 from dnnjit.interop.onnx.model import element_type
-from dnnjit.interop.onnx.rules import Call, Ints, Only, Value, as_matrix, as_type, constant, rule, scalar, sliced
+from dnnjit.interop.onnx.rules import (
+    Call,
+    Ints,
+    Only,
+    Value,
+    as_matrix,
+    as_type,
+    constant,
+    is_real,
+    rule,
+    scalar,
+    sliced,
+)
 from dnnjit.ops.operands import broadcast_shape
 from dnnjit.ops.options import as_axis
+
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # of a slice, which ONNX Runtime reads so in either direction
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
 rule("If", static=["condition"])(lambda node, condition, *results: None)  # tracing takes one branch
@@ -39,7 +55,7 @@ def reshape(node: Call, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
 
 @rule("Squeeze", static=["axes"])
 def squeeze(node: Call, x: Value, axes: Ints = None) -> Value:
-    return x.squeeze(None if axes is None else tuple(np.ravel(axes).tolist()))
+    return x.squeeze(None if axes in (None, []) else tuple(np.ravel(axes).tolist()))
 
 
 @rule("Unsqueeze", static=["axes"])
@@ -55,7 +71,7 @@ def slice_(node: Call, x: Value, starts: Ints, ends: Ints, axes: Ints = None, st
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
-        x = sliced(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = sliced(x, axis, slice(max(start, -x.shape[axis]), None if end in _TO_THE_END else end, step))
     return x
 
 
@@ -153,6 +169,13 @@ def gather_elements(node: Call, x: Value, indices: Value, *, axis: int = 0) -> V
     return dj.gather(reached(x, indices, axis), indices, axis, along=True)
 
 
+def _scattered(x: Value, reduction: str, write: Callable[[Value, bool], None]) -> Value:
+    """`write` changes a copy of x, and is told whether to add. Sums of integers wrap."""
+    adds = reduction == "add"
+    write(y := (widened(x) if adds and not is_real(x) else x).copy(), adds)
+    return as_type(y, x.dtype)
+
+
 @rule("ScatterElements", "Scatter")
 def scatter_elements(
     node: Call,
@@ -163,15 +186,16 @@ def scatter_elements(
     axis: int = 0,
     reduction: Annotated[str, Only("none", "add")] = "none",
 ) -> Value:
-    y = x.copy()
-    dj.scatter(updates, indices, axis, along=True, accumulate=reduction == "add", out=reached(y, indices, axis))
-    return y
+    def write(y: Value, adds: bool) -> None:
+        dj.scatter(updates, indices, axis, along=True, accumulate=adds, out=reached(y, indices, axis))
+
+    return _scattered(x, reduction, write)
 
 
 def _flat_indices(indices: Value, extents: tuple[int, ...]) -> Value:
     """Row-major positions. Each coordinate is looked up, so that one outside its own axis is an error."""
     places = [dj.gather(dj.arange(n), indices[..., i]) * prod(extents[i + 1 :]) for i, n in enumerate(extents)]
-    return sum(places[1:], places[0])
+    return sum(places[1:], places[0]) if places else dj.full(indices.shape[:-1], 0)
 
 
 @rule("GatherND")
@@ -186,7 +210,9 @@ def gather_nd(node: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> V
 def scatter_nd(
     node: Call, x: Value, indices: Value, updates: Value, *, reduction: Annotated[str, Only("none", "add")] = "none"
 ) -> Value:
-    y, depth = x.copy(), indices.shape[-1]
-    table = y.reshape(prod(x.shape[:depth]), *x.shape[depth:])
-    dj.scatter(updates, _flat_indices(indices, x.shape[:depth]), accumulate=reduction == "add", out=table)
-    return y
+    def write(y: Value, adds: bool) -> None:
+        depth = indices.shape[-1]
+        table = y.reshape(prod(x.shape[:depth]), *x.shape[depth:])
+        dj.scatter(updates, _flat_indices(indices, x.shape[:depth]), accumulate=adds, out=table)
+
+    return _scattered(x, reduction, write)

@@ -5,22 +5,33 @@ from math import prod
 from typing import Any
 
 import dnnjit as dj
-from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.interop.onnx.rules import INTERNAL, RULES, Call, Value, as_type, is_real, rule
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.interop.onnx.conversions import compute_type, converted, widened
+from dnnjit.interop.onnx.operators.elementwise import arithmetic
+from dnnjit.interop.onnx.rules import INTERNAL, Call, Value, as_type, is_real, rule
+
+
+def _product(node: Call, a: Value, b: Value) -> Value:
+    """Neither rounded nor wrapped yet."""
+    return dj.matmul(node.narrow(a), node.narrow(b), out_dtype=compute_type(a))
 
 
 @rule("MatMul")
 def matmul(node: Call, a: Value, b: Value) -> Value:
+    if not is_real(a):
+        return as_type(_product(node, a, b), a.dtype)
     return dj.matmul(node.narrow(a), node.narrow(b), out_dtype=a.dtype)
 
 
 @rule(f"{INTERNAL}ScaledMatMul")
-def scaled_matmul(node: Call, *factors: Value) -> Value:
-    """(a * s) @ (b * t). Where s and t are single numbers they move past the product, so a and b are not copied."""
-    (a, s), (b, t) = (sorted(pair, key=lambda x: -x.ndim) for pair in (factors[:2], factors[2:]))
-    if all(scale.size == 1 and scale.ndim < 2 <= x.ndim and x.dtype == "float32" for x, scale in ((a, s), (b, t))):
-        return matmul(node, a, b) * (s * t)
-    return matmul(node, RULES["Mul"].function(node, a, s), RULES["Mul"].function(node, b, t))
+def scaled_matmul(node: Call, a: Value, s: Value, b: Value, t: Value) -> Value:
+    """Only sessions that an earlier release pickled have this node."""
+    return matmul(node, arithmetic(node, a, s, "mul"), arithmetic(node, b, t, "mul"))
+
+
+def _times(x: Value, factor: float) -> Value:
+    """Integers stay exact under a whole factor."""
+    return x if factor == 1 else x * (int(factor) if not is_real(x) and factor % 1 == 0 else factor)
 
 
 @rule("Gemm")
@@ -35,9 +46,9 @@ def gemm(
     transa: int = 0,
     transb: int = 0,
 ) -> Value:
-    if a.ndim != 2:
-        y = matmul(node, a.mT if transa and a.ndim > 1 else a, b.mT if transb else b) * alpha
-        return y if c is None or not beta else y + c * beta
+    if a.ndim != 2 or not is_real(a):
+        y = _times(_product(node, a.mT if transa and a.ndim > 1 else a, b.mT if transb else b), alpha)
+        return converted(y if c is None or not beta else y + _times(widened(c), beta), a.dtype)
     options: dict[str, Any] = {"trans_a": bool(transa), "trans_b": bool(transb), "beta": 0 if c is None else beta}
     return dj.gemm(node.narrow(a), node.narrow(b), c, alpha=alpha, out_dtype=a.dtype, **options)
 
@@ -58,8 +69,8 @@ def fused_matmul(
         x = x.transpose(*range(1, x.ndim - 1), 0, x.ndim - 1) if batches_follow else x
         return x.mT if is_transposed and x.ndim > 1 else x
 
-    y = matmul(node, oriented(a, transbatcha, transa), oriented(b, transbatchb, transb))
-    return y if alpha == 1 else y * alpha
+    y = _product(node, oriented(a, transbatcha, transa), oriented(b, transbatchb, transb))
+    return as_type(_times(y, alpha), a.dtype)
 
 
 @rule("com.microsoft.MatMulNBits")
@@ -95,7 +106,7 @@ def _arranged(term: Term, *groups: list[Any]) -> Value:
     """With one axis for each group of labels, and summed over the others."""
     (x, labels), kept = term, [label for group in groups for label in group]
     if summed := [axis for axis, label in enumerate(labels) if label not in kept]:
-        x, labels = x.sum(summed), [label for label in labels if label in kept]
+        x, labels = widened(x).sum(summed), [label for label in labels if label in kept]
     extents = dict(zip(labels, x.shape))
     return x.transpose([labels.index(label) for label in kept]).reshape(
         [prod(map(extents.__getitem__, g)) for g in groups]
@@ -117,8 +128,6 @@ def _without_repeats(x: Value, labels: list[Any]) -> Term:
 def einsum(node: Call, *operands: Value, equation: str) -> Value:
     """From left to right, each pair as one batch of matrix products."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-    if not all(map(is_real, operands)):
-        raise Unimplemented("the operands are integers; use a float type")
     texts, extents = left.split(","), dict[Any, int]()
     terms = [(x, _labels(text, x.ndim - len(text) + 3)) for x, text in zip(operands, texts, strict=True)]
     for x, labels in terms:
@@ -134,8 +143,11 @@ def einsum(node: Call, *operands: Value, equation: str) -> Value:
         b, later = terms[number], {*wanted, *(label for _, labels in terms[number + 1 :] for label in labels)}
         batch, depth = ([s for s in a[1] if s in b[1] and (s in later) == is_kept] for is_kept in (True, False))
         rows, columns = ([s for s in own[1] if s not in other[1] and s in later] for own, other in ((a, b), (b, a)))
-        y, labels = _arranged(a, batch, rows, depth) @ _arranged(b, batch, depth, columns), batch + rows + columns
+        y = _product(node, _arranged(a, batch, rows, depth), _arranged(b, batch, depth, columns))
+        labels = batch + rows + columns
         return y.reshape([extents[label] for label in labels]), labels
 
+    if 0 in extents.values():  # a sum of no terms, which no operand's NaN reaches
+        return dj.full([extents[label] for label in wanted], 0, out_dtype=operands[0].dtype)
     result = reduce(contracted, range(1, len(terms)), terms[0])
     return as_type(_arranged(result, *([label] for label in wanted)), operands[0].dtype)

@@ -7,8 +7,11 @@ import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.dtypes import S32, as_dtype
+from dnnjit.expr.node import X
+from dnnjit.expr.primitives import select
+from dnnjit.interop.onnx.conversions import saturated
 from dnnjit.interop.onnx.model import element_type
-from dnnjit.interop.onnx.operators import elementwise, images, products
+from dnnjit.interop.onnx.operators import images, products
 from dnnjit.interop.onnx.rules import RULES, Call, Only, Value, along, as_type, constant, rule
 from dnnjit.ops.options import as_axis
 
@@ -75,7 +78,10 @@ def quantize(
     y = dj.binary(x, spread(scale), "div", out_dtype="f32")
     if not _is_zero(node, zero_point):
         y = (y if as_dtype(dtype).is_float else np.rint(y)) + spread(zero_point)
-    return dj.reorder(elementwise.saturated(y, dtype, saturate), out_dtype=dtype)
+    if as_dtype(dtype).kind == "signed":  # ONNX Runtime gives a NaN the least code, where a store gives it 0
+        least = as_dtype(dtype).limits[0]
+        y = dj.eltwise(y, select(least < X, X, least))
+    return dj.reorder(saturated(y, dtype, saturate), out_dtype=dtype)
 
 
 @rule("DynamicQuantizeLinear")
@@ -205,7 +211,12 @@ def _linear_unary(operator: str) -> Callable[..., Value]:
         opset: int = 13,
         **attributes: Any,
     ) -> Value:
-        y = RULES[operator].function(node.at_opset(opset), _real(node, x, x_scale, x_zero), **attributes)
+        attributes = {"axis": -1} | attributes if operator == "Softmax" else attributes
+        real = _real(node, x, x_scale, x_zero)
+        if operator == "AveragePool" and attributes.pop("count_include_pad", 0):
+            y = images.whole_window_means(real, attributes.pop("ceil_mode", 0), images.Window(**attributes))
+        else:
+            y = RULES[operator].function(node.at_opset(opset), real, **attributes)
         return _requantized(node, y, scale, zero, x)
 
     return apply

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import dnnjit as dj
+from dnnjit.interop.onnx.conversions import widened
 from dnnjit.interop.onnx.rules import Call, Only, Value, only, rule
 
 _DIRECTIONS = {"forward": "forward", "reverse": "reverse", "bidirectional": "concat"}
@@ -47,7 +48,7 @@ def _network(cell: str, order: tuple[int, ...], usual: list[str]) -> Callable[..
         if peephole is not None:
             options["w_peephole"] = _gates(peephole, (0, 2, 1))[None]
         if bias is not None:
-            first, second = (_gates(half, order) for half in bias.reshape(directions, 2, -1).swapaxes(0, 1))
+            first, second = (_gates(half, order) for half in widened(bias).reshape(directions, 2, -1).swapaxes(0, 1))
             parts = [first[:, :2] + second[:, :2], first[:, 2:], second[:, 2:]] if linear_before_reset else None
             bias = (dj.concat(parts, 1) if parts else first + second)[None]
 
@@ -57,6 +58,10 @@ def _network(cell: str, order: tuple[int, ...], usual: list[str]) -> Callable[..
         w_layer, w_iter = (_gates(each, order).transpose(0, 3, 1, 2)[None] for each in (w, r))
         h0, c0 = (None if state is None else turned(state)[None] for state in (h0, c0))
         y, *states = dj.rnn(turned(x), w_layer, w_iter, bias, h0, c0, direction=_DIRECTIONS[direction], **options)
+        if not len(y):
+            states = [s if s is None else dj.full(s.shape, 0, out_dtype=s.dtype) for s in states]
+        elif lengths is not None:  # in ONNX Runtime an empty sequence ends with zeros, whatever it starts with
+            states = [s if s is None else dj.select(lengths[:, None] > 0, s, 0) for s in states]
         y = y.reshape(*y.shape[:2], directions, hidden)
         return [y.swapaxes(0, 1) if layout else y.swapaxes(1, 2), *(turned(s[0]) for s in states if s is not None)]
 

@@ -1,20 +1,21 @@
-"""Reductions, softmax and the norms."""
+"""Reductions, and softmax."""
 
 from collections.abc import Callable
 from math import inf, prod
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.interop.norms import fixed_batch_norm
+from dnnjit.expr.node import X
+from dnnjit.expr.primitives import equal, select
+from dnnjit.interop.onnx.conversions import widened
 from dnnjit.interop.onnx.rules import (
     INTERNAL,
     Call,
     Ints,
-    Only,
     Value,
     along,
     as_matrix,
@@ -30,61 +31,95 @@ from dnnjit.ops.options import as_axis
 MOST_TOP = 512  # each result of TopK is a few steps of the program
 
 
-def _wide(x: Value) -> Value:
-    """In a type that holds sums and squares."""
-    return as_type(x, np.float32 if is_real(x) and x.dtype != np.float64 else np.float64)
-
-
 def _limits(x: Value) -> tuple[float, float]:
     return (-inf, inf) if is_real(x) else as_dtype(x.dtype).limits
 
 
-def _extreme(algorithm: str) -> Callable[..., Value]:
-    def apply(x: Value, axes: Ints) -> Value:
-        if all(x.shape[axis] for axis in axes):
-            return dj.reduce(x, algorithm, axes, keepdims=True)
-        shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
-        return dj.full(shape, _limits(x)[algorithm == "min"], out_dtype=x.dtype)
+def _worst(x: Value, algorithm: str) -> Value:
+    """What no element loses to."""
+    return constant(_limits(x)[algorithm == "min"], x.dtype)
 
-    return apply
+
+def _as_scanned(x: Value, axes: Ints, algorithm: str) -> Value:
+    """ONNX Runtime starts with the first element, and takes any that beats it. So a NaN wins there, and only there."""
+    if not is_real(x):
+        return x
+    shape = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
+    is_first = (dj.arange(prod(shape)) == 0).reshape(shape)
+    return dj.select(is_first | (x == x), x, _worst(x, algorithm))
+
+
+def _extreme(x: Value, axes: Ints, algorithm: str) -> Value:
+    if all(x.shape[axis] for axis in axes):
+        return dj.reduce(x, algorithm, axes, keepdims=True)
+    return _worst(x, algorithm).broadcast_to([1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
 def _total(x: Value, axes: Ints) -> Value:
     return x.sum(axes, keepdims=True)
 
 
+def _mean(x: Value, axes: Ints) -> Value:
+    """Of no elements it is 0."""
+    return x.mean(axes, keepdims=True) if x.size else _total(x, axes)
+
+
 def _log_sum_exp(x: Value, axes: Ints) -> Value:
-    top = _extreme("max")(x := _wide(x), axes)
+    top = _extreme(x, axes, "max")
     shift = dj.select(abs(top) < inf, top, 0)
     return np.log(_total(np.exp(x - shift), axes)) + shift
 
 
-_REDUCTIONS: dict[str, Callable[..., Value]] = {
-    "Max": _extreme("max"),
-    "Min": _extreme("min"),
-    "Sum": _total,
-    "Mean": lambda x, axes: (x if is_real(x) else _wide(x)).mean(axes, keepdims=True),
-    "Prod": lambda x, axes: x.prod(axes, keepdims=True),
-    "L1": lambda x, axes: _total(abs(x), axes),
-    "L2": lambda x, axes: np.sqrt(_total(np.square(_wide(x)), axes)),
-    "SumSquare": lambda x, axes: _total(np.square(_wide(x) if is_real(x) else x), axes),
-    "LogSum": lambda x, axes: np.log(_total(_wide(x), axes)),
-    "LogSumExp": _log_sum_exp,
+Reduction = Callable[[Value, Ints], Value]
+
+
+def _in_reals(reduced: Reduction, is_whole: bool = False) -> Reduction:
+    """ONNX Runtime reduces integers in f64, and saturates. Where the result `is_whole`, an s64 that fits is exact."""
+
+    def apply(x: Value, axes: Ints) -> Value:
+        if is_real(x):
+            return reduced(widened(x), axes)
+        real = reduced(as_type(x, np.float64), axes)
+        bounded = dj.cast(dj.eltwise(real, select(equal(X, X), X, -inf)), x.dtype)
+        if not is_whole or x.dtype != np.int64:
+            return bounded
+        wrapped = reduced(x, axes)
+        return dj.select(abs(real - as_type(wrapped, np.float64)) > 2.0**62, bounded, wrapped)
+
+    return apply
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "Max": lambda x, axes: _extreme(_as_scanned(x, axes, "max"), axes, "max"),
+    "Min": lambda x, axes: _extreme(_as_scanned(x, axes, "min"), axes, "min"),
+    "Sum": _in_reals(_total, is_whole=True),
+    "Prod": _in_reals(lambda x, axes: x.prod(axes, keepdims=True), is_whole=True),
+    "L1": _in_reals(lambda x, axes: _total(abs(x), axes), is_whole=True),
+    "SumSquare": _in_reals(lambda x, axes: _total(np.square(x), axes), is_whole=True),
+    "Mean": _in_reals(_mean),
+    "L2": _in_reals(lambda x, axes: np.sqrt(_total(np.square(x), axes))),
+    "LogSum": _in_reals(lambda x, axes: np.log(_total(x, axes))),
+    "LogSumExp": _in_reals(_log_sum_exp),
 }
 
 
-def _reduction(reduced: Callable[..., Value]) -> Callable[..., Value]:
+def _reduction(reduced: Reduction) -> Callable[..., Value]:
     def apply(node: Call, x: Value, axes: Ints = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
-        axes = [as_axis(axis, x.ndim) for axis in axes or (() if noop_with_empty_axes else range(x.ndim))]
+        axes = sorted({as_axis(axis, x.ndim) for axis in axes or (() if noop_with_empty_axes else range(x.ndim))})
         y = as_type(reduced(x, axes), x.dtype)
         return y if keepdims else y.squeeze(tuple(axes))
 
     return apply
 
 
-def _position(find: Callable[..., Value]) -> Callable[..., Value]:
+def _position(algorithm: str) -> Callable[..., Value]:
     def apply(node: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        return find(x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
+        axis = as_axis(axis, x.ndim)
+        scanned, find = _as_scanned(x, [axis], algorithm), dj.argmax if algorithm == "max" else dj.argmin
+        if select_last_index and is_real(x):  # a later NaN must not tie with an infinity
+            best = _extreme(scanned, [axis], algorithm)
+            scanned, find = (x == best) | (scanned != scanned), dj.argmax
+        return find(scanned, axis, keepdims=bool(keepdims), last=bool(select_last_index))
 
     return apply
 
@@ -99,22 +134,27 @@ def _rowwise(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return as_type(dj.argmax(x, axis, keepdims=True) == dj.iota(x.shape, axis), x.dtype)
+    """A row that starts with a NaN has no maximum."""
+    if not x.size:
+        return x
+    first = dj.argmax(_as_scanned(x, [as_axis(axis, x.ndim)], "max"), axis, keepdims=True)
+    return as_type((first == dj.iota(x.shape, axis)) & (x == x), x.dtype)
 
 
 for _name, _reduced in _REDUCTIONS.items():
     rule(f"Reduce{_name}", static=["axes"])(_reduction(_reduced))
-rule("ArgMax")(_position(dj.argmax))
-rule("ArgMin")(_position(dj.argmin))
+rule(f"{INTERNAL}ShiftOfSoftmax", static=["axes"])(_reduction(lambda x, axes: _extreme(x, axes, "max")))
+rule("ArgMax")(_position("max"))
+rule("ArgMin")(_position("min"))
 rule("Softmax")(_rowwise(dj.softmax))
-rule(f"{INTERNAL}SafeSoftmax")(_rowwise(dj.safe_softmax))
+rule(f"{INTERNAL}SafeSoftmax")(_rowwise(lambda x, axis: dj.softmax(x, axis, post_ops=[select(equal(X, X), X, 0)])))
 rule("LogSoftmax")(_rowwise(dj.log_softmax))
 rule("Hardmax")(_rowwise(_hardmax))
 
 
 @rule("TopK", static=["k"])
 def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """One pass for each result, which takes the first extreme of those that are left. A NaN comes before all."""
+    """One pass for each result, which takes the first extreme of those that are left. A NaN is the largest."""
     axis, k = as_axis(axis, x.ndim), scalar(k)
     if not 0 <= k <= x.shape[axis]:
         raise InvalidArguments(f"k is {k}; use 0 to {x.shape[axis]}")
@@ -123,11 +163,13 @@ def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sor
     if not k or not x.size:
         nothing = sliced(x, axis, slice(k))
         return [nothing, as_type(nothing, np.int64)]
-    worst = constant(_limits(x)[not largest], x.dtype)
-    places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True), []
+    algorithm = "max" if largest else "min"
+    places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True).broadcast_to(x.shape), []
     for _ in range(k):
-        best = dj.reduce(dj.select(left, x, worst), "max" if largest else "min", axis, keepdims=True)
-        found.append(dj.argmax(left & ((x == best) | (x != x)), axis, keepdims=True))
+        rivals = left if largest else left & (x == x)
+        best = _extreme(dj.select(rivals, x, _worst(x, algorithm)), [axis], algorithm)
+        is_best = (x == best) | (x != x) & (True if largest else ~rivals.any(axis, keepdims=True))
+        found.append(dj.argmax(left & is_best, axis, keepdims=True))
         left = left & (places != found[-1])
     indices = dj.concat(found, axis)
     return [dj.gather(x, indices, axis, along=True), indices]
@@ -140,129 +182,3 @@ def cumulative_sum(node: Call, x: Value, axis: Any, *, exclusive: int = 0, rever
         shift = (-1, 1) if reverse else (1, -1)
         x = dj.pad(x, [shift if a == axis else (0, 0) for a in range(x.ndim)])
     return as_type(dj.cumsum(x, axis, reverse=bool(reverse)), x.dtype)
-
-
-@rule("LpNormalization")
-def lp_normalization(node: Call, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    norm = dj.reduce(_wide(x), "norm_lp_sum", axis, keepdims=True, p=p)
-    return dj.select(norm == 0, 0, x / norm, out_dtype=x.dtype)
-
-
-@rule("MeanVarianceNormalization")
-def mean_variance_normalization(node: Call, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    centred = x - x.mean(axes, keepdims=True)
-    return centred / (np.sqrt(np.square(centred).mean(axes, keepdims=True)) + epsilon)
-
-
-def _normalized(x: Value, scale: Value, shift: Value, axis: int, eps: float, centre: bool, stats: bool) -> list[Value]:
-    """Over the axes from `axis` on. With `stats`, the mean (if it is taken) and 1 / deviation follow the result."""
-    axis = as_axis(axis, x.ndim)
-    rows, width = x.shape[:axis], prod(x.shape[axis:])
-    is_fused = all(p is None or p.shape == x.shape[axis:] for p in (scale, shift))
-    gain, bias = (p.reshape(width) if is_fused and p is not None else None for p in (scale, shift))
-    norm = dj.layer_norm if centre else dj.rms_norm
-    found = norm(x.reshape(*rows, width), gain, shift=bias, eps=eps, return_stats=stats)
-    y, *moments = found if stats else [found]
-    y = y.reshape(x.shape)
-    if not is_fused:
-        y = y * scale if shift is None else y * scale + shift
-    if stats:
-        moments[-1] = dj.eltwise(moments[-1] + eps, "rsqrt")
-    return [y, *(as_type(moment, np.float32).reshape(*rows, *[1] * (x.ndim - axis)) for moment in moments)]
-
-
-@rule("LayerNormalization")
-def layer_normalization(
-    node: Call,
-    x: Value,
-    scale: Value,
-    shift: Value = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> list[Value]:
-    return _normalized(x, scale, shift, axis, epsilon, centre=True, stats=node.outputs > 1)
-
-
-@rule("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(
-    node: Call, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Value]:
-    y, *rest = _normalized(x, scale, None, axis, epsilon, centre=False, stats=node.outputs > 1)
-    return [as_type(y, scale.dtype), *rest]
-
-
-@rule("com.microsoft.SkipLayerNormalization")
-def skip_layer_normalization(
-    node: Call, x: Value, skip: Value, scale: Value, shift: Value = None, bias: Value = None, *, epsilon: float = 1e-12
-) -> list[Value]:
-    total = (x if bias is None else x + bias) + skip
-    return [dj.layer_norm(total, scale, shift, eps=epsilon), None, None, total]
-
-
-@rule("com.microsoft.SkipSimplifiedLayerNormalization")
-def skip_rms_normalization(
-    node: Call, x: Value, skip: Value, scale: Value, bias: Value = None, *, epsilon: float = 1e-12
-) -> list[Value]:
-    total = (x if bias is None else x + bias) + skip
-    return [dj.rms_norm(total, scale, eps=epsilon), None, None, total]
-
-
-@rule("com.microsoft.EmbedLayerNormalization")
-def embed_layer_normalization(
-    node: Call,
-    ids: Value,
-    segment_ids: Value,
-    words: Value,
-    positions: Value,
-    segments: Value,
-    scale: Value,
-    shift: Value,
-    mask: Value = None,
-    position_ids: Value = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> list[Value]:
-    places = dj.arange(ids.shape[1]) if position_ids is None else position_ids
-    total = dj.gather(words, ids) + dj.gather(positions, places)
-    if segment_ids is not None:
-        total = total + dj.gather(segments, segment_ids)
-    lengths = dj.full(ids.shape[0], 0, out_dtype="s32") if mask is None else (mask == 1).sum(1)
-    return [dj.layer_norm(total, scale, shift, eps=epsilon), lengths, total]
-
-
-@rule("BatchNormalization")
-def batch_normalization(
-    node: Call,
-    x: Value,
-    scale: Value,
-    shift: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-    spatial: Annotated[int, Only(1)] = 1,
-) -> list[Value]:
-    if not training_mode:
-        return [fixed_batch_norm(x, scale, shift, mean, variance, epsilon)]
-    y, *moments = dj.batch_norm(x, scale, shift, eps=epsilon, return_stats=True)
-    running = (old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), moments))
-    return [y, *(as_type(moment, mean.dtype) for moment in running)]
-
-
-@rule("InstanceNormalization")
-def instance_normalization(node: Call, x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
-    return dj.group_norm(x, x.shape[1], scale, shift, eps=epsilon)
-
-
-@rule("GroupNormalization")
-def group_normalization(
-    node: Call, x: Value, scale: Value, shift: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    """Before opset 21 there is one scale for each group, and not for each channel."""
-    scale, shift = (along(p, 0, 2).broadcast_to(p.size, x.shape[1] // p.size).reshape(-1) for p in (scale, shift))
-    return dj.group_norm(x, num_groups, scale, shift, eps=epsilon)
