@@ -262,7 +262,7 @@ def test_bad_arguments(call, message):
         call(normal(2, 4, 6))
 
 
-def test_many_groups_share_one_verdict():
+def test_the_last_of_many_groups_has_a_verdict_of_its_own():
     x, w = normal(1, 70 * 9, 6, 6, layout=LAST), normal(70 * 9, 9, 3, 3)
     x[0, -1, 3, 3] = np.inf
     check_convolution("conv", x, w, LAST, "winograd", ("w",), groups=70)

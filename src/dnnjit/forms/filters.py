@@ -12,15 +12,17 @@ from dnnjit.forms.body import Body
 class FilterTransform:
     """w[g, t..., i, c] is copied to `plain`[g, panel, t..., i, column], whose spare columns become zeros.
 
-    The body's one output is `plain` with a matrix applied along each axis of taps.
+    The body's one output is `plain` with a matrix applied along each axis of taps. `limits`[g, panel, :] tell
+    which inputs those transforms suit, where their expected `error` is not 0. It is 0 for words of 16-bit integers.
     """
 
     w: View
     plain: View
+    limits: View
     matrices: tuple[tuple[tuple[Fraction, ...], ...], ...]
     body: Body
     real: DType
-    is_integer: bool = False  # whether w is words of two 16-bit integers
+    error: float
 
     @property
     def operands(self) -> tuple[View, ...]:

@@ -10,8 +10,8 @@ from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.contraction.tile import Lines, Tile, is_suspect
-from dnnjit.cpu.formula import REDUCERS, Ref
+from dnnjit.cpu.contraction.tile import Lines, Tile
+from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import RowTiles, Run, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Box, Boxes, Source
@@ -29,6 +29,7 @@ class Part:
 
     slice: Int
     group: Int
+    block: Int
     source: Source
     sums: Ref  # (taps..., input, output)
     panels: tuple[Int, Int]
@@ -55,7 +56,7 @@ class Operands(Spec):
         first = block * self.source.channels
         source = replace(self.source, x=self.source.x.moved(first))
         sums = self.sums.at(number, group).moved(first, 0)
-        return Part(number, group, source, sums, share(part, self.shares, self.panels.total))
+        return Part(number, group, block, source, sums, share(part, self.shares, self.panels.total))
 
     def box_range(self, part: Part) -> tuple[Int, Int]:
         return share(part.slice, self.boxes.tasks, self.boxes.count)
@@ -92,21 +93,6 @@ def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
 
 
 @dataclass(frozen=True)
-class Verdict(Spec):
-    """The largest magnitudes that the tasks of Winograd's kernel have found, one vector from each."""
-
-    largest: Ref
-    count: Int
-
-    def is_suspect(self, v: Vectors) -> Value:
-        """Whether any result is not finite, or all are so small that subnormals may have gone into them."""
-        greater, size = REDUCERS["max"][1], v.k.var(v.constant(0))
-        for number in v.k.loop(self.count):
-            size.value = greater(size.value, v.load(self.largest.at(number).address))
-        return is_suspect(v, size.value)
-
-
-@dataclass(frozen=True)
 class DirectWeights(Spec):
     """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
 
@@ -115,29 +101,33 @@ class DirectWeights(Spec):
     taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
     rows: RowTiles  # of that run
     tap_shares: Int  # tasks for each of the operands' own, which share out the taps
-    verdict: Verdict | None  # with one, the kernel runs only to replace suspect results
+    verdicts: Ref | None  # (group, panel); with them, it only replaces the panels whose verdict is not 0
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands = v.k, self.operands
-        if self.verdict:
-            with k.when(~self.verdict.is_suspect(v)):
-                k.give()
         part = operands.part(k, task // self.tap_shares)
+        if self.verdicts:
+            wanted = k.var(0)
+            for panel in k.loop(*part.panels):
+                wanted.value += self.verdicts.at(part.group, panel).integer(k)
+            with k.when(wanted.value.eq(0)):
+                k.give()
         taps = share(task % self.tap_shares, self.tap_shares, prod(self.taps))
         first, last = operands.box_range(part)
         for number in k.loop(first, last):
             box = operands.boxes.box(k, number)
             x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
-                dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
-                for _, row, height in self.rows.each(k, 0, self.rows.count):
-                    for tap in (k.digits(place, self.taps) for place in k.loop(*taps)):
-                        tile = Tile(v, height, ceil_div(columns, v.lanes))
-                        sums = part.sums.moved(*tap, row, panel * operands.width)
-                        prefetch_sums(tile, sums.address, sums.strides[-2])
-                        offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
-                        self._multiply(tile, x.moved(*offsets, row), dy, self._real_outputs(k, box, tap))
-                        accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
+                with k.when(self.verdicts is None or self.verdicts.at(part.group, panel).integer(k).ne(0)):
+                    dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
+                    for _, row, height in self.rows.each(k, 0, self.rows.count):
+                        for tap in (k.digits(place, self.taps) for place in k.loop(*taps)):
+                            tile = Tile(v, height, ceil_div(columns, v.lanes))
+                            sums = part.sums.moved(*tap, row, panel * operands.width)
+                            prefetch_sums(tile, sums.address, sums.strides[-2])
+                            offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
+                            self._multiply(tile, x.moved(*offsets, row), dy, self._real_outputs(k, box, tap))
+                            accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
 
     def _real_outputs(self, k: Kernel, box: Box, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
         """Along each axis of a box, the range of the outputs for which a tap lies in the image, and not in padding."""

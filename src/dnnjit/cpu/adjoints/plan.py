@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from dnnjit.core.dtypes import F32
+from dnnjit.core.dtypes import F32, S64
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
-from dnnjit.cpu.adjoints.direct import DirectWeights, Operands, Verdict
+from dnnjit.cpu.adjoints.direct import DirectWeights, Operands
 from dnnjit.cpu.adjoints.plan_depthwise import plan_depthwise
-from dnnjit.cpu.adjoints.slices import MOST_SLICES, cut_for, join_slices, slice_count, sliced_boxes
+from dnnjit.cpu.adjoints.review import Review
+from dnnjit.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
 from dnnjit.cpu.adjoints.winograd import Points, WinogradWeights, transposed
 from dnnjit.cpu.contraction.panels import panel_width
 from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import RowTiles, Run
 from dnnjit.cpu.schedule import Schedule, slower_by
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view
-from dnnjit.cpu.windows.plan_winograd import ERROR_BOUND, NO_TILE, expected_error, possible_tiles
-from dnnjit.cpu.windows.toom_cook import Transform
+from dnnjit.cpu.windows.locality import LOCAL_ERROR, map_room
+from dnnjit.cpu.windows.plan_winograd import NO_TILE, possible_tiles
+from dnnjit.cpu.windows.toom_cook import ERROR_BOUND, Transform, expected_error
 from dnnjit.expr.node import lift
 from dnnjit.forms.adjoints import Correlation
 from dnnjit.forms.body import RESULT, merged, with_result
@@ -35,6 +37,8 @@ MOST_TAPS = 1024  # that are planned one by one
 MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
 FMA_LATENCY = 4
+REVIEW_PIXELS = 32  # of a row, that the review takes at a time
+REVIEW_MARGIN = 2  # from the expected noise to the worst that was measured
 STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
@@ -58,7 +62,8 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
         _plan_direct(schedule, form, sums, None)
     else:
         sums = _sums(schedule, form, choice.slices)
-        _plan_direct(schedule, form, sums, _plan_winograd(schedule, form, sums, choice))
+        noise = _plan_winograd(schedule, form, sums, choice)
+        _plan_direct(schedule, form, sums, _plan_review(schedule, form, noise, choice))
     if sums.buffer is not form.body.outputs[0].buffer:
         join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
 
@@ -187,7 +192,7 @@ def _direct_cycles(schedule: Schedule, form: Correlation) -> float:
     return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
 
 
-def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Verdict | None) -> None:
+def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdicts: Ref | None) -> None:
     real, windows, inputs, lanes = form.real, form.windows, form.x.shape[-1], schedule.lanes(form.real)
     half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
 
@@ -205,9 +210,9 @@ def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdict: Ver
     pixel_bytes, taps = _pixel_bytes(sharing.block, real.size), tuple(w.taps for w in windows)
     for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
-        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdict else 1)
+        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdicts else 1)
         shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
-        spec = DirectWeights(real, operands, own, rows, given(shares), verdict)
+        spec = DirectWeights(real, operands, own, rows, given(shares), verdicts)
         schedule.launch(spec, tasks * shares, claimed, scratch)
 
 
@@ -221,11 +226,14 @@ class _Choice:
     box_tiles: int
 
     @property
-    def error(self) -> float:
-        """A box's tiles are one chain of sums, and a slice's boxes another."""
+    def chain(self) -> float:
+        """The length of its sums: a box's tiles are one chain, and a slice's boxes another."""
         tiles = prod(self.units) / self.slices
-        chain = min(tiles, self.box_tiles) + tiles / self.box_tiles
-        return expected_error([_adjoint(t) for t in self.transforms], chain)
+        return min(tiles, self.box_tiles) + tiles / self.box_tiles
+
+    @property
+    def error(self) -> float:
+        return expected_error([_adjoint(t) for t in self.transforms], self.chain)
 
 
 @cache
@@ -267,7 +275,8 @@ def _best_winograd(schedule: Schedule, form: Correlation) -> _Choice | str:
     return min(choices, key=lambda c: c.cycles) if choices else NO_TILE
 
 
-def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> Verdict:
+def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> View:
+    """Gives the measure of its rounding noise."""
     real, lanes, transforms = form.real, schedule.lanes(form.real), choice.transforms
     sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
     cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.box_tiles)
@@ -284,9 +293,10 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
         tile_bytes = pixel_bytes
     input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
 
-    launches = list(sharing.launches(form, sums, cut, [*sizes[:-1], cut.sizes[-1] * sizes[-1]], pixel_bytes, 0))
-    largest, done = View.dense([sum(launch[2] for launch in launches), lanes], real), 0
-    for operands, channels, tasks, start, part in launches:
+    blocks, done = ceil_div(form.x.shape[-1], sharing.block), 0
+    noise = View.dense([*sums.shape[:2], blocks, sums.shape[-1]], real)
+    fetched = [*sizes[:-1], cut.sizes[-1] * sizes[-1]]
+    for operands, channels, tasks, start, part in sharing.launches(form, sums, cut, fetched, pixel_bytes, 0):
         products_at = start + points * (input_step + gradient_step)
         spec = WinogradWeights(
             real,
@@ -297,13 +307,31 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
             Points(given(start + points * input_step), gradient_step, row_bytes),
             Points(given(products_at), product_step, row_bytes),
             given(points * product_step * kept),
-            Ref.exact(largest.slice(0, done, tasks)),
+            Ref.of(noise.slice(2, done, blocks - done), 3),
         )
         scratch = products_at + points * product_step * (ceil_div(panels, sharing.shares) if kept else 1)
         name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
         schedule.launch(spec, tasks, choice.cycles * part, scratch, name)
-        done += tasks
-    if done > MOST_SLICES:  # every task of the stand-by reads them all
-        each, largest, done = largest, View.dense([1, lanes], real), 1
-        schedule.add(Nest.reduce("max", each, largest, real))
-    return Verdict(Ref.exact(largest), given(done))
+        done = form.x.shape[-1] // sharing.block
+    return noise
+
+
+def _plan_review(schedule: Schedule, form: Correlation, noise: View, choice: _Choice) -> Ref:
+    """Gives each panel's verdict."""
+    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
+    *rows, length = units = form.dy.shape[1:-1]
+    cut = Cut(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
+    width = panel_width(schedule.target, lanes, outputs)
+    verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
+    cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes
+    sharing = _Sharing(inputs, min(verdicts.shape[1], ceil_div(schedule.team(cycles), groups)), width)
+    lacking = View.dense([1, groups, *taps, 1, noise.shape[-1]], real)
+    lacking = lacking.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
+    padded = round_up(inputs, lanes)
+    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, lacking, cut, cut.sizes, padded * real.size, 0)
+    scale = expected_error((), choice.chain) * REVIEW_MARGIN / LOCAL_ERROR
+    slices, blocks = given(noise.shape[0]), given(noise.shape[2])
+    spec = Review(real, operands, Ref.of(noise, 3), slices, blocks, scale, Ref.of(verdicts, 2), given(sizes_at))
+    patch = patch_view(cut.sizes, form.windows, padded, real)
+    schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * real.size)
+    return spec.verdicts

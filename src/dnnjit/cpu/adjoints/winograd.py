@@ -6,20 +6,21 @@ summed over all tiles, as one matrix product for each point, and transformed bac
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.adjoints.direct import Operands, accumulate, clear, prefetch_sums
 from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
-from dnnjit.cpu.formula import REDUCERS, Ref
+from dnnjit.cpu.formula import REDUCERS, Ref, tree
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Box
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.cpu.windows.winograd import dense_ref, transform_axes
 from dnnjit.isa.target import LINE
-from dnnjit.jit.kernel import Kernel, Var
+from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
@@ -52,11 +53,11 @@ class WinogradWeights(Spec):
     gradients: Points  # tiles by a panel's columns
     products: Points  # channels by a panel's columns
     panel_step: Int  # between panels' products; 0 where a slice is one box, so that each is done with at once
-    largest: Ref  # a vector for each task
+    noise: Ref  # (slice, group, block, column): the largest sum of the magnitudes that went into one result
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
-        part, largest = operands.part(k, task), k.var(v.constant(0))
+        part = operands.part(k, task)
         first, last = operands.box_range(part)
         if part.source.channels % v.lanes:  # the lanes past the last channel are never used, but must not be slow
             clear(v, scratch, operands.panel_at)
@@ -77,8 +78,8 @@ class WinogradWeights(Spec):
                 own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
                 self._multiply(v, scratch, own, vectors, prod(box.counts), k.index(number) > first)
                 with k.when(k.index(number + 1).eq(last)):
-                    self._finish(v, own, vectors, part.sums.moved(panel * operands.width), largest)
-        v.store(largest.value, self.largest.at(task).address)
+                    noise = self.noise.at(part.slice, part.group, part.block)
+                    self._finish(v, own, vectors, *(ref.moved(panel * operands.width) for ref in (part.sums, noise)))
 
     def _multiply(self, v: Vectors, scratch: Value, own: Value, vectors: int, tiles: Int, is_later: Value) -> None:
         k, inputs, gradients, products = v.k, self.inputs, self.gradients, self.products
@@ -97,20 +98,27 @@ class WinogradWeights(Spec):
                 )
                 accumulate(tile, sums, products.row_step, is_later)
 
-    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref, largest: Var) -> None:
-        matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
-        for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
+    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref, noise: Ref) -> None:
+        k, shape = v.k, [t.products for t in self.transforms]
+        matrices = [transposed(t.filters) for t in self.transforms]
+        gains = [[float(max(map(abs, row))) for row in t.filters] for t in self.transforms]
+        above = k.table(v.type.times(1), [prod(each) for each in product(*gains[:-1])])
+        clear(v, noise.address, vectors * v.target.vector_bytes)
+        for channel, j in k.grid([self.operands.source.channels, k.index(vectors)]):
             start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
             taps = transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), None)
-            size, place = (
-                v.k.var(v.constant(0)),
-                Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2]),
-            )
-            for *above, _ in v.k.grid([*map(len, matrices[:-1]), 1]):
+            place = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
+            for *index, _ in k.grid([*map(len, matrices[:-1]), 1]):
                 for t in range(len(matrices[-1])):
-                    v.store(value := v.load(taps.at(*above, t).address), place.at(*above, t).address)
-                    size.value += abs(value)
-            largest.value = REDUCERS["max"][1](largest.value, size.value)
+                    v.store(v.load(taps.at(*index, t).address), place.at(*index, t).address)
+            sizes = [k.var(v.constant(0)) for _ in gains[-1]]
+            for line in k.loop(prod(shape[:-1])):
+                for i, size in enumerate(sizes):
+                    point = v.load(start + (line * shape[-1] + i) * self.products.point_step)
+                    size.value = v.fma(abs(point), v.broadcast(above + line * v.real.size), size.value)
+            total = tree(Value.__add__, [size.value * gain for size, gain in zip(sizes, gains[-1])])
+            largest = noise.moved(j * v.lanes).address
+            v.store(REDUCERS["max"][1](v.load(largest), total), largest)
 
 
 def _rows(k: Kernel, box: Box, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:

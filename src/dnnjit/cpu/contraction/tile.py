@@ -205,20 +205,21 @@ def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], col
         formula.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])
 
 
-def _tiny(v: Vectors) -> float:
+def tiny(v: Vectors) -> float:
+    """Below this, a sum may have had subnormal terms that matter."""
     return 2.0 ** (-80 if v.real is F32 else -900)
 
 
 def is_suspect(v: Vectors, size: Value) -> Value:
     """Whether any magnitude is not finite, or all are so small that subnormals may have gone into them."""
-    return v.any(~(size < inf)) | (~v.any(size >= _tiny(v)) & v.any(size > 0))
+    return v.any(~(size < inf)) | (~v.any(size >= tiny(v)) & v.any(size > 0))
 
 
 @contextmanager
 def when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
     """Where the results' sum `is_suspect`. A cheaper test comes first."""
     size = abs(tree(Value.__add__, values))
-    with v.k.when(v.any(~(size < inf) | (size < _tiny(v))), rare=True):
+    with v.k.when(v.any(~(size < inf) | (size < tiny(v))), rare=True):
         with v.k.when(is_suspect(v, size)):
             yield
 

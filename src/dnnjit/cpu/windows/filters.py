@@ -10,6 +10,7 @@ from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.runs import Run, share
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.cpu.vectors import Vectors
+from dnnjit.cpu.windows.locality import FilterLimits
 from dnnjit.cpu.windows.toom_cook import Matrix
 from dnnjit.cpu.windows.winograd import transform_axes
 from dnnjit.forms.filters import FilterTransform
@@ -81,6 +82,19 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
         given(depth),
         given(units),
         given(tasks),
-        form.is_integer,
+        not form.error,
     )
     schedule.launch(spec, tasks, cycles, name="transform_filters")
+    if form.error:
+        _plan_limits(schedule, form)
+
+
+def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
+    groups, panels, *taps, depth, width = form.plain.shape
+    plain = form.plain.merge(2, 2 + len(taps))
+    assert plain is not None
+    cycles = 3 * form.plain.size / schedule.lanes(form.real)
+    tasks = schedule.tasks(cycles, groups * panels)
+    sizes = map(given, (depth, panels, groups * panels, tasks))
+    spec = FilterLimits(form.real, Ref.exact(plain), Ref.exact(form.limits), prod(taps), width, *sizes, form.error)
+    schedule.launch(spec, tasks, cycles)

@@ -9,18 +9,18 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
 from dnnjit.cpu.contraction.panels import Panels, panel_width
-from dnnjit.cpu.formula import Formula, formula_cycles
+from dnnjit.cpu.formula import Formula, Ref, formula_cycles
 from dnnjit.cpu.runs import Run
 from dnnjit.cpu.schedule import Schedule, varies
 from dnnjit.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
 from dnnjit.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, patch_cycles
-from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, Transform, transform
+from dnnjit.cpu.windows.locality import map_room
+from dnnjit.cpu.windows.toom_cook import ERROR_BOUND, MOST_PRODUCTS, Transform, expected_error, transform
 from dnnjit.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.forms.windows import Convolution, Window
 from dnnjit.isa.target import Caches, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
-ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
 LONG_AXIS = 32
 LONGEST_FILTER = 16
 MOST_POINTS = 512
@@ -39,11 +39,6 @@ class Choice:
     @property
     def name(self) -> str:
         return "winograd_" + "x".join(str(t.size) for t in self.transforms)
-
-
-def expected_error(transforms: Sequence[Transform], chain: float) -> float:
-    """In f32, over the largest result. A `chain` of so many sums rounds before the last transform magnifies it."""
-    return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
 def _axis_transforms(window: Window, outputs: int) -> list[Transform]:
@@ -126,7 +121,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
     panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
     layout = Transformed(Panels(panel, len(windows) + 1, real), transforms, form.dot is not None, target.fused)
-    plain, transformed = layout.parts(form.w, schedule.lay_out(form.w, layout))
+    plain, transformed, limits = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
     tile_step = round_up(depth, lanes) * real.size
     tile_step = odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
@@ -150,12 +145,14 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * real.size)
     out = form.body.outputs[0]
-    tiles_at = patch_room(patch)
+    sizes_at = patch_room(patch)
+    tiles_at = sizes_at + map_room(patch)
     spec = Winograd(
         real,
         Source.of(form.x, windows, patch),
         flat_panels(plain, len(windows) + 1),
         flat_panels(transformed, len(windows) + 1),
+        None if form.dot else Ref.exact(limits),
         Formula.of(form.body, len(outputs) + 1),
         boxes,
         transforms,
@@ -165,6 +162,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         panel,
         Run.of(channels, panel, fixed),
         channels,
+        given(sizes_at),
         given(tiles_at),
         given(tiles_at + points * point_step),
         tile_step,

@@ -22,6 +22,7 @@ Matrix = tuple[tuple[Fraction, ...], ...]
 _PAIRS = {1: (), 2: (), 3: (), 4: ("1",), 5: ("3/4",), 6: ("5/8", "3/2"), 7: ("1/2", "9/8"), 8: ("1/2", "1", "2")}
 _ALONE = {3: "1", 5: "2", 7: "9/4"}
 MOST_PRODUCTS = max(_PAIRS)
+ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,11 @@ class Transform:
         """About how many instructions the input and the output transform of one line take."""
         inputs, outputs = (sum(c != 0 for row in matrix for c in row) for matrix in (self.inputs, self.outputs))
         return 0.55 * inputs, 0.65 * outputs
+
+
+def expected_error(transforms: Sequence[Transform], chain: float) -> float:
+    """In f32, over the largest result. A `chain` of so many sums rounds before the last transform magnifies it."""
+    return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
 def _unit(index: int, length: int) -> list[Fraction]:

@@ -1,64 +1,68 @@
 """Winograd convolution: transform a box of input tiles, take one matrix product for each point, transform back.
 
-A transform spreads a NaN or an infinity over its whole tile, and loses the last bits of subnormal values. A row of
-results that shows either is computed again directly, so those cases have the plain formula's answer.
+A transform spreads rounding noise, a NaN or an infinity over its whole tile, and loses the last bits of subnormal
+values. A row of results that could suffer from that (`locality.py`) is summed directly instead.
 
 Integers take the tiles that only add and subtract, in 16 bits before the products and in 32 after them. That is exact.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.cpu.contraction.panels import Panels, panel_lines
-from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile, when_suspect
+from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
 from dnnjit.cpu.formula import Formula, Ref
 from dnnjit.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows import toom_cook
-from dnnjit.cpu.windows.borders import convolve_inside
+from dnnjit.cpu.windows.borders import convolve_inside, when_undefined
 from dnnjit.cpu.windows.boxes import Box, Boxes, Source, Trickle
 from dnnjit.cpu.windows.direct import convolve_row
-from dnnjit.cpu.windows.toom_cook import Matrix, Transform
+from dnnjit.cpu.windows.locality import GAINS, TileGuard, is_transformed, magnitude_map, map_magnitudes
+from dnnjit.cpu.windows.toom_cook import ERROR_BOUND, Matrix, Transform, expected_error
 from dnnjit.forms.body import RESULT, Body
 from dnnjit.forms.dots import Dot
 from dnnjit.forms.families import Nest
 from dnnjit.forms.filters import FilterTransform
 from dnnjit.isa.target import LINE
 from dnnjit.jit.specs import Spec, fixed
-from dnnjit.jit.values import I16, I32, Int, Type, Value
+from dnnjit.jit.values import I16, I32, I64, Int, Type, Value
 
 UNROLLED_LINES = 9  # a transform of up to so many lines is written out, and one of more is a loop
 
 
 @dataclass(frozen=True)
 class Transformed:
-    """Weights in panels twice over, in one buffer: as they are, for rows that are computed again, and transformed."""
+    """Weights in panels, in one buffer: plain, for the rows that are summed directly; transformed; and limits."""
 
     panels: Panels
     transforms: tuple[Transform, ...]
     is_integer: bool
     fused: bool  # whether the target has a fused multiply-add, which changes the transform's roundings
 
-    def allocate(self, source: View) -> View:
-        plain = self.panels.allocate(source)
-        groups, panels, *taps, channels, width = plain.shape
-        depth = prod(taps) + prod(t.products for t in self.transforms)
-        return View.dense([groups * panels * depth * channels * width], plain.dtype)
+    def _shapes(self, source: View) -> list[tuple[int, ...]]:
+        groups, panels, *taps, channels, width = plain = self.panels.allocate(source).shape
+        transformed = (groups, panels, *(t.products for t in self.transforms), channels, width)
+        return [plain, transformed, (groups, panels, 0 if self.is_integer else GAINS + prod(taps))]
 
-    def parts(self, source: View, laid: View) -> tuple[View, View]:
-        plain = self.panels.allocate(source)
-        shape = (*plain.shape[:2], *(t.products for t in self.transforms), *plain.shape[-2:])
-        first, second = laid.slice(0, 0, plain.size), laid.slice(0, plain.size, prod(shape))
-        return first.split(0, *plain.shape), second.split(0, *shape)
+    def allocate(self, source: View) -> View:
+        return View.dense([sum(map(prod, self._shapes(source)))], self.panels.allocate(source).dtype)
+
+    def parts(self, source: View, laid: View) -> list[View]:
+        shapes = self._shapes(source)
+        starts = accumulate(map(prod, shapes), initial=0)
+        return [laid.slice(0, start, prod(shape)).split(0, *shape) for start, shape in zip(starts, shapes)]
 
     def fill(self, source: View, laid: View) -> list[FilterTransform]:
-        plain, transformed = self.parts(source, laid)
+        """f64 is held to the same multiple of its epsilon as f32."""
+        plain, transformed, limits = self.parts(source, laid)
         matrices = tuple(t.whole_filters if self.is_integer else t.filters for t in self.transforms)
-        return [FilterTransform(source, plain, matrices, Body((transformed,), (RESULT,)), laid.dtype, self.is_integer)]
+        error = 0 if self.is_integer else min(expected_error(self.transforms, plain.shape[-2]), ERROR_BOUND)
+        return [FilterTransform(source, plain, limits, matrices, Body((transformed,), (RESULT,)), laid.dtype, error)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return self.panels.restore(self.parts(source, laid)[0], source)
@@ -102,13 +106,29 @@ def transform_axes(
 
 
 @dataclass(frozen=True)
+class DirectRows:
+    """On the stack: for each row of a tile, whether it was summed directly, and then its sums for a whole panel."""
+
+    flags: Ref
+    sums: Ref
+
+    def replacing(self, v: Vectors, values: Sequence[Value], index: Sequence[Int], offset: Int) -> list[Value]:
+        results = [v.k.var(value) for value in values]
+        with v.k.when(v.k.load(I64, self.flags.at(*index).address).ne(0), rare=True):
+            for i, result in enumerate(results):
+                result.value = v.load(self.sums.at(*index, i).address + offset)
+        return [result.value for result in results]
+
+
+@dataclass(frozen=True)
 class Winograd(Spec):
-    """A box's units are images and tiles. Scratch holds the patch, the transformed tiles, and one group's products."""
+    """A box's units are images and tiles. Scratch holds a patch, its magnitudes and tiles, and a panel's products."""
 
     real: DType
     source: Source
     plain: Ref  # (group, panel, k, column)
     transformed: Ref
+    limits: Ref | None  # (group, panel, limit); integers need none
     formula: Formula
     boxes: Boxes
     transforms: tuple[Transform, ...]
@@ -118,7 +138,8 @@ class Winograd(Spec):
     width: int  # output channels of a group, which is one panel
     groups: Run
     channels: int
-    tiles_at: Int  # offsets in scratch
+    sizes_at: Int  # offsets in scratch
+    tiles_at: Int
     products_at: Int
     tile_step: int  # bytes from one transformed tile to the next, and from one point to the next
     point_step: int
@@ -132,22 +153,31 @@ class Winograd(Spec):
         for box in self.boxes.each(k, task):
             starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (box.starts, box.counts))
             patch = self.source.fetch(v, box.group, starts, counts, scratch)
-            for number, x, _ in self._tiles(v, box, patch):
-                self._transform_input(v, x, tiles + number * self.tile_step)
+            if self.limits:
+                map_magnitudes(v, self.source, patch, counts, scratch + self.sizes_at)
+            for number, corner, _ in self._tiles(v, box):
+                self._transform_input(v, patch.at(corner[0]).moved(*corner[1:], 0), tiles + number * self.tile_step)
             left, right = share(box.share, self.boxes.shares, self.groups.total)
             steps = (right - left) * prod(t.products for t in self.transforms) * ceil_div(prod(box.counts), self.height)
             trickles = self._trickles(v, box, starts, counts, steps) if self.prefetch else []
             for group in k.loop(left, right):
-                self._multiply(v, tiles, self.transformed.at(box.group), group, prod(box.counts), products, trickles)
-                first = group * self.width // v.lanes
-                for number, x, position in self._tiles(v, box, patch):
-                    for j, count in Run.of(self.channels, v.lanes, fixed).each(
-                        k, v.lanes, first, first + self.width // v.lanes
-                    ):
-                        sums = products + number * self.width * v.real.size + (j - first) * v.target.vector_bytes
-                        out = formula.at(box.group).moved(*position, j * v.lanes)
-                        weights = panel_lines(v, self.plain.at(box.group), self.width, v.lanes, j, v.lanes)
-                        self._transform_output(v, sums, out.at(0), position[1:], count, x, weights)
+                limits = self.limits and self.limits.at(box.group, group)
+                with k.when(limits is None or is_transformed(v, limits)):
+                    weights = self.transformed.at(box.group)
+                    self._multiply(v, tiles, weights, group, prod(box.counts), products, trickles)
+                first, vectors = group * self.width // v.lanes, self.width // v.lanes
+                for number, corner, (image, *position) in self._tiles(v, box):
+                    direct = None
+                    if limits:
+                        magnitudes = magnitude_map(v, self.source, scratch + self.sizes_at).moved(*corner)
+                        guard = TileGuard(v, magnitudes, limits, self.transforms, self.source.windows)
+                        plain = panel_lines(v, self.plain.at(box.group), self.width, self.width, group, self.width)
+                        direct = self._direct_rows(v, guard, patch.at(corner[0]).moved(*corner[1:], 0), plain, position)
+                    for j, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes, first, first + vectors):
+                        offset = (j - first) * v.target.vector_bytes
+                        sums = products + number * self.width * v.real.size + offset
+                        out = formula.at(box.group).moved(image, *position, j * v.lanes).at(0)
+                        self._transform_output(v, sums, out, position, count, direct, offset)
 
     def _trickles(self, v: Vectors, box: Box, starts: list[Int], counts: list[Int], steps: Int) -> list[Trickle]:
         """The first plane of this box's result, and of the next box's input."""
@@ -160,14 +190,18 @@ class Winograd(Spec):
         )
         return [Trickle(v.k, r.address, r.strides[-3], n[-2], n[-1] * r.strides[-2], steps) for r, n in places]
 
-    def _tiles(self, v: Vectors, box: Box, patch: Ref) -> Iterator[tuple[Int, Ref, list[Int]]]:
-        """Each tile of a box: its number, its input, and its first output's position."""
+    def _tiles(self, v: Vectors, box: Box) -> Iterator[tuple[Int, list[Int], list[Int]]]:
+        """Each tile of a box: its number, its first input's place in the patch, and its first output's position."""
         number = v.k.var(0)
         for image, *index in v.k.grid(box.counts):
             steps = [i * t.size * w.stride for i, t, w in zip(index, self.transforms, self.source.windows)]
             position = [(start + i) * t.size for start, i, t in zip(box.starts[1:], index, self.transforms)]
-            yield number.value, patch.at(image).moved(*steps, 0), [box.starts[0] + image, *position]
+            yield number.value, [image, *steps], [box.starts[0] + image, *position]
             number.value += 1
+
+    def _rows(self, v: Vectors, position: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
+        """The index of each row of a tile that lies inside the output."""
+        return v.k.grid([v.k.min(t.size, n - i) for t, n, i in zip(self.transforms[:-1], self.outputs, position)])
 
     def _transform_input(self, v: Vectors, x: Ref, tile: Value) -> None:
         matrices, size = [t.inputs for t in self.transforms], v.target.vector_bytes
@@ -205,43 +239,53 @@ class Winograd(Spec):
                 )
                 tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
 
+    def _direct_rows(self, v: Vectors, guard: TileGuard, x: Ref, weights: Lines, position: Sequence[Int]) -> DirectRows:
+        """Sums those rows of a tile directly that its guard asks for."""
+        k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.real.size
+        sums = dense_ref(v, k.local(prod(shape) * length * row_bytes), [*shape, length], row_bytes)
+        rows = DirectRows(dense_ref(v, k.local(8 * prod(shape)), shape, 8), sums)
+        for index in self._rows(v, position):
+            fails = guard.fails(index, k.min(length, self.outputs[-1] - position[-1]))
+            k.store(fails.resize(I64), rows.flags.at(*index).address)
+            with k.when(fails, rare=True):
+                tile = Tile(v, length, len(weights.starts))
+                inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
+                convolve_row(tile, self.source, inputs, weights, unroll=1)
+                if self.source.skips:
+                    with when_undefined(tile):
+                        first = [*(start + i for start, i in zip(position, index)), position[-1]]
+                        convolve_inside(tile, self.source, inputs, weights, first)
+                tile.save(sums.at(*index).address)
+        return rows
+
     def _transform_output(
-        self, v: Vectors, sums: Value, out: Formula, position: Sequence[Int], count: int, x: Ref, weights: Lines
+        self,
+        v: Vectors,
+        sums: Value,
+        out: Formula,
+        position: Sequence[Int],
+        count: int,
+        direct: DirectRows | None,
+        offset: Int,
     ) -> None:
+        """For one vector of a panel's columns, which is `offset` bytes into the panel."""
         k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
         points, integer = dense_ref(v, sums, shape, self.product_step), I32 if self.instruction else None
         lines = transform_axes(v, [t.outputs for t in above], shape, points, None, integer=integer)
-        for index in k.grid([k.min(t.size, n - first) for t, n, first in zip(above, self.outputs, position)]):
+        for index in self._rows(v, position):
             line = lines.at(*index)
             values = [v.load(line.moved(i).address) for i in range(last.products)]
             results, row = toom_cook.apply(v, last.outputs, values, integer), out.at(*index)
-            if integer:  # each axis's filters were doubled
-                results = [(value.bitcast(v.type.of(integer)) >> len(shape)).bitcast(v.type) for value in results]
-            else:
-                inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
-                first = [*(start + i for start, i in zip(position, index)), position[-1]]
-                results = self._checked(v, results, inputs, weights, first)
+            if direct:
+                results = direct.replacing(v, results, index, offset)
+            else:  # these are integers, and each axis's filters were doubled
+                results = [(value.bitcast(v.type.of(I32)) >> len(shape)).bitcast(v.type) for value in results]
             is_whole = is_(self.rest, 0) or position[-1] + last.size <= self.outputs[-1]
             with k.when(is_whole):
                 row.tile(v, last.size, count, results)
             if is_whole is not True:
                 with k.when(~is_whole):
                     self._store_rest(v, row, results, count)
-
-    def _checked(
-        self, v: Vectors, values: Sequence[Value], x: Ref, weights: Lines, position: Sequence[Int]
-    ) -> list[Value]:
-        tile = Tile(v, len(values), 1)
-        for total, value in zip(tile.each, values):
-            total.value = value
-        with when_suspect(v, values):
-            if self.source.skips:
-                convolve_inside(tile, self.source, x, weights, position)
-            else:
-                for total in tile.each:
-                    total.value = 0
-                convolve_row(tile, self.source, x, weights, unroll=1)
-        return [total.value for total in tile.each]
 
     def _store_rest(self, v: Vectors, row: Formula, results: Sequence[Value], count: int) -> None:
         if isinstance(self.rest, int):
