@@ -25,7 +25,7 @@ from dnnjit.interop.pytorch.nodes import Node, example
 from dnnjit.interop.pytorch.table import name_of
 
 MOST_PLACEMENTS = 64  # sets of addresses whose overlap is remembered
-MOST_OVERLAP_WORK = 10_000  # candidates that NumPy's exact test tries, before two tensors count as overlapping
+MOST_OVERLAP_WORK: Any = 10_000  # candidates that NumPy's exact test tries, before two tensors count as overlapping
 _STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 _KEEP_STRIDES = {f"aten::{name}.default" for name in ("copy", "slice_scatter", "select_scatter", "new_empty_strided")}
 
@@ -82,7 +82,7 @@ def with_visible_gaps(graph: torch.fx.Graph) -> list[Node]:
     def is_visible(node: Node) -> bool:
         heirs = [user for user in node.users if user.args and user.args[0] is node]
         return node in returned or any(
-            _is_strided(user) or ((kinds.is_view(user) or name_of(user) in _KEEP_STRIDES) and is_visible(user))
+            _calls(user, _STRIDED) or ((kinds.is_view(user) or name_of(user) in _KEEP_STRIDES) and is_visible(user))
             for user in heirs
         )
 
@@ -90,19 +90,26 @@ def with_visible_gaps(graph: torch.fx.Graph) -> list[Node]:
     return [node for node in carriers if is_visible(node) and not kinds.is_dense(example(node))]
 
 
-def _is_strided(node: Node) -> bool:
+def _calls(node: Node, names: Collection[str]) -> bool:
     target = getattr(node.target, "overloadpacket", node.target)
-    return node.op.startswith("call") and getattr(target, "__name__", target) in _STRIDED
+    return node.op.startswith("call") and getattr(target, "__name__", target) in names
+
+
+def _value(node: Any) -> Any:
+    """The example of a node in Dynamo's graph."""
+    return getattr(node, "meta", {}).get("example_value")
+
+
+def allocates_gaps(module: Any) -> bool:
+    """Whether Dynamo's graph makes a tensor with gaps. A functional graph would close them at the first write."""
+    made = [_value(node) for node in module.graph.nodes if _calls(node, ("empty_strided", "new_empty_strided"))]
+    return any(torch.is_tensor(x) and not kinds.is_dense(x) for x in made)
 
 
 def restrides_written_memory(module: Any) -> bool:
     """Whether Dynamo's graph has `as_strided` on memory that it writes, and that no fresh dense tensor stands for."""
-
-    def value(node: Any) -> Any:
-        return getattr(node, "meta", {}).get("example_value")
-
-    bases = [value(node.args[0]) for node in module.graph.nodes if node.args and _is_strided(node)]
-    inputs = [x for x in map(value, module.graph.find_nodes(op="placeholder")) if torch.is_tensor(x)]
+    bases = [_value(node.args[0]) for node in module.graph.nodes if node.args and _calls(node, _STRIDED)]
+    inputs = [x for x in map(_value, module.graph.find_nodes(op="placeholder")) if torch.is_tensor(x)]
     return any(
         any(torch._C._is_alias_of(x, each) for each in inputs) or x._base is not None or not kinds.is_dense(x)
         for x in bases
@@ -134,7 +141,7 @@ class OverlapGuard:
 
     def __init__(self, module: Any, examples: Sequence[Any], written: Collection[int]) -> None:
         places = [i for i, x in enumerate(examples) if _has_address(x)]
-        traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        traced = list(map(_value, module.graph.find_nodes(op="placeholder")))
         self.is_needed = len(places) > 1 and any(i in written for i in places)
         self._tensors: Callable[[Sequence[Any]], Sequence[Any]] = itemgetter(*places) if self.is_needed else tuple
         self._written = [i in written for i in places]

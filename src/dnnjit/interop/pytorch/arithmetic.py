@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from dnnjit.api.backward import elementwise as backward
@@ -12,16 +11,15 @@ from dnnjit.api.elementwise import binary, eltwise, select
 from dnnjit.api.indexing import refuse_if
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import BOOL, F32, S8, S64, DType, as_dtype
+from dnnjit.core.errors import Unimplemented
 from dnnjit.expr import functions
 from dnnjit.expr.node import X
-from dnnjit.interop.pytorch.conversions import typed, widened
+from dnnjit.interop.pytorch.conversions import fitted, typed, widened
 from dnnjit.interop.pytorch.table import Call, rule
 from dnnjit.ops.operands import float_precision
 
 _DIVISIONS = ("floor_div", "trunc_div", "mod", "fmod")
 _SCALINGS = ("mul", "div", "floor_div", "trunc_div")  # in a short float, these keep a scalar on their right in f32
-MEAN, SUM = 1, 2  # a loss's `reduction`
-_LEAST_VARIANCE = float(np.float32(1e-12))  # of a probability, in the gradient of its cross entropy
 
 
 def _operand(x: Any, dtype: DType) -> Any:
@@ -41,7 +39,7 @@ def _binary(algorithm: str, c: Call, a: Any, b: Any) -> Any:
         return binary(a, b, f"logical_{algorithm}")
     if not c.dtype.is_float:
         a, b = _operand(a, c.dtype), _operand(b, c.dtype)
-        if algorithm in _DIVISIONS and (isinstance(b, Tracer) or not b) and getattr(a, "size", 1):
+        if algorithm in _DIVISIONS and (isinstance(b, Tracer) or not b) and (not isinstance(a, Tracer) or a.size):
             refuse_if(b == 0, "ZeroDivisionError: an integer is divided by zero")
         return binary(a, b, algorithm, out_dtype=S64)
     real = float_precision(c.dtype) if algorithm in _SCALINGS and _is_scalar(b) else c.dtype
@@ -50,14 +48,22 @@ def _binary(algorithm: str, c: Call, a: Any, b: Any) -> Any:
         return eltwise(binary(a, b, "div", out_dtype=real), "trunc")
     if algorithm == "floor_div":
         return _floored_quotient(a, b, real)
+    if algorithm == "mod":  # unlike Python's, a zero has the sign of the dividend
+        rest, is_above = _remainder(a, b, real)
+        return select(is_above, binary(rest, b, "add", out_dtype=real), rest, out_dtype=real)
     return binary(a, b, algorithm, out_dtype=c.dtype)
+
+
+def _remainder(a: Any, b: Any, real: DType) -> tuple[Any, Any]:
+    """That of the truncated quotient, and whether that quotient is above the floored one."""
+    rest, holds = binary(a, b, "fmod", out_dtype=real), partial(binary, out_dtype=BOOL)
+    return rest, holds(rest, 0, "ne") & (holds(rest, 0, "lt") ^ holds(b, 0, "lt"))
 
 
 def _floored_quotient(a: Any, b: Any, real: DType) -> Any:
     """Python's algorithm, with every step rounded to `real`: take the remainder away, divide, and mend the rounding."""
     step, holds = partial(binary, out_dtype=real), partial(binary, out_dtype=BOOL)
-    rest, plain = step(a, b, "fmod"), step(a, b, "div")
-    is_above = holds(rest, 0, "ne") & (holds(rest, 0, "lt") ^ holds(b, 0, "lt"))
+    (rest, is_above), plain = _remainder(a, b, real), step(a, b, "div")
     quotient = step(step(step(a, rest, "sub"), b, "div"), is_above, "sub")
     whole = eltwise(quotient, "floor")
     whole = step(whole, holds(step(quotient, whole, "sub"), 0.5, "gt"), "add")
@@ -98,6 +104,7 @@ for _name in ("logical_and", "logical_or", "logical_xor"):
     rule(_name)(partial(lambda algorithm, c, a, b: binary(typed(a, BOOL), typed(b, BOOL), algorithm), _name))
 rule("add.Tensor add.Scalar")(partial(_sum, "add"))
 rule("sub.Tensor sub.Scalar")(partial(_sum, "sub"))
+rule("true_divide.Tensor")(partial(_binary, "div"))
 rule("maximum")(partial(_binary, "max"))
 rule("minimum")(partial(_binary, "min"))
 rule("floor_divide")(partial(_binary, "floor_div"))
@@ -118,6 +125,8 @@ def _rounded_quotient(c: Call, a: Any, b: Any, *, rounding_mode: str | None) -> 
 
 @rule("pow.Tensor_Scalar")
 def _power(c: Call, x: Any, exponent: Any) -> Any:
+    if not c.dtype.is_float and exponent < 0:
+        raise Unimplemented("an integer has a negative exponent, which PyTorch refuses")
     if root := {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent):  # as in PyTorch; they differ from pow at -inf and -0
         return _unary(root, c, x)
     return _unary("pow", c, x, 1.0, typed(exponent, c.dtype)) if c.dtype.is_float else _binary("pow", c, x, exponent)
@@ -128,13 +137,13 @@ def _where(c: Call, condition: Any, a: Any, b: Any) -> Any:
     return select(condition, typed(a, c.dtype), typed(b, c.dtype), out_dtype=c.dtype)
 
 
-rule("masked_fill.Scalar masked_fill.Tensor")(lambda c, x, mask, value: _where(c, mask, value, x))
+rule("masked_fill.Scalar masked_fill.Tensor")(lambda c, x, mask, value: _where(c, mask, fitted(value, c.dtype), x))
 
 
 @rule("clamp clamp.Tensor clamp_min clamp_min.Tensor")
 def _clamp(c: Call, x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else _binary("max", c, x, min)
-    return x if max is None else _binary("min", c, x, max)
+    x = x if min is None else _binary("max", c, x, fitted(min, c.dtype))
+    return x if max is None else _binary("min", c, x, fitted(max, c.dtype))
 
 
 rule("clamp_max clamp_max.Tensor")(lambda c, x, max: _clamp(c, x, None, max))
@@ -159,7 +168,7 @@ for _name, _formula in {
 
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 rule("relu")(lambda c, x: _unary("relu", c, x) if c.dtype.is_float else _binary("max", c, x, 0))
-rule("sign sgn")(lambda c, x: binary(*(binary(x, 0, side, out_dtype=S8) for side in ("gt", "lt")), "sub"))
+rule("sign sgn")(lambda c, x: binary(x, 0, "gt", out_dtype=S8) - binary(x, 0, "lt", out_dtype=S8))
 rule("gelu")(lambda c, x, approximate="none": _unary(_GELUS[approximate], c, x))
 rule("leaky_relu")(lambda c, x, negative_slope=0.01: _unary("relu", c, x, negative_slope))
 rule("gelu_backward")(lambda c, dy, x, approximate="none": backward.eltwise(dy, x, _GELUS[approximate]))
@@ -168,22 +177,3 @@ rule("mish_backward")(lambda c, dy, x: backward.eltwise(dy, x, "mish"))
 rule("tanh_backward")(lambda c, dy, y: backward.eltwise(dy, y, "tanh", use_dst=True))
 rule("sigmoid_backward")(lambda c, dy, y: backward.eltwise(dy, y, "logistic", use_dst=True))
 rule("threshold_backward")(lambda c, dy, x, threshold: select(widened(x) <= threshold, 0.0, dy))
-
-
-@rule("binary_cross_entropy")
-def _cross_entropy(c: Call, x: Any, target: Any, weight: Any = None, reduction: int = MEAN) -> Any:
-    x, target = widened(x), widened(target)
-    for name, p in (("input", x), ("target", target)):
-        refuse_if(~((p >= 0) & (p <= 1)), f"all elements of {name} should be between 0 and 1")
-    of_one, of_zero = (binary(eltwise(x, log), -100, "max") for log in (functions.log(X), functions.log1p(-X)))
-    loss = (target - 1) * of_zero - target * of_one
-    loss = loss if weight is None else loss * widened(weight)
-    return loss.mean() if reduction == MEAN else loss.sum() if reduction == SUM else loss
-
-
-@rule("binary_cross_entropy_backward")
-def _cross_entropy_backward(c: Call, dy: Any, x: Any, target: Any, weight: Any = None, reduction: int = MEAN) -> Any:
-    x = widened(x)
-    dx = widened(dy) * (x - widened(target)) / binary((1 - x) * x, _LEAST_VARIANCE, "max")
-    dx = dx if weight is None else dx * widened(weight)
-    return dx / x.size if reduction == MEAN else dx

@@ -30,8 +30,8 @@ DECOMPOSED = """
     addcdiv addcmul binary_cross_entropy_with_logits celu elu
     elu_backward eye glu glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss
     huber_loss_backward leaky_relu_backward lerp linspace log_sigmoid_backward log_sigmoid_forward logsumexp mse_loss
-    mse_loss_backward nan_to_num nll_loss_backward nll_loss_forward nll_loss2d_backward nll_loss2d_forward
-    pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward roll smooth_l1_loss smooth_l1_loss_backward
+    mse_loss_backward nan_to_num nll_loss_forward nll_loss2d_forward
+    pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward roll smooth_l1_loss
     softplus softplus_backward softshrink threshold unsafe_split unsafe_split_with_sizes
     _weight_norm_interface xlogy
 """
@@ -58,9 +58,15 @@ class Options:
         return Options(freeze, weights, as_integer("patience", given.get("patience", Options.patience), 0))
 
 
+def _for_floats(rewrite: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """PyTorch's rewriting of `linspace` counts in f32 where its kernel counts in f64, which changes some integers."""
+    return rewrite(*arguments, **options) if (options.get("dtype") or torch.float).is_floating_point else NotImplemented
+
+
 @cache
 def _decompositions() -> dict[Any, Any]:
     found = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
+    found |= {op: partial(_for_floats, found[op]) for op in found if op.overloadpacket is torch.ops.aten.linspace}
     return {op: rewrite for op, rewrite in found.items() if f"aten::{op.__name__}" not in RULES}
 
 
@@ -161,6 +167,8 @@ def _in_eager(module: Any, reason: str) -> Callable[..., Any]:
 def compiled(module: Any, examples: Sequence[Any], options: Options) -> Any:
     if aliasing.restrides_written_memory(module):
         return _in_eager(module, "as_strided reaches into the storage of a tensor that the graph writes")
+    if aliasing.allocates_gaps(module):
+        return _in_eager(module, "empty_strided makes a tensor with gaps")
     written: set[int] = set()
     with aliasing.inputs_kept_apart():
         run = _through_autograd(module, examples, options, written)

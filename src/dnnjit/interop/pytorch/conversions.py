@@ -9,6 +9,7 @@ from dnnjit.api.elementwise import binary, select
 from dnnjit.api.tensors import cast
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType, as_dtype
+from dnnjit.core.errors import Unimplemented
 from dnnjit.ops.operands import float_precision, precision
 
 # A float that no integer holds becomes the least one on x86. Other processors saturate, as `cast` does.
@@ -27,6 +28,16 @@ def typed(x: Any, dtype: Any) -> Any:
     elif dtype.is_float and dtype.bits == 16 and precision(source) is F64:
         x = cast(x, F32)
     return x if x.view.dtype is dtype else cast(x, dtype)
+
+
+def fitted(x: Any, dtype: DType) -> Any:
+    """As `typed`, for an operator that checks its number's range. One that does not fit is left to PyTorch."""
+    if not isinstance(x, Tracer):
+        try:
+            torch.full((2,), x, dtype=getattr(torch, dtype.numpy_name), device="cpu")  # one element is not checked
+        except RuntimeError as error:
+            raise Unimplemented(f"{x} is out of the range of {dtype.numpy_name}") from error
+    return typed(x, dtype)
 
 
 def widened(x: Any) -> Any:

@@ -174,13 +174,14 @@ def _adaptive_pool(c: Call, x: Any, size: Sequence[int]) -> Any:
     return _batched(len(size), partial(images.pool, **_adaptive(x, size)), x)
 
 
-for _name, _function in {
+_SOFTMAXES: dict[str, Callable[..., Any]] = {
     "_softmax": lambda c, x, dim, half_to_float: normalization.softmax(x, dim, out_dtype=c.dtype),
     "_log_softmax": lambda c, x, dim, half_to_float: normalization.log_softmax(x, dim, out_dtype=c.dtype),
     "_safe_softmax": lambda c, x, dim, dtype=None: safe_softmax(typed(x, c.dtype), dim),
     "_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.softmax(dy, y, dim),
     "_log_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.log_softmax(dy, y, dim),
-}.items():
+}
+for _name, _function in _SOFTMAXES.items():
     rule(_name)(scalars_as_vectors(_function))
 
 

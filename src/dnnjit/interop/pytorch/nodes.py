@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dnnjit.core.view import MAX_RANK
-from dnnjit.interop.pytorch import arithmetic, indexing, layers, reductions, views  # noqa: F401 (they fill the table)
+from dnnjit.interop.pytorch import arithmetic, indexing, layers, losses, reductions, views  # noqa: F401 (they fill the table)
 from dnnjit.interop.pytorch.table import RULES, VIEWS, name_of
 
 Node = Any

@@ -64,9 +64,11 @@ def _moments(name: str, c: Call, x: Any, dim: Any = None, *, correction: Any = N
     axes, origin = as_axes(_axes(x, dim), x.ndim), None
     if x.view.dtype is F64 and x.size:
         origin = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    x = typed(x, F64) if origin is None else x - origin
-    mean = reduce(x, "mean", _axes(x, dim), keepdims=True)
-    freedom = max(math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction), 0)
+    x, count = typed(x, F64) if origin is None else x - origin, math.prod(x.shape[axis] for axis in axes)
+    mean = (
+        x.mean(_axes(x, dim), keepdims=True) if origin is None else (x * (1 / count)).sum(_axes(x, dim), keepdims=True)
+    )
+    freedom = max(count - (1 if correction is None else correction), 0)
     variance = reduce(eltwise(x - mean, "square"), "sum", _axes(x, dim), keepdims=keepdim) / float(freedom)
     spread = eltwise(variance, "sqrt") if name.startswith("std") else variance
     if not name.endswith("mean"):

@@ -28,9 +28,9 @@ def draw(count: int, device: Any) -> Any:
     return torch.empty(count, dtype=torch.int64, device=device).random_()
 
 
-def thinned(x: Any, mask: Any, scale: float) -> Any:
+def thinned(x: Any, mask: Any, scale: float, dtype: Any = None) -> Any:
     """A product, as in eager: a NaN or an infinity that is dropped gives NaN."""
-    return binary(x, mask, "mul", post_ops=[("mul", float(scale))])
+    return binary(x, mask, "mul", post_ops=[("mul", float(scale))], out_dtype=dtype)
 
 
 def _dropout(x: Any, p: float, seeds: Any, index: int) -> tuple[Any, Any]:
@@ -51,7 +51,7 @@ rule("dnnjit::dropout")(lambda c, *arguments: _dropout(*arguments))
 
 @rule("native_dropout_backward")
 def _dropout_backward(c: Call, dy: Any, mask: Any, scale: float) -> Any:
-    return thinned(dy, mask, scale)
+    return thinned(dy, mask, scale, c.dtype)
 
 
 def replayed_example(node: Node) -> Any:

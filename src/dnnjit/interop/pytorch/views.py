@@ -1,5 +1,6 @@
 """Rules that only look at memory in another way, and those that create, join and copy tensors."""
 
+import math
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -8,8 +9,9 @@ from dnnjit.api import tensors
 from dnnjit.api.backward.attention import gather as gather_backward
 from dnnjit.api.elementwise import select
 from dnnjit.api.movement import concat
+from dnnjit.core.dtypes import S64
 from dnnjit.interop.indexing import diagonals, on_axis
-from dnnjit.interop.pytorch.conversions import typed, widened
+from dnnjit.interop.pytorch.conversions import fitted, typed, widened
 from dnnjit.interop.pytorch.table import VIEWS, Call, rule
 
 rule("alias detach", VIEWS)(lambda c, x: x)
@@ -57,25 +59,36 @@ rule("copy")(lambda c, x, source, non_blocking=False: source.broadcast_to(x.shap
 
 
 def filled(c: Call, shape: Any, value: Any) -> Any:
-    return tensors.full(list(shape), typed(value, c.dtype), out_dtype=c.dtype)
+    return tensors.full(list(shape), fitted(value, c.dtype), out_dtype=c.dtype)
 
 
 rule("full")(lambda c, shape, value, **_: filled(c, shape, value))
 rule("full_like fill.Scalar fill.Tensor")(lambda c, x, value, **_: filled(c, x.shape, value))
 rule("new_full")(lambda c, x, shape, value, **_: filled(c, shape, value))
-rule("scalar_tensor")(lambda c, value, **_: filled(c, (), value))
+rule("scalar_tensor")(lambda c, value, **_: filled(c, (), typed(value, c.dtype)))
 rule("zeros _efficientzerotensor empty.memory_format")(lambda c, shape, **_: filled(c, shape, 0))
 rule("zeros_like empty_like zero")(lambda c, x, **_: filled(c, x.shape, 0))
 rule("new_zeros new_empty new_empty_strided")(lambda c, x, shape, *_, **__: filled(c, shape, 0))
 rule("ones")(lambda c, shape, **_: filled(c, shape, 1))
 rule("ones_like")(lambda c, x, **_: filled(c, x.shape, 1))
 rule("new_ones")(lambda c, x, shape, **_: filled(c, shape, 1))
-rule("arange arange.start arange.start_step")(lambda c, *bounds, **_: tensors.arange(*bounds, out_dtype=c.dtype))
+
+
+@rule("arange.start arange.start_step")
+def _arange(c: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
+    """For integers, the start and the step are truncated, and the values wrap."""
+    if c.dtype.is_float:
+        return tensors.arange(start, end, step, out_dtype=c.dtype)
+    length = len(range(int(start), int(end), int(step))) if c.dtype is S64 else math.ceil((end - start) / step)
+    return _iota(c, length, start=start, step=step)
+
+
+rule("arange")(lambda c, end, **_: _arange(c, 0, end))
 
 
 @rule("prims::iota")
 def _iota(c: Call, length: int, *, start: int, step: int, **_: Any) -> Any:
-    return tensors.arange(start, start + length * step, step, out_dtype=c.dtype)
+    return tensors.arange(length) * int(step) + int(start)
 
 
 @rule("cat")
@@ -131,7 +144,11 @@ def _pad_backward(mode: str, c: Call, dy: Any, x: Any, padding: Any) -> Any:
     return dx
 
 
-rule("constant_pad_nd")(lambda c, x, padding, value=0: tensors.pad(x, _pairs(x.ndim, padding), "constant", value))
+@rule("constant_pad_nd")
+def _constant_pad(c: Call, x: Any, padding: Any, value: Any = 0) -> Any:
+    return tensors.pad(x, _pairs(x.ndim, padding), "constant", fitted(value, c.dtype))
+
+
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     for _axes in (1, 2, 3):
         rule(f"{_name}_pad{_axes}d")(partial(_pad, _mode))
