@@ -38,7 +38,6 @@ MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
 FMA_LATENCY = 4
 REVIEW_PIXELS = 32  # of a row, that the review takes at a time
-REVIEW_MARGIN = 2  # from the expected noise to the worst that was measured
 STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
@@ -329,7 +328,7 @@ def _plan_review(schedule: Schedule, form: Correlation, noise: View, choice: _Ch
     lacking = lacking.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
     padded = round_up(inputs, lanes)
     ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, lacking, cut, cut.sizes, padded * real.size, 0)
-    scale = expected_error((), choice.chain) * REVIEW_MARGIN / LOCAL_ERROR
+    scale = expected_error((), choice.chain) / LOCAL_ERROR  # the worst noise that was measured is a third of this
     slices, blocks = given(noise.shape[0]), given(noise.shape[2])
     spec = Review(real, operands, Ref.of(noise, 3), slices, blocks, scale, Ref.of(verdicts, 2), given(sizes_at))
     patch = patch_view(cut.sizes, form.windows, padded, real)

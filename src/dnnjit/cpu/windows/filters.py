@@ -95,6 +95,16 @@ def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
     assert plain is not None
     cycles = 3 * form.plain.size / schedule.lanes(form.real)
     tasks = schedule.tasks(cycles, groups * panels)
-    sizes = map(given, (depth, panels, groups * panels, tasks))
-    spec = FilterLimits(form.real, Ref.exact(plain), Ref.exact(form.limits), prod(taps), width, *sizes, form.error)
+    spec = FilterLimits(
+        real=form.real,
+        plain=Ref.exact(plain),
+        limits=Ref.exact(form.limits),
+        taps=prod(taps),
+        width=width,
+        depth=given(depth),
+        panels=given(panels),
+        units=given(groups * panels),
+        tasks=given(tasks),
+        error=form.error,
+    )
     schedule.launch(spec, tasks, cycles)

@@ -132,8 +132,8 @@ class FilterLimits(Spec):
             v.store(size.value, sizes.at(tap).address)
             total.value, net.value = total.value + size.value, net.value + abs(signed.value)
         root, depth = partial(k.intrinsic, "sqrt"), k.index(self.depth).cast("sitofp", v.type.times(1)).splat(v.lanes)
-        random = root(total.value) * root(peak.value) * 4
-        coherent = net.value * (repeated.value / total.value * root(depth) * 0.5 + 0.3)
+        random = root(total.value) * root(peak.value) * 5
+        coherent = net.value * (repeated.value / total.value * root(depth) * 0.5 + 0.5)
         return total.value, (random + coherent) * (self.error / LOCAL_ERROR) + depth * v.real.least_normal
 
 
