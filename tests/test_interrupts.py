@@ -22,7 +22,9 @@ AT_EVERY_STEP = """
     x, w = np.float32(np.arange(60).reshape(3, 20) % 5), np.float32(np.arange(400).reshape(20, 20) % 7)
 
     def is_interrupted(work, place):
-        def profile(frame, event, _):
+        def profile(frame, event, function):
+            if event == "c_return" and function.__name__ == "__enter__":
+                return  # Python 3.14 reports this call, but it is Python's own job to keep `with lock` whole
             if event in ("call", "c_return") and frame.f_code.co_filename.endswith(FILES):
                 if (here := (frame.f_code, frame.f_lasti)) not in place:
                     place.add(here)
