@@ -51,6 +51,7 @@ class Case:
     invalid: bool = False  # whether the operands' values must be refused
     single: bool = False  # whether the oracles have only f32's digits, even in f64
     disputed: bool = False  # whether ONNX's reference differs from ONNX Runtime, and so cannot stand in for it
+    stepwise: bool = False  # whether the reference is the oracle, as ONNX Runtime skips roundings between nodes
 
     @property
     def operator(self):

@@ -25,6 +25,10 @@ def _first(case):
     return case.operands["x0"].astype(F64)
 
 
+def _copy(case):
+    return NodeProto.FromString(case.nodes[0].SerializeToString())
+
+
 def _attribute(case, name, default=None):
     return next((helper.get_attribute_value(each) for each in case.nodes[0].attribute if each.name == name), default)
 
@@ -37,13 +41,26 @@ def doubled(case, ours, theirs, runtime):
 
 @difference("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "Hardmax")
 def nan_in_a_lane(case, ours, theirs, runtime):
-    """Its vector loops keep or drop a NaN by the lane that it falls in. We pass over it, as its scalar loops do."""
-    x = case.operands["x0"]
-    if len(case.outputs) > 1 or not np.isnan(_first(case)).any():
+    """Its vector loops keep or drop a NaN by the lane that it falls in. Either is right, then."""
+    is_nan, sign = np.isnan(_first(case)), -1 if case.operator == "ReduceMin" else 1
+    if len(case.outputs) > 1 or not is_nan.any():
         return False
-    single, worst = F32 if x.dtype.name == "bfloat16" else x.dtype, np.inf if "Min" in case.operator else -np.inf
-    numbers = np.where(np.isnan(_first(case)), worst, _first(case)).astype(single)
-    return ours == runtime.run(replace(case, operands=case.operands | {"x0": numbers}))[0].astype(ours.dtype)
+
+    def result(x, operator=case.operator):
+        node, dtype = _copy(case), F64 if ours.dtype == F64 and operator != "Softmax" else F32
+        node.op_type = operator
+        return runtime.run(replace(case, nodes=[node], operands=case.operands | {"x0": x.astype(dtype)}))[0]
+
+    is_dropped = ours == result(np.where(is_nan, -sign * np.inf, _first(case))).astype(ours.dtype)
+    if case.operator == "Hardmax":
+        return is_dropped | (ours == 0) & np.isnan(result(np.where(is_nan, np.nan, 0), "Softmax"))
+    return is_dropped | np.isnan(ours) & (result(is_nan * sign) == sign)
+
+
+@difference("LayerNormalization")
+def running_mean(case, ours, theirs, runtime):
+    """Its mean is a running one, which an infinity turns into NaN unless that comes last."""
+    return "mean" in case.outputs and np.isinf(_first(case)).any() and np.isinf(ours) & np.isnan(theirs)
 
 
 @difference("LogSoftmax")
@@ -81,13 +98,14 @@ def weights_of_zero(case, ours, theirs, runtime):
 
 
 def restated(case):
-    """What ONNX Runtime is asked. Under a `keep_aspect_ratio_policy`, its Resize leaves a negative axis as it is."""
-    if case.operator != "Resize" or _attribute(case, "keep_aspect_ratio_policy", b"stretch") == b"stretch":
-        return case
-    node = NodeProto.FromString(case.nodes[0].SerializeToString())
-    (axes,) = (each.ints for each in node.attribute if each.name == "axes")
-    axes[:] = [axis % case.operands["x0"].ndim for axis in axes]
-    return replace(case, nodes=[node])
+    """What ONNX Runtime is asked: the same in other words, where it misreads the case."""
+    node, operands = _copy(case), dict(case.operands)
+    attributes = {each.name: each for each in node.attribute}
+    if _attribute(case, "keep_aspect_ratio_policy", b"stretch") != b"stretch":  # it would leave a negative axis alone
+        attributes["axes"].ints[:] = [axis % operands["x0"].ndim for axis in attributes["axes"].ints]
+    elif case.operator == "FusedMatMul" and "transA" in attributes and operands["x1"].ndim == 1:  # it would reshape A
+        attributes["transA"].i, operands["x0"] = 0, operands["x0"].swapaxes(-1, -2).copy()
+    return replace(case, nodes=[node, *case.nodes[1:]], operands=operands)
 
 
 def amended(runtime, case, results, expected):

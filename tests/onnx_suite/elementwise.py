@@ -45,7 +45,7 @@ def activation(d):
 
 @generator("Shrink")
 def shrink(d):
-    return d.node(_operand(d), bias=d.maybe(0.0, 1.5, 2.0, -1.5), lambd=d.maybe(0.0, 1.0, 2.5))
+    return d.node(_operand(d), bias=d.maybe(0.0, 1.5, 2.0, -1.5), lambd=d.maybe(0.0, 1.0, 2.5), judged=SINGLE)
 
 
 @generator("ms.BiasGelu", "ms.FastGelu")
@@ -129,7 +129,8 @@ def cast(d):
     if is_float(x.dtype) and not is_float(target) and not IS_X86:  # each CPU has its own results out of range
         x = np.asarray(np.clip(np.nan_to_num(x.astype(F64)), 0, 7)).astype(x.dtype)
     inputs = [x] if d.operator == "Cast" else [x, np.zeros(1, target)]
-    return d.node(*inputs, to=code(target), saturate=d.maybe(0, 1) if "float8" in target.name else None, judged=EXACT)
+    judged = EXACT | {"disputed": is_float(x.dtype) and target.name.endswith("int4")}  # the reference truncates
+    return d.node(*inputs, to=code(target), saturate=d.maybe(0, 1) if "float8" in target.name else None, judged=judged)
 
 
 @generator("Constant")

@@ -6,7 +6,18 @@ from support.onnx_models import node
 
 from onnx_suite.cases import BF16, BOOL, F16, F32, F64, S8, S32, S64, U8, code, generator, is_float
 
-PATTERNS = ("gelu", "masked attention", "scaled product", "integer product", "chain", "round trip", "shape arithmetic")
+PATTERNS = (
+    "gelu",
+    "masked attention",
+    "spelled softmax",
+    "spelled norm",
+    "scaled product",
+    "integer product",
+    "dequantized product",
+    "chain",
+    "round trip",
+    "shape arithmetic",
+)
 
 
 def _body(nodes, inputs, outputs):
@@ -92,6 +103,42 @@ def masked_attention(d):
     return case
 
 
+@generator("spelled softmax")
+def spelled_softmax(d):
+    """At times between the products of attention."""
+    d.opset, (tokens, keys, width) = 12, (d.size(), d.pick(1, 3, 17, 70), d.pick(4, 17))
+    nodes = [node("MatMul", "q,k", "p"), node("Add", "p,mask", "m")]
+    spelled = [node("ReduceMax", "m", "t", axes=[-1]), node("Sub", "m,t", "s"), node("Exp", "s", "e")]
+    spelled += [node("ReduceSum", "e", "n", axes=[-1]), node("Div", "e,n", "w")]
+    nodes += [*d.pick(spelled, spelled, [node("Softmax", "m", "w", axis=-1)]), node("MatMul", "w,v")]
+    shapes = {"q": (2, tokens, width), "k": (2, width, keys), "v": (2, keys, width), "mask": (tokens, keys)}
+    operands = {name: (d.terms(shape, F32) if d.flag() else d.reals(*shape)) / 2 for name, shape in shapes.items()}
+    return d.graph(nodes, operands, d.pick(["y"], ["y"], ["w"]), magnitude=8)
+
+
+@generator("spelled norm")
+def spelled_norm(d):
+    d.opset, x = 12, d.terms((d.size(), d.pick(17, 70)), F32)
+    nodes = [node("ReduceMean", "x", "m", axes=[-1]), node("Sub", "x,m", "c"), node("Pow", "c,two", "s")]
+    nodes += [node("ReduceMean", "s", "v", axes=[-1]), node("Add", "v,epsilon", "e"), node("Sqrt", "e", "r")]
+    operands = {"x": x, "two": np.float32(2), "epsilon": np.float32(d.pick(0, 1e-5))}
+    return d.graph([*nodes, node("Div", "c,r")], operands, d.pick(["y"], ["y", "v"]), magnitude=8)
+
+
+@generator("dequantized product")
+def dequantized_product(d):
+    """Its reader takes the integers themselves, also where a scale runs along the sum."""
+    rows, depth, columns = d.shape(3, 3)
+    nodes, operands = [], {}
+    for name, shape in (("a", (rows, depth)), ("b", (depth, columns))):
+        dtype, axis = d.pick(S8, U8), d.between(0, 1)
+        each = d.pick((), (shape[axis],))
+        operands[name], operands[f"{name}z"] = (d.integers(size, 0, 255, dtype) for size in (shape, each))
+        operands[f"{name}s"] = d.reals(*each) / 100
+        nodes.append(node("DequantizeLinear", f"{name},{name}s,{name}z", f"{name}r", axis=axis))
+    return d.graph([*nodes, node(d.pick("MatMul", "Gemm"), "ar,br")], operands, magnitude=16)
+
+
 @generator("scaled product")
 def scaled_product(d):
     """The scales keep the factors in range, and neither their own product nor the unscaled one is."""
@@ -125,11 +172,12 @@ def chain(d):
         else:
             types[name] = types[x]
             nodes.append(node(operator, x if operator in ("Abs", "Neg") else f"{x},{peer}", name))
-    outputs = [each.output[0] for each in nodes if types[each.output[0]] == F16 or d.flag(0.3) or each is nodes[-1]]
+    outputs = [each.output[0] for each in nodes if d.flag(0.3) or each is nodes[-1]]
     if d.flag():
         nodes.append(node(d.pick("Equal", "Less"), f"{name},{d.pick(*(n for n in types if types[n] == types[name]))}"))
-        outputs = [*outputs[: len(outputs) - (types[name] != F16)], "y"]
-    return d.graph(nodes, {"a": d.tensor(shape, dtype), "b": d.tensor(shape, dtype)}, outputs, exact=True)
+        outputs = [*outputs[:-1], "y"]
+    operands = {"a": d.tensor(shape, dtype), "b": d.tensor(shape, dtype)}
+    return d.graph(nodes, operands, outputs, exact=True, stepwise=dtype == F16)
 
 
 @generator("round trip")

@@ -131,7 +131,9 @@ def _verdict(runtime, case):
         raise AssertionError(f"a valid case is refused: {error}") from None
     assert not case.invalid, "invalid operands are accepted"
     try:
-        complaint = _complaint(runtime, case, results, runtime.run(restated(case)))
+        complaint = _complaint(
+            runtime, case, results, _reference(case) if case.stepwise else runtime.run(restated(case))
+        )
     except NoAnswer as error:
         complaint = _without_a_kernel(runtime, case, results)
         complaint = complaint and f"{complaint} (without ONNX Runtime: {str(error)[-90:]})"

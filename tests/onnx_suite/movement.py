@@ -186,6 +186,17 @@ def _reduction(d, x):
     return d.maybe(*options) if d.has("reduction") else None
 
 
+def _scatter(d, x, indices, shape, judged, **attributes):
+    """ONNX Runtime adds no short floats, and the reference rounds after each term."""
+    reduction = _reduction(d, x)
+    is_short_sum = reduction == "add" and is_float(x.dtype) and x.dtype.itemsize < 4
+    x, updates = (
+        (d.terms(each, x.dtype) for each in (x.shape, shape)) if is_short_sum else (x, d.tensor(shape, x.dtype))
+    )
+    judged |= {"exact": not is_short_sum, "magnitude": 16}
+    return d.node(x, indices, updates, reduction=reduction, judged=judged, **attributes)
+
+
 @generator("GatherElements", "ScatterElements", "Scatter")
 def by_elements(d):
     x = _data(d, 1)
@@ -196,8 +207,7 @@ def by_elements(d):
     judged = _spoiled(d, indices, x.shape[axis], x)
     if d.operator == "GatherElements":
         return d.node(x, indices, axis=axis, judged=EXACT | judged)
-    updates = d.tensor(indices.shape, x.dtype)
-    return d.node(x, indices, updates, axis=axis, reduction=_reduction(d, x), judged=EXACT | judged)
+    return _scatter(d, x, indices, indices.shape, judged, axis=axis)
 
 
 def _tuples(d, shape, extents):
@@ -220,6 +230,4 @@ def scatter_nd(d):
     x = _data(d, 1)
     depth = d.between(d.flag(0.9), x.ndim)
     indices = _tuples(d, d.shape(0, 2), x.shape[:depth])
-    updates = d.tensor(indices.shape[:-1] + x.shape[depth:], x.dtype)
-    judged = _spoiled(d, indices, x.shape[depth - 1], x)
-    return d.node(x, indices, updates, reduction=_reduction(d, x), judged=EXACT | judged)
+    return _scatter(d, x, indices, indices.shape[:-1] + x.shape[depth:], _spoiled(d, indices, x.shape[depth - 1], x))

@@ -39,7 +39,8 @@ def quantize(d):
     scale = d.pick(_scales(d, shape), 2.0 ** d.integers(shape, -2, 1)).astype(x.dtype)
     zero = np.zeros(shape, dtype) if is_float(dtype) else d.tensor(shape, dtype)
     zero, named = d.pick((zero, None), (zero, None), (None, code(dtype)))
-    return d.node(x, scale, zero, output_dtype=named, saturate=d.maybe(0, 1), judged={"magnitude": 0}, **attributes)
+    judged = {"magnitude": 0, "disputed": d.has_edges}  # the reference overflows before it saturates
+    return d.node(x, scale, zero, output_dtype=named, saturate=d.maybe(0, 1), judged=judged, **attributes)
 
 
 @generator("DequantizeLinear", "ms.DequantizeLinear")
@@ -106,7 +107,8 @@ def convolution(d):
     if d.flag():
         w_scale, w_zero = _scales(d, filters[:1]), np.full(filters[:1], w_zero)
     result, bias = _quantized(d, (), types[0], size=2)[1:], d.maybe(d.integers(filters[:1], -9999, 9999, S32))
-    return d.node(*x, w, w_scale, w_zero, *result, bias, judged=REQUANTIZED, **attributes)
+    judged = REQUANTIZED | {"disputed": w_scale.ndim > 0 and w.ndim != 4}  # the reference lays these scales out for 2D
+    return d.node(*x, w, w_scale, w_zero, *result, bias, judged=judged, **attributes)
 
 
 @generator("ms.MatMulNBits")

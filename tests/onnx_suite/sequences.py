@@ -75,6 +75,7 @@ def projected_attention(d):
         d.reals(sum(sizes), dtype=dtype),
     )
     options["qkv_hidden_sizes"] = sizes if sizes[0] != sizes[2] or d.flag() else None
+    options["attention_bias"] = None if past else options["attention_bias"]  # ONNX Runtime takes only one of them
     cache = d.reals(2, batch, heads, past, 4, dtype=dtype) if past else None
     return d.node(x, w.astype(dtype), shift, mask, cache, outputs="y,present" if past else "y", **options)
 

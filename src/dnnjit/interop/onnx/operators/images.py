@@ -107,8 +107,12 @@ def conv_transpose(
 
 
 def _pooling_options(x: Value, ceil_mode: int, window: Window) -> dict[str, Any]:
-    """ONNX Runtime pads a pooling for SAME as if it had no dilation."""
-    padding = replace(window, dilations=None).options(x)["padding"]
+    """ONNX Runtime pads for SAME as if there were no dilation, and lets an axis's only window overhang it."""
+    padding, axes = replace(window, dilations=None).options(x)["padding"], window.axes(x)
+    rooms = [n + sum(pair) - reach for (n, _, reach), pair in zip(axes, padding)]
+    if not ceil_mode and min(rooms) < 0:  # the other axes lose what no window reaches, so that they keep their counts
+        unused = [max(room, 0) % stride for room, (_, stride, _) in zip(rooms, axes)]
+        ceil_mode, padding = 1, [(before, after - n) for (before, after), n in zip(padding, unused)]
     return window.options(x) | {"kernel": window.kernel_shape, "padding": padding, "ceil_mode": bool(ceil_mode)}
 
 
@@ -166,9 +170,11 @@ def max_pool(node: Call, x: Value, *, ceil_mode: int = 0, storage_order: int = 0
 
 @rule("AveragePool")
 def average_pool(node: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Value:
-    return _pooled(
-        x, "avg_include_padding" if count_include_pad else "avg_exclude_padding", ceil_mode, Window(**window)
-    )
+    """What a negative padding crops is no term, even of a window that overhangs it."""
+    options = _pooling_options(x, ceil_mode, Window(**window))
+    kept = [slice(n + min(after, 0)) for n, (_, after) in zip(x.shape[2:], options["padding"])]
+    options["padding"] = [(before, max(after, 0)) for before, after in options["padding"]]
+    return dj.pool(x[(..., *kept)], "avg_include_padding" if count_include_pad else "avg_exclude_padding", **options)
 
 
 @rule("LpPool")
@@ -192,8 +198,8 @@ def global_max_pool(node: Call, x: Value) -> Value:
 @rule("LRN")
 @in_f32
 def lrn(node: Call, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
-    if size % 2:
-        return dj.lrn(x, size, alpha=alpha, beta=beta, k=bias)
+    if size % 2 or not x.size:
+        return dj.lrn(x, size | 1, alpha=alpha, beta=beta, k=bias)
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], prod(x.shape[2:]))  # an even window reaches further up
     means = dj.pool(squares, "avg_include_padding", (size, 1), stride=1, padding=[(size // 2 - 1, size // 2), (0, 0)])
     return x * (means.reshape(x.shape) * alpha + bias) ** -beta

@@ -34,7 +34,7 @@ def _quantized(node: Call, x: Value, scale: Value, zero_point: Value, axis: int 
     """A `scale` of None is 1."""
     zero = None if _is_zero(node, zero_point) else _placed(zero_point, x, axis)
     group = (
-        tuple(block if a == as_axis(axis, x.ndim) else 1 for a in range(x.ndim)) if block and scale.size > 1 else None
+        tuple(block if a == as_axis(axis, x.ndim) else 1 for a in range(x.ndim)) if block and scale.size != 1 else None
     )
     return dj.Quantized(x, 1.0 if scale is None else _placed(scale, x, axis), zero, group=group)
 

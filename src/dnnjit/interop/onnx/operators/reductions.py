@@ -70,6 +70,12 @@ def _log_sum_exp(x: Value, axes: Ints) -> Value:
     return np.log(_total(np.exp(x - shift), axes)) + shift
 
 
+def _truncated_log_sum_exp(x: Value, axes: Ints) -> Value:
+    """For integers ONNX Runtime truncates every step, so that only the terms of the maxima count."""
+    top = _extreme(x, axes, "max")
+    return top + np.floor(np.log(_total(as_type(x == top, x.dtype), axes)))
+
+
 Reduction = Callable[[Value, Ints], Value]
 
 
@@ -99,7 +105,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "Mean": _in_reals(_mean),
     "L2": _in_reals(lambda x, axes: np.sqrt(_total(np.square(x), axes))),
     "LogSum": _in_reals(lambda x, axes: np.log(_total(x, axes))),
-    "LogSumExp": _in_reals(_log_sum_exp),
+    "LogSumExp": lambda x, axes: _in_reals(_log_sum_exp if is_real(x) else _truncated_log_sum_exp)(x, axes),
 }
 
 
@@ -115,6 +121,8 @@ def _reduction(reduced: Reduction) -> Callable[..., Value]:
 def _position(algorithm: str) -> Callable[..., Value]:
     def apply(node: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         axis = as_axis(axis, x.ndim)
+        if not prod(others := [n for a, n in enumerate(x.shape) if a != axis]):
+            return dj.full([*others[:axis], *[1] * keepdims, *others[axis:]], 0, out_dtype="s64")
         scanned, find = _as_scanned(x, [axis], algorithm), dj.argmax if algorithm == "max" else dj.argmin
         if select_last_index and is_real(x):  # a later NaN must not tie with an infinity
             best = _extreme(scanned, [axis], algorithm)
