@@ -68,6 +68,18 @@ def bounds(array: Any) -> tuple[int, int]:
     return byte_bounds(array) if isinstance(array, np.ndarray) else array.bounds
 
 
+def base_of(array: np.ndarray) -> np.ndarray:
+    """The array of which this one is a view, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def storage_id(given: Any) -> int | None:
+    """A number that a dense tensor shares with its views. None for anything else."""
+    return id(given.untyped_storage()) if is_tensor(given) and given.layout == sys.modules["torch"].strided else None
+
+
 def is_array(given: Any) -> bool:
     if isinstance(given, np.ndarray) or hasattr(given, "__dlpack__") or engine_of(given):
         return not isinstance(given, type)
@@ -141,14 +153,15 @@ def _from_torch(tensor: Any) -> np.ndarray:
         return np.empty(tuple(tensor.shape), dtype.numpy)
     reach = (tensor.storage_offset() + 1) * dtype.size + sum((n - 1) * s for n, s in zip(tensor.shape, strides))
     try:
-        address = tensor.data_ptr() if tensor.untyped_storage().nbytes() >= reach else 0
+        address = tensor.data_ptr() if (storage := tensor.untyped_storage()).nbytes() >= reach else 0
     except (RuntimeError, NotImplementedError):
         address = 0
     if not address:
         raise InvalidArguments("a tensor has no memory of its own to read, as when it is traced or freed")
     # Not `tensor.numpy()`, which has no short floats, and would stop the tensor from ever being resized.
     interface = {"version": 3, "data": (address, False), "shape": tuple(tensor.shape), "strides": strides}
-    holder = SimpleNamespace(tensor=tensor, __array_interface__=interface | {"typestr": f"|V{dtype.size}"})
+    # The storage is held, since the tensor may be given another.
+    holder = SimpleNamespace(storage=storage, __array_interface__=interface | {"typestr": f"|V{dtype.size}"})
     return np.asarray(holder).view(dtype.numpy)
 
 

@@ -51,6 +51,7 @@ class Graph(Compiled):
         self.fpmath = None if fpmath is None else one_of("Graph: fpmath", fpmath, FPMATH_MODES)
         self._ops: dict[int, Op] | None = None if callable(source) else {}
         self._network: Network | None = None
+        self._passes: list[Graph] = []  # forward and backward, once `vjp` has taken this graph
         if not callable(source):
             if not isinstance(source, Iterable):
                 raise InvalidArguments(f"Graph: source is {shown(source)}; use a function, or a list of Op")

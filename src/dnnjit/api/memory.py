@@ -1,7 +1,8 @@
 """Data in any layout, those that strides cannot express included."""
 
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -31,7 +32,8 @@ class Memory:
     (array([1., 2., 3., 0.], dtype=float32), array([[1., 2., 3.]], dtype=float32))
     """
 
-    __slots__ = ("_buffer", "_desc", "_leaves", "_owner")
+    __slots__ = ("__weakref__", "_buffer", "_desc", "_leaves", "_owner", "_placed")
+    _placed: tuple[Any, ...]
 
     def __init__(self, desc: Desc, buffer: Any = None, engine: Engine | None = None) -> None:
         if not isinstance(desc, Desc):
@@ -61,10 +63,36 @@ class Memory:
     @property
     def buffer(self) -> Any:
         """The bytes, or on a device the array that holds them. Assigning to it swaps the handle."""
+        self._pin()
         return self._buffer if isinstance(self._buffer, np.ndarray) else self._owner
 
     @buffer.setter
     def buffer(self, given: Any) -> None:
+        parts = self._parts(given)
+        if not arrays.is_tensor(given):
+            self._owner, (self._buffer, self._leaves) = given, parts
+            return
+        # The alias keeps this storage whatever the tensor is given later. A resize moves its bytes: see `__getattr__`.
+        self._owner, self._placed = given.detach(), (given.data_ptr(), given.untyped_storage().nbytes(), *parts)
+        for name in ("_buffer", "_leaves"):
+            with suppress(AttributeError):
+                delattr(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        """Over a tensor, the bytes are looked for where its storage has them now."""
+        if name not in ("_buffer", "_leaves"):
+            raise AttributeError(f"a Memory has no attribute {name!r}")
+        if (now := (self._owner.data_ptr(), self._owner.untyped_storage().nbytes())) != self._placed[:2]:
+            self._placed = *now, *self._parts(self._owner)
+        return self._placed[2 if name == "_buffer" else 3]
+
+    def _pin(self) -> None:
+        """A NumPy view cannot follow a resize. As after `tensor.numpy()`, PyTorch refuses any from now on."""
+        if arrays.is_tensor(self._owner) and self._owner.is_cpu:
+            self._owner.new_empty(0, dtype=sys.modules["torch"].uint8).set_(self._owner.untyped_storage()).numpy()
+
+    def _parts(self, given: Any) -> tuple[Any, tuple[str, Any]]:
+        """A buffer's bytes, and what the native walk reads."""
         view, nbytes = self._desc.physical(), self._desc.nbytes
         check_addressable(view)
         array = arrays.located(given) if arrays.is_array(given) else None
@@ -72,7 +100,6 @@ class Memory:
             raise InvalidArguments(f"Memory: {self._desc} needs a contiguous buffer of {nbytes} bytes")
         is_here = isinstance(array, np.ndarray)
         data = array.reshape(-1, order="A").view(np.uint8) if is_here else array.viewed(np.uint8, (array.nbytes,), (1,))
-        self._owner, self._buffer = given, data
 
         def part(shape: Shape, dtype: Any, offset: int, strides: Shape) -> Any:
             return (
@@ -83,10 +110,9 @@ class Memory:
 
         offset = view.offset if view.size else 0
         if view.dtype.bits == 4:  # the bytes say nothing of the layout, so the signature must
-            self._leaves = (str(self._desc._key), part((nbytes - offset // 2,), np.uint8, offset // 2, (1,)))
-            return
+            return data, (str(self._desc._key), part((nbytes - offset // 2,), np.uint8, offset // 2, (1,)))
         digits = part(view.shape, view.dtype.numpy, offset, view.strides)
-        self._leaves = (f"{self.shape} {self._desc.digits}", digits)
+        return data, (f"{self.shape} {self._desc.digits}", digits)
 
     def _maker(self) -> Callable[[], "Memory"]:
         """Makes others like this one, uninitialised, with none of the checks."""
@@ -113,7 +139,7 @@ class Memory:
         array([0., 5.], dtype=float32)
         """
         if isinstance(self._buffer, np.ndarray):
-            return nullcontext(self._buffer[: self._desc.nbytes])
+            return nullcontext(self.buffer[: self._desc.nbytes])
         return import_module("dnnjit.gpu.program").mapped(self._buffer, self._desc.nbytes)
 
     def zero_padding(self) -> None:
@@ -138,6 +164,8 @@ class Memory:
         return np.ndarray(view.shape, view.dtype.numpy, codes, view.offset % 2 if view.size else 0, view.strides)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if not copy:
+            self._pin()
         padded = self._digits(copy).reshape(self._desc.padded_shape, copy=copy)
         real: Any = (*map(slice, self.shape), ...)
         return np.array(padded[real], dtype, copy=None if copy else copy)

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api import arrays
-from dnnjit.api.arguments import as_tuple, overlap, rebuilt
+from dnnjit.api import arrays, dispatch
+from dnnjit.api.arguments import as_tuple, overlap, physical, rebuilt
 from dnnjit.api.backward.epilogues import natural_type, with_epilogue
 from dnnjit.api.backward.rules import Call, Pullback, Rule, float_type, rule_of
+from dnnjit.api.backward.saving import copied, is_mutable, kept
 from dnnjit.api.dispatch import named_errors
 from dnnjit.api.images import conv
 from dnnjit.api.memory import Memory
@@ -87,22 +88,20 @@ def _asked(found: Rule, operands: Sequence[Any], arguments: dict[str, Any], wrt:
 
 
 def _memory(given: Any) -> Any:
-    given = given._leaves[1] if isinstance(given, Memory) else given
-    return arrays.located(given) if arrays.is_array(given) and not arrays.is_scalar(given) else None
+    return arrays.located(given._leaves[1] if isinstance(given, Memory) else given)
 
 
 def _spared(arguments: dict[str, Any]) -> dict[str, Any]:
     """With a copy of each operand that `out` would overwrite. The pullback reads it after the forward pass."""
-    out = arguments["out"]
-    written, buffer = _memory(out), getattr(getattr(out, "view", None), "buffer", None)
+    out, recording = arguments["out"], dispatch.recorder()
 
     def spare(given: Any) -> Any:
-        if written is not None:
-            memory = _memory(given)
-            is_hit = memory is not None and overlap(memory, written)
-        else:  # tracers
-            is_hit = buffer is not None and type(given) is type(out) and given.view.buffer is buffer
-        return reorder(given) if is_hit else given
+        if not is_mutable(given) or not is_mutable(out):
+            return given
+        if hasattr(recording, "nodes"):
+            is_hit = recording.may_share(*(physical(recording.lift(each).view) for each in (given, out)))
+            return reorder(given) if is_hit else given
+        return copied(given) if overlap(_memory(given), _memory(out)) else given
 
     return {name: given if name == "out" else rebuilt(given, spare, (Quantized,)) for name, given in arguments.items()}
 
@@ -201,8 +200,8 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
     """`op(*operands, **options)`, and `back`, which takes the result's gradient to those of the operands.
 
     `back(dy)` gives a tuple with one gradient for each positional array (None for one that is not floating-point), or
-    for the positions and names in `wrt`. A gradient has its operand's shape and type. The operands and the result are
-    kept by reference, so leave them as they are until `back` has run. `op` may also be a function from `compile`.
+    for the positions and names in `wrt`. A gradient has its operand's shape and type. `back` keeps its own copy of the
+    values that it needs, so later writes do not change it. `op` may also be a function from `compile`.
 
     >>> import numpy as np, dnnjit as dj
     >>> y, back = dj.vjp(dj.matmul, np.float32([[1, 2]]), np.float32([[3], [4]]), post_ops=["relu"])
@@ -216,7 +215,9 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
     result, pullback, arguments, names, wanted = _derive(op, operands, options, wrt, _run)
     if pullback is None:
         return result, lambda dy: _arranged(names, {}, ())
-    backward, saved, keywords, takes = pullback
+    backward, held, keywords, takes, unread = pullback
+    preserved = kept(([None if i in unread else each for i, each in enumerate(held)], list(keywords.values())))
+    shapes, option_names = [each if i in unread else None for i, each in enumerate(held)], list(keywords)
     shape, is_single = getattr(result, "shape", None), takes == 1 and not isinstance(result, tuple)
     arrange = None
     if names != list(wanted) or "arrays" in wanted or "post_ops" in wanted:
@@ -227,10 +228,13 @@ def vjp(op: Callable[..., Any], *operands: Any, wrt: Any = None, **options: Any)
         arrange = partial(_arranged, names, {name: len(lists[name]) if name in lists else None for name in wanted})
 
     def back(dy: Any) -> Any:
+        values, settings = preserved()
+        saved = [stand_in if value is None else value for value, stand_in in zip(values, shapes)]
+        options = dict(zip(option_names, settings))
         if not is_single:
-            given = backward(*_leading(dy, takes), *saved, **keywords)
+            given = backward(*_leading(dy, takes), *saved, **options)
         elif getattr(dy, "shape", shape) == shape or tuple(dy.shape) == tuple(shape or ()):
-            given = backward(dy, *saved, **keywords)
+            given = backward(dy, *saved, **options)
         else:
             raise InvalidArguments(f"back: dy has shape {tuple(dy.shape)}, but {op.__name__} gave {tuple(shape or ())}")
         return arrange(given) if arrange else given if type(given) is tuple else (given,)

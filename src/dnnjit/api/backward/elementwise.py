@@ -117,12 +117,13 @@ def _eltwise(call: Call) -> tuple[Any, Pullback]:
 
 @rule(elementwise.binary, "a", "b")
 def _binary(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(binary, (call.a, call.b, call.algorithm), {"wrt": call.wanted})
+    unread = (0, 1) if isinstance(call.algorithm, str) and call.algorithm in ("add", "sub") else ()
+    return call.run(), Pullback(binary, (call.a, call.b, call.algorithm), {"wrt": call.wanted}, unread=unread)
 
 
 @rule(elementwise.select, "a", "b")
 def _select(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(select, (call.condition, call.a, call.b), {"wrt": call.wanted})
+    return call.run(), Pullback(select, (call.condition, call.a, call.b), {"wrt": call.wanted}, unread=(1, 2))
 
 
 @rule(elementwise.prelu, "x", "w")

@@ -130,4 +130,6 @@ def with_epilogue(
     options = {"chain": steps, "kept": kept, "use_dst": is_fused, "arrays_too": "post_ops" in wanted}
     if inner is None:
         return result, Pullback(through_epilogue, (z,), options | {"pullback": None})
-    return result, Pullback(through_epilogue, (z, *inner.saved), {**inner.options, **options, "pullback": inner.op})
+    options = {**inner.options, **options, "pullback": inner.op}
+    unread = *(() if is_fused else (0,)), *(position + 1 for position in inner.unread)
+    return result, Pullback(through_epilogue, (z, *inner.saved), options, unread=unread)

@@ -153,27 +153,27 @@ _MODES = ("algorithm", "fpmath", "accumulation")
 @rule(images.conv, "x", "w", "bias")
 def _conv(call: Call) -> tuple[Any, Pullback]:
     options = call.options(*_GEOMETRY, "groups", *_MODES) | {"wrt": call.wanted}
-    return call.run(), Pullback(conv, (call.x, call.w, call.bias), options)
+    return call.run(), Pullback(conv, (call.x, call.w, call.bias), options, unread=call.unread_factors("x", "w"))
 
 
 @rule(images.deconv, "x", "w", "bias")
 def _deconv(call: Call) -> tuple[Any, Pullback]:
     options = call.options(*_GEOMETRY, "output_padding", "groups", *_MODES) | {"wrt": call.wanted}
-    return call.run(), Pullback(deconv, (call.x, call.w, call.bias), options)
+    return call.run(), Pullback(deconv, (call.x, call.w, call.bias), options, unread=call.unread_factors("x", "w"))
 
 
 @rule(images.pool, "x")
 def _pool(call: Call) -> tuple[Any, Pullback]:
     saved, options = (call.x, call.algorithm, call.kernel), call.options(*_GEOMETRY, "ceil_mode")
     if not (isinstance(call.algorithm, str) and call.algorithm == "max"):
-        return call.run(), Pullback(pool, saved, options)
+        return call.run(), Pullback(pool, saved, options, unread=(0,))
     y, indices = call.run(return_indices=True)
-    return (y, indices) if call.return_indices else y, Pullback(pool, (*saved, indices), options)
+    return (y, indices) if call.return_indices else y, Pullback(pool, (*saved, indices), options, unread=(0,))
 
 
 @rule(images.resample, "x")
 def _resample(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(resample, (call.x, call.algorithm), {})
+    return call.run(), Pullback(resample, (call.x, call.algorithm), {}, unread=(0,))
 
 
 @rule(images.lrn, "x")

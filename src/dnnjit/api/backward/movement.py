@@ -90,17 +90,18 @@ def reduce(
 
 @rule(movement.reorder, "x")
 def _reorder(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(reorder, (call.x,), {})
+    return call.run(), Pullback(reorder, (call.x,), {}, unread=(0,))
 
 
 @rule(movement.concat, "arrays")
 def _concat(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(concat, (tuple(call.arrays), call.axis), {})
+    return call.run(), Pullback(concat, (tuple(call.arrays), call.axis), {}, unread=(0,))
 
 
 @rule(movement.sum, "arrays", "scales")
 def _sum(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(sum, (tuple(call.arrays), call.scales), {"wrt": call.wanted})
+    unread = () if "scales" in call.wanted else (0,)
+    return call.run(), Pullback(sum, (tuple(call.arrays), call.scales), {"wrt": call.wanted}, unread=unread)
 
 
 @rule(movement.shuffle, "x")

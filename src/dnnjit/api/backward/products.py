@@ -103,20 +103,23 @@ def inner_product(
 
 @rule(products.matmul, "a", "b", "bias")
 def _matmul(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(matmul, (call.a, call.b, call.bias), {"wrt": call.wanted})
+    unread = *call.unread_factors("a", "b"), 2
+    return call.run(), Pullback(matmul, (call.a, call.b, call.bias), {"wrt": call.wanted}, unread=unread)
 
 
 @rule(products.grouped_matmul, "a", "b", "bias")
 def _grouped_matmul(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(grouped_matmul, (call.a, call.b, call.offsets, call.bias), {"wrt": call.wanted})
+    saved, unread = (call.a, call.b, call.offsets, call.bias), (*call.unread_factors("a", "b"), 3)
+    return call.run(), Pullback(grouped_matmul, saved, {"wrt": call.wanted}, unread=unread)
 
 
 @rule(products.gemm, "a", "b", "c")
 def _gemm(call: Call) -> tuple[Any, Pullback]:
     options = call.options("alpha", "beta", "trans_a", "trans_b") | {"wrt": call.wanted}
-    return call.run(), Pullback(gemm, (call.a, call.b, call.c), options)
+    return call.run(), Pullback(gemm, (call.a, call.b, call.c), options, unread=(*call.unread_factors("a", "b"), 2))
 
 
 @rule(products.inner_product, "x", "w", "bias")
 def _inner_product(call: Call) -> tuple[Any, Pullback]:
-    return call.run(), Pullback(inner_product, (call.x, call.w, call.bias), {"wrt": call.wanted})
+    unread = *call.unread_factors("x", "w"), 2
+    return call.run(), Pullback(inner_product, (call.x, call.w, call.bias), {"wrt": call.wanted}, unread=unread)

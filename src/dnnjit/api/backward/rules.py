@@ -21,6 +21,7 @@ class Pullback(NamedTuple):
     saved: tuple[Any, ...]
     options: Mapping[str, Any]
     takes: int = 1  # how many of the forward results have a gradient: they are `op`'s first operands, and may be None
+    unread: tuple[int, ...] = ()  # positions in `saved` that need no copy: only a shape counts, or no caller has it
 
 
 class Call:
@@ -47,6 +48,10 @@ class Call:
 
     def options(self, *names: str) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in names}
+
+    def unread_factors(self, first: str, second: str) -> tuple[int, ...]:
+        """Of a product's two saved factors, each is read only for the other's gradient."""
+        return tuple(position for position, other in enumerate((second, first)) if other not in self.wanted)
 
     def typed_as(self, name: str) -> dict[str, Any]:
         """The option for a gradient of its operand's type, for a backward operation that never sees the operand."""

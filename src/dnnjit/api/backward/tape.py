@@ -9,13 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from math import prod
 from numbers import Real
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
 from dnnjit.api import dispatch, movement
 from dnnjit.api.arguments import rebuilt
 from dnnjit.api.backward.rules import float_type, rule_of
+from dnnjit.api.backward.saving import kept
+from dnnjit.api.captures.usage import Snapshot
+from dnnjit.api.captures.watch import turn
 from dnnjit.api.elementwise import binary
 from dnnjit.api.graph import Graph
 from dnnjit.api.planning import Operation, split_outputs, written_arrays
@@ -30,8 +33,6 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import Buffer, View
 from dnnjit.ops.operands import Dropout, Quantized
 from dnnjit.ops.options import describe
-
-_graphs: WeakKeyDictionary[Graph, list[Graph]] = WeakKeyDictionary()  # the two passes of each
 
 
 def _is_array(given: Any) -> bool:
@@ -226,11 +227,11 @@ def _forward(graph: Any, keys: Any, operands: Any, options: Any) -> tuple[Any, l
     """The result, and a copy of each dropout's seed and offset, which the caller may advance before `back`."""
     copies: list[Any] = []
 
-    def copied(counter: Any) -> Any:
+    def saved(counter: Any) -> Any:
         copies.append(movement.reorder(counter))
         return copies[-1]
 
-    return _taped(graph, keys, operands, options, copied)[0], copies
+    return _taped(graph, keys, operands, options, saved)[0], copies
 
 
 def _backward(graph: Any, copies: list[Any], dy: Any, keys: Any, operands: Any, options: Any) -> Any:
@@ -243,7 +244,23 @@ def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) ->
     keys = _keys(operands, options, wrt)
     if dispatch.recorder() is not None:
         return _taped(graph, keys, operands, options, lambda counter: counter)
-    if graph not in _graphs:
-        _graphs[graph] = [Graph(partial(each, proxy(graph)), graph.fuse) for each in (_forward, _backward)]
-    result, copies = _graphs[graph][0](keys, operands, options)
-    return result, lambda dy: _graphs[graph][1](copies, dy, keys, operands, options)
+    if not graph._passes:
+        own = Graph(graph.function) if graph._ops is None else graph  # without a cycle, the weights end with the graph
+        graph._passes = [Graph(partial(each, own), graph.fuse) for each in (_forward, _backward)]
+    forward, backward = graph._passes
+    traced, slots = forward._traced((keys, operands, options), {})
+    result, counters = forward._run(traced, slots)
+    saved = [_mapped(lambda x: kept(x)(), given) for given in (operands, options)]
+    captured = slots[len(slots) - len(traced.recording.captured) :]
+    snapshots = [Snapshot(x) for x in captured if not (counters and prod(x.shape) == 1 and not float_type(x))]
+
+    def back(dy: Any) -> Any:
+        with turn():
+            if traced.guard() is None or not all(each.holds() for each in snapshots):
+                raise InvalidArguments(
+                    "back: something that the function captures has changed since vjp ran it; call back before the "
+                    "change, or pass that value as an argument"
+                )
+        return backward(counters, dy, keys, *saved)
+
+    return result, back

@@ -55,7 +55,7 @@ def cumsum(dy: Array, axis: int = -1, *, reverse: bool = False, out: Array = Non
 def _cast(call: Call) -> tuple[Any, Pullback]:
     if not float_type(y := call.run()):
         raise Unimplemented(f"vjp: cast: dtype is {call.dtype}, and an integer result has no gradient")
-    return y, Pullback(reorder, (call.x,), {})
+    return y, Pullback(reorder, (call.x,), {}, unread=(0,))
 
 
 @rule(tensors.pad, "x")

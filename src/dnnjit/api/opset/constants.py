@@ -68,9 +68,9 @@ def configure(megabytes: Any) -> ConstantCacheInfo:
 
 def _owner(given: Any) -> Any:
     """What keeps an array's memory alive. Slicing an array anew for each call gives other objects of one owner."""
-    while isinstance(given, np.ndarray) and isinstance(given.base, np.ndarray):
-        given = given.base
-    return given
+    if arrays.is_tensor(given):
+        return given.untyped_storage()
+    return arrays.base_of(given) if isinstance(given, np.ndarray) else given
 
 
 def cached(user: object, constants: Sequence[Any], build: Callable[[Sequence[Packed]], Any]) -> Any:

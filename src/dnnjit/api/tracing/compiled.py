@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from dnnjit.api import arrays, dispatch
+from dnnjit.api.captures.watch import Guard, record, turn
 from dnnjit.api.memory import Memory
 from dnnjit.api.planning import Operation, Outputs
 from dnnjit.api.tracing import trees
@@ -38,12 +39,13 @@ class Traced:
     recording: Recording
     lowering: Lowering
     operation: Operation
+    guard: Guard
     watchers: list[Any]  # weak references, which end the trace with any of its `Packed` arguments
 
 
 def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
-    """These traces, or all. The memo would keep their weights alive."""
-    ended = [traces.pop(key, None) for key in keys or list(traces)]
+    """The memo would keep their weights alive."""
+    ended = [traces.pop(key, None) for key in keys]
     dispatch.forget({traced.operation for traced in ended if traced})
 
 
@@ -54,7 +56,8 @@ class Compiled:
         self._traces: dict[Hashable, Traced] = {}
         self._kinds: set[Hashable] = set()  # the signatures met so far, without their sizes
         self._folded = Folded()
-        weakref.finalize(self, _forget, self._traces).atexit = False
+        self._operations: weakref.WeakSet[Operation] = weakref.WeakSet()  # a trace's guard may lead back to this graph
+        weakref.finalize(self, dispatch.forget, self._operations).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.function, FunctionType):  # as a decorator, this has taken the function's name
@@ -77,6 +80,9 @@ class Compiled:
                 arguments, keywords = trees.unflatten(outline, map(outer.lift, captured))
             return self.function(*arguments, **keywords)
         traced, slots = self._traced(arguments, keywords)
+        return self._run(traced, slots, scratchpad)
+
+    def _run(self, traced: Traced, slots: list[Any], scratchpad: Any = None) -> Any:
         recording = traced.recording
         outputs = None
         if scratchpad is not None and not is_plain_array(scratchpad):
@@ -106,12 +112,19 @@ class Compiled:
             raise InvalidArguments(
                 f"compile: an argument that is not an array must be hashable, since each value is traced anew: {error}"
             ) from None
-        if traced is None:
-            traced = self._trace(outline, leaves, key)
-        return traced, leaves + traced.recording.captured
+        if traced is not None and (captured := traced.guard()) is not None:
+            return traced, leaves + captured
+        if traced is not None:
+            with turn():
+                if (captured := traced.guard()) is not None:
+                    return traced, leaves + captured
+                outdated = [other for other, each in self._traces.copy().items() if each.guard() is None]
+            with LOCK:
+                _forget(self._traces, *outdated)
+        return self._trace(outline, leaves, key)
 
-    def _trace(self, outline: Any, leaves: list[Any], key: Hashable) -> Traced:
-        recording = Recording(self.function, outline, leaves)
+    def _trace(self, outline: Any, leaves: list[Any], key: Hashable) -> tuple[Traced, list[Any]]:
+        recording, guard, captured = record(self.function, outline, leaves)
         kind = tuple((view.dtype, *(n == 1 for n in view.shape)) for view in recording.slots[: len(leaves)])
         with LOCK:
             # The first sizes get kernels of their own. Once they are seen to change, kernels must serve any.
@@ -120,9 +133,13 @@ class Compiled:
             if len(self._traces) >= MOST_TRACES:
                 _forget(self._traces, next(iter(self._traces)))
             operation = Operation(self.name, lowering, plans_itself=True)
+            self._operations.add(operation)
             traces = self._traces
             watchers = [weakref.ref(packed, lambda _: _forget(traces, key)) for packed in trees.borrowed(outline)]
-            return traces.setdefault(key, Traced(recording, lowering, operation, watchers))
+            if key in traces:  # another thread has traced it too
+                _forget(traces, key)
+            traces[key] = traced = Traced(recording, lowering, operation, guard, watchers)
+        return traced, leaves + captured
 
     def _latest_arguments(self) -> list[View] | None:
         """Of the latest trace whose arguments were all positional arrays."""

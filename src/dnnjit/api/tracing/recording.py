@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, as_tuple, check_output, physical
+from dnnjit.api.arguments import Arguments, as_tuple, check_output, overlap, physical
 from dnnjit.api.memory import Memory
 from dnnjit.api.movement import reorder
 from dnnjit.api.planning import Operation, Outputs, split_outputs, trace_call, written_arrays
@@ -87,7 +88,8 @@ def is_slot(given: Any) -> bool:
 
 def view_of_array(array: Any) -> tuple[View, np.ndarray]:
     walk = Arguments()
-    walk.convert(array)
+    with dispatch.unrecorded() if arrays.is_tensor(array) and dispatch.recorder() else nullcontext():
+        walk.convert(array)  # a watched tensor would otherwise count as read
     (source,) = walk.sources
     assert not isinstance(source, Use)
     return source
@@ -103,11 +105,14 @@ def _channels_last(operation: Operation) -> Operation:
 class Recording:
     """`slots` are the views of the arrays that a call passes: the function's arguments, then what it captured."""
 
-    def __init__(self, function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any] | None = None, outline: Any = None, leaves: Sequence[Any] = ()
+    ) -> None:
+        """Without a function, it waits for `run`."""
         self.nodes: list[Node] = []
         self.slots: list[View] = []
         self.captured: list[Any] = []
-        self.uses: dict[int, Use] = {id(packed): _BorrowedUse(packed) for packed in trees.borrowed(outline)}
+        self.uses: dict[int, Use] = {}
         self.embedded: dict[Buffer, np.ndarray] = {}
         self.fresh: list[View] = []  # the results that each call allocates
         self._captures: dict[Hashable, View] = {}
@@ -115,7 +120,14 @@ class Recording:
         self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
         self._twins: dict[Buffer, set[Buffer]] = {}  # these would be one memory, but for being turned
         self._outdated: set[Buffer] = set()  # a twin has been written
+        self.overwritten: set[Buffer] = set()  # the calls so far were given these to write
+        self.capturer: Callable[[Any], Tracer] | None = None  # in place of `capture`, where arrays are under watch
         self._is_open = True
+        if function is not None:
+            self.run(function, outline, leaves)
+
+    def run(self, function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> None:
+        self.uses |= {id(packed): _BorrowedUse(packed) for packed in trees.borrowed(outline)}
         inputs = [self._tracer(leaf, self._slot(leaf)) for leaf in leaves]
         arguments, keywords = trees.unflatten(outline, iter(inputs))
         try:
@@ -159,6 +171,9 @@ class Recording:
         given = from_list("a value", given) if isinstance(given, list | tuple) else given
         if not is_slot(given):
             raise InvalidArguments(f"a value is {describe(given)}; use an array")
+        return (self.capturer or self.capture)(given)
+
+    def capture(self, given: Any) -> Tracer:
         key: Hashable = id(given)
         if type(given) is np.ndarray:  # slicing makes a new object each time
             key = address_of(given), given.shape, given.strides, given.dtype, given.flags.writeable
@@ -184,11 +199,14 @@ class Recording:
                 check_output(view)
         self.nodes.append(node)
         for view in node.written:
+            self.overwritten.add(view.buffer)
             self._outdated |= self._twins.get(view.buffer, set()) - {view.buffer}
         self.embedded |= trace.embedded
         fresh = node.results[out is not None :]
         if is_turned and operation.name != "reorder":
             self.turned.update(view.buffer for view in fresh)
+        if self.capturer and type(out) is np.ndarray:  # NumPy would compute on its old values, as after `out += x`
+            out = self.lift(out)
         results = [*([] if out is None else [out]), *(Tracer(self, view) for view in fresh)]
         return tuple(results) if isinstance(result, tuple) else results[0]
 
@@ -201,6 +219,27 @@ class Recording:
         view = View.dense(value.shape, value.view.dtype, order)
         copy: Tracer = reorder(value, Desc(view.shape, view.dtype, view.element_strides))
         return copy
+
+    def as_after(self, node: Node, given: Any) -> Any:
+        """A value as it was just after `node`. Where a later call may write it, a copy is made at that point."""
+        value, count = self.lift(given), len(self.nodes)
+        start = next(i for i in range(count, 0, -1) if self.nodes[i - 1] is node)
+        written = (view for later in self.nodes[start:] for view in later.written)
+        if not any(self.may_share(view, physical(value.view)) for view in written):
+            return given
+        copy = self.copied(value, value.view.order)
+        self.nodes[start:] = [*self.nodes[count:], *self.nodes[start:count]]
+        return copy
+
+    def may_share(self, a: View, b: View) -> bool:
+        """An argument may overlap any other slot on a later call."""
+        slots = [view.buffer for view in self.slots]
+        if a.buffer is b.buffer or a.buffer not in slots or b.buffer not in slots:
+            return a.buffer is b.buffer
+        numbers = [slots.index(view.buffer) - len(slots) for view in (a, b)]
+        if min(numbers) < -len(self.captured):
+            return a.dtype == b.dtype
+        return overlap(*(view_of_array(self.captured[number])[1] for number in numbers))
 
     def _placed(self, results: Sequence[Any]) -> list[int]:
         """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
@@ -240,7 +279,7 @@ def _is_row_major_image(x: Any) -> bool:
 def traced(value: Any) -> Any:
     """Inside a compiled function, a captured array or `Packed` as a traced value. Elsewhere, `value` itself.
 
-    NumPy's own arithmetic on a captured array would run once, while tracing. On this, it is part of the graph.
+    All arithmetic on it is then part of the graph, where NumPy's own may need a new trace whenever the array changes.
 
     >>> import numpy as np, dnnjit as dj
     >>> w = np.float32([1, 2])

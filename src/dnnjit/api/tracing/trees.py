@@ -64,6 +64,15 @@ def borrowed(outline: Any) -> Iterator[Packed]:
         yield from borrowed(child)
 
 
+def constants(outline: Any) -> Iterator[Any]:
+    """The values that an outline has fixed, and the types of its containers."""
+    if outline is not LEAF and outline[0] is not _Borrowed:
+        kind, keys, children = outline
+        yield keys if children is None else kind
+        for child in children or ():
+            yield from constants(child)
+
+
 def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
     if outline is LEAF:
         return next(leaves)
