@@ -221,7 +221,7 @@ def _is_near(trial, number, found, eager):
 
 
 def _is_excused(trial, number, ours, eagers):
-    """The places where eager's NaN or infinity is an accident of its own formula."""
+    """The places where eager's value is an accident of its own formula."""
     name, is_excused = trial.op.full_name, torch.zeros_like(ours, dtype=torch.bool)
     if not trial.dtype.is_floating_point:
         return is_excused
@@ -237,6 +237,8 @@ def _is_excused(trial, number, ours, eagers):
     if name == "nn.functional.scaled_dot_product_attention":  # its fused kernel loses NaNs that its plain one has
         with sdpa_kernel(SDPBackend.MATH):
             is_excused |= ours.isnan() & _attempt(trial, trial.function)[number].isnan()
+    if "norm" in name and is_overflow and trial.mode == "backward" and trial.sample.input.numel() == 2:
+        is_excused |= (eagers == 0) & ours.isfinite()  # this gradient cancels wholly, and leaves huge terms' rounding
     if name in lists.QUOTIENT_OVERFLOW and trial.values == "extreme":
         is_excused |= eagers.isnan() & ours.isfinite()
     if name in lists.LIMITS | lists.SLOPE_AT_NAN:

@@ -150,8 +150,8 @@ def channel_norm(
     else:
         t.map(table, [(total, lift(0.0)), (moment, lift(0.0))])
     if "x" in names and not is_fused:
-        means = [reduced("sum", gain * load(view)) / number(-size) for view in (total, moment)]
-        t.map(table, [(offset, means[0] * r), (slope, means[1] * r * r * r)], reduced=(2,))
+        means = [reduced("sum", gain * each) / number(-size) for each in (load(total), load(moment) * r)]
+        t.map(table, [(offset, means[0] * r), (slope, means[1] * r * r)], reduced=(2,))
         rest = fma(centred, load(over_image(slope)), load(over_image(offset)))
         value = fma(flowing, load(over_image(factor)), rest)
         t.map(x.shape, destinations["x"].stores(t, value, views["x"]))
