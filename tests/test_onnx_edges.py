@@ -26,7 +26,8 @@ CASES = [
     ("Resize", [F([5, 5, 5]), None, F([7 / 3])], {}, [5] * 7),
     ("Resize", [np.zeros((0, 1, 2), F), None, None, np.int64([0, 1, 4])], {}, []),
     ("Conv", [RAMP, F([[[1]]])], {"strides": [4], "auto_pad": "SAME_UPPER"}, [1, 5]),
-    ("Conv", [RAMP, F([[[1]]])], {"strides": [4], "auto_pad": "SAME_LOWER"}, [1, 5]),
+    ("Conv", [RAMP, F([[[1]]])], {"strides": [4], "auto_pad": "SAME_LOWER"}, [0, 4]),
+    ("MaxPool", [np.float64(RAMP)], {"kernel_shape": [1], "strides": [4], "auto_pad": "SAME_LOWER"}, [1, 5]),
 ]
 
 

@@ -72,9 +72,9 @@ def clamped_sum(case, ours, theirs, runtime):
     return np.isnan(ours) & np.isnan(runtime.run(replace(case, operands={"x0": kinds}))[0])
 
 
-@difference("ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare")
+@difference("ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare", "ReduceMean", "ReduceL2")
 def exact_integers(case, ours, theirs, runtime):
-    """ONNX Runtime takes int64 through f64, which rounds the terms. Ours are exact."""
+    """ONNX Runtime takes int64 through f64. Our sums are exact, and our means and norms round in another order."""
     largest = max(abs(_first(case)).max(initial=0), abs(theirs.astype(F64)).max(initial=0))
     return (ours.dtype == S64) & (largest > 2**53) & (abs(ours.astype(F64) - theirs) <= largest * 2**-45)
 

@@ -129,7 +129,7 @@ def cast(d):
     if is_float(x.dtype) and not is_float(target) and not IS_X86:  # each CPU has its own results out of range
         x = np.asarray(np.clip(np.nan_to_num(x.astype(F64)), 0, 7)).astype(x.dtype)
     inputs = [x] if d.operator == "Cast" else [x, np.zeros(1, target)]
-    judged = EXACT | {"disputed": is_float(x.dtype) and target.name.endswith("int4")}  # the reference truncates
+    judged = EXACT | {"disputed": is_float(x.dtype) and "int" in target.name}  # out of range, and for 4 bits
     return d.node(*inputs, to=code(target), saturate=d.maybe(0, 1) if "float8" in target.name else None, judged=judged)
 
 

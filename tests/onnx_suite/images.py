@@ -9,7 +9,7 @@ WINDOW = {"magnitude": 32}
 
 def window(d, rank, is_pooling=False):
     """An image's sizes, and the attributes of a window that fits it."""
-    kernel, strides = d.integers(rank, 1, 3), d.maybe(d.integers(rank, 1, 3))
+    kernel, strides = d.integers(rank, 1, 3), d.maybe(d.integers(rank, 1, d.pick(3, 3, 6)))
     dilations = d.maybe(d.integers(rank, 1, 2)) if d.has("dilations") else None
     reach = (kernel - 1) * (1 if dilations is None else dilations) + 1
     auto_pad = d.pick(None, None, None, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -29,6 +29,11 @@ def _is_same(attributes):
     return (attributes["auto_pad"] or "").startswith("SAME")
 
 
+def crops(attributes):
+    """Whether SAME may crop a convolution's image, which it never does in the reference."""
+    return _is_same(attributes) and attributes["strides"] is not None and attributes["strides"].max() > 3
+
+
 def convolution_shapes(d):
     """Of the image and the filters, with the attributes."""
     image, attributes = window(d, d.pick(1, 2, 2, 2, 3))
@@ -44,7 +49,8 @@ def convolution(d):
     activations = {"Relu": None, "Tanh": None, "Sigmoid": None, "LeakyRelu": [0.2], "Clip": [-1.0, 2.0]}
     activation, parameters = d.pick(*activations.items(), ("HardSigmoid", [0.25, 0.5]))
     operands = d.terms(image, dtype), d.reals(*filters, dtype=dtype), d.maybe(d.terms(filters[:1], dtype))
-    return d.node(*operands, activation=activation, activation_params=parameters, judged=WINDOW, **attributes)
+    judged = WINDOW | {"disputed": crops(attributes)}
+    return d.node(*operands, activation=activation, activation_params=parameters, judged=judged, **attributes)
 
 
 @generator("ConvTranspose")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnx_suite.cases import BOOL, EXACT, F16, F32, S8, S32, U8, code, generator, is_float
-from onnx_suite.images import convolution_shapes, window
+from onnx_suite.images import convolution_shapes, crops, window
 from onnx_suite.reductions import factor_shapes
 
 LEAST_DEPTH = 1  # for a sum of no terms, ONNX Runtime gives whatever its memory held
@@ -103,11 +103,12 @@ def convolution(d):
     (image, filters, attributes), types = convolution_shapes(d), d.pick((U8, U8), (U8, S8), (S8, S8))
     x, (w, w_scale, w_zero) = _quantized(d, image, types[0]), _quantized(d, filters, types[1])
     if d.operator == "ConvInteger":
-        return d.node(x[0], w, d.maybe(x[2]), d.maybe(w_zero), **attributes)
+        return d.node(x[0], w, d.maybe(x[2]), d.maybe(w_zero), judged={"disputed": crops(attributes)}, **attributes)
     if d.flag():
         w_scale, w_zero = _scales(d, filters[:1]), np.full(filters[:1], w_zero)
     result, bias = _quantized(d, (), types[0], size=2)[1:], d.maybe(d.integers(filters[:1], -9999, 9999, S32))
-    judged = REQUANTIZED | {"disputed": w_scale.ndim > 0 and w.ndim != 4}  # the reference lays these scales out for 2D
+    is_misplaced = w_scale.ndim > 0 and w.ndim != 4  # the reference lays these scales out for 2D
+    judged = REQUANTIZED | {"disputed": is_misplaced or crops(attributes)}
     return d.node(*x, w, w_scale, w_zero, *result, bias, judged=judged, **attributes)
 
 

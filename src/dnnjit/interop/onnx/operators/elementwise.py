@@ -11,7 +11,7 @@ import dnnjit as dj
 from dnnjit import formulas as f
 from dnnjit.api.indexing import refuse_if
 from dnnjit.api.tracing.values import Tracer
-from dnnjit.core.dtypes import F32, as_dtype
+from dnnjit.core.dtypes import BF16, F16, F32, as_dtype
 from dnnjit.expr.activations import ACTIVATIONS, parameters
 from dnnjit.formulas import X
 from dnnjit.interop.onnx.conversions import converted, in_f32
@@ -199,7 +199,7 @@ def power(node: Call, x: Value, exponent: Value) -> Value:
 def clip(node: Call, x: Value, min: Any = None, max: Any = None) -> Value:
     """A bound that is left out is the last finite number of the type it is computed in. One that is NaN is ignored."""
     dtype = as_dtype(x.dtype)
-    limited = F32 if node.opset < 11 or (node.opset < 12 and dtype.size < F32.size) else dtype
+    limited = F32 if node.opset < (12 if dtype is F16 else 11) or dtype is BF16 else dtype
     ends = (-limited.largest, limited.largest) if dtype.is_float else (None, None)
     for bound, end, algorithm in zip((min, max), ends, ("max", "min")):
         bound = end if bound is None else _number(node, bound, x)

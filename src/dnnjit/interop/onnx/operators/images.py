@@ -42,13 +42,15 @@ class Window:
         before = int((total + (self.auto_pad != "SAME_UPPER")) / 2)
         return before, total - before
 
-    def options(self, x: Value) -> dict[str, Any]:
+    def options(self, x: Value, is_pooling: bool = False) -> dict[str, Any]:
+        """Where SAME crops, ONNX Runtime crops one element less for a convolution than for a pooling."""
         only("auto_pad", self.auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
         axes = self.axes(x)
         pads = self.pads if self.pads and self.auto_pad == "NOTSET" else [0] * 2 * len(axes)
         padding = list(zip(pads[: len(axes)], pads[len(axes) :], strict=True))
         if self.auto_pad.startswith("SAME"):
-            padding = [self.halves((ceil_div(n, step) - 1) * step + reach - n) for n, step, reach in axes]
+            totals = [(ceil_div(n, step) - 1) * step + reach - n for n, step, reach in axes]
+            padding = [self.halves(total + (total < 0 and not is_pooling)) for total in totals]
         return {"stride": self.strides or 1, "dilation": self.dilations or 1, "padding": padding}
 
 
@@ -108,7 +110,7 @@ def conv_transpose(
 
 def _pooling_options(x: Value, ceil_mode: int, window: Window) -> dict[str, Any]:
     """ONNX Runtime pads for SAME as if there were no dilation, and lets an axis's only window overhang it."""
-    padding, axes = replace(window, dilations=None).options(x)["padding"], window.axes(x)
+    padding, axes = replace(window, dilations=None).options(x, is_pooling=True)["padding"], window.axes(x)
     rooms = [n + sum(pair) - reach for (n, _, reach), pair in zip(axes, padding)]
     if not ceil_mode and min(rooms) < 0:  # the other axes lose what no window reaches, so that they keep their counts
         unused = [max(room, 0) % stride for room, (_, stride, _) in zip(rooms, axes)]
