@@ -63,7 +63,7 @@ def laid_like(builder: Builder, model: Operand, values: np.ndarray) -> np.ndarra
 
 def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
     """In its type too."""
-    return Operand(laid_like(builder, model, values.astype(model.values.dtype)), free=model.free)
+    return Operand(laid_like(builder, model, values.astype(model.values.dtype, copy=False)), free=model.free)
 
 
 def incoming(builder: Builder, forward: Call, reach: int = 4) -> Operand:
@@ -93,7 +93,7 @@ def backward_call(
     integers = [x.values.dtype for x in (*wanted.values(), forward.dst) if is_integer(x.values.dtype)]
     if integers and forward.op != "shuffle":
         raise InvalidCase(f"{NAMES[integers[0]]} has no gradient")
-    dst, *others = (alike(builder, model, np.full(model.values.shape, np.nan)) for model in wanted.values())
+    dst, *others = (alike(builder, model, np.broadcast_to(np.nan, model.values.shape)) for model in wanted.values())
     if case.get("inplace") and dy is not None:
         dst = replace(dy, free=False)
     role = stochastic_role(case)

@@ -76,6 +76,7 @@ class Dropout:
     seed: int
     offset: int
     mask: np.ndarray | None
+    first: int = 0  # the row-major index at which a slice of the call starts
 
 
 @dataclass(frozen=True)

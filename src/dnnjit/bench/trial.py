@@ -9,6 +9,7 @@ import numpy as np
 import dnnjit
 from dnnjit.bench import drivers  # before `backward`, which they import and which imports their builder
 from dnnjit.bench.backward import BackwardCall
+from dnnjit.bench.blocks import blocks
 from dnnjit.bench.call import Call, Contender
 from dnnjit.bench.dtypes import epsilon, is_integer
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -17,6 +18,7 @@ from dnnjit.bench.oracles import expect
 from dnnjit.bench.oracles.bounds import Bounds, compare
 from dnnjit.bench.outcome import Entry, Measurement, Outcome, Status
 from dnnjit.bench.peers import implementation
+from dnnjit.bench.slicing import slices
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.timing import Budget, LoadWatch, race
 
@@ -44,15 +46,31 @@ def _verify(results: dict[str, np.ndarray], expected: dict[str, Bounds], source:
             raise WrongValues(source + problem)
 
 
-def _near(theirs: np.ndarray, error: float) -> Bounds:
-    """The values that agree with a peer's: either side may have rounded the other way."""
-    values = theirs.astype(np.float64)
-    if is_integer(theirs.dtype):
-        return Bounds.exact(values).widened(absolute=max(1.0, error * abs(values).max(initial=0)))
-    sizes = abs(values)
+def _check(call: Call, results: dict[str, np.ndarray]) -> None:
+    """Against the oracle, a slice at a time."""
+    totals: dict[str, Bounds] = {}
+    for part in slices(call, results):
+        expected = part.call.expected() if isinstance(part.call, BackwardCall) else expect(part.call)
+        _verify(part.results, expected, "" if part.call is call else f"in the slice from {list(part.origin)}, ")
+        for name in results.keys() - part.results.keys():
+            own, earlier = expected[name], totals.get(name)
+            totals[name] = Bounds(own.low + earlier.low, own.high + earlier.high) if earlier else own
+    _verify({name: results[name] for name in totals}, totals)
+
+
+def _compare_with_peer(ours: np.ndarray, theirs: np.ndarray, error: float, peer: str) -> None:
+    """Either side may have rounded the other way."""
+    parts: list[tuple[slice, ...]] = list(blocks(theirs.shape)) if ours.shape == theirs.shape else [()]
+    sizes = (abs(theirs[index].astype(np.float64)) for index in parts)
     # The type's lowest value marks a maximum over nothing, and says nothing about the size of the data.
-    largest = sizes.max(initial=0, where=sizes < 1e30)
-    return Bounds.exact(values).widened(absolute=max(PEER_ERROR, error, 2 * epsilon(theirs.dtype)) * largest)
+    largest = max(each.max(initial=0, where=each < 1e30) for each in sizes)
+    if is_integer(theirs.dtype):
+        allowed = max(1.0, error * largest)
+    else:
+        allowed = max(PEER_ERROR, error, 2 * epsilon(theirs.dtype)) * largest
+    for index in parts:
+        near = Bounds.exact(theirs[index].astype(np.float64)).widened(absolute=allowed)
+        _verify({"dst": ours[index]}, {"dst": near}, f"against {peer}, ")
 
 
 def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[str, Contender]]:
@@ -62,7 +80,7 @@ def _rivals(call: Call, peers: tuple[str, ...], ours: np.ndarray) -> list[tuple[
         with suppress(Unsupported):
             rivals += [(peer, contender) for contender in implementation(peer)(call)]
     for peer, contender in rivals:
-        _verify({"dst": ours}, {"dst": _near(contender.results()["dst"], call.peer_error)}, f"against {peer}, ")
+        _compare_with_peer(ours, contender.results()["dst"], call.peer_error, peer)
     return rivals
 
 
@@ -85,7 +103,7 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
         if problem := call.problem():
             raise WrongValues(problem)
     elif trial.check:
-        _verify(results, call.expected() if isinstance(call, BackwardCall) else expect(call))
+        _check(call, results)
     rivals = _rivals(call, trial.peers, results["dst"])
     if not trial.timed:
         return None

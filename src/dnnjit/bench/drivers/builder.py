@@ -2,12 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.blocks import filled
 from dnnjit.bench.call import STOCHASTIC, Call, Dropout, Operand, place
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, limits, store, whole_range
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -39,7 +40,7 @@ def lay_out(values: np.ndarray, tag: Tag, strides: Shape = ()) -> np.ndarray:
             if size > 1 and stride < span:
                 raise InvalidCase(f"strides {strides} overlap in shape {values.shape}")
             span += (size - 1) * stride
-        _require_memory(span)
+        _require_memory(span * values.itemsize)
     else:
         order = tag.order(values.ndim)
         inner = [order[order.index(axis) + 1 :] for axis in range(values.ndim)]
@@ -53,9 +54,9 @@ def check_axis(axis: int, shape: Shape) -> int:
     return axis
 
 
-def _require_memory(count: int) -> None:
-    if 8 * count > MACHINE_BYTES // 2:
-        raise MemoryError(f"a tensor of {count} values is too large for this machine")
+def _require_memory(nbytes: int) -> None:
+    if nbytes > MACHINE_BYTES // 3:
+        raise MemoryError(f"a tensor of {nbytes} bytes is too large for this machine")
 
 
 def window_options(axes: Sequence[Axis], *names: str) -> dict[str, Any]:
@@ -81,19 +82,30 @@ class Builder:
         self.unused = {(flag, name) for flag in ("attr-scales", "attr-zero-points") for name in case[flag]}
         self.blocked: list[tuple[np.ndarray, Tag]] = []
 
+    def drawn(
+        self, shape: Shape, dtype: np.dtype, make: Callable[[Shape], np.ndarray], whole: Collection[int] = ()
+    ) -> np.ndarray:
+        """`make`'s values in that type. A large array is made in blocks, which span the `whole` axes."""
+        _require_memory(math.prod(shape) * dtype.itemsize)
+        return filled(shape, lambda block: store(make(block), dtype), whole)
+
     def integers(self, shape: Shape, dtype: np.dtype, reach: int) -> np.ndarray:
         """Whole numbers of at most `reach` in size, which `dtype` holds exactly."""
-        _require_memory(math.prod(shape))
+        _require_memory(2 * math.prod(shape))
         low, high = whole_range(dtype)
         return self.random.integers(max(low, -reach), min(high, reach), shape, np.int16, endpoint=True)
 
     def numbers(self, shape: Shape, dtype: np.dtype, reach: int = 8, nonzero: bool = False) -> np.ndarray:
         """Values of at most `reach` in size, in steps of 1 for integers and 1/4 for floats: sums of them are exact."""
         steps = 1 if is_integer(dtype) else min(4, whole_range(dtype)[1] // 4)
-        values = self.integers(shape, dtype, reach * steps)
-        if nonzero:
-            values[values == 0] = 1
-        return store(values / np.float32(steps), dtype)
+
+        def make(block: Shape) -> np.ndarray:
+            values = self.integers(block, dtype, reach * steps)
+            if nonzero:
+                values[values == 0] = 1
+            return values / np.float32(steps)
+
+        return self.drawn(shape, dtype, make)
 
     def with_batch(self, shape: Shape) -> Shape:
         return (self.case.get("mb") or shape[0], *shape[1:])
@@ -160,7 +172,7 @@ class Builder:
         """`values` laid out, and noted for a blocked copy where the tag has blocks."""
         array = lay_out(values, tag, strides)
         if tag.blocked and not strides:
-            _require_memory(math.prod(size for size, _ in tag.blocks))
+            _require_memory(math.prod(size for size, _ in tag.blocks) * values.itemsize)
             self.blocked.append((array, tag))
         return array
 
@@ -205,8 +217,9 @@ class Builder:
                 if read_as.itemsize != dtype.itemsize:
                     raise InvalidCase(f"sum reads {spec.dtype}, whose size is not the destination's")
                 return self.numbers(shape, read_as, 8 if read_as == dtype else 200).view(dtype)
-        _require_memory(math.prod(shape))
-        return np.full(shape, min(UNWRITTEN, limits(dtype)[1]) if is_integer(dtype) else np.nan).astype(dtype)
+        _require_memory(math.prod(shape) * dtype.itemsize)
+        unwritten = min(UNWRITTEN, limits(dtype)[1]) if is_integer(dtype) else np.nan
+        return np.broadcast_to(np.array(unwritten).astype(dtype), shape)
 
     def _dropout(self, op: str, shape: Shape, usual: Tag) -> Dropout | None:
         if not (spec := self.case["attr-dropout"]):

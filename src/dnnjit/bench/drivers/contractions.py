@@ -9,7 +9,7 @@ import numpy as np
 
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
-from dnnjit.bench.dtypes import DTYPES, limits, store
+from dnnjit.bench.dtypes import DTYPES, limits
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.syntax.tags import ABSTRACT, CHANNELS_LAST, ROW_MAJOR, Tag, tag
@@ -26,15 +26,21 @@ def _factors(builder: Builder, source: Shape, weights: Shape, depth: int, usual:
     typical_sum = limits(result_type)[1] / 4
     square = min(EXACT_SUM / depth, 3 * typical_sum / math.sqrt(depth))  # terms have an rms of reach^2 / 3
     reach = min(max(int(math.sqrt(square)), 2), 127)
-    x, w = builder.integers(source, source_type, reach), builder.integers(weights, weights_type, reach)
     density = (3 * min(typical_sum, EXACT_SUM) / reach**2) ** 2 / depth
-    if density < 1:
-        w *= builder.random.random(weights, np.float32) < max(density, 2 / depth)
-    if builder.gentle and case["dt"][:2] == ("s8", "s8"):  # without VNNI, oneDNN halves these weights or saturates
-        w = w // 4 * 2 if reach > 4 else w * 2
-    strides = case["strides"]
-    src = builder.operand("src", store(x, source_type), case["stag"], usual, strides[0])
-    wei = builder.operand("wei", store(w, weights_type), case["wtag"], ROW_MAJOR, strides[1])
+
+    def make(block: Shape) -> np.ndarray:
+        w = builder.integers(block, weights_type, reach)
+        if density < 1:
+            w *= builder.random.random(block, np.float32) < max(density, 2 / depth)
+        # Without VNNI, oneDNN halves these weights or saturates.
+        if builder.gentle and case["dt"][:2] == ("s8", "s8"):
+            w = w // 4 * 2 if reach > 4 else w * 2
+        return w
+
+    x = builder.drawn(source, source_type, lambda block: builder.integers(block, source_type, reach))
+    w, strides = builder.drawn(weights, weights_type, make), case["strides"]
+    src = builder.operand("src", x, case["stag"], usual, strides[0])
+    wei = builder.operand("wei", w, case["wtag"], ROW_MAJOR, strides[1])
     return src, replace(wei, packed=wei.free)
 
 

@@ -1,6 +1,7 @@
 """The backward directions of the eltwise, prelu, softmax, shuffle, ip and norm drivers, each from its forward call."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +14,25 @@ from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.oracles import gradients
 from dnnjit.bench.oracles.bounds import Bounds
+from dnnjit.bench.slicing import slices
 
 
 def _middle(bounds: Bounds) -> np.ndarray:
     return np.where(bounds.low == bounds.high, bounds.low, bounds.low / 2 + bounds.high / 2)
 
 
+def _expected(forward: Call, results: dict[str, np.ndarray], choose: Callable[[Bounds], np.ndarray] = _middle) -> None:
+    """Fills `results` with the forward call's outputs of those names."""
+    for part in slices(forward, results):
+        found = oracles.expect(part.call)
+        for name, array in part.results.items():
+            array[...] = (choose if name == "dst" else _middle)(found[name]).astype(array.dtype)
+
+
 def _result(builder: Builder, forward: Call) -> Operand:
-    return alike(builder, forward.dst, _middle(oracles.expect(forward)["dst"]))
+    result = alike(builder, forward.dst, forward.dst.values)
+    _expected(forward, {"dst": result.values})
+    return result
 
 
 def eltwise(builder: Builder, forward: Call) -> BackwardCall:
@@ -59,15 +71,19 @@ def normalization(builder: Builder, forward: Call) -> BackwardCall:
     case, given, (x, scale, *rest) = builder.case, forward.options, forward.operands
     assert x is not None
     shift = rest[0] if rest else Operand(given["shift"]) if "shift" in given else None
-    found = oracles.expect(forward)
     options: dict[str, Any] = {name: given[name] for name in ("eps", "groups", "mean", "variance") if name in given}
-    options |= {name: place(_middle(found[name]).astype(np.float32)) for name in forward.statistics}
+    shape = x.values.shape
+    rows = {"batch_norm": shape[1:2], "group_norm": (shape[0], given.get("groups", 1))}.get(forward.op, shape[:-1])
+    found = {name: place(np.zeros(rows, np.float32)) for name in forward.statistics}
+    is_positive = {"dst": np.zeros(shape, bool)} if {"A", "R"} & set(case["flags"]) else {}
+    _expected(forward, found | is_positive, lambda bounds: bounds.low > 0)
+    options |= found
     options |= {"scale": scale and scale.values, "shift": shift and shift.values, "global_stats": "variance" in given}
     wanted = {"x": x}
     if case["dir"] == "bwd_dw":
         wanted |= {name: operand for name, operand in (("scale", scale), ("shift", shift)) if operand}
-    if {"A", "R"} & set(case["flags"]):  # the mask stands for oneDNN's workspace
-        options["relu"] = laid_like(builder, x, found["dst"].low > 0)
+    if is_positive:  # the mask stands for oneDNN's workspace
+        options["relu"] = laid_like(builder, x, is_positive["dst"])
         wanted |= {"addend": x} if "A" in case["flags"] else {}
     options["wrt"] = tuple(wanted)
     call = backward_call(builder, forward, [incoming(builder, forward), x], options, wanted, gradients.normalization)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dnnjit.bench.backward import BackwardCall, backward_call, incoming, laid_like, weighted_gradients
+from dnnjit.bench.blocks import blocks
 from dnnjit.bench.call import Call, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.oracles import window_gradients
@@ -23,8 +24,10 @@ def convolution(builder: Builder, forward: Call) -> BackwardCall:
 def pool(builder: Builder, forward: Call) -> BackwardCall:
     x, options, dy = forward.given[0], dict(forward.options), incoming(builder, forward)
     if options["algorithm"] == "max":  # the indices stand for oneDNN's workspace
-        found = window_gradients.winners(x.real(), *(options[n] for n in ("kernel", "stride", "padding", "dilation")))
-        options["indices"] = laid_like(builder, dy, found.astype(np.int32))
+        options["indices"] = found = laid_like(builder, dy, np.zeros(dy.values.shape, np.int32))
+        window = [options[name] for name in ("kernel", "stride", "padding", "dilation")]
+        for index in blocks(x.values.shape, range(2, x.values.ndim)):
+            found[index[:2]] = window_gradients.winners(x.values[index].astype(np.float64), *window)
     return backward_call(builder, forward, [dy, x], options, {"x": x}, window_gradients.pool)
 
 

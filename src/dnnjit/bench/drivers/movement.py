@@ -18,11 +18,15 @@ MAGNITUDES = (1, 20, 300, 70_000)  # the last two are beyond the 8-bit integers,
 
 def _hard_to_convert(builder: Builder, shape: Shape, dtype: np.dtype) -> np.ndarray:
     """Ties, values that use every digit of the type, and values that overflow narrower types."""
-    ties = builder.numbers(shape, dtype, 32)
-    if builder.gentle:
-        return ties
-    spread = builder.random.uniform(-1, 1, shape) * builder.random.choice(MAGNITUDES, shape)
-    return np.where(builder.random.random(shape) < 0.25, ties, store(np.clip(spread, *limits(dtype)), dtype))
+
+    def make(block: Shape) -> np.ndarray:
+        ties = builder.numbers(block, dtype, 32)
+        if builder.gentle:
+            return ties
+        spread = builder.random.uniform(-1, 1, block) * builder.random.choice(MAGNITUDES, block)
+        return np.where(builder.random.random(block) < 0.25, ties, store(np.clip(spread, *limits(dtype)), dtype))
+
+    return builder.drawn(shape, dtype, make)
 
 
 def _for_each(values: Sequence[T], count: int, flag: str) -> Sequence[T]:

@@ -1,5 +1,7 @@
 """The eltwise, binary and prelu drivers."""
 
+from functools import partial
+
 import numpy as np
 
 from dnnjit.bench.call import Call, Operand
@@ -33,7 +35,8 @@ def eltwise(builder: Builder) -> Call:
     name, *parameters = eltwise_arguments(case["alg"], case["alpha"], case["beta"])
     if (name == "round" and case["dt"] != "f32") or (is_integer(dtype) and name not in INTEGER_ALGORITHMS):
         raise InvalidCase(f"{name} is not defined on {case['dt']}")
-    src = builder.operand("src", _eltwise_values(builder, shape, dtype, name, parameters), case["tag"])
+    make = partial(_eltwise_values, builder, dtype=dtype, name=name, corners=parameters)
+    src = builder.operand("src", builder.drawn(shape, dtype, make), case["tag"])
     options = dict(zip(("algorithm", "alpha", "beta"), (name, *parameters)))
     return builder.finish("eltwise", [src], options, shape, dtype, case["tag"], ROW_MAJOR)
 

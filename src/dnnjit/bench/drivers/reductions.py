@@ -39,6 +39,7 @@ def reduction(builder: Builder) -> Call:
         if is_integer(dtype) or case["p"] < 1:
             raise InvalidCase("a norm needs floats and a p of at least 1")
         options |= {name: float(np.float32(case[name])) for name in ("p", "eps")}
-    values = _values(builder, source, dtype, algorithm, math.prod(source[axis] for axis in axes))
+    count = math.prod(source[axis] for axis in axes)
+    values = builder.drawn(source, dtype, lambda block: _values(builder, block, dtype, algorithm, count))
     src, usual = builder.operand("src", values, case["stag"]), case["stag"].or_else(ROW_MAJOR)
     return builder.finish("reduce", [src], options, result, DTYPES[case["ddt"]], case["dtag"], usual)

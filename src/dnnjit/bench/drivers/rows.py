@@ -8,7 +8,7 @@ import numpy as np
 
 from dnnjit.bench.call import Call, Operand, place
 from dnnjit.bench.drivers.builder import Builder, Shape, check_axis
-from dnnjit.bench.dtypes import DTYPES, F32, store
+from dnnjit.bench.dtypes import DTYPES, F32
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.syntax.tags import CHANNELS_LAST, ROW_MAJOR
 
@@ -30,10 +30,13 @@ def softmax(builder: Builder) -> Call:
     case = builder.case
     shape, dtype = builder.with_batch(case.problem.shapes[0]), DTYPES[case["sdt"]]
     axis = check_axis(case["axis"], shape)
-    values = builder.numbers(shape, dtype, 4).astype(np.float64)
-    if not builder.gentle:
-        values += builder.random.choice(ROW_OFFSETS, (*shape[:axis], 1, *shape[axis + 1 :]))
-    src = builder.operand("src", store(values, dtype), case["stag"])
+
+    def make(block: Shape) -> np.ndarray:
+        values = builder.numbers(block, dtype, 4).astype(np.float64)
+        rows = (*block[:axis], 1, *block[axis + 1 :])
+        return values if builder.gentle else values + builder.random.choice(ROW_OFFSETS, rows)
+
+    src = builder.operand("src", builder.drawn(shape, dtype, make, [axis]), case["stag"])
     op = {"softmax": "softmax", "logsoftmax": "log_softmax"}[case["alg"]]
     options = {"axis": axis, **builder.modes("accumulation")}
     usual = case["stag"].or_else(ROW_MAJOR)
@@ -43,9 +46,14 @@ def softmax(builder: Builder) -> Call:
 def _balanced(builder: Builder, rows: Shape, length: int, dtype: np.dtype) -> np.ndarray:
     """Deviations in opposite pairs around a whole mean, so that the sums behind both statistics are exact."""
     pairs, odd = divmod(length, 2)
-    half = builder.numbers((*rows, pairs), dtype, 4).astype(np.float32)
-    mean = builder.random.integers(4, 8, (*rows, 1)) * (1 if dtype.kind == "u" else builder.random.choice((-1, 1)))
-    return store(np.concatenate([half, np.zeros((*rows, odd)), -np.roll(half, 1, -1)], -1) + mean, dtype)
+
+    def make(block: Shape) -> np.ndarray:
+        own = block[:-1]
+        half = builder.numbers((*own, pairs), dtype, 4).astype(np.float32)
+        mean = builder.random.integers(4, 8, (*own, 1)) * (1 if dtype.kind == "u" else builder.random.choice((-1, 1)))
+        return np.concatenate([half, np.zeros((*own, odd)), -np.roll(half, 1, -1)], -1) + mean
+
+    return builder.drawn((*rows, length), dtype, make, [len(rows)])
 
 
 def _scale_and_shift(builder: Builder, count: int) -> list[Operand | None]:

@@ -96,6 +96,9 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
         return attention.expect(call)
     if op == "zero_padding":
         return {"dst": Bounds.exact(call.dst.real())}
+    if op == "reduce":
+        source = call.given[0]
+        return {"dst": reductions.reduce(source.real() if source.is_quantized else source.values, **options)}
     x, *others = (operand.real() for operand in call.given)
     first, *rest = (Bounds.exact(values).rounded(in_f64) for values in (x, *others))
     match op:
@@ -114,8 +117,6 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
             result = reductions.weighted_sum([x, *others], options["scales"])
         case "shuffle":
             result = Bounds.exact(_shuffle(x, **options))
-        case "reduce":
-            result = reductions.reduce(x, **options)
         case "select":
             result = pointwise.select(x, *rest)
         case "softmax" | "log_softmax":
@@ -192,7 +193,7 @@ def expect(call: Call) -> dict[str, Bounds]:
         outputs = _primitive(call, in_f64)
         result = outputs["dst"].rounded(in_f64)
         if (drop := call.dropout) and call.op != "attention":
-            kept = dropout.kept(result.low.shape, drop.probability, drop.seed, drop.offset)
+            kept = dropout.kept(result.low.shape, drop.probability, drop.seed, drop.offset, drop.first)
             scaled = _quantize(result, Operand(call.dst.values, np.array(1 - drop.probability)), in_f64)
             result = pointwise.select(kept, scaled, Bounds.exact(np.zeros(())))
             outputs["mask"] = Bounds.exact(kept.astype(np.float64))

@@ -19,20 +19,20 @@ def philox(counter: list[np.ndarray], key: tuple[int, int]) -> list[np.ndarray]:
     return [c0, c1, c2, c3]
 
 
-def kept(shape: tuple[int, ...], probability: float, seed: int, offset: int) -> np.ndarray:
+def kept(shape: tuple[int, ...], probability: float, seed: int, offset: int, first: int = 0) -> np.ndarray:
     """Which elements dropout keeps, bit for bit as oneDNN 3.13 decides.
 
-    Let i be an element's row-major index, x = i & ~3, and lo and hi the 32-bit halves of a 64-bit number.
+    Let i be an element's row-major index from `first`, x = i & ~3, and lo and hi the 32-bit halves of a 64-bit number.
     The element is kept where r > (2^32 - 1) * probability, with r one word of Philox4x32-10:
 
     - offset != 0: word i & 3, for counter (lo(offset), hi(offset), lo(x), hi(x)) and key (lo(seed), hi(seed));
     - offset == 0: word 2, for counter (x, x + 1, x, x + 3) and key (lo(seed), lo(seed)). Four neighbours share it.
     """
     count = math.prod(shape)
-    x = np.arange(0, count, 4, dtype=np.uint64)
+    x = np.arange(first & ~3, first + count, 4, dtype=np.uint64)
     if offset:
         halves = [np.full_like(x, half) for half in (offset & WORD, offset >> 32 & WORD)]
         words = philox([*halves, x, x >> 32], (seed, seed >> 32))
     else:
         words = [philox([x, x + 1, x, x + 3], (seed, seed))[2]] * 4
-    return np.stack(words, -1).ravel()[:count].reshape(shape) > WORD * probability
+    return np.stack(words, -1).ravel()[first & 3 :][:count].reshape(shape) > WORD * probability

@@ -124,7 +124,8 @@ def inner_product(call: BackwardCall) -> dict[str, Bounds]:
     dy, x, w, *_ = _arrays(call)
     left, right = (dy, w) if call.names[0] == "x" else (dy.T, x)
     size = np.tensordot(abs(left), abs(right), 1)
-    error = 0 if 4 * size.max(initial=0) <= 2**24 else SUM_ERROR * size  # whole numbers times quarters
+    slices = 1 if call.names[0] == "x" else len(call.forward.dst.values) / max(len(dy), 1)  # their sums are added
+    error = 0 if 4 * slices * size.max(initial=0) <= 2**24 else SUM_ERROR * size  # whole numbers times quarters
     return {
         call.names[0]: Bounds.exact(np.tensordot(left, right, 1)).widened(absolute=error),
         "bias": _summed(dy, dy.shape[1:]),

@@ -1,26 +1,37 @@
 """Reductions along axes, and weighted sums of arrays."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.blocks import blocks
 from dnnjit.bench.dtypes import EPS
 from dnnjit.bench.oracles.bounds import Bounds
 
 MEAN_ERROR = EPS  # the count's reciprocal may be rounded, and then the product
 NORM_ERROR = 5 * EPS
-EXACT: dict[str, Callable[..., Any]] = {"max": np.max, "min": np.min, "sum": np.sum, "mul": np.prod}
+EXACT: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum, "sum": np.add, "mul": np.multiply}
+
+
+def _folded(x: np.ndarray, fold: np.ufunc, axes: tuple[int, ...], term: Callable[..., Any] = np.asarray) -> np.ndarray:
+    """In float64, a block at a time. It keeps the reduced axes."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    parts = (fold.reduce(term(x[index].astype(np.float64)), axes, keepdims=True) for index in blocks(x.shape, kept))
+    return functools.reduce(fold, parts)
 
 
 def reduce(
     x: np.ndarray, algorithm: str, axis: tuple[int, ...], keepdims: bool, p: float = 2, eps: float = 0
 ) -> Bounds:
+    """The driver always keeps the reduced axes."""
     if algorithm in EXACT:
-        return Bounds.exact(EXACT[algorithm](x, axis, keepdims=keepdims))
+        return Bounds.exact(_folded(x, EXACT[algorithm], axis))
     if algorithm == "mean":
-        return Bounds.exact(np.mean(x, axis, keepdims=keepdims)).widened(MEAN_ERROR)
-    powers = np.sum(abs(x) ** p, axis, keepdims=keepdims)
+        return Bounds.exact(_folded(x, np.add, axis) / math.prod(x.shape[i] for i in axis)).widened(MEAN_ERROR)
+    powers = _folded(x, np.add, axis, lambda values: abs(values) ** p)
     guarded = np.maximum(powers, eps) if algorithm.endswith("max") else powers + eps
     return Bounds.exact(guarded if "power_p" in algorithm else guarded ** (1 / p)).widened(NORM_ERROR)
 
