@@ -439,3 +439,36 @@ def test_an_array_that_goes_through_torch_is_followed(torch):
     for seed in range(2):
         w[...] = whole(seed)
         assert_equal(graph(X), X * (w + 1))
+
+
+def test_a_global_with_an_attributes_name_is_not_followed(monkeypatch):
+    model = types.SimpleNamespace(GLOBAL=whole(0))
+    graph = dj.compile(lambda x: (traces.append(1), x @ model.GLOBAL)[1])
+    for step in range(3):
+        monkeypatch.setitem(globals(), "GLOBAL", step)
+        assert_equal(graph(X), X @ model.GLOBAL)
+    assert len(traces) == 1
+
+
+def test_an_optimizer_with_captured_state_is_traced_once():
+    def trainer():
+        layers, moments, count = [(whole(0) / 8, whole(1)[0])], {}, np.zeros((), np.float32)
+        moments |= {i: np.zeros_like(w) for i, w in enumerate(layers[0])}
+
+        def step(x):
+            nonlocal count
+            traces.append(1)
+            y, back = dj.vjp(dj.matmul, x, *layers[0], post_ops=["tanh"], wrt=(1, 2))
+            count += 1
+            for i, (w, gradient) in enumerate(zip(layers[0], back(y))):
+                moments[i] *= 0.9
+                moments[i] += 0.1 * gradient
+                w -= moments[i] / (1 - 0.9**count)
+            return y
+
+        return step
+
+    plain = trainer()
+    want, graph = [plain(X) for _ in range(4)], dj.compile(trainer())
+    np.testing.assert_allclose([graph(X) for _ in range(4)], want, rtol=1e-5)
+    assert len(traces) == 4 + 1

@@ -49,21 +49,25 @@ def _is_given_a_name(after: Sequence[dis.Instruction]) -> bool:
 
 @lru_cache(maxsize=4096)
 def uses_of(code: CodeType, defaulted: frozenset[str] = frozenset()) -> dict[str, Use]:
-    """By the code and the functions inside it. Of its own variables, only the `defaulted` parameters count."""
+    """By the code and the functions inside it. Of its own variables, only the `defaulted` parameters count.
+
+    An attribute's name starts with a dot.
+    """
     found: dict[str, Use] = defaultdict(frozenset)
     steps = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOP")]
     for i, step in enumerate(steps):
         name, after = step.argval, steps[i + 1 : i + 6]
+        key = f".{name}" if step.opname in (*_ATTRIBUTES, "STORE_ATTR") else name
         if step.opname in _STORES[:3]:
-            found[name] |= UNREAD
+            found[key] |= UNREAD
         elif step.opname in _ATTRIBUTES and (steps[i - 1].opname, steps[i - 1].arg) == ("COPY", 1):
-            found[name] |= UNREAD  # owner.name += ...
+            found[key] |= UNREAD  # owner.name += ...
         elif after and after[0].opname in _ATTRIBUTES and after[0].argval == "append":
             continue
         elif step.opname in (*_VARIABLES, *_ATTRIBUTES):
-            found[name] |= _use(name, after)
+            found[key] |= _use(name, after)
             if name in ("vars", "asdict", "astuple") or (name == "getattr" and not _is_given_a_name(after)):
-                found[ANY_ATTRIBUTE] = WHOLE
+                found[f".{ANY_ATTRIBUTE}"] = WHOLE
         elif "LOAD_FAST" in step.opname:  # one instruction may load two
             *earlier, last = name if isinstance(name, tuple) else (name,)
             for each in defaulted.intersection([*earlier, last]):
@@ -73,7 +77,7 @@ def uses_of(code: CodeType, defaulted: frozenset[str] = frozenset()) -> dict[str
             for name, use in uses_of(constant).items():
                 found[name] |= use
         elif isinstance(constant, str) and not _BY_TEXT.isdisjoint(code.co_names):
-            found |= dict.fromkeys(constant.split("."), WHOLE)
+            found |= {f".{part}": WHOLE for part in constant.split(".")}
     return dict(found)
 
 

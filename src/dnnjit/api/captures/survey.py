@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 
 class Survey:
-    """All that `roots` can reach through the names in `uses`. The code that it meets adds to those names."""
+    """All that `roots` can reach through the attributes in `uses`. The code that it meets adds to those."""
 
     def __init__(self, roots: Iterable[Any], uses: dict[str, Use]) -> None:
         self.uses = uses
@@ -125,7 +125,7 @@ class Survey:
         self.has_code, defaults = True, function.__defaults__ or ()
         defaulted = code.co_varnames[: code.co_argcount][code.co_argcount - len(defaults) :]
         own = uses_of(code, frozenset((*defaulted, *(function.__kwdefaults__ or ()))))
-        self.uses |= {name: use | self.uses.get(name, UNREAD) for name, use in own.items()}
+        self.uses |= {name[1:]: use | self.uses.get(name[1:], UNREAD) for name, use in own.items() if name[0] == "."}
         for name, cell in zip(code.co_freevars, cells):
             self._place(cell, "cell_contents", own.get(name), True)
         for name in own.keys() - {*code.co_freevars, *defaulted}:
