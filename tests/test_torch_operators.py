@@ -29,7 +29,7 @@ def movement(x):
 
 
 def borders(x):
-    return [F.pad(x, (1, 2), mode) for mode in ("reflect", "replicate")] + [F.hardsigmoid(x)]  # eager's slope is an f32
+    return [F.pad(x, (1, 2), mode) for mode in ("reflect", "replicate")]
 
 
 def creation(x):
@@ -38,7 +38,7 @@ def creation(x):
 
 
 def activations(x):
-    names = "gelu silu relu mish tanh sigmoid hardswish hardtanh leaky_relu elu softplus logsigmoid"
+    names = "gelu silu relu mish tanh sigmoid hardsigmoid hardswish hardtanh leaky_relu elu softplus logsigmoid"
     return [getattr(F, name)(x) for name in names.split()] + [F.gelu(x, approximate="tanh")]
 
 

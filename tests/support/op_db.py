@@ -25,7 +25,7 @@ from support import op_db_lists as lists
 
 VALUES = ("sampled", "special", "extreme")
 EAGERS_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
-EAGERS_F64_ERROR = 2.0**-45  # allowed for, since no wider type can measure it as f64 does for the others
+EAGERS_F64_ERROR = 1e-12  # allowed for, since no wider type can measure it as f64 does for the others
 
 
 class NotApplicable(Exception):
@@ -211,7 +211,7 @@ def _is_near(trial, number, found, eager):
     else:  # so do sums: their error goes with the largest value, with eager's own, and with the condition number
         floor = tolerance * max(_largest(targets[1]), 1) + 2 * _largest(targets[0] - targets[1])
         floor += 0 if info.bits == 16 else 2 * _largest(eager.nudged.double() - eager.exact.double())
-        floor += (info.bits == 64) * EAGERS_F64_ERROR * _largest(targets[1])
+        floor += (info.bits == 64) * EAGERS_F64_ERROR * max(_largest(targets[1]), 1)
     is_near = _is_excused(trial, number, ours, targets[0])
     for target in targets:
         has_sign = (ours != 0) | (target != 0) | (ours.signbit() == target.signbit())

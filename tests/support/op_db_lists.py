@@ -76,13 +76,14 @@ EXACT = _names("""
 # Between 0.0 and -0.0, eager's vector body and its scalar tail choose differently.
 EITHER_ZERO = _names("clamp_max clamp_min max.binary maximum min.binary minimum", "relu relu6 softshrink")
 
-# The mean of a row with an infinity is that infinity or NaN, by where Welford's method meets it.
+# The mean of a row with an infinity is that infinity or NaN, by where Welford's method meets it. An infinite
+# scale gives NaN in those of eager's kernels that fold it into the shift.
 INFINITY_OR_NAN = _names(
     """
     _native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm std_mean std_mean.unbiased var_mean
     var_mean.unbiased
     """,
-    "batch_norm instance_norm",
+    "batch_norm group_norm instance_norm",
 )
 
 # Some of eager's kernels multiply an infinity by the zeros of the padding or of a causal mask, and others skip them.

@@ -166,6 +166,7 @@ for _name, _formula in {
 }.items():
     rule(_name)(partial(_unary, _formula))
 
+_SIXTH = typed(1 / 6, F32)  # eager's slope is an f32, even for an f64
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 rule("relu")(lambda c, x: _unary("relu", c, x) if c.dtype.is_float else _binary("max", c, x, 0))
 rule("sign sgn")(lambda c, x: binary(x, 0, "gt", out_dtype=S8) - binary(x, 0, "lt", out_dtype=S8))
@@ -176,4 +177,5 @@ rule("silu_backward")(lambda c, dy, x: backward.eltwise(dy, x, "swish"))
 rule("mish_backward")(lambda c, dy, x: backward.eltwise(dy, x, "mish"))
 rule("tanh_backward")(lambda c, dy, y: backward.eltwise(dy, y, "tanh", use_dst=True))
 rule("sigmoid_backward")(lambda c, dy, y: backward.eltwise(dy, y, "logistic", use_dst=True))
+rule("hardsigmoid_backward")(lambda c, dy, x: select(abs(x) < 3, widened(dy) * _SIXTH, 0.0))
 rule("threshold_backward")(lambda c, dy, x, threshold: select(widened(x) <= threshold, 0.0, dy))

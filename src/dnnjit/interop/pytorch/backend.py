@@ -28,7 +28,7 @@ from dnnjit.ops.options import as_flag, as_integer
 # Operators that PyTorch rewrites into those of the table, at no loss: fusion makes each one step again.
 DECOMPOSED = """
     addcdiv addcmul binary_cross_entropy_with_logits celu elu
-    elu_backward eye glu glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss
+    elu_backward eye glu glu_backward hardshrink hardswish_backward hardtanh_backward huber_loss
     huber_loss_backward leaky_relu_backward lerp linspace log_sigmoid_backward log_sigmoid_forward logsumexp mse_loss
     mse_loss_backward nan_to_num nll_loss_forward nll_loss2d_forward
     pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward roll smooth_l1_loss
