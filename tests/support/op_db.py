@@ -232,11 +232,10 @@ def _is_excused(trial, number, ours, eagers):
         is_excused |= eagers.isnan()
     if is_overflow:  # the order of a sum decides whether it overflows
         is_excused |= eagers.isinf() & (ours * eagers.sign() > torch.finfo(trial.dtype).max / 16)
-    if name in lists.FUSED_ALPHA and trial.values == "extreme" and trial.sample.kwargs.get("alpha", 1) != 1:
-        is_excused |= ours.isinf() & (eagers.abs() > torch.finfo(trial.dtype).max / 16)
     if name == "nn.functional.scaled_dot_product_attention":  # its fused kernel loses NaNs that its plain one has
         with sdpa_kernel(SDPBackend.MATH):
             is_excused |= ours.isnan() & _attempt(trial, trial.function)[number].isnan()
+        is_excused |= ours.isnan() & eagers.isinf()  # a subnormal weight meets an infinity; its vector body flushes it
     if "norm" in name and is_overflow and trial.mode == "backward" and trial.sample.input.numel() == 2:
         is_excused |= (eagers == 0) & ours.isfinite()  # this gradient cancels wholly, and leaves huge terms' rounding
     if name in lists.QUOTIENT_OVERFLOW and trial.values == "extreme":

@@ -97,8 +97,5 @@ LIMITS = _names(functional="gelu hardswish mish silu")
 # At a NaN, eager's vector body and its scalar tail give different slopes.
 SLOPE_AT_NAN = _names(functional="celu elu hardshrink hardswish hardtanh relu6 selu softshrink")
 
-# `alpha * b` may overflow by itself, except in those of eager's kernels that have fused multiply-add.
-FUSED_ALPHA = _names("add rsub sub")
-
 # Where the quotient overflows, eager's vector body has NaN, and its scalar tail has the remainder.
 QUOTIENT_OVERFLOW = _names("__rmod__ fmod remainder")
