@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: gpu opencl sycl demo test test-slow test-onnx test-shapes fuzz soak cross lint conformance survey bench frameworks wheel-check
+.PHONY: gpu opencl sycl demo test test-slow test-onnx test-torch test-shapes fuzz soak cross lint conformance survey bench frameworks wheel-check
 
 demo: .venv/.package
 	@$(BIN)/python examples/demo.py
@@ -11,7 +11,11 @@ test: .venv/.peers .venv/.emulators
 	$(BIN)/python -m pytest -q -n auto
 
 test-onnx: .venv/.peers
-	$(BIN)/python -m pytest -q -m slow tests/test_onnx_nodes.py tests/test_onnx.py
+	$(BIN)/python -m pytest -q -n auto -m slow tests/test_onnx_nodes.py tests/test_onnx.py tests/test_onnx_differential.py
+
+# Every operator of PyTorch's op_db that runs in dnnjit, against eager.
+test-torch: .venv/.peers
+	$(BIN)/python -m pytest -q -n auto -m slow tests/test_torch_op_db.py
 
 test-slow: .venv/.peers
 	$(BIN)/python -m pytest -q -n auto -m slow
@@ -111,7 +115,7 @@ $(BIN)/python:
 
 .venv/.peers: .venv/.dev
 	@echo "Installing PyTorch, ONNX Runtime and OpenCL"
-	@$(INSTALL) torch==2.13.0 transformers onnx onnxruntime pyopencl
+	@$(INSTALL) torch==2.13.0 expecttest transformers onnx onnxruntime pyopencl
 	@$(BIN)/python scripts/opencl_driver.py
 	@$(INSTALL) --only-binary :all: triton || echo "Triton has no wheel here: the cuda engine's tests are skipped"
 	@touch $@

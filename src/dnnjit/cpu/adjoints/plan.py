@@ -38,6 +38,7 @@ MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
 FMA_LATENCY = 4
 REVIEW_PIXELS = 32  # of a row, that the review takes at a time
+REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest product; at most 0.27 was measured
 STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
@@ -62,7 +63,7 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
     else:
         sums = _sums(schedule, form, choice.slices)
         noise = _plan_winograd(schedule, form, sums, choice)
-        _plan_direct(schedule, form, sums, _plan_review(schedule, form, noise, choice))
+        _plan_direct(schedule, form, sums, _plan_review(schedule, form, sums, noise, choice))
     if sums.buffer is not form.body.outputs[0].buffer:
         join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
 
@@ -315,7 +316,7 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
     return noise
 
 
-def _plan_review(schedule: Schedule, form: Correlation, noise: View, choice: _Choice) -> Ref:
+def _plan_review(schedule: Schedule, form: Correlation, sums: View, noise: View, choice: _Choice) -> Ref:
     """Gives each panel's verdict."""
     (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
     *rows, length = units = form.dy.shape[1:-1]
@@ -324,13 +325,22 @@ def _plan_review(schedule: Schedule, form: Correlation, noise: View, choice: _Ch
     verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
     cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes
     sharing = _Sharing(inputs, min(verdicts.shape[1], ceil_div(schedule.team(cycles), groups)), width)
-    lacking = View.dense([1, groups, *taps, 1, noise.shape[-1]], real)
-    lacking = lacking.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
-    padded = round_up(inputs, lanes)
-    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, lacking, cut, cut.sizes, padded * real.size, 0)
-    scale = expected_error((), choice.chain) / LOCAL_ERROR  # the worst noise that was measured is a third of this
-    slices, blocks = given(noise.shape[0]), given(noise.shape[2])
-    spec = Review(real, operands, Ref.of(noise, 3), slices, blocks, scale, Ref.of(verdicts, 2), given(sizes_at))
+    reach = View.dense([1, groups, *taps, 1, noise.shape[-1]], real)
+    reach = reach.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
+    padded, points = round_up(inputs, lanes), prod(t.products for t in choice.transforms)
+    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, reach, cut, cut.sizes, padded * real.size, 0)
+    spec = Review(
+        real=real,
+        operands=operands,
+        results=Ref.of(sums, 2),
+        noise=Ref.of(noise, 3),
+        slices=given(noise.shape[0]),
+        blocks=given(noise.shape[2]),
+        scale=expected_error((), choice.chain) * points**0.5 * REVIEW_FACTOR / LOCAL_ERROR,
+        needed=Ref.of(View.dense([groups, noise.shape[-1]], real), 1),
+        verdicts=Ref.of(verdicts, 2),
+        sizes_at=given(sizes_at),
+    )
     patch = patch_view(cut.sizes, form.windows, padded, real)
     schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * real.size)
     return spec.verdicts

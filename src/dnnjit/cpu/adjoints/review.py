@@ -5,31 +5,34 @@ sum, over the positions, of the magnitude of x's pixel times that of dy. Roundin
 the positions, and that sum grows with their number. So the first row or two of ordinary data settle the matter.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import ceil_div
 from dnnjit.cpu.adjoints.direct import Operands, Part
-from dnnjit.cpu.contraction.tile import Lines, Tile, is_suspect
-from dnnjit.cpu.formula import REDUCERS, Ref
+from dnnjit.cpu.contraction.tile import Lines, Tile, is_suspect, tiny
+from dnnjit.cpu.formula import Ref
 from dnnjit.cpu.vectors import Vectors
-from dnnjit.cpu.windows.locality import greater, magnitude_map, map_magnitudes
+from dnnjit.cpu.windows.locality import greater, larger_magnitude, lesser, magnitude_map, map_magnitudes
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
-TRUSTED, UNDECIDED, SUSPECT = 0, 1, 2  # a panel's verdict. One that ends undecided is summed again, too
+TRUSTED, UNDECIDED, SUSPECT = 0, 1, 2  # a panel's verdict
 
 
 @dataclass(frozen=True)
 class Review(Spec):
-    """A box is part of a row. The operands' sums hold what each tap's sum still lacks, for each column."""
+    """A box is part of a row. The operands' sums hold each tap's sum of magnitudes so far, for each column."""
 
     real: DType
     operands: Operands
-    noise: Ref  # (slice, group, block, column), from Winograd's kernel
+    results: Ref  # (slice, group, taps..., input, column), from Winograd's kernel
+    noise: Ref  # (slice, group, block, column), likewise
     slices: Int
     blocks: Int
     scale: float  # from that noise to the sum that would allow it
+    needed: Ref  # (group, column): that sum, until every tap has it, and then 0
     verdicts: Ref  # (group, panel)
     sizes_at: Int  # the offset in scratch of the map of x's magnitudes
 
@@ -37,64 +40,98 @@ class Review(Spec):
         k, operands = v.k, self.operands
         part, number = operands.part(k, task), k.var(0)
         for panel, columns in operands.panels.each(k, operands.width, *part.panels):
-            self._start(v, part, panel, ceil_div(columns, v.lanes))
+            self._start(v, part, panel, columns)
         with k.forever() as leave:
-            box, is_mapped, is_open = operands.boxes.box(k, number.value), k.var(0), k.var(0)
-            for panel, columns in operands.panels.each(k, operands.width, *part.panels):
-                verdict = self.verdicts.at(part.group, panel)
-                with k.when(verdict.integer(k).eq(UNDECIDED)):
-                    dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
-                    vectors = ceil_div(columns, v.lanes)
-                    with k.when(self._to_magnitudes(v, dy, box.counts[-1], vectors)):
-                        with k.when(is_mapped.value.eq(0)):
-                            x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
-                            map_magnitudes(v, part.source, x, box.counts, scratch + self.sizes_at)
-                            is_mapped.value = 1
-                        lacks = self._subtract(v, part, panel, vectors, dy, box.counts[-1], scratch)
-                        k.store(k.select(lacks, UNDECIDED, TRUSTED), verdict.address)
-                    is_open.value += verdict.integer(k)
+            box, is_mapped, still_open = operands.boxes.box(k, number.value), k.var(0), k.var(0)
+            for panel, columns, verdict in self._undecided(v, part):
+                dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
+                with k.when(self._to_magnitudes(v, part, panel, columns, dy, box.counts[-1])):
+                    with k.when(is_mapped.value.eq(0)):
+                        x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
+                        map_magnitudes(v, part.source, x, box.counts, scratch + self.sizes_at)
+                        is_mapped.value = 1
+                    self._add(v, part, panel, columns, dy, box.counts[-1], scratch)
+                    k.store(k.select(self._settle(v, part, panel, columns), UNDECIDED, TRUSTED), verdict.address)
+                still_open.value += verdict.integer(k)
             number.value += 1
-            leave(is_open.value.eq(0) | (number.value >= operands.boxes.count))
+            leave(still_open.value.eq(0) | (number.value >= operands.boxes.count))
+        for panel, columns, verdict in self._undecided(v, part):
+            k.store(k.select(self._finish(v, part, panel, columns), SUSPECT, TRUSTED), verdict.address)
 
-    def _start(self, v: Vectors, part: Part, panel: Int, vectors: int) -> None:
+    def _undecided(self, v: Vectors, part: Part) -> Iterator[tuple[Int, int, Ref]]:
+        for panel, columns in self.operands.panels.each(v.k, self.operands.width, *part.panels):
+            with v.k.when((verdict := self.verdicts.at(part.group, panel)).integer(v.k).eq(UNDECIDED)):
+                yield panel, columns, verdict
+
+    def _vectors(self, v: Vectors, part: Part, panel: Int, columns: int) -> Iterator[tuple[Int, Value]]:
+        """For each vector of a panel: its first column, and the address of the sums that it needs."""
+        for column in (panel * self.operands.width + j for j in range(0, columns, v.lanes)):
+            yield column, self.needed.at(part.group, column).address
+
+    def _taps(self, v: Vectors, part: Part, column: Int) -> Iterator[tuple[Sequence[Int], Value]]:
+        """Each tap, and the address of its sums."""
+        for tap in v.k.grid([w.taps for w in part.source.windows]):
+            yield tap, part.sums.moved(*tap, 0, column).address
+
+    def _start(self, v: Vectors, part: Part, panel: Int, columns: int) -> None:
         """Blocks of channels follow the threads, so only their largest noise counts. The slices' noise adds up."""
-        k, larger, largest = v.k, REDUCERS["max"][1], v.k.var(v.constant(0))
-        for j in k.loop(vectors):
-            column, total = panel * self.operands.width + j * v.lanes, k.var(v.constant(0))
+        k, largest = v.k, v.k.var(v.constant(0))
+        for column, needed in self._vectors(v, part, panel, columns):
+            total = k.var(v.constant(0))
             for number in k.loop(self.slices):
-                noise = k.var(v.constant(0))
+                noise, own = k.var(v.constant(0)), self.noise.at(number, part.group)
                 for block in k.loop(self.blocks):
-                    noise.value = larger(noise.value, v.load(self.noise.at(number, part.group, block, column).address))
+                    noise.value = larger_magnitude(noise.value, v.load(own.at(block, column).address))
                 total.value += noise.value
-            for tap in k.grid([w.taps for w in part.source.windows]):
-                v.store(total.value * self.scale, part.sums.moved(*tap, 0, column).address)
-            largest.value = larger(largest.value, total.value)
-        verdict = k.select(
-            is_suspect(v, largest.value), SUSPECT, k.select(v.any(largest.value > 0), UNDECIDED, TRUSTED)
-        )
+            v.store(total.value * self.scale, needed)
+            for _, sums in self._taps(v, part, column):
+                v.store(v.constant(0), sums)
+            largest.value = larger_magnitude(largest.value, abs(total.value))
+        is_extreme = is_suspect(v, largest.value) | v.any(largest.value > 1 / tiny(v))
+        verdict = k.select(is_extreme, SUSPECT, k.select(v.any(largest.value > 0), UNDECIDED, TRUSTED))
         k.store(verdict, self.verdicts.at(part.group, panel).address)
 
-    def _to_magnitudes(self, v: Vectors, dy: Ref, pixels: Int, vectors: int) -> Value:
-        """In place. False where all are zero."""
+    def _to_magnitudes(self, v: Vectors, part: Part, panel: Int, columns: int, dy: Ref, pixels: Int) -> Value:
+        """In place, with zeros in the columns that are settled. False where all are zero."""
         largest = v.k.var(v.constant(0))
+        are_open = [v.load(needed) > 0 for _, needed in self._vectors(v, part, panel, columns)]
         for pixel in v.k.loop(pixels):
-            for place in (dy.moved(pixel, j * v.lanes).address for j in range(vectors)):
-                v.store(size := abs(v.load(place)), place)
+            for j, is_open in enumerate(are_open):
+                place = dy.moved(pixel, j * v.lanes).address
+                v.store(size := v.k.select(is_open, abs(v.load(place)), 0), place)
                 largest.value = greater(largest.value, size)
         return v.any(largest.value > 0)
 
-    def _subtract(
-        self, v: Vectors, part: Part, panel: Int, vectors: int, dy: Ref, pixels: Int, scratch: Value
-    ) -> Value:
-        """Takes a box's terms from what each tap lacks. True where some still lacks any."""
-        k, (*above, last), most = v.k, part.source.windows, v.k.var(v.constant(0))
-        sizes = magnitude_map(v, part.source, scratch + self.sizes_at)
-        columns = Lines([dy.moved(j * v.lanes).address for j in range(vectors)], dy.strides[-2], v.real)
-        for tap in k.grid([w.taps for w in above]):
-            tile, starts = Tile(v, last.taps, vectors), [sizes.moved(*tap, t).address for t in range(last.taps)]
-            tile.multiply(Lines(starts, last.stride * v.real.size, v.real), columns, pixels, unroll=1)
-            lacking = part.sums.moved(*tap, 0, 0, panel * self.operands.width)
-            for total, place in tile.places(lacking.address, lacking.strides[-3]):
-                v.store(rest := v.load(place) - total.value, place)
-                most.value = greater(most.value, rest)
-        return v.any(most.value > 0)
+    def _add(self, v: Vectors, part: Part, panel: Int, columns: int, dy: Ref, pixels: Int, scratch: Value) -> None:
+        (*above, last), sizes = part.source.windows, magnitude_map(v, part.source, scratch + self.sizes_at)
+        lines = Lines([dy.moved(j).address for j in range(0, columns, v.lanes)], dy.strides[-2], v.real)
+        for tap in v.k.grid([w.taps for w in above]):
+            tile, sums = Tile(v, last.taps, len(lines.starts)), part.sums.moved(*tap, 0, 0, panel * self.operands.width)
+            starts = [sizes.moved(*tap, t).address for t in range(last.taps)]
+            tile.restore(sums.address, sums.strides[-3])
+            tile.multiply(Lines(starts, last.stride * v.real.size, v.real), lines, pixels, unroll=1)
+            tile.save(sums.address, sums.strides[-3])
+
+    def _settle(self, v: Vectors, part: Part, panel: Int, columns: int) -> Value:
+        """Closes the columns whose taps all have what they need. True where some column stays open."""
+        largest = v.k.var(v.constant(0))
+        for column, needed in self._vectors(v, part, panel, columns):
+            least = v.k.var(v.constant(inf))
+            for _, sums in self._taps(v, part, column):
+                least.value = lesser(least.value, v.load(sums))
+            v.store(rest := v.k.select(least.value < (wanted := v.load(needed)), wanted, 0), needed)
+            largest.value = greater(largest.value, rest)
+        return v.any(largest.value > 0)
+
+    def _finish(self, v: Vectors, part: Part, panel: Int, columns: int) -> Value:
+        """A tap whose terms were all zero gets exactly zero. True where some other tap lacks what it needs."""
+        k, fails = v.k, v.k.var(v.k.index(0).ne(0))
+        for column, needed in self._vectors(v, part, panel, columns):
+            for tap, sums in self._taps(v, part, column):
+                lacks, is_zero = v.load(sums) < v.load(needed), v.load(sums).eq(0)
+                fails.value |= v.any(lacks & ~is_zero)
+                with k.when(v.any(lacks & is_zero)):
+                    for number, channel in k.grid([self.slices, part.source.channels]):
+                        place = self.results.at(number, part.group, *tap, channel, column).address
+                        v.store(k.select(~(lacks & is_zero), v.load(place), 0), place)
+        return fails.value

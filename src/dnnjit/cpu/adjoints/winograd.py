@@ -13,10 +13,11 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.adjoints.direct import Operands, accumulate, clear, prefetch_sums
 from dnnjit.cpu.contraction.tile import Ahead, Lines, Tile
-from dnnjit.cpu.formula import REDUCERS, Ref, tree
+from dnnjit.cpu.formula import Ref, tree
 from dnnjit.cpu.runs import RowTiles
 from dnnjit.cpu.vectors import Vectors
 from dnnjit.cpu.windows.boxes import Box
+from dnnjit.cpu.windows.locality import larger_magnitude
 from dnnjit.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.cpu.windows.winograd import dense_ref, transform_axes
 from dnnjit.isa.target import LINE
@@ -53,7 +54,7 @@ class WinogradWeights(Spec):
     gradients: Points  # tiles by a panel's columns
     products: Points  # channels by a panel's columns
     panel_step: Int  # between panels' products; 0 where a slice is one box, so that each is done with at once
-    noise: Ref  # (slice, group, block, column): the largest sum of the magnitudes that went into one result
+    noise: Ref  # (slice, group, block, column): the largest product, times its weight in a result
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
@@ -76,14 +77,28 @@ class WinogradWeights(Spec):
                         matrices = [transposed(t.outputs) for t in self.transforms]
                         _spread(v, matrices, dy.moved(i * sizes[-1], 0), columns, self.gradients, scratch, tile + i)
                 own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
-                self._multiply(v, scratch, own, vectors, prod(box.counts), k.index(number) > first)
-                with k.when(k.index(number + 1).eq(last)):
-                    noise = self.noise.at(part.slice, part.group, part.block)
-                    self._finish(v, own, vectors, *(ref.moved(panel * operands.width) for ref in (part.sums, noise)))
+                noise = self.noise.at(part.slice, part.group, part.block).moved(panel * operands.width)
+                order = k.index(number) > first, k.index(number + 1).eq(last)
+                self._multiply(v, scratch, own, vectors, prod(box.counts), *order, noise)
+                with k.when(order[1]):
+                    self._finish(v, own, vectors, part.sums.moved(panel * operands.width))
 
-    def _multiply(self, v: Vectors, scratch: Value, own: Value, vectors: int, tiles: Int, is_later: Value) -> None:
+    def _multiply(
+        self,
+        v: Vectors,
+        scratch: Value,
+        own: Value,
+        vectors: int,
+        tiles: Int,
+        is_later: Value,
+        is_last: Value,
+        noise: Ref,
+    ) -> None:
         k, inputs, gradients, products = v.k, self.inputs, self.gradients, self.products
         step = k.min(ceil_div(inputs.row_step, self.rows.count), LINE // 2)
+        weights = [[float(max(map(abs, row))) for row in t.filters] for t in self.transforms]
+        table, size = k.table(v.type.times(1), [prod(each) for each in product(*weights)]), v.target.vector_bytes
+        clear(v, peaks := k.local(vectors * size), vectors * size)
         for point in k.loop(prod(t.products for t in self.transforms)):
             starts = [gradients.row(scratch, point, 0) + j * v.target.vector_bytes for j in range(vectors)]
             for number, row, height in self.rows.each(k, 0, self.rows.count):
@@ -97,28 +112,21 @@ class WinogradWeights(Spec):
                     [Ahead(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
                 )
                 accumulate(tile, sums, products.row_step, is_later)
+                with k.when(is_last):
+                    weight = v.broadcast(table + point * v.real.size)
+                    for j, column in enumerate(zip(*tile.values())):
+                        peak = tree(larger_magnitude, [abs(value) for value in column]) * weight
+                        v.store(larger_magnitude(v.load(peaks + j * size), abs(peak)), peaks + j * size)
+        with k.when(is_last):
+            for j in range(vectors):
+                v.store(v.load(peaks + j * size), noise.address + j * size)
 
-    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref, noise: Ref) -> None:
-        k, shape = v.k, [t.products for t in self.transforms]
-        matrices = [transposed(t.filters) for t in self.transforms]
-        gains = [[float(max(map(abs, row))) for row in t.filters] for t in self.transforms]
-        above = k.table(v.type.times(1), [prod(each) for each in product(*gains[:-1])])
-        clear(v, noise.address, vectors * v.target.vector_bytes)
-        for channel, j in k.grid([self.operands.source.channels, k.index(vectors)]):
+    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref) -> None:
+        matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
+        for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
             start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
-            taps = transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), None)
             place = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
-            for *index, _ in k.grid([*map(len, matrices[:-1]), 1]):
-                for t in range(len(matrices[-1])):
-                    v.store(v.load(taps.at(*index, t).address), place.at(*index, t).address)
-            sizes = [k.var(v.constant(0)) for _ in gains[-1]]
-            for line in k.loop(prod(shape[:-1])):
-                for i, size in enumerate(sizes):
-                    point = v.load(start + (line * shape[-1] + i) * self.products.point_step)
-                    size.value = v.fma(abs(point), v.broadcast(above + line * v.real.size), size.value)
-            total = tree(Value.__add__, [size.value * gain for size, gain in zip(sizes, gains[-1])])
-            largest = noise.moved(j * v.lanes).address
-            v.store(REDUCERS["max"][1](v.load(largest), total), largest)
+            transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), place)
 
 
 def _rows(k: Kernel, box: Box, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:

@@ -26,8 +26,9 @@ from dnnjit.jit.specs import Spec, fixed
 from dnnjit.jit.values import I32, Int, Value
 
 LOCAL_ERROR = 1e-4
-# A panel's limits: the range of tile magnitudes that is safe from underflow and overflow, and then a gain for each tap.
-LEAST, MOST, GAINS = range(3)
+# A panel's limits: the range of tile magnitudes that is safe from underflow and overflow, the sum of the taps' gains,
+# and then each tap's gain.
+LEAST, MOST, TOTAL, GAINS = range(4)
 
 
 def greater(a: Value, b: Value) -> Value:
@@ -37,6 +38,11 @@ def greater(a: Value, b: Value) -> Value:
 
 def lesser(a: Value, b: Value) -> Value:
     return a.k.select(a < b, a, b)
+
+
+def larger_magnitude(a: Value, b: Value) -> Value:
+    """For values without a sign. They are ordered as their bits are, with NaN above infinity."""
+    return a.k.intrinsic("smax", a.bitcast(a.type.as_integer), b.bitcast(a.type.as_integer)).bitcast(a.type)
 
 
 def map_room(patch: View) -> int:
@@ -56,18 +62,17 @@ def map_magnitudes(v: Vectors, source: Source, patch: Ref, counts: Sequence[Int]
 
     It takes a vector's lanes of pixels at a time, so scratch must go on for that many after the patch.
     """
-    k, bits, (*steps, pixel, _) = v.k, v.type.as_integer, patch.strides
+    k, (*steps, pixel, _) = v.k, patch.strides
     shape = [counts[0], *(w.span(n) for w, n in zip(source.windows, counts[1:]))]
-    larger = partial(k.intrinsic, "smax")  # magnitudes are ordered as their bits are, with NaN above infinity
     last = sum((n - 1) * step for n, step in zip(shape, steps)) // pixel + shape[-1]
     for first in k.loop(0, last, v.lanes):
-        sizes = [k.var(k.constant(bits, 0)) for _ in range(v.lanes)]
+        sizes = [k.var(v.constant(0)) for _ in range(v.lanes)]
         for j, count in Run.of(source.channels, v.lanes, fixed).each(k, v.lanes):
             for i, size in enumerate(sizes):
                 value = v.load(patch.moved(first, j * v.lanes).address + i * pixel, count=count)
                 value = value if count == v.lanes else k.select(v.below(count), value, 0)
-                size.value = larger(size.value, abs(value).bitcast(bits))
-        each = v.each_across(larger, [size.value for size in sizes]).bitcast(v.type)
+                size.value = larger_magnitude(size.value, abs(value))
+        each = v.each_across(larger_magnitude, [size.value for size in sizes])
         v.store(lesser(each, v.constant(inf)), place + first * v.real.size)
 
 
@@ -106,6 +111,10 @@ class FilterLimits(Spec):
                     is_unfit.value |= v.any(is_used & size.eq(0))
                     gain = lesser(v.broadcast(place), k.select(is_used, size / noise, inf))
                     v.store(v.across(lesser, gain), place, count=1)
+            gains = k.var(v.constant(0))
+            for tap in k.loop(self.taps):
+                gains.value += v.broadcast(limits.moved(GAINS + tap).address)
+            v.store(gains.value, limits.moved(TOTAL).address, count=1)
             scale, one = v.across(greater, largest.value), v.constant(1)
             most = k.select(is_unfit.value, v.constant(-1), one / tiny(v) / greater(scale, one))
             v.store(one * tiny(v) / lesser(scale, one), limits.moved(LEAST).address, count=1)
@@ -150,15 +159,17 @@ class TileGuard:
     ) -> None:
         """`sizes` is the map of magnitudes, from the tile's first input on."""
         self.v, self.sizes, self.limits, self.windows, self.length = v, sizes, limits, windows, transforms[-1].size
-        k, largest = v.k, v.k.var(v.constant(0))
-        for index in k.grid([t.span for t in transforms[:-1]]):
+        k, largest, smallest = v.k, v.k.var(v.constant(0)), v.k.var(v.constant(inf))
+        for _, index in unrolled_taps(k, [t.span for t in transforms[:-1]], 2):
             for j, count in enumerate(lane_counts(v, transforms[-1].span)):
                 row = v.load(sizes.moved(*index, j * v.lanes).address)
                 largest.value = greater(largest.value, k.select(v.below(count), row, 0))
+                smallest.value = lesser(smallest.value, k.select(v.below(count), row, inf))
         size = v.across(greater, largest.value)
-        least, most = (v.broadcast(limits.moved(limit).address) for limit in (LEAST, MOST))
+        least, most, total = (v.broadcast(limits.moved(limit).address) for limit in (LEAST, MOST, TOTAL))
         # No sum is under a NaN, nor as large, so a tile that is out of range fails in every row.
         self.needed = k.select((size <= most) & ((size >= least) | size.eq(0)), size, float("nan"))
+        self.is_doubtful = v.any(~(smallest.value * total >= self.needed))  # else no row need be asked about
 
     def fails(self, index: Sequence[Int], outputs: Int) -> Value:
         """For the row at `index`, of which the first `outputs` exist. Its windows are in the lanes."""

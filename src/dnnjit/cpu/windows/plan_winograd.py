@@ -22,6 +22,7 @@ from dnnjit.isa.target import Caches, odd_lines
 from dnnjit.jit.specs import fixed, given, loose
 
 LONG_AXIS = 32
+FEW_CHANNELS = 8
 LONGEST_FILTER = 16
 MOST_POINTS = 512
 NO_TILE = "no tile saves products within the error bound"
@@ -65,6 +66,15 @@ def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
     return max(least, min(48, caches.l2 // 3 // tile_bytes))
 
 
+def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> float:
+    """For one tile. Pixels of a few channels differ much in magnitude, so that most tiles are checked row by row."""
+    depth, channels, lanes = form.x.shape[-1], form.body.shape[-1], schedule.lanes(form.real)
+    pixels = prod(t.size * w.stride for t, w in zip(transforms, form.windows))
+    rows = prod(t.size for t in transforms[:-1]) * prod(w.taps for w in form.windows) * (depth < FEW_CHANNELS)
+    panels = ceil_div(channels, panel_width(schedule.target, lanes, channels))
+    return float(pixels * (ceil_div(depth, lanes) + 1) + panels * rows)
+
+
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
     (groups, images, *outputs, channels), depth = form.body.shape, form.x.shape[-1]
     lanes, caches, size = schedule.lanes(form.real), schedule.target.caches, form.real.size
@@ -91,6 +101,7 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     multiply = max(tiles, 4) * points * vectors * (depth * (0.54 if vectors > 1 else 0.7) + 2)
     fetch = boxes * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
     cycles = inward + groups * (max(multiply, fetch) + 0.15 * min(multiply, fetch) + tiles * vectors * outward)
+    cycles += 0 if form.dot else groups * tiles * _guard_cycles(schedule, form, transforms)
     if form.w.buffer.constant is None:
         cycles += groups * weight_bytes * 0.25 + 3000
     return Choice(cycles, transforms, inward)

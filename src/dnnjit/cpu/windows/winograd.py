@@ -109,12 +109,13 @@ def transform_axes(
 class DirectRows:
     """On the stack: for each row of a tile, whether it was summed directly, and then its sums for a whole panel."""
 
+    has_flags: Value  # without them, none was
     flags: Ref
     sums: Ref
 
     def replacing(self, v: Vectors, values: Sequence[Value], index: Sequence[Int], offset: Int) -> list[Value]:
         results = [v.k.var(value) for value in values]
-        with v.k.when(v.k.load(I64, self.flags.at(*index).address).ne(0), rare=True):
+        with v.k.when(self.has_flags), v.k.when(v.k.load(I64, self.flags.at(*index).address).ne(0), rare=True):
             for i, result in enumerate(results):
                 result.value = v.load(self.sums.at(*index, i).address + offset)
         return [result.value for result in results]
@@ -243,19 +244,20 @@ class Winograd(Spec):
         """Sums those rows of a tile directly that its guard asks for."""
         k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.real.size
         sums = dense_ref(v, k.local(prod(shape) * length * row_bytes), [*shape, length], row_bytes)
-        rows = DirectRows(dense_ref(v, k.local(8 * prod(shape)), shape, 8), sums)
-        for index in self._rows(v, position):
-            fails = guard.fails(index, k.min(length, self.outputs[-1] - position[-1]))
-            k.store(fails.resize(I64), rows.flags.at(*index).address)
-            with k.when(fails, rare=True):
-                tile = Tile(v, length, len(weights.starts))
-                inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
-                convolve_row(tile, self.source, inputs, weights, unroll=1)
-                if self.source.skips:
-                    with when_undefined(tile):
-                        first = [*(start + i for start, i in zip(position, index)), position[-1]]
-                        convolve_inside(tile, self.source, inputs, weights, first)
-                tile.save(sums.at(*index).address)
+        rows = DirectRows(guard.is_doubtful, dense_ref(v, k.local(8 * prod(shape)), shape, 8), sums)
+        with k.when(guard.is_doubtful):
+            for index in self._rows(v, position):
+                fails = guard.fails(index, k.min(length, self.outputs[-1] - position[-1]))
+                k.store(fails.resize(I64), rows.flags.at(*index).address)
+                with k.when(fails, rare=True):
+                    tile = Tile(v, length, len(weights.starts))
+                    inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
+                    convolve_row(tile, self.source, inputs, weights, unroll=1)
+                    if self.source.skips:
+                        with when_undefined(tile):
+                            first = [*(start + i for start, i in zip(position, index)), position[-1]]
+                            convolve_inside(tile, self.source, inputs, weights, first)
+                    tile.save(sums.at(*index).address)
         return rows
 
     def _transform_output(
