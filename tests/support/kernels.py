@@ -76,7 +76,8 @@ class Loop:
 
     @property
     def spills(self):
-        return self.matching(SPILL[self.target.architecture])
+        advances = self.matching(r".*\[x29\], #|add\s+x29")  # then that is an operand's pointer, and no frame pointer
+        return [line for line in self.matching(SPILL[self.target.architecture]) if not (advances and "x29" in line)]
 
 
 def hot_loop(spec, target, instruction=None):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import hypothesis
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
@@ -22,6 +23,8 @@ import dnnjit as dj
 import dnnjit.torch
 from dnnjit.interop.pytorch.nodes import TYPES
 from support import op_db_lists as lists
+
+hypothesis.settings.load_profile("dnnjit")  # importing PyTorch's test helpers has loaded a profile of their own
 
 VALUES = ("sampled", "special", "extreme")
 EAGERS_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
