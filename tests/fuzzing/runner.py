@@ -23,6 +23,7 @@ from pathlib import Path
 
 import dnnjit as dj
 from dnnjit.compiler import kernels, program
+from dnnjit.isa import host
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import outline
 
@@ -120,7 +121,7 @@ def stop_at(depth):
             outline(launch.spec, arguments := [])
             if depth != "plan":
                 kernels.trace(launch.spec, planned.target, kernels.exact(arguments))
-            calls.append((_empty_kernel(planned.target), [argument for argument in arguments if not argument.eager]))
+            calls.append((_empty_kernel(host.levels()[0]), [argument for argument in arguments if not argument.eager]))
         return program.Bound(planned, calls)
 
     program.Bound.of = staticmethod(bound)
