@@ -27,7 +27,7 @@ def sources(cases: Sequence[Case]) -> list[str]:
         "runner": lambda self, *launch: lambda addresses: None,
         "download": lambda self, address, nbytes: np.zeros(nbytes, np.uint8),
     }
-    with mock.patch.multiple(OpenCLDevice, **stand_ins), mock.patch.multiple(devices, _memo={}, _graphs={}):
+    with mock.patch.multiple(OpenCLDevice, **stand_ins), mock.patch.object(devices, "_plans", {}):
         for case in cases:
             run_case(case, Trial(check=False))
     return list(found)

@@ -9,14 +9,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 import dnnjit as dj
 from dnnjit.api import dispatch
 from dnnjit.api.arguments import Arguments
-from dnnjit.api.planning import trace_call
+from dnnjit.compiler.graph import Node
 from dnnjit.core.view import ceil_div
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import CYCLES_PER_SEAT, CYCLES_PER_THREAD, Schedule
@@ -87,11 +86,10 @@ def elapsed(cycles: float, team: int) -> float:
 
 
 def split(layer: Callable[[], Any], target: Target, threads: int) -> Split:
-    with mock.patch.object(dispatch, "call", lambda *arguments: arguments):
-        operation, outputs, *arguments = layer()
-    trace, _ = trace_call(operation, outputs, Arguments().convert(arguments))
+    with dispatch.recorded_by(lambda op: op):
+        forms = Node.of(Arguments().convert(layer())).forms
     planned = Schedule(target, threads, PLANNERS, lambda source, layout: layout.allocate(source))
-    planned.add(*trace.forms)
+    planned.add(*forms)
     launches = planned.launches
     taken = sum(elapsed(x.cycles / x.tasks * ceil_div(x.tasks, x.threads), x.threads) for x in launches)
     even = sum(elapsed(x.cycles / planned.team(x.cycles), planned.team(x.cycles)) for x in launches)

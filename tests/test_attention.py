@@ -14,13 +14,13 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 from support.kernels import hot_loop, planned
 
 import dnnjit as dj
-from dnnjit.api import dispatch
 from dnnjit.expr.primitives import select
 from dnnjit.forms.body import load_integer
 from dnnjit.formulas import X
 from dnnjit.isa import host
 from dnnjit.isa.target import AVX2, AVX512, NEON
-from dnnjit.ops import attention
+from dnnjit.ops import scores
+from dnnjit.ops.base import Op
 
 each_kernel = pytest.mark.parametrize("queries", [1, 3, 37])
 
@@ -143,14 +143,19 @@ def test_scale_cap_formula_and_log_sum(queries):
 def test_a_modification_may_read_integers(queries):
     """As one that a graph finds does."""
 
-    def describe(t, output, q, k, v, segments):
-        return attention.attend(t, output, attention.Problem.of(t, q, k, v), None, partial(hide, segments))
+    class Hiding(Op):
+        name = "attention"
+        operands: list
+
+        def lower(self, t, output):
+            *given, segments = self.operands
+            return scores.attend(t, output, scores.Problem.of(t, *given), None, partial(hide, segments))
 
     def hide(segments, score):
         return select(load_integer(segments) > 2**40, score, -np.inf)
 
     arrays, segments = heads(queries, 43), guarded(np.random.default_rng(0).integers(0, 3, (queries, 43)) + 2**40)
-    got = dispatch.call(dispatch.Operation("attention", describe), None, None, None, *arrays, segments)
+    got = Hiding([*arrays, segments])()
     assert_close(got, *expected(*arrays, segments > 2**40))
 
 

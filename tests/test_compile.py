@@ -34,7 +34,7 @@ def test_it_traces_once_for_each_signature_and_then_plans_nothing(monkeypatch):
     for x, factor in calls * 2:
         assert graph(x, factor).tobytes() == (x * factor).tobytes()
     assert len(seen) == len(calls) and seen[0] == ((2, 3), np.float32, 2)
-    monkeypatch.setattr(dispatch, "_planned", None)
+    monkeypatch.setattr(dispatch, "_plan", None)
     assert_equal(graph(counting(4) + 1, 2), [2, 4, 6, 8])
 
 

@@ -8,9 +8,9 @@ import pytest
 from support.checks import assert_equal, same_on_any_threads
 
 import dnnjit as dj
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.fusion import turns
 from dnnjit.compiler.fusion.indexing import carried
-from dnnjit.compiler.program import schedule
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
 
@@ -99,7 +99,7 @@ def test_constants_fold_once_and_are_packed():
     graph = check(lambda x: x @ (dj.traced(packed[0]) * packed[1] * 2).T, x, kernels=["gemm"], want=want)
     assert_near(graph(x[:3]), want[:3])
     folded = [
-        {id(use.buffer.constant.packed) for use in t.lowering.latest.steps[0].form.operands[1:]}
+        {id(use.buffer.constant.packed) for use in t.callee.pipeline.latest.steps[0].form.operands[1:]}
         for t in graph._traces.values()
     ]
     assert folded[0] == folded[1]
@@ -151,7 +151,7 @@ def test_batch_norm_and_a_residual_join_a_convolution(constant):
 @pytest.mark.parametrize("flipped", [False, True])
 def test_large_layers_take_the_batch_in_turns(monkeypatch, flipped):
     monkeypatch.setattr(turns, "LARGE_SHARE", 0)
-    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / schedule([]).target.caches.l3)
+    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / Context.current().target.caches.l3)
     wide, depthwise, narrow = (dj.pack(normal(*shape) / 4) for shape in [(32, 8, 1, 1), (32, 1, 3, 3), (8, 32, 1, 1)])
 
     def block(x):

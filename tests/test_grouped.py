@@ -113,7 +113,7 @@ def test_new_offsets_compile_and_plan_nothing(monkeypatch):
     weights, offsets = dj.pack(b), np.int32([10, 20, 30])
     dj.grouped_matmul(a, weights, offsets)
     compiles = dj.cache_info().compiles
-    monkeypatch.setattr(dispatch, "plan_call", lambda *_: pytest.fail("the call was planned again"))
+    monkeypatch.setattr(dispatch, "_plan", lambda *_: pytest.fail("the call was planned again"))
     for sizes in [(30, 0, 0), (0, 0, 30), (1, 28, 1), (13, 0, 17)]:
         offsets[:] = np.cumsum(sizes)
         for given_offsets in (offsets, offsets.copy()):

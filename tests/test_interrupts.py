@@ -104,7 +104,7 @@ def test_an_interrupted_wait_for_another_threads_compilation_leaves_no_scope_ope
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("conv", "dnnjit.ops.convolution"), ("backward.conv", "dnnjit.ops.backward.images")]
+    ("name", "module"), [("conv", "dnnjit.ops.convolution"), ("backward.conv", "dnnjit.ops.pooling")]
 )
 def test_a_child_that_is_forked_during_a_first_import_can_finish_it(name, module):
     code = f"""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dnnjit as dj
-from dnnjit.api.indexing import refuse_if
+from dnnjit.ops.indexing import refuse_if
 
 
 def odd(*shape, dtype=np.int64):

@@ -17,6 +17,7 @@ from support.checks import assert_close, assert_equal
 import dnnjit as dj
 from dnnjit.api import dispatch
 from dnnjit.formulas import X
+from dnnjit.ops.base import router
 
 
 @pytest.mark.parametrize("weights", [np.asarray, dj.pack])
@@ -25,7 +26,7 @@ def test_the_same_signature_runs_on_new_data_without_planning(weights):
         x, w, bias, residual = (normal(*shape, seed=seed) for shape in [(5, 9), (9, 19), (19,), (5, 19)])
         given = weights(w)
         for _ in range(2):  # the first use lays packed weights out
-            with mock.patch.object(dispatch, "plan_call", wraps=dispatch.plan_call) as plan:
+            with mock.patch.object(dispatch, "_plan", wraps=dispatch._plan) as plan:
                 got = dj.matmul(x, given, bias, post_ops=[("add", residual)])
             assert_close(got, *oracles.matmul(x, w, bias + residual))
         return plan.call_count
@@ -173,6 +174,6 @@ def test_a_warm_call_makes_every_result_afresh(rows):
 
 def test_a_stream_on_the_cpu_keeps_calls_native():
     dj.reorder(normal(3))
-    native = dispatch.call
+    native = router.call
     with dj.Stream():
-        assert dispatch.call is native
+        assert router.call is native

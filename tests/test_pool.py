@@ -131,7 +131,7 @@ def test_flushing_reaches_the_workers_and_ends_with_the_call(isa):
 @linux_only
 def test_the_default_thread_count_follows_the_affinity_mask():
     code = f"""
-        from dnnjit.compiler.program import thread_count
+        from dnnjit.runtime.native import thread_count
         os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])
         print(thread_count())
     """

@@ -6,7 +6,7 @@ from support.processes import run_python
 
 import dnnjit as dj
 from dnnjit import cli
-from dnnjit.compiler.program import thread_count
+from dnnjit.runtime.native import thread_count
 
 
 def test_threadpoolctl_sees_the_threads():

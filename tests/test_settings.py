@@ -12,9 +12,9 @@ from support.processes import run_python
 import dnnjit as dj
 from dnnjit.api.config import _history
 from dnnjit.api.opset import constants
-from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
 from dnnjit.isa import host
+from dnnjit.runtime.native import thread_count
 
 
 @pytest.fixture

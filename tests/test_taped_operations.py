@@ -1,7 +1,4 @@
-"""Every operation that has a gradient, inside a compiled function, where `vjp` reads its arguments from its frame."""
-
-import ast
-import inspect
+"""Every operation that has a gradient, inside a compiled function."""
 
 import numpy as np
 import pytest
@@ -9,11 +6,9 @@ from support.arrays import normal
 from support.autograd import check, torch
 
 import dnnjit as dj
-from dnnjit.api.backward import MODULES
-from dnnjit.api.backward.rules import rule_of
 
 F = torch.nn.functional
-NAMES = sorted(set(MODULES) & set(dj.__all__))
+NAMES = sorted(set(dj.backward.__all__) & set(dj.__all__))
 IMAGE, MATRIX, INDICES = (2, 4, 5, 6), (5, 8), np.int64([2, 0, 2])
 CONDITION = normal(*MATRIX, seed=7) > 0
 KEPT = torch.tensor(dj.dropout(np.ones(MATRIX), 0.25, seed=3, offset=2))
@@ -150,14 +145,6 @@ def test_every_rule_has_a_case():
     assert sorted({name for name, *_ in CASES}) == NAMES
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_frame_holds_the_arguments(name):
-    """The function calls `dispatch.call` in its own frame, under its own name, with its parameters as they came."""
-    function = getattr(dj, name)
-    nodes = list(ast.walk(ast.parse(inspect.getsource(function)).body[0]))
-    assert function.__globals__[function.__code__.co_name] is function
-    assert any(isinstance(node, ast.Call) and ast.unparse(node.func) == "dispatch.call" for node in nodes)
-    assert not any(isinstance(node, ast.FunctionDef | ast.Lambda | ast.comprehension) for node in nodes[1:])
-    rebound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    as_arrays = {"seed", "offset"} if name == "dropout" else set()  # the same numbers, which it also accepts
-    assert rebound & rule_of(function).names == as_arrays
+def test_a_primitive_has_its_operations_gradient():
+    layer = dj.plan(dj.matmul, dj.Desc(MATRIX, "f32"), dj.Desc((8, 3), "f32"))
+    check(dj.compile(lambda a, b: layer(a, b)), torch.matmul, normal(*MATRIX), normal(8, 3))

@@ -138,7 +138,7 @@ def test_backward_primitives():
     ("call", "message"),
     [
         (lambda: dj.vjp(np.add, A, A), "use one of dnnjit's operations"),
-        (lambda: dj.vjp(dj.pack, A), "has no gradient"),
+        (lambda: dj.vjp(dj.pack, A), "one of dnnjit.s operations"),
         (lambda: dj.vjp(dj.matmul, A), "lacks b"),
         (lambda: dj.vjp(dj.matmul, A, B, None, None), "got 4 operands"),
         (lambda: dj.vjp(dj.matmul, A, B, stride=1), "no parameter stride"),

@@ -4,20 +4,24 @@ They are ordinary operations, so `plan` and `compile` take them. Where a forward
 names those whose gradients are wanted, and the result is a tuple in that order. `dnnjit.vjp` does the saving for you.
 """
 
-from typing import Any
+from collections.abc import Callable
 
-from dnnjit.api.backward import MODULES
-from dnnjit.jit.llvm import imported
+from dnnjit.ops import functions
+from dnnjit.ops.base import function
+from dnnjit.ops.operands import Array
+from dnnjit.ops.post_ops import PostOpsBackward
 
-__all__ = list(MODULES)
+_OPS = {name: each.op.backward for name, each in functions.PUBLIC.items() if each.op.backward}
+_OPS["post_ops"] = PostOpsBackward
+__all__ = sorted(_OPS)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in MODULES:
+def __getattr__(name: str) -> Callable[..., Array]:
+    if name not in _OPS:
         raise AttributeError(f"module 'dnnjit.backward' has no attribute {name!r}")
-    globals()[name] = found = getattr(imported(MODULES[name]), name)
+    globals()[name] = found = function(_OPS[name])
     return found
 
 
 def __dir__() -> list[str]:
-    return sorted(MODULES)
+    return __all__

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dnnjit.api.dispatch import named_errors
-from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.errors import InvalidArguments, named_errors, shown
 from dnnjit.interop.pytorch.backend import Options, compiled
 from dnnjit.interop.pytorch.reports import GRAPHS, Fallback, GraphReport, Report
 

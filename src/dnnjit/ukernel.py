@@ -9,25 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api import dispatch
-from dnnjit.api.dispatch import Operation, named_errors
-from dnnjit.api.types import Array, PostOps
 from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, DType, as_dtype
-from dnnjit.core.errors import InvalidArguments, one_of
+from dnnjit.core.errors import InvalidArguments, named_errors, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import ceil_div
-from dnnjit.ops import ukernel
+from dnnjit.ops.base import router
 from dnnjit.ops.epilogue import post_op_list
+from dnnjit.ops.operands import Array, PostOps
 from dnnjit.ops.options import as_flag, as_integer, as_real
-from dnnjit.ops.ukernel import Matrix
+from dnnjit.ops.ukernel import BatchReduceGemm, Matrix, PackPanels
 
 __all__ = ["Brgemm", "Transform"]
 
 PANEL_WIDTHS = (16, 32, 48, 64)
 LARGEST_SIZE = 1 << 28  # the product of two sizes and an element's must stay within 64 bits
-
-_BRGEMM = Operation("brgemm", ukernel.brgemm)
-_TRANSFORM = Operation("transform", ukernel.transform)
 
 
 def _size(name: str, given: Any, least: int = 1) -> int:
@@ -191,7 +186,7 @@ class Brgemm:
         else:
             raise InvalidArguments("brgemm: scales and post-ops apply on the way to D; give d, which may be c itself")
         scales = a_scale, b_scale, d_scale, a_zero_point, b_zero_point, d_zero_point
-        return dispatch.call(_BRGEMM, d, None, post_ops, a, b, offsets, c, scales, self._description)
+        return router.call(BatchReduceGemm, d, a, b, offsets, c, scales, self._description, post_ops)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,4 +239,4 @@ class Transform:
             *_, shape, dtype = self._description
             check_size(prod(shape) * dtype.size)
             out = np.empty(shape if self.out_pack_type == "pack32" else shape[:3], dtype.numpy)
-        return dispatch.call(_TRANSFORM, out, None, None, b, *self._description)
+        return router.call(PackPanels, out, b, *self._description)

@@ -23,6 +23,7 @@ from pathlib import Path
 
 import dnnjit as dj
 from dnnjit.compiler import kernels, program
+from dnnjit.compiler.context import Context
 from dnnjit.isa import host
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import outline
@@ -109,13 +110,13 @@ def _empty_kernel(target):
 
 def stop_at(depth):
     """Past the depth, every launch gets a kernel that does nothing."""
-    bind = program.Bound.of
+    bind = Context.bind
 
-    def bound(planned):
+    def bound(context, planned):
         assert len(planned.launches) <= MOST_LAUNCHES, "the program grows with the sizes"
         is_short = sum(launch.cycles for launch in planned.launches) < MOST_CYCLES
-        if program._elsewhere[-1] or (depth == "run" and is_short):
-            return bind(planned)
+        if depth == "run" and is_short:
+            return bind(context, planned)
         calls = []
         for launch in planned.launches:
             outline(launch.spec, arguments := [])
@@ -124,7 +125,7 @@ def stop_at(depth):
             calls.append((_empty_kernel(host.levels()[0]), [argument for argument in arguments if not argument.eager]))
         return program.Bound(planned, calls)
 
-    program.Bound.of = staticmethod(bound)
+    Context.bind = bound
 
 
 def _hang(*_):

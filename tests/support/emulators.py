@@ -22,12 +22,14 @@ from numpy.lib.array_utils import byte_bounds
 
 import dnnjit as dj
 from dnnjit.api import dispatch
-from dnnjit.compiler import program, standalone
+from dnnjit.compiler import standalone
+from dnnjit.compiler.context import Context
 from dnnjit.core import settings
 from dnnjit.isa import host
 from dnnjit.isa.target import AMX_LEVELS, TARGETS
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
+from dnnjit.runtime.native import thread_count
 from support import bochs
 from support.arrays import POISON
 
@@ -127,7 +129,7 @@ def _with_caller(linked):
 
 
 def _in_bochs(linked, arrays):
-    target, scratchpad = linked.elsewhere.target, np.full(linked.scratchpad_size + 1, 0xFF, np.uint8)
+    target, scratchpad = linked.context.target, np.full(linked.scratchpad_size + 1, 0xFF, np.uint8)
     code = disk.object_code(str(_with_caller(linked)), target.machine).code
     words = np.array([0, *(array.ctypes.data for array in (*arrays, scratchpad))], np.uint64)
     bochs.machine(CPUS[target.name], _link_library).call(_loaded(code)["enter"], words.ctypes.data)
@@ -148,7 +150,7 @@ def _link_library(code):
 
 def _executable(linked, size):
     """Reads the words and the arrays, `size` bytes, calls the function, and writes them all back."""
-    target, module = linked.elsewhere.target, _with_caller(linked)
+    target, module = linked.context.target, _with_caller(linked)
     qemu, memory = QEMU[target.architecture], size + linked.scratchpad_size
     code = "".join(f"\\{byte:02X}" for byte in bytes.fromhex(qemu.system_call))
     stub = f'[{len(qemu.system_call) // 2} x i8] c"{code}", section ".text", align 16'
@@ -190,14 +192,14 @@ def _places(arrays, size):
 
 
 def _in_qemu(linked, arrays):
-    target, pairs = linked.elsewhere.target, []
+    target, pairs = linked.context.target, []
     places, size = _places(arrays, 8 * (len(arrays) + 2))
     memory, order = np.full(size, POISON, np.uint8), ">" if target.big_endian else "<"
     words = np.ndarray(len(arrays) + 2, f"{order}u8", memory)
     words[1:] = [*places, size]
     for number, (array, place) in enumerate(zip(arrays, places)):
         if array.size:
-            here = linked.elsewhere.numbers(linked.buffers.get(number), array)
+            here = linked.context.numbers(linked.buffers.get(number), array)
             there = np.ndarray(here.shape, f"{order}u{here.itemsize}", memory, place, here.strides)
             there[...] = here
             pairs.append((here, there, there.copy()))
@@ -214,18 +216,17 @@ def _in_qemu(linked, arrays):
 
 def _run(linked, arrays):
     with llvm.LOCK:
-        emulator = _in_bochs if isinstance(CPUS[linked.elsewhere.target.name], int) else _in_qemu
+        emulator = _in_bochs if isinstance(CPUS[linked.context.target.name], int) else _in_qemu
         status = emulator(linked, arrays[: linked.passed])
     assert status != standalone.INVALID_ARGUMENTS
     if status:
         raise dj.InvalidArguments(linked.complaint)
 
 
-class _AnyThreads(standalone.Elsewhere):
-    def schedule(self, steady):
-        chosen = host.target(settings.current().max_isa)  # a test may have put in this level with other caches
-        target = replace(self.target, caches=chosen.caches) if chosen.name == self.target.name else self.target
-        return replace(super().schedule(steady), target=target, threads=program.thread_count())
+def _context(own):
+    chosen = host.target(settings.current().max_isa)  # a test may have put in this level with other caches
+    target = replace(own.target, caches=chosen.caches) if chosen.name == own.target.name else own.target
+    return replace(own, target=target, threads=thread_count(), flush_subnormals=settings.current().flush_subnormals)
 
 
 def emulate(name):
@@ -236,6 +237,8 @@ def emulate(name):
     stack.enter_context(mock.patch.object(dispatch, "_native", (dispatch.plan_and_run, dispatch._native[1])))
     stack.enter_context(mock.patch.object(dispatch, "_remember", lambda key, entry: None))
     stack.enter_context(mock.patch.object(standalone.Standalone, "runner", lambda *given: partial(_run, *given)))
-    stack.enter_context(program.planning_for(_AnyThreads(runnable(name), 1)))
+    stack.enter_context(
+        mock.patch.object(Context, "current", partial(_context, standalone.ExportContext(runnable(name), 1)))
+    )
     dj.config()
     return stack

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnjit.compiler import program
+from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import ALL, F32, F64, S8, S16, U8, U16, DType
 from dnnjit.core.view import View
 from dnnjit.cpu.formula import Ref
@@ -55,9 +55,9 @@ def _check_move(lanes, source_type, result_type):
     source, result = guarded(VALUES.astype(source_type.numpy)), poisoned((32, PITCH), result_type.numpy)
     views = View.dense(source.shape, source_type), View.dense(result.shape, result_type)
     with llvm.LOCK:
-        schedule = program.schedule([])
+        schedule = (context := Context.current()).schedule()
         schedule.launch(Tails(*lanes, *map(Ref.exact, views)), 1, 0)
-        linked = program.Bound.of(schedule).link({view.buffer: i for i, view in enumerate(views)}, {}, False)
+        linked = context.bind(schedule).link([view.buffer for view in views], {})
     linked.run([source, result])
     want = np.full(result.nbytes, POISON, np.uint8).view(result.dtype).reshape(result.shape)
     for count in range(1, schedule.lanes(lanes.real) + 1):

@@ -2,18 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from unittest import mock
 
 from dnnjit.api import dispatch
 from dnnjit.api.arguments import Arguments
 from dnnjit.compiler import kernels
+from dnnjit.compiler.graph import Node
 from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import Schedule
 from dnnjit.isa.target import Target
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import outline
-from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace
 
 # Each target's multiply on whole vectors: fused, wherever it has that.
 MULTIPLY = {
@@ -42,13 +40,10 @@ SPILL = {
 
 def planned(call, target, threads=2):
     """The kernel specs, in order, of the one public function that `call()` calls and returns."""
-    with mock.patch.object(dispatch, "call", lambda *arguments: arguments):
-        operation, *arguments = call()
-    out, out_dtype, post_ops, *rest = map(Arguments().convert, arguments)
-    trace = Trace()
-    operation.describe(trace, Output(out, out_dtype, post_ops), *rest)
+    with dispatch.recorded_by(lambda op: op):
+        forms = Node.of(Arguments().convert(call())).forms
     schedule = Schedule(target, threads, PLANNERS, lambda source, layout: layout.allocate(source))
-    schedule.add(*trace.forms)
+    schedule.add(*forms)
     return [launch.spec for launch in schedule.launches]
 
 

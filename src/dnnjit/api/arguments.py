@@ -4,11 +4,11 @@ The native entry point numbers a call's arrays as it meets them. `Arguments` wal
 table of handlers through which the native walk reads every other type.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -18,16 +18,18 @@ from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed, Use
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
-from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.memory import check_list
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.forms.blocked import stand_in
-from dnnjit.forms.families import Compressed, Nest, SparseViews
-from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.forms.families import Compressed, SparseViews
+from dnnjit.ops.arguments import check_nesting
+from dnnjit.ops.base import Op, Outputs
+from dnnjit.ops.operands import Array, Dropout, Quantized
 
-MAX_NESTING = 16
+Source: TypeAlias = tuple[View, np.ndarray] | Use  # an array with its view, or packed weights
 HANDLERS: dict[type, Any] = {
+    Outputs: tuple,
+    dict: lambda given: tuple(given.items()),
     Packed: attrgetter("_leaves"),
     Memory: attrgetter("_leaves"),
     Sparse: attrgetter("_leaves"),
@@ -41,36 +43,44 @@ def _scalar(given: np.generic) -> Any:
     return given.item()
 
 
-def _check_nest(given: Any, depth: int) -> None:
-    check_list(given)
-    if depth > MAX_NESTING:
-        raise InvalidArguments(f"an argument is nested more than {MAX_NESTING} deep")
-
-
-def leaves(given: Any, depth: int = 0) -> Iterator[Any]:
-    """All that lists, tuples and wrappers hold."""
-    if isinstance(given, list | tuple | Quantized | Dropout):
-        _check_nest(given, depth)
-        for item in given if isinstance(given, list | tuple) else vars(given).values():
-            yield from leaves(item, depth + 1)
-    else:
-        yield given
-
-
 @dataclass
 class Arguments:
-    sources: list[tuple[View, np.ndarray] | Use] = field(default_factory=list)  # in the order of the native walk
+    sources: list[Source] = field(default_factory=list)  # in the order of the native walk
     by_identity: list[Any] = field(default_factory=list)  # these must outlive a signature that holds their ids
+    signature: list[object] = field(default_factory=list)  # for a device: all that a plan could depend on
+    immutable: set[int] = field(default_factory=set)  # the ids of arrays that never change
 
-    def convert(self, given: Any, depth: int = 0) -> Any:
+    def convert(self, given: Array, depth: int = 0) -> Array:
+        first, converted, mark = len(self.sources), self._converted(given, depth), cast(object, None)
+        if isinstance(given, Memory):
+            mark = given._leaves[0]
+        elif isinstance(given, Sparse):
+            self.immutable.update(id(source[1]) for source in self.sources[first:] if not isinstance(source, Use))
+        elif isinstance(converted, View):
+            mark = converted.dtype, converted.shape, converted.strides
+        elif isinstance(converted, list | tuple | dict):
+            mark = tuple(converted) if isinstance(converted, dict) else len(converted)
+        elif isinstance(converted, float):
+            mark = converted.hex()
+        elif converted is given or isinstance(given, np.generic):
+            mark = converted if isinstance(converted, Hashable) else object()
+        self.signature.append((type(converted), mark))
+        return converted
+
+    def _converted(self, given: Array, depth: int) -> Array:
         kind = type(given)
         if given is None or kind in (bool, int, float, str):
             return given
-        _check_nest(given, depth)
-        if kind in (list, tuple):
+        check_nesting(given, depth)
+        if kind in (list, tuple, Outputs):
             return kind(self.convert(item, depth + 1) for item in given)
         if kind in (Quantized, Dropout):
             return kind(*(self.convert(item, depth + 1) for item in HANDLERS[kind](given)))
+        if kind is dict:
+            return {key: self.convert(item, depth + 1) for key, item in given.items()}
+        if isinstance(given, Op):
+            HANDLERS[kind] = attrgetter(*kind.annotations)
+            return given.map(lambda item: self.convert(item, depth + 1))
         if kind is Packed:
             self.sources.append(use := Use(given))
             return use.view
@@ -103,68 +113,14 @@ class Arguments:
         """The arrays among the arguments, apart from those of `Packed` weights."""
         return [source[1] for source in self.sources if not isinstance(source, Use)]
 
-    def overlaps(self, written: list[View]) -> dict[View, View | None]:
-        """Checks the outputs. Gives each input that overlaps one, with that output if it is the very same elements."""
-        plain = dict(source for source in self.sources if not isinstance(source, Use))
-        found: dict[View, View | None] = {}
-        for out in written:
-            check_output(out, out in plain and plain[out].flags.writeable)
-            for view, array in plain.items():
-                if view is not out and overlap(plain[out], array):
-                    if view in written:
-                        raise InvalidArguments("two outputs overlap; give each its own memory")
-                    same = (view.shape, view.strides, view.dtype.size) == (out.shape, out.strides, out.dtype.size)
-                    same = same and arrays.bounds(array) == arrays.bounds(plain[out]) and view not in found
-                    found[view] = out if same else None
-        return found
+
+def view_of_array(array: Array) -> tuple[View, np.ndarray]:
+    (walk := Arguments()).convert(array)
+    (source,) = walk.sources
+    assert not isinstance(source, Use)
+    return source
 
 
 def overlap(a: np.ndarray, b: np.ndarray) -> bool:
     (low, high), (start, end) = arrays.bounds(a), arrays.bounds(b)
     return bool(a.size and b.size and low < end and start < high)
-
-
-def check_output(view: View, is_writeable: bool = True) -> None:
-    if not is_writeable:
-        raise InvalidArguments("out is read-only; use a writeable array")
-    if view.overlaps_itself:
-        raise InvalidArguments("out's elements share memory, as a broadcast array's do; use a dense array")
-
-
-def copied_aside(view: View) -> tuple[Nest, View]:
-    """The copy of an input that an output would overwrite too early, and the view to read in its place."""
-    distinct = view.distinct()
-    copy = View.dense(distinct.shape, view.dtype, view.order)
-    return Nest.copy(distinct, copy), copy.broadcast(view.shape)
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    """An operation's results, whether it gives one or several."""
-    return result if isinstance(result, tuple) else (result,)
-
-
-def physical(view: View) -> View:
-    """The memory behind a view, which may be a stand-in."""
-    return physical(view.buffer.blocked.physical) if view.buffer.blocked else view
-
-
-def rebuilt(given: Any, change: Callable[[Any], Any], into: Any = (), depth: int = 0) -> Any:
-    """With `change` applied to whatever is not a list, a tuple, or a wrapper of the types `into`."""
-    if type(given) in (list, tuple) or HANDLERS.get(type(given)) is tuple:
-        _check_nest(given, depth)
-        return type(given)(rebuilt(item, change, into, depth + 1) for item in given)
-    if isinstance(given, into):
-        return type(given)(*rebuilt(HANDLERS[type(given)](given), change, into, depth))
-    return change(given)
-
-
-def replace_views(given: Any, change: Callable[[View], View]) -> Any:
-    """Converted arguments, with each view of memory changed."""
-
-    def leaf(item: Any) -> Any:
-        if not isinstance(item, View):
-            return item
-        blocked = item.buffer.blocked
-        return stand_in(blocked.desc, change(physical(item))) if blocked else change(item)
-
-    return rebuilt(given, leaf, (Quantized, Dropout))

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from dnnjit.core.dtypes import BF16, E4M3, E5M2, E8M0, as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented
-from dnnjit.core.memory import check_size, out_of_memory
+from dnnjit.core.errors import InvalidArguments, Unimplemented, out_of_memory
+from dnnjit.core.memory import check_size
 from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
 from dnnjit.runtime.native import runtime

@@ -9,6 +9,7 @@ from typing import Any
 from dnnjit.api import dispatch
 from dnnjit.compiler import kernels
 from dnnjit.core import settings
+from dnnjit.core.errors import named_errors
 from dnnjit.core.settings import Settings
 from dnnjit.jit import disk
 from dnnjit.jit.llvm import LOCK
@@ -103,7 +104,7 @@ def config(
     1
     """
     asked = {name: value for name, value in locals().items() if value is not None}
-    with dispatch.named_errors("config"):
+    with named_errors("config"):
         return Scope(settings.checked(asked))
 
 

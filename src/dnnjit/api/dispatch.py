@@ -1,100 +1,91 @@
-"""The one path from a call to a program.
+"""Where a call goes: to its program in the memo, to planning, to a device, or to a function that is being traced.
 
-Every public function is `dispatch.call(operation, outputs, *arguments)`. That is native code, which runs a program
+Every public function is `router.call(callee, outputs, *arguments)`. Usually that is native code, which runs a program
 that it knows at once and otherwise comes to `plan_and_run`.
 """
 
 import struct
 import threading
-import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
-from typing import Any
+from operator import itemgetter
+from typing import NamedTuple, Protocol
 
-from dnnjit.api import engine
-from dnnjit.api.arguments import HANDLERS
-from dnnjit.api.planning import OnDevice, Operation, Outputs, Plan, plan_call, split_outputs, taker_of
+import numpy as np
+
+from dnnjit.api import arrays, engine
+from dnnjit.api.arguments import HANDLERS, Arguments
+from dnnjit.api.invocation import Callee, Plan, Recorded, Report, allocator, finished, invocation, taken_out
 from dnnjit.compiler import kernels
-from dnnjit.compiler.program import thread_count
+from dnnjit.compiler.constants import Use
+from dnnjit.compiler.context import Context
+from dnnjit.compiler.program import Program
 from dnnjit.core import settings, system
-from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory
-from dnnjit.core.memory import out_of_memory
-from dnnjit.jit import disk
+from dnnjit.core.errors import InvalidArguments, named_errors
+from dnnjit.forms.blocked import physical
 from dnnjit.jit.llvm import LOCK
+from dnnjit.ops.base import Op, Outputs, router, written_arrays
+from dnnjit.ops.operands import Array
 from dnnjit.runtime.entry import Entry
-from dnnjit.runtime.native import runtime
-
-__all__ = ["Operation", "Outputs", "call"]
+from dnnjit.runtime.native import runtime, thread_count
 
 ENTRIES_PER_KERNEL = 8  # the memo holds this many signatures for each kernel of the cache's capacity
 
 
-class Capture:
-    """As `out=`, makes a public function return its operation and arguments and do nothing."""
+class Recorder(Protocol):
+    def __call__(self, op: Op, /) -> Array:
+        """Takes a call in place of running it."""
+
+    def lift(self, given: Array) -> Array:
+        """An array as a traced value."""
 
 
-def _is_captured(outputs: Any) -> bool:
-    return isinstance(split_outputs(outputs)[0], Capture)
+class Kept(NamedTuple):
+    """What an entry of the memo keeps alive."""
 
-
-@dataclass
-class Record:
-    """What `verbose` is told of a call."""
-
-    name: str
-    outputs: Any
-    arguments: Sequence[Any]
-    result: Any = None
-    impl: str = ""
-    refused: list[tuple[str, str]] = field(default_factory=list)
-    compiled: bool = False
-    milliseconds: float = 0
-    message: str = ""
-    device: Any = None  # None is the CPU
+    program: Program
+    callee: Callee
+    others: object
 
 
 _memo: dict[int, Entry] = {}
-_settings_numbers: dict[tuple[Any, ...], int] = {}
-_native: tuple[Callable[..., Any], Callable[..., bytes]] | None = None
-_recorders: dict[int, Callable[..., Any]] = {}  # by the thread whose function is being traced
+_settings_numbers: dict[tuple[object, ...], int] = {}
+_native: tuple[Callable[..., Array], Callable[..., bytes]] | None = None  # the entry point's `call` and `signature`
+_recorders: dict[int, Recorder] = {}  # by the thread whose function is being traced
 
 
-def call(operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    """`outputs` is `out` or an `Outputs`. `arguments` start with `out_dtype` and `post_ops`.
-
-    This definition serves only the first call, and then gives way to the native one.
-    """
+def _first_call(callee: Callee, outputs: Array, *arguments: Array) -> Array:
     _start()
-    return call(operation, outputs, *arguments)
+    return router.call(callee, outputs, *arguments)
 
 
 def _start() -> None:
     global _native
     with LOCK:
         native = _native or runtime().builtins(_memo, HANDLERS, plan_and_run)
-        events_of(settings.current())  # a bad variable is reported before anything changes
+        _events(settings.current())  # a bad variable is reported before anything changes
         _native = native
-        settings_changed()
+        reroute()
 
 
-def signature(arrays: Sequence[Any]) -> bytes:
+def signature(operands: Sequence[Array]) -> bytes:
     """What a plan for these arrays could depend on. It is empty where the native walk cannot read them."""
     if _native is None:
         _start()
     assert _native is not None
-    return _native[1](None, None, arrays)[8:]
+    return _native[1](None, None, operands)[8:]
 
 
-def recorder() -> Any:
-    """What takes this thread's calls, if a function is being traced."""
+def recorder() -> Array:
+    """The `Recorder` that takes this thread's calls, if a function is being traced."""
     return _recorders.get(threading.get_ident()) if _recorders else None
 
 
 @contextmanager
-def recorded_by(record: Callable[..., Any] | None) -> Iterator[None]:
+def recorded_by(record: Recorder | None) -> Iterator[None]:
     """This thread's calls go to `record`, and run nothing."""
     outer = recorder()
     try:
@@ -104,7 +95,7 @@ def recorded_by(record: Callable[..., Any] | None) -> Iterator[None]:
         _set_recorder(outer)
 
 
-def _set_recorder(record: Callable[..., Any] | None) -> None:
+def _set_recorder(record: Recorder | None) -> None:
     """The change comes before the wait for the lock, which Ctrl-C may end."""
     if record is None:
         _recorders.pop(threading.get_ident(), None)
@@ -118,26 +109,6 @@ def unrecorded() -> AbstractContextManager[None]:
     return recorded_by(None)
 
 
-def _record_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    record = None if _is_captured(outputs) else recorder()
-    return (record or run)(operation, outputs, *arguments)
-
-
-def _on_device(operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    return import_module("dnnjit.api.devices").call(operation, outputs, *arguments)
-
-
-def _on_stream_or(run: Callable[..., Any], operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    is_elsewhere = engine.current_device() and not _is_captured(outputs)
-    return (_on_device if is_elsewhere else run)(operation, outputs, *arguments)
-
-
-def reroute() -> None:
-    """A thread has entered or left a stream or a recording."""
-    with LOCK:
-        settings_changed()
-
-
 def _forget_other_threads() -> None:
     """In a forked child. A new thread may get the number of one that was lost, and must not get its scopes."""
     for scopes in (_recorders, engine.entered):
@@ -145,105 +116,107 @@ def _forget_other_threads() -> None:
             del scopes[lost]
 
 
-system.at_fork(after_in_child=_forget_other_threads)
+def _events(now: settings.Settings) -> frozenset[str]:
+    if now.verbose == "none":
+        return frozenset()
+    from dnnjit.api import verbose
 
-
-def events_of(now: settings.Settings) -> frozenset[str]:
-    return frozenset() if now.verbose == "none" else import_module("dnnjit.api.verbose").events(now.verbose)
+    return verbose.events(now.verbose)
 
 
 def install(new: settings.Settings) -> None:
-    events_of(new)
+    _events(new)
     with LOCK:
         settings.install(new)
-        settings_changed()
+        reroute()
 
 
-def settings_changed() -> None:
-    """The caller holds LOCK."""
-    if _native is not None:
-        now = settings.current()
-        key = (now.max_isa, thread_count(), now.flush_subnormals)
-        runtime().mark_settings(_settings_numbers.setdefault(key, len(_settings_numbers)))
-        events = events_of(now)
-        run = partial(_call_verbosely, events) if events else _native[0]
-        on_devices = any(any(devices) for devices in list(engine.entered.values()))
-        run = partial(_on_stream_or, run) if on_devices else run
-        globals()["call"] = partial(_record_or, run) if _recorders else run
-        _trim()
+def reroute() -> None:
+    """The settings have changed, or a thread has entered or left a stream or a recording."""
+    with LOCK:
+        if _native is not None:
+            now = settings.current()
+            key = (now.max_isa, thread_count(), now.flush_subnormals)
+            runtime().mark_settings(_settings_numbers.setdefault(key, len(_settings_numbers)))
+            is_plain = not (_events(now) or _recorders or any(map(any, list(engine.entered.values()))))
+            router.call = _native[0] if is_plain else _call_in_scope
+            _trim()
 
 
-@contextmanager
-def named_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{name}: {error}") from error.__cause__
-    except MemoryError as error:
-        raise OutOfMemory(f"{name}: {out_of_memory()}") from error
+def _call_in_scope(callee: Callee, outputs: Array, *arguments: Array) -> Array:
+    """While some thread traces a function or uses a device's stream, or while calls are logged."""
+    if (record := recorder()) is not None and not isinstance(callee, Recorded):
+        with named_errors(callee.name):
+            op = callee.bound(outputs, arguments)
+        return record(op)
+    assert _native is not None
+    needs_python = engine.current_device() or _events(settings.current())
+    return (plan_and_run if needs_python else _native[0])(callee, outputs, *arguments)
 
 
-def plan_and_run(operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    if _is_captured(outputs):
-        return operation, outputs, arguments
-    with suppress(OnDevice), named_errors(operation.name):
-        return _planned(operation, outputs, arguments)[0].run(outputs)
-    return _on_device(operation, outputs, *arguments)
+def plan_and_run(callee: Callee, outputs: Array, *arguments: Array) -> Array:
+    if not (events := _events(settings.current())):
+        with named_errors(callee.name):
+            plan = _plan(callee, outputs, arguments)
+            return finished(outputs, plan.run(), plan.several)
+    from dnnjit.api import verbose
+
+    return verbose.logged(events, callee, outputs, arguments, _plan)
 
 
-def _planned(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> tuple[Plan, bool]:
-    """The call's plan, now in the memo, and whether it is new there."""
+@dataclass(frozen=True)
+class _HostPlan:
+    program: Program
+    inputs: list[np.ndarray]  # the arrays that the program takes before the fresh results
+    allocators: list[Callable[[], Array]]
+    several: bool
+    report: Report
+
+    def run(self) -> list[Array]:
+        (walk := Arguments()).convert(fresh := [allocate() for allocate in self.allocators])
+        self.program.run([*self.inputs, *walk.memory])
+        return fresh
+
+
+def _plan(callee: Callee, outputs: Array, arguments: Sequence[Array]) -> Plan:
+    """The operands' location picks the device, unless a stream has."""
+    call = invocation(callee, outputs, arguments, walk := Arguments())
+    if engine.current_device() or not all(isinstance(array, np.ndarray) for array in call.memory):
+        from dnnjit.api import devices
+
+        return devices.plan(callee, call, walk)
     assert _native is not None
     with LOCK:
-        plan = (
-            operation.describe(outputs, arguments)
-            if operation.plans_itself
-            else plan_call(operation, outputs, arguments)
-        )
-        signature = _native[1](operation, outputs, *arguments)
-        key, keep = struct.unpack_from("q", signature)[0], (plan.program, plan.keep, operation)
-        entry = Entry(signature[8:], plan.program.words, (*plan.allocators,), plan.several, taker_of(outputs), keep)
-        if operation.plans_itself:
-            entry = entry._replace(refuse=partial(_refuse, f"{operation.name}: {plan.program.complaint}"))
-        is_new = key not in _memo
+        lowered, fresh = call.pipeline.lowered(call.overlaps, Context.current()), call.pipeline.graph.fresh
+        sources = [*call.leading, *call.sources]
+        passed = [
+            x for each in sources for x in (each.arrays() if isinstance(each, Use) else [(each[0].buffer, each[1])])
+        ]
+        buffers = [*(buffer for buffer, _ in passed), *(physical(view).buffer for view in fresh)]
+        program, as_tensor = lowered.link(buffers, call.scratchpad), call.gives_tensors(fresh)
+        allocators = [allocator(view, as_tensor) for view in fresh]
+
+        words = _native[1](callee, outputs, *arguments)  # only now, since planning may have laid weights out
+        key, refuse = struct.unpack_from("q", words)[0], partial(_refuse, f"{callee.name}: {program.complaint}")
+        # The program holds what was folded from these weights, so it ends with them.
+        weights = [each.packed for each in sources if isinstance(each, Use) and lowered.folded]
+        watchers = [weakref.ref(each, lambda _: _forget(key)) for each in weights]
+        kept = Kept(program, callee, (walk.by_identity, lowered.folded if weights else (), watchers))
+        is_new, taker = key not in _memo, _taker_of(outputs)
         if key:
-            _remember(key, entry)
+            _remember(key, Entry(words[8:], program.words, (*allocators,), call.several, taker, kept, refuse))
         _trim()
-    return plan, is_new
+    report = Report(lowered.bound.schedule.impl, is_new, lowered.bound.schedule.refused)
+    return _HostPlan(program, [array for _, array in passed], allocators, call.several, report)
 
 
-def _call_verbosely(events: frozenset[str], operation: Operation, outputs: Any, *arguments: Any) -> Any:
-    """Plans every call afresh, to know what to say of it, and times the planning and the run apart."""
-    if _is_captured(outputs):
-        return operation, outputs, arguments
-    record, compiles, start = Record(operation.name, outputs, arguments), disk.compiles, time.perf_counter()
-    try:
-        with named_errors(operation.name):
-            plan, is_new = _planned(operation, outputs, arguments)
-            planned = time.perf_counter()
-            record.result, run = plan.prepare(outputs)
-            started = time.perf_counter()
-            run()
-            ended = time.perf_counter()
-    except OnDevice:
-        return _on_device(operation, outputs, *arguments)
-    except Error as error:
-        record.message = str(error)
-        if "error" in events:
-            import_module("dnnjit.api.verbose").report("error", record)
-        raise
-    record.impl, record.refused = plan.bound.schedule.impl, plan.bound.schedule.refused
-    record.arguments = operation.spelled_out(arguments)
-    record.compiled = disk.compiles > compiles
-    report(events, record, is_new, planned - start, ended - started)
-    return record.result
-
-
-def report(events: frozenset[str], record: Record, is_new: bool, planning: float, running: float) -> None:
-    for event, seconds in (("dispatch", 0.0), ("create", planning), ("exec", running)):
-        if event in events and (is_new or event == "exec"):
-            record.milliseconds = 1e3 * seconds
-            import_module("dnnjit.api.verbose").report(event, record)
+def _taker_of(outputs: Array) -> Callable[[Array], Array] | None:
+    """The least that gives `out` and marks the written tensors, for every call with the signature of this one."""
+    if arrays.is_tensor(outputs):
+        return arrays.mark_written
+    if any(map(arrays.is_tensor, written_arrays(outputs))):
+        return taken_out
+    return itemgetter(0) if isinstance(outputs, Outputs) else None
 
 
 def _refuse(complaint: str) -> None:
@@ -252,21 +225,21 @@ def _refuse(complaint: str) -> None:
 
 def _remember(key: int, entry: Entry) -> None:
     _forget(key)
-    for kernel in entry.keep[0].kernels:
+    for kernel in entry.keep.program.kernels:
         kernel.on_eviction[key] = partial(_forget, key)
     _memo[key] = entry
 
 
 def _forget(key: int) -> None:
     if entry := _memo.pop(key, None):
-        for kernel in entry.keep[0].kernels:
+        for kernel in entry.keep.program.kernels:
             kernel.on_eviction.pop(key, None)
 
 
-def forget(operations: Collection[Operation]) -> None:
+def forget(callees: Collection[Callee]) -> None:
     """Drop their programs, and with those the constants that they hold."""
     for key, entry in _memo.copy().items():
-        if entry.keep[2] in operations:
+        if entry.keep.callee in callees:
             _forget(key)
 
 
@@ -275,3 +248,8 @@ def _trim() -> None:
     while len(_memo) > ENTRIES_PER_KERNEL * settings.current().cache_capacity:
         with suppress(RuntimeError, StopIteration):  # a finalizer may call `forget` on any thread, without the lock
             _forget(next(iter(_memo)))
+
+
+router.call = _first_call
+engine.on_change.append(reroute)
+system.at_fork(after_in_child=_forget_other_threads)

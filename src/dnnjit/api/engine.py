@@ -1,6 +1,7 @@
 """Devices and their queues."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Self
@@ -10,6 +11,12 @@ from dnnjit.core.errors import Error, InvalidArguments, one_of, shown
 KINDS = ("cpu", "cuda", "opencl", "sycl")
 
 entered: dict[int, list[Any]] = {}  # for each thread, the devices of its `with stream:` blocks. None is the CPU
+on_change: list[Callable[[], None]] = []  # called when a thread enters or leaves such a block
+
+
+def _announce() -> None:
+    for listener in on_change:
+        listener()
 
 
 def current_device() -> Any:
@@ -85,7 +92,7 @@ class Stream:
         devices = entered.setdefault(threading.get_ident(), [])
         try:
             devices.append(self._device)
-            import_module("dnnjit.api.dispatch").reroute()
+            _announce()
         except BaseException:  # Ctrl-C, while another thread compiles
             self.__exit__()
             raise
@@ -96,7 +103,7 @@ class Stream:
         devices.pop()
         if not devices:
             del entered[threading.get_ident()]
-        import_module("dnnjit.api.dispatch").reroute()
+        _announce()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.engine, self.queue) == (other.engine, other.queue)

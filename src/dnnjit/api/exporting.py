@@ -10,26 +10,24 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import headers
-from dnnjit.api.arguments import physical, rebuilt
-from dnnjit.api.dispatch import named_errors
 from dnnjit.api.graph import Graph
 from dnnjit.api.memory import Memory
 from dnnjit.api.primitive import Primitive
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.compiled import Compiled
-from dnnjit.api.tracing.lowering import Lowering
 from dnnjit.api.tracing.recording import Recording, is_plain_array
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.compiler.fusion import Folded
-from dnnjit.compiler.program import planning_for
-from dnnjit.compiler.standalone import Elsewhere, Standalone
+from dnnjit.compiler.standalone import ExportContext, Standalone
 from dnnjit.core import settings
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.core.errors import InvalidArguments, named_errors, one_of, shown
 from dnnjit.core.memory import allocate
+from dnnjit.forms.blocked import physical
 from dnnjit.isa import host
 from dnnjit.isa.target import SYSTEMS, TARGETS, Caches, Target
 from dnnjit.jit import llvm
+from dnnjit.ops.arguments import rebuilt
 from dnnjit.ops.options import describe
 
 
@@ -78,7 +76,8 @@ def export(
         headers.check_name(name)
         if not callable(model):
             raise InvalidArguments(f"model is {describe(model)}; use a Primitive, a Graph or a function of arrays")
-        elsewhere = Elsewhere(_target(target, system), settings.changed(threads=threads).threads or host.usable_cpus())
+        now = settings.changed(threads=threads)
+        context = ExportContext(_target(target, system), now.threads or host.usable_cpus(), now.flush_subnormals)
         is_planned = isinstance(model, Primitive) and not operands
         if isinstance(model, Primitive):
             operands, keywords = _with_planned(model, operands, keywords)
@@ -86,17 +85,17 @@ def export(
             model.finalize()
         function = model.function if isinstance(model, Compiled) else model
         recording, names, examples = _recorded(function, operands, keywords, _is_desc if is_planned else _is_operand)
-        with llvm.LOCK, planning_for(elsewhere):
-            lowering = Lowering(recording, Folded(), False, getattr(model, "fuse", True))
-            arrays = lowering.checked([*examples, *recording.captured])
-            lowered = lowering.lowered(arrays)
-            numbers = {buffer: number for number, buffer in enumerate(lowering.external)}
-            program = lowered.bound.link(numbers, lowered.embedded, settings.current().flush_subnormals)
+        with llvm.LOCK:
+            callee, slots = (
+                recording.callee(name, Folded(), getattr(model, "fuse", True)),
+                [*examples, *recording.captured],
+            )
+            arrays, program = callee.checked(slots), callee.lowered(slots, context).link(recording.external)
             assert isinstance(program, Standalone)
             parameters = _parameters(recording, names)
             constants = {n: arrays[n] for n in range(len(names), len(arrays)) if n not in parameters}
             module = program.source(name, {number: p.nbytes > 0 for number, p in parameters.items()}, constants)
-            code = llvm.compile_object(str(module), elsewhere.target.machine)
+            code = llvm.compile_object(str(module), context.target.machine)
         return Exported(name, code, headers.header(name, list(parameters.values()), program))
 
 

@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dnnjit.api.dispatch import named_errors
 from dnnjit.api.tracing.compiled import Compiled
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.jit.llvm import imported
 from dnnjit.ops.options import describe

@@ -109,7 +109,7 @@ def identifiers(names: Sequence[str]) -> list[str]:
 
 
 def header(name: str, parameters: Sequence[Parameter], program: standalone.Standalone) -> str:
-    target, upper = program.elsewhere.target, name.upper()
+    target, upper = program.context.target, name.upper()
     complaint = re.sub(r"[^\w ,.;:'()<>=\[\]-]", " ", program.complaint, flags=re.ASCII)
     return _TEXT.format(
         name=name,
@@ -120,7 +120,7 @@ def header(name: str, parameters: Sequence[Parameter], program: standalone.Stand
         success=standalone.SUCCESS,
         invalid=standalone.INVALID_ARGUMENTS,
         refused=standalone.REFUSED,
-        threads=program.elsewhere.threads,
+        threads=program.context.threads,
         scratchpad=program.scratchpad_size,
         sizes="\n".join(f"#define {upper}_{p.name.upper()}_BYTES {p.nbytes}" for p in parameters),
         complaint=complaint and f"\n * DNNJIT_REFUSED means: {complaint}.",

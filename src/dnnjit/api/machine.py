@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnnjit.compiler.program import Bound, schedule, thread_count
+from dnnjit.compiler.context import Context
 from dnnjit.core import settings
 from dnnjit.core.dtypes import F32
 from dnnjit.core.memory import aligned_bytes
@@ -15,6 +15,7 @@ from dnnjit.cpu.schedule import KernelSpec
 from dnnjit.isa import host
 from dnnjit.jit.llvm import LOCK
 from dnnjit.jit.specs import Argument, given
+from dnnjit.runtime.native import thread_count
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ def describe() -> dict[str, str]:
 def _best_time(spec: KernelSpec, arrays: dict[Buffer, np.ndarray], seconds: float = 0.15) -> float:
     """Of one task for each thread."""
     with LOCK:
-        planned = schedule([])
+        planned = (context := Context.current()).schedule()
         planned.launch(spec, planned.threads, 1e9)
-        program = Bound.of(planned).link({buffer: i for i, buffer in enumerate(arrays)}, {}, flush=False)
+        program = context.bind(planned).link(list(arrays), {})
     times, end = list[float](), time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()

@@ -9,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays
-from dnnjit.api.engine import Engine, current_device
-from dnnjit.compiler.program import run_now
+from dnnjit.api.engine import Engine
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import U8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, check_addressable
 from dnnjit.core.view import Shape, View
-from dnnjit.forms.blocked import stand_in
-from dnnjit.forms.nibbles import without_nibbles
-from dnnjit.jit.llvm import LOCK
+from dnnjit.ops.base import Op
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.operands import Trace
+
+
+class _ZeroPadding(Op):
+    name = "zero_pad"
+
+    def lower(self, t: Trace, output: Output) -> View:
+        t.forms += output.out.buffer.blocked.zero_padding()
+        return output.out
 
 
 class Memory:
@@ -147,12 +154,7 @@ class Memory:
         if not self._buffer.flags.writeable:
             raise InvalidArguments("Memory: the buffer is read-only, so its padding cannot be set")
         if self._desc.is_blocked:
-            memory = View.of(self._leaves[1])
-            forms = without_nibbles(list(stand_in(self._desc, memory).buffer.blocked.zero_padding()))
-            if current_device() or not isinstance(self._buffer, np.ndarray):
-                return import_module("dnnjit.api.devices").run_now(forms, memory.buffer, self._leaves[1])
-            with LOCK:
-                run_now(forms, {memory.buffer: self._leaves[1]})
+            _ZeroPadding(out=self)()
 
     def _digits(self, copy: bool | None) -> np.ndarray:
         view, stored = self._desc.physical(), np.asarray(self._leaves[1], copy=False if copy is False else None)

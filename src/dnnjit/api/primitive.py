@@ -4,34 +4,40 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, as_tuple, leaves, physical, rebuilt
-from dnnjit.api.dispatch import Capture, named_errors
+import numpy as np
+
+from dnnjit.api import arrays
+from dnnjit.api.arguments import Arguments
 from dnnjit.api.engine import Engine, Stream, current_device
+from dnnjit.api.invocation import pipeline_of
 from dnnjit.api.memory import Memory
-from dnnjit.api.planning import Operation, Outputs, trace_call
 from dnnjit.api.sparse import Sparse
 from dnnjit.compiler import kernels
 from dnnjit.compiler.constants import Packed
-from dnnjit.compiler.program import Bound, schedule
+from dnnjit.compiler.context import Context
+from dnnjit.compiler.graph import Overlaps, memory_in
+from dnnjit.compiler.pipeline import Pipeline
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import Error, InvalidArguments, Unimplemented, shown
-from dnnjit.core.view import Buffer, Shape, View
+from dnnjit.core.errors import Error, InvalidArguments, Unimplemented, named_errors, shown
+from dnnjit.core.view import Shape, View
 from dnnjit.jit import disk, llvm
-from dnnjit.ops.epilogue import Output, view_of
-from dnnjit.ops.operands import Dropout, Quantized, Trace
+from dnnjit.ops.arguments import as_tuple, leaves, rebuilt
+from dnnjit.ops.base import Op, Outputs, op_of, router, split_outputs
+from dnnjit.ops.epilogue import view_of
+from dnnjit.ops.operands import Array, Quantized
 from dnnjit.ops.options import describe
 from dnnjit.runtime.native import runtime
+
+if TYPE_CHECKING:
+    from dnnjit.gpu.program import Program
 
 # What a run-time dimension is tried as, so that every kernel that it can need is compiled at once.
 MIDDLE_SIZES = range(65, 256)
 TRIAL_SIZES = (*range(64, 0, -1), *MIDDLE_SIZES, *(int(256 * 1.2**i) for i in range(32)))
 MOST_TRIAL_KERNELS = 48  # past these, further ones are compiled on first need
 MOST_TRIAL_STEPS = 1000  # launches in all trials: past these, the middle sizes would take seconds, and are left out
-_IMAGES = ("conv", "deconv", "pool", "resample", "lrn", "batch_norm", "group_norm")
 
 
 class Candidate(NamedTuple):
@@ -56,7 +62,7 @@ def _has_desc(given: Any) -> bool:
     return any(isinstance(leaf, Desc) for leaf in leaves(given))
 
 
-def _check(name: str, expected: Any, given: Any) -> None:
+def _check(name: str, expected: Array, given: Array) -> None:
     """`expected` is an operand's `Desc`, alone or in a `Quantized`, or a list of such."""
     if isinstance(expected, Quantized):
         if not isinstance(given, Quantized):
@@ -68,6 +74,9 @@ def _check(name: str, expected: Any, given: Any) -> None:
         for i, pair in enumerate(zip(expected, given)):
             _check(f"{name}[{i}]", *pair)
     elif expected is not None and (given is not None or 0 not in expected.shape):  # None may stand for no elements
+        if hasattr(given, "view") and isinstance(given.view, View):  # a traced value
+            given = given.view
+        given = given if isinstance(given, View) else Arguments().convert(given)
         fits = isinstance(given, View) and given.rank == expected.ndim and given.dtype.numpy == expected.dtype
         if not fits or any(n not in (None, m) for n, m in zip(expected.shape, given.shape)):
             found = f"{given.shape} in {given.dtype}" if isinstance(given, View) else describe(given)
@@ -91,43 +100,72 @@ def _desc_of(given: Any) -> Any:
     return Desc(view.shape, view.dtype, [abs(stride) // view.dtype.size for stride in view.strides])
 
 
-def _on_device(forms: Sequence[Any], external: set[Buffer], operands: Arguments) -> Any:
-    is_remote = current_device() or any(arrays.engine_of(s[1]) for s in operands.sources if isinstance(s, tuple))
-    return import_module("dnnjit.api.devices").planned(forms, external, operands) if is_remote else None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Template:
-    """A call with holes for its operands. It holds no array, since the memo keeps it alive."""
+    """An operation with holes for its operands. It holds no array, since the memo keeps it alive."""
 
-    describe: Callable[..., Any]
-    arguments: Sequence[Any]
-    descs: Sequence[Any]
+    op: Op
+    descs: Sequence[Array]
     positional: int  # how many of the holes are positional operands
     open: Sequence[int]  # the holes that the plan has no data for
-    out: Any
+    out: Array  # its `Desc`, alone or in a `Quantized`
 
-    def filled(self, given: Sequence[Any], bound: Sequence[Any], check: bool = False) -> Sequence[Any]:
-        """The arguments that the planned function itself would pass."""
+    @property
+    def name(self) -> str:
+        return self.op.label
+
+    def bound(self, outputs: Array, arguments: Sequence[Array]) -> Op:
+        """A call's arguments are the operands that it gives, and those that the plan has."""
+        (given, values), (out, written, _) = map(list, arguments), split_outputs(outputs)
         every = [*range(self.positional), *(n for n in self.open if n >= self.positional)]
         if len(given) not in (len(every), len(self.open)):
             counts = " or ".join(map(str, sorted({len(every), len(self.open)})))
             raise InvalidArguments(f"the plan takes {counts} operands, but got {len(given)}")
-        values = list(bound)
         for i, (number, operand) in enumerate(zip(every if len(given) == len(every) else self.open, given)):
-            if check:
-                _check(f"operand {i}", self.descs[number], operand)
+            _check(f"operand {i}", self.descs[number], operand)
             values[number] = operand
-        return rebuilt(self.arguments, lambda a: values[a.number] if isinstance(a, _Hole) else a)
-
-    def __call__(self, t: Trace, output: Output, given: Sequence[Any], bound: Sequence[Any]) -> Any:
-        out_dtype, post_ops, *rest = self.filled(given, bound, check=True)
-        output = replace(output, dtype=out_dtype, post_ops=post_ops)
-        if self.out is not None and (output.out is not None or isinstance(self.out, Quantized)):
-            _check("out", self.out, output.out)
+        op = rebuilt(self.op, lambda a: values[a.number] if isinstance(a, _Hole) else a)
+        op = op.replace(out=out, **({op.written: written} if op.written else {}))
+        if self.out is not None and (out is not None or isinstance(self.out, Quantized)):
+            _check("out", self.out, out)
         elif self.out is not None:
-            output = output.like(self.out)
-        return self.describe(t, output, *rest)
+            op = op.replace(_layout=self.out)
+        return op
+
+
+def _with_holes(kind: type[Op], operands: Sequence[Array], options: dict[str, Array]) -> tuple[Op, list[Array], int]:
+    """The operation with a hole for each operand, those operands, and how many of them came by position."""
+    holes: list[Array] = []
+
+    def hole(operand: Array) -> _Hole:
+        holes.append(operand)
+        return _Hole(len(holes) - 1)
+
+    def whole(given: Array) -> Array:
+        if isinstance(given, Op):
+            return given.map(whole, given.positional)
+        return hole(given) if any(map(_is_operand, leaves(given))) else given
+
+    try:
+        op = kind(*operands, **options)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"plan: {kind.name}: {error}") from None
+    skipped, first = {"out", kind.written, *kind.descriptions}, kind.positional[: len(operands)]
+    op, count = op.map(whole, [name for name in first if name not in skipped]), len(holes)
+    names = [name for name in (*first, *options) if name not in skipped]
+    op = op.map(lambda given: rebuilt(given, lambda x: hole(x) if _is_operand(x) else x), names)
+    return op.replace(**dict.fromkeys(filter(None, ("out", kind.written)))), holes, count
+
+
+def _on_device(pipeline: Pipeline, operands: Arguments) -> "Program | None":
+    """The kernels for the device that the call would run on, if there is one."""
+    if not current_device() and all(isinstance(array, np.ndarray) for array in operands.memory):
+        return None
+    from dnnjit.api import devices
+
+    graph, device = pipeline.graph, devices.device_of(operands.memory)
+    passed = [*(view.buffer for view in graph.slots), *(use.view.buffer for use in graph.uses.values())]
+    return devices.program_for(device, replace(pipeline, folded=None), Overlaps(), passed) if device else None
 
 
 class Primitive:
@@ -137,48 +175,26 @@ class Primitive:
     that `plan` was given, which are read afresh each time.
     """
 
-    def __init__(
-        self, op: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any], impl: str = ""
-    ) -> None:
-        self._recipe, holes = (op, tuple(operands), options), list[Any]()
-
-        def hole(operand: Any) -> _Hole:
-            holes.append(operand)
-            return _Hole(len(holes) - 1)
-
-        options = dict(options)
-        out, self._dropout = options.pop("out", None), options.get("dropout")
-        if op.__name__ == "dropout" and options.get("mask") is not None:  # written, so it is no operand
-            self._dropout = Dropout(None, None, None, options.pop("mask"))
-        marked = [hole(a) if any(map(_is_operand, leaves(a))) else a for a in operands]
-        positional, layout = len(holes), {"layout": options.pop("layout")} if "layout" in options else {}
-        if op.__name__ == "reorder" and len(operands) > 1 and isinstance(operands[1], Desc):
-            marked[1], positional = holes.pop(), 1
-        options = {name: rebuilt(a, lambda x: hole(x) if _is_operand(x) else x) for name, a in options.items()}
-        try:
-            operation, _, arguments = op(*marked, **{**options, **layout, "out": Capture()})
-        except TypeError as error:
-            raise InvalidArguments(f"plan: {error}") from None
-
-        self.name = operation.name
-        self._assemble = operation.assemble and partial(operation.assemble, arguments)
+    def __init__(self, kind: type[Op], operands: Sequence[Array], options: dict[str, Array], impl: str = "") -> None:
+        self._recipe, self._preferred = (kind, tuple(operands), options), impl
+        op, holes, positional = _with_holes(kind, operands, options)
+        self.name, self._op, out, self._written = op.label, op, options.get("out"), options.get(kind.written or "")
+        self._is_plain = kind.public is Op.public
         with named_errors(self.name), llvm.LOCK:
-            holes = [rebuilt(a, partial(self._chosen, i), into=Quantized) for i, a in enumerate(holes)]
+            holes = [rebuilt(a, partial(self._chosen, i), (Quantized,)) for i, a in enumerate(holes)]
             self._out = None if out is None or _has_desc(out) else out
             self._bound = tuple(None if _has_desc(operand) else operand for operand in holes)
             unbound = [i for i, operand in enumerate(self._bound) if operand is None]
-            out = rebuilt(out, partial(self._chosen, 0), into=Quantized)
+            out = rebuilt(out, partial(self._chosen, 0), (Quantized,))
             if (out_desc := _desc_of(out)) is None and out is not None:
                 raise InvalidArguments(f"out is {describe(out)}; use an array or a Desc")
             descs = [_desc_of(operand) for operand in holes]
-            template = _Template(
-                operation.describe, Arguments().convert(arguments), descs, positional, unbound, out_desc
-            )
             varies = any(isinstance(leaf, Desc) and None in leaf.shape for leaf in leaves(holes))
-            self._operation = Operation(self.name, template, varies, impl=impl)
+            op = Arguments().convert(op).replace(_steady=varies, _preferred=impl)
+            self._template = _Template(op, descs, positional, unbound, out_desc)
             self._kernels: dict[kernels.Loaded, None] = {}
             # A run-time dimension may have to equal another operand's, or an option.
-            extents = [n for d in leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*leaves(arguments)]
+            extents = [n for d in leaves(descs) if isinstance(d, Desc) for n in d.shape] + [*leaves(op)]
             sizes = (*TRIAL_SIZES, *sorted({n for n in extents if type(n) is int and n > 0}), TRIAL_SIZES[0])
             self._open = [holes[i] for i in unbound]
             self._compile(self._open, out, sizes if varies else (1,))
@@ -194,7 +210,7 @@ class Primitive:
         """For "any", the fastest layout: channels-last for images, else row-major."""
         if not isinstance(given, Desc) or not given.is_any:
             return given
-        return Desc(given.shape, given.dtype, "axb" if self.name in _IMAGES and not number and given.ndim else None)
+        return Desc(given.shape, given.dtype, "axb" if self._op.takes_images and not number and given.ndim else None)
 
     def _compile(self, described: Sequence[Any], out: Any, sizes: Sequence[int]) -> None:
         """Plan at each size, and keep what the queries tell of the first."""
@@ -209,26 +225,22 @@ class Primitive:
             if steps > MOST_TRIAL_STEPS and size in MIDDLE_SIZES:
                 continue
             walked, fit = Arguments(), partial(sized, size)
-            outputs = Outputs((rebuilt(walked.convert(out), fit, into=Quantized), walked.convert(self._dropout)))
-            arguments = [
-                None,
-                None,
-                rebuilt(walked.convert(described), fit, into=Quantized),
-                walked.convert(self._bound),
-            ]
+            outputs = Outputs((rebuilt(walked.convert(out), fit, (Quantized,)), walked.convert(self._written)))
+            arguments = [rebuilt(walked.convert(described), fit, (Quantized,)), walked.convert(self._bound)]
             with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
-                trace, result = trace_call(self._operation, outputs, arguments)
-                views = as_tuple(result)
-                found = [leaf for leaf in leaves([outputs, arguments, views]) if isinstance(leaf, View)]
-                external = {*trace.embedded, *(physical(view).buffer for view in found)}
-                program = _on_device(trace.forms, external, walked)
-                bound = Bound.of(schedule([] if program else trace.forms, self._operation.steady, self._operation.impl))
+                op = self._template.bound(outputs, arguments)
+                pipeline = pipeline_of(op, walked.sources, memory_in([outputs, arguments[0]]))
+                views, context = as_tuple(pipeline.graph.nodes[0].result), Context.current()
+                if program := _on_device(pipeline, walked):
+                    bound = context.bind(context.schedule())
+                else:
+                    bound = (lowered := pipeline.lowered(Overlaps(), context)).bound
+                    self._scratchpad = max(self._scratchpad, lowered.workspace(pipeline.graph))
                 self._kernels |= {kernel: None for kernel, _ in bound.calls}
                 steps += len(bound.calls)
                 if not shapes:
                     self._example, self._program, self._results = bound, program, [_desc_of(view) for view in views]
                 shapes.append([view.shape for view in views])
-                self._scratchpad = max(self._scratchpad, bound.workspace(external))
             if len(self._kernels) > MOST_TRIAL_KERNELS or (len(shapes) > 1 and self._program):
                 break
         if len(shapes) > 1:
@@ -240,14 +252,14 @@ class Primitive:
         if stream is not None and not isinstance(stream, Stream):
             raise InvalidArguments(f"{self.name}: stream is a {type(stream).__name__}; use a Stream")
         outputs = self._out if out is None else out
-        if scratchpad is not None or self._dropout is not None:
-            outputs = Outputs((outputs, self._dropout, scratchpad))
+        if scratchpad is not None or self._written is not None:
+            outputs = Outputs((outputs, self._written, scratchpad))
         if stream is None or (stream.queue is None and not current_device()):
-            result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
+            result = router.call(self._template, outputs, operands, self._bound)
         else:
             with stream:
-                result = dispatch.call(self._operation, outputs, None, None, operands, self._bound)
-        return result if self._assemble is None else self._assemble(result)
+                result = router.call(self._template, outputs, operands, self._bound)
+        return result if self._is_plain else self._op.public(result)
 
     @property
     def results(self) -> tuple[Desc, ...]:
@@ -270,12 +282,11 @@ class Primitive:
 
     def next_impl(self) -> "Primitive | None":
         """The same call on the next of the default plan's `candidates` that can serve it. None after the last."""
-        op, operands, options = self._recipe
-        first = plan(op, *operands, **options) if self._operation.impl else self
+        first = Primitive(*self._recipe) if self._preferred else self
         names = list(dict.fromkeys(candidate.impl.partition(":")[0] for candidate in first.candidates))
-        for name in names[names.index(self._operation.impl) + 1 if self._operation.impl in names else 1 :]:
+        for name in names[names.index(self._preferred) + 1 if self._preferred in names else 1 :]:
             with suppress(Unimplemented):
-                return plan(op, *operands, impl=name, **options)
+                return Primitive(*self._recipe, name)
         return None
 
     @property
@@ -303,14 +314,27 @@ class Primitive:
 
         It takes the result's gradient and then what that operation needs of the forward pass, which `descs` lists.
         """
-        return import_module("dnnjit.api.vjp").backward_primitive(*self._recipe, wrt)
+        from dnnjit.api.backward import rules
+
+        op, names = rules.checked(*self._recipe, wrt)
+        if rules.has_depthwise(op):
+            raise Unimplemented("conv: with a depthwise post-op, the backward pass is two primitives; use vjp")
+        result, pullback, _ = rules.derive(op, names, _described)
+        if pullback is None:
+            raise InvalidArguments(f"{op.name}: no positional operand is a floating-point array; name one in wrt")
+        pullback = pullback.replace(**dict(zip(pullback.incoming, as_tuple(result))))
+        return Primitive(type(pullback), *pullback.as_call())
 
     def __repr__(self) -> str:
         return f"Primitive({self.name}, {self.impl})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        op, operands, options = self._recipe
-        return partial(plan, impl=self._operation.impl, **options), (op, *operands)
+        return Primitive, (*self._recipe, self._preferred)
+
+
+def _described(op: Op) -> Desc | tuple[Desc, ...]:
+    results = Primitive(type(op), *op.as_call()).results
+    return results if len(results) > 1 else results[0]
 
 
 def plan(
@@ -326,14 +350,12 @@ def plan(
     array([[21.],
            [43.]], dtype=float32)
     """
-    if not str(getattr(op, "__module__", "")).startswith("dnnjit.api.") or "out" not in (
-        getattr(op, "__kwdefaults__", None) or ()
-    ):
-        raise InvalidArguments(f"plan: op is {shown(op)}; use one of dnnjit's operations, such as dj.matmul")
+    with named_errors("plan"):
+        kind = op_of(op)
     if cache_blob is not None and not isinstance(cache_blob, bytes):
         raise InvalidArguments(f"plan: cache_blob is a {type(cache_blob).__name__}; use what cache_blob() returned")
     if not isinstance(impl, str | None):
         raise InvalidArguments(f"plan: impl is {shown(impl)}; use a name from a Primitive's `candidates`")
     with llvm.LOCK, disk.offered(cache_blob or b""):
         runtime()
-        return Primitive(op, operands, options, (impl or "").partition(":")[0])
+        return Primitive(kind, operands, options, (impl or "").partition(":")[0])

@@ -1,14 +1,14 @@
 """Lets threadpoolctl, and so scikit-learn and joblib, see and limit the library's threads."""
 
-from importlib import import_module
 from typing import Any
 
 import threadpoolctl
 
 from dnnjit.api.config import config
-from dnnjit.compiler.program import thread_count
 from dnnjit.core import settings
 from dnnjit.core.errors import Error
+from dnnjit.core.version import __version__
+from dnnjit.runtime.native import thread_count
 
 
 class Controller(threadpoolctl.LibController):
@@ -28,7 +28,7 @@ class Controller(threadpoolctl.LibController):
             config(threads=min(max(num_threads, 1), settings.MAX_THREADS))
 
     def get_version(self) -> Any:
-        return import_module("dnnjit").__version__
+        return __version__
 
 
 threadpoolctl.register(Controller)

@@ -4,17 +4,26 @@ import logging
 import re
 import sys
 import time
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from importlib import import_module
 from importlib.util import find_spec
 from logging.handlers import RotatingFileHandler
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dnnjit.api import verbose_fields
-from dnnjit.compiler.program import thread_count
+from dnnjit.api.invocation import Callee, Plan, Recorded, finished
 from dnnjit.core import notices, settings
-from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.errors import Error, InvalidArguments, named_errors
+from dnnjit.core.version import __version__
 from dnnjit.isa import host
+from dnnjit.jit import disk
+from dnnjit.ops.base import Op
+from dnnjit.ops.operands import Array
+from dnnjit.ops.ukernel import BatchReduceGemm, PackPanels
+from dnnjit.runtime.native import thread_count
+
+if TYPE_CHECKING:
+    from dnnjit.gpu.device import Device
 
 PREFIX = "onednn_verbose,v1"
 TEMPLATE = "operation,engine,primitive,implementation,prop_kind,memory_descriptors,attributes,auxiliary,problem_desc"
@@ -108,7 +117,7 @@ def _introduce(kind: str, index: int, name: str) -> None:
 def _write_header() -> None:
     now = settings.current()
     _write(
-        f"info,dnnjit v{import_module('dnnjit').__version__}",
+        f"info,dnnjit v{__version__}",
         f"info,cpu,runtime:{now.runtime if isinstance(now.runtime, str) else 'threadpool'},nthr:{thread_count()}",
         f"info,cpu,isa:{host.target(now.max_isa).name}",
         f"info,gpu,runtime:{_gpu_runtimes()}",
@@ -133,23 +142,51 @@ def _notice(kind: str, text: str) -> None:
 notices.listeners.append(_notice)
 
 
-def report(event: str, record: Any) -> None:
-    """Prints the event of a call: one line, or for "dispatch" one for each implementation that was refused."""
-    kind = verbose_fields.kind(record.name)
-    component = "ukernel" if kind in ("brgemm", "transform") else "primitive"
-    pattern = _parse(settings.current().verbose)[1]
-    if not (pattern.search(kind) or (component == "ukernel" and pattern.search(component))):
-        return
-    if event == "error":
-        lines = [f"error,{kind},{_one_line(record.message)}"]
-    elif event == "dispatch":
-        fields = verbose_fields.fields(record)
-        lines = [f"create:dispatch,{kind},cpu,{kind},{impl},{fields},{reason}" for impl, reason in record.refused]
-    else:
-        stage = "exec" if event == "exec" else "create:cache_miss" if record.compiled else "create:cache_hit"
-        engine = f"gpu:{record.device.index}" if record.device else "cpu"
-        lines = [f"{stage},{engine},{kind},{record.impl},{verbose_fields.fields(record)},{record.milliseconds:g}"]
-    _write_header()
-    if record.device:
-        _introduce(record.device.kind, record.device.index, record.device.name)
-    _write(*(f"{_stamp()}{component},{line}" for line in lines))
+def _print(name: str, op: type[Op] | None, lines: Callable[[str], list[str]], device: "Device | None" = None) -> None:
+    """The lines for a kind of primitive, unless the filter leaves that out."""
+    kind, pattern = verbose_fields.kind(name, op), _parse(settings.current().verbose)[1]
+    component = "ukernel" if op in (BatchReduceGemm, PackPanels) else "primitive"
+    if pattern.search(kind) or (component == "ukernel" and pattern.search(component)):
+        _write_header()
+        if device:
+            _introduce(device.kind, device.index, device.name)
+        _write(*(f"{_stamp()}{component},{line}" for line in lines(kind)))
+
+
+def logged(
+    events: frozenset[str],
+    callee: Callee,
+    outputs: Array,
+    arguments: Sequence[Array],
+    planner: Callable[[Callee, Array, Sequence[Array]], Plan],
+) -> Array:
+    """Plans a call afresh, to know what to say of it, and runs it. A device is waited for before and after the run."""
+    compiles, start, op = disk.compiles, time.perf_counter(), None
+    try:
+        with named_errors(callee.name):
+            op = None if isinstance(callee, Recorded) else callee.bound(outputs, arguments)
+            plan = planner(callee, outputs, arguments)
+            (impl, is_new, refused, device), planning = plan.report, time.perf_counter() - start
+            wait = device.wait if device and "exec" in events else lambda: None
+            wait()
+            start, fresh, _ = time.perf_counter(), plan.run(), wait()
+            running, result = time.perf_counter() - start, finished(outputs, fresh, plan.several)
+    except Error as error:
+        if "error" in events:
+            message = _one_line(str(error))
+            _print(callee.name, type(op) if op else None, lambda kind: [f"error,{kind},{message}"])
+        raise
+
+    def lines(kind: str) -> list[str]:
+        fields, engine = verbose_fields.fields(op, result, impl), f"gpu:{device.index}" if device else "cpu"
+        creation = "create:cache_miss" if disk.compiles > compiles else "create:cache_hit"
+        losers = refused if is_new and "dispatch" in events else ()
+        stages = [(creation, planning)] * (is_new and "create" in events) + [("exec", running)] * ("exec" in events)
+        return [
+            *(f"create:dispatch,{kind},cpu,{kind},{loser},{fields},{reason}" for loser, reason in losers),
+            *(f"{stage},{engine},{kind},{impl},{fields},{1e3 * seconds:g}" for stage, seconds in stages),
+        ]
+
+    if "exec" in events or (is_new and events & {"dispatch", "create"}):
+        _print(op.label if op else callee.name, type(op) if op else None, lines, device)
+    return result

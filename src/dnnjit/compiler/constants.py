@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.compiler.program import run_now
+from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import F64, S8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, allocate
@@ -46,7 +46,7 @@ Sources = dict[Hashable, tuple[View, Layout | _Chained]]  # the copies from whic
 class Packed:
     """An immutable snapshot of weights, made by `pack`. It is laid out for each use on first need."""
 
-    __slots__ = ("__weakref__", "_copies", "_leaves", "_magnitude", "_plain", "_read", "_sources")
+    __slots__ = ("__weakref__", "_copies", "_identity", "_leaves", "_magnitude", "_plain", "_read", "_sources")
 
     def __init__(self, array: np.ndarray) -> None:
         if not isinstance(array, np.ndarray):
@@ -61,6 +61,7 @@ class Packed:
         self._magnitude = SAFE_WEIGHT if is_small else None
         self._copies: dict[Hashable, tuple[View, np.ndarray]] = {}
         self._sources: Sources = {}
+        self._identity: object = None  # unique, once a program depends on these very values
         self._read: set[Hashable] = set()  # the layouts that some program reads
         self._hold({_PLAIN: (self._plain, snapshot)}, {})
 
@@ -68,7 +69,7 @@ class Packed:
         # Weights with equal tokens hold the same layouts in the same order, so they share their memo entries.
         if len(_tokens) > MAX_TOKENS:
             _tokens.clear()
-        key = (self._plain.dtype, self._plain.shape, self._plain.strides, self._magnitude, *copies)
+        key = (self._plain.dtype, self._plain.shape, self._plain.strides, self._magnitude, self._identity, *copies)
         leaves = (_tokens.setdefault(key, next(_next_token)), *(array for _, array in copies.values()))
         self._copies, self._sources, self._leaves = copies, sources, leaves  # no call, so no interrupt, parts these
 
@@ -107,12 +108,19 @@ class Packed:
         plain = allocate(self._plain)
         for key, (source, layout) in self._sources.items():
             laid, data = self._copies[key]
-            run_now(layout.restore(laid, source), {laid.buffer: data, self._plain.buffer: plain})
+            Context.current().run(layout.restore(laid, source), {laid.buffer: data, self._plain.buffer: plain})
         return plain
 
     # For the compiler, which holds LOCK
 
-    def _lay_out(self, source: View, layout: Layout, parent: Hashable) -> Hashable:
+    def _fold_source(self) -> np.ndarray:
+        """The values, for a constant that is computed from them. No other weights may then share their programs."""
+        if self._identity is None:
+            self._identity = object()
+            self._hold(self._copies, self._sources)
+        return self._unpacked()
+
+    def _lay_out(self, source: View, layout: Layout, parent: Hashable, context: Context) -> Hashable:
         """The key of `source`, a part of the copy `parent`, in a layout.
 
         The snapshot goes once the layouts hold all of it, exactly.
@@ -122,7 +130,7 @@ class Packed:
             source, laid = replace(source, buffer=self._plain.buffer), layout.allocate(source)
             data = aligned_bytes(laid.buffer.nbytes)
             held = self._unpacked() if parent == _PLAIN else self._copies[parent][1]
-            run_now(layout.fill(source, laid), {source.buffer: held, laid.buffer: data})
+            context.run(layout.fill(source, laid), {source.buffer: held, laid.buffer: data})
             copies, sources = {**self._copies, key: (laid, data)}, self._sources
             is_exact = laid.dtype in (source.dtype, F64) or in_elements(source).dtype.bits < 32
             restores = is_exact and layout.restore(laid, source)
@@ -160,20 +168,20 @@ class Use:
         """A bound on the weights that is tighter than their type's, and holds for all that share their programs."""
         return self.packed._magnitude
 
-    def laid_out(self, source: View, layout: Layout) -> View:
+    def laid_out(self, source: View, layout: Layout, context: Context) -> View:
         """`source`, a part of `view` or of an earlier layout, in a layout."""
         parent = next((key for key, buffer in self._buffers.items() if buffer is source.buffer), _PLAIN)
-        key = self.packed._lay_out(source, layout, parent)
+        key = self.packed._lay_out(source, layout, parent, context)
         self._recipes[key] = source, layout, parent
         laid = self.packed._copies[key][0]
         return replace(laid, buffer=self._buffers.setdefault(key, Buffer(laid.buffer.nbytes, self)))
 
-    def restore_if(self, used: Collection[Buffer]) -> None:
+    def restore_if(self, used: Collection[Buffer], context: Context) -> None:
         """Bring the snapshot back where a program reads it, and drop a layout that only led to another."""
         packed = self.packed
         for key, recipe in self._recipes.items():
             if self._buffers[key] in used:
-                packed._read.add(packed._lay_out(*recipe))  # another use in this program may just have dropped it
+                packed._read.add(packed._lay_out(*recipe, context))  # another use may just have dropped it
         parents = {parent for _, _, parent in self._recipes.values()}
         if spare := parents - {_PLAIN, *packed._sources, *packed._read}:
             packed._hold({key: copy for key, copy in packed._copies.items() if key not in spare}, packed._sources)

@@ -2,15 +2,17 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+from dnnjit.compiler.names import name_of
 from dnnjit.core import notices, settings
 from dnnjit.cpu.schedule import EXACT_VARIANTS, KernelSpec
+from dnnjit.cpu.vectors import Vectors
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
@@ -31,7 +33,6 @@ class Loaded:
 
 _variants: dict[Hashable, list[Loaded]] = {}
 _recent: OrderedDict[Loaded, Hashable] = OrderedDict()
-_by_name: list[bool] = []
 _LOADED = time.time() - 1  # before any of the package was read, even by the coarse clock of files
 
 
@@ -46,7 +47,7 @@ def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None], safepoi
         value = next(values)
         return k.load(PTR if argument.buffer else I64, words + 8 * next(places), 8) if value is None else value
 
-    vectors = import_module("dnnjit.cpu.vectors").Vectors(k, target, spec.real)
+    vectors = Vectors(k, target, spec.real)
     with k.safepoints(partial(signals.safepoint, k, words)) if safepoints else nullcontext():
         fill(spec, value_of).emit(vectors, task, scratch)
     return module
@@ -57,7 +58,7 @@ def exact(arguments: Sequence[Argument]) -> Baked:
 
 
 def kernel_for(
-    spec: KernelSpec, target: Target, general: bool = False, safepoints: bool = False
+    spec: KernelSpec, target: Target, general: bool = False, safepoints: bool = False, by_name: bool = False
 ) -> tuple[Loaded, list[Argument]]:
     """The kernel, and the arguments that it takes. The caller holds `llvm.LOCK`."""
     arguments: list[Argument] = []
@@ -71,7 +72,7 @@ def kernel_for(
             baked = tuple(
                 value if all(v.baked[i] == value for v in variants) else None for i, value in enumerate(baked)
             )
-        compiled = _object_code(spec, target, key, baked, safepoints)
+        compiled = _object_code(spec, target, key, baked, safepoints, by_name)
         kernel = Loaded(llvm.Library(compiled.code, ["kernel"]), baked, compiled)
         _announce(kernel, f"{type(spec).__name__}:{target.name}")
         _recent[kernel] = key  # first, so that an interrupt leaves no kernel that is never evicted
@@ -80,21 +81,13 @@ def kernel_for(
     return kernel, [argument for argument, value in zip(arguments, kernel.baked) if value is None]
 
 
-@contextmanager
-def found_by_name() -> Iterator[None]:
-    """For many kernels at once, which repay a look at the package's files. The caller holds `llvm.LOCK`."""
-    _by_name.append(True)
-    try:
-        yield
-    finally:
-        _by_name.pop()
-
-
-def _object_code(spec: KernelSpec, target: Target, key: Hashable, baked: Baked, safepoints: bool) -> disk.Compiled:
+def _object_code(
+    spec: KernelSpec, target: Target, key: Hashable, baked: Baked, safepoints: bool, by_name: bool
+) -> disk.Compiled:
     def ir() -> str:
         return str(trace(spec, target, baked, safepoints))
 
-    if _by_name and (name := import_module("dnnjit.compiler.names").name_of((target, key, baked), _LOADED)):
+    if by_name and (name := name_of((target, key, baked), _LOADED)):
         return disk.named_code(name, ir, target.machine)
     return disk.object_code(ir(), target.machine)
 

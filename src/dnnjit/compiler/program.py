@@ -1,38 +1,28 @@
-"""Forms to launches, and launches to a program: kernels found, temporaries placed, arguments written out."""
+"""Launches to a program: temporaries placed, and arguments written out."""
 
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 
 from dnnjit.compiler import kernels
-from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
 from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer, View, round_up
-from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.schedule import Layout, Schedule
+from dnnjit.cpu.schedule import Schedule
 from dnnjit.forms.body import NOWHERE
-from dnnjit.forms.dots import Dot
-from dnnjit.forms.families import Form
-from dnnjit.isa import host
 from dnnjit.isa.control import flush_bits
-from dnnjit.isa.target import LINE, Target
+from dnnjit.isa.target import LINE
+from dnnjit.jit.specs import Argument
 from dnnjit.runtime import pool, signals
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
-from dnnjit.runtime.native import runtime, thread_count
+from dnnjit.runtime.native import runtime
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
 SCRATCH_GAP = 4096  # between threads' scratch: a prefetcher runs on past the end, and takes the neighbour's lines
-
-_elsewhere: list[Any] = [None]
-_simulated: list[Target | None] = [None]
 
 
 @dataclass(frozen=True)
@@ -54,58 +44,12 @@ def address_of(array: np.ndarray) -> int:
     return int(array.ctypes.data)
 
 
-def _fold(source: View, layout: Layout) -> View:
-    return source.buffer.constant.laid_out(source, layout)
-
-
-@contextmanager
-def planning_for(elsewhere: Any) -> Iterator[None]:
-    """Plan for a `standalone.Elsewhere`, or with None for this machine. The caller holds `llvm.LOCK`."""
-    _elsewhere.append(elsewhere)
-    try:
-        yield
-    finally:
-        _elsewhere.pop()
-
-
-def _is_proven(target: Target, dot: Dot) -> bool:
-    """Most targets have no untried instruction, and need not load the code that tries one."""
-    return not dot.untried or bool(import_module("dnnjit.cpu.proving").is_proven(target, dot))
-
-
-def _own_target() -> Target:
-    return _simulated[-1] or host.target(settings.current().max_isa)
-
-
-def schedule(forms: Sequence[Form], steady: bool = False, preferred: str = "") -> Schedule:
-    if _elsewhere[-1]:
-        planned: Schedule = _elsewhere[-1].schedule(steady)
-    else:
-        target = _own_target()
-        planned = Schedule(target, thread_count(), PLANNERS, _fold, steady, partial(_is_proven, target))
-    planned.preferred = preferred
-    for out in (form.body.outputs[0] for form in forms):
-        planned.written[out.buffer] += out.size
-    planned.add(*forms)
-    return planned
-
-
 @dataclass(frozen=True)
 class Bound:
     """A schedule with its kernels loaded."""
 
     schedule: Schedule
-    calls: list[tuple[kernels.Loaded, list[Any]]]
-
-    @staticmethod
-    def of(planned: Schedule) -> "Bound":
-        if _elsewhere[-1]:
-            return _elsewhere[-1].bind(planned)
-        calls = [
-            kernels.kernel_for(x.spec, planned.target, x.general, x.task_cycles > signals.LONG_TASK_CYCLES)
-            for x in planned.launches
-        ]
-        return Bound(planned, calls)
+    calls: list[tuple[kernels.Loaded, list[Argument]]]
 
     @property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
@@ -127,14 +71,14 @@ class Bound:
 
     def link(
         self,
-        arrays: Mapping[Buffer, int],
+        passed: Sequence[Buffer],
         embedded: Mapping[Buffer, np.ndarray],
-        flush: bool,
+        flush: bool = False,
         scratchpad: View | None = None,
     ) -> Program:
-        """`arrays` numbers the buffers that a call passes. Those that are not `embedded` either are temporaries."""
+        """A call gives the addresses of the `passed` buffers. Those that are not `embedded` either are temporaries."""
         places = {None: (ZERO_SLOT, 0), NOWHERE: (ZERO_SLOT, 0)}
-        places |= {buffer: (FIRST_SLOT + number, 0) for buffer, number in arrays.items()}
+        places |= {buffer: (FIRST_SLOT + number, 0) for number, buffer in enumerate(passed)}
         places |= {buffer: (ZERO_SLOT, address_of(array)) for buffer, array in embedded.items()}
         offsets, arena, stride, workspace = self.room([buffer for buffer in self.lifetimes if buffer not in places])
         check_size(workspace, "the workspace")
@@ -159,17 +103,3 @@ class Bound:
         words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)
-
-
-def run_now(forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
-    """Plan forms and run them once. The caller holds `llvm.LOCK`.
-
-    For an export they are planned as on its target, so that its constants do not depend on this machine.
-    """
-    numbers = {buffer: number for number, buffer in enumerate(arrays)}
-    _simulated.append(host.simulated(_elsewhere[-1].target) if _elsewhere[-1] else _simulated[-1])
-    try:
-        with planning_for(None):
-            Bound.of(schedule(forms)).link(numbers, {}, flush=False).run(list(arrays.values()))
-    finally:
-        _simulated.pop()

@@ -7,24 +7,28 @@ Its steps run as they do in this process, except that the threads are the caller
 
 import re
 import struct
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dnnjit.compiler import kernels
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.program import Bound, Program
 from dnnjit.core.view import Buffer, View
-from dnnjit.cpu.planners import PLANNERS
 from dnnjit.cpu.schedule import Layout, Schedule
+from dnnjit.forms.dots import Dot
+from dnnjit.forms.families import Form
+from dnnjit.isa import host
 from dnnjit.isa.control import ensure_mode, get_mode, keeping_mode
-from dnnjit.isa.target import LINE, Target
+from dnnjit.isa.target import LINE
 from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, outline
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
 from dnnjit.runtime import execute
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header
+from dnnjit.runtime.native import thread_count
 
 SUCCESS, INVALID_ARGUMENTS, REFUSED = 0, 1, execute.REFUSED
 _ALIGNMENT = 2 * LINE
@@ -43,23 +47,25 @@ class _Unloaded:
     on_eviction: dict[Hashable, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Elsewhere:
-    """A CPU that programs are planned for, while `program.planning_for` has it."""
+@dataclass(frozen=True)
+class ExportContext(Context):
+    """Any CPU. Its kernels are traced, and not loaded."""
 
-    target: Target
-    threads: int
-    _units: dict[Any, int] = field(default_factory=dict)  # the bytes of each number in laid-out weights
+    _units: dict[Buffer | None, int] = field(default_factory=dict)  # the bytes of each number in laid-out weights
     _traced: dict[Hashable, _Unloaded] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.target = replace(self.target, has_libc=False)
+        object.__setattr__(self, "target", replace(self.target, has_libc=False))
 
-    def schedule(self, steady: bool) -> Schedule:
-        return Schedule(self.target, self.threads, PLANNERS, self._fold, steady)
+    def trusts(self, dot: Dot) -> bool:
+        return True
 
-    def _fold(self, source: View, layout: Layout) -> View:
-        laid: View = source.buffer.constant.laid_out(source, layout)
+    def run(self, forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
+        """As on the target, so that an export's constants do not depend on this machine."""
+        Context(host.simulated(self.target), thread_count()).run(forms, arrays)
+
+    def lay_out(self, source: View, layout: Layout) -> View:
+        laid = super().lay_out(source, layout)
         element = getattr(laid.dtype, "element", laid.dtype)
         self._units[laid.buffer] = 1 if getattr(layout, "holds_bytes", False) else element.size
         return laid
@@ -82,24 +88,25 @@ class Elsewhere:
 
 @dataclass(frozen=True)
 class _Portable(Bound):
-    elsewhere: Elsewhere
+    context: ExportContext
 
     def link(
         self,
-        arrays: Mapping[Buffer, int],
+        passed: Sequence[Buffer],
         embedded: Mapping[Buffer, np.ndarray],
-        flush: bool,
+        flush: bool = False,
         scratchpad: View | None = None,
     ) -> "Standalone":
         """No address of this process may be among the words, so the embedded arrays get slots after the others."""
-        used, first = self.lifetimes, max(arrays.values(), default=-1) + 1
+        used = self.lifetimes
         constants = {buffer: array for buffer, array in embedded.items() if buffer in used}
-        numbers = {**arrays, **{buffer: number for number, buffer in enumerate(constants, first)}}
-        linked = super().link(numbers, {}, flush, scratchpad)
-        buffers = {number: buffer for buffer, number in numbers.items()}
+        linked, buffers = (
+            super().link([*passed, *constants], {}, flush, scratchpad),
+            dict(enumerate([*passed, *constants])),
+        )
         most = max((len(arguments) for _, arguments in self.calls), default=0)
         parts = linked.words, linked.kernels, tuple(constants.values()), linked.complaint
-        return Standalone(*parts, self.elsewhere, buffers, first, most)
+        return Standalone(*parts, self.context, buffers, len(passed), most)
 
 
 def _image(numbers: np.ndarray, swap: bool) -> tuple[np.ndarray, int]:
@@ -114,7 +121,7 @@ def _image(numbers: np.ndarray, swap: bool) -> tuple[np.ndarray, int]:
 
 @dataclass(frozen=True)
 class Standalone(Program):
-    elsewhere: Elsewhere
+    context: ExportContext
     buffers: dict[int, Buffer]  # by their numbers
     passed: int  # the numbers from here on are those of the embedded arrays
     most_arguments: int
@@ -130,7 +137,7 @@ class Standalone(Program):
 
     def source(self, name: str, parameters: Mapping[int, bool], constants: Mapping[int, np.ndarray]) -> Module:
         """`parameters` tells whether each array that is passed has elements. `constants` gives the other arrays."""
-        target, module = self.elsewhere.target, Module(self.elsewhere.target.attributes)
+        target, module = self.context.target, Module(self.context.target.attributes)
         self._define_task(module)
         k = module.function(name, I32, *[PTR] * len(parameters), PTR, I64, PTR, PTR)
         *arrays, scratchpad, size, parallel_for, context = k.parameters
@@ -148,7 +155,7 @@ class Standalone(Program):
         for number, array in zip(parameters, arrays):
             k.store(array, slots + 8 * (FIRST_SLOT + number))
         for number, data in {**constants, **dict(enumerate(self.embedded, self.passed))}.items():
-            copy, offset = _image(self.elsewhere.numbers(self.buffers.get(number), data), target.swaps_bytes)
+            copy, offset = _image(self.context.numbers(self.buffers.get(number), data), target.swaps_bytes)
             text = f'[{copy.size} x i8] c"{_ESCAPES[copy].tobytes().decode()}"'
             module.declarations[f"data.{number}"] = f"@data.{number} = private constant {text}, align {LINE}"
             k.store(Value(k, PTR, f"@data.{number}") + offset, slots + 8 * (FIRST_SLOT + number))
@@ -171,7 +178,7 @@ class Standalone(Program):
 
     def _define_task(self, module: Module) -> None:
         """`body(job, index)` takes tasks until there are none, with the scratch of thread `index`."""
-        target, own = self.elsewhere.target, Module(module.attributes)
+        target, own = self.context.target, Module(module.attributes)
         k = own.function("body", VOID, PTR, I64)
         job, index = k.parameters
         scratch = k.load(PTR, job + _SCRATCH) + index * self.header.scratch_stride

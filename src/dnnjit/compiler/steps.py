@@ -1,4 +1,4 @@
-"""A graph's steps to launches with their kernels."""
+"""A graph's steps to launches, with its checks of values as early as they can be."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -6,9 +6,8 @@ from itertools import takewhile
 
 from dnnjit.compiler.fusion import Step
 from dnnjit.compiler.fusion.flow import Flow
-from dnnjit.compiler.program import Bound, schedule
 from dnnjit.core.view import Buffer
-from dnnjit.cpu.schedule import Launch
+from dnnjit.cpu.schedule import Launch, Schedule
 from dnnjit.jit.specs import Argument, outline
 
 
@@ -28,16 +27,15 @@ def _makers(flow: Flow, buffers: Collection[Buffer], reader: int, given: Collect
     return found
 
 
-def bind_steps(
-    steps: Sequence[Step], general: bool, aliases: Mapping[Buffer, Buffer], given: Collection[Buffer]
-) -> tuple[Bound, list[Step], list[range]]:
-    """Also gives the steps in their order, and each one's launches. The caller holds `llvm.LOCK`.
+def schedule_steps(
+    planned: Schedule, steps: Sequence[Step], aliases: Mapping[Buffer, Buffer], given: Collection[Buffer]
+) -> tuple[list[Step], list[range]]:
+    """Fills an empty schedule. Gives the steps in their final order, and each one's launches.
 
     A check of values that depend on no write to the `given` arrays is made once, and before any such write, so that
     a refusal leaves all as it was. The steps that compute those values go ahead with it.
     """
-    planned, flow = schedule([]), Flow(steps, set(given), aliases)
-    planned.general = general
+    flow, general = Flow(steps, set(given), aliases), planned.general
     first_write = min((number for buffer in given for number in flow.writers(buffer)), default=len(steps))
     early: dict[Hashable, tuple[Launch, int]] = {}  # each with the last step that it waits for
     ahead, own, complaints = set[int](), list[list[Launch]](), dict[str, None]()
@@ -65,4 +63,4 @@ def bind_steps(
         spans.append(range(len(launches), len(launches) + len(own[number])))
         launches += own[number]
     planned.launches, planned.complaint = launches, "; or ".join(filter(None, complaints))
-    return Bound.of(planned), [steps[number] for number in order], spans
+    return [steps[number] for number in order], spans

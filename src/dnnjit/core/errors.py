@@ -1,7 +1,8 @@
 """The errors that dnnjit raises."""
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -34,3 +35,18 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidArguments(f"{name} is {shown(value)}; use one of {', '.join(choices)}")
     return value
+
+
+def out_of_memory() -> OutOfMemory:
+    return OutOfMemory("there is not enough memory; use smaller operands")
+
+
+@contextmanager
+def named_errors(name: str) -> Iterator[None]:
+    """Puts a function's name before the message of each error."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from error.__cause__
+    except MemoryError as error:
+        raise OutOfMemory(f"{name}: {out_of_memory()}") from error

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core import system
-from dnnjit.core.errors import InvalidArguments, OutOfMemory
+from dnnjit.core.errors import InvalidArguments, OutOfMemory, out_of_memory
 from dnnjit.core.view import MAX_RANK, View
 
 ALIGNMENT = 64
@@ -33,10 +33,6 @@ def check_list(given: Any, what: str = "a list", with_arrays: bool = False) -> N
             break
         count, given = count * len(given), given[0]
     check_size(8 * count * (given.size if with_arrays and isinstance(given, np.ndarray) else 1), what)
-
-
-def out_of_memory() -> OutOfMemory:
-    return OutOfMemory("there is not enough memory; use smaller operands")
 
 
 def check_addressable(view: View) -> None:

@@ -92,3 +92,8 @@ def without_stand_ins(forms: Sequence[Form], constant: Callable[[np.ndarray], Vi
     if any(is_stand_in(view) for form in forms for view in (*form.operands, *form.body.views)):
         forms = list(import_module("dnnjit.forms.unblocking").on_blocked_memory(forms, constant))
     return without_nibbles(forms)
+
+
+def physical(view: View) -> View:
+    """The memory behind a view, which may be a stand-in."""
+    return physical(view.buffer.blocked.physical) if view.buffer.blocked else view

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dnnjit.api.tensors import iota
+from dnnjit.ops.functions import iota
 from dnnjit.ops.options import as_axis
 
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from dnnjit.api.elementwise import binary, eltwise
-from dnnjit.api.tensors import cast
+from dnnjit.ops.functions import binary, cast, eltwise
 from dnnjit.ops.operands import float_precision
 
 

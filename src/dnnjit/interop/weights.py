@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dnnjit.api.products import pack
-from dnnjit.api.quantization import quantize
+from dnnjit.api.packing import pack
 from dnnjit.core.errors import one_of
+from dnnjit.ops.functions import quantize
 
 # Each scheme, and the run of K that shares a scale. None is all of K, or the run that the scheme itself fixes.
 GROUPS = {"s8": None, "u8": None, "s4": 32, "u4": 32, "mxfp8": None, "mxfp4": None, "nvfp4": None}

@@ -1,199 +1,187 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention and its gradients."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from math import inf, sqrt
-from typing import Any
+from dataclasses import KW_ONLY, replace
+from math import inf
+from numbers import Number
 
-from dnnjit.core.dtypes import BOOL, F32, DType
+from dnnjit.core.dtypes import BOOL, S32
 from dnnjit.core.errors import InvalidArguments
-from dnnjit.core.view import Shape, View
-from dnnjit.expr.functions import tanh
+from dnnjit.core.view import View
+from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr, lift, number
-from dnnjit.forms.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
-from dnnjit.forms.body import NOWHERE, RESULT, Body, Store
-from dnnjit.ops.dropout import dropped
-from dnnjit.ops.epilogue import Output, choose, order_like, unary
-from dnnjit.ops.indexing import integers
-from dnnjit.ops.operands import Operand, Trace, broadcast_shape, fitted, float_precision, result_type
-from dnnjit.ops.options import as_flag, as_real, describe
+from dnnjit.expr.primitives import equal, select, to_real
+from dnnjit.forms.attention import AttentionGradients, Scores
+from dnnjit.forms.body import RESULT, load, reduced
+from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, Typed, function
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.gradients import destinations, incoming, place, store_sum, wanted
+from dnnjit.ops.movement import Reorder
+from dnnjit.ops.operands import Array, Dropout, Operand, Trace
+from dnnjit.ops.options import as_flag
+from dnnjit.ops.scores import Modification, Problem, attend, log_sums, masking, reshaping
 
-Modification = Callable[[Expr], Expr]  # of a score; its operands broadcast to (..., heads, queries, keys)
-ALIGNMENTS = ("top_left", "bottom_right")
+__all__ = ["attention"]
+
+COARSE_LOG_SUM = 32  # the rounding of a greater one shows in the weights
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Checked operands. Arrays of two dimensions count as one head."""
+def _unless_empty(log_sum: View) -> Expr:
+    return select(equal(load(log_sum), -inf), 0.0, load(log_sum))
 
-    q: Operand
-    k: Operand
-    v: Operand
-    outer: Shape  # the batch, and the heads of k and v
-    group: int
 
-    @staticmethod
-    def of(t: Trace, *given: Any) -> "Problem":
-        q, k, v = operands = [t.operand(name, operand) for name, operand in zip("qkv", given)]
-        for operand in operands:
-            if len(operand.shape) < 2 or not (operand.dtype and operand.dtype.is_float):
-                found = f"{operand.shape} in {operand.dtype}" if operand.dtype else "a number"
-                raise InvalidArguments(f"{operand.name} is {found}; use floats or a Quantized, (..., tokens, width)")
-        if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-            shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-            raise InvalidArguments(f"{shapes}; q and k must have one width, and k and v one number of tokens")
-        *batch, shared = broadcast_shape(("the heads of k", k.shape[:-2] or (1,)), ("v", v.shape[:-2]))
-        batch_shape = broadcast_shape(("the batches of q", q.shape[:-3]), ("k and v", tuple(batch)))
-        heads = q.shape[-3] if q.shape[:-2] and q.shape[-3] != 1 else shared
-        if heads % shared if shared else heads:
-            raise InvalidArguments(f"q has {heads} heads, but k and v have {shared}; use a multiple of theirs")
-        return Problem(q, k, v, (*batch_shape, shared), heads // shared if shared else 1)
+def _refined(t: Trace, problem: Problem, scores: Scores, modify: Modification, log_sum: View) -> tuple[Scores, View]:
+    """Scores less their log-sum-exp, and the log-sum-exp of those: what its rounding lost.
+
+    A row that a mask lowers by 1e9 has a log-sum-exp that no longer tells its weights. This second pass over the keys
+    is given a length of 0 in every head that has no such row.
+    """
+    keys, first = scores.k.shape[-2], _unless_empty(log_sum.insert(-1))
+    scores = replace(scores, modify=problem.by_query(keys, modify(RESULT) - first))
+    by_head, length = problem.grouped(log_sum.insert(-1)).at(-1, 0), View.dense(problem.outer, S32)
+    coarse = reduced("max", to_real(abs(_unless_empty(by_head)) > COARSE_LOG_SUM))
+    whole = load(scores.length.insert(-1).insert(-1)) if scores.length else number(keys)
+    rank = by_head.rank
+    t.map(by_head.shape, [(length.insert(-1).insert(-1), coarse * whole)], reduced=(rank - 2, rank - 1))
+    rest = log_sums(t, problem, replace(scores, length=length))
+    t.map(rest.shape, [(finite := View.dense(rest.shape, rest.dtype), _unless_empty(rest))])
+    return scores, finite
+
+
+def _results(
+    t: Trace, outputs: dict[str, Output], operands: dict[str, Operand], sums: dict[str, View], scale: Expr
+) -> tuple[View, ...]:
+    """Each gradient is summed over the axes along which its operand is broadcast. One without sums is 0."""
+    results = []
+    for name, own in outputs.items():
+        results.append(view := place(own, operands[name]))
+        if name in sums:
+            value = load(sums[name]) * scale if name == "q" else load(sums[name])
+            store_sum(t, own, view, value, sums[name].shape)
+        else:
+            t.map(view.shape, own.stores(t, lift(0.0), view))
+    return tuple(results)
+
+
+class _Attending(Typed):
+    _: KW_ONLY
+    causal: bool | str = False
+    scale: float | Array = None
+    softcap: float | None = None
+    score: Expr | None = None
+    key_length: Array = None
+    dropout: Dropout | None = None
+
+
+class Attend(_Attending, Fusing):
+    """softmax(scale * q @ k.T + mask) @ v, for arrays of (batch, heads, tokens, width), in linear memory.
+
+    q may have a multiple of k's and v's heads. `scale` is 1 / sqrt(width) by default. A boolean `mask` is true where
+    a query sees a key, and one that sees none gives zeros. With `causal`, query i sees the keys up to i, or for
+    "bottom_right" the last query sees up to the last key. Before the mask, each score s goes through the formula
+    `score`, and then becomes softcap * tanh(s / softcap). `key_length`, one integer or one for each batch, says how
+    many of the keys exist. `dropout` acts on the softmax. `return_stats` also gives each query's log-sum-exp.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> x = np.zeros((1, 1, 2, 4), np.float32)
+    >>> dj.attention(x, x, np.float32([[[[2], [4]]]]), causal=True)
+    array([[[[2.],
+             [3.]]]], dtype=float32)
+    """
+
+    name = "attention"
+    differentiable = ("q", "k", "v", "mask")
+    written = "dropout"
+    saves_result = True
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array = None
+    _: KW_ONLY
+    return_stats: bool = False
+
+    def lower(self, t: Trace, output: Output) -> Results:
+        problem = Problem.of(t, self.q, self.k, self.v)
+        modify = masking(t, problem, self.mask, reshaping(self.softcap, self.score))
+        return attend(
+            t,
+            output,
+            problem,
+            self.scale,
+            modify,
+            self.causal,
+            self.key_length,
+            as_flag("return_stats", self.return_stats),
+        )
 
     @property
-    def rows(self) -> Shape:
-        """The result's shape without its width."""
-        rank = max(len(operand.shape) for operand in (self.q, self.k, self.v))
-        return (*self.outer[:-1], self.outer[-1] * self.group, self.q.shape[-2])[1 - rank :]
+    def dropout_of_result(self) -> None:
+        """Its dropout acts on the softmax."""
 
-    @property
-    def dtype(self) -> DType:
-        return result_type(self.q, self.k, self.v)
-
-    @property
-    def real(self) -> DType:
-        return float_precision(self.dtype)
-
-    def grouped(self, view: View) -> View:
-        """A view of (*rows, n) with its heads as two axes."""
-        return (view if view.rank > 2 else view.insert(0)).split(-3, self.outer[-1], self.group)
-
-    def by_query(self, width: int, value: Expr) -> Body:
-        return formula((*self.rows, width), value).map(self.grouped)
-
-    def _by_key(self, t: Trace, operand: Operand) -> Body:
-        """Scales for groups of a row's columns are read where they are, since a cache is too large to repeat them."""
-        shape = (*self.outer, *operand.shape[-2:])
-
-        def direct(view: View) -> View:
-            found = t.repeated.get(view.buffer)
-            if not found or list(found.lengths) != [found.wide.rank - 1]:
-                return view
-            (length,) = found.lengths.values()
-            if length % RUN_UNIT or shape[-1] % length:
-                return view
-            return found.source.broadcast((*shape[:-1], shape[-1] // length))
-
-        return formula(shape, operand.value).map(direct)
-
-    def scale(self, t: Trace, given: Any) -> Expr:
-        if given is None:
-            return number(1 / sqrt(self.q.shape[-1] or 1))
-        scale = t.operand("scale", given)
-        if any(n != 1 for n in scale.shape):
-            raise InvalidArguments(f"scale is {describe(given)}; use a number, or a 0-d array")
-        return fitted(scale, (*self.rows, 1))
-
-    def scores(
-        self, t: Trace, scale: Expr, modify: Modification, causal: Any, key_length: Any, dropout: Any
-    ) -> tuple[Scores, list[Store]]:
-        """Also gives the store of dropout's mask, if one is wanted."""
-        shape = (*self.rows, self.k.shape[-2])
-        kept, mask = (RESULT, []) if dropout is None else dropped(t, dropout, RESULT, View(NOWHERE, F32, shape, ()))
-        k, v = (self._by_key(t, operand) for operand in (self.k, self.v))
-        q = self.by_query(self.q.shape[-1], self.q.value * scale)
-        changes = (self.by_query(shape[-1], value) for value in (modify(RESULT), kept))
-        return Scores(q, k, v, next(changes), next(changes), _alignment(causal), self._length(t, key_length)), mask
-
-    def _length(self, t: Trace, given: Any) -> View | None:
-        if given is None:
-            return None
-        length, batch = integers(t, "key_length", given), self.outer[:-1]
-        if length.size != 1 and length.shape != batch:
-            raise InvalidArguments(f"key_length has shape {length.shape}; use one number, or the batch's shape {batch}")
-        return (length.restride((), ()) if length.size == 1 else length.insert(-1)).broadcast(self.outer)
+    def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
+        y, log_sum = run(self.replace(return_stats=True))
+        if (
+            drop := self.dropout
+        ):  # the draws are made again, and by then the caller may have moved on to the next step's
+            seed, offset = (n if isinstance(n, Number | None) else run(Reorder(n)) for n in (drop.seed, drop.offset))
+            drop = replace(drop, seed=seed, offset=offset)
+        return (y, log_sum) if self.return_stats else y, self.pullback(wanted, y=y, log_sum=log_sum, dropout=drop)
 
 
-def _alignment(causal: Any) -> str | None:
-    if isinstance(causal, str) and causal in ALIGNMENTS:
-        return causal
-    if not isinstance(causal, int) or causal not in (0, 1):
-        raise InvalidArguments(f"causal is {describe(causal)}; use False, True, 'top_left' or 'bottom_right'")
-    return "top_left" if causal else None
+class AttendBackward(_Attending, Backward):
+    """(dq, dk, dv), from the `y` and `log_sum` that `attention(..., return_stats=True)` gave for the same options.
+
+    With weights P and dS = P * (dy @ v.T - sum(y * dy)): dv = P.T @ dy, dk = scale dS.T @ q and dq = scale dS @ k.
+    Memory is linear, unless `wrt` names "mask", whose gradient is dS.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> x = np.zeros((2, 1), np.float32)
+    >>> y, log_sum = dj.attention(x, x, x, causal=True, return_stats=True)
+    >>> dj.backward.attention(x + 1, x, x, x, y, log_sum, causal=True, wrt=("v",))[0].round(4)
+    array([[1.5],
+           [0.5]], dtype=float32)
+    """
+
+    forward = Attend
+
+    q: Array
+    k: Array
+    v: Array
+    y: Array
+    log_sum: Array
+    mask: Array = None
+    _: KW_ONLY
+    wrt: Names = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        problem, reshape = Problem.of(t, self.q, self.k, self.v), reshaping(self.softcap, self.score)
+        rows, real, (keys, value_width) = problem.rows, problem.real, problem.v.shape[-2:]
+        scale, modify = problem.scale(t, self.scale), masking(t, problem, self.mask, reshape)
+        scores, _ = problem.scores(t, scale, modify, self.causal, self.key_length, self.dropout)
+        dy, y = (incoming(t, given, (*rows, value_width), name) for given, name in ((self.dy, "dy"), (self.y, "y")))
+        log_sum = self.log_sum
+        if (log_sum := t.array("log_sum", log_sum)).shape != rows:
+            raise InvalidArguments(f"log_sum has shape {log_sum.shape}; use what return_stats gives, of shape {rows}")
+        operands = {"q": problem.q, "k": problem.k, "v": problem.v}
+        if self.mask is not None:
+            operands["mask"] = t.operand("mask", self.mask)
+        outputs = destinations(output, wanted(("q", "k", "v") if self.wrt is None else self.wrt, list(operands)))
+        if 0 in (*rows, keys, value_width):
+            return _results(t, outputs, operands, {}, scale)
+
+        shapes = {"v": scores.v.shape, "k": scores.k.shape, "q": (*rows, problem.q.shape[-1])}
+        if self.mask is not None and operands["mask"].dtype is not BOOL:
+            scores, log_sum = _refined(t, problem, scores, modify, log_sum)
+            shapes |= {"mask": (*rows, keys)} if "mask" in outputs else {}
+        sums, offset = {name: View.dense(shape, real) for name, shape in shapes.items()}, View.dense(rows, real)
+        store_sum(t, Output(), offset.insert(-1), y.value * dy.value, dy.shape)
+        log_sum, offset = (problem.grouped(view.insert(-1)).at(-1, 0) for view in (log_sum, offset))
+        slope = problem.by_query(keys, derivative(reshape(RESULT), RESULT))
+        grouped = tuple(view if name in ("k", "v") else problem.grouped(view) for name, view in sums.items())
+        t.add(
+            AttentionGradients(scores, slope, problem.by_query(value_width, dy.value), log_sum, offset, grouped, real)
+        )
+        return _results(t, outputs, operands, sums, scale)
 
 
-def reshaping(softcap: Any, score: Any) -> Modification:
-    """The user's formula, and then the cap."""
-    if softcap is not None and not 0 < as_real("softcap", softcap) < inf:
-        raise InvalidArguments(f"softcap is {softcap}; use a positive number, or None")
-    if score is not None and not isinstance(score, Expr):
-        raise InvalidArguments(f"score is {describe(score)}; use a formula of dnnjit.formulas.X")
-
-    def reshape(value: Expr) -> Expr:
-        value = value if score is None else unary(score, value)
-        return value if softcap is None else tanh(value * number(1 / softcap)) * number(softcap)
-
-    return reshape
-
-
-def masking(t: Trace, problem: Problem, given: Any, before: Modification) -> Modification:
-    if given is None:
-        return before
-    mask = t.operand("mask", given)
-    value = fitted(mask, (*problem.rows, problem.k.shape[-2]))
-    if mask.dtype is BOOL:
-        return lambda score: choose(value, before(score), lift(-inf))
-    if mask.dtype and not mask.dtype.is_float:
-        raise InvalidArguments(f"mask has type {mask.dtype}; use bool to choose keys, or floats to add to the scores")
-    return lambda score: before(score) + value
-
-
-def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
-    """Each query's log-sum-exp alone, from a pass over one column of zeros."""
-    unused, log_sum = (View.dense((*problem.rows, 1), problem.real) for _ in range(2))
-    body = Body.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
-    zeros, plain = formula((*scores.v.shape[:-1], 1), lift(0.0)), formula(scores.dropout.shape, RESULT)
-    t.add(Attention(replace(scores, v=zeros, dropout=plain), body, problem.real))
-    return log_sum.at(-1, 0)
-
-
-def attend(
-    t: Trace,
-    output: Output,
-    problem: Problem,
-    scale: Any,
-    modify: Modification,
-    causal: Any = False,
-    key_length: Any = None,
-    return_stats: bool = False,
-) -> View | tuple[View, View]:
-    """With any `modify` between the scaled product and the softmax. `output`'s dropout acts on the weights."""
-    scores, masks = problem.scores(t, problem.scale(t, scale), modify, causal, key_length, output.dropout)
-    shape = (*problem.rows, problem.v.shape[-1])
-    view = output.view(shape, problem.dtype, order_like(problem.q, len(shape)))
-    stores, log_sum = replace(output, dropout=None).stores(t, RESULT, view), View.dense(problem.rows, problem.real)
-    if return_stats and not shape[-1]:
-        return view, log_sums(t, problem, scores)
-    body = Body.of(shape, [*stores, (log_sum.insert(-1), LOG_SUM)] if return_stats else stores)
-    t.add(Attention(scores, body.map(problem.grouped), problem.real))
-    if masks:
-        t.map(masks[0][0].shape, masks)
-    return (view, log_sum) if return_stats else view
-
-
-def attention(
-    t: Trace,
-    output: Output,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    causal: Any,
-    scale: Any,
-    softcap: Any,
-    score: Any,
-    key_length: Any,
-    return_stats: Any,
-) -> View | tuple[View, View]:
-    problem = Problem.of(t, q, k, v)
-    modify = masking(t, problem, mask, reshaping(softcap, score))
-    return attend(t, output, problem, scale, modify, causal, key_length, as_flag("return_stats", return_stats))
+attention = function(Attend)

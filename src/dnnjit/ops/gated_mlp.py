@@ -1,7 +1,7 @@
-"""The gated feed-forward layer, as three matrix products."""
+"""The gated feed-forward layer, as three matrix products, and its gradients."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from math import prod
 from typing import Any
@@ -10,11 +10,16 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS
+from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr
 from dnnjit.forms.body import RESULT, Body, Store, load, with_result
-from dnnjit.ops import products
+from dnnjit.ops.base import Backward, Fusing, Names, Typed, function
 from dnnjit.ops.epilogue import Output, unary
-from dnnjit.ops.operands import Operand, Trace, float_precision, result_type
+from dnnjit.ops.gradients import destinations, incoming, place, wanted
+from dnnjit.ops.operands import Array, Operand, Trace, float_precision, result_type
+from dnnjit.ops.products import Matmul
+
+__all__ = ["gated_mlp"]
 
 HIDDEN_BYTES = 16 << 20  # more rows than fill this are taken in turns
 LEAST_ROWS = 512  # of a turn, since each reads all of the weights
@@ -36,7 +41,7 @@ class _Into(Output):
 
 
 def multiply(t: Trace, a: View, b: Any, stores: list[Store]) -> None:
-    products.matmul(t, _Into(epilogue=Body.of(stores[0][0].shape, stores)), a, b, None, None, None)
+    Matmul(a, b).lower(t, _Into(epilogue=Body.of(stores[0][0].shape, stores)))
 
 
 def checked_layer(
@@ -73,16 +78,86 @@ def _sliced(view: View, slices: list[tuple[int, int, int]]) -> View:
     return view
 
 
-def gated_mlp(t: Trace, output: Output, x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Any) -> View:
-    operands, real, activate = checked_layer(t, (x, w_gate, w_up, w_down), activation)
-    x, (width, columns) = t.viewed(operands[0], real), operands[3].shape
-    view = output.view((*x.shape[:-1], columns), result_type(*operands))
-    body = output.body(t, RESULT, view)
-    most = max(LEAST_ROWS, HIDDEN_BYTES // max(width * real.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS))
-    for slices in _turns(x.shape[:-1], most):
-        rows = _sliced(x, slices)
-        up, hidden = (View.dense((*rows.shape[:-1], width), real) for _ in range(2))
-        multiply(t, rows, w_up, [(up, RESULT)])
-        multiply(t, rows, w_gate, [(hidden, activate(RESULT) * load(up))])
-        multiply(t, hidden, w_down, body.map(partial(_sliced, slices=slices)).stores())
-    return view
+class _Gating(Typed):
+    x: Array
+    w_gate: Array
+    w_up: Array
+    w_down: Array
+    _: KW_ONLY
+    activation: str | Expr = "swish"
+
+
+class GatedMlp(_Gating, Fusing):
+    """(activation(x @ w_gate) * (x @ w_up)) @ w_down, for x (..., K) and weights (K, H), (K, H) and (H, N).
+
+    The hidden layer is not rounded to x's type, and of many rows only a small share is held at a time.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> w = np.float32([[1, -1]])
+    >>> dj.gated_mlp(np.float32([[3]]), w, w, np.float32([[1], [1]]), activation="relu")
+    array([[9.]], dtype=float32)
+    """
+
+    name = "gated_mlp"
+    differentiable = NAMES
+
+    def lower(self, t: Trace, output: Output) -> View:
+        operands, real, activate = checked_layer(t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation)
+        x, (width, columns) = t.viewed(operands[0], real), operands[3].shape
+        view = output.view((*x.shape[:-1], columns), result_type(*operands))
+        body = output.body(t, RESULT, view)
+        most = max(LEAST_ROWS, HIDDEN_BYTES // max(width * real.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS))
+        for slices in _turns(x.shape[:-1], most):
+            rows = _sliced(x, slices)
+            up, hidden = (View.dense((*rows.shape[:-1], width), real) for _ in range(2))
+            multiply(t, rows, self.w_up, [(up, RESULT)])
+            multiply(t, rows, self.w_gate, [(hidden, activate(RESULT) * load(up))])
+            multiply(t, hidden, self.w_down, body.map(partial(_sliced, slices=slices)).stores())
+        return view
+
+
+class GatedMlpBackward(_Gating, Backward):
+    """The gradients of x and of the three weights, or of those that `wrt` names.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> one = np.float32([[1]])
+    >>> dj.backward.gated_mlp(one, 3 * one, one, one, one, activation="relu", wrt=("x",))
+    (array([[6.]], dtype=float32),)
+    """
+
+    forward = GatedMlp
+
+    _: KW_ONLY
+    wrt: Names = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        """The hidden layer is computed again. Forms whose results no wanted gradient needs are dropped afterwards."""
+        operands, real, activate = checked_layer(t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation)
+        x, gate_weights, up_weights, down_weights = (t.viewed(operand, real) for operand in operands)
+        dy = t.viewed(incoming(t, self.dy, (*x.shape[:-1], down_weights.shape[1])), real)
+        gate, up, hidden, d_gate, d_up = (View.dense((*x.shape[:-1], down_weights.shape[0]), real) for _ in range(5))
+        d_hidden, from_up = View.dense(gate.shape, real), View.dense(x.shape, real)
+        multiply(t, x, self.w_gate, [(gate, RESULT)])
+        multiply(t, x, self.w_up, [(up, RESULT)])
+        multiply(t, dy, down_weights.mT, [(d_hidden, RESULT)])
+        gated, slope = activate(load(gate)), derivative(activate(load(gate)), load(gate))
+        stores = [
+            (hidden, gated * load(up)),
+            (d_up, load(d_hidden) * gated),
+            (d_gate, load(d_hidden) * load(up) * slope),
+        ]
+        t.map(gate.shape, stores, real)
+        multiply(t, d_up, up_weights.mT, [(from_up, RESULT)])
+
+        factors, results = {"w_gate": (x, d_gate), "w_up": (x, d_up), "w_down": (hidden, dy)}, []
+        for name, own in destinations(output, wanted(self.wrt, NAMES)).items():
+            results.append(view := place(own, operands[NAMES.index(name)]))
+            if name == "x":
+                multiply(t, d_gate, gate_weights.mT, own.stores(t, RESULT + load(from_up), view))
+            else:
+                a, b = (t.joined(factor, 0, factor.rank - 1) for factor in factors[name])
+                multiply(t, a.mT, b, own.stores(t, RESULT, view))
+        return tuple(results)
+
+
+gated_mlp = function(GatedMlp)

@@ -8,9 +8,10 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
 from dnnjit.forms.body import RESULT, Store, reduced
+from dnnjit.ops.base import Names
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, float_or_f32
-from dnnjit.ops.options import describe
+from dnnjit.ops.options import as_integer, describe
 
 
 def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:
@@ -33,7 +34,7 @@ def wanted(wrt: Any, present: Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def outputs(output: Output, names: Sequence[str]) -> dict[str, Output]:
+def destinations(output: Output, names: Sequence[str]) -> dict[str, Output]:
     """`out`, `out_dtype` and the post-ops are the first gradient's."""
     return {name: Output() if i else output for i, name in enumerate(names)}
 
@@ -88,3 +89,19 @@ def store_sums(t: Trace, output: Output, terms: Sequence[tuple[Operand, Expr]], 
     for axes in sorted(passes, key=len, reverse=True):
         t.map(shape, passes[axes], reduced=axes)
     return tuple(views)
+
+
+def saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Operand:
+    """A forward operand. One whose values are not read may be only a shape, and is then taken to be like dy."""
+    if not (isinstance(given, tuple | list) and all(isinstance(n, int) for n in given)):
+        return t.operand(name, given)
+    if is_read:
+        raise InvalidArguments(f"{name} is only a shape, but the gradients that are asked for need its values")
+    shape = tuple(as_integer(f"{name}'s shape", n, 0) for n in given)
+    order = dy.order if name == "x" and len(shape) == len(dy.shape) else tuple(range(len(shape)))
+    return Operand(name, shape, dy.dtype, lift(0.0), None, order)
+
+
+def unread_factors(wrt: Names, first: str, second: str) -> tuple[str, ...]:
+    """Of a product's two factors, each is read only for the other's gradient."""
+    return tuple(own for own, other in ((first, second), (second, first)) if wrt is not None and other not in wrt)

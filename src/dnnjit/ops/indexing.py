@@ -1,6 +1,7 @@
 """Reads and writes at indices that are known only when the kernel runs."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from math import inf, prod
 from numbers import Integral
 from typing import Any
@@ -14,9 +15,12 @@ from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import not_equal, select, to_real
 from dnnjit.forms.body import RESULT, Body, load, load_integer, position, reduced
 from dnnjit.forms.indexed import Indexed
+from dnnjit.ops.base import Backward, Fusing, Op, Run, function
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Quantized, Trace, broadcast_shape, fitted, precision
+from dnnjit.ops.operands import Array, Quantized, Trace, broadcast_shape, fitted, precision
 from dnnjit.ops.options import as_axis, as_flag, as_group, as_integer, describe
+
+__all__ = ["gather", "scatter"]
 
 LONGEST_CHAIN = 2048  # of plain additions to one element. Even equal terms then stay within about 3e-5 of their sum
 
@@ -143,64 +147,150 @@ def _picks_parts(x: Quantized, selection: _Selection, along: bool) -> bool:
     return not along and extent > 1 and all(part.shape[selection.axis] in (1, extent) for part in parts)
 
 
-def gather(t: Trace, output: Output, x: Any, indices: Any, axis: Any, along: Any) -> View:
-    table = t.operand("x", x, any_type=True)
-    selection, dtype = _Selection.of(t, table.shape, indices, axis, along), table.dtype or F32
-    view = output.view(selection.shape, dtype, copied_type=dtype)
-    if isinstance(x, Quantized) and _picks_parts(x, selection, along):
-        t.map(view.shape, output.stores(t, t.operand("x", selection.quantized(t, x)).value, view))
-    else:
-        selection.read(t, t.viewed(table, dtype), output.body(t, RESULT, view))
-    return view
+class Gather(Fusing):
+    """y[a, i, b] = x[a, indices[i], b], as `np.take`. With `along`, x[a, indices[a, i, b], b], as `np.take_along_axis`.
+
+    A negative index counts from the end. One outside the axis is an error, and then nothing is written.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.gather(np.float32([[1, 2], [3, 4], [5, 6]]), np.int64([2, 0]))
+    array([[5., 6.],
+           [1., 2.]], dtype=float32)
+    """
+
+    name = "gather"
+    differentiable = ("x",)
+
+    x: Array
+    indices: Array
+    axis: int = 0
+    _: KW_ONLY
+    along: bool = False
+
+    def lower(self, t: Trace, output: Output) -> View:
+        table = t.operand("x", self.x, any_type=True)
+        selection, dtype = _Selection.of(t, table.shape, self.indices, self.axis, self.along), table.dtype or F32
+        view = output.view(selection.shape, dtype, copied_type=dtype)
+        if isinstance(self.x, Quantized) and _picks_parts(self.x, selection, self.along):
+            t.map(view.shape, output.stores(t, t.operand("x", selection.quantized(t, self.x)).value, view))
+        else:
+            selection.read(t, t.viewed(table, dtype), output.body(t, RESULT, view))
+        return view
+
+    def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
+        return run(self), self.pullback(wanted, shape=tuple(self.x.shape))
 
 
-def scatter(t: Trace, output: Output, values: Any, indices: Any, axis: Any, along: Any, accumulate: Any) -> View:
-    table = output.out.values if isinstance(output.out, Quantized) else output.out
-    if not isinstance(table, View):
-        raise InvalidArguments(f"out is {describe(table)}; give the array that is written to as out=")
-    if output.is_dynamic:
-        raise InvalidArguments("out has dynamic scales; quantize the values, and scatter their values and their scales")
-    if table.dtype in (S32, S64) and isinstance(values, Integral):
-        values = integers(t, "values", int(values))
-    values, selection = t.operand("values", values, any_type=True), _Selection.of(t, table.shape, indices, axis, along)
-    fitted(values, selection.shape)
-    view = output.view(table.shape, table.dtype, copied_type=table.dtype)
-    terms, accumulate = t.viewed(values, values.dtype or F64), as_flag("accumulate", accumulate)
-    if accumulate and output.is_plain and table.dtype.is_float:
-        selection.add(t, terms, view, along)
-    elif accumulate and table.dtype is S64 and output.is_plain and not terms.dtype.is_float:
-        selection.write(t, terms, Body.of(view.shape, [(view, load_integer(view) + RESULT)]), is_whole=True)
-    else:
-        value = RESULT + t.operand("out", output.out, any_type=True).value if accumulate else RESULT
-        selection.write(t, terms, output.body(t, value, view))
-    return view
+class GatherBackward(Backward):
+    """dx[a, j, b] = the sum of dy[a, i, b] over indices[i] == j, taken in order, for an x of `shape`.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.backward.gather(np.float32([1, 2, 4]), np.int64([2, 0, 2]), (3,))
+    array([2., 0., 5.], dtype=float32)
+    """
+
+    forward = Gather
+
+    indices: Array
+    shape: Sequence[int]
+    axis: int = 0
+    _: KW_ONLY
+    along: bool = False
+
+    def lower(self, t: Trace, output: Output) -> View:
+        if not isinstance(self.shape, list | tuple) or len(self.shape) > MAX_RANK:
+            raise InvalidArguments(f"shape is {describe(self.shape)}; use the shape of gather's x")
+        dy, shape = t.operand("dy", self.dy), tuple(as_integer("a dimension", n, 0) for n in self.shape)
+        selection, real = _Selection.of(t, shape, self.indices, self.axis, self.along), precision(dy.dtype)
+        if dy.shape != selection.shape:
+            raise InvalidArguments(f"dy has shape {dy.shape}, but the result of gather has {selection.shape}")
+        view = output.view(shape, dy.dtype or F32)
+        # The caller's array is written only once the indices have passed, and a short type is rounded only once.
+        direct = output.out is None and view.dtype is real and not output.post_ops
+        sums = view if direct else View.dense(shape, real)
+        t.map(shape, [(sums, lift(0.0))], real)
+        selection.add(t, t.viewed(dy, real), sums, self.along)
+        if not direct:
+            t.map(shape, output.stores(t, load(sums), view))
+        return view
 
 
-def refuse_if(t: Trace, output: Output, condition: Any, complaint: Any) -> View:
-    """A gather from a table of one element, whose index is 1, and so out of range, where any element is true."""
-    condition = t.operand("condition", condition, any_type=True)
-    index, view = View.dense((), S32), output.view((), F32)
-    found = reduced("max", to_real(not_equal(condition.value, 0))) if prod(condition.shape) else lift(0.0)
-    shape = condition.shape if prod(condition.shape) else ()
-    t.map(shape, [(index, found)], precision(condition.dtype), tuple(range(len(shape))))
-    table = t.constant(np.zeros((), np.float32))
-    t.add(Indexed(table, index, (0, 0), 1, Body((view,), (RESULT,)), F32, False, complaint=str(complaint)))
-    return view
+class Scatter(Op):
+    """out[a, indices[i], b] = values[a, i, b], in place: it writes what `gather` would read, and nothing else.
+
+    Of equal indices the last counts, or with `accumulate` all are added to `out`. `values` is broadcast.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> cache = np.zeros((3, 2), np.float32)
+    >>> dj.scatter(np.float32([[1, 2]]), np.int64([1]), out=cache)
+    array([[0., 0.],
+           [1., 2.],
+           [0., 0.]], dtype=float32)
+    """
+
+    name = "scatter"
+
+    values: Array
+    indices: Array
+    axis: int = 0
+    _: KW_ONLY
+    along: bool = False
+    accumulate: bool = False
+
+    def lower(self, t: Trace, output: Output) -> View:
+        table = output.out.values if isinstance(output.out, Quantized) else output.out
+        if not isinstance(table, View):
+            raise InvalidArguments(f"out is {describe(table)}; give the array that is written to as out=")
+        if output.is_dynamic:
+            raise InvalidArguments(
+                "out has dynamic scales; quantize the values, and scatter their values and their scales"
+            )
+        values = self.values
+        if table.dtype in (S32, S64) and isinstance(values, Integral):
+            values = integers(t, "values", int(values))
+        values, selection = (
+            t.operand("values", values, any_type=True),
+            _Selection.of(t, table.shape, self.indices, self.axis, self.along),
+        )
+        fitted(values, selection.shape)
+        view = output.view(table.shape, table.dtype, copied_type=table.dtype)
+        terms, accumulate = t.viewed(values, values.dtype or F64), as_flag("accumulate", self.accumulate)
+        if accumulate and output.is_plain and table.dtype.is_float:
+            selection.add(t, terms, view, self.along)
+        elif accumulate and table.dtype is S64 and output.is_plain and not terms.dtype.is_float:
+            selection.write(t, terms, Body.of(view.shape, [(view, load_integer(view) + RESULT)]), is_whole=True)
+        else:
+            value = RESULT + t.operand("out", output.out, any_type=True).value if accumulate else RESULT
+            selection.write(t, terms, output.body(t, value, view))
+        return view
 
 
-def gather_backward(t: Trace, output: Output, dy: Any, indices: Any, shape: Any, axis: Any, along: Any) -> View:
-    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
-        raise InvalidArguments(f"shape is {describe(shape)}; use the shape of gather's x")
-    dy, shape = t.operand("dy", dy), tuple(as_integer("a dimension", n, 0) for n in shape)
-    selection, real = _Selection.of(t, shape, indices, axis, along), precision(dy.dtype)
-    if dy.shape != selection.shape:
-        raise InvalidArguments(f"dy has shape {dy.shape}, but the result of gather has {selection.shape}")
-    view = output.view(shape, dy.dtype or F32)
-    # The caller's array is written only once the indices have passed, and a short type is rounded only once.
-    direct = output.out is None and view.dtype is real and not output.post_ops
-    sums = view if direct else View.dense(shape, real)
-    t.map(shape, [(sums, lift(0.0))], real)
-    selection.add(t, t.viewed(dy, real), sums, along)
-    if not direct:
-        t.map(shape, output.stores(t, load(sums), view))
-    return view
+class RefuseIf(Op):
+    """For front ends: raises `InvalidArguments` with the complaint, on each call where any element is not zero.
+
+    In a graph it is checked as an index is, before anything is written in place, though no step reads its result.
+
+    >>> import numpy as np
+    >>> refuse_if(np.int32([4, 2]) == 0, "an integer is divided by zero")
+    """
+
+    name = "refuse_if"
+
+    condition: Array
+    complaint: str
+
+    def lower(self, t: Trace, output: Output) -> View:
+        """A gather from a table of one element, whose index is 1, and so out of range, where any element is true."""
+        condition = t.operand("condition", self.condition, any_type=True)
+        index, view = View.dense((), S32), output.view((), F32)
+        found = reduced("max", to_real(not_equal(condition.value, 0))) if prod(condition.shape) else lift(0.0)
+        shape = condition.shape if prod(condition.shape) else ()
+        t.map(shape, [(index, found)], precision(condition.dtype), tuple(range(len(shape))))
+        table = t.constant(np.zeros((), np.float32))
+        t.add(Indexed(table, index, (0, 0), 1, Body((view,), (RESULT,)), F32, False, complaint=str(self.complaint)))
+        return view
+
+
+gather = function(Gather)
+scatter = function(Scatter)
+refuse_if = function(RefuseIf)

@@ -1,36 +1,26 @@
-"""Operations that scale their input by statistics of its own: softmax and the norms."""
+"""Layer and RMS normalization, and what all norms and their gradients share.
 
+Let r = 1 / sqrt(variance + eps), h = (x - mean) r and g = dy scale. Then dx = r (g - mean(g) - h mean(g h)) over the
+axes of the statistics, or r g where those were given. The scale's gradient sums dy h, and the shift's dy.
+"""
+
+from dataclasses import KW_ONLY
 from math import inf, prod
-from typing import Any
+from typing import Any, ClassVar
 
+from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
-from dnnjit.expr.functions import exp_nonpositive, log1p
-from dnnjit.expr.node import Expr, number
+from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
-from dnnjit.forms.body import kept, load, reduced
+from dnnjit.forms.body import load, reduced
+from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, function
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, fitted, float_or_f32, float_precision
+from dnnjit.ops.gradients import destinations, incoming, place, store_sums, wanted
+from dnnjit.ops.operands import Array, Operand, Trace, fitted, float_or_f32, float_precision, precision
 from dnnjit.ops.options import as_axis, as_flag, as_real
-from dnnjit.ops.products import check_math_modes
 
-
-def softmax(t: Trace, output: Output, x: Any, axis: Any, accumulation: Any, logarithm: bool) -> View:
-    check_math_modes(None, accumulation)
-    x = t.operand("x", x)
-    axis = as_axis(axis, len(x.shape))
-    shifted = x.value - reduced("max_skipping_nan", x.value)  # a NaN reaches every result through the sum
-    if logarithm:
-        # The largest term is 1. Summing the rest apart keeps the digits of a result near 0: a confident prediction.
-        is_top = equal(shifted, 0)
-        rest, tops = reduced("sum", select(is_top, 0, exp_nonpositive(shifted))), reduced("sum", select(is_top, 1, 0))
-        value = shifted - log1p(rest + (tops - 1))
-    else:
-        power = kept(exp_nonpositive(shifted))
-        value = power * (1 / reduced("sum", power))
-    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
-    t.map(view.shape, output.stores(t, value, view), reduced=(axis,))
-    return view
+__all__ = ["layer_norm", "rms_norm"]
 
 
 def moments(x: Expr, count: int) -> tuple[Expr, Expr, Expr]:
@@ -60,51 +50,191 @@ def standardized(centred: Expr, variance: Expr, eps: Any, scale: Expr | None, sh
     return value + shift if scale is None else fma(value, scale, shift)
 
 
-def layer_norm(
-    t: Trace,
-    output: Output,
-    x: Any,
-    scale: Any,
-    shift: Any,
-    eps: Any,
-    mean: Any,
-    variance: Any,
-    return_stats: Any,
-    centre: bool,
-) -> View | tuple[View, ...]:
-    x = t.operand("x", x)
-    last, rows = as_axis(-1, len(x.shape)), x.shape[:-1]
-    scale, shift = (
-        None if p is None else fitted(t.operand(n, p), x.shape) for n, p in (("scale", scale), ("shift", shift))
-    )
+def norm_parameters(t: Trace, x: Operand, scale: Any, shift: Any, length: int, wrt: Any, *more: str) -> tuple[Any, ...]:
+    """The wanted names, and each parameter. One that is absent is 1 or 0, and has a gradient only if `wrt` names it."""
+    given = {name: t.operand(name, p) for name, p in (("scale", scale), ("shift", shift)) if p is not None}
+    dtype: DType | None = next((p.dtype for p in given.values()), float_precision(x.dtype))
+    absent = {
+        name: Operand(name, (length,), dtype, lift(v), None, (0,)) for name, v in (("scale", 1.0), ("shift", 0.0))
+    }
+    return wanted(wrt, ("x", *given) if wrt is None else ("x", *absent, *more)), absent | given
 
-    def given(name: str, statistic: Any) -> Expr:
-        view = t.array(name, statistic)
-        if view.shape != rows:
-            raise InvalidArguments(f"{name} has shape {view.shape}, but x {x.shape} needs {rows}")
-        return load(view.insert(-1))
 
-    if centre and (mean is None) != (variance is None):
-        raise InvalidArguments("give both mean and variance, or neither")
-    if variance is not None:
-        statistics = [given("mean", mean)] if centre else []
-        statistics.append(given("variance", variance))
-        centred = x.value - statistics[0] if centre else x.value
-    elif centre:
-        centred, *statistics = moments(x.value, x.shape[-1])
-    else:
-        centred, statistics = x.value, [reduced("sum", x.value * x.value) / number(x.shape[-1])]
+def through_statistics(g: Expr, centred: Expr, r: Expr, count: int, centre: bool = True) -> Expr:
+    """dx / r, with all that is the same along the reduced axes gathered in factors."""
+    spread = reduced("sum", g * centred) * r * r / number(-count)
+    return fma(centred, spread, g - reduced("sum", g) / number(count) if centre else g)
 
-    view = output.view(x.shape, float_or_f32(x.dtype), x.order)
-    stores = output.stores(t, standardized(centred, statistics[-1], eps, scale, shift), view)
-    if not as_flag("return_stats", return_stats):
-        t.map(view.shape, stores, reduced=(last,))
-        return view
-    saved = [View.dense(rows, float_precision(x.dtype)) for _ in statistics]
-    summaries = [(place.insert(-1), value) for place, value in zip(saved, statistics)]
-    if variance is not None or not prod(x.shape):  # nothing to sum: the mean of no elements is NaN
-        summaries = summaries if variance is not None else [(place, number(float("nan"))) for place, _ in summaries]
-        t.map(summaries[0][0].shape, summaries, reduced=())
-        summaries = []
-    t.map(view.shape, stores + summaries, reduced=(last,))
-    return view, *saved
+
+class Norm(Fusing):
+    differentiable = ("x", "scale", "shift")
+
+    _: KW_ONLY
+    eps: float = 1e-5
+    variance: Array = None
+    return_stats: bool = False
+
+    def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
+        y, *statistics = results = run(self.replace(return_stats=True))
+        saved = dict(zip(("variance", "mean"), reversed(statistics)), global_stats=self.variance is not None)
+        return results if self.return_stats else y, self.pullback(wanted, **saved)
+
+
+class NormBackward(Backward):
+    """It takes the statistics that `return_stats` gave, or with `global_stats` those that the forward call was given.
+
+    Those are then constants. Of a shift, only the shape and type are read. `wrt` may name an absent scale or shift.
+    """
+
+    _: KW_ONLY
+    eps: float = 1e-5
+    global_stats: bool = False
+    wrt: Names = None
+
+
+class _LastAxis(Norm):
+    centre: ClassVar[bool]
+
+    x: Array
+    scale: Array = None
+
+    def lower(self, t: Trace, output: Output) -> Results:
+        x = t.operand("x", self.x)
+        last, rows = as_axis(-1, len(x.shape)), x.shape[:-1]
+        scale, shift = (
+            None if p is None else fitted(t.operand(n, p), x.shape)
+            for n, p in (("scale", self.scale), ("shift", self.get("shift")))
+        )
+
+        def given(name: str, statistic: Any) -> Expr:
+            view = t.array(name, statistic)
+            if view.shape != rows:
+                raise InvalidArguments(f"{name} has shape {view.shape}, but x {x.shape} needs {rows}")
+            return load(view.insert(-1))
+
+        if self.centre and (self.get("mean") is None) != (self.variance is None):
+            raise InvalidArguments("give both mean and variance, or neither")
+        if self.variance is not None:
+            statistics = [given("mean", self.get("mean"))] if self.centre else []
+            statistics.append(given("variance", self.variance))
+            centred = x.value - statistics[0] if self.centre else x.value
+        elif self.centre:
+            centred, *statistics = moments(x.value, x.shape[-1])
+        else:
+            centred, statistics = x.value, [reduced("sum", x.value * x.value) / number(x.shape[-1])]
+
+        view = output.view(x.shape, float_or_f32(x.dtype), x.order)
+        stores = output.stores(t, standardized(centred, statistics[-1], self.eps, scale, shift), view)
+        if not as_flag("return_stats", self.return_stats):
+            t.map(view.shape, stores, reduced=(last,))
+            return view
+        saved = [View.dense(rows, float_precision(x.dtype)) for _ in statistics]
+        summaries = [(place.insert(-1), value) for place, value in zip(saved, statistics)]
+        if self.variance is not None or not prod(x.shape):  # nothing to sum: the mean of no elements is NaN
+            summaries = (
+                summaries if self.variance is not None else [(place, number(float("nan"))) for place, _ in summaries]
+            )
+            t.map(summaries[0][0].shape, summaries, reduced=())
+            summaries = []
+        t.map(view.shape, stores + summaries, reduced=(last,))
+        return view, *saved
+
+
+class LayerNorm(_LastAxis):
+    """(x - mean) / sqrt(variance + eps) * scale + shift along the last axis.
+
+    The statistics, of shape `x.shape[:-1]`, are computed unless given. `return_stats` gives `(y, mean, variance)`.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.layer_norm(np.float32([[50000, 50002]]), eps=0)
+    array([[-1.,  1.]], dtype=float32)
+    """
+
+    name = "layer_norm"
+    centre = True
+
+    shift: Array = None
+    _: KW_ONLY
+    mean: Array = None
+
+
+class RmsNorm(_LastAxis):
+    """x / sqrt(variance + eps) * scale + shift along the last axis, where `variance` is the mean of x squared.
+
+    `return_stats` gives `(y, variance)`.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.rms_norm(np.float32([[2, -2]]), eps=0)
+    array([[ 1., -1.]], dtype=float32)
+    """
+
+    name = "rms_norm"
+    centre = False
+
+    _: KW_ONLY
+    shift: Array = None
+
+
+class _LastAxisBackward(NormBackward):
+    centre: ClassVar[bool]
+
+    x: Array
+    scale: Array
+    shift: Array
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        x = t.operand("x", self.x)
+        last, rows, flowing = as_axis(-1, len(x.shape)), x.shape[:-1], incoming(t, self.dy, x.shape).value
+        names, parameters = norm_parameters(t, x, self.scale, self.shift, x.shape[-1], self.wrt)
+        gain, _ = (fitted(operand, x.shape) for operand in parameters.values())
+        centred = x.value - load(t.shaped("mean", self.get("mean"), rows, x).insert(-1)) if self.centre else x.value
+        inverse = View.dense(rows, precision(x.dtype))
+        t.map(rows, [(inverse, inverse_deviation(load(t.shaped("variance", self.get("variance"), rows, x)), self.eps))])
+        r, places = load(inverse.insert(-1)), destinations(output, names)
+
+        terms = {"scale": flowing * (centred * r), "shift": flowing}
+        summed = [name for name in names if name != "x"]
+        first = places[summed[0]] if summed else output
+        views = dict(zip(summed, store_sums(t, first, [(parameters[name], terms[name]) for name in summed], x.shape)))
+        if "x" in names:
+            value = flowing if self.scale is None else flowing * gain
+            if not as_flag("global_stats", self.global_stats):
+                value = through_statistics(value, centred, r, x.shape[-1], self.centre)
+            views["x"] = place(places["x"], x)
+            t.map(x.shape, places["x"].stores(t, value * r, views["x"]), reduced=(last,))
+        return tuple(views[name] for name in names)
+
+
+class LayerNormBackward(_LastAxisBackward):
+    """(dx, dscale, dshift). With h the standardized x and g = dy * scale, dx = (g - mean(g) - h mean(g h)) / deviation.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> x = np.float32([[-1, -1, 1, 1]])
+    >>> _, mean, variance = dj.layer_norm(x, return_stats=True)
+    >>> dj.backward.layer_norm(np.float32([[2, 0, 0, 0]]), x, None, None, mean, variance, eps=0)
+    (array([[ 1., -1.,  0.,  0.]], dtype=float32),)
+    """
+
+    forward = LayerNorm
+    centre = True
+
+    mean: Array
+    variance: Array
+
+
+class RmsNormBackward(_LastAxisBackward):
+    """As `layer_norm`, without the means of x and g.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.backward.rms_norm(np.float32([[2, 0]]), np.float32([[1, 1]]), None, None, np.float32([1]), eps=0)
+    (array([[ 1., -1.]], dtype=float32),)
+    """
+
+    forward = RmsNorm
+    centre = False
+
+    variance: Array
+
+
+layer_norm = function(LayerNorm)
+rms_norm = function(RmsNorm)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,11 @@ from dnnjit.forms.body import Body, Store, load
 from dnnjit.forms.families import Form, Nest
 from dnnjit.ops.groups import Repeated, without_repeats
 from dnnjit.ops.options import as_group, as_integer, as_real, describe
+
+# An operand is duck-typed: NumPy, torch, DLPack or the buffer protocol; a wrapper; a traced value; a `Desc`; a `View`.
+Array: TypeAlias = Any
+DTypeLike: TypeAlias = object  # oneDNN's name, or a type of NumPy, ml_dtypes or torch
+PostOps: TypeAlias = Sequence[Any] | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,3 +66,7 @@ def as_group(name: str, given: Any, rank: int) -> Shape | None:
     if len(lengths) != rank:
         raise InvalidArguments(f"{name} has {len(lengths)} lengths; use one number, or one for each of {rank} axes")
     return tuple(as_integer(name, length, 1) for length in lengths)
+
+
+def axis_set(given: Any, rank: int) -> set[int]:
+    return {as_axis(axis, rank) for axis in (given if isinstance(given, list | tuple) else [given])}

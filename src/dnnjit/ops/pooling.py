@@ -1,29 +1,29 @@
-"""Pooling, resampling and local response normalization."""
+"""Pooling and its gradient."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32, F64, S32, DType
+from dnnjit.core.dtypes import F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.expr.functions import power
-from dnnjit.expr.node import Expr, number
-from dnnjit.expr.primitives import fma, sqrt
+from dnnjit.expr.node import number
+from dnnjit.expr.primitives import equal, select
 from dnnjit.forms.adjoints import WINNER, Collection, Lists
-from dnnjit.forms.body import RESULT, Body, Store, load, merged, with_result
-from dnnjit.forms.families import Nest
-from dnnjit.forms.windows import Interpolation, Stencil, Taps, Window
+from dnnjit.forms.body import RESULT, Body, Store, load
+from dnnjit.forms.windows import Stencil, Window
+from dnnjit.ops.base import Backward, Fusing, Results, Run, function
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Trace, float_or_f32, precision
-from dnnjit.ops.options import as_flag, as_integer, as_real
-from dnnjit.ops.windows import LARGEST_OPTION, channels_last, for_each_axis, per_axis, slide, spatial_rank
+from dnnjit.ops.gradients import incoming, place, saved
+from dnnjit.ops.operands import Array, Operand, Trace, precision
+from dnnjit.ops.options import as_flag
+from dnnjit.ops.windows import Padding, PerAxis, channels_last, per_axis, slide, spatial_rank
 
-LONG_ROW = 8  # pixels that fill the lanes
+__all__ = ["pool"]
+
 POOLING = ("max", "avg_include_padding", "avg_exclude_padding")
 BYTES_PER_ENTRY = 64  # while a table is being made
 LONGEST_CHAIN = 512  # terms that a windowed kernel adds one by one in f32. More would drift, and are added in f64
@@ -42,56 +42,9 @@ def taps_within(window: Window, outputs: int, low: int, high: int) -> tuple[np.n
     return first, last - first
 
 
-def pool_windows(
-    x: Operand, algorithm: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
-) -> tuple[tuple[Window, ...], Shape, list[np.ndarray]]:
-    """The windows, the result's extents, and for an average each axis's factor of every output's divisor."""
-    algorithm, rank = one_of("algorithm", algorithm, POOLING), spatial_rank(x)
-    kernel = x.shape[2:] if kernel is None else per_axis("kernel", kernel, rank)
-    stride = [max(1, taps) for taps in kernel] if stride is None else stride
-    windows, extents, pads = slide(x.shape[2:], kernel, stride, padding, dilation, as_flag("ceil_mode", ceil_mode))
-    check_size(prod(x.shape[:2] + extents), f"the result of shape {x.shape[:2] + extents}", is_local=False)
-    counts = []
-    for window, n, outputs, (before, after) in zip(windows, x.shape[2:], extents, pads) if algorithm != "max" else ():
-        low, high = (-before, n + after) if algorithm == "avg_include_padding" else (0, n)
-        counts.append(taps_within(window, outputs, low, high)[1])
-    return windows, extents, counts
-
-
 def summing_precision(real: DType, terms: Sequence[int]) -> DType:
     """For sums over a window that has at most so many terms along each axis."""
     return F64 if prod(terms) > LONGEST_CHAIN else real
-
-
-def pool(
-    t: Trace,
-    output: Output,
-    x: Any,
-    algorithm: Any,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: Any,
-    maximum: str = "max",
-) -> View:
-    """`maximum` is the reduction that "max" stands for."""
-    x = t.operand("x", x)
-    windows, extents, divisors = pool_windows(x, algorithm, kernel, stride, padding, dilation, ceil_mode)
-    view, real = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
-    is_padded = any(w.is_padded(n, m) for w, n, m in zip(windows, x.shape[2:], extents))
-    if divisors and is_padded:  # without padding, a large window is summed as a reduction is
-        real = summing_precision(real, [window.taps for window in windows])
-    divisor, tables = 1, []
-    for axis, counts in enumerate(divisors):
-        if counts.min() == counts.max():
-            divisor *= int(counts[0])
-        else:
-            tables.append(load(t.constant(counts.astype(real.numpy).reshape(-1, *[1] * (len(extents) - 1 - axis)))))
-    value = RESULT if algorithm == "max" else RESULT / prod(tables, start=number(divisor))
-    body = output.body(t, value, view).map(channels_last)
-    t.add(Stencil(channels_last(t.viewed(x, real)), windows, body, real, maximum if algorithm == "max" else "sum"))
-    return view
 
 
 def window_pairs(window: Window, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
@@ -130,117 +83,160 @@ def find_maxima(t: Trace, x: Operand, windows: Sequence[Window], extents: Shape,
     return indices
 
 
-def pool_with_indices(
-    t: Trace,
-    output: Output,
-    x: Any,
-    algorithm: Any,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: Any,
-) -> tuple[View, View]:
-    x = t.operand("x", x)
-    windows, extents, _ = pool_windows(x, algorithm, kernel, stride, padding, dilation, ceil_mode)
-    if algorithm != "max":
-        raise InvalidArguments(f"algorithm is {algorithm!r}, which has no indices; use 'max'")
-    view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)
-    return view, find_maxima(t, x, windows, extents, output.stores(t, RESULT, view))
+def collect(
+    t: Trace, output: Output, x: Operand, dy: Operand, lists: Sequence[Lists], real: DType, routes: View | None = None
+) -> View:
+    view = place(output, x)
+    body, source = output.body(t, RESULT, view).map(channels_last), channels_last(t.viewed(dy, real))
+    t.add(Collection(source, tuple(lists), body, real, "routed" if routes else "sum", routes and channels_last(routes)))
+    return view
 
 
-def sample_taps(inputs: int, outputs: int, linear: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """With half-pixel centres, output o lies at input ((2 o + 1) inputs - outputs) / (2 outputs)."""
-    check_tables(outputs * (1 + linear))
-    doubled = (2 * np.arange(outputs, dtype=np.int64)[:, None] + 1) * inputs
-    if not linear or inputs in (1, outputs):
-        return doubled // (2 * outputs), None
-    left, beyond = np.divmod(np.maximum(doubled - outputs, 0), 2 * outputs)
-    weights = np.hstack([2 * outputs - beyond, beyond]) / (2 * outputs)
-    return np.hstack([left, np.minimum(left + 1, inputs - 1)]), weights
+def _to_the_maxima(t: Trace, output: Output, x: Operand, dy: Operand, indices: View, real: DType) -> View:
+    """With one window for the whole image, each element need only ask whether it is the one."""
+    view, positions = place(output, x), np.arange(prod(x.shape[2:]), dtype=real.numpy).reshape(x.shape[2:])
+    value = select(equal(load(indices), load(t.constant(positions))), dy.value, 0.0)
+    t.map(x.shape, output.stores(t, value, view), real)
+    return view
 
 
-def _taps(t: Trace, inputs: int, outputs: int, linear: bool, real: Any) -> Taps:
-    indices, weights = sample_taps(inputs, outputs, linear)
-    return Taps(t.constant(indices), None if weights is None else t.constant(weights.astype(real.numpy)))
+class _Pooling(Fusing):
+    x: Array
+    algorithm: str
+    kernel: PerAxis | None
+    _: KW_ONLY
+    stride: PerAxis | None = None
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    ceil_mode: bool = False
+
+    def windows(self, x: Operand) -> tuple[tuple[Window, ...], Shape, list[np.ndarray]]:
+        """The windows, the result's extents, and for an average each axis's factor of every output's divisor."""
+        algorithm, rank = one_of("algorithm", self.algorithm, POOLING), spatial_rank(x)
+        kernel = x.shape[2:] if self.kernel is None else per_axis("kernel", self.kernel, rank)
+        stride = [max(1, taps) for taps in kernel] if self.stride is None else self.stride
+        windows, extents, pads = slide(
+            x.shape[2:], kernel, stride, self.padding, self.dilation, as_flag("ceil_mode", self.ceil_mode)
+        )
+        check_size(prod(x.shape[:2] + extents), f"the result of shape {x.shape[:2] + extents}", is_local=False)
+        counts = []
+        for window, n, outputs, (before, after) in (
+            zip(windows, x.shape[2:], extents, pads) if algorithm != "max" else ()
+        ):
+            low, high = (-before, n + after) if algorithm == "avg_include_padding" else (0, n)
+            counts.append(taps_within(window, outputs, low, high)[1])
+        return windows, extents, counts
 
 
-def _resampled_extents(x: Operand, size: Any, factors: Any) -> Shape:
-    if (size is None) == (factors is None):
-        raise InvalidArguments("give the result's size or factors=, and only one of them")
-    if factors is None:
-        return per_axis("size", size, spatial_rank(x))
-    reals = [as_real("factors", factor) for factor in for_each_axis("factors", factors, spatial_rank(x))]
-    with np.errstate(all="ignore"):
-        extents = np.array(x.shape[2:], np.float32) * np.array(reals, np.float32)
-    if not all(1 <= n <= LARGEST_OPTION for n in extents):
-        raise InvalidArguments(f"factors is {reals}, which must take each of {x.shape[2:]} to 1 to {LARGEST_OPTION}")
-    return tuple(map(int, extents))
+class Pool(_Pooling):
+    """Each window's "max", "avg_include_padding" or "avg_exclude_padding".
 
+    A `kernel` of None is the whole image, and `stride` defaults to the kernel. With `return_indices`, "max" also
+    gives each maximum's row-major position in its image, as s32: the first of equals, the last NaN, or -1 for a window
+    of only padding.
 
-def resample(t: Trace, output: Output, x: Any, size: Any, algorithm: Any, factors: Any) -> View:
-    x, linear = t.operand("x", x), one_of("algorithm", algorithm, ("nearest", "linear")) == "linear"
-    extents, real = _resampled_extents(x, size, factors), precision(x.dtype)
-    if not all(x.shape[2:]):
-        raise InvalidArguments(f"x has shape {x.shape}, so there is nothing to sample")
-    view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)
-    source, body = t.viewed(x, real), output.body(t, RESULT, view)
-    is_planar = view.order[-1] != 1 and x.shape[-1] >= LONG_ROW and not (source.buffer.blocked or view.buffer.blocked)
-    if is_planar and not linear and not any(m % n for n, m in zip(x.shape[2:], extents)):
-        t.add(Nest(_repeated(source, body), real))
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.pool(np.float32([[[1, 2, 3, 4, 5]]]), "max", 2, ceil_mode=True)
+    array([[[2., 4., 5.]]], dtype=float32)
+    """
+
+    name = "pool"
+    differentiable = ("x",)
+    takes_images = True
+    maximum = "max"  # the reduction that "max" stands for
+
+    _: KW_ONLY
+    return_indices: bool = False
+
+    def lower(self, t: Trace, output: Output) -> Results:
+        x = t.operand("x", self.x)
+        windows, extents, divisors = self.windows(x)
+        view, real = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
+        if as_flag("return_indices", self.return_indices):
+            if self.algorithm != "max":
+                raise InvalidArguments(f"algorithm is {self.algorithm!r}, which has no indices; use 'max'")
+            return view, find_maxima(t, x, windows, extents, output.stores(t, RESULT, view))
+        is_padded = any(w.is_padded(n, m) for w, n, m in zip(windows, x.shape[2:], extents))
+        if divisors and is_padded:  # without padding, a large window is summed as a reduction is
+            real = summing_precision(real, [window.taps for window in windows])
+        divisor, tables = 1, []
+        for axis, counts in enumerate(divisors):
+            if counts.min() == counts.max():
+                divisor *= int(counts[0])
+            else:
+                tables.append(load(t.constant(counts.astype(real.numpy).reshape(-1, *[1] * (len(extents) - 1 - axis)))))
+        value = RESULT if self.algorithm == "max" else RESULT / prod(tables, start=number(divisor))
+        body = output.body(t, value, view).map(channels_last)
+        t.add(
+            Stencil(
+                channels_last(t.viewed(x, real)),
+                windows,
+                body,
+                real,
+                self.maximum if self.algorithm == "max" else "sum",
+            )
+        )
         return view
-    taps = tuple(_taps(t, n, m, linear, real) for n, m in zip(x.shape[2:], extents))
-    t.add(Interpolation(channels_last(source), taps, body.map(channels_last), real))
-    return view
+
+    def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
+        if not (isinstance(self.algorithm, str) and self.algorithm == "max"):
+            return super().vjp(wanted, run)
+        y, indices = run(self.replace(return_indices=True))
+        return (y, indices) if self.return_indices else y, self.pullback(wanted, indices=indices)
 
 
-def _repeated(source: View, body: Body) -> Body:
-    """The nearest samples at whole factors: each spatial axis is two, and the source ignores the second."""
-    views = list(body.views)
-    for axis in reversed(range(2, source.rank)):
-        inputs = source.shape[axis]
-        views = [view.split(axis, inputs, view.shape[axis] // inputs) for view in views]
-        source = source.insert(axis + 1)
-    return with_result(replace(body, views=tuple(views)), load(source))
+class PoolBackward(_Pooling, Backward):
+    """Each window's dy goes to its maximum, or in equal parts to all its elements.
+
+    `indices` are those of `pool(..., return_indices=True)`. Without them, "max" finds them in x.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.backward.pool(np.float32([[[1, 10, 100]]]), np.float32([[[1, 5, 5, 2]]]), "max", 2, stride=1)
+    array([[[  0.,  11., 100.,   0.]]], dtype=float32)
+    """
+
+    forward = Pool
+
+    indices: Array = None
+
+    def lower(self, t: Trace, output: Output) -> View:
+        is_max = one_of("algorithm", self.algorithm, POOLING) == "max"
+        x = saved(t, "x", self.x, t.operand("dy", self.dy), is_max and self.indices is None)
+        windows, extents, divisors = self.windows(x)
+        dy = incoming(t, self.dy, x.shape[:2] + extents)
+        real, lists = position_precision(x, dy.dtype) if is_max else precision(x.dtype, dy.dtype), []
+        indices = self.indices
+        if indices is not None:
+            indices = t.array("indices", indices, any_type=True)
+            if not is_max:
+                raise InvalidArguments(f"algorithm is {self.algorithm!r}, which has no indices; leave them out")
+            if indices.shape != dy.shape or indices.dtype not in (S32, S64):
+                raise InvalidArguments(
+                    f"indices are {indices.dtype} {indices.shape}; use s32 or s64 of shape {dy.shape}"
+                )
+        elif is_max:
+            indices = find_maxima(t, x, windows, extents, [])
+        is_empty = 0 in x.shape
+        if is_max and prod(extents) == 1 and not is_empty:
+            return _to_the_maxima(t, output, x, dy, indices, real)
+        is_global = prod(extents) == 1 and all(w == Window(n, w.stride) for w, n in zip(windows, x.shape[2:]))
+        if is_global and not is_max and not is_empty:  # every element has the same share
+            view = place(output, x)
+            t.map(x.shape, output.stores(t, dy.value * number(1 / prod(int(n[0]) for n in divisors)), view), real)
+            return view
+        overlaps = [
+            min(m, ceil_div(window.taps * window.dilation, window.stride)) for window, m in zip(windows, extents)
+        ]
+        real = summing_precision(real, overlaps)
+        for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
+            result, source = window_pairs(window, n, m)
+            weights = None if is_max else (1 / divisors[axis][result]).astype(real.numpy)
+            lists.append(listed(t, n, source, result, weights))
+        return collect(t, output, x, dy, lists, real, indices)
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return ("x",)
 
 
-def divided(x: Expr, base: Expr, beta: float) -> Expr:
-    if beta == 0.75:
-        return x / (sqrt(base) * sqrt(sqrt(base)))
-    return x / sqrt(base) if beta == 0.5 else x / base if beta == 1 else x * power(base, number(-beta))
-
-
-def lrn_options(x: Operand, size: Any, algorithm: Any) -> tuple[int, bool, int]:
-    """The size, whether the window runs across the channels, and the divisor of alpha."""
-    size = as_integer("size", size, 1)
-    across = one_of("algorithm", algorithm, ("across_channels", "within_channel")) == "across_channels"
-    if not 2 <= len(x.shape) <= 5:
-        raise InvalidArguments(f"x has shape {x.shape}; use (N, C) and up to three spatial dimensions")
-    if size > LARGEST_OPTION:
-        raise InvalidArguments(f"size is {size}; at most {LARGEST_OPTION} is allowed")
-    return size, across, size if across else size ** len(x.shape[2:])
-
-
-def neighbourhood(source: View, body: Body, size: int, across: bool, real: DType, kind: str) -> Stencil:
-    """The stencil over each element's neighbours in LRN."""
-    views = [source, *body.views]
-    if across:  # the channels are the window's one axis, and the pixels fill the lanes
-        views = merged(views, 2, source.rank) or [operand.move(1, -2) for operand in views]
-        reach = [0] * (views[0].rank - 3) + [(size - 1) // 2]
-    else:
-        views = [channels_last(operand) if operand.rank > 2 else operand.insert(1) for operand in views]
-        reach = [(size - 1) // 2] * (views[0].rank - 2)
-    halves = [min(half, max(0, n - 1)) for half, n in zip(reach, views[0].shape[1:])]
-    windows = tuple(Window(2 * half + 1, before=half) for half in halves)
-    return Stencil(views[0], windows, Body(tuple(views[1:]), body.values, body.numbers), real, kind)
-
-
-def lrn(t: Trace, output: Output, x: Any, size: Any, alpha: Any, beta: Any, k: Any, algorithm: Any) -> View:
-    x = t.operand("x", x)
-    size, across, terms = lrn_options(x, size, algorithm)
-    view, real = output.view(x.shape, float_or_f32(x.dtype), x.order), precision(x.dtype)
-    source = t.viewed(x, real)
-    base = fma(RESULT, number(as_real("alpha", alpha) / terms), number(as_real("k", k)))
-    body = output.body(t, divided(load(source), base, as_real("beta", beta)), view)
-    t.add(neighbourhood(source, body, size, across, real, "squares"))
-    return view
+pool = function(Pool)

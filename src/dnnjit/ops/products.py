@@ -1,119 +1,33 @@
-"""Matrix products."""
+"""Matrix products and their gradients. Each gradient is a product again, with one side transposed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
-from dnnjit.core.dtypes import F32, F64, S32, S64, DType
-from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.settings import FPMATH_MODES
-from dnnjit.core.view import Shape, View
-from dnnjit.expr.node import Expr, number
-from dnnjit.forms.body import RESULT, Body, load, with_result
+from dnnjit.core.dtypes import F64, S32, S64, DType
+from dnnjit.core.errors import InvalidArguments
+from dnnjit.core.view import View
+from dnnjit.expr.node import lift, number
+from dnnjit.forms.body import RESULT, Body, load, merged
 from dnnjit.forms.families import Contraction, SparseProduct, SparseViews
-from dnnjit.ops.epilogue import Output, order_like
-from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
-from dnnjit.ops.operands import Operand, Scaled, Trace, broadcast_shape, fitted, result_type
+from dnnjit.ops.base import Backward, Fusing, Names, function
+from dnnjit.ops.contractions import (
+    are_integers,
+    bias_gradient,
+    check_math_modes,
+    contract,
+    each_gradient,
+    factor_gradients,
+    order_of_product,
+    product_types,
+)
+from dnnjit.ops.epilogue import Output
+from dnnjit.ops.gradients import aimed, incoming, place, store_sum, unread_factors
+from dnnjit.ops.long_products import long_product
+from dnnjit.ops.operands import Array, Dropout, Operand, Trace, broadcast_shape, fitted, float_precision
 from dnnjit.ops.options import as_flag, as_real
 
-ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
-
-
-def check_math_modes(fpmath: Any, accumulation: Any) -> None:
-    """Both permit less precision. No kernel gains by that on f32 hardware, so none takes it up."""
-    if fpmath is not None:
-        one_of("fpmath", fpmath, FPMATH_MODES)
-    if accumulation is not None:
-        one_of("accumulation", accumulation, ACCUMULATION_MODES)
-
-
-def product_types(a: Operand, b: Operand) -> tuple[DType, DType]:
-    """The result's default type, and the precision of the sums, which is f64 for integers."""
-    dtype = result_type(a, b)
-    return dtype if dtype.is_float else S32, F64 if dtype is F64 or (a.is_integer and b.is_integer) else F32
-
-
-def _repeated(view: View) -> View:
-    """The view's shape, at no cost to rearrange."""
-    return view.restride(view.shape, [0] * view.rank)
-
-
-def _are_whole(*arguments: Any) -> bool:
-    return all(isinstance(given, View) and not given.dtype.is_float for given in arguments)
-
-
-def _order_of_product(a: Operand, shape: Shape) -> Shape | None:
-    return order_like(a, len(shape)) if len(a.shape) == len(shape) else None
-
-
-def _contract(
-    t: Trace,
-    output: Output,
-    operands: tuple[Operand, Operand],
-    matrices: Callable[[View, View], tuple[View, View]],
-    shape: Shape,
-    value: Expr,
-    summed: tuple[Sequence[int], Sequence[int]],
-    as_matrix: Callable[[View], View] = lambda view: view,
-    transposed: bool = False,
-) -> View:
-    """`matrices` and `as_matrix` give the operands and the result the product's axes. B may be `transposed`.
-
-    `summed` has each operand's own axes that the sum runs over.
-    """
-    dtype, real = product_types(*operands)
-    are_whole = _are_whole(*(operand.view for operand in operands))
-    view = output.view(shape, dtype, _order_of_product(operands[0], shape), copied_type=S64 if are_whole else None)
-    body: Body = output.body(t, value, view).map(as_matrix)
-    first, second = (factor(t, operand, axes) for operand, axes in zip(operands, summed))
-    if first and second:
-        a, b = matrices(first.values, second.values)
-        rows = first.placed(lambda view: matrices(view, _repeated(second.values))[0].slice(-1, 0, 1))
-        columns = second.placed(lambda view: matrices(_repeated(first.values), view)[1].slice(-2, 0, 1))
-        body, real = with_result(body, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(body)
-        weights = Scaled(b)
-    else:
-        real = summing_type(t, real, *operands)
-        is_matrix = not transposed or len(operands[1].shape) == 2
-        weights = t.scaled_matrix(operands[1], real, transposed) if is_matrix else Scaled(t.viewed(operands[1], real))
-        a, b = matrices(t.viewed(operands[0], real), weights.values)
-    a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *weights.scales))
-    t.add(Contraction(a, b, body, real, tuple(scales), run=weights.run))
-    return view
-
-
-def matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any, fpmath: Any, accumulation: Any) -> View:
-    check_math_modes(fpmath, accumulation)
-    if isinstance(a, SparseViews) or isinstance(b, SparseViews):
-        return _sparse_matmul(t, output, a, b, bias)
-    are_whole = _are_whole(a, b)
-    a, b = t.operand("a", a, any_type=are_whole), t.operand("b", b, any_type=are_whole)
-    for operand in (a, b):
-        if not operand.shape:
-            raise InvalidArguments(f"{operand.name} is a scalar; use binary(a, b, 'mul')")
-    row, column = len(a.shape) == 1, len(b.shape) == 1
-    if a.shape[-1] != (depth := b.shape[0 if column else -2]):
-        raise InvalidArguments(f"a {a.shape} has {a.shape[-1]} columns, but b {b.shape} has {depth} rows")
-    batch = broadcast_shape(("the batches of a", a.shape[:-2]), ("b", b.shape[:-2]))
-    shape = batch + a.shape[-2:-1] + (() if column else b.shape[-1:])
-
-    def as_matrix(view: View) -> View:
-        view = view.insert(-1) if column else view
-        return view.insert(-2) if row else view
-
-    def matrices(x: View, y: View) -> tuple[View, View]:
-        return x.insert(0) if row else x, y.insert(-1) if column else y
-
-    has_long_bias = are_whole and isinstance(bias, View) and bias.dtype is S64
-    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias, has_long_bias), shape)
-    if are_whole and a.view and b.view and (has_long_bias or not _sums_fit_f64(a.view.dtype, b.view.dtype, depth)):
-        from dnnjit.ops.long_products import long_product  # few programs need it
-
-        dtype = S64 if S64 in (a.dtype, b.dtype) else S32
-        view = output.view(shape, dtype, _order_of_product(a, shape), copied_type=S64)
-        long_product(t, output, *matrices(a.view, b.view), bias, view, as_matrix)
-        return view
-    return _contract(t, output, (a, b), matrices, shape, value, ([-1], [0 if column else -2]), as_matrix)
+__all__ = ["gemm", "inner_product", "matmul"]
 
 
 def _sums_fit_f64(a: DType, b: DType, depth: int) -> bool:
@@ -143,71 +57,280 @@ def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
     return view
 
 
-def grouped_matmul(
-    t: Trace, output: Output, a: Any, b: Any, offsets: Any, bias: Any, fpmath: Any = None, accumulation: Any = None
-) -> View:
-    check_math_modes(fpmath, accumulation)
-    a, b = t.operand("a", a), t.operand("b", b)
-    if len(a.shape) != 2 or len(b.shape) != 3 or a.shape[1] != b.shape[1] or (a.shape[0] and not b.shape[0]):
-        raise InvalidArguments(f"a is {a.shape} and b is {b.shape}; use (rows, K) and (groups, K, N)")
-    offsets = t.integer_vector("offsets", offsets, b.shape[0], "an offset")
-    (dtype, real), (groups, _, columns), value = product_types(a, b), b.shape, RESULT
-    if bias is not None:
-        bias = t.viewed(t.operand("bias", bias), real)
-        fitted(t.operand("bias", bias), (groups, columns))
-        value += load(bias.broadcast((groups, columns)).insert(1))
-    view = output.view((a.shape[0], columns), dtype)
-    body = Body.of((groups, *view.shape), output.stores(t, value, view))
-    if (first := factor(t, a, [1])) and (second := factor(t, b, [1])):
-        placed = first.placed(lambda view: view.slice(1, 0, 1)), second.placed(lambda view: view.slice(1, 0, 1))
-        body, real = with_result(body, scaled_sum(*placed, a.shape[1])), epilogue_type(body)
-        rows, (weights, scales, run) = first.values, Scaled(second.values)
-    else:
-        real = summing_type(t, real, a, b)
-        rows, (weights, scales, run) = t.viewed(a, real), t.scaled_matrix(b, real)
-    t.add(Contraction(rows.broadcast((groups, *a.shape)), weights, body, real, scales, offsets, run=run))
-    return view
+def _beside_sparse(t: Trace, dy: Any, a: Any, b: Any) -> dict[str, Callable[[Output], View]]:
+    """Only the dense operand has a gradient."""
+    name, dense, sparse = ("b", b, a) if isinstance(a, SparseViews) else ("a", a, b)
+    transposed = SparseViews(sparse.shape[::-1], sparse.columns, sparse.rows)
+
+    def gradient(output: Output) -> View:
+        left, right = (transposed, dy) if name == "b" else (dy, transposed)
+        return Matmul(left, right).lower(t, aimed(t, output, t.operand(name, dense)))
+
+    return {name: gradient}
 
 
-def gemm(t: Trace, output: Output, a: Any, b: Any, c: Any, alpha: Any, beta: Any, trans_a: Any, trans_b: Any) -> View:
-    a, b, alpha, beta = t.operand("a", a), t.operand("b", b), as_real("alpha", alpha), as_real("beta", beta)
-    trans_a, trans_b = as_flag("trans_a", trans_a), as_flag("trans_b", trans_b)
-    for operand in (a, b):
-        if len(operand.shape) != 2:
-            raise InvalidArguments(f"{operand.name} has shape {operand.shape}; use a matrix, or matmul for batches")
-    (m, depth), (rows, n) = a.shape[:: -1 if trans_a else 1], b.shape[:: -1 if trans_b else 1]
-    if depth != rows:
-        raise InvalidArguments(f"op(a) is {m} x {depth}, but op(b) is {rows} x {n}; the inner sizes must be equal")
-    if beta and c is None:
-        raise InvalidArguments(f"beta is {beta}, but there is no c to scale")
-    value = RESULT if alpha == 1 else RESULT * number(alpha)
-    if c is not None:
-        old = fitted(t.operand("c", c), (m, n))
-        value = value if beta == 0 else value + (old if beta == 1 else old * number(beta))
-    first = replace(a, order=a.order[::-1] if trans_a and a.order != (0, 1) else a.order)
-    return _contract(
-        t,
-        output,
-        (first, b),
-        lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y),
-        (m, n),
-        value,
-        ([0 if trans_a else 1], [1 if trans_b else 0]),
-        transposed=trans_b,
-    )
+class Matmul(Fusing):
+    """a @ b + bias, with `np.matmul`'s shapes and broadcasting.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> a = np.float32([[1, 2], [3, -4]])
+    >>> dj.matmul(a, dj.pack(a), post_ops=["relu"])
+    array([[ 7.,  0.],
+           [ 0., 22.]], dtype=float32)
+    """
+
+    name = "matmul"
+    differentiable = ("a", "b", "bias")
+    written = "dropout"
+
+    a: Array
+    b: Array
+    bias: Array = None
+    _: KW_ONLY
+    dropout: Dropout | None = None
+    fpmath: str | None = None
+    accumulation: str | None = None
+
+    def lower(self, t: Trace, output: Output) -> View:
+        check_math_modes(self.fpmath, self.accumulation)
+        if isinstance(self.a, SparseViews) or isinstance(self.b, SparseViews):
+            return _sparse_matmul(t, output, self.a, self.b, self.bias)
+        are_whole = are_integers(self.a, self.b)
+        a, b = t.operand("a", self.a, any_type=are_whole), t.operand("b", self.b, any_type=are_whole)
+        for operand in (a, b):
+            if not operand.shape:
+                raise InvalidArguments(f"{operand.name} is a scalar; use binary(a, b, 'mul')")
+        row, column = len(a.shape) == 1, len(b.shape) == 1
+        if a.shape[-1] != (depth := b.shape[0 if column else -2]):
+            raise InvalidArguments(f"a {a.shape} has {a.shape[-1]} columns, but b {b.shape} has {depth} rows")
+        batch = broadcast_shape(("the batches of a", a.shape[:-2]), ("b", b.shape[:-2]))
+        shape = batch + a.shape[-2:-1] + (() if column else b.shape[-1:])
+
+        def as_matrix(view: View) -> View:
+            view = view.insert(-1) if column else view
+            return view.insert(-2) if row else view
+
+        def matrices(x: View, y: View) -> tuple[View, View]:
+            return x.insert(0) if row else x, y.insert(-1) if column else y
+
+        has_long_bias = are_whole and isinstance(self.bias, View) and self.bias.dtype is S64
+        value = RESULT if self.bias is None else RESULT + fitted(t.operand("bias", self.bias, has_long_bias), shape)
+        if are_whole and a.view and b.view and (has_long_bias or not _sums_fit_f64(a.view.dtype, b.view.dtype, depth)):
+            dtype = S64 if S64 in (a.dtype, b.dtype) else S32
+            view = output.view(shape, dtype, order_of_product(a, shape), copied_type=S64)
+            long_product(t, output, *matrices(a.view, b.view), self.bias, view, as_matrix)
+            return view
+        return contract(t, output, (a, b), matrices, shape, value, ([-1], [0 if column else -2]), as_matrix)
 
 
-def inner_product(t: Trace, output: Output, x: Any, w: Any, bias: Any, fpmath: Any, accumulation: Any) -> View:
-    check_math_modes(fpmath, accumulation)
-    x, w = t.operand("x", x), t.operand("w", w)
-    if len(x.shape) < 2 or x.shape[1:] != w.shape[1:]:
-        raise InvalidArguments(f"x is {x.shape} and w is {w.shape}; use (N, IC, *spatial) and (OC, IC, *spatial)")
-    shape, rank = (x.shape[0], w.shape[0]), len(x.shape)
+class MatmulBackward(Fusing, Backward):
+    """(dy @ b.mT, a.mT @ dy, dy), each summed over the axes along which its operand broadcasts.
 
-    def matrices(rows: View, weights: View) -> tuple[View, View]:
-        order = [0, *(axis for axis in weights.order if axis)]  # the weights are the larger, so x follows them
-        return t.joined(rows.permute(order), 1, rank), t.joined(weights.permute(order), 1, rank).mT
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.backward.matmul(np.float32([[1]]), np.float32([[1, 2]]), np.float32([[3], [4]]), wrt=("a",))
+    (array([[3., 4.]], dtype=float32),)
+    """
 
-    value = RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape)
-    first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x
-    return _contract(t, output, (first, w), matrices, shape, value, (range(1, rank), range(1, rank)), transposed=True)
+    forward = Matmul
+
+    a: Array
+    b: Array
+    bias: Array = None
+    _: KW_ONLY
+    wrt: Names = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        dy = incoming(t, self.dy, Matmul(self.a, self.b, self.bias).infer().shape)
+        of_bias = bias_gradient(t, "bias", self.bias, dy.value, dy)
+        if isinstance(self.a, SparseViews) or isinstance(self.b, SparseViews):
+            return each_gradient(self.wrt, output, _beside_sparse(t, self.dy, self.a, self.b) | of_bias)
+        a, b = t.operand("a", self.a), t.operand("b", self.b)
+
+        def as_row(view: View) -> View:
+            return view.insert(-2) if len(a.shape) == 1 else view
+
+        def as_column(view: View) -> View:
+            return view.insert(-1) if len(b.shape) == 1 else view
+
+        as_matrices = (as_row, as_column, lambda view: as_row(as_column(view)))
+        return each_gradient(self.wrt, output, factor_gradients(t, (a, b, dy), as_matrices) | of_bias)
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return (*unread_factors(self.wrt, "a", "b"), "bias")
+
+
+class _Gemm(Fusing):
+    a: Array
+    b: Array
+    c: Array = None
+    _: KW_ONLY
+    alpha: float = 1
+    beta: float = 0
+    trans_a: bool = False
+    trans_b: bool = False
+
+
+class Gemm(_Gemm):
+    """alpha * op(a) @ op(b) + beta * c. `c` is not read where `beta` is 0, and is written only if it is also `out`.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> a = np.float32([[1, 2]])
+    >>> dj.gemm(a, a, np.float32([[10]]), alpha=2, beta=1, trans_b=True)
+    array([[20.]], dtype=float32)
+    """
+
+    name = "gemm"
+    differentiable = ("a", "b", "c")
+
+    def lower(self, t: Trace, output: Output) -> View:
+        a, b, alpha, beta = (
+            t.operand("a", self.a),
+            t.operand("b", self.b),
+            as_real("alpha", self.alpha),
+            as_real("beta", self.beta),
+        )
+        trans_a, trans_b = as_flag("trans_a", self.trans_a), as_flag("trans_b", self.trans_b)
+        for operand in (a, b):
+            if len(operand.shape) != 2:
+                raise InvalidArguments(f"{operand.name} has shape {operand.shape}; use a matrix, or matmul for batches")
+        (m, depth), (rows, n) = a.shape[:: -1 if trans_a else 1], b.shape[:: -1 if trans_b else 1]
+        if depth != rows:
+            raise InvalidArguments(f"op(a) is {m} x {depth}, but op(b) is {rows} x {n}; the inner sizes must be equal")
+        if beta and self.c is None:
+            raise InvalidArguments(f"beta is {beta}, but there is no c to scale")
+        value = RESULT if alpha == 1 else RESULT * number(alpha)
+        if self.c is not None:
+            old = fitted(t.operand("c", self.c), (m, n))
+            value = value if beta == 0 else value + (old if beta == 1 else old * number(beta))
+        first = replace(a, order=a.order[::-1] if trans_a and a.order != (0, 1) else a.order)
+        return contract(
+            t,
+            output,
+            (first, b),
+            lambda x, y: (x.mT if trans_a else x, y.mT if trans_b else y),
+            (m, n),
+            value,
+            ([0 if trans_a else 1], [1 if trans_b else 0]),
+            transposed=trans_b,
+        )
+
+
+class GemmBackward(_Gemm, Backward):
+    """(da, db, dc) for alpha * op(a) @ op(b) + beta * c.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> a = np.float32([[1, 2]])
+    >>> dj.backward.gemm(np.float32([[1]]), a, a, alpha=2, trans_b=True, wrt=("b",))
+    (array([[2., 4.]], dtype=float32),)
+    """
+
+    forward = Gemm
+
+    _: KW_ONLY
+    wrt: Names = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        dy = incoming(t, self.dy, Gemm.of(vars(self)).infer().shape)
+        as_matrices = [
+            (lambda view: view.mT) if flag else (lambda view: view) for flag in (self.trans_a, self.trans_b, False)
+        ]
+        value = RESULT if self.alpha == 1 else RESULT * number(self.alpha)
+        of_factors = factor_gradients(t, (t.operand("a", self.a), t.operand("b", self.b), dy), as_matrices, value)
+        return each_gradient(
+            self.wrt,
+            output,
+            of_factors | bias_gradient(t, "c", self.c, dy.value * number(self.beta) if self.beta else lift(0.0), dy),
+        )
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return (*unread_factors(self.wrt, "a", "b"), "c")
+
+
+class InnerProduct(Fusing):
+    """y[n, o] = sum(x[n] * w[o]) + bias[o], for x (N, IC, *spatial) and w (OC, IC, *spatial).
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.inner_product(np.float32([[1, 2]]), np.float32([[1, 1], [1, -1]]))
+    array([[ 3., -1.]], dtype=float32)
+    """
+
+    name = "inner_product"
+    differentiable = ("x", "w", "bias")
+
+    x: Array
+    w: Array
+    bias: Array = None
+    _: KW_ONLY
+    fpmath: str | None = None
+    accumulation: str | None = None
+
+    def lower(self, t: Trace, output: Output) -> View:
+        check_math_modes(self.fpmath, self.accumulation)
+        x, w = t.operand("x", self.x), t.operand("w", self.w)
+        if len(x.shape) < 2 or x.shape[1:] != w.shape[1:]:
+            raise InvalidArguments(f"x is {x.shape} and w is {w.shape}; use (N, IC, *spatial) and (OC, IC, *spatial)")
+        shape, rank = (x.shape[0], w.shape[0]), len(x.shape)
+
+        def matrices(rows: View, weights: View) -> tuple[View, View]:
+            order = [0, *(axis for axis in weights.order if axis)]  # the weights are the larger, so x follows them
+            return t.joined(rows.permute(order), 1, rank), t.joined(weights.permute(order), 1, rank).mT
+
+        value = RESULT if self.bias is None else RESULT + fitted(t.operand("bias", self.bias), shape)
+        first = replace(x, shape=shape, order=(0, 1)) if rank > 2 and x.view else x
+        return contract(
+            t, output, (first, w), matrices, shape, value, (range(1, rank), range(1, rank)), transposed=True
+        )
+
+
+class InnerProductBackward(Fusing, Backward):
+    """(dx, dw, dbias): dx[n] sums dy[n, o] * w[o], dw[o] sums dy[n, o] * x[n], and dbias[o] sums dy[n, o].
+
+    >>> import numpy as np, dnnjit as dj
+    >>> dj.backward.inner_product(np.float32([[2]]), np.float32([[1, 2]]), np.float32([[3, 4]]))
+    (array([[6., 8.]], dtype=float32), array([[2., 4.]], dtype=float32))
+    """
+
+    forward = InnerProduct
+
+    x: Array
+    w: Array
+    bias: Array = None
+    _: KW_ONLY
+    wrt: Names = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        dy = incoming(t, self.dy, InnerProduct(self.x, self.w, self.bias).infer().shape)
+        x, w = t.operand("x", self.x), t.operand("w", self.w)
+        real, rank = float_precision(x.dtype, w.dtype, dy.dtype), len(x.shape)
+        order = [
+            0,
+            *(axis for axis in w.order if axis),
+        ]  # the weights are the larger, so x and its gradient follow them
+
+        def gradient(output: Output, own: Operand, left: View, other: Operand) -> View:
+            view, right = place(output, own), t.joined(t.viewed(other, real).permute(order), 1, rank)
+            body = output.body(t, RESULT, view)
+            if flat := merged([each.permute(order) for each in body.views], 1, rank):
+                t.add(Contraction(left, right, replace(body, views=tuple(flat)), real))
+            else:
+                sums = View.dense(view.shape, real, order)
+                t.add(Contraction(left, right, Body((t.joined(sums.permute(order), 1, rank),), (RESULT,)), real))
+                store_sum(t, output, view, load(sums), view.shape)
+            return view
+
+        makers = {
+            "x": lambda output: gradient(output, x, t.viewed(dy, real), w),
+            "w": lambda output: gradient(output, w, t.viewed(dy, real).mT, x),
+        }
+        return each_gradient(self.wrt, output, makers | bias_gradient(t, "bias", self.bias, dy.value, dy))
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return (*unread_factors(self.wrt, "x", "w"), "bias")
+
+
+matmul = function(Matmul)
+gemm = function(Gemm)
+inner_product = function(InnerProduct)

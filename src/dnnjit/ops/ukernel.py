@@ -13,11 +13,15 @@ from dnnjit.expr.node import Expr, lift, number
 from dnnjit.forms.batches import BatchReduce
 from dnnjit.forms.body import RESULT, Body, load
 from dnnjit.forms.families import Nest
+from dnnjit.ops.base import Op
+from dnnjit.ops.contractions import product_types
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.integers import centred_sum
-from dnnjit.ops.operands import Quantized, Trace, fitted
+from dnnjit.ops.operands import Array, PostOps, Quantized, Trace, fitted
 from dnnjit.ops.options import describe
-from dnnjit.ops.products import product_types
+
+Fields = tuple[int, int, int, DType]  # of a `Matrix`, in a plain tuple that the native entry point can read
+Description = tuple[int, tuple[float, float], Fields, Fields, Fields, Fields]  # batch, alpha and beta, A, B, C, D
 
 
 class Matrix(NamedTuple):
@@ -84,63 +88,82 @@ def _without_zero_points(t: Trace, form: BatchReduce, of_a: Any, of_b: Any) -> E
     return centred_sum(RESULT, of_a, of_b, (sum_of_a, sum_of_b), number(terms))
 
 
-def brgemm(
-    t: Trace,
-    output: Output,
-    a: Any,
-    b: Any,
-    offsets: Any,
-    c: Any,
-    scales: tuple[Any, ...],
-    description: tuple[Any, ...],
-) -> View:
+class BatchReduceGemm(Op):
     """The result goes to D where there is a `c`. Otherwise it goes to C, which is then `out`."""
-    batch, (alpha, beta), *matrices = description
-    of_a, of_b, of_c, of_d = (Matrix(*matrix) for matrix in matrices)
-    left, right = _place("a", a, of_a, may_be_block=False), _place("b", b, of_b, may_be_block=False)
-    if (
-        not isinstance(offsets, View)
-        or offsets.dtype is not S64
-        or offsets.shape != (batch, 2)
-        or offsets.buffer.blocked
-    ):
-        found = describe(offsets) + (f" and type {offsets.dtype}" if isinstance(offsets, View) else "")
-        raise InvalidArguments(f"offsets is {found}; use {batch} pairs of byte offsets, as int64 of shape ({batch}, 2)")
-    sums = _place("c", output.out if c is None else c, of_c)
-    result = sums if c is None else _place("d", output.out, of_d)
-    limits = (a.size - of_a.span) * a.dtype.size, (b.size - of_b.span) * b.dtype.size
-    _, real = product_types(t.operand("a", left), t.operand("b", right))
-    if (shared := of_b.columns // of_c.columns) > 1:  # a row of pack32 holds so many of B's
-        right = right.restride((of_a.columns, of_c.columns), (right.strides[0] // shared, 4))
-    form = BatchReduce(left, right, offsets, limits, Body.of(result.shape, [(result, RESULT)]), real, shared > 1)
-    value = _without_zero_points(t, form, *scales[3:5])
-    value = value if alpha == 1 else value * number(alpha)
-    if beta:
-        value += load(sums) if beta == 1 else load(sums) * number(beta)
-    for name, scale in zip(("a_scale", "b_scale"), scales):
-        value = value if scale is None else value * fitted(t.operand(name, scale), result.shape)
-    scale, zero_point = scales[2], scales[5]
-    out = result if scale is zero_point is None else Quantized(result, 1 if scale is None else scale, zero_point)
-    t.add(replace(form, body=replace(output, out=out).body(t, value, result)))
-    return output.out
+
+    name = "brgemm"
+
+    a: Array
+    b: Array
+    offsets: Array
+    c: Array
+    scales: tuple[Array, ...]  # the scales of A, B and D, and then their zero points
+    description: Description
+    post_ops: PostOps
+
+    def lower(self, t: Trace, output: Output) -> View:
+        batch, (alpha, beta), *matrices = self.description
+        of_a, of_b, of_c, of_d = (Matrix(*matrix) for matrix in matrices)
+        left, right = _place("a", self.a, of_a, may_be_block=False), _place("b", self.b, of_b, may_be_block=False)
+        if (
+            not isinstance(self.offsets, View)
+            or self.offsets.dtype is not S64
+            or self.offsets.shape != (batch, 2)
+            or self.offsets.buffer.blocked
+        ):
+            found = describe(self.offsets) + (
+                f" and type {self.offsets.dtype}" if isinstance(self.offsets, View) else ""
+            )
+            raise InvalidArguments(
+                f"offsets is {found}; use {batch} pairs of byte offsets, as int64 of shape ({batch}, 2)"
+            )
+        sums = _place("c", output.out if self.c is None else self.c, of_c)
+        result = sums if self.c is None else _place("d", output.out, of_d)
+        limits = (self.a.size - of_a.span) * self.a.dtype.size, (self.b.size - of_b.span) * self.b.dtype.size
+        _, real = product_types(t.operand("a", left), t.operand("b", right))
+        if (shared := of_b.columns // of_c.columns) > 1:  # a row of pack32 holds so many of B's
+            right = right.restride((of_a.columns, of_c.columns), (right.strides[0] // shared, 4))
+        form = BatchReduce(
+            left, right, self.offsets, limits, Body.of(result.shape, [(result, RESULT)]), real, shared > 1
+        )
+        value = _without_zero_points(t, form, *self.scales[3:5])
+        value = value if alpha == 1 else value * number(alpha)
+        if beta:
+            value += load(sums) if beta == 1 else load(sums) * number(beta)
+        for name, scale in zip(("a_scale", "b_scale"), self.scales):
+            value = value if scale is None else value * fitted(t.operand(name, scale), result.shape)
+        scale, zero_point = self.scales[2], self.scales[5]
+        out = result if scale is zero_point is None else Quantized(result, 1 if scale is None else scale, zero_point)
+        t.add(replace(form, body=replace(output, out=out).body(t, value, result)))
+        return output.out
 
 
-def transform(
-    t: Trace, output: Output, b: Any, stored: tuple[Any, ...], transposed: bool, packed: Shape, dtype: DType
-) -> View:
-    """`packed` counts the panels, the groups of rows in each, their columns, and the rows in a group."""
-    source = _place("b", b, Matrix(*stored))
-    source = source.mT if transposed else source
-    (depth, columns), (count, groups, width, shared) = source.shape, packed
-    panels = _place("out", output.out, Matrix(count * groups, width * shared, width * shared, dtype))
-    panels = panels.split(1, width, shared).split(0, count, groups)
-    for padding in (
-        panels.at(0, count - 1).slice(1, columns - (count - 1) * width, -columns % width),
-        panels.at(1, groups - 1).slice(2, depth - (groups - 1) * shared, -depth % shared),
-    ):
-        t.map(padding.shape, [(padding, lift(0.0))], F32)
-    for (panel, several, wide), (group, many, deep) in product(pieces(columns, width), pieces(depth, shared)):
-        box = source.slice(1, panel * width, several * wide).slice(0, group * shared, many * deep)
-        box = box.split(1, several, wide).split(0, many, deep).permute([2, 0, 3, 1])
-        t.add(Nest.copy(box, panels.slice(0, panel, several).slice(1, group, many).slice(2, 0, wide).slice(3, 0, deep)))
-    return output.out
+class PackPanels(Op):
+    name = "transform"
+
+    b: Array
+    stored: Fields
+    transposed: bool
+    packed: Shape  # the panels, the groups of rows in each, their columns, and the rows in a group
+    dtype: DType
+
+    def lower(self, t: Trace, output: Output) -> View:
+        source = _place("b", self.b, Matrix(*self.stored))
+        source = source.mT if self.transposed else source
+        (depth, columns), (count, groups, width, shared) = source.shape, self.packed
+        panels = _place("out", output.out, Matrix(count * groups, width * shared, width * shared, self.dtype))
+        panels = panels.split(1, width, shared).split(0, count, groups)
+        for padding in (
+            panels.at(0, count - 1).slice(1, columns - (count - 1) * width, -columns % width),
+            panels.at(1, groups - 1).slice(2, depth - (groups - 1) * shared, -depth % shared),
+        ):
+            t.map(padding.shape, [(padding, lift(0.0))], F32)
+        for (panel, several, wide), (group, many, deep) in product(pieces(columns, width), pieces(depth, shared)):
+            box = source.slice(1, panel * width, several * wide).slice(0, group * shared, many * deep)
+            box = box.split(1, several, wide).split(0, many, deep).permute([2, 0, 3, 1])
+            t.add(
+                Nest.copy(
+                    box, panels.slice(0, panel, several).slice(1, group, many).slice(2, 0, wide).slice(3, 0, deep)
+                )
+            )
+        return output.out

@@ -1,7 +1,7 @@
 """The geometry that convolution and pooling share: how their options are read, and the shapes that follow."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, ceil_div
@@ -9,8 +9,10 @@ from dnnjit.forms.windows import Window
 from dnnjit.ops.operands import Operand
 from dnnjit.ops.options import as_integer, describe
 
-Padding = list[tuple[int, int]]
+Pads = list[tuple[int, int]]
 LARGEST_OPTION = 1 << 24  # of a stride, dilation, kernel or padding: their products must stay within 64 bits
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
 def spatial_rank(x: Operand) -> int:
@@ -37,7 +39,7 @@ def per_axis(name: str, given: Any, rank: int, least: int = 1) -> Shape:
     return tuple(_bounded(name, item, least) for item in for_each_axis(name, given, rank))
 
 
-def read_padding(given: Any, totals: Sequence[int]) -> Padding:
+def read_padding(given: Any, totals: Sequence[int]) -> Pads:
     """`totals` is what "same" adds along each axis. The odd one goes after, as in PyTorch and TensorFlow."""
     if isinstance(given, str):
         if given not in ("same", "valid"):
@@ -54,7 +56,7 @@ def read_padding(given: Any, totals: Sequence[int]) -> Padding:
 
 def slide(
     extents: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
-) -> tuple[tuple[Window, ...], Shape, Padding]:
+) -> tuple[tuple[Window, ...], Shape, Pads]:
     """The windows, the output's extents, and the padding."""
     rank = len(extents)
     plain = list(map(Window, kernel, per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)))

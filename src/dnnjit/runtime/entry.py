@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     several: Any  # whether the result is a tuple: `out`, if there is one, and then the new arrays
     take_out: Any  # is called with `outputs`, and gives `out`; None where they are the same and need no care
     keep: Any
-    refuse: Any = None  # raises the complaint of a program that must not run twice: it may write before a check
+    refuse: Any  # raises the error of a program that a check has ended
 
 
 # CPython's and NumPy's structures
@@ -307,7 +307,7 @@ def _define_call(module: Module) -> None:
 
     result = _result(walk, fields, k.load(PTR, arguments + 8), plan_if)
     status = k.call("execute", I64, walk.get("state"), program + BYTES, walk.state + _SLOTS)
-    with k.when(status.eq(REFUSED) & fields.refuse.ne(walk.get("none"))):
+    with k.when(status.eq(REFUSED)):
         k.call("PyObject_CallNoArgs", PTR, fields.refuse)
     plan_if(status.ne(0))  # without an exception, nothing was written: Python meets the trouble and explains it
     k.call("Py_IncRef", VOID, result)

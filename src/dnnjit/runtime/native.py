@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.core import affinity, settings, system
-from dnnjit.core.errors import Error, InvalidArguments
-from dnnjit.core.memory import out_of_memory
+from dnnjit.core.errors import Error, InvalidArguments, out_of_memory
 from dnnjit.isa import host
 from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm

@@ -6,20 +6,25 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import rebuilt
+from dnnjit.api.arguments import overlap, view_of_array
 from dnnjit.api.memory import Memory
-from dnnjit.api.movement import reorder
-from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.api.tracing.recording import Recording
+from dnnjit.api.tracing.values import Tracer
+from dnnjit.forms.blocked import physical
+from dnnjit.ops.arguments import WRAPPERS, rebuilt
+from dnnjit.ops.base import Backward, Op
+from dnnjit.ops.movement import reorder
+from dnnjit.ops.operands import Array, Quantized
 
 SMALL_BYTES = 1 << 16  # one thread copies an array up to this size
+_PLAIN = (type(None), bool, int, float, str)
 
 
 def is_mutable(given: Any) -> bool:
     """An array, a `Memory` or a traced value."""
-    kind = type(given)
-    if given is None or kind in (bool, int, float, str):
+    if type(given) in _PLAIN:
         return False
-    return kind is Memory or hasattr(kind, "recording") or (arrays.is_array(given) and not arrays.is_scalar(given))
+    return isinstance(given, Memory | Tracer) or (arrays.is_array(given) and not arrays.is_scalar(given))
 
 
 def copied(given: Any) -> Any:
@@ -40,8 +45,32 @@ def kept(given: Any) -> Callable[[], Any]:
 
     In a traced function the later writes are known by then, so only what one of them may hit is copied.
     """
-    if not hasattr(recording := dispatch.recorder(), "nodes"):
-        copies = rebuilt(given, copied, (Quantized, Dropout))
+    if not isinstance(recording := dispatch.recorder(), Recording):
+        copies = rebuilt(given, copied, WRAPPERS)
         return lambda: copies
     moment = recording.nodes[-1]
-    return lambda: rebuilt(given, lambda x: recording.as_after(moment, x) if is_mutable(x) else x, (Quantized, Dropout))
+    return lambda: rebuilt(given, lambda x: recording.as_after(moment, x) if is_mutable(x) else x, WRAPPERS)
+
+
+def kept_operands(pullback: Backward) -> Callable[[], Backward]:
+    """As `kept`, but what the pullback does not read is not copied."""
+    nested = {name: kept_operands(inner) for name, inner in vars(pullback).items() if isinstance(inner, Backward)}
+    unread = {name: rebuilt(pullback.get(name), lambda x: x) for name in pullback.unread}  # a list may yet change
+    read = {name: x for name, x in vars(pullback).items() if type(x) not in _PLAIN and name not in unread | nested}
+    values = kept(list(read.values()))
+    return lambda: pullback.replace(**unread, **dict(zip(read, values())), **{name: f() for name, f in nested.items()})
+
+
+def spared(op: Op) -> Op:
+    """With a copy of each operand that `out` would overwrite. The pullback reads it after the forward pass."""
+    out, recording = op.out, dispatch.recorder()
+
+    def spare(given: Array) -> Array:
+        if not is_mutable(given) or not is_mutable(out):
+            return given
+        if isinstance(recording, Recording):
+            is_hit = recording.may_share(*(physical(recording.lift(each).view) for each in (given, out)))
+            return reorder(given) if is_hit else given
+        return copied(given) if overlap(view_of_array(given)[1], view_of_array(out)[1]) else given
+
+    return rebuilt(op.replace(out=None), spare, (Quantized,)).replace(out=out)

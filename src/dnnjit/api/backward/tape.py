@@ -4,35 +4,35 @@ A reshape or a slice is only a view, so gradients belong to buffers. That of a b
 filled it, and the gradient of a view is added through the same strides.
 """
 
-import inspect
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from math import prod
 from numbers import Real
 from typing import Any
 
-from dnnjit.api import dispatch, movement
-from dnnjit.api.arguments import rebuilt
-from dnnjit.api.backward.rules import float_type, rule_of
+from dnnjit.api import dispatch
+from dnnjit.api.backward.epilogues import float_type
+from dnnjit.api.backward.rules import checked, differentiate, post_op_arrays
 from dnnjit.api.backward.saving import kept
 from dnnjit.api.captures.usage import Snapshot
 from dnnjit.api.captures.watch import turn
-from dnnjit.api.elementwise import binary
 from dnnjit.api.graph import Graph
-from dnnjit.api.planning import Operation, split_outputs, written_arrays
 from dnnjit.api.sparse import Sparse
-from dnnjit.api.tensors import full
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.recording import Recording, is_slot
 from dnnjit.api.tracing.values import Tracer
-from dnnjit.api.vjp import post_op_arrays, vjp
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import Buffer, View
-from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.ops.arguments import WRAPPERS, rebuilt
+from dnnjit.ops.base import Op
+from dnnjit.ops.functions import binary, full, reorder
+from dnnjit.ops.operands import Array, Dropout, Quantized
 from dnnjit.ops.options import describe
+from dnnjit.ops.reduction import reduce
 
 
 def _is_array(given: Any) -> bool:
@@ -47,26 +47,6 @@ def _arrays(given: Any) -> list[Any]:
 def _mapped(change: Callable[[Any], Any], given: Any) -> Any:
     outline = trees.flatten(given, _is_array, leaves := list[Any]())
     return trees.unflatten(outline, map(change, leaves))
-
-
-def _public_call() -> tuple[Any, dict[str, Any]]:
-    """The function that is calling `dispatch.call`, and its variables: rules are written in terms of those.
-
-    So a function with a rule makes that call itself, and does not rebind its parameters. A test holds each to that.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_globals["__name__"] in (__name__, dispatch.__name__):
-        frame = frame.f_back
-    assert frame is not None
-    return frame.f_globals.get(frame.f_code.co_name), dict(frame.f_locals)
-
-
-def _counters(operation: Operation, outputs: Any, arguments: Sequence[Any]) -> list[Any]:
-    """The seed and offset of a call's dropout, where they are arrays."""
-    if operation.name == "dropout":
-        return _arrays(arguments[3][1:])
-    drop = split_outputs(outputs)[1]
-    return _arrays([drop.seed, drop.offset]) if isinstance(drop, Dropout) else []
 
 
 @dataclass(frozen=True)
@@ -105,30 +85,24 @@ class _Tape:
         trees.flatten(given, lambda x: isinstance(x, Tracer), tracers := list[Tracer]())
         return any(x.view.buffer in self.live for x in tracers)
 
-    def __call__(self, operation: Operation, outputs: Any, *arguments: Any) -> Any:
-        if written_arrays(outputs)[0] is not None:
-            raise Unimplemented(f"vjp: {operation.name} writes in place, which has no gradient; make a new value")
-        op, variables = _public_call()
+    def __call__(self, op: Op) -> Array:
+        if op.out is not None:
+            raise Unimplemented(f"vjp: {op.name} writes in place, which has no gradient; make a new value")
         with dispatch.recorded_by(self.recording):
-            counters = {id(given): self.counter(given) for given in _counters(operation, outputs, arguments)}
-            counted = partial(rebuilt, change=lambda given: counters.get(id(given), given), into=(Dropout,))
-            outputs, arguments = counted((outputs, arguments))
-            if not self.is_live((split_outputs(outputs), arguments)):
-                return self.recording(operation, outputs, *arguments)
-            # This call is dropped if nothing reads it.
-            plain = self.recording(operation, *rebuilt((outputs, *arguments), self.real, (Quantized, Dropout)))
-            if not any(map(float_type, _arrays(plain))):
-                return plain
-            if op is None:
-                raise Unimplemented(f"vjp: a Primitive of {operation.name} has no gradient here; call the operation")
-            return self._differentiated(op, {name: counted(variables[name]) for name in rule_of(op).names})
+            counters = {id(given): self.counter(given) for given in _arrays(op.counters)}
+            op = rebuilt(op, lambda given: counters.get(id(given), given), (Dropout,))
+            if not self.is_live(list(vars(op).values())):
+                return self.recording(op)
+            plain = self.recording(rebuilt(op, self.real, WRAPPERS))  # this call is dropped if nothing reads it
+            return self._differentiated(op) if any(map(float_type, _arrays(plain))) else plain
 
-    def _differentiated(self, op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        names = [name for name, given in arguments.items() if name != "condition" and self.is_live(given)]
-        operands = [post_op_arrays(arguments) if name == "post_ops" else arguments[name] for name in names]
+    def _differentiated(self, op: Op) -> Array:
+        names = [name for name in op.annotations if name not in op.selectors and self.is_live(op.get(name))]
+        operands = [post_op_arrays(op) if name == "post_ops" else op.get(name) for name in names]
         if "post_ops" in names and not self.is_live(operands[names.index("post_ops")]):
-            raise Unimplemented(f"vjp: {op.__name__}: a post-op's condition or scale has no gradient")
-        result, back = vjp(op, wrt=names, **{name: rebuilt(given, self.real) for name, given in arguments.items()})
+            raise Unimplemented(f"vjp: {op.name}: a post-op's condition or scale has no gradient")
+        given, options = rebuilt(op, self.real).as_call()
+        result, back = differentiate(*checked(type(op), given, options, names))
         self.live |= {y.view.buffer: y.view for y in _arrays(result) if float_type(y)}
         self.steps.append(_Step(back, operands, result))
         return result
@@ -143,12 +117,12 @@ class _Tape:
 
         def total(x: Any) -> Any:
             found = terms.get(x.view.buffer) if isinstance(x, Tracer) else None
-            return reduce(partial(binary, algorithm="add"), found) if found else None
+            return functools.reduce(partial(binary, algorithm="add"), found) if found else None
 
         def final(x: Tracer) -> Any:
             if (found := total(x)) is None:
                 return full(x.shape, 0.0, out_dtype=x.dtype) if self.is_live(x) else None
-            return movement.reorder(found, out_dtype=x.dtype)
+            return reorder(found, out_dtype=x.dtype)
 
         for pair in seeds:
             add(*pair)
@@ -164,13 +138,13 @@ class _Tape:
         if view == (whole := self.live[view.buffer]):
             return gradient
         if repeated := [axis for axis, n in enumerate(view.shape) if n > 1 and not view.strides[axis]]:
-            gradient = movement.reduce(gradient, "sum", repeated, keepdims=True)
+            gradient = reduce(gradient, "sum", repeated, keepdims=True)
             view = view.restride(gradient.shape, view.strides)
         buffer = Buffer(view.buffer.nbytes)
         term, part = (Tracer(self.recording, replace(each, buffer=buffer)) for each in (whole, view))
         if view.size < whole.size:
             full(whole.shape, 0.0, out=term)
-        movement.reorder(gradient, out=part)
+        reorder(gradient, out=part)
         return term
 
 
@@ -228,7 +202,7 @@ def _forward(graph: Any, keys: Any, operands: Any, options: Any) -> tuple[Any, l
     copies: list[Any] = []
 
     def saved(counter: Any) -> Any:
-        copies.append(movement.reorder(counter))
+        copies.append(reorder(counter))
         return copies[-1]
 
     return _taped(graph, keys, operands, options, saved)[0], copies

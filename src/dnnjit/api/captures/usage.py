@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import overlap, physical
+from dnnjit.api.arguments import overlap
 from dnnjit.api.memory import Memory
 from dnnjit.api.tracing.recording import Recording
 from dnnjit.core.errors import Unimplemented
+from dnnjit.forms.blocked import physical
 
 
 def _memory(given: Any) -> Any:

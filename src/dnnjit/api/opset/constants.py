@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.api import arrays
-from dnnjit.api.products import pack
+from dnnjit.api.packing import pack
 from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import address_of
 from dnnjit.core import settings

@@ -24,7 +24,7 @@ class _Function(Network):
         if all(tensor.is_known for tensor in inputs):
             recording, views = recorded(self, inputs)
             self.outputs = tuple(laid_out(LogicalTensor(id), view) for id, view in enumerate(views, len(inputs)))
-            self.ops = [_op(id, node.operation.name) for id, node in enumerate(recording.nodes)]
+            self.ops = [_op(id, node.op.label) for id, node in enumerate(recording.nodes)]
 
     def trace(self, inputs: Sequence[Any], check: bool = False) -> list[Any]:
         results: list[Any] = []

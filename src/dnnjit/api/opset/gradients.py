@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from dnnjit.api.backward import elementwise, images, normalization
-from dnnjit.api.images import deconv
-from dnnjit.api.movement import reduce
+from dnnjit import backward
 from dnnjit.api.opset import layers
 from dnnjit.api.opset.pointwise import ACTIVATIONS, activation, slopes
 from dnnjit.api.opset.schema import DATA_FORMAT, ON, SOME_INTEGERS, Attribute, Context, kind
-from dnnjit.api.tensors import full
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.ops.functions import deconv, full, reduce
 
 _FROM_SRC = ("Abs", "GELU", "HardSigmoid", "HardSwish", "Mish", "SoftPlus")
 _FROM_DST = ("Clamp", "Elu", "ReLU", "Sigmoid", "Sqrt", "Tanh")
@@ -22,7 +20,7 @@ def _enter_activation(name: str) -> None:
     @kind(f"{name}Backward", attributes, inputs=(2,), in_place=True)
     def lower(op: Context, x: Any, dy: Any) -> Any:
         use_dst = op.attributes.get("use_dst", False)
-        return elementwise.eltwise(dy, x, *activation(op, name), use_dst=use_dst, out_dtype=op.dtype)
+        return backward.eltwise(dy, x, *activation(op, name), use_dst=use_dst, out_dtype=op.dtype)
 
 
 for _name in _FROM_SRC + _FROM_DST:
@@ -44,18 +42,18 @@ def _bias_add(op: Context, dy: Any) -> Any:
 
 @kind("PReLUBackward", DATA_FORMAT, inputs=(3,), outputs=(2,))
 def _prelu(op: Context, x: Any, slope: Any, dy: Any) -> Any:
-    dx, d_slope = elementwise.prelu(dy, x, slopes(op, x, slope))
+    dx, d_slope = backward.prelu(dy, x, slopes(op, x, slope))
     return dx, d_slope.reshape(slope.shape)
 
 
 @kind("SoftMaxBackward", {"axis": Attribute("s64", 1)}, inputs=(2,), in_place=True)
 def _softmax(op: Context, dy: Any, y: Any) -> Any:
-    return normalization.softmax(dy, y, op["axis"], out_dtype=op.dtype)
+    return backward.softmax(dy, y, op["axis"], out_dtype=op.dtype)
 
 
 @kind("LogSoftmaxBackward", {"axis": Attribute("s64", -1)}, inputs=(2,), in_place=True)
 def _log_softmax(op: Context, dy: Any, y: Any) -> Any:
-    return normalization.log_softmax(dy, y, op["axis"], out_dtype=op.dtype)
+    return backward.log_softmax(dy, y, op["axis"], out_dtype=op.dtype)
 
 
 def _affine(op: Context, gamma: Any, length: int) -> tuple[Any, Any]:
@@ -68,7 +66,7 @@ def _affine(op: Context, gamma: Any, length: int) -> tuple[Any, Any]:
 @kind("BatchNormTrainingBackward", layers.BATCH_NORM, inputs=(4, 5), outputs=(1, 2, 3))
 def _batch_norm(op: Context, x: Any, dy: Any, mean: Any, variance: Any, gamma: Any = None) -> Any:
     operands = op.channels_first(dy), op.channels_first(x), *_affine(op, gamma, mean.size), mean, variance
-    dx, *others = normalization.batch_norm(*operands, eps=op["epsilon"], wrt=_NORM_GRADIENTS[: op.results])
+    dx, *others = backward.batch_norm(*operands, eps=op["epsilon"], wrt=_NORM_GRADIENTS[: op.results])
     return op.in_data_format(dx), *others
 
 
@@ -80,7 +78,7 @@ def _layer_norm(op: Context, x: Any, dy: Any, mean: Any, variance: Any, *affine:
     if dy.shape != x.shape:
         raise InvalidArguments(f"diff_dst is {dy.shape}, but src is {x.shape}; use equal shapes")
     operands = dy.reshape(rows.shape), rows, *_affine(op, gamma[0] if gamma else None, rows.shape[-1]), mean, variance
-    dx, *others = normalization.layer_norm(*operands, eps=op["epsilon"], wrt=_NORM_GRADIENTS[: op.results])
+    dx, *others = backward.layer_norm(*operands, eps=op["epsilon"], wrt=_NORM_GRADIENTS[: op.results])
     return dx.reshape(x.shape), *(
         d.reshape(affine[0].shape) if affine and d.size == affine[0].size else d for d in others
     )
@@ -114,7 +112,7 @@ def _convolution_data(op: Context, dy: Any, w: Any) -> Any:
 def _convolution_weights(op: Context, x: Any, dy: Any) -> Any:
     x, dy, w = op.channels_first(x), op.channels_first(dy), layers.filters(op, _shaped(op, "weights_shape", x))
     options = layers.geometry(op, x.shape[2:], w.shape[2:])
-    (dw,) = images.conv(dy, x, w, **options, groups=op["groups"], wrt=("w",))
+    (dw,) = backward.conv(dy, x, w, **options, groups=op["groups"], wrt=("w",))
     return dw.transpose([layers.filter_axes(op, w.ndim).index(axis) for axis in range(w.ndim)])
 
 
@@ -126,7 +124,7 @@ def _transposed_weights(op: Context, x: Any, dy: Any) -> Any:
 @kind("MaxPoolBackward", layers.POOL, inputs=(2,))
 def _pool(op: Context, x: Any, dy: Any) -> Any:
     x, dy = op.channels_first(x), op.channels_first(dy)
-    return op.in_data_format(images.pool(dy, x, **layers.pooling(op, x.shape[2:]), out_dtype=op.dtype))
+    return op.in_data_format(backward.pool(dy, x, **layers.pooling(op, x.shape[2:]), out_dtype=op.dtype))
 
 
 @kind("AvgPoolBackward", {**layers.AVERAGE, "src_shape": SOME_INTEGERS}, inputs=(1, 2), sizes_at=1)
@@ -140,4 +138,4 @@ def _interpolate(op: Context, x: Any, dy: Any) -> Any:
     sizes, algorithm = layers.resampling(op, x.shape[2:])
     if dy.shape[2:] != sizes:
         raise InvalidArguments(f"diff_dst has the sizes {dy.shape[2:]}, but the attributes give {sizes}")
-    return op.in_data_format(images.resample(dy, x, algorithm, out_dtype=op.dtype))
+    return op.in_data_format(backward.resample(dy, x, algorithm, out_dtype=op.dtype))

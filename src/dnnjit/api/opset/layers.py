@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from math import isfinite, prod
 from typing import Any
 
-from dnnjit.api.elementwise import eltwise
-from dnnjit.api.images import conv, deconv, pool, resample
-from dnnjit.api.movement import reduce
-from dnnjit.api.movement import sum as weighted_sum
-from dnnjit.api.normalization import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
 from dnnjit.api.opset.schema import (
     DATA_FORMAT,
     FLAG,
@@ -24,12 +19,27 @@ from dnnjit.api.opset.schema import (
     kind,
     permuted,
 )
-from dnnjit.api.products import matmul
-from dnnjit.api.tensors import safe_softmax
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape
+from dnnjit.ops.contractions import ACCUMULATION_MODES
+from dnnjit.ops.functions import (
+    batch_norm,
+    conv,
+    deconv,
+    eltwise,
+    group_norm,
+    layer_norm,
+    log_softmax,
+    matmul,
+    pool,
+    reduce,
+    resample,
+    rms_norm,
+    safe_softmax,
+    softmax,
+)
 from dnnjit.ops.options import as_axis
-from dnnjit.ops.products import ACCUMULATION_MODES
+from dnnjit.ops.sums import sum as weighted_sum
 from dnnjit.ops.windows import per_axis
 
 _WINDOW = {

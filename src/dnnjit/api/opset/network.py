@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api.dispatch import named_errors
-from dnnjit.api.movement import reorder
 from dnnjit.api.opset import gradients, layers, pointwise  # noqa: F401 (they enter their kinds)
 from dnnjit.api.opset.schema import REQUIRED, SCHEMAS, Context, Schema
 from dnnjit.api.opset.tensors import LogicalTensor, as_id
 from dnnjit.api.tracing.recording import traced
 from dnnjit.core.dtypes import as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, shown
+from dnnjit.ops.functions import reorder
 from dnnjit.ops.operands import Quantized
 from dnnjit.ops.options import as_real
 

@@ -10,20 +10,19 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dnnjit.api import arrays
-from dnnjit.api.dispatch import named_errors
-from dnnjit.api.movement import reorder
 from dnnjit.api.opset import constants
 from dnnjit.api.opset.network import KINDS, Network, Op
 from dnnjit.api.opset.tensors import LogicalTensor
-from dnnjit.api.products import pack
+from dnnjit.api.packing import pack
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.compiled import Compiled
 from dnnjit.api.tracing.recording import Recording, is_plain_array, traced
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
 from dnnjit.core.memory import ALIGNMENT, allocate, check_addressable, check_size
 from dnnjit.core.view import View
+from dnnjit.ops.functions import reorder
 
 
 def split(network: Network, policy: Any) -> list["Partition"]:

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api.elementwise import binary, eltwise, prelu, select
-from dnnjit.api.movement import concat, reorder
 from dnnjit.api.opset.schema import (
     DATA_FORMAT,
     FLAG,
@@ -21,10 +19,10 @@ from dnnjit.api.opset.schema import (
     choice,
     kind,
 )
-from dnnjit.api.products import pack
-from dnnjit.api.tensors import full, iota
+from dnnjit.api.packing import pack
 from dnnjit.api.tracing.recording import traced
 from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.ops.functions import binary, concat, eltwise, full, iota, prelu, reorder, select
 from dnnjit.ops.operands import Dropout, Quantized, broadcast_shape
 from dnnjit.ops.options import as_axis
 

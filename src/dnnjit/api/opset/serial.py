@@ -7,10 +7,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from dnnjit.api.dispatch import named_errors
 from dnnjit.api.opset.network import KINDS, Network, Op
 from dnnjit.api.opset.tensors import LogicalTensor
-from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
 
 MOST_BYTES, MOST_OPS = 64 << 20, 100_000
 VERSION = "3.13.0"  # of oneDNN, whose form this is

@@ -10,17 +10,20 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from dnnjit.api import arrays, dispatch
+from dnnjit.api.arguments import view_of_array
 from dnnjit.api.captures.watch import Guard, record, turn
+from dnnjit.api.invocation import Recorded
 from dnnjit.api.memory import Memory
-from dnnjit.api.planning import Operation, Outputs
 from dnnjit.api.tracing import trees
-from dnnjit.api.tracing.lowering import Lowered, Lowering
-from dnnjit.api.tracing.recording import Recording, is_plain_array, is_slot, view_of_array
+from dnnjit.api.tracing.recording import Recording, is_plain_array, is_slot
 from dnnjit.api.tracing.reports import StepReport, as_dot, as_text, step_reports, step_times
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.fusion import Folded
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.compiler.pipeline import Lowered
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors
 from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
+from dnnjit.ops.base import Outputs, router
 from dnnjit.ops.options import as_flag, as_integer, describe
 
 MOST_TRACES = 128  # of one function; the oldest makes room
@@ -37,8 +40,7 @@ def _positional(count: int) -> Any:
 @dataclass(frozen=True)
 class Traced:
     recording: Recording
-    lowering: Lowering
-    operation: Operation
+    callee: Recorded
     guard: Guard
     watchers: list[Any]  # weak references, which end the trace with any of its `Packed` arguments
 
@@ -46,7 +48,7 @@ class Traced:
 def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
     """The memo would keep their weights alive."""
     ended = [traces.pop(key, None) for key in keys]
-    dispatch.forget({traced.operation for traced in ended if traced})
+    dispatch.forget({traced.callee for traced in ended if traced})
 
 
 class Compiled:
@@ -56,8 +58,8 @@ class Compiled:
         self._traces: dict[Hashable, Traced] = {}
         self._kinds: set[Hashable] = set()  # the signatures met so far, without their sizes
         self._folded = Folded()
-        self._operations: weakref.WeakSet[Operation] = weakref.WeakSet()  # a trace's guard may lead back to this graph
-        weakref.finalize(self, dispatch.forget, self._operations).atexit = False
+        self._callees: weakref.WeakSet[Recorded] = weakref.WeakSet()  # a trace's guard may lead back to this graph
+        weakref.finalize(self, dispatch.forget, self._callees).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.function, FunctionType):  # as a decorator, this has taken the function's name
@@ -89,9 +91,7 @@ class Compiled:
             raise InvalidArguments(f"compile: scratchpad is {describe(scratchpad)}; use an array")
         if recording.written or scratchpad is not None:
             outputs = Outputs((None, [slots[number] for number in recording.written], scratchpad))
-        fresh = dispatch.call(traced.operation, outputs, None, None, slots)
-        for number in recording.written:
-            arrays.mark_written(slots[number])
+        fresh = router.call(traced.callee, outputs, slots)
         found = [*slots, fresh] if len(recording.fresh) == 1 else [*slots, *fresh]
         if recording.outline is trees.LEAF:
             return found[recording.results[0]]
@@ -128,17 +128,16 @@ class Compiled:
         kind = tuple((view.dtype, *(n == 1 for n in view.shape)) for view in recording.slots[: len(leaves)])
         with LOCK:
             # The first sizes get kernels of their own. Once they are seen to change, kernels must serve any.
-            lowering = Lowering(recording, self._folded, kind in self._kinds, self.fuse)
+            callee = recording.callee(self.name, self._folded, self.fuse, kind in self._kinds)
             self._kinds.add(kind)
             if len(self._traces) >= MOST_TRACES:
                 _forget(self._traces, next(iter(self._traces)))
-            operation = Operation(self.name, lowering, plans_itself=True)
-            self._operations.add(operation)
+            self._callees.add(callee)
             traces = self._traces
             watchers = [weakref.ref(packed, lambda _: _forget(traces, key)) for packed in trees.borrowed(outline)]
             if key in traces:  # another thread has traced it too
                 _forget(traces, key)
-            traces[key] = traced = Traced(recording, lowering, operation, guard, watchers)
+            traces[key] = traced = Traced(recording, callee, guard, watchers)
         return traced, leaves + captured
 
     def _latest_arguments(self) -> list[View] | None:
@@ -151,18 +150,18 @@ class Compiled:
 
     def _lowered(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
         traced, slots = self._traced(arguments, keywords)
-        with dispatch.named_errors(self.name), LOCK:
-            return traced, traced.lowering.lowered(traced.lowering.checked(slots)), slots
+        with named_errors(self.name), LOCK:
+            return traced, traced.callee.lowered(slots, Context.current()), slots
 
     def steps(self, *arguments: Any, **keywords: Any) -> list[StepReport]:
         """What a call with these arguments runs, after fusion. This compiles it, and runs nothing."""
         traced, lowered, _ = self._lowered(arguments, keywords)
-        return step_reports(traced.lowering, lowered)
+        return step_reports(traced.recording, lowered)
 
     def explain(self, *arguments: Any, **keywords: Any) -> str:
         """`steps` as a table."""
         traced, lowered, _ = self._lowered(arguments, keywords)
-        return self._table(traced, step_reports(traced.lowering, lowered))
+        return self._table(traced, step_reports(traced.recording, lowered))
 
     def dot(self, *arguments: Any, **keywords: Any) -> str:
         """`steps` as a drawing, in Graphviz's language."""
@@ -171,14 +170,14 @@ class Compiled:
     def profile(self, *arguments: Any, repeats: int = 10, **keywords: Any) -> str:
         """`explain`, with each step's median time. The graph runs `repeats` times, with all its writes in place."""
         traced, lowered, slots = self._lowered(arguments, keywords)
-        with dispatch.named_errors(self.name), LOCK:
-            memory = traced.lowering.checked(slots)
+        with named_errors(self.name), LOCK:
+            memory = traced.callee.checked(slots)
             if any(map(arrays.engine_of, memory)):
                 raise Unimplemented("profile times the CPU's kernels; for a device's times, set verbose")
-            times = step_times(traced.lowering, lowered, memory, as_integer("repeats", repeats, 1))
+            times = step_times(traced.recording, lowered, memory, as_integer("repeats", repeats, 1))
         for number in traced.recording.written:
             arrays.mark_written(slots[number])
-        reports = step_reports(traced.lowering, lowered)
+        reports = step_reports(traced.recording, lowered)
         return self._table(traced, [report._replace(milliseconds=each) for report, each in zip(reports, times)])
 
     def _table(self, traced: Traced, reports: Sequence[StepReport]) -> str:
@@ -190,14 +189,14 @@ class Compiled:
     def __str__(self) -> str:
         """`explain` for the arguments that were traced last."""
         for traced in reversed(list(self._traces.values())):
-            if lowered := traced.lowering.latest:
-                return self._table(traced, step_reports(traced.lowering, lowered))
+            if lowered := traced.callee.pipeline.latest:
+                return self._table(traced, step_reports(traced.recording, lowered))
         return repr(self)
 
     def scratchpad_size(self, *arguments: Any, **keywords: Any) -> int:
         """The bytes that `scratchpad=` needs for a call with these arguments, at the present number of threads."""
         traced, lowered, _ = self._lowered(arguments, keywords)
-        return lowered.bound.workspace({*traced.lowering.external, *lowered.embedded})
+        return lowered.workspace(traced.recording)
 
 
 def _slow_signature(leaves: Sequence[Any]) -> Hashable:

@@ -3,47 +3,30 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dnnjit.api import arrays, dispatch
-from dnnjit.api.arguments import Arguments, as_tuple, check_output, overlap, physical
+from dnnjit.api.arguments import Arguments, overlap, view_of_array
+from dnnjit.api.invocation import Recorded
 from dnnjit.api.memory import Memory
-from dnnjit.api.movement import reorder
-from dnnjit.api.planning import Operation, Outputs, split_outputs, trace_call, written_arrays
 from dnnjit.api.tracing import trees
 from dnnjit.api.tracing.values import MemoryTracer, Tracer
 from dnnjit.compiler.constants import Packed, Use
+from dnnjit.compiler.fusion import Folded
+from dnnjit.compiler.graph import Node, OpGraph, check_output
+from dnnjit.compiler.pipeline import Pipeline
 from dnnjit.compiler.program import address_of
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors
 from dnnjit.core.view import Buffer, View, channels_last_order
-from dnnjit.forms.blocked import stand_in
-from dnnjit.forms.families import Form
-from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace, from_list
+from dnnjit.forms.blocked import physical, stand_in
+from dnnjit.ops.arguments import leaves
+from dnnjit.ops.base import Op, written_arrays
+from dnnjit.ops.movement import reorder
+from dnnjit.ops.operands import Array, from_list
 from dnnjit.ops.options import describe
-
-CHANNELS_LAST = ("conv", "deconv")  # their fresh results take that layout, and later operations keep it
-
-
-@dataclass(frozen=True)
-class Node:
-    """A call, with a view in place of each array."""
-
-    operation: Operation
-    outputs: Outputs
-    arguments: list[Any]
-    inputs: list[View]
-    results: tuple[View, ...]
-    forms: list[Form]
-
-    @property
-    def written(self) -> list[View]:
-        """Memory that it was given to write."""
-        return [physical(view) for view in written_arrays(self.outputs) if isinstance(view, View)]
 
 
 class _BorrowedUse(Use):
@@ -61,17 +44,15 @@ class _BorrowedUse(Use):
 
 
 class _Walk(Arguments):
-    """Converts one call's arguments, and notes the views among them."""
+    """Converts arguments to the views that a recording has for them."""
 
     def __init__(self, recording: "Recording") -> None:
         super().__init__()
-        self.recording, self.views = recording, list[View]()
+        self.recording = recording
 
-    def convert(self, given: Any, depth: int = 0) -> Any:
-        if not isinstance(given, Tracer | Packed) and not is_slot(given):
-            return super().convert(given, depth)
-        self.views.append(view := self.recording.lift(given).view)
-        return view
+    def convert(self, given: Array, depth: int = 0) -> Array:
+        is_operand = isinstance(given, Tracer | Packed) or is_slot(given)
+        return self.recording.lift(given).view if is_operand else self._converted(given, depth)
 
 
 _NEVER_ARRAYS = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.generic, Tracer, Packed)
@@ -86,35 +67,21 @@ def is_slot(given: Any) -> bool:
     return type(given) is Memory or is_plain_array(given)
 
 
-def view_of_array(array: Any) -> tuple[View, np.ndarray]:
-    walk = Arguments()
+def _slot_view(array: Array) -> tuple[View, np.ndarray]:
+    """A watched tensor does not count as read by this."""
     with dispatch.unrecorded() if arrays.is_tensor(array) and dispatch.recorder() else nullcontext():
-        walk.convert(array)  # a watched tensor would otherwise count as read
-    (source,) = walk.sources
-    assert not isinstance(source, Use)
-    return source
+        return view_of_array(array)
 
 
-def _channels_last(operation: Operation) -> Operation:
-    def described(t: Trace, output: Output, x: Any, *rest: Any) -> Any:
-        return operation.describe(t, replace(output, order=channels_last_order(len(x.shape))), x, *rest)
-
-    return replace(operation, describe=described)
-
-
-class Recording:
+class Recording(OpGraph):
     """`slots` are the views of the arrays that a call passes: the function's arguments, then what it captured."""
 
     def __init__(
         self, function: Callable[..., Any] | None = None, outline: Any = None, leaves: Sequence[Any] = ()
     ) -> None:
         """Without a function, it waits for `run`."""
-        self.nodes: list[Node] = []
-        self.slots: list[View] = []
+        super().__init__()
         self.captured: list[Any] = []
-        self.uses: dict[int, Use] = {}
-        self.embedded: dict[Buffer, np.ndarray] = {}
-        self.fresh: list[View] = []  # the results that each call allocates
         self._captures: dict[Hashable, View] = {}
         self.numbers: dict[View, int] = {}  # of the slots, by what operations see of each
         self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
@@ -143,7 +110,7 @@ class Recording:
         self.written = [number for number, view in enumerate(self.slots) if view.buffer in outputs]
 
     def _slot(self, given: Any) -> View:
-        self.slots.append(view := view_of_array(given)[0])
+        self.slots.append(view := _slot_view(given)[0])
         view = stand_in(given.desc, view) if type(given) is Memory else view
         self.numbers[view] = len(self.slots) - 1
         return view
@@ -182,33 +149,33 @@ class Recording:
             self.captured.append(given)
         return self._tracer(given, self._captures[key])
 
-    def __call__(self, operation: Operation, outputs: Any, *arguments: Any) -> Any:
-        """In place of `dispatch.call`."""
-        out, dropout, _ = split_outputs(outputs)
-        with dispatch.named_errors(operation.name):
-            traced, walk = Outputs(_Walk(self).convert((out, dropout))), _Walk(self)
-            if any(isinstance(view, View) and view.buffer.constant for view in written_arrays(traced)):
+    def __call__(self, given: Op) -> Array:
+        """Records a call."""
+        with named_errors(given.name):
+            walk, out = _Walk(self), given.out
+            outputs = walk.convert(given.outputs)  # first, so that the slots are in the order in which they are met
+            op = given.replace(**vars(given.bound(outputs, walk.convert(given.arguments))))
+            if any(isinstance(view, View) and view.buffer.constant for view in written_arrays(outputs)):
                 raise InvalidArguments("out is a Packed, which is immutable; use a writeable array")
-            converted = [walk.convert(argument) for argument in arguments]
-            is_turned = any(view.buffer in self.turned for view in walk.views)
-            if operation.name in CHANNELS_LAST and out is None and _is_row_major_image(converted[2]):
-                operation, is_turned = _channels_last(operation), True
-            trace, result = trace_call(operation, traced, converted)
-            node = Node(operation, traced, converted, walk.views, as_tuple(result), trace.forms)
+            is_turned = any(isinstance(x, View) and x.buffer in self.turned for x in leaves(op.arguments))
+            if op.prefers_channels_last and out is None and (rank := _row_major_rank(op.arguments[0])) > 2:
+                op, is_turned = op.replace(_order=channels_last_order(rank)), True
+            node = Node.of(op)
             for view in node.written:
                 check_output(view)
         self.nodes.append(node)
         for view in node.written:
             self.overwritten.add(view.buffer)
             self._outdated |= self._twins.get(view.buffer, set()) - {view.buffer}
-        self.embedded |= trace.embedded
-        fresh = node.results[out is not None :]
-        if is_turned and operation.name != "reorder":
-            self.turned.update(view.buffer for view in fresh)
+        if is_turned and not op.moves_memory:
+            self.turned.update(view.buffer for view in node.fresh)
         if self.capturer and type(out) is np.ndarray:  # NumPy would compute on its old values, as after `out += x`
             out = self.lift(out)
-        results = [*([] if out is None else [out]), *(Tracer(self, view) for view in fresh)]
-        return tuple(results) if isinstance(result, tuple) else results[0]
+        results = [*([] if out is None else [out]), *(Tracer(self, view) for view in node.fresh)]
+        return tuple(results) if isinstance(node.result, tuple) else results[0]
+
+    def callee(self, name: str, folded: Folded, fuse: bool = True, general: bool = False) -> Recorded:
+        return Recorded(name, Pipeline(self, folded if fuse else None, fuse, general), self.written)
 
     def note_reshaped(self, source: Buffer, copy: Buffer) -> None:
         if source in self.turned:
@@ -239,7 +206,7 @@ class Recording:
         numbers = [slots.index(view.buffer) - len(slots) for view in (a, b)]
         if min(numbers) < -len(self.captured):
             return a.dtype == b.dtype
-        return overlap(*(view_of_array(self.captured[number])[1] for number in numbers))
+        return overlap(*(_slot_view(self.captured[number])[1] for number in numbers))
 
     def _placed(self, results: Sequence[Any]) -> list[int]:
         """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
@@ -271,9 +238,10 @@ def _refuse_lost(arguments: Any, known: Sequence[Any]) -> None:
         )
 
 
-def _is_row_major_image(x: Any) -> bool:
+def _row_major_rank(x: Array) -> int:
+    """0 for an operand in any other layout."""
     view = getattr(x, "values", x)
-    return isinstance(view, View) and view.rank > 2 and view.order == tuple(range(view.rank))
+    return view.rank if isinstance(view, View) and view.order == tuple(range(view.rank)) else 0
 
 
 def traced(value: Any) -> Any:

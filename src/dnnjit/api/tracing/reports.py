@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnjit.api.tracing.lowering import Lowered, Lowering
-from dnnjit.core import settings
+from dnnjit.api.tracing.recording import Recording
+from dnnjit.compiler.pipeline import Lowered
 from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer
 from dnnjit.forms.body import NOWHERE
@@ -27,20 +27,20 @@ class StepReport(NamedTuple):
     milliseconds: float | None = None
 
 
-def step_reports(lowering: Lowering, lowered: Lowered) -> list[StepReport]:
-    recording, counts = lowering.recording, Counter[str]()
+def step_reports(recording: Recording, lowered: Lowered) -> list[StepReport]:
+    counts = Counter[str]()
     arguments = len(recording.slots) - len(recording.captured)
     kinds = ["arg"] * arguments + ["captured"] * len(recording.captured) + ["result"] * len(recording.fresh)
     names: dict[Buffer, str] = {}
 
     def name(buffer: Buffer, kind: str = "t") -> str:
         if buffer not in names:
-            kind = "const" if buffer.constant or buffer in lowered.embedded else kind
+            kind = "const" if buffer.constant or buffer in lowered.constants else kind
             names[buffer] = f"{kind}{counts[kind]}"
             counts[kind] += 1
         return names[buffer]
 
-    for buffer, kind in zip(lowering.external, kinds):
+    for buffer, kind in zip(recording.external, kinds):
         name(buffer, kind)
     reports, launches = [], lowered.bound.schedule.launches
     for step, span in zip(lowered.steps, lowered.spans):
@@ -91,14 +91,14 @@ def as_dot(reports: Sequence[StepReport]) -> str:
     return "\n".join([*lines, "}"])
 
 
-def step_times(lowering: Lowering, lowered: Lowered, slots: Sequence[np.ndarray], repeats: int) -> list[float]:
+def step_times(recording: Recording, lowered: Lowered, slots: Sequence[np.ndarray], repeats: int) -> list[float]:
     """Each step's median, in milliseconds. The steps take turns, so each finds the caches as a whole run leaves them.
 
     The caller holds `llvm.LOCK`.
     """
-    bound, flush = lowered.bound, settings.current().flush_subnormals
-    memory = dict(lowered.embedded) | dict(zip(lowering.external, slots))
-    memory |= {buffer: aligned_bytes(buffer.nbytes) for buffer in lowering.external[len(slots) :]}
+    bound, flush = lowered.bound, lowered.context.flush_subnormals
+    memory = dict(lowered.constants) | dict(zip(recording.external, slots))
+    memory |= {buffer: aligned_bytes(buffer.nbytes) for buffer in recording.external[len(slots) :]}
     offsets, arena, *_ = bound.room({buffer for buffer in bound.lifetimes if buffer not in memory})
     workspace = aligned_bytes(arena)
     memory |= {buffer: workspace[offset:] for buffer, offset in offsets.items()}
@@ -107,7 +107,7 @@ def step_times(lowering: Lowering, lowered: Lowered, slots: Sequence[np.ndarray]
     for span in starmap(range, pairwise(edges)):  # before each step's launches, the checks that were moved ahead
         launches = [bound.schedule.launches[i] for i in span]
         part = replace(bound, schedule=replace(bound.schedule, launches=launches), calls=[bound.calls[i] for i in span])
-        programs.append(part.link({}, {buffer: memory[buffer] for buffer in part.lifetimes if buffer in memory}, flush))
+        programs.append(part.link([], {buffer: memory[buffer] for buffer in part.lifetimes if buffer in memory}, flush))
     runs = [program.runner([]) for program in programs]
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(repeats):

@@ -11,27 +11,32 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api import dispatch, tensors
-from dnnjit.api.dispatch import Operation, named_errors
-from dnnjit.api.elementwise import binary, eltwise
-from dnnjit.api.indexing import refuse_if
-from dnnjit.api.movement import reduce, reorder
-from dnnjit.api.products import matmul
 from dnnjit.api.sparse import Sparse
 from dnnjit.core.dtypes import BOOL, F32, F64, S8, S32, S64, U8, DType, as_dtype
-from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, shown
 from dnnjit.core.memory import check_list
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, X
 from dnnjit.expr.primitives import equal, not_equal
-from dnnjit.ops import elementwise
 from dnnjit.ops.arithmetic import COMPARISONS, UNARY_ON_INTEGERS
+from dnnjit.ops.elementwise import Binary, Eltwise
+from dnnjit.ops.functions import binary, cast, eltwise, full, matmul, reduce, reorder
+from dnnjit.ops.indexing import refuse_if
 from dnnjit.ops.operands import Quantized
-from dnnjit.ops.tensors import cast as describe_cast
+from dnnjit.ops.tensors import Cast
 
-_WRAPPING_BINARY = Operation("binary", partial(elementwise.binary, wraps=True))
-_WRAPPING_ELTWISE = Operation("eltwise", partial(elementwise.eltwise, wraps=True))
-_WRAPPING_CAST = Operation("cast", partial(describe_cast, wraps=True))
+
+class _WrappingBinary(Binary):
+    wraps = True
+
+
+class _WrappingEltwise(Eltwise):
+    wraps = True
+
+
+class _WrappingCast(Cast):
+    wraps = True
+
 
 _BINARY = {
     **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"},
@@ -116,8 +121,8 @@ def _stored(dtype: Any) -> DType:
 def astype(x: Any, dtype: Any, out: Any = None) -> Any:
     """A real that becomes a byte keeps the low bits of its whole part."""
     if _type(x).is_float and as_dtype(dtype) in (S8, U8):
-        return dispatch.call(_WRAPPING_CAST, out, dtype, None, x)
-    return tensors.cast(x, dtype, out=out)
+        return _WrappingCast(x, dtype, out=out)()
+    return cast(x, dtype, out=out)
 
 
 def _widened(operands: Sequence[Any], loop: DType) -> list[Any]:
@@ -148,28 +153,28 @@ def _binary(algorithm: str, a: Any, b: Any, loop: DType, result: DType, out: Any
         raise InvalidArguments(f"power: {_NEGATIVE_POWER}")
     if algorithm == "pow" and not _is_number(b) and _type(b).kind == "signed":
         refuse_if(binary(b, 0, "lt", out_dtype=BOOL), _NEGATIVE_POWER)
-    return dispatch.call(_WRAPPING_BINARY, out, result, None, a, b, algorithm)
+    return _WrappingBinary(a, b, algorithm, out=out, out_dtype=result)()
 
 
 def _unary(name: str, x: Any, loop: DType, result: DType, out: Any) -> Any:
     algorithm = _UNARY[name]
     if result is BOOL and not loop.is_float:  # whatever the formula, only whether x is 0 counts
-        x = x if _type(x) is BOOL else tensors.cast(x, BOOL)
+        x = x if _type(x) is BOOL else cast(x, BOOL)
     if loop.is_float or result is BOOL:
         return eltwise(x, algorithm, out=out, out_dtype=result)
     if name == "invert":
-        return dispatch.call(_WRAPPING_BINARY, out, result, None, x, -1, "xor")
+        return _WrappingBinary(x, -1, "xor", out=out, out_dtype=result)()
     if name == "reciprocal":
-        return dispatch.call(_WRAPPING_BINARY, out, result, None, 1, x, "trunc_div")
+        return _WrappingBinary(1, x, "trunc_div", out=out, out_dtype=result)()
     if algorithm not in UNARY_ON_INTEGERS:
-        return tensors.cast(x, result, out=out)
-    return dispatch.call(_WRAPPING_ELTWISE, out, result, None, x, algorithm, None, None)
+        return cast(x, result, out=out)
+    return _WrappingEltwise(x, algorithm, out=out, out_dtype=result)()
 
 
 def _matmul(a: Any, b: Any, result: DType, out: Any) -> Any:
     if result.is_float or result in (BOOL, S64):
         return matmul(a, b, out=out, out_dtype=result)
-    return tensors.cast(matmul(a, b, out_dtype=S64), result, out=out)
+    return cast(matmul(a, b, out_dtype=S64), result, out=out)
 
 
 def _in_16_bits(compute: Callable[[Any], Any], out: Any) -> Any:
@@ -207,7 +212,7 @@ def apply(name: str, operands: Sequence[Any], out: Any, lift: Callable[[Any], An
         compares, loop, result = _BINARY.get(name) in COMPARISONS, _stored(loops[0]), _stored(natural)
         operands = [_number(x, own, compares) if _is_number(x) else x for x, own in zip(operands, loops)]
     if all(map(_is_number, operands)):
-        operands[0] = tensors.full((), operands[0], out_dtype=loop)
+        operands[0] = full((), operands[0], out_dtype=loop)
     operands = _widened(operands, loop) if loop.is_float else operands
     shapes = [x.shape for x in operands if not _is_number(x)]
     first, last = operands[0], operands[-1]
@@ -250,6 +255,6 @@ def reduction(algorithm: str, x: Any, axis: Any, dtype: Any, out: Any, keepdims:
     def compute(out: Any) -> Any:
         if result.is_float or result is S64 or algorithm not in ("sum", "mul"):
             return reduce(x, algorithm, axis, keepdims=keepdims, out=out, out_dtype=result)
-        return tensors.cast(reduce(x, algorithm, axis, keepdims=keepdims, out_dtype=S64), result, out=out)
+        return cast(reduce(x, algorithm, axis, keepdims=keepdims, out_dtype=S64), result, out=out)
 
     return _delivered(compute, result, (), out, lift)

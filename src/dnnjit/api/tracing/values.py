@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from dnnjit.api import dispatch
-from dnnjit.api.dispatch import named_errors
-from dnnjit.api.movement import reorder
-from dnnjit.api.tensors import argmax, argmin
 from dnnjit.api.tracing import ufuncs, views
 from dnnjit.core.desc import Desc
-from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors
 from dnnjit.core.view import Shape, View
+from dnnjit.ops.movement import reorder
 from dnnjit.ops.options import as_axis
+from dnnjit.ops.reduction import argmax, argmin
 
 if TYPE_CHECKING:
     from dnnjit.api.tracing.recording import Recording

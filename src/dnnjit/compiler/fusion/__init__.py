@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from dnnjit.compiler.constants import Use
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.fusion.attention import form_attention
 from dnnjit.compiler.fusion.cleaning import drop_dead, share_common, split_versions
 from dnnjit.compiler.fusion.flow import Flow, Step
@@ -12,25 +13,25 @@ from dnnjit.compiler.fusion.folding import Folded
 from dnnjit.compiler.fusion.merging import inline_maps, merge_steps
 from dnnjit.compiler.fusion.siblings import join_siblings
 from dnnjit.compiler.fusion.turns import take_turns
-from dnnjit.compiler.program import schedule
 from dnnjit.core.view import Buffer
 
-__all__ = ["Folded", "Step", "optimized"]
+__all__ = ["Flow", "Folded", "Step", "drop_dead", "fused"]
 
 
-def optimized(
+def fused(
     steps: Sequence[Step],
     given: Collection[Buffer],
     results: Collection[Buffer],
     aliases: Mapping[Buffer, Buffer],
     embedded: Mapping[Buffer, np.ndarray],
     folded: Folded,
+    context: Context,
 ) -> tuple[list[Step], list[Use]]:
     """The steps that have the same effect on the `given` buffers and the `results`, and the constants made for them."""
     flow = Flow(split_versions(steps, given), {*given, *results}, aliases)
     drop_dead(flow)
     share_common(flow)
-    uses = folded.fold(flow, embedded)
+    uses = folded.fold(flow, embedded, context)
     inline_maps(flow)
     merge_steps(flow)
     drop_dead(flow)
@@ -38,5 +39,5 @@ def optimized(
     drop_dead(flow)
     if copies := join_siblings(flow):
         flow = Flow([*copies, *(step for _, step in flow)], flow.external, aliases)
-        uses += folded.fold(flow, embedded)
-    return list(take_turns(flow, schedule([]).target.caches.l3)), uses
+        uses += folded.fold(flow, embedded, context)
+    return list(take_turns(flow, context.target.caches.l3)), uses

@@ -37,9 +37,11 @@ def split_versions(steps: Sequence[Step], given: Collection[Buffer]) -> list[Ste
 
 
 def drop_dead(flow: Flow) -> None:
-    """Steps, and a nest's stores, whose results nothing reads. A check stays."""
+    """Steps, and a nest's stores, whose results no later step reads. A check stays."""
     for number, step in reversed(list(flow)):
-        live = {buffer for buffer in step.writes if buffer in flow.external or flow.readers(buffer)}
+        live = {
+            buffer for buffer in step.writes if buffer in flow.external or max(flow.readers(buffer), default=0) > number
+        }
         form = step.form
         if isinstance(form, Indexed) and form.complaint:
             continue

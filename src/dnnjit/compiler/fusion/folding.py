@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary, ref
 import numpy as np
 
 from dnnjit.compiler.constants import Packed, Use
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.fusion.flow import Flow, Step, has_epilogue, in_buffer, map_views
-from dnnjit.compiler.program import run_now
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import Buffer
 from dnnjit.forms.families import Contraction, inputs_of
@@ -25,12 +25,12 @@ class Folded:
         self._numbers = count()
         self._values: WeakValueDictionary[int, Packed] = WeakValueDictionary()
 
-    def fold(self, flow: Flow, embedded: Mapping[Buffer, np.ndarray]) -> list[Use]:
+    def fold(self, flow: Flow, embedded: Mapping[Buffer, np.ndarray], context: Context) -> list[Use]:
         """The caller holds `llvm.LOCK`."""
         made = self._constants(flow, embedded)
         folded = {number for buffer in made for number in flow.writers(buffer)}
         uses = {
-            buffer: Use(self._value(flow, buffer, recipe, embedded))
+            buffer: Use(self._value(flow, buffer, recipe, embedded, context))
             for buffer, recipe in made.items()
             if flow.readers(buffer) - folded
         }
@@ -77,14 +77,16 @@ class Folded:
                 made |= {buffer: self._recipes.setdefault(key, next(self._numbers)) for buffer, key in recipes.items()}
         return made
 
-    def _value(self, flow: Flow, buffer: Buffer, recipe: int, embedded: Mapping[Buffer, np.ndarray]) -> Packed:
+    def _value(
+        self, flow: Flow, buffer: Buffer, recipe: int, embedded: Mapping[Buffer, np.ndarray], context: Context
+    ) -> Packed:
         if (packed := self._values.get(recipe)) is not None:
             return packed
         numbers, waiting, sources = set[int](), [buffer], dict[Buffer, np.ndarray]()
         while waiting:
             each = waiting.pop()
             if each.constant is not None or each in embedded:
-                sources[each] = embedded[each] if each in embedded else each.constant.packed._unpacked()
+                sources[each] = embedded[each] if each in embedded else each.constant.packed._fold_source()
             for number in flow.writers(each) - numbers:
                 numbers.add(number)
                 waiting += flow[number].reads
@@ -93,7 +95,7 @@ class Folded:
         value = np.zeros(buffer.nbytes // written.dtype.size, written.dtype.numpy)
         plain = {source: Buffer() for source in sources}  # so that no layout of theirs is made and kept
         forms = [flow[number].renamed(plain).form for number in sorted(numbers)]
-        run_now(forms, {buffer: value, **{plain[source]: array for source, array in sources.items()}})
+        context.run(forms, {buffer: value, **{plain[source]: array for source, array in sources.items()}})
         self._values[recipe] = packed = Packed(value)
         return packed
 

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
 
-from dnnjit.api.products import pack
+from dnnjit.api.packing import pack
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.view import MAX_RANK
 from dnnjit.interop.onnx.model import TYPES, Body, Model, Node, Port, element_type

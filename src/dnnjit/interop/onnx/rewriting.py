@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from dnnjit.api.products import pack
+from dnnjit.api.packing import pack
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.dtypes import F32, F64, U4, as_dtype
 from dnnjit.core.errors import Unimplemented

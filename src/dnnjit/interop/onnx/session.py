@@ -7,8 +7,7 @@ import numpy as np
 
 import dnnjit as dj
 from dnnjit.api import arrays
-from dnnjit.api.dispatch import named_errors
-from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.errors import InvalidArguments, named_errors, shown
 from dnnjit.core.memory import check_list
 from dnnjit.interop.onnx.model import Model, Port
 from dnnjit.interop.onnx.reading import read_model

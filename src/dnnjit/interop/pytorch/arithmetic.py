@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 
-from dnnjit.api import dispatch
-from dnnjit.api.backward import elementwise as backward
-from dnnjit.api.elementwise import binary, eltwise, select
-from dnnjit.api.indexing import refuse_if
+from dnnjit import backward
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import BOOL, F32, S8, S64, DType, as_dtype
 from dnnjit.core.errors import Unimplemented
@@ -19,8 +16,11 @@ from dnnjit.expr.node import X
 from dnnjit.expr.primitives import fma
 from dnnjit.interop.pytorch.conversions import fitted, typed, widened
 from dnnjit.interop.pytorch.table import Call, rule
+from dnnjit.ops.base import Typed
 from dnnjit.ops.epilogue import Output, order_like
-from dnnjit.ops.operands import Trace, broadcast_shape, float_precision, result_type
+from dnnjit.ops.functions import binary, eltwise, select
+from dnnjit.ops.indexing import refuse_if
+from dnnjit.ops.operands import Array, Trace, broadcast_shape, float_precision, result_type
 
 _DIVISIONS = ("floor_div", "trunc_div", "mod", "fmod")
 _SCALINGS = ("mul", "div", "floor_div", "trunc_div")  # in a short float, these keep a scalar on their right in f32
@@ -82,23 +82,28 @@ def scaled(c: Call, x: Any, alpha: Any) -> Any:
     return binary(_operand(x, c.dtype), typed(alpha, c.dtype), "mul", out_dtype=real)
 
 
-def _multiply_add(t: Trace, output: Output, a: Any, b: Any, alpha: Any) -> View:
+class _MultiplyAdd(Typed):
     """a + alpha b. As in eager, the product is not rounded where the processor has fused multiply-add."""
-    a, b, alpha = t.operand("a", a), t.operand("b", b), t.operand("alpha", alpha)
-    shape = broadcast_shape(("a", a.shape), ("b", b.shape))
-    view = output.view(shape, result_type(a, b), order_like(a if a.shape else b, len(shape)))
-    t.map(shape, output.stores(t, fma(b.value, alpha.value, a.value), view))
-    return view
 
+    name = "multiply_add"
 
-_MULTIPLY_ADD = dispatch.Operation("multiply_add", _multiply_add)
+    a: Array
+    b: Array
+    alpha: Array
+
+    def lower(self, t: Trace, output: Output) -> View:
+        a, b, alpha = t.operand("a", self.a), t.operand("b", self.b), t.operand("alpha", self.alpha)
+        shape = broadcast_shape(("a", a.shape), ("b", b.shape))
+        view = output.view(shape, result_type(a, b), order_like(a if a.shape else b, len(shape)))
+        t.map(shape, output.stores(t, fma(b.value, alpha.value, a.value), view))
+        return view
 
 
 def _sum(algorithm: str, c: Call, a: Any, b: Any, alpha: Any = 1) -> Any:
     if alpha == 1 or not c.dtype.is_float:
         return _binary(algorithm, c, a, scaled(c, b, alpha))
     factor = typed(alpha if algorithm == "add" else -alpha, c.dtype)
-    return dispatch.call(_MULTIPLY_ADD, None, c.dtype, None, _operand(a, c.dtype), _operand(b, c.dtype), factor)
+    return _MultiplyAdd(_operand(a, c.dtype), _operand(b, c.dtype), factor, out_dtype=c.dtype)()
 
 
 def _compare(algorithm: str, c: Call, a: Any, b: Any) -> Any:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from dnnjit.api.elementwise import binary, select
-from dnnjit.api.tensors import cast
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType, as_dtype
 from dnnjit.core.errors import Unimplemented
+from dnnjit.ops.functions import binary, cast, select
 from dnnjit.ops.operands import float_precision, precision
 
 # A float that no integer holds becomes the least one on x86. Other processors saturate, as `cast` does.

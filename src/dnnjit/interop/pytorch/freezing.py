@@ -17,7 +17,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from dnnjit.api import arrays
-from dnnjit.api.products import pack
+from dnnjit.api.packing import pack
 from dnnjit.compiler.fusion import Folded
 from dnnjit.interop.pytorch.nodes import address, span
 from dnnjit.interop.weights import quantized_weights

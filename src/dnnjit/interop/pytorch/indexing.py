@@ -4,10 +4,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from dnnjit.api.backward.attention import gather as gather_backward
-from dnnjit.api.elementwise import select
-from dnnjit.api.indexing import gather, scatter
-from dnnjit.api.tensors import arange, full
+from dnnjit import backward
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import S8, S32, S64, U8
 from dnnjit.core.errors import Unimplemented
@@ -16,6 +13,7 @@ from dnnjit.interop.pytorch.arithmetic import scaled
 from dnnjit.interop.pytorch.conversions import typed
 from dnnjit.interop.pytorch.table import Call, rule, scalars_as_vectors
 from dnnjit.interop.pytorch.views import filled
+from dnnjit.ops.functions import arange, full, gather, scatter, select
 
 
 def _from_zero(index: Any, extent: int) -> Any:
@@ -33,7 +31,7 @@ def _embedding_backward(c: Call, dy: Any, index: Any, rows: int, padding: int, s
     if scale_by_frequency:
         raise Unimplemented("scale_grad_by_freq is set")
     dy = dy if padding < 0 else select((index == padding)[..., None], 0.0, dy)
-    return gather_backward(dy, index, (rows, dy.shape[-1]))
+    return backward.gather(dy, index, (rows, dy.shape[-1]))
 
 
 @rule("index_select")

@@ -5,20 +5,15 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from dnnjit.api import images, normalization
-from dnnjit.api.attention import attention
-from dnnjit.api.backward import images as image_gradients
-from dnnjit.api.backward import normalization as norm_gradients
-from dnnjit.api.backward.attention import attention as attention_backward
-from dnnjit.api.elementwise import eltwise
-from dnnjit.api.products import matmul
-from dnnjit.api.tensors import full, safe_softmax
+from dnnjit import backward
 from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import Unimplemented
 from dnnjit.interop.norms import fixed_batch_norm
 from dnnjit.interop.pytorch.arithmetic import scaled
 from dnnjit.interop.pytorch.conversions import typed, widened
 from dnnjit.interop.pytorch.table import Call, name_of, rule, scalars_as_vectors
+from dnnjit.ops import functions
+from dnnjit.ops.functions import attention, eltwise, full, matmul, safe_softmax
 
 
 def _real(c: Call) -> None:
@@ -70,7 +65,7 @@ def _attention(
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(c: Call, *arguments: Any, attn_mask: Any = None, scale: Any = None) -> Any:
     dy, q, k, v, y, log_sum, _, causal = arguments
-    return attention_backward(dy, q, k, v, y, log_sum, attn_mask, causal=causal, scale=scale, wrt=("q", "k", "v"))
+    return backward.attention(dy, q, k, v, y, log_sum, attn_mask, causal=causal, scale=scale, wrt=("q", "k", "v"))
 
 
 def _each(given: Any, axes: int) -> list[int]:
@@ -95,13 +90,13 @@ def _gradients(find: Callable[..., Any], names: Sequence[str], mask: Sequence[bo
 @rule("convolution")
 def _convolution(c: Call, x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     _real(c)
-    return (images.deconv if geometry[3] else images.conv)(x, w, bias, **_geometry(x, *geometry))
+    return (functions.deconv if geometry[3] else functions.conv)(x, w, bias, **_geometry(x, *geometry))
 
 
 @rule("convolution_backward")
 def _convolution_backward(c: Call, dy: Any, x: Any, w: Any, _: Any, *rest: Any) -> Any:
     *geometry, mask = rest
-    find = partial(image_gradients.deconv if geometry[3] else image_gradients.conv, dy, x, w, **_geometry(x, *geometry))
+    find = partial(backward.deconv if geometry[3] else backward.conv, dy, x, w, **_geometry(x, *geometry))
     return *_gradients(find, ("x", "w"), mask), dy.sum((0, *range(2, dy.ndim))) if mask[2] else None
 
 
@@ -123,7 +118,7 @@ def _max_pool(
 ) -> Any:
     _real(c)
     window = _window(axes, kernel, stride, padding, dilation, ceil)
-    found = _batched(axes, partial(images.pool, algorithm="max", return_indices=c.needs(1), **window), x)
+    found = _batched(axes, partial(functions.pool, algorithm="max", return_indices=c.needs(1), **window), x)
     return found if c.needs(1) else (found, None)
 
 
@@ -131,7 +126,7 @@ def _max_pool_backward(axes: int, c: Call, dy: Any, x: Any, *rest: Any) -> Any:
     window = _window(axes, *rest[:-1])
 
     def find(dy: Any, x: Any, indices: Any) -> Any:
-        return image_gradients.pool(dy, x, "max", indices=typed(indices, "s32"), **window)
+        return backward.pool(dy, x, "max", indices=typed(indices, "s32"), **window)
 
     return _batched(axes, find, dy, x, rest[-1])
 
@@ -154,12 +149,12 @@ def _adaptive(x: Any, size: Sequence[int]) -> dict[str, Any]:
 
 def _average_pool(axes: int, c: Call, x: Any, *window: Any) -> Any:
     _real(c)
-    return _batched(axes, partial(images.pool, **_average(axes, *window)), x)
+    return _batched(axes, partial(functions.pool, **_average(axes, *window)), x)
 
 
 def _average_pool_backward(axes: int, c: Call, dy: Any, x: Any, *window: Any) -> Any:
     options = _average(axes, *window) if window else _adaptive(x, dy.shape[-axes:])
-    return _batched(axes, partial(image_gradients.pool, **options), dy, x)
+    return _batched(axes, partial(backward.pool, **options), dy, x)
 
 
 for _axes in (2, 3):
@@ -171,15 +166,15 @@ for _axes in (2, 3):
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_pool(c: Call, x: Any, size: Sequence[int]) -> Any:
-    return _batched(len(size), partial(images.pool, **_adaptive(x, size)), x)
+    return _batched(len(size), partial(functions.pool, **_adaptive(x, size)), x)
 
 
 _SOFTMAXES: dict[str, Callable[..., Any]] = {
-    "_softmax": lambda c, x, dim, half_to_float: normalization.softmax(x, dim, out_dtype=c.dtype),
-    "_log_softmax": lambda c, x, dim, half_to_float: normalization.log_softmax(x, dim, out_dtype=c.dtype),
+    "_softmax": lambda c, x, dim, half_to_float: functions.softmax(x, dim, out_dtype=c.dtype),
+    "_log_softmax": lambda c, x, dim, half_to_float: functions.log_softmax(x, dim, out_dtype=c.dtype),
     "_safe_softmax": lambda c, x, dim, dtype=None: safe_softmax(typed(x, c.dtype), dim),
-    "_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.softmax(dy, y, dim),
-    "_log_softmax_backward_data": lambda c, dy, y, dim, dtype: norm_gradients.log_softmax(dy, y, dim),
+    "_softmax_backward_data": lambda c, dy, y, dim, dtype: backward.softmax(dy, y, dim),
+    "_log_softmax_backward_data": lambda c, dy, y, dim, dtype: backward.log_softmax(dy, y, dim),
 }
 for _name, _function in _SOFTMAXES.items():
     rule(_name)(scalars_as_vectors(_function))
@@ -203,8 +198,8 @@ def _last_axes_joined(x: Any, axes: int) -> Any:
 def _layer_norm(c: Call, x: Any, shape: Sequence[int], scale: Any, shift: Any, eps: float) -> Any:
     operands = [_last_axes_joined(each, len(shape)) for each in (x, scale, shift)]
     if not c.needs(1, 2):
-        return normalization.layer_norm(*operands, eps=eps).reshape(x.shape), None, None
-    y, mean, variance = normalization.layer_norm(*operands, eps=eps, return_stats=True)
+        return functions.layer_norm(*operands, eps=eps).reshape(x.shape), None, None
+    y, mean, variance = functions.layer_norm(*operands, eps=eps, return_stats=True)
     kept = (*mean.shape, *[1] * len(shape))
     return y.reshape(x.shape), mean.reshape(kept), _inverse_deviation(variance, eps).reshape(kept)
 
@@ -215,21 +210,21 @@ def _layer_norm_backward(
 ) -> Any:
     operands = [_last_axes_joined(each, len(shape)) for each in (dy, x, scale, shift)]
     statistics = [each.reshape(operands[1].shape[:-1]) for each in (mean, _variance(inverse))]
-    found = _gradients(partial(norm_gradients.layer_norm, *operands, *statistics, eps=0), ("x", "scale", "shift"), mask)
+    found = _gradients(partial(backward.layer_norm, *operands, *statistics, eps=0), ("x", "scale", "shift"), mask)
     return [None if each is None else each.reshape(list(like)) for each, like in zip(found, (x.shape, shape, shape))]
 
 
 @rule("native_group_norm")
 def _group_norm(c: Call, x: Any, scale: Any, shift: Any, *rest: Any) -> Any:
     *_, groups, eps = rest
-    y, mean, variance = normalization.group_norm(x, groups, scale, shift, eps=eps, return_stats=True)
+    y, mean, variance = functions.group_norm(x, groups, scale, shift, eps=eps, return_stats=True)
     return y, mean, _inverse_deviation(variance, eps)
 
 
 @rule("native_group_norm_backward")
 def _group_norm_backward(c: Call, dy: Any, x: Any, mean: Any, inverse: Any, scale: Any, *rest: Any) -> Any:
     *_, groups, mask = rest
-    find = partial(norm_gradients.group_norm, dy, x, groups, scale, None, mean, _variance(inverse), eps=0)
+    find = partial(backward.group_norm, dy, x, groups, scale, None, mean, _variance(inverse), eps=0)
     return _gradients(find, ("x", "scale", "shift"), mask)
 
 
@@ -241,7 +236,7 @@ def _batch_norm(
     if not training:
         y, nothing = fixed_batch_norm(x, scale, shift, means, variances, eps), full(0, 0.0)
         return y, nothing, nothing, means, variances
-    y, mean, variance = normalization.batch_norm(x, scale, shift, eps=eps, return_stats=True)
+    y, mean, variance = functions.batch_norm(x, scale, shift, eps=eps, return_stats=True)
     if means is not None:
         count = x.size // max(x.shape[1], 1)
         means = mean * momentum + widened(means) * (1 - momentum)
@@ -264,5 +259,5 @@ def _batch_norm_backward(c: Call, dy: Any, x: Any, scale: Any, *rest: Any) -> An
     means, variances, mean, inverse, training, eps, mask = rest
     statistics = (mean, _variance(inverse)) if training else (means, variances)
     options: dict[str, Any] = {"eps": 0 if training else eps, "global_stats": not training}
-    find = partial(norm_gradients.batch_norm, dy, x, scale, None, *statistics, **options)
+    find = partial(backward.batch_norm, dy, x, scale, None, *statistics, **options)
     return _gradients(find, ("x", "scale", "shift"), mask)

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.api.elementwise import binary, eltwise, select
-from dnnjit.api.indexing import gather, refuse_if
-from dnnjit.api.tensors import iota
 from dnnjit.expr import functions
 from dnnjit.expr.node import X
 from dnnjit.interop.pytorch.conversions import typed, widened
 from dnnjit.interop.pytorch.table import Call, rule
+from dnnjit.ops.functions import binary, eltwise, gather, iota, select
+from dnnjit.ops.indexing import refuse_if
 
 MEAN, SUM = 1, 2  # a loss's `reduction`
 _LEAST_VARIANCE = float(np.float32(1e-12))  # of a probability, in the gradient of its cross entropy

@@ -11,8 +11,8 @@ import torch
 
 from dnnjit.api.arrays import allocator
 from dnnjit.api.config import config
-from dnnjit.api.tracing.lowering import Lowering
 from dnnjit.api.tracing.recording import Recording
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.fusion import Folded
 from dnnjit.compiler.program import Program
 from dnnjit.core import settings
@@ -50,11 +50,9 @@ def planned(recording: Recording, tensors: Sequence[Any], folded: Folded, genera
     threads = min(torch.get_num_threads(), settings.MAX_THREADS)
     is_default = settings.current().runtime == "pool" and not os.environ.get("DNNJIT_RUNTIME")
     with LOCK, config(threads=threads):
-        lowering = Lowering(recording, folded, general, True)
-        memory = lowering.checked([*tensors, *recording.captured])
-        lowered, captured = lowering.lowered(memory), dict(list(zip(lowering.external, memory))[len(tensors) :])
-        passed = [buffer for buffer in lowering.external if buffer not in captured]
-        numbers = {buffer: number for number, buffer in enumerate(passed)}
-        program = lowered.bound.link(numbers, lowered.embedded | captured, settings.current().flush_subnormals)
+        callee, slots = recording.callee("torch", folded, general=general), [*tensors, *recording.captured]
+        captured = dict(list(zip(recording.external, callee.checked(slots)))[len(tensors) :])
+        passed = [buffer for buffer in recording.external if buffer not in captured]
+        program = callee.lowered(slots, Context.current()).link(passed, fixed=captured)
         state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
     return Native(program, [allocator(view, as_tensor=True) for view in recording.fresh], state)

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dnnjit.api import devices
+from dnnjit.api import dispatch
 from dnnjit.api.engine import current_device
-from dnnjit.api.planning import Operation
-from dnnjit.api.tracing.lowering import Lowering
 from dnnjit.api.tracing.recording import Recording
 from dnnjit.compiler.fusion import Folded
 from dnnjit.core.errors import Unimplemented
@@ -31,15 +29,14 @@ def planned_on_device(
     recording: Recording, tensors: Sequence[Any], folded: Folded, place: Any
 ) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """As `native.planned`."""
-    lowering = Lowering(recording, folded, True, True)
-    operation = Operation("torch", lowering, plans_itself=True)
+    callee = recording.callee("torch", folded, general=True)
     device = current_device() or back_end("cuda").open_device(place.index)
-    memory = lowering.checked([*tensors, *recording.captured])[len(tensors) :]
+    memory = callee.checked([*tensors, *recording.captured])[len(tensors) :]
     captured = [uploaded(device, [array])[0] if isinstance(array, np.ndarray) else array for array in memory]
 
     def run(live: Sequence[Any]) -> Sequence[Any]:
         with torch.no_grad():
-            fresh = devices.call(operation, None, None, None, [*live, *captured])
+            fresh = dispatch.plan_and_run(callee, None, [*live, *captured])
         return [fresh] if len(recording.fresh) == 1 else fresh
 
     return run

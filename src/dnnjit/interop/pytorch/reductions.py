@@ -4,13 +4,11 @@ import math
 from functools import partial
 from typing import Any
 
-from dnnjit.api import tensors
-from dnnjit.api.elementwise import binary, eltwise
-from dnnjit.api.indexing import gather
-from dnnjit.api.movement import reduce
 from dnnjit.core.dtypes import F32, F64, S64
 from dnnjit.interop.pytorch.conversions import typed, widened
 from dnnjit.interop.pytorch.table import Call, rule, scalars_as_vectors
+from dnnjit.ops import functions
+from dnnjit.ops.functions import binary, eltwise, gather, reduce
 from dnnjit.ops.options import as_axes
 
 
@@ -42,7 +40,7 @@ rule("all all.dim all.dims")(partial(_test, "all"))
 @rule("cumsum")
 @scalars_as_vectors
 def _cumsum(c: Call, x: Any, dim: int, dtype: Any = None) -> Any:
-    return tensors.cumsum(typed(x, c.dtype), dim, out_dtype=F64 if c.dtype is F32 else None)
+    return functions.cumsum(typed(x, c.dtype), dim, out_dtype=F64 if c.dtype is F32 else None)
 
 
 def _position(find: Any, c: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
@@ -54,7 +52,7 @@ def _extreme(find: Any, c: Call, x: Any, dim: int, keepdim: bool = False) -> Any
     return tuple(each if keepdim else each.squeeze(dim) for each in (gather(x, where, dim, along=True), where))
 
 
-for _name, _find in (("max", tensors.argmax), ("min", tensors.argmin)):
+for _name, _find in (("max", functions.argmax), ("min", functions.argmin)):
     rule(f"arg{_name}")(scalars_as_vectors(partial(_position, _find)))
     rule(f"{_name}.dim")(scalars_as_vectors(partial(_extreme, _find)))
 

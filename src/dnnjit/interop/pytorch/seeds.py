@@ -11,11 +11,10 @@ import torch
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from dnnjit.api.elementwise import binary
-from dnnjit.api.random import dropout
 from dnnjit.interop.pytorch import nodes as kinds
 from dnnjit.interop.pytorch.nodes import Node, example
 from dnnjit.interop.pytorch.table import Call, name_of, rule
+from dnnjit.ops.functions import binary, dropout
 
 DRAW = "dnnjit::seeds.default"
 

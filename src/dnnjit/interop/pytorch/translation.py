@@ -8,7 +8,6 @@ import torch
 from torch.fx.node import map_arg
 
 from dnnjit.api import dispatch
-from dnnjit.api.movement import reorder
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import DType, as_dtype
 from dnnjit.core.errors import Error
@@ -17,6 +16,7 @@ from dnnjit.interop.pytorch.conversions import typed
 from dnnjit.interop.pytorch.freezing import Snapshot
 from dnnjit.interop.pytorch.nodes import WRITE, Node, example, expected_order
 from dnnjit.interop.pytorch.table import DEFERRED, RULES, name_of
+from dnnjit.ops.functions import reorder
 
 
 class Refused(Exception):

@@ -5,14 +5,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from dnnjit.api import tensors
-from dnnjit.api.backward.attention import gather as gather_backward
-from dnnjit.api.elementwise import select
-from dnnjit.api.movement import concat
+from dnnjit import backward
 from dnnjit.core.dtypes import S64
 from dnnjit.interop.indexing import diagonals, on_axis
 from dnnjit.interop.pytorch.conversions import fitted, typed, widened
 from dnnjit.interop.pytorch.table import VIEWS, Call, rule
+from dnnjit.ops import functions
+from dnnjit.ops.functions import concat, select
 
 rule("alias detach", VIEWS)(lambda c, x: x)
 rule("view _unsafe_view reshape", VIEWS)(lambda c, x, shape: x.reshape(list(shape)))
@@ -59,7 +58,7 @@ rule("copy")(lambda c, x, source, non_blocking=False: source.broadcast_to(x.shap
 
 
 def filled(c: Call, shape: Any, value: Any) -> Any:
-    return tensors.full(list(shape), fitted(value, c.dtype), out_dtype=c.dtype)
+    return functions.full(list(shape), fitted(value, c.dtype), out_dtype=c.dtype)
 
 
 rule("full")(lambda c, shape, value, **_: filled(c, shape, value))
@@ -78,7 +77,7 @@ rule("new_ones")(lambda c, x, shape, **_: filled(c, shape, 1))
 def _arange(c: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
     """For integers, the start and the step are truncated, and the values wrap."""
     if c.dtype.is_float:
-        return tensors.arange(start, end, step, out_dtype=c.dtype)
+        return functions.arange(start, end, step, out_dtype=c.dtype)
     length = len(range(int(start), int(end), int(step))) if c.dtype is S64 else math.ceil((end - start) / step)
     return _iota(c, length, start=start, step=step)
 
@@ -88,7 +87,7 @@ rule("arange")(lambda c, end, **_: _arange(c, 0, end))
 
 @rule("prims::iota")
 def _iota(c: Call, length: int, *, start: int, step: int, **_: Any) -> Any:
-    return tensors.arange(length) * int(step) + int(start)
+    return functions.arange(length) * int(step) + int(start)
 
 
 @rule("cat")
@@ -126,7 +125,7 @@ def _pairs(rank: int, padding: Any) -> list[tuple[int, int]]:
 
 def _extended(x: Any, pairs: list[tuple[int, int]], mode: str) -> Any:
     """Negative padding cuts afterwards, so the other end may still mirror or repeat what it cuts."""
-    y = tensors.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode)
+    y = functions.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode)
     return y[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(y.shape, pairs))]
 
 
@@ -139,14 +138,14 @@ def _pad_backward(mode: str, c: Call, dy: Any, x: Any, padding: Any) -> Any:
     dx = widened(dy)
     for axis, pair in enumerate(_pairs(x.ndim, padding)):
         if any(pair):
-            sources = _extended(tensors.arange(x.shape[axis]), [pair], mode)
-            dx = gather_backward(dx, sources, (*x.shape[: axis + 1], *dx.shape[axis + 1 :]), axis)
+            sources = _extended(functions.arange(x.shape[axis]), [pair], mode)
+            dx = backward.gather(dx, sources, (*x.shape[: axis + 1], *dx.shape[axis + 1 :]), axis)
     return dx
 
 
 @rule("constant_pad_nd")
 def _constant_pad(c: Call, x: Any, padding: Any, value: Any = 0) -> Any:
-    return tensors.pad(x, _pairs(x.ndim, padding), "constant", fitted(value, c.dtype))
+    return functions.pad(x, _pairs(x.ndim, padding), "constant", fitted(value, c.dtype))
 
 
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):

@@ -4,9 +4,9 @@ For each track, a recurrence runs the cell's parts in reverse and leaves the gra
 gradients of the weights and of the input are then single products over all the steps.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
 
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
@@ -14,18 +14,21 @@ from dnnjit.expr.node import Expr, lift
 from dnnjit.forms.body import RESULT, Body, Store, load
 from dnnjit.forms.families import Contraction
 from dnnjit.forms.recurrence import Recurrence, Term, gate_result
-from dnnjit.ops import gradients, products
+from dnnjit.ops import gradients
+from dnnjit.ops.base import Backward, Fusing, Names
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Trace
+from dnnjit.ops.gradients import destinations
+from dnnjit.ops.operands import Array, Trace
 from dnnjit.ops.options import describe
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
+from dnnjit.ops.recurrent.forward import Recurrent, Rnn
 from dnnjit.ops.recurrent.network import (
+    OPERANDS,
     Network,
     Tapes,
     Track,
     live_steps,
-    network,
     stage,
     step_inputs,
     where_live,
@@ -35,47 +38,94 @@ from dnnjit.ops.recurrent.network import (
 ZERO = lift(0.0)
 
 
-def rnn(
-    t: Trace,
-    output: Output,
-    incoming: Any,
-    operands: Any,
-    workspace: Any,
-    lengths: Any,
-    options: Any,
-    fpmath: Any,
-    wrt: Any,
-) -> tuple[View, ...]:
-    products.check_math_modes(fpmath, None)
-    net = network(t, operands, lengths, *options)
-    names, shape = gradients.wanted(wrt, list(net.operands)), workspace_shape(net)
-    fits = isinstance(workspace, View) and (workspace.shape, workspace.dtype) == (shape, net.real)
-    if not fits or not (workspace.is_dense and workspace.merge(0, 3)):
-        raise InvalidArguments(
-            f"workspace is {describe(workspace)}; use what return_workspace=True gave: {shape} in {net.real}, row-major"
+class _Incoming(Backward):
+    incoming = ("dy", "dh", "dc")
+
+    dh: Array
+    dc: Array
+    workspace: Array
+
+
+class RnnBackward(Recurrent, Fusing, _Incoming):
+    """The gradients of sum(dy * y) + sum(dh * h) + sum(dc * c), for (y, h, c) = `dnnjit.rnn` of the same arguments.
+
+    `workspace` is what `return_workspace=True` gave, and is left as it is. `dy`, `dh` and `dc` may be None for zeros.
+    `wrt` names the operands, and is by default all that are given, in the order of the parameters.
+    `add_to` maps some of those names to arrays: each has its gradient added in place, and is given in its stead.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> x, w = np.float32([[[1]], [[2]]]), np.ones((1, 1, 1, 1, 1), np.float32)
+    >>> y, _, _, saved = dj.rnn(x, w, w, cell="vanilla", activation="relu", return_workspace=True)
+    >>> dx, _, _ = dj.backward.rnn(np.ones_like(y), None, None, saved, x, w, w, cell="vanilla", activation="relu")
+    >>> dx.ravel()
+    array([2., 1.], dtype=float32)
+    """
+
+    forward = Rnn
+    written = "add_to"
+
+    _: KW_ONLY
+    wrt: Names = None
+    add_to: Mapping[str, Array] | None = None
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        net = self.network(t)
+        names, shape = gradients.wanted(self.wrt, list(net.operands)), workspace_shape(net)
+        fits = isinstance(self.workspace, View) and (self.workspace.shape, self.workspace.dtype) == (shape, net.real)
+        if not fits or not (self.workspace.is_dense and self.workspace.merge(0, 3)):
+            raise InvalidArguments(
+                f"workspace is {describe(self.workspace)}; use what return_workspace=True gave: "
+                f"{shape} in {net.real}, row-major"
+            )
+        if not net.has_memory and isinstance(self.dc, View) and self.dc.size:
+            raise InvalidArguments("dc is given, but only an 'lstm' has a c; use None")
+        shapes = {"dy": net.y_shape, "dh": net.h_shape, "dc": net.c_shape}
+        seeds = {
+            name: t.viewed(gradients.incoming(t, given, shape, name), net.real)
+            for (name, shape), given in zip(shapes.items(), (self.dy, self.dh, self.dc))
+            if given is not None
+        }
+        results = {name: gradients.place(out, net.operands[name]) for name, out in destinations(output, names).items()}
+        # Each track writes its own part of a gradient, so what `out=` asks for is done to the whole afterwards.
+        first, places = results[names[0]], dict(results)
+        if is_indirect := output.out is not None or bool(output.post_ops):
+            places[names[0]] = View.dense(first.shape, net.real, first.order)
+        if net.steps and net.batch:
+            _Pass(t, net, places, seeds).run(Tapes(net, self.workspace))
+        else:
+            for name, view in places.items():
+                seed = seeds.get({"h0": "dh", "c0": "dc"}.get(name, ""))
+                t.map(view.shape, [(view, load(seed) if seed and seed.shape == view.shape else ZERO)])
+        if is_indirect:
+            t.map(first.shape, output.stores(t, load(places[names[0]]), first))
+        for name, total in self._totals(output, names).items():
+            if total.shape != (gradient := results.pop(name)).shape:
+                raise InvalidArguments(f"add_to[{name!r}] has shape {total.shape}, but {name} has {gradient.shape}")
+            t.map(total.shape, [(total, load(total) + load(gradient))])
+        return tuple(results.values())
+
+    def _totals(self, output: Output, names: Sequence[str]) -> dict[str, View]:
+        if self.add_to is None:
+            return {}
+        if type(self.add_to) is not dict or not all(n in names and isinstance(x, View) for n, x in self.add_to.items()):
+            raise InvalidArguments(
+                f"add_to is {describe(self.add_to)}; use a dict of arrays, by any of {', '.join(names)}"
+            )
+        if output != Output():
+            raise InvalidArguments("add_to goes with no out, out_dtype or post_ops; leave them out")
+        return self.add_to
+
+    def prepared(self) -> Self:
+        return self.replace(add_to=dict(self.add_to)) if isinstance(self.add_to, Mapping) else self
+
+    def public(self, result: tuple[Array, ...]) -> tuple[Array, ...]:
+        if not self.add_to:
+            return result
+        fresh, names = (
+            iter(result),
+            gradients.wanted(self.wrt, [name for name in OPERANDS if self.get(name) is not None]),
         )
-    if not net.has_memory and isinstance(incoming[2], View) and incoming[2].size:
-        raise InvalidArguments("dc is given, but only an 'lstm' has a c; use None")
-    shapes = {"dy": net.y_shape, "dh": net.h_shape, "dc": net.c_shape}
-    seeds = {
-        name: t.viewed(gradients.incoming(t, given, shape, name), net.real)
-        for (name, shape), given in zip(shapes.items(), incoming)
-        if given is not None
-    }
-    results = {name: gradients.place(out, net.operands[name]) for name, out in gradients.outputs(output, names).items()}
-    # Each track writes its own part of a gradient, so what `out=` asks for is done to the whole afterwards.
-    first, places = results[names[0]], dict(results)
-    if is_indirect := output.out is not None or bool(output.post_ops):
-        places[names[0]] = View.dense(first.shape, net.real, first.order)
-    if net.steps and net.batch:
-        _Pass(t, net, places, seeds).run(Tapes(net, workspace))
-    else:
-        for name, view in places.items():
-            seed = seeds.get({"h0": "dh", "c0": "dc"}.get(name, ""))
-            t.map(view.shape, [(view, load(seed) if seed and seed.shape == view.shape else ZERO)])
-    if is_indirect:
-        t.map(first.shape, output.stores(t, load(places[names[0]]), first))
-    return tuple(results.values())
+        return tuple(self.add_to[name] if name in self.add_to else next(fresh) for name in names)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A recurrent network's forward pass: for each layer and direction, the input's product and then the recurrence."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 from dnnjit.core.dtypes import DType
@@ -9,12 +9,15 @@ from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.forms.body import load
 from dnnjit.forms.recurrence import Recurrence, Term, gate_result
-from dnnjit.ops import products
+from dnnjit.ops.base import Backward, Run, Typed, function
+from dnnjit.ops.contractions import check_math_modes
 from dnnjit.ops.epilogue import Output
-from dnnjit.ops.operands import Operand, Quantized, Trace, float_or_f32, result_type
+from dnnjit.ops.operands import Array, Operand, Quantized, Trace, float_or_f32, result_type
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.products import Matmul
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.network import (
+    OPERANDS,
     Network,
     Tapes,
     Track,
@@ -28,49 +31,107 @@ from dnnjit.ops.recurrent.network import (
 
 Weights = tuple[View, Expr | None]  # values, and the scale of their columns, in the same shape
 
+__all__ = ["rnn"]
 
-def rnn(t: Trace, output: Output, operands: Any, lengths: Any, options: Any, fpmath: Any, keep: Any) -> tuple[Any, ...]:
-    products.check_math_modes(fpmath, None)
-    net, keep = network(t, operands, lengths, *options), as_flag("return_workspace", keep)
-    x, found = net.operands["x"], net.operands
-    dtype = float_or_f32(result_type(x, found["w_layer"], found["w_iter"]))
-    y = output.view(net.y_shape, dtype, x.order)
-    h = Output().view(net.h_shape, float_or_f32(found["h0"].dtype) if "h0" in found else dtype)
-    c = Output().view(net.c_shape, float_or_f32(found["c0"].dtype) if "c0" in found else dtype)
-    workspace = Output().view(workspace_shape(net), net.real) if keep else None
-    tapes, results = Tapes(net, workspace), (y, h, c, workspace) if keep else (y, h, c)
-    if not net.steps or not net.batch:
-        output.stores(t, lift(0.0), y)
-        for name, state in (("h0", h), ("c0", c)):
-            fits = name in found and found[name].shape == state.shape
-            t.map(state.shape, [(state, found[name].value if fits else lift(0.0))])
+
+class Recurrent(Typed):
+    x: Array
+    w_layer: Array
+    w_iter: Array
+    bias: Array = None
+    h0: Array = None
+    c0: Array = None
+    _: KW_ONLY
+    cell: str
+    direction: str = "forward"
+    w_peephole: Array = None
+    w_projection: Array = None
+    attention: Array = None
+    lengths: Array = None
+    activation: str | None = None
+    alpha: float | None = None
+    fpmath: str | None = None
+
+    def network(self, t: Trace) -> Network:
+        check_math_modes(self.fpmath, None)
+        return network(
+            t, [*map(self.get, OPERANDS)], self.lengths, self.cell, self.direction, self.activation, self.alpha
+        )
+
+
+class Rnn(Recurrent):
+    """h[t] = cell(x[t] @ w_layer + bias, h[t - 1] @ w_iter), through every layer. Gives (y, h, c).
+
+    `x` is (steps, batch, channels), the weights are (layers, directions, in, gates, out), and the states are
+    (layers, directions, batch, channels). `y` is the last layer's h at every step. `c` is None but for an LSTM.
+
+    `cell` is "vanilla" (with `activation` "tanh", "relu" or "logistic"), "lstm" (gates i, f, c, o), or "gru",
+    "lbr_gru", "augru" or "lbr_augru" (gates u, r, o). `direction` is "forward", "reverse", "concat" or "sum"; each
+    direction runs all the layers by itself. Past a row's `lengths`, `y` is 0 and the states do not change.
+    `return_workspace` adds a fourth result, for `backward.rnn`.
+
+    >>> import numpy as np, dnnjit as dj
+    >>> w = np.ones((1, 1, 1, 1, 1), np.float32)
+    >>> y, h, c = dj.rnn(np.float32([[[1]], [[2]], [[3]]]), w, w, cell="vanilla", activation="relu")
+    >>> y.ravel(), h.ravel(), c
+    (array([1., 3., 6.], dtype=float32), array([6.], dtype=float32), None)
+    """
+
+    name = "rnn"
+    differentiable = OPERANDS
+
+    _: KW_ONLY
+    return_workspace: bool = False
+
+    def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
+        net, keep = self.network(t), as_flag("return_workspace", self.return_workspace)
+        x, found = net.operands["x"], net.operands
+        dtype = float_or_f32(result_type(x, found["w_layer"], found["w_iter"]))
+        y = output.view(net.y_shape, dtype, x.order)
+        h = Output().view(net.h_shape, float_or_f32(found["h0"].dtype) if "h0" in found else dtype)
+        c = Output().view(net.c_shape, float_or_f32(found["c0"].dtype) if "c0" in found else dtype)
+        workspace = Output().view(workspace_shape(net), net.real) if keep else None
+        tapes, results = Tapes(net, workspace), (y, h, c, workspace) if workspace else (y, h, c)
+        if not net.steps or not net.batch:
+            output.stores(t, lift(0.0), y)
+            for name, state in (("h0", h), ("c0", c)):
+                fits = name in found and found[name].shape == state.shape
+                t.map(state.shape, [(state, found[name].value if fits else lift(0.0))])
+            return results
+
+        live = live_steps(t, net)
+        inputs, first = step_inputs(t, net, live), x.quantized or x.view
+        # The backward pass multiplies what lies past a row's end by 0, so that must be finite.
+        is_scattered = not x.view or x.dtype is not net.real or x.view.strides[2] not in (0, net.real.size)
+        if (live is not None and keep) or (net.is_stepwise and is_scattered):
+            first = net.rows(net.steps, x.shape[2])
+            t.map(x.shape, [(first, where_live(live, x.value))], net.real)
+        weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
+        w_layer = _divisible(t, found["w_layer"], net.real)
+        bias = t.viewed(found["bias"], net.real) if "bias" in found else None
+        starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
+        for layer, tracks in enumerate(tapes.tracks):
+            for track in tracks:
+                source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
+                if not net.is_stepwise:
+                    _multiply_input(t, net, track, source, w_layer, bias and track.of(bias))
+                for start, tape in zip(starts, (track.rows[0], *track.memory[:1])):
+                    t.map(tape.shape[1:], [(track.first(tape), load(track.of(start)) if start else lift(0.0))])
+                t.add(_recurrence(net, track, source, inputs(track), weights, bias and track.of(bias), keep))
+                for state, tape in zip((h, c), (track.rows[-1], *track.memory[1:])):
+                    t.map(tape.shape[1:], [(track.of(state), load(track.last(tape)))])
+        ends = [load(track.rows[-1]) for track in tapes.tracks[-1]]
+        value = ends[0] + ends[1] if net.direction == "sum" else load(tapes.joined)
+        t.map(y.shape, output.stores(t, where_live(live, value), y))
         return results
 
-    live = live_steps(t, net)
-    inputs, first = step_inputs(t, net, live), x.quantized or x.view
-    # The backward pass multiplies what lies past a row's end by 0, so that must be finite.
-    is_scattered = not x.view or x.dtype is not net.real or x.view.strides[2] not in (0, net.real.size)
-    if (live is not None and keep) or (net.is_stepwise and is_scattered):
-        first = net.rows(net.steps, x.shape[2])
-        t.map(x.shape, [(first, where_live(live, x.value))], net.real)
-    weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
-    w_layer = _divisible(t, found["w_layer"], net.real)
-    bias = t.viewed(found["bias"], net.real) if "bias" in found else None
-    starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
-    for layer, tracks in enumerate(tapes.tracks):
-        for track in tracks:
-            source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
-            if not net.is_stepwise:
-                _multiply_input(t, net, track, source, w_layer, bias and track.of(bias))
-            for start, tape in zip(starts, (track.rows[0], *track.memory[:1])):
-                t.map(tape.shape[1:], [(track.first(tape), load(track.of(start)) if start else lift(0.0))])
-            t.add(_recurrence(net, track, source, inputs(track), weights, bias and track.of(bias), keep))
-            for state, tape in zip((h, c), (track.rows[-1], *track.memory[1:])):
-                t.map(tape.shape[1:], [(track.of(state), load(track.last(tape)))])
-    ends = [load(track.rows[-1]) for track in tapes.tracks[-1]]
-    value = ends[0] + ends[1] if net.direction == "sum" else load(tapes.joined)
-    t.map(y.shape, output.stores(t, where_live(live, value), y))
-    return results
+    def public(self, result: tuple[Array, ...]) -> tuple[Array, ...]:
+        """With None for the empty c of a cell that has none."""
+        return result if self.cell == "lstm" else (*result[:2], None, *result[3:])
+
+    def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
+        results = run(self.replace(return_workspace=True))
+        return results if self.return_workspace else results[:3], self.pullback(wanted, workspace=results[3])
 
 
 def _divisible(t: Trace, operand: Operand, real: DType) -> View | Quantized:
@@ -121,10 +182,10 @@ def _multiply_input(t: Trace, net: Network, track: Track, source: Any, w_layer: 
     if isinstance(source, View) and not source.dtype.is_float:
         source = Quantized(source, 1.0)  # so that the product is a real
     if matrix and (row or not bias):
-        products.matmul(t, Output(side_by_side(sums)), source, matrix, row, None, None)
+        Matmul(source, matrix, row).lower(t, Output(side_by_side(sums)))
     else:  # one product for each gate
         weights = _changed(weights, lambda view: view.move(1, 0).insert(1))
-        products.matmul(t, Output(sums.move(2, 0)), source, weights, bias and bias.insert(1).insert(1), None, None)
+        Matmul(source, weights, bias and bias.insert(1).insert(1)).lower(t, Output(sums.move(2, 0)))
 
 
 def _recurrence(
@@ -166,3 +227,6 @@ def _gate_scale(track: Track, part: cells.Part, scale: Expr, values: View, gate:
         return load(track.weights(part, node.payload.broadcast(values.shape)).at(0, gate).at(0, 0))
 
     return rewrite([scale], narrowed)[0]
+
+
+rnn = function(Rnn)

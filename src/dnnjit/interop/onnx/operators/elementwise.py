@@ -9,7 +9,6 @@ import numpy as np
 
 import dnnjit as dj
 from dnnjit import formulas as f
-from dnnjit.api.indexing import refuse_if
 from dnnjit.api.tracing.values import Tracer
 from dnnjit.core.dtypes import BF16, F16, F32, as_dtype
 from dnnjit.expr.activations import ACTIVATIONS, parameters
@@ -17,6 +16,7 @@ from dnnjit.formulas import X
 from dnnjit.interop.onnx.conversions import converted, in_f32
 from dnnjit.interop.onnx.model import element_type
 from dnnjit.interop.onnx.rules import INTERNAL, Call, Value, as_type, is_real, only, rule, scalar
+from dnnjit.ops.indexing import refuse_if
 
 _FAR = 2.0**27  # from here on, x^2 + 1 rounds to x^2 even in f64
 

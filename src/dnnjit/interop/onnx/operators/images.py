@@ -1,24 +1,24 @@
 """Convolution and pooling."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from math import inf, prod
 from typing import Annotated, Any
 
 import numpy as np
 
 import dnnjit as dj
-from dnnjit.api import dispatch
 from dnnjit.core.dtypes import F32, as_dtype
 from dnnjit.core.view import ceil_div
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import select
 from dnnjit.interop.onnx.conversions import compute_type, in_f32
 from dnnjit.interop.onnx.rules import RULES, Call, Ints, Only, Value, as_type, is_real, only, rule
-from dnnjit.ops import pooling
+from dnnjit.ops.pooling import Pool
 from dnnjit.ops.windows import slide
 
-_POOL_OF_NUMBERS = dispatch.Operation("pool", partial(pooling.pool, maximum="max_skipping_nan"))
+
+class _PoolOfNumbers(Pool):
+    maximum = "max_skipping_nan"
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,7 @@ def _pooled(x: Value, algorithm: str, ceil_mode: int, window: Window, **options:
 
 def _greatest_numbers(x: Value, ceil_mode: int, window: Window, post_ops: Any = None) -> Value:
     options = _pooling_options(x, ceil_mode, window)
-    geometry = (options[name] for name in ("kernel", "stride", "padding", "dilation", "ceil_mode"))
-    return dispatch.call(_POOL_OF_NUMBERS, None, None, post_ops, x, "max", *geometry)
+    return _PoolOfNumbers(x, "max", post_ops=post_ops, **options)()
 
 
 def _first_taps(x: Value, ceil_mode: int, window: Window) -> tuple[Value, Value]:

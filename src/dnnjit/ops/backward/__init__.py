@@ -1,1 +1,0 @@
-"""Backward operations: each takes a result's gradient and what was saved, and gives the operands' gradients."""
