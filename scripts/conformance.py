@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from dnnjit.api.machine import describe
 from dnnjit.bench.drivers import DRIVERS
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import FAILURES, Status
@@ -25,6 +24,7 @@ from dnnjit.bench.syntax.cases import Case, parse
 from dnnjit.bench.trial import Trial
 from dnnjit.bench.workers import NEIGHBOURS, run_cases
 from dnnjit.cli import guarded
+from dnnjit.frontends.limits import describe
 
 ROOT = Path(__file__).resolve().parents[1]
 FURTHER_FILES = {"matmul": ("test_matmul_fp8", "test_matmul_fp4", "harness_matmul_decompression")}

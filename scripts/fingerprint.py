@@ -17,12 +17,12 @@ import ml_dtypes
 import numpy as np
 
 import dnnjit as dj
+from dnnjit.backends.cpu import proving
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import Bound
-from dnnjit.cpu import proving
-from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
 from dnnjit.jit.specs import outline
+from dnnjit.machine import host
+from dnnjit.machine.target import TARGETS
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -27,8 +27,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dnnjit as dj
 import dnnjit.torch
-from dnnjit.api.machine import describe, measure_limits
 from dnnjit.bench.timing import Budget, race
+from dnnjit.frontends.limits import describe, measure_limits
 
 MODELS = {
     "resnet50": ("ResNetForImageClassification", "microsoft/resnet-50"),

@@ -12,7 +12,7 @@ import gguf
 import torch
 from transformers import AutoModelForCausalLM
 
-from dnnjit.isa.host import usable_cpus
+from dnnjit.machine.host import usable_cpus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

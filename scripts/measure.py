@@ -13,10 +13,10 @@ import ml_dtypes
 import numpy as np
 
 import dnnjit as dj
-from dnnjit.api.machine import measure_limits
 from dnnjit.bench.reports import markdown
 from dnnjit.bench.timing import Budget, race
 from dnnjit.core.memory import aligned_bytes
+from dnnjit.frontends.limits import measure_limits
 
 Rows = Iterator[list[object]]
 S4 = ml_dtypes.int4

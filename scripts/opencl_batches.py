@@ -9,11 +9,11 @@ import numpy as np
 import pyopencl as cl
 
 import dnnjit as dj
-from dnnjit.api import devices
+from dnnjit.backends.gpu.opencl.device import OpenCLDevice
+from dnnjit.backends.gpu.opencl.source import ENTRY
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.trial import Trial, run_case
-from dnnjit.gpu.opencl.device import OpenCLDevice
-from dnnjit.gpu.opencl.source import ENTRY
+from dnnjit.frontends.eager import devices
 
 KERNELS = 40  # of one program
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 import dnnjit as dj
-from dnnjit.api import dispatch
-from dnnjit.api.arguments import Arguments
+from dnnjit.backends.cpu.planners import PLANNERS
+from dnnjit.backends.cpu.schedule import CYCLES_PER_SEAT, CYCLES_PER_THREAD, Schedule
 from dnnjit.compiler.graph import Node
 from dnnjit.core.view import ceil_div
-from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.schedule import CYCLES_PER_SEAT, CYCLES_PER_THREAD, Schedule
-from dnnjit.isa.target import TARGETS, Target
+from dnnjit.frontends.eager import dispatch
+from dnnjit.machine.target import TARGETS, Target
+from dnnjit.storage.arguments import Arguments
 
 THREADS = (16, 64, 256)
 

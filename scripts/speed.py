@@ -7,7 +7,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from dnnjit.api.machine import describe, measure_limits
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.peers import PEERS, implementation
@@ -18,6 +17,7 @@ from dnnjit.bench.syntax.cases import parse
 from dnnjit.bench.trial import Trial
 from dnnjit.bench.workers import run_cases
 from dnnjit.cli import guarded
+from dnnjit.frontends.limits import describe, measure_limits
 
 ROOT = Path(__file__).resolve().parents[1]
 NETWORKS = ("resnet_50", "vgg_19", "mobilenet", "mobilenet_dw", "resnext_101", "unet", "1d_wavenet")

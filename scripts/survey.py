@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 
 from dnnjit.bench.reports import markdown
 from dnnjit.core.settings import ISA_CAPS
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 ROOT = Path(__file__).resolve().parents[1]
 CAP, SLOW = 6, 0.95  # a speed-up counts as at most CAP, and a case under SLOW as slower

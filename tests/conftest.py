@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import dnnjit as dj
-from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
+from dnnjit.machine import host
+from dnnjit.machine.target import TARGETS
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, as torch may do

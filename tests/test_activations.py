@@ -13,7 +13,7 @@ import dnnjit as dj
 from dnnjit.expr import functions
 from dnnjit.expr.activations import ACTIVATIONS
 from dnnjit.expr.node import X, number, walk
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 ULPS = 4
 CANCELLED = {np.float32: 1e-7, np.float64: 2e-16}

@@ -5,8 +5,8 @@ import pytest
 from support.kernels import assembly, hot_loop, planned
 
 import dnnjit as dj
-from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
 from dnnjit.jit import llvm
+from dnnjit.machine.target import AVX2, AVX512, NEON, SSE41
 from dnnjit.runtime import native
 
 pytestmark = pytest.mark.parametrize("target", [SSE41, AVX2, AVX512, NEON], ids=lambda target: target.name)

@@ -15,10 +15,10 @@ from support.kernels import hot_loop, planned
 
 import dnnjit as dj
 from dnnjit.expr.primitives import select
-from dnnjit.forms.body import load_integer
 from dnnjit.formulas import X
-from dnnjit.isa import host
-from dnnjit.isa.target import AVX2, AVX512, NEON
+from dnnjit.ir.body import load_integer
+from dnnjit.machine import host
+from dnnjit.machine.target import AVX2, AVX512, NEON
 from dnnjit.ops import scores
 from dnnjit.ops.base import Op
 

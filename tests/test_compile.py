@@ -16,7 +16,7 @@ from support.checks import assert_close, assert_equal
 from support.processes import run_python
 
 import dnnjit as dj
-from dnnjit.api import dispatch
+from dnnjit.frontends.eager import dispatch
 
 
 def normal(*shape):
@@ -342,7 +342,8 @@ def test_identical_layers_share_kernels_and_new_token_counts_compile_next_to_not
 
 
 WARM_START = """
-    from dnnjit.compiler import kernels, names
+    from dnnjit.compiler import kernels
+    from dnnjit.compiler import names
     traced, trace = [], kernels.trace
     kernels.trace = lambda *arguments: traced.append(1) or trace(*arguments)
     names._PACKAGE, kernels._LOADED = names.Path(os.environ["SOURCES"]), float(os.environ["LOADED"])

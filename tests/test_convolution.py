@@ -15,8 +15,8 @@ from support.images import LAYOUTS, ORACLES, assert_convolved, geometries, image
 from support.kernels import planned
 
 import dnnjit as dj
-from dnnjit.isa import host
-from dnnjit.isa.target import Caches
+from dnnjit.machine import host
+from dnnjit.machine.target import Caches
 
 # Groups, and the inputs and outputs of each.
 CHANNELS = [(1, 5, 19), (1, 1, 1), (1, 3, 32), (1, 17, 7), (19, 1, 1), (5, 1, 2), (3, 1, 3), (5, 4, 4), (2, 9, 17)]

@@ -15,9 +15,9 @@ from support.checks import assert_close, assert_equal
 
 import dnnjit as dj
 from dnnjit import cli
-from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
 from dnnjit.jit import llvm
+from dnnjit.machine import host
+from dnnjit.machine.target import TARGETS
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "export"
 BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)

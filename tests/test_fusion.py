@@ -9,8 +9,8 @@ from support.checks import assert_equal, same_on_any_threads
 
 import dnnjit as dj
 from dnnjit.compiler.context import Context
-from dnnjit.compiler.fusion import turns
-from dnnjit.compiler.fusion.indexing import carried
+from dnnjit.compiler.passes import turns
+from dnnjit.compiler.passes.indexing import carried
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
 

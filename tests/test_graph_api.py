@@ -17,7 +17,7 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 import dnnjit as dj
 from dnnjit import LogicalTensor as T
 from dnnjit import Op
-from dnnjit.api.opset import serial
+from dnnjit.frontends.graph_api import serial
 
 X, W, RESIDUAL = T(0, "f32", (5, 8)), T(1, "f32", (8, 19), property="constant"), T(2, "f32", (5, 19))
 PRODUCT, SUM, Y = (T(id, "f32") for id in (3, 4, 5))

@@ -10,7 +10,7 @@ from support.arrays import SIZES, Layout, guarded, is_untouched, layouts, normal
 from support.checks import assert_close, assert_equal, same_on_any_threads
 
 import dnnjit as dj
-from dnnjit.api import dispatch
+from dnnjit.frontends.eager import dispatch
 
 GROUPS = (0, 1, 19, 0, 0, 7, 2, 0)
 

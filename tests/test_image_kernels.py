@@ -12,10 +12,10 @@ from support.images import LAYOUTS, assert_convolved
 from support.kernels import hot_loop, planned
 
 import dnnjit as dj
-from dnnjit.cpu.schedule import Schedule
-from dnnjit.isa import host
-from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.jit.specs import outline
+from dnnjit.machine import host
+from dnnjit.machine.target import AVX2, AVX512, NEON, SSE41
 
 targets = pytest.mark.parametrize("target", [SSE41, AVX2, AVX512, NEON], ids=lambda target: target.name)
 MOST_SCRATCH = 64 << 20
@@ -117,7 +117,7 @@ def test_a_huge_padded_window_needs_no_patch():
 def test_a_size_keeps_its_bits_once_sizes_are_seen_to_vary(isa):
     x, w = normal(1, 3, 9, 150), normal(11, 3, 3, 3, seed=1)
     exact = dj.plan(dj.conv, x, w, padding=1, algorithm="direct")
-    with mock.patch("dnnjit.cpu.windows.plan.varies", return_value=True):
+    with mock.patch("dnnjit.backends.cpu.windows.plan.varies", return_value=True):
         general = dj.plan(dj.conv, x, w, padding=1, algorithm="direct")
         with mock.patch.object(Schedule, "launch", autospec=True, side_effect=Schedule.launch) as launch:
             got = general()

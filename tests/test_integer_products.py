@@ -14,7 +14,7 @@ from support.kernels import planned
 
 import dnnjit as dj
 from dnnjit.core.dtypes import S16
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 S8, U8, S4, U4 = np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.processes import run_python
 
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 SOAK = Path(__file__).parent.parent / "scripts" / "soak.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, fork and /proc")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, 
 # Python runs a signal's handler where a function starts, and after a call of one in C. So does this profiler.
 AT_EVERY_STEP = """
     import itertools, threading
-    from dnnjit.api import dispatch
+    from dnnjit.frontends.eager import dispatch
     from dnnjit.compiler import kernels
     dj.config(cache_capacity=2)
     sys.unraisablehook = lambda dropped: dropped.exc_type is KeyboardInterrupt or print(dropped)
@@ -64,7 +64,7 @@ AT_EVERY_STEP = """
     [
         ("compiler/kernels.py", "jit/llvm.py", "jit/shield.py", "binding/ffi.py"),
         ("compiler/constants.py",),
-        ("api/dispatch.py", "expr/node.py"),
+        ("frontends/eager/dispatch.py", "expr/node.py"),
     ],
     ids=["kernels", "packed weights", "memo"],
 )
@@ -77,7 +77,8 @@ def test_an_interrupt_at_any_step_leaves_everything_working(files):
 def test_an_interrupted_wait_for_another_threads_compilation_leaves_no_scope_open(scope, moment):
     code = f"""
         import signal, threading
-        from dnnjit.api import dispatch, engine
+        from dnnjit.frontends.eager import dispatch
+        from dnnjit.storage import engine
         from dnnjit.jit.llvm import LOCK
         held, done = threading.Event(), threading.Event()
         def compile_for_long():

@@ -12,7 +12,7 @@ from support.images import LAYOUTS
 from support.processes import run_python
 
 import dnnjit as dj
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 EVERY_LEVEL = True
 

@@ -11,10 +11,10 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 from support.kernels import assembly, hot_loop, planned
 
 import dnnjit as dj
-from dnnjit.cpu import proving
-from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
+from dnnjit.backends.cpu import proving
 from dnnjit.jit import llvm
+from dnnjit.machine import host
+from dnnjit.machine.target import TARGETS
 
 AMX = TARGETS["avx512_amx_fp16"]
 BF16 = ml_dtypes.bfloat16

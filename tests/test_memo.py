@@ -15,8 +15,8 @@ from support.arrays import normal
 from support.checks import assert_close, assert_equal
 
 import dnnjit as dj
-from dnnjit.api import dispatch
 from dnnjit.formulas import X
+from dnnjit.frontends.eager import dispatch
 from dnnjit.ops.base import router
 
 

@@ -213,7 +213,9 @@ def test_verbose_names_the_runtimes_and_each_device_once(stream):
 def test_calls_on_the_cpu_load_no_engine():
     code = "dj.eltwise([1., 2.], 'relu')\nprint('loaded', *sys.modules)"
     loaded = run_python(code, DNNJIT_VERBOSE=1).splitlines()[-1].split()
-    assert not {"dnnjit.gpu", "dnnjit.api.devices", "pyopencl", "dpctl", "triton", "torch"} & {*loaded}
+    assert not {"dnnjit.backends.gpu", "dnnjit.frontends.eager.devices", "pyopencl", "dpctl", "triton", "torch"} & {
+        *loaded
+    }
 
 
 def test_engines_that_are_not_there(stream):

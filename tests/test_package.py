@@ -40,7 +40,7 @@ def test_import_compiles_nothing_and_loads_no_optional_package():
     code = "print(dj.cache_info().compiles + dj.cache_info().disk_hits, *sys.modules)"
     kernels, *modules = run_python(code).split()
     assert kernels == "0"
-    assert not {"torch", "scipy", "rich", "matplotlib", "dnnjit.bench", "dnnjit.gpu"} & set(modules)
+    assert not {"torch", "scipy", "rich", "matplotlib", "dnnjit.bench", "dnnjit.backends.gpu"} & set(modules)
 
 
 @pytest.mark.parametrize("name", [name for name in dj.__all__ if inspect.isfunction(getattr(dj, name))])

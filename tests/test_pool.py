@@ -16,7 +16,7 @@ from support.processes import run_python
 
 import dnnjit as dj
 from dnnjit.core import system
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 UPWARD = 0x800 if host.levels()[0].is_x86 else 0x400000  # C's FE_UPWARD
 LONG = 1 << 21  # elements: enough that every worker takes a share
@@ -148,7 +148,7 @@ def test_openmps_binding_of_the_main_thread_leaves_the_pool_all_cpus(variables):
     pytest.importorskip("torch")
     code = """
         import ctypes, glob, importlib.util
-        from dnnjit.isa import host
+        from dnnjit.machine import host
         cpus, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
         for openmp in glob.glob(importlib.util.find_spec("torch").submodule_search_locations[0] + "/lib/libgomp*"):
             ctypes.CDLL(openmp)
@@ -169,8 +169,12 @@ def test_openmps_binding_of_the_main_thread_leaves_the_pool_all_cpus(variables):
         ("0::/a/b", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "50000 100000"}, 0.5),
         ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
         ("0::/", {"cpu.max": "nonsense"}, math.inf),
-        ("1:memory:/a\n2:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "300000\n", "cpu/a/cpu.cfs_period_us": "100000\n"}, 3),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        (
+            "1:memory:/a\n2:cpu:/a",
+            {"backends/cpu/a/cpu.cfs_quota_us": "300000\n", "backends/cpu/a/cpu.cfs_period_us": "100000\n"},
+            3,
+        ),
+        ("2:cpu:/", {"backends/cpu/cpu.cfs_quota_us": "-1", "backends/cpu/cpu.cfs_period_us": "100000"}, math.inf),
         ("", {}, math.inf),
     ],
 )

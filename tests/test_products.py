@@ -13,9 +13,9 @@ from support.checks import assert_close, assert_equal, same_on_any_threads
 from support.kernels import planned
 
 import dnnjit as dj
-from dnnjit.cpu.contraction.gemm import Gemm
-from dnnjit.isa import host
-from dnnjit.isa.target import Caches
+from dnnjit.backends.cpu.contraction.gemm import Gemm
+from dnnjit.machine import host
+from dnnjit.machine.target import Caches
 
 sizes = st.sampled_from([*SIZES, 0, 130])
 LARGE = [521, 1024, 1601, 2311], [64, 131, 256, 263], SIZES  # one of each, in any order

@@ -13,8 +13,8 @@ import dnnjit as dj
 from dnnjit import cli
 from dnnjit.bench import timing
 from dnnjit.core import settings
-from dnnjit.isa import host
-from dnnjit.isa.target import TARGETS
+from dnnjit.machine import host
+from dnnjit.machine.target import TARGETS
 
 RELU = "dj.eltwise(np.ones(5, np.float32), 'relu')\n"
 

@@ -14,11 +14,11 @@ from support.kernels import hot_loop, planned
 from support.recurrent import GATES, SIDES, assert_near, check_backward, check_forward, problem, reference
 
 import dnnjit as dj
-from dnnjit.cpu.recurrence.kernel import Recurrent
-from dnnjit.cpu.schedule import Launch
-from dnnjit.forms.recurrence import gate_result
-from dnnjit.isa import host
-from dnnjit.isa.target import AVX2, AVX512, NEON, SSE41
+from dnnjit.backends.cpu.recurrence.kernel import Recurrent
+from dnnjit.backends.cpu.schedule import Launch
+from dnnjit.ir.recurrence import gate_result
+from dnnjit.machine import host
+from dnnjit.machine.target import AVX2, AVX512, NEON, SSE41
 
 
 @pytest.mark.parametrize("cell", GATES)
@@ -124,7 +124,7 @@ def test_a_team_finishes_where_its_tasks_run_one_after_another(monkeypatch):
         launches.append(Launch(spec, tasks, 1, *rest))
         return launches[-1]
 
-    monkeypatch.setattr("dnnjit.cpu.schedule.Launch", on_one_thread)
+    monkeypatch.setattr("dnnjit.backends.cpu.schedule.Launch", on_one_thread)
     with dj.config(threads=4):
         check_forward(problem("lstm", steps=7, batch=1, hidden=256, channels=4), cell="lstm")
     assert [launch.tasks for launch in launches if launch.name == "recurrent"] == [4]

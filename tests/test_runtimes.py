@@ -15,9 +15,9 @@ from support.processes import run_python
 
 import dnnjit as dj
 from dnnjit.core import settings, system
-from dnnjit.isa import host
-from dnnjit.isa.target import AVX2, NEON
 from dnnjit.jit import llvm
+from dnnjit.machine import host
+from dnnjit.machine.target import AVX2, NEON
 from dnnjit.runtime import guests, native
 
 UPWARD = 0x800 if host.levels()[0].is_x86 else 0x400000  # C's FE_UPWARD

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dnnjit.isa.target import AVX2, AVX512, NEON
+from dnnjit.machine.target import AVX2, AVX512, NEON
 
 SCALING = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "scaling.py"))
 LARGE = [name for name in SCALING["LAYERS"] if "batch 32" in name]

@@ -10,10 +10,10 @@ import pytest
 from support.processes import run_python
 
 import dnnjit as dj
-from dnnjit.api.config import _history
-from dnnjit.api.opset import constants
 from dnnjit.core import settings
-from dnnjit.isa import host
+from dnnjit.frontends.eager.config import _history
+from dnnjit.frontends.graph_api import constants
+from dnnjit.machine import host
 from dnnjit.runtime.native import thread_count
 
 

@@ -10,15 +10,15 @@ from support.checks import assert_close, assert_equal
 from support.kernels import planned
 
 import dnnjit as dj
-from dnnjit.api import dispatch
+from dnnjit.backends.cpu.planners import PLANNERS
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.compiler import kernels
 from dnnjit.core.dtypes import S8
 from dnnjit.core.view import View
 from dnnjit.core.words import in_words
-from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.schedule import Schedule
-from dnnjit.forms.families import Nest
-from dnnjit.isa import host
+from dnnjit.frontends.eager import dispatch
+from dnnjit.ir.families import Nest
+from dnnjit.machine import host
 
 
 @pytest.fixture

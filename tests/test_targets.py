@@ -12,12 +12,12 @@ from support import emulators
 from support.kernels import hot_loop, planned
 
 import dnnjit as dj
+from dnnjit.backends.cpu import proving
+from dnnjit.backends.cpu.contraction.gemm import Gemm
 from dnnjit.core import system
-from dnnjit.cpu import proving
-from dnnjit.cpu.contraction.gemm import Gemm
-from dnnjit.isa import host
-from dnnjit.isa.target import AVX2, AVX512_VNNI, LEVELS, SSE41, TARGETS
 from dnnjit.jit import llvm
+from dnnjit.machine import host
+from dnnjit.machine.target import AVX2, AVX512_VNNI, LEVELS, SSE41, TARGETS
 from dnnjit.runtime import native
 
 every_target = pytest.mark.parametrize("target", [t for t in TARGETS.values() if not t.matrices], ids=lambda t: t.name)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dnnjit as dj
-from dnnjit.api.tracing import ufuncs
+from dnnjit.frontends.tracing import ufuncs
 
 TYPES = [np.dtype(t) for t in (bool, np.int8, np.uint8, np.int32, np.int64, np.float16, ml_dtypes.bfloat16, "f4", "f8")]
 STAND_INS = {"int16": "int32", "uint64": "int64"}  # for the types that dnnjit lacks

@@ -18,7 +18,7 @@ import dnnjit as dj
 torch = pytest.importorskip("torch", reason="the cuda engine needs torch")
 triton = pytest.importorskip("triton", reason="the cuda engine needs triton")
 
-from dnnjit.gpu.triton import device, launching  # noqa: E402
+from dnnjit.backends.gpu.triton import device, launching  # noqa: E402
 
 BF16 = ml_dtypes.bfloat16
 IS_INTERPRETED = triton.knobs.runtime.interpret

@@ -9,8 +9,8 @@ from support.processes import run_python
 
 import dnnjit as dj
 from dnnjit import cli
-from dnnjit.api import verbose
 from dnnjit.bench import replay
+from dnnjit.frontends.eager.verbose import log as verbose
 
 
 def ones(*shape, dtype=np.float32):

@@ -13,8 +13,8 @@ from support.images import LAYOUTS, ORACLES, assert_convolved, geometries, image
 from support.kernels import planned
 
 import dnnjit as dj
-from dnnjit.cpu.windows.toom_cook import MOST_PRODUCTS, transform
-from dnnjit.cpu.windows.winograd import Winograd
+from dnnjit.backends.cpu.windows.toom_cook import MOST_PRODUCTS, transform
+from dnnjit.backends.cpu.windows.winograd import Winograd
 
 # The operation, x's shape, the output channels, the kernel, and the options.
 CASES = {

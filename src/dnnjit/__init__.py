@@ -4,39 +4,39 @@
 from typing import TYPE_CHECKING, Any
 
 from dnnjit import formulas
-from dnnjit.api import threadpools as _threadpools  # it registers itself
-from dnnjit.api.config import cache_info, config
-from dnnjit.api.engine import Engine, Stream
-from dnnjit.api.memory import Memory
-from dnnjit.api.packing import pack
-from dnnjit.api.sparse import Sparse
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from dnnjit.core.version import __version__
 from dnnjit.expr.node import Expr
+from dnnjit.frontends.eager import threadpools as _threadpools  # it registers itself
+from dnnjit.frontends.eager.config import cache_info, config
 from dnnjit.jit.llvm import imported as _imported
 from dnnjit.ops.operands import Dropout, Quantized
+from dnnjit.storage.engine import Engine, Stream
+from dnnjit.storage.memory import Memory
+from dnnjit.storage.packing import pack
+from dnnjit.storage.sparse import Sparse
 
 if TYPE_CHECKING:
-    from dnnjit.api.primitive import Primitive, plan
+    from dnnjit.frontends.primitive import Primitive, plan
     from dnnjit.ops.functions import *
 
 _LOADED = [name for name, value in globals().items() if name[0] != "_" and callable(value) and value is not Any]
 
 # Whole packages load on first use, which keeps `import dnnjit` short. Other names are sought among the operations.
 _LAZY = {
-    "Primitive": "api.primitive",
-    "plan": "api.primitive",
-    "effective_isa": "api.machine",
-    "export": "api.exporting",
-    "Graph": "api.graph",
-    "compile": "api.graph",
-    "traced": "api.tracing.recording",
-    "LogicalTensor": "api.opset.tensors",
-    "Op": "api.opset.network",
-    "Partition": "api.opset.partitions",
-    "vjp": "api.vjp",
+    "Primitive": "frontends.primitive",
+    "plan": "frontends.primitive",
+    "effective_isa": "frontends.limits",
+    "export": "frontends.export.objects",
+    "Graph": "frontends.graph",
+    "compile": "frontends.graph",
+    "traced": "frontends.tracing.recording",
+    "LogicalTensor": "frontends.graph_api.tensors",
+    "Op": "frontends.graph_api.network",
+    "Partition": "frontends.graph_api.partitions",
+    "vjp": "frontends.autodiff.vjp",
 }
 _MODULES = ("backward", "ukernel", "onnx")  # the last needs an extra, so it is not in `__all__`
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 if find_spec("onnx") is None:
     raise ModuleNotFoundError("dnnjit.onnx needs the onnx package: pip install 'dnnjit[onnx]'", name="onnx")
 
-from dnnjit.interop.onnx.backend import Backend
-from dnnjit.interop.onnx.rules import INTERNAL, RULES
-from dnnjit.interop.onnx.session import Session
+from dnnjit.frontends.onnx.backend import Backend
+from dnnjit.frontends.onnx.rules import INTERNAL, RULES
+from dnnjit.frontends.onnx.session import Session
 
 __all__ = ["Backend", "Session", "operators"]
 

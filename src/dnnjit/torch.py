@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, named_errors, shown
-from dnnjit.interop.pytorch.backend import Options, compiled
-from dnnjit.interop.pytorch.reports import GRAPHS, Fallback, GraphReport, Report
+from dnnjit.frontends.pytorch.backend import Options, compiled
+from dnnjit.frontends.pytorch.reports import GRAPHS, Fallback, GraphReport, Report
 
 __all__ = ["Fallback", "GraphReport", "Report", "backend", "report"]
 

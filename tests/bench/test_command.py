@@ -10,7 +10,6 @@ import pytest
 
 import dnnjit
 from dnnjit import cli
-from dnnjit.api.machine import Bandwidth, Limits
 from dnnjit.bench import command, timing
 from dnnjit.bench.outcome import Entry, Measurement, Status
 from dnnjit.bench.reports.roofline import share
@@ -18,6 +17,7 @@ from dnnjit.bench.syntax.cases import Case, parse
 from dnnjit.bench.timing import Budget, Timing, race
 from dnnjit.bench.trial import Trial
 from dnnjit.bench.workers import run_cases
+from dnnjit.frontends.limits import Bandwidth, Limits
 
 LIMITS = Limits(1e9, (Bandwidth("L1", 1000, 4e9, 2e9), Bandwidth("memory", 1 << 40, 2e8, 1e8)))
 QUICK = ("--mode=P", "--fix-times-per-prb=2")

@@ -6,7 +6,7 @@ from functools import cache
 from test_graph_ops import CASES, single
 
 import dnnjit as dj
-from dnnjit.api.opset.network import KINDS
+from dnnjit.frontends.graph_api.network import KINDS
 from fuzzing.mutations import INTEGERS, REALS, WORDS, brief, mutated, mutated_text, repeated, resized
 
 

@@ -11,7 +11,7 @@ import test_onnx_operators
 from onnx import AttributeProto, ModelProto, helper, numpy_helper
 from support.onnx_models import model, node
 
-from dnnjit.interop.onnx.rules import RULES
+from dnnjit.frontends.onnx.rules import RULES
 from dnnjit.onnx import Session
 from fuzzing.mutations import HUGE, INTEGERS, REALS, TYPES, WORDS, brief, mutated, mutated_text, resized
 from fuzzing.texts import command

@@ -24,9 +24,9 @@ from pathlib import Path
 import dnnjit as dj
 from dnnjit.compiler import kernels, program
 from dnnjit.compiler.context import Context
-from dnnjit.isa import host
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import outline
+from dnnjit.machine import host
 
 TESTS = Path(__file__).parents[1]
 FUZZERS = {

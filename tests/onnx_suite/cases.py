@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from support.onnx_models import model, node
 
-from dnnjit.interop.onnx.model import TYPES
+from dnnjit.frontends.onnx.model import TYPES
 
 F16, F32, F64, BF16 = map(np.dtype, (np.float16, np.float32, np.float64, ml_dtypes.bfloat16))
 S8, U8, S32, S64, BOOL = map(np.dtype, (np.int8, np.uint8, np.int32, np.int64, bool))

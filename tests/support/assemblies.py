@@ -7,8 +7,8 @@ import numpy as np
 from triton.backends.compiler import GPUTarget
 
 import dnnjit as dj
-from dnnjit.gpu.triton import building, device
-from dnnjit.gpu.triton.source import Target
+from dnnjit.backends.gpu.triton import building, device
+from dnnjit.backends.gpu.triton.source import Target
 
 GPUS = {
     "sm_90": GPUTarget("cuda", 90, 32),

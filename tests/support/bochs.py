@@ -10,8 +10,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from dnnjit.core.memory import aligned_bytes
-from dnnjit.isa import host
 from dnnjit.jit import llvm
+from dnnjit.machine import host
 
 SAPPHIRE_RAPIDS, ARROW_LAKE = 30, 31  # among Bochs's models
 PAGE, LARGE_PAGE, ENTRIES = 1 << 12, 1 << 21, 512

@@ -21,14 +21,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import dnnjit as dj
-from dnnjit.api import dispatch
 from dnnjit.compiler import standalone
 from dnnjit.compiler.context import Context
 from dnnjit.core import settings
-from dnnjit.isa import host
-from dnnjit.isa.target import AMX_LEVELS, TARGETS
+from dnnjit.frontends.eager import dispatch
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
+from dnnjit.machine import host
+from dnnjit.machine.target import AMX_LEVELS, TARGETS
 from dnnjit.runtime.native import thread_count
 from support import bochs
 from support.arrays import POISON

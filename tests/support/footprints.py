@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnnjit.backends.cpu.formula import Ref
 from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import ALL, F32, F64, S8, S16, U8, U16, DType
 from dnnjit.core.view import View
-from dnnjit.cpu.formula import Ref
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import Spec
 from support.arrays import POISON, guarded, poisoned

@@ -3,15 +3,15 @@
 import re
 from dataclasses import dataclass
 
-from dnnjit.api import dispatch
-from dnnjit.api.arguments import Arguments
+from dnnjit.backends.cpu.planners import PLANNERS
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.compiler import kernels
 from dnnjit.compiler.graph import Node
-from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.schedule import Schedule
-from dnnjit.isa.target import Target
+from dnnjit.frontends.eager import dispatch
 from dnnjit.jit import llvm
 from dnnjit.jit.specs import outline
+from dnnjit.machine.target import Target
+from dnnjit.storage.arguments import Arguments
 
 # Each target's multiply on whole vectors: fused, wherever it has that.
 MULTIPLY = {

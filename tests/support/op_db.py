@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import dnnjit as dj
 import dnnjit.torch
-from dnnjit.interop.pytorch.nodes import TYPES
+from dnnjit.frontends.pytorch.nodes import TYPES
 from support import op_db_lists as lists
 
 hypothesis.settings.load_profile("dnnjit")  # importing PyTorch's test helpers has loaded a profile of their own

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from dnnjit.isa import host
-from dnnjit.isa.target import NEON_BF16, TARGETS, Caches
+from dnnjit.machine import host
+from dnnjit.machine.target import NEON_BF16, TARGETS, Caches
 from support import processes
 
 # Zen 5, Sapphire Rapids and Graviton 3.

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 import dnnjit as dj
-from dnnjit.cpu.contraction import squares
-from dnnjit.isa.target import TARGETS
+from dnnjit.backends.cpu.contraction import squares
+from dnnjit.machine.target import TARGETS
 from support.emulators import emulate
 
 BF16 = ml_dtypes.bfloat16

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dnnjit.api.machine import measure_limits
 from dnnjit.bench import drawing, replay, selection
 from dnnjit.bench.drivers import DRIVERS
 from dnnjit.bench.errors import UsageError
@@ -19,6 +18,7 @@ from dnnjit.bench.syntax.cases import Case, parse
 from dnnjit.bench.timing import Budget
 from dnnjit.bench.trial import Trial
 from dnnjit.bench.workers import run_cases
+from dnnjit.frontends.limits import measure_limits
 
 DEFAULT_PLOT = "dnnjit-bench.png"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

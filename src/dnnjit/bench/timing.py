@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import dnnjit
-from dnnjit.isa import host
+from dnnjit.machine import host
 
 ROUNDS = 3
 OUTCLASSED = 20  # times the quickest rival

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.backends.cpu.schedule import Layout
 from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import F64, S8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.view import Buffer, View
 from dnnjit.core.words import in_elements
-from dnnjit.cpu.schedule import Layout
-from dnnjit.forms.families import Form
-from dnnjit.isa.target import SAFE_WEIGHT
+from dnnjit.ir.families import Form
 from dnnjit.jit.llvm import LOCK
+from dnnjit.machine.target import SAFE_WEIGHT
 
 _PLAIN = "plain"
 _tokens: dict[Hashable, int] = {}

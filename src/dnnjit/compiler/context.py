@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from dnnjit.backends.cpu.planners import PLANNERS
+from dnnjit.backends.cpu.schedule import Layout, Schedule
 from dnnjit.compiler import kernels
 from dnnjit.compiler.program import Bound
 from dnnjit.core import settings
 from dnnjit.core.view import Buffer, View
-from dnnjit.cpu.planners import PLANNERS
-from dnnjit.cpu.schedule import Layout, Schedule
-from dnnjit.forms.dots import Dot
-from dnnjit.forms.families import Form
-from dnnjit.isa import host
-from dnnjit.isa.target import Target
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Form
+from dnnjit.machine import host
+from dnnjit.machine.target import Target
 from dnnjit.runtime import signals
 from dnnjit.runtime.native import thread_count
 
@@ -45,7 +45,7 @@ class Context:
     def trusts(self, dot: Dot) -> bool:
         if not dot.untried:
             return True
-        from dnnjit.cpu.proving import is_proven  # few targets need it
+        from dnnjit.backends.cpu.proving import is_proven  # few targets need it
 
         return is_proven(self.target, dot)
 

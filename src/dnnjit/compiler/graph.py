@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dnnjit.compiler.constants import Use
-from dnnjit.compiler.fusion import Flow, Step, drop_dead
+from dnnjit.compiler.passes import Flow, Step, drop_dead
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
-from dnnjit.forms.blocked import physical, stand_in, without_stand_ins
-from dnnjit.forms.families import Form, Nest
+from dnnjit.ir.blocked import physical, stand_in, without_stand_ins
+from dnnjit.ir.families import Form, Nest
 from dnnjit.ops.arguments import WRAPPERS, as_tuple, leaves, rebuilt
 from dnnjit.ops.base import Op, Results, written_arrays
 from dnnjit.ops.operands import Array, Trace

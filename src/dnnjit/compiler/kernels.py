@@ -9,15 +9,15 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from dnnjit.backends.cpu.schedule import EXACT_VARIANTS, KernelSpec
+from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.compiler.names import name_of
 from dnnjit.core import notices, settings
-from dnnjit.cpu.schedule import EXACT_VARIANTS, KernelSpec
-from dnnjit.cpu.vectors import Vectors
-from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, fill, outline
 from dnnjit.jit.values import I64, PTR, VOID
+from dnnjit.machine.target import Target
 from dnnjit.runtime import signals
 
 Baked = tuple[int | None, ...]  # for each argument, the value that is compiled in

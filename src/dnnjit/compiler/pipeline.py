@@ -8,8 +8,8 @@ import numpy as np
 
 from dnnjit.compiler.constants import Use
 from dnnjit.compiler.context import Context
-from dnnjit.compiler.fusion import Flow, Folded, Step, fused
 from dnnjit.compiler.graph import OpGraph, Overlaps
+from dnnjit.compiler.passes import Flow, Folded, Step, fused
 from dnnjit.compiler.program import Bound, Program
 from dnnjit.compiler.steps import schedule_steps
 from dnnjit.core.view import Buffer, View

@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.compiler import kernels
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
 from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer, View, round_up
-from dnnjit.cpu.schedule import Schedule
-from dnnjit.forms.body import NOWHERE
-from dnnjit.isa.control import flush_bits
-from dnnjit.isa.target import LINE
+from dnnjit.ir.body import NOWHERE
 from dnnjit.jit.specs import Argument
+from dnnjit.machine.control import flush_bits
+from dnnjit.machine.target import LINE
 from dnnjit.runtime import pool, signals
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
 from dnnjit.runtime.native import runtime

@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from dnnjit.backends.cpu.schedule import Layout, Schedule
 from dnnjit.compiler import kernels
 from dnnjit.compiler.context import Context
 from dnnjit.compiler.program import Bound, Program
 from dnnjit.core.view import Buffer, View
-from dnnjit.cpu.schedule import Layout, Schedule
-from dnnjit.forms.dots import Dot
-from dnnjit.forms.families import Form
-from dnnjit.isa import host
-from dnnjit.isa.control import ensure_mode, get_mode, keeping_mode
-from dnnjit.isa.target import LINE
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Form
 from dnnjit.jit.kernel import Module
 from dnnjit.jit.specs import Argument, outline
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
+from dnnjit.machine import host
+from dnnjit.machine.control import ensure_mode, get_mode, keeping_mode
+from dnnjit.machine.target import LINE
 from dnnjit.runtime import execute
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header
 from dnnjit.runtime.native import thread_count

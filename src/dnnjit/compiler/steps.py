@@ -4,10 +4,10 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from dnnjit.compiler.fusion import Step
-from dnnjit.compiler.fusion.flow import Flow
+from dnnjit.backends.cpu.schedule import Launch, Schedule
+from dnnjit.compiler.passes import Step
+from dnnjit.compiler.passes.flow import Flow
 from dnnjit.core.view import Buffer
-from dnnjit.cpu.schedule import Launch, Schedule
 from dnnjit.jit.specs import Argument, outline
 
 

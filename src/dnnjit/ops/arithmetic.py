@@ -26,7 +26,7 @@ from dnnjit.expr.primitives import (
     to_integer,
     to_real,
 )
-from dnnjit.forms.body import load_integer
+from dnnjit.ir.body import load_integer
 from dnnjit.ops.epilogue import BINARY
 from dnnjit.ops.operands import Trace
 

@@ -10,8 +10,8 @@ from dnnjit.core.view import View
 from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import equal, select, to_real
-from dnnjit.forms.attention import AttentionGradients, Scores
-from dnnjit.forms.body import RESULT, load, reduced
+from dnnjit.ir.attention import AttentionGradients, Scores
+from dnnjit.ir.body import RESULT, load, reduced
 from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, Typed, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sum, wanted

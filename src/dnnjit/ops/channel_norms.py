@@ -9,8 +9,8 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import at_least, fma, select
-from dnnjit.forms.blocked import is_stand_in
-from dnnjit.forms.body import RESULT, load, reduced, stores_with
+from dnnjit.ir.blocked import is_stand_in
+from dnnjit.ir.body import RESULT, load, reduced, stores_with
 from dnnjit.ops.base import Results, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sum

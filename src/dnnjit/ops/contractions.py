@@ -10,8 +10,8 @@ from dnnjit.core.errors import one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
-from dnnjit.forms.body import RESULT, Body, with_result
-from dnnjit.forms.families import Contraction
+from dnnjit.ir.body import RESULT, Body, with_result
+from dnnjit.ir.families import Contraction
 from dnnjit.ops.epilogue import Output, order_like
 from dnnjit.ops.gradients import broadcast_axes, destinations, place, store_sums, wanted
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type

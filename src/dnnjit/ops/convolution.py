@@ -12,9 +12,9 @@ from typing import Any
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.forms.adjoints import Correlation
-from dnnjit.forms.body import RESULT, Body, load, with_result
-from dnnjit.forms.windows import Convolution, Window
+from dnnjit.ir.adjoints import Correlation
+from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.windows import Convolution, Window
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import check_math_modes, product_types
 from dnnjit.ops.epilogue import Output, post_op_list

@@ -15,7 +15,7 @@ from dnnjit.expr.node import Expr
 from dnnjit.expr.philox import block, draw, uniform
 from dnnjit.expr.primitives import as_f64, at_least, at_most, not_equal, select, to_integer, to_real
 from dnnjit.expr.rounding import stochastic
-from dnnjit.forms.body import Store, load, load_integer, position
+from dnnjit.ir.body import Store, load, load_integer, position
 from dnnjit.ops.operands import Dropout, Trace, float_precision
 from dnnjit.ops.options import as_real, describe
 

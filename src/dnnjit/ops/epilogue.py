@@ -12,9 +12,9 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
 from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
 from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
-from dnnjit.forms.blocked import memory_of, stand_in
-from dnnjit.forms.body import Body, Store, load
-from dnnjit.forms.families import Nest
+from dnnjit.ir.blocked import memory_of, stand_in
+from dnnjit.ir.body import Body, Store, load
+from dnnjit.ir.families import Nest
 from dnnjit.ops.dropout import masked, stochastic_rounding
 from dnnjit.ops.operands import Operand, Quantized, Trace, fitted
 from dnnjit.ops.options import as_flag, as_real, describe

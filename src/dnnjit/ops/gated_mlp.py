@@ -12,7 +12,7 @@ from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS
 from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr
-from dnnjit.forms.body import RESULT, Body, Store, load, with_result
+from dnnjit.ir.body import RESULT, Body, Store, load, with_result
 from dnnjit.ops.base import Backward, Fusing, Names, Typed, function
 from dnnjit.ops.epilogue import Output, unary
 from dnnjit.ops.gradients import destinations, incoming, place, wanted

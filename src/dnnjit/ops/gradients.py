@@ -7,7 +7,7 @@ from typing import Any
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.forms.body import RESULT, Store, reduced
+from dnnjit.ir.body import RESULT, Store, reduced
 from dnnjit.ops.base import Names
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, float_or_f32

@@ -6,9 +6,9 @@ import numpy as np
 
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
-from dnnjit.forms.body import RESULT, Body, load, with_result
-from dnnjit.forms.families import Contraction
-from dnnjit.forms.segments import SegmentProduct
+from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.families import Contraction
+from dnnjit.ir.segments import SegmentProduct
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import check_math_modes, each_gradient, product_types
 from dnnjit.ops.epilogue import Output

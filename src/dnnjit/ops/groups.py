@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dnnjit.core.view import Buffer, Shape, View, pieces
-from dnnjit.forms.families import Nest
+from dnnjit.ir.families import Nest
 
 Piece = tuple[int, int, int]  # the first group's number, how many groups, and their length
 

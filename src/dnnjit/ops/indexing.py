@@ -13,8 +13,8 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import not_equal, select, to_real
-from dnnjit.forms.body import RESULT, Body, load, load_integer, position, reduced
-from dnnjit.forms.indexed import Indexed
+from dnnjit.ir.body import RESULT, Body, load, load_integer, position, reduced
+from dnnjit.ir.indexed import Indexed
 from dnnjit.ops.base import Backward, Fusing, Op, Run, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Array, Quantized, Trace, broadcast_shape, fitted, precision

@@ -7,8 +7,8 @@ from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
-from dnnjit.forms.body import RESULT, Body, load, reduced
-from dnnjit.forms.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte
+from dnnjit.ir.body import RESULT, Body, load, reduced
+from dnnjit.ir.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte
 from dnnjit.ops.operands import Operand, Trace, precision
 
 

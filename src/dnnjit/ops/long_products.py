@@ -7,7 +7,7 @@ from dnnjit.core.dtypes import F64, S64
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import to_real
-from dnnjit.forms.body import load, load_integer, reduced
+from dnnjit.ir.body import load, load_integer, reduced
 from dnnjit.ops.arithmetic import exactly, is_whole, unwrapped
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace

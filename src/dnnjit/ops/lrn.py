@@ -10,9 +10,9 @@ from dnnjit.core.view import View, channels_last_order
 from dnnjit.expr.functions import power
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import fma, sqrt
-from dnnjit.forms.blocked import is_stand_in
-from dnnjit.forms.body import RESULT, Body, load, merged
-from dnnjit.forms.windows import Stencil, Window
+from dnnjit.ir.blocked import is_stand_in
+from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.windows import Stencil, Window
 from dnnjit.ops.base import Backward, Fusing, function
 from dnnjit.ops.epilogue import Output, view_of
 from dnnjit.ops.gradients import incoming, place

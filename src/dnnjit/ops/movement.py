@@ -11,7 +11,7 @@ from dnnjit.core.dtypes import F64, S32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import lift
-from dnnjit.forms.body import RESULT, Body, load, merged, reduced, with_result
+from dnnjit.ir.body import RESULT, Body, load, merged, reduced, with_result
 from dnnjit.ops.base import Backward, Fusing, Results, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, store_sums

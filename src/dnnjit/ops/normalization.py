@@ -13,7 +13,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
-from dnnjit.forms.body import load, reduced
+from dnnjit.ir.body import load, reduced
 from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sums, wanted

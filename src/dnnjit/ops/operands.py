@@ -14,8 +14,8 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_list
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, ceil_div
 from dnnjit.expr.node import Expr, number, walk
-from dnnjit.forms.body import Body, Store, load
-from dnnjit.forms.families import Form, Nest
+from dnnjit.ir.body import Body, Store, load
+from dnnjit.ir.families import Form, Nest
 from dnnjit.ops.groups import Repeated, without_repeats
 from dnnjit.ops.options import as_group, as_integer, as_real, describe
 

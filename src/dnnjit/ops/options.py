@@ -5,7 +5,7 @@ from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import Shape, View
-from dnnjit.forms.families import SparseViews
+from dnnjit.ir.families import SparseViews
 
 
 def describe(given: Any) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
 from dnnjit.core.view import View
-from dnnjit.forms.body import RESULT
-from dnnjit.forms.families import Nest, Scan
+from dnnjit.ir.body import RESULT
+from dnnjit.ir.families import Nest, Scan
 from dnnjit.ops.arithmetic import saturated
 from dnnjit.ops.base import Backward, Run, Typed, function
 from dnnjit.ops.epilogue import Output

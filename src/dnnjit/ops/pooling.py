@@ -12,9 +12,9 @@ from dnnjit.core.memory import check_size
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.node import number
 from dnnjit.expr.primitives import equal, select
-from dnnjit.forms.adjoints import WINNER, Collection, Lists
-from dnnjit.forms.body import RESULT, Body, Store, load
-from dnnjit.forms.windows import Stencil, Window
+from dnnjit.ir.adjoints import WINNER, Collection, Lists
+from dnnjit.ir.body import RESULT, Body, Store, load
+from dnnjit.ir.windows import Stencil, Window
 from dnnjit.ops.base import Backward, Fusing, Results, Run, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place, saved

@@ -8,8 +8,8 @@ from dnnjit.core.dtypes import F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import lift, number
-from dnnjit.forms.body import RESULT, Body, load, merged
-from dnnjit.forms.families import Contraction, SparseProduct, SparseViews
+from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.families import Contraction, SparseProduct, SparseViews
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import (
     are_integers,

@@ -12,7 +12,7 @@ from dnnjit.expr.activations import activation
 from dnnjit.expr.derivatives import gradient
 from dnnjit.expr.node import Expr, lift, number, walk
 from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_integer, to_real
-from dnnjit.forms.body import RESULT, load, position, reduced, stores_with
+from dnnjit.ir.body import RESULT, load, position, reduced, stores_with
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.base import Backward, Fusing, Typed, function
 from dnnjit.ops.epilogue import Output

@@ -9,9 +9,9 @@ import numpy as np
 from dnnjit.core.dtypes import F32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.forms.body import RESULT, Body, load, with_result
-from dnnjit.forms.families import Nest
-from dnnjit.forms.windows import Interpolation, Taps
+from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.families import Nest
+from dnnjit.ir.windows import Interpolation, Taps
 from dnnjit.ops.base import Backward, Fusing, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import place, saved

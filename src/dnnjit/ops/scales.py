@@ -12,8 +12,8 @@ from dnnjit.expr.functions import binade
 from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.primitives import at_least, at_most, equal, rint, select
 from dnnjit.expr.rounding import INFINITY, nearest, saturated
-from dnnjit.forms.body import Body, reduced
-from dnnjit.forms.families import Nest
+from dnnjit.ir.body import Body, reduced
+from dnnjit.ir.families import Nest
 from dnnjit.ops.groups import Grouping
 from dnnjit.ops.operands import Quantized, Trace, float_precision, group_lengths, stored_types
 from dnnjit.ops.options import as_group, describe

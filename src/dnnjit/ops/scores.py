@@ -10,8 +10,8 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.functions import tanh
 from dnnjit.expr.node import Expr, lift, number
-from dnnjit.forms.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
-from dnnjit.forms.body import NOWHERE, RESULT, Body, Store
+from dnnjit.ir.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
+from dnnjit.ir.body import NOWHERE, RESULT, Body, Store
 from dnnjit.ops.dropout import dropped
 from dnnjit.ops.epilogue import Output, choose, order_like, unary
 from dnnjit.ops.indexing import integers

@@ -7,7 +7,7 @@ from dnnjit.core.view import View
 from dnnjit.expr.functions import exp, exp_nonpositive, log, log1p
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import at_least, equal, fma, select
-from dnnjit.forms.body import kept, reduced
+from dnnjit.ir.body import kept, reduced
 from dnnjit.ops.base import Backward, Fusing, Results, Run, function
 from dnnjit.ops.contractions import check_math_modes
 from dnnjit.ops.epilogue import Output

@@ -8,7 +8,7 @@ from operator import add
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import number
-from dnnjit.forms.body import load
+from dnnjit.ir.body import load
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place, store_sum, store_sums, wanted

@@ -11,7 +11,7 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import fma, select, to_integer, to_real, trunc
-from dnnjit.forms.body import load, position
+from dnnjit.ir.body import load, position
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.base import Backward, Op, Run, Typed, function
 from dnnjit.ops.epilogue import Output

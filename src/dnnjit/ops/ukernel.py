@@ -10,9 +10,9 @@ from dnnjit.core.dtypes import F32, F64, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, pieces
 from dnnjit.expr.node import Expr, lift, number
-from dnnjit.forms.batches import BatchReduce
-from dnnjit.forms.body import RESULT, Body, load
-from dnnjit.forms.families import Nest
+from dnnjit.ir.batches import BatchReduce
+from dnnjit.ir.body import RESULT, Body, load
+from dnnjit.ir.families import Nest
 from dnnjit.ops.base import Op
 from dnnjit.ops.contractions import product_types
 from dnnjit.ops.epilogue import Output

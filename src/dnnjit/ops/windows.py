@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.forms.windows import Window
+from dnnjit.ir.windows import Window
 from dnnjit.ops.operands import Operand
 from dnnjit.ops.options import as_integer, describe
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from dnnjit.core import system
 from dnnjit.core.memory import HUGE_PAGE
-from dnnjit.isa.control import get_mode, set_mode, system_call
-from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Value
+from dnnjit.machine.control import get_mode, set_mode, system_call
+from dnnjit.machine.target import Target
 from dnnjit.runtime import guests, pool, signals
 
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)

@@ -13,10 +13,10 @@ import numpy as np
 
 from dnnjit.core import affinity, settings, system
 from dnnjit.core.errors import Error, InvalidArguments, out_of_memory
-from dnnjit.isa import host
-from dnnjit.isa.target import Target
 from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
+from dnnjit.machine import host
+from dnnjit.machine.target import Target
 from dnnjit.runtime import entry, execute, guests, pool, results
 
 _METH_FASTCALL = 0x80

@@ -11,10 +11,10 @@ thread that starts it, unless the state has a mask of CPUS.
 
 from dnnjit.core import system
 from dnnjit.core.settings import MAX_THREADS
-from dnnjit.isa.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
-from dnnjit.isa.target import LINE, Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Int, Value
+from dnnjit.machine.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
+from dnnjit.machine.target import LINE, Target
 from dnnjit.runtime import signals
 
 MAX_ARGUMENTS = 2048

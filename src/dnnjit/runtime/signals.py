@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dnnjit.core import system
-from dnnjit.isa.control import ensure_mode, get_mode, keeping_mode, nanoseconds
-from dnnjit.isa.target import Target
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I32, I64, PTR, VOID, Int, Value
+from dnnjit.machine.control import ensure_mode, get_mode, keeping_mode, nanoseconds
+from dnnjit.machine.target import Target
 
 CHECK_NS = 50_000_000  # from one taking of the GIL to the next; that waits 5 ms where another thread computes
 POLL_CYCLES = 1_000_000  # estimated, from one poll to the next; a poll reads the clock

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dnnjit.api.opset.network import KINDS
-from dnnjit.api.opset.serial import UNKNOWN
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.frontends.graph_api.network import KINDS
+from dnnjit.frontends.graph_api.serial import UNKNOWN
 
 Record = dict[str, Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from dnnjit.api.machine import Limits
 from dnnjit.bench.outcome import Measurement
 from dnnjit.bench.reports.records import Results
 from dnnjit.bench.reports.terminal import labels
+from dnnjit.frontends.limits import Limits
 
 MAX_LABELLED_CASES = 60
 MAX_LABEL_LENGTH = 60

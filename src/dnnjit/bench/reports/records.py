@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from dnnjit.api.machine import Limits, describe
 from dnnjit.bench.outcome import Outcome, summary
 from dnnjit.bench.reports.roofline import share
+from dnnjit.frontends.limits import Limits, describe
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

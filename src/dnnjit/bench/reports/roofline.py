@@ -1,7 +1,7 @@
 """The least time in which this machine could do a case's arithmetic and move its data."""
 
-from dnnjit.api.machine import Limits
 from dnnjit.bench.outcome import Measurement
+from dnnjit.frontends.limits import Limits
 
 
 def share(measurement: Measurement, limits: Limits) -> float:

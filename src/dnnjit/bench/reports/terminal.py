@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from dnnjit.api.machine import Limits
 from dnnjit.bench.outcome import Outcome
 from dnnjit.bench.reports.records import Results, printable
+from dnnjit.frontends.limits import Limits
 
 UNLIMITED_WIDTH = 10_000
 

@@ -11,9 +11,9 @@ from typing import Self
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.forms.body import RESULT, Body, Store, load
-from dnnjit.forms.families import Contraction
-from dnnjit.forms.recurrence import Recurrence, Term, gate_result
+from dnnjit.ir.body import RESULT, Body, Store, load
+from dnnjit.ir.families import Contraction
+from dnnjit.ir.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import gradients
 from dnnjit.ops.base import Backward, Fusing, Names
 from dnnjit.ops.epilogue import Output

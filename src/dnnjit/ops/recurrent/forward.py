@@ -7,8 +7,8 @@ from typing import Any
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
-from dnnjit.forms.body import load
-from dnnjit.forms.recurrence import Recurrence, Term, gate_result
+from dnnjit.ir.body import load
+from dnnjit.ir.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops.base import Backward, Run, Typed, function
 from dnnjit.ops.contractions import check_math_modes
 from dnnjit.ops.epilogue import Output

@@ -10,8 +10,8 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import select, to_real
-from dnnjit.forms.body import Body, Store, load, position
-from dnnjit.forms.recurrence import Stage, Term
+from dnnjit.ir.body import Body, Store, load, position
+from dnnjit.ir.recurrence import Stage, Term
 from dnnjit.ops.operands import Operand, Trace, float_precision
 from dnnjit.ops.options import as_real
 from dnnjit.ops.recurrent import cells

@@ -1,0 +1,109 @@
+"""The weight gradient of depthwise and narrow-group convolution.
+
+Channels lie in the lanes, and are the innermost loop, so that memory is read in order. A tile holds dy for a few
+neighbouring outputs. For each row of taps it loads every input once, and adds its products to the slice's sums.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dnnjit.backends.cpu.adjoints.direct import clear
+from dnnjit.backends.cpu.contraction.tile import lane_counts
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.runs import Run
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.backends.cpu.windows.boxes import Boxes, Source
+from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, Segment, prefetch_tile, tiles_of, uses_of
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.ir.windows import Window
+from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.values import Int, Value
+
+Gradients = Sequence[tuple[int, Sequence[Value]]]  # for each vector of a tile: its length, and dy at each output
+
+
+@dataclass(frozen=True)
+class DepthwiseWeights(Spec):
+    """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
+
+    real: DType
+    source: Source
+    dy: Source
+    sums: Ref  # (slice, block, taps..., input of the group, output)
+    boxes: Boxes  # whose tasks are the slices
+    blocks: Int
+    group: tuple[int, int]  # inputs, and the outputs that share them
+    tile: int
+    segments: tuple[Segment, ...]
+    row: Int  # outputs
+    width: int  # channels of a tile
+    held: int  # taps of a row whose sums are in registers together
+    dy_at: Int
+    own_at: Int  # the task's sums wait in scratch, where no other thread's prefetcher takes their lines
+    own: tuple[int, ...]  # their strides
+    prefetch: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, windows, (inputs, outputs) = v.k, self.source.windows, self.group
+        number, block = k.digits(task, [self.boxes.tasks, self.blocks])
+        sums, every_tap = Ref(scratch + self.own_at, v.real, self.own), [*(w.taps for w in windows), inputs]
+        for tap in k.grid(every_tap):
+            clear(v, sums.at(*tap).address, self.dy.channels * v.real.size)
+        for box in self.boxes.each(k, number):
+            first, last = box.starts[-1] * self.tile, k.min(box.stops[-1] * self.tile, self.row)
+            starts, counts = [*box.starts[:-1], first], [*box.counts[:-1], last - first]
+            x = self.source.fetch(v, block, starts, counts, scratch)
+            dy = self.dy.fetch(v, block, starts, counts, scratch + self.dy_at)
+            for image, *index in k.grid(counts[:-1]):
+                taps = self.source.real_taps(k, [start + i for start, i in zip(starts[1:], index)])
+                row = x.at(image).moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
+                for segment, pixel in tiles_of(k, self.segments, first, last):
+                    own, flowing = row.moved((pixel - first) * windows[-1].stride, 0), dy.at(image, *index)
+                    for j, columns in Run.of(self.dy.channels, self.width, fixed).each(k, self.width):
+                        here = flowing.moved(pixel - first, j * self.width)
+                        if self.prefetch:
+                            prefetch_tile(k, windows, own, flowing.moved(pixel - first, 0), self.tile, self.width, j)
+                        gradients = [
+                            (count, here.moved(n * v.lanes).read(v, segment.outputs, count))
+                            for n, count in enumerate(lane_counts(v, columns))
+                        ]
+                        inside = own.moved(j * (self.width // outputs * inputs))
+                        self._window(v, inside, gradients, sums.moved(j * self.width), taps, segment)
+        for *place, j in k.grid([*every_tap, ceil_div(self.dy.channels, v.lanes)]):
+            vector = (*place, j * v.lanes)
+            v.store(v.load(sums.at(*vector).address), self.sums.at(number, block, *vector).address)
+
+    def _window(
+        self, v: Vectors, x: Ref, dy: Gradients, sums: Ref, taps: Sequence[tuple[Int, Int]], segment: Segment
+    ) -> None:
+        """Every tap of one tile. `taps` are the real ones along each axis but the last."""
+        k, (*above, along) = v.k, self.source.windows
+        for steps in k.grid([stop - start for start, stop in taps], hot=True):
+            tap = [start + step for (start, _), step in zip(taps, steps)]
+            line = x.moved(*(t * w.dilation for t, w in zip(tap, above)), 0, 0)
+            if along.taps > LONGEST_UNROLLED:  # then every input is real
+                runs = ((n * self.held, count) for n, count in Run.of(along.taps, self.held, fixed).each(k, self.held))
+            else:
+                runs = ((left, min(self.held, along.taps - left)) for left in range(0, along.taps, self.held))
+            for left, count in runs:
+                shift = left * along.dilation
+                known = shift if isinstance(shift, int) else 0
+                part = Segment(0, 0, segment.outputs, segment.low - known, segment.high - known)
+                for i in range(self.group[0]):
+                    places = sums.moved(*tap, left, i, 0)
+                    self._add(v, line.moved(shift, 0), dy, places, along._replace(taps=count), part, i)
+
+    def _add(self, v: Vectors, x: Ref, dy: Gradients, sums: Ref, window: Window, segment: Segment, member: int) -> None:
+        """Some taps of a row, for one input of each group."""
+        (inputs, outputs), totals = self.group, dict[tuple[int, int], Value]()
+        picks = [lane // outputs * inputs + member for lane in range(v.lanes)]
+        for pixel, uses in uses_of(window, segment):
+            for n, (count, factors) in enumerate(dy):
+                address = x.moved(pixel, n * (v.lanes // outputs * inputs)).address
+                value = v.load(address, x.dtype, ceil_div(count, outputs) * inputs).shuffle(picks)
+                for o, t in uses:
+                    totals[t, n] = v.fma(value, factors[o], totals[t, n]) if (t, n) in totals else value * factors[o]
+        for (t, n), total in totals.items():
+            address = sums.moved(t, 0, n * v.lanes).address
+            v.store(v.load(address) + total, address)

@@ -1,0 +1,153 @@
+"""A weight gradient summed directly: for each tap a product with the pixels as K, and no im2col.
+
+The pixels are cut into slices by shape alone, and each slice has sums of its own. So channels can be shared out among
+any number of threads without changing a bit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from dnnjit.backends.cpu.contraction.tile import Lines, Tile
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.runs import RowTiles, Run, share
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.backends.cpu.windows.boxes import Box, Boxes, Source
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE
+
+PIXEL_UNROLL = 2  # a row of a box is short, so a longer step would leave much of it to the remainder
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one task sums: some boxes, for one block of x's channels and a range of dy's panels."""
+
+    slice: Int
+    group: Int
+    block: Int
+    source: Source
+    sums: Ref  # (taps..., input, output)
+    panels: tuple[Int, Int]
+
+
+@dataclass(frozen=True)
+class Operands(Spec):
+    """Both sides of a correlation, its partial sums, and how they are shared out."""
+
+    source: Source  # of the first block of channels
+    dy: Source  # of the first panel
+    sums: Ref  # (slice, group, taps..., input, output), with room for whole vectors
+    boxes: Boxes  # whose tasks are the slices
+    groups: Int
+    blocks: Int
+    shares: Int
+    width: int
+    panels: Run
+    panel_at: Int  # the offset of dy's copy in scratch, and its bytes
+    panel_bytes: Int
+
+    def part(self, k: Kernel, task: Value) -> Part:
+        number, group, block, part = k.digits(task, [self.boxes.tasks, self.groups, self.blocks, self.shares])
+        first = block * self.source.channels
+        source = replace(self.source, x=self.source.x.moved(first))
+        sums = self.sums.at(number, group).moved(first, 0)
+        return Part(number, group, block, source, sums, share(part, self.shares, self.panels.total))
+
+    def box_range(self, part: Part) -> tuple[Int, Int]:
+        return share(part.slice, self.boxes.tasks, self.boxes.count)
+
+    def fetch_panel(
+        self, v: Vectors, part: Part, panel: Int, columns: int, box: Sequence[Sequence[Int]], scratch: Value
+    ) -> Ref:
+        """A panel of dy, for a box's starts and counts. Lanes past its end are zeros."""
+        if columns % v.lanes:
+            clear(v, scratch + self.panel_at, self.panel_bytes)
+        source = replace(self.dy, x=self.dy.x.moved(panel * self.width), channels=columns)
+        return source.fetch(v, part.group, box[0], box[1], scratch + self.panel_at)
+
+
+def clear(v: Vectors, address: Value, nbytes: Int) -> None:
+    for offset in v.k.loop(0, nbytes, v.target.vector_bytes):
+        v.store(v.constant(0), address + offset)
+
+
+def prefetch_sums(tile: Tile, address: Value, down: Int) -> None:
+    for row in range(tile.rows):
+        for offset in range(0, tile.vectors * tile.v.target.vector_bytes, LINE):
+            tile.v.k.prefetch(address + row * down + offset)
+
+
+def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
+    """Store a box's sums, on top of the earlier boxes'. Each box starts from zero, which keeps chains short."""
+    v = tile.v
+    with v.k.when(is_later):
+        for i, row in enumerate(tile.sums):
+            for j, total in enumerate(row):
+                total.value += v.load(address + i * down + j * v.target.vector_bytes)
+    tile.save(address, down)
+
+
+@dataclass(frozen=True)
+class DirectWeights(Spec):
+    """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
+
+    real: DType
+    operands: Operands
+    taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
+    rows: RowTiles  # of that run
+    tap_shares: Int  # tasks for each of the operands' own, which share out the taps
+    verdicts: Ref | None  # (group, panel); with them, it only replaces the panels whose verdict is not 0
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, operands = v.k, self.operands
+        part = operands.part(k, task // self.tap_shares)
+        if self.verdicts:
+            wanted = k.var(0)
+            for panel in k.loop(*part.panels):
+                wanted.value += self.verdicts.at(part.group, panel).integer(k)
+            with k.when(wanted.value.eq(0)):
+                k.give()
+        taps = share(task % self.tap_shares, self.tap_shares, prod(self.taps))
+        first, last = operands.box_range(part)
+        for number in k.loop(first, last):
+            box = operands.boxes.box(k, number)
+            x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
+            for panel, columns in operands.panels.each(k, operands.width, *part.panels):
+                with k.when(self.verdicts is None or self.verdicts.at(part.group, panel).integer(k).ne(0)):
+                    dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
+                    for _, row, height in self.rows.each(k, 0, self.rows.count):
+                        for tap in (k.digits(place, self.taps) for place in k.loop(*taps)):
+                            tile = Tile(v, height, ceil_div(columns, v.lanes))
+                            sums = part.sums.moved(*tap, row, panel * operands.width)
+                            prefetch_sums(tile, sums.address, sums.strides[-2])
+                            offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
+                            self._multiply(tile, x.moved(*offsets, row), dy, self._real_outputs(k, box, tap))
+                            accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
+
+    def _real_outputs(self, k: Kernel, box: Box, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
+        """Along each axis of a box, the range of the outputs for which a tap lies in the image, and not in padding."""
+        source, ranges = self.operands.source, [(0, count) for count in box.counts]
+        for axis, (window, start) in enumerate(zip(source.windows, source.origin(box.starts[1:]))):
+            if self.taps[axis] > 1:
+                first, count = start + tap[axis] * window.dilation, box.counts[1 + axis]
+                low, high = (ceil_div(k.max(edge - first, 0), window.stride) for edge in (0, source.extents[axis]))
+                ranges[1 + axis] = k.min(low, count), k.min(high, count)
+        return ranges
+
+    def _multiply(self, tile: Tile, x: Ref, dy: Ref, ranges: Sequence[tuple[Int, Int]]) -> None:
+        v, steps = tile.v, [1, *(w.stride for w in self.operands.source.windows)]
+        starts, counts = [low for low, _ in ranges], [high - low for low, high in ranges]
+        x, dy = x.moved(*(i * step for i, step in zip(starts, steps)), 0), dy.moved(*starts, 0)
+        for index in v.k.grid(counts[:-1], hot=True):
+            a, b = x.at(*(i * step for i, step in zip(index, steps))), dy.at(*index)
+            tile.multiply(
+                Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.real),
+                Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.real),
+                counts[-1],
+                unroll=PIXEL_UNROLL,
+            )

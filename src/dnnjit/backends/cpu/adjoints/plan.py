@@ -1,0 +1,346 @@
+"""Chooses the kernel of a weight gradient, and its blocking."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from math import prod
+
+from dnnjit.backends.cpu.adjoints.direct import DirectWeights, Operands
+from dnnjit.backends.cpu.adjoints.plan_depthwise import plan_depthwise
+from dnnjit.backends.cpu.adjoints.review import Review
+from dnnjit.backends.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
+from dnnjit.backends.cpu.adjoints.winograd import Points, WinogradWeights, transposed
+from dnnjit.backends.cpu.contraction.panels import panel_width
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.runs import RowTiles, Run
+from dnnjit.backends.cpu.schedule import Schedule, slower_by
+from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view
+from dnnjit.backends.cpu.windows.locality import LOCAL_ERROR, map_room
+from dnnjit.backends.cpu.windows.plan_winograd import NO_TILE, possible_tiles
+from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Transform, expected_error
+from dnnjit.core.dtypes import F32, S64
+from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
+from dnnjit.expr.node import lift
+from dnnjit.ir.adjoints import Correlation
+from dnnjit.ir.body import RESULT, merged, with_result
+from dnnjit.ir.families import Nest
+from dnnjit.ir.windows import Window
+from dnnjit.jit.specs import fixed, given
+from dnnjit.machine.target import LINE, odd_lines
+
+BOX_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
+SLICE_PIXELS, SLICE_TILES = 768, 192
+BOX_TILES, LARGE_BOX_TILES = 56, 128  # K of Winograd's tiles: where a block's products are near, and where they are not
+DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
+LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
+MOST_TAPS = 1024  # that are planned one by one
+MOST_GAPS = 32  # inputs that a window may span for each of its taps
+TASKS_PER_THREAD = 2
+FMA_LATENCY = 4
+REVIEW_PIXELS = 32  # of a row, that the review takes at a time
+REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest product; at most 0.27 was measured
+STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
+
+
+def plan_correlation(schedule: Schedule, form: Correlation) -> None:
+    if not form.x.size or not form.dy.size:
+        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+        return
+    if prod(w.span() / w.taps for w in form.windows) > MOST_GAPS and prod(w.taps for w in form.windows) <= MOST_TAPS:
+        schedule.add(*_by_taps(form))
+        return
+    form = _simplified(form)
+    if plan_depthwise(schedule, form):
+        return
+    cycles = _direct_cycles(schedule, form)
+    choice = "only direct sums were allowed" if form.algorithm == "direct" else _best_winograd(schedule, form)
+    if not isinstance(choice, str) and choice.cycles >= cycles and form.algorithm != "winograd":
+        choice = slower_by(choice.cycles / cycles)
+    if isinstance(choice, str):
+        schedule.refuse("winograd_weights", choice)
+        sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS, form.dy.shape[0]))
+        _plan_direct(schedule, form, sums, None)
+    else:
+        sums = _sums(schedule, form, choice.slices)
+        noise = _plan_winograd(schedule, form, sums, choice)
+        _plan_direct(schedule, form, sums, _plan_review(schedule, form, sums, noise, choice))
+    if sums.buffer is not form.body.outputs[0].buffer:
+        join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
+
+
+def _by_taps(form: Correlation) -> Iterator[Correlation]:
+    """One form for each tap of the axis with the widest gaps, so that no patch holds those."""
+    axis = max(range(len(form.windows)), key=lambda a: form.windows[a].span() / form.windows[a].taps)
+    window = form.windows[axis]
+    for tap in range(window.taps):
+        single = Window(1, window.stride, 1, window.before - tap * window.dilation)
+        body = replace(form.body, views=tuple(view.slice(1 + axis, tap, 1) for view in form.body.views))
+        yield replace(form, windows=(*form.windows[:axis], single, *form.windows[axis + 1 :]), body=body)
+
+
+def _simplified(form: Correlation) -> Correlation:
+    """Without the inputs that a single tap skips, and with the pixels as one long row where no tap tells them apart."""
+    x, windows = form.x, list(form.windows)
+    for axis, (window, outputs) in enumerate(zip(form.windows, form.dy.shape[2:])):
+        if window.taps == 1 and not window.is_padded(x.shape[2 + axis], outputs):
+            x, windows[axis] = x.slice(2 + axis, -window.before, outputs, window.stride), Window(1)
+    if x.shape[2:-1] == form.dy.shape[2:-1] and all(window == Window(1) for window in windows):
+        last = len(windows)  # the axes of single taps become one
+        body = form.body.map(lambda view: view.permute([0, last, last + 1, last + 2]))
+        if views := merged([x, form.dy], 1, x.rank - 1):
+            return replace(form, x=views[0].insert(1), dy=views[1].insert(1), windows=(Window(1),), body=body)
+        if views := merged([x, form.dy], 2, x.rank - 1):
+            return replace(form, x=views[0], dy=views[1], windows=(Window(1),), body=body)
+    return replace(form, x=x, windows=tuple(windows))
+
+
+def _is_one_run(schedule: Schedule, form: Correlation) -> bool:
+    """Whether the channels are so few that a tile's rows should run on through a row of taps."""
+    return form.x.shape[-1] < 2 * schedule.target.tile[0] and form.windows[-1].dilation == 1
+
+
+def _sums(schedule: Schedule, form: Correlation, slices: int) -> View:
+    """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose.
+
+    A result that has its outputs side by side, in whole vectors, serves as a single slice itself.
+    """
+    (*above, outputs), out = form.body.shape, form.body.outputs[0]
+    shape = [slices, *above, round_up(outputs, schedule.lanes(form.real))]
+    is_plain = form.body.values == (RESULT,) and out.dtype is form.real and out.strides[-1] == out.dtype.size
+    if is_plain and shape == [1, *out.shape] and (run := out.merge(out.rank - 3, out.rank - 1)):
+        return run.split(-2, *out.shape[-3:-1]).insert(0)  # a run steps by the inputs' stride, even if there is one
+    order = list(range(len(shape)))
+    if not _is_one_run(schedule, form) and abs(out.strides[-2]) > abs(out.strides[-3]):
+        order.insert(2, order.pop(-2))
+    return View.dense(shape, form.real, order)
+
+
+def _tile_rows(schedule: Schedule, form: Correlation) -> int:
+    return schedule.target.tile[0] if form.dy.shape[-1] > schedule.lanes(form.real) else 8
+
+
+def _even_block(channels: int, most: int, unit: int) -> int:
+    return int(min(channels, round_up(even_length(channels, max(most, 1)), unit)))
+
+
+def _pixel_bytes(channels: int, size: int) -> int:
+    """A tile reads one line of each pixel, so those should fall in different sets of the cache."""
+    return odd_lines(channels * size) if channels * size % (4 * LINE) == 0 else channels * size
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """Blocks of x's channels, and shares of dy's panels."""
+
+    block: int
+    shares: int
+    width: int
+
+    @staticmethod
+    def of(schedule: Schedule, form: Correlation, slices: int, block: int, cycles: float) -> "_Sharing":
+        (groups, *_, inputs, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+        width, team = panel_width(schedule.target, lanes, outputs), schedule.team(cycles)
+        panels, shares = ceil_div(outputs, width), 1
+        while team > 1 and slices * groups * (inputs // block) * shares < TASKS_PER_THREAD * team:
+            if block >= 2 * LEAST_BLOCK and (block > 2 * outputs // shares or 2 * shares > panels):
+                block = _even_block(inputs, round_up(ceil_div(block, 2), lanes), lanes)
+            elif 2 * shares <= panels:
+                shares *= 2
+            else:
+                break
+        return _Sharing(block, shares, width)
+
+    def launches(
+        self, form: Correlation, sums: View, cut: Cut, fetched: Sequence[int], pixel_bytes: int, padding: float | None
+    ) -> Iterator[tuple[Operands, int, int, int, float]]:
+        """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work.
+
+        So many images and outputs are `fetched` at a time.
+        """
+        real, (slices, groups, *_, inputs, _) = form.real, sums.shape
+        points = [Window(1)] * len(form.windows)
+        patch = patch_view(fetched, form.windows, pixel_bytes // real.size, real)
+        panel = patch_view(fetched, points, self.width, real)
+        panel_at = patch_room(patch)
+        for number, count, size in pieces(inputs, self.block):
+            operands = Operands(
+                Source.of(form.x.slice(-1, number * self.block, size), form.windows, patch),
+                Source.of(form.dy, points, panel, padding),
+                Ref.of(sums.slice(-2, number * self.block, size), 2),
+                sliced_boxes(cut, slices),
+                given(groups),
+                given(count) if size > 1 else 1,
+                given(self.shares),
+                self.width,
+                Run.of(form.dy.shape[-1], self.width, fixed),
+                given(panel_at),
+                given(panel.buffer.nbytes),
+            )
+            scratch = panel_at + patch_room(panel)
+            yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
+
+
+def _product_cycles(rows: int, vectors: int) -> float:
+    """For one vector. A tile with few sums waits for each one's last product."""
+    return max(0.53 if vectors > 1 else 0.65, FMA_LATENCY / (rows * min(vectors, 2)))
+
+
+def _direct_cycles(schedule: Schedule, form: Correlation) -> float:
+    (*rows, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+    run = rows[-1] * (rows[-2] if _is_one_run(schedule, form) else 1)
+    each = _product_cycles(run, ceil_div(outputs, lanes)) + 0.02
+    return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
+
+
+def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdicts: Ref | None) -> None:
+    real, windows, inputs, lanes = form.real, form.windows, form.x.shape[-1], schedule.lanes(form.real)
+    half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
+
+    def patch_bytes(cut: Cut, channels: int) -> int:
+        return patch_view(cut.sizes, windows, channels, real).buffer.nbytes
+
+    def fits(cut: Cut) -> bool:
+        pixels = prod(cut.sizes)
+        return pixels <= BOX_PIXELS and (patch_bytes(cut, min(inputs, lanes)) <= half or pixels == 1)
+
+    cut = cut_for(units, [1] * len(units), sums.shape[0], fits)
+    one_run, cycles = _is_one_run(schedule, form), _direct_cycles(schedule, form)
+    block = _even_block(inputs, min(DIRECT_BLOCK, half // patch_bytes(cut, 1)), lanes)
+    sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else block, cycles)
+    pixel_bytes, taps = _pixel_bytes(sharing.block, real.size), tuple(w.taps for w in windows)
+    for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
+        rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
+        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdicts else 1)
+        shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
+        spec = DirectWeights(real, operands, own, rows, given(shares), verdicts)
+        schedule.launch(spec, tasks * shares, claimed, scratch)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    cycles: float
+    transforms: tuple[Transform, ...]
+    units: tuple[int, ...]
+    slices: int
+    block: int
+    box_tiles: int
+
+    @property
+    def chain(self) -> float:
+        """The length of its sums: a box's tiles are one chain, and a slice's boxes another."""
+        tiles = prod(self.units) / self.slices
+        return min(tiles, self.box_tiles) + tiles / self.box_tiles
+
+    @property
+    def error(self) -> float:
+        return expected_error([_adjoint(t) for t in self.transforms], self.chain)
+
+
+@cache
+def _adjoint(t: Transform) -> Transform:
+    """For the weights' gradient, where dy takes the place of the filter."""
+    return Transform(t.inputs, transposed(t.outputs), transposed(t.filters))
+
+
+def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
+    """For one vector of a tile. Each line's points are loaded or stored, and take about three operations each."""
+    lines = (prod(after[:axis]) * prod(before[axis + 1 :]) for axis in range(len(before)))
+    return float(sum(n * 1.6 * max(a, b) for n, a, b in zip(lines, before, after))) + 10
+
+
+def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform, ...]) -> _Choice:
+    (groups, *taps, inputs, outputs), lanes, caches = form.body.shape, schedule.lanes(form.real), schedule.target.caches
+    sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
+    units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
+    tiles, vectors, block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
+    slices = slice_count(form, tiles, SLICE_TILES, groups)
+    near = prod(points) * block * outputs * form.real.size <= 2 * caches.l2
+    box_tiles = BOX_TILES if near else LARGE_BOX_TILES
+    box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.real.size)))
+    boxes = slices * ceil_div(tiles, slices * box_tiles)
+    multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * boxes)
+    spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans) + prod(points))
+    spread += ceil_div(inputs, block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes) + prod(points))
+    back = slices * inputs * vectors * (_transform_cycles(points, taps) + 4 * prod(taps))
+    return _Choice(groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, block, box_tiles)
+
+
+def _best_winograd(schedule: Schedule, form: Correlation) -> _Choice | str:
+    """The quickest tile that keeps the promised error, or why there is none."""
+    tiles = possible_tiles(form.windows, form.dy.shape[2:-1])
+    if isinstance(tiles, str):
+        return tiles
+    choices = [_estimate(schedule, form, transforms) for transforms in tiles]
+    choices = [choice for choice in choices if form.real is not F32 or choice.error <= ERROR_BOUND]
+    return min(choices, key=lambda c: c.cycles) if choices else NO_TILE
+
+
+def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> View:
+    """Gives the measure of its rounding noise."""
+    real, lanes, transforms = form.real, schedule.lanes(form.real), choice.transforms
+    sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
+    cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.box_tiles)
+    sharing = _Sharing.of(schedule, form, choice.slices, choice.block, choice.cycles)
+    row_bytes, panels = sharing.width * real.size, ceil_div(form.dy.shape[-1], sharing.width)
+    product_step = odd_lines(sharing.block * row_bytes)
+    kept = cut.count > choice.slices  # whether every panel's products wait for the next box
+    if kept:
+        least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
+        sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
+    padded = round_up(sharing.block, lanes)
+    pixel_bytes, tile_bytes = _pixel_bytes(padded, real.size), padded * real.size
+    if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
+        tile_bytes = pixel_bytes
+    input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
+
+    blocks, done = ceil_div(form.x.shape[-1], sharing.block), 0
+    noise = View.dense([*sums.shape[:2], blocks, sums.shape[-1]], real)
+    fetched = [*sizes[:-1], cut.sizes[-1] * sizes[-1]]
+    for operands, channels, tasks, start, part in sharing.launches(form, sums, cut, fetched, pixel_bytes, 0):
+        products_at = start + points * (input_step + gradient_step)
+        spec = WinogradWeights(
+            real,
+            operands,
+            transforms,
+            RowTiles.of(channels, _tile_rows(schedule, form)),
+            Points(given(start), input_step, tile_bytes),
+            Points(given(start + points * input_step), gradient_step, row_bytes),
+            Points(given(products_at), product_step, row_bytes),
+            given(points * product_step * kept),
+            Ref.of(noise.slice(2, done, blocks - done), 3),
+        )
+        scratch = products_at + points * product_step * (ceil_div(panels, sharing.shares) if kept else 1)
+        name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
+        schedule.launch(spec, tasks, choice.cycles * part, scratch, name)
+        done = form.x.shape[-1] // sharing.block
+    return noise
+
+
+def _plan_review(schedule: Schedule, form: Correlation, sums: View, noise: View, choice: _Choice) -> Ref:
+    """Gives each panel's verdict."""
+    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
+    *rows, length = units = form.dy.shape[1:-1]
+    cut = Cut(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
+    width = panel_width(schedule.target, lanes, outputs)
+    verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
+    cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes
+    sharing = _Sharing(inputs, min(verdicts.shape[1], ceil_div(schedule.team(cycles), groups)), width)
+    reach = View.dense([1, groups, *taps, 1, noise.shape[-1]], real)
+    reach = reach.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
+    padded, points = round_up(inputs, lanes), prod(t.products for t in choice.transforms)
+    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, reach, cut, cut.sizes, padded * real.size, 0)
+    spec = Review(
+        real=real,
+        operands=operands,
+        results=Ref.of(sums, 2),
+        noise=Ref.of(noise, 3),
+        slices=given(noise.shape[0]),
+        blocks=given(noise.shape[2]),
+        scale=expected_error((), choice.chain) * points**0.5 * REVIEW_FACTOR / LOCAL_ERROR,
+        needed=Ref.of(View.dense([groups, noise.shape[-1]], real), 1),
+        verdicts=Ref.of(verdicts, 2),
+        sizes_at=given(sizes_at),
+    )
+    patch = patch_view(cut.sizes, form.windows, padded, real)
+    schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * real.size)
+    return spec.verdicts

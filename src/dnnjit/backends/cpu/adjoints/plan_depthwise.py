@@ -1,0 +1,93 @@
+"""The blocking of a depthwise weight gradient."""
+
+from math import prod
+
+from dnnjit.backends.cpu.adjoints.depthwise import DepthwiseWeights
+from dnnjit.backends.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view
+from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
+from dnnjit.backends.cpu.windows.rows import row_segments
+from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
+from dnnjit.ir.adjoints import Correlation
+from dnnjit.ir.body import merged
+from dnnjit.ir.windows import Window
+from dnnjit.jit.specs import given
+from dnnjit.machine.target import LINE, odd_lines
+
+SLICE_PIXELS = 16  # for each tap: a slice clears and joins as many sums as there are taps
+MOST_OUTPUTS, MOST_HELD = 8, 7  # of a tile, and the taps of a row that it takes together
+STAGED_LINES = 2  # of channels, for each pixel of a patch
+LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
+
+
+def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
+    """Where a vector holds several whole groups. Tells whether it does."""
+    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
+    if not groups_share_vectors(form.body.shape, lanes):
+        return False
+    if not (views := merged([form.x.move(0, -2), form.dy.move(0, -2)], form.x.rank - 2, form.x.rank)):
+        return False
+    (x, dy), windows, channels, target = views, form.windows, groups * outputs, schedule.target
+    points, row, held = [Window(1)] * len(windows), dy.shape[-2], even_length(taps[-1], MOST_HELD)
+    room = target.registers - 1 - (outputs > 1) - 2 * (not target.fused)
+    # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole.
+    crowded = x.strides[-2] * windows[-1].stride % LONG_PIXEL == 0 and target.vector_bytes < LINE
+    vectors = 2 if crowded and room // 2 - held >= 3 else 1
+    tile = even_length(row, min(MOST_OUTPUTS, room // vectors - held))
+    segments, reads_padding = row_segments(windows[-1], x.shape[-2], row, tile, general=False)
+    staged_x, staged_dy = (view.strides[-1] != view.dtype.size for view in (x, dy))
+    staged_x = staged_x or reads_padding
+    block = min(channels, STAGED_LINES * LINE // real.size) if staged_x or staged_dy else channels
+
+    def patches(cut: Cut, size: int) -> tuple[View | None, View | None]:
+        sizes = [*cut.sizes[:-1], cut.sizes[-1] * tile]
+        return (
+            patch_view(sizes, windows, size * inputs // outputs, real) if staged_x else None,
+            patch_view(sizes, points, size, real) if staged_dy else None,
+        )
+
+    def fits(cut: Cut) -> bool:
+        return sum(map(patch_room, patches(cut, block))) <= target.caches.l2 // 2
+
+    pixels, units = prod(dy.shape[:-1]), [*dy.shape[:-2], ceil_div(row, tile)]
+    slices = slice_count(form, pixels, SLICE_PIXELS * max(prod(taps) * inputs, 8))
+    cut = cut_for(units, [1] * (len(units) - 1) + [tile if staged_x else 1e-3], slices, fits)
+    cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
+    if (team := schedule.team(cycles)) > slices and block == channels:
+        block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
+
+    is_far = (x.size + dy.size) * real.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
+    sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)
+    for number, count, size in pieces(channels, block):
+        first = number * block
+        x_patch, dy_patch = patches(cut, size)
+        own = View.dense([*taps, inputs, odd_lines(size * real.size) // real.size], real)
+        own_at = patch_room(x_patch) + patch_room(dy_patch)
+        source = in_blocks(first // outputs * inputs, count, size // outputs * inputs, x)
+        spec = DepthwiseWeights(
+            real,
+            Source.of(source, windows, x_patch, 0 if reads_padding else None),
+            Source.of(in_blocks(first, count, size, dy), points, dy_patch, None),
+            Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
+            sliced_boxes(cut, slices),
+            given(count),
+            (inputs, outputs),
+            tile,
+            tuple(segments),
+            given(row),
+            vectors * lanes,
+            held,
+            given(patch_room(x_patch)),
+            given(own_at),
+            own.strides,
+            block == channels and not (staged_x or staged_dy) and is_far,
+        )
+        schedule.launch(spec, slices * count, cycles * count * size / channels, own_at + own.buffer.nbytes)
+
+    def arranged(total: View) -> View:
+        return total.slice(-1, 0, channels).split(-1, groups, outputs).move(-2, 0)
+
+    join_slices(schedule, form, sums, arranged)
+    return True

@@ -1,0 +1,48 @@
+"""How a correlation's pixels are cut into slices and boxes, and how the slices' sums are joined.
+
+Nothing here depends on the number of threads, since the order of the sums follows it.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.windows.boxes import Boxes, Cut, whole
+from dnnjit.core.view import View
+from dnnjit.ir.adjoints import Correlation
+from dnnjit.ir.body import load, with_result
+from dnnjit.ir.families import Nest
+from dnnjit.jit.specs import given
+
+MOST_SLICES = 64
+PARTIAL_BYTES = 16 << 20  # of all slices' sums together, where there are several
+SLICE_IMBALANCE = 1.15
+
+
+def slice_count(form: Correlation, terms: int, least: int, groups: int = 1) -> int:
+    """A power of two, so that it suits most teams. Each slice has `least` terms or more, to repay its own sums.
+
+    Where so many `groups` are tasks of their own, fewer slices are needed.
+    """
+    most = min(MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.body.shape) * form.real.size))
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def cut_for(units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[Cut], bool]) -> Cut:
+    """Boxes that fit, and that give each slice a near-equal share."""
+    return whole(units).until(
+        lengths, lambda cut: fits(cut) and cut.count >= slices and cut.imbalance(slices) <= SLICE_IMBALANCE
+    )
+
+
+def sliced_boxes(cut: Cut, slices: int) -> Boxes:
+    return Boxes(tuple(map(given, cut.units)), tuple(map(given, cut.parts)), 1, 1, given(cut.count), given(slices))
+
+
+def join_slices(schedule: Schedule, form: Correlation, sums: View, arranged: Callable[[View], View]) -> None:
+    """The epilogue on the total over `sums`' first axis. `arranged` gives that total the result's axes."""
+    total = sums.at(0, 0)
+    if sums.shape[0] > 1:
+        total = View.dense(total.shape, form.real, total.order)
+        schedule.add(Nest.reduce("sum", sums, total, form.real))
+    schedule.add(Nest(with_result(form.body, load(arranged(total))), form.real))

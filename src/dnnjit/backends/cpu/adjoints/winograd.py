@@ -1,0 +1,152 @@
+"""A weight gradient through Winograd's transforms.
+
+Where y = A'((G w) * (B' x)), the gradient is dw = G'((A dy) * (B' x)). That is linear in the products, so they are
+summed over all tiles, as one matrix product for each point, and transformed back once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+from dnnjit.backends.cpu.adjoints.direct import Operands, accumulate, clear, prefetch_sums
+from dnnjit.backends.cpu.contraction.tile import Ahead, Lines, Tile
+from dnnjit.backends.cpu.formula import Ref, tree
+from dnnjit.backends.cpu.runs import RowTiles
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.backends.cpu.windows.boxes import Box
+from dnnjit.backends.cpu.windows.locality import larger_magnitude
+from dnnjit.backends.cpu.windows.toom_cook import Matrix, Transform
+from dnnjit.backends.cpu.windows.winograd import dense_ref, transform_axes
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix))
+
+
+@dataclass(frozen=True)
+class Points(Spec):
+    """A matrix for each point, in scratch: where they start, and the bytes to the next point and to the next row."""
+
+    start: Int
+    point_step: int
+    row_step: int
+
+    def row(self, scratch: Value, point: Int, row: Int) -> Value:
+        return scratch + self.start + point * self.point_step + row * self.row_step
+
+
+@dataclass(frozen=True)
+class WinogradWeights(Spec):
+    """A box's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
+
+    real: DType
+    operands: Operands
+    transforms: tuple[Transform, ...]
+    rows: RowTiles  # of a block's input channels
+    inputs: Points  # tiles by channels
+    gradients: Points  # tiles by a panel's columns
+    products: Points  # channels by a panel's columns
+    panel_step: Int  # between panels' products; 0 where a slice is one box, so that each is done with at once
+    noise: Ref  # (slice, group, block, column): the largest product, times its weight in a result
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
+        part = operands.part(k, task)
+        first, last = operands.box_range(part)
+        if part.source.channels % v.lanes:  # the lanes past the last channel are never used, but must not be slow
+            clear(v, scratch, operands.panel_at)
+        for number in k.loop(first, last):
+            box = operands.boxes.box(k, number)
+            for tile, starts, counts in _rows(k, box, sizes):
+                x = part.source.fetch(v, part.group, starts, counts, scratch).at(0)
+                step = sizes[-1] * part.source.windows[-1].stride
+                for i in k.loop(box.counts[-1]):
+                    matrices = [t.inputs for t in self.transforms]
+                    _spread(v, matrices, x.moved(i * step, 0), part.source.channels, self.inputs, scratch, tile + i)
+            for panel, columns in operands.panels.each(k, operands.width, *part.panels):
+                for tile, starts, counts in _rows(k, box, sizes):
+                    dy = operands.fetch_panel(v, part, panel, columns, (starts, counts), scratch).at(0)
+                    for i in k.loop(box.counts[-1]):
+                        matrices = [transposed(t.outputs) for t in self.transforms]
+                        _spread(v, matrices, dy.moved(i * sizes[-1], 0), columns, self.gradients, scratch, tile + i)
+                own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
+                noise = self.noise.at(part.slice, part.group, part.block).moved(panel * operands.width)
+                order = k.index(number) > first, k.index(number + 1).eq(last)
+                self._multiply(v, scratch, own, vectors, prod(box.counts), *order, noise)
+                with k.when(order[1]):
+                    self._finish(v, own, vectors, part.sums.moved(panel * operands.width))
+
+    def _multiply(
+        self,
+        v: Vectors,
+        scratch: Value,
+        own: Value,
+        vectors: int,
+        tiles: Int,
+        is_later: Value,
+        is_last: Value,
+        noise: Ref,
+    ) -> None:
+        k, inputs, gradients, products = v.k, self.inputs, self.gradients, self.products
+        step = k.min(ceil_div(inputs.row_step, self.rows.count), LINE // 2)
+        weights = [[float(max(map(abs, row))) for row in t.filters] for t in self.transforms]
+        table, size = k.table(v.type.times(1), [prod(each) for each in product(*weights)]), v.target.vector_bytes
+        clear(v, peaks := k.local(vectors * size), vectors * size)
+        for point in k.loop(prod(t.products for t in self.transforms)):
+            starts = [gradients.row(scratch, point, 0) + j * v.target.vector_bytes for j in range(vectors)]
+            for number, row, height in self.rows.each(k, 0, self.rows.count):
+                tile, sums = Tile(v, height, vectors), products.row(own, point, row)
+                prefetch_sums(tile, sums, products.row_step)
+                channels = [inputs.row(scratch, point, 0) + (row + i) * v.real.size for i in range(height)]
+                tile.multiply(
+                    Lines(channels, inputs.row_step, v.real),
+                    Lines(starts, gradients.row_step, v.real),
+                    tiles,
+                    [Ahead(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
+                )
+                accumulate(tile, sums, products.row_step, is_later)
+                with k.when(is_last):
+                    weight = v.broadcast(table + point * v.real.size)
+                    for j, column in enumerate(zip(*tile.values())):
+                        peak = tree(larger_magnitude, [abs(value) for value in column]) * weight
+                        v.store(larger_magnitude(v.load(peaks + j * size), abs(peak)), peaks + j * size)
+        with k.when(is_last):
+            for j in range(vectors):
+                v.store(v.load(peaks + j * size), noise.address + j * size)
+
+    def _finish(self, v: Vectors, own: Value, vectors: int, sums: Ref) -> None:
+        matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
+        for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
+            start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
+            place = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
+            transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), place)
+
+
+def _rows(k: Kernel, box: Box, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:
+    """Each row of a box's tiles: its first tile's number, and its pixels' starts and counts.
+
+    A row is fetched and transformed on its own, so that its patch stays near.
+    """
+    number = k.var(0)
+    for index in k.grid(box.counts[:-1]):
+        starts = [(start + i) * size for start, i, size in zip(box.starts, (*index, 0), sizes)]
+        yield number.value, starts, [*sizes[:-1], box.counts[-1] * sizes[-1]]
+        number.value += box.counts[-1]
+
+
+def _spread(
+    v: Vectors, matrices: Sequence[Matrix], origin: Ref, channels: int, points: Points, scratch: Value, tile: Int
+) -> None:
+    """Transform a tile of a patch, into its row of every point's matrix."""
+    for j in v.k.loop(v.k.index(ceil_div(channels, v.lanes))):
+        offset = j * v.target.vector_bytes
+        result = dense_ref(v, points.row(scratch, 0, tile) + offset, [len(m) for m in matrices], points.point_step)
+        source = Ref(origin.address + offset, v.real, origin.strides[:-1])
+        transform_axes(v, matrices, [len(m[0]) for m in matrices], source, result)

@@ -1,0 +1,146 @@
+"""A matrix product's tile, its blocks for the caches, and its tasks."""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.view import View, ceil_div, even_length, round_up
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Contraction
+from dnnjit.machine.target import LINE, PAGE, Target
+
+PAGES_AT_HAND = 512  # well within the second-level TLB
+LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
+SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
+DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
+WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
+SHORT_DEPTH = 64
+STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
+
+
+def most_rows(target: Target, dot: Dot | None) -> int:
+    """Of a whole tile. Products that are added by a further instruction need registers to wait in."""
+    if dot is None or dot.style not in WAITING:
+        return target.tile[0]
+    rows, vectors = target.tile
+    waiting = WAITING[dot.style] * vectors // 2 + 2 * target.is_legacy
+    return min(rows, (target.registers - vectors - 1 - waiting) // vectors)
+
+
+def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot | None = None) -> tuple[int, int]:
+    """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
+    most, wide = most_rows(target, dot), target.tile[1]
+    if (
+        spare > 1 and most < rows <= DECODED_TILES * (most - 1) and not dot
+    ):  # B is decoded in the tile, which needs registers
+        most -= 1
+    if vectors < wide:
+        return 8, vectors
+    if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):  # one vector alone has too few sums
+        most, wide = 3, 3  # four rows would leave no register free
+    if target.is_legacy and not (dot or spare) and rows > 2 * most and vectors >= 2 * wide:  # each row costs a shuffle
+        return most // 2, 2 * wide
+    if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
+        height = even_length(rows, most)
+        wide = max(wide, min(8, most * wide // height, (target.registers - max(1, spare) - height) // height))
+        wide = min(wide, 4) if spare > 1 and height == 2 and target.registers < 32 else wide  # six would spill
+        wide -= wide % target.tile[1] if wide > 4 else 0
+    return most, min(wide, vectors)
+
+
+def rows_spread(target: Target, b: View) -> bool:
+    """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
+    depth, stride = b.shape[-2], abs(b.strides[-2])
+    sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
+    if stride % target.vector_bytes and 2 * LINE * depth > target.caches.l1:  # each step would read two lines
+        return stride * depth <= target.caches.l1
+    return stride * depth <= target.caches.l1 or depth <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
+
+
+@dataclass(frozen=True)
+class Blocking:
+    depth: int  # KC
+    chunk: int  # groups
+    tiles: int  # the most in one task
+    ahead: frozenset[str]
+
+
+def choose_blocking(target: Target, form: Contraction, height: int, width: int, source: str, unit: int) -> Blocking:
+    """B's `source` is "panels", "staged" into them, "plain", or as "dots". KC is a multiple of `unit`."""
+    (*batch, m, n), depth, size, caches = form.body.shape, max(1, form.a.shape[-1]), form.real.size, target.caches
+    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, depth * n * form.b.dtype.size
+    tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
+
+    def even(longest: int) -> int:
+        return int(min(depth, round_up(even_length(depth, max(longest, 1)), unit)))
+
+    ahead = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
+    if source == "dots":
+        return Blocking(
+            depth,
+            1 if a_bytes <= half else max(1, half // (depth * width * size)),
+            tiles,
+            frozenset(["b"] * (b_bytes > half)),
+        )
+    # Where K is short the results are most of the traffic, so a tile of rows goes along several groups.
+    along = max(1, min(groups, caches.l1 // 2 // (depth * width * size))) if depth < SHORT_DEPTH and tiles > 1 else 1
+    if source == "panels" and b_bytes > half:
+        # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
+        block = depth if tiles == 1 else even(half // 2 // (width * size))
+        if form.b.dtype.size < size or form.scales:
+            ahead.add("streams")
+        elif width == target.tile[1] * lanes or target.is_legacy:
+            ahead.add("b")
+        return Blocking(block, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
+    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
+        ahead |= {"b_rows"} if b_bytes > half else set()
+        return Blocking(depth, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
+    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 // 2 and groups > 1:
+        block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
+    else:
+        # A chunk of B stays in the second level, and A passes over it a tile at a time.
+        block = even(caches.l1 // (height * size) // (2 if source == "staged" and tiles > 64 else 1))
+        chunk = half // (block * width * size)
+        if a_bytes <= half and source == "staged":  # then a chunk need only be wide enough to be read well
+            chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
+    if source == "staged" and form.b.buffer.constant and form.b.dtype.size > 1 and b_bytes > half and n >= 4:
+        ahead.add("staged")
+    if prod(batch) * a_bytes > half and tiles > 1:
+        ahead.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
+    if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):
+        ahead |= (
+            {"next_b"} if source != "panels" and b_bytes <= half and prod(batch) * b_bytes > caches.l3 // 8 else set()
+        )
+    chunk = max(1, min(chunk, groups))
+    most = tiles if block == depth else max(1, 2 * caches.l2 // (chunk * height * width * size))
+    return Blocking(block, chunk, most, frozenset(ahead))
+
+
+def choose_parts(
+    schedule: Schedule, cycles: float, extents: tuple[int, int, int], least_rows: int, b_cycles: float, a_cycles: float
+) -> tuple[int, int, int]:
+    """Tasks along the batch, the groups and the tiles: the cut whose slowest thread finishes first.
+
+    Every task fetches its own groups of B, at `b_cycles` each, and its own tiles of A, at `a_cycles` each.
+    """
+    (batches, groups, tiles), team = extents, schedule.team(cycles)
+    wanted = schedule.tasks(cycles, prod(extents))
+    if team == 1 or batches >= 4 * wanted or batches % wanted == 0:
+        return min(batches, wanted), 1, least_rows
+    unit = cycles / prod(extents)
+
+    def finish_time(cut: tuple[int, int]) -> float:
+        wide, tall = ceil_div(groups, cut[0]), ceil_div(tiles, cut[1])
+        longest = wide * tall * unit + wide * b_cycles + tall * a_cycles + 150
+        tasks, mean = batches * cut[0] * cut[1], longest * groups / cut[0] / wide * tiles / cut[1] / tall
+        # Threads never run at quite the same speed, so the last task leaves the others idle for part of its length.
+        return float((ceil_div(tasks, team) - 1) * mean + 1.15 * longest)
+
+    counts = sorted({1, 2, 3, 4, 8, 16, *(team * f for f in (1, 2, 4, 8))})
+    cuts = {
+        (min(g, groups), min(tiles, t if t >= least_rows else round_up(least_rows, t)))
+        for g in counts
+        for t in counts
+        if g * t <= 4 * wanted
+    }
+    return batches, *min(sorted(cuts), key=finish_time)

@@ -1,0 +1,57 @@
+"""A product of narrow operands, rewritten for dot-product instructions. Zero points become sums of each operand."""
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from dnnjit.backends.cpu.contraction.matrices import matrix_dot
+from dnnjit.backends.cpu.contraction.plan import plan_product
+from dnnjit.backends.cpu.contraction.seven_bits import plan_both_ways
+from dnnjit.backends.cpu.contraction.words import (
+    as_words,
+    choose_dot,
+    integer_sum,
+    is_raw,
+    summed,
+    with_integer_sums,
+    with_sums,
+)
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.dtypes import F32, F64
+from dnnjit.ir.body import Body
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Contraction
+from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B
+
+
+def plan_bytes(schedule: Schedule, form: Contraction) -> None:
+    depth, rank = form.a.shape[-1], form.a.rank
+    dot = choose_dot(schedule, form.a, form.b, depth) if depth else None
+    dot = dot and (matrix_dot(schedule, form) or dot)
+    if form.ends and form.real is F64 and not is_raw(form.body):
+        dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
+    body = form.body
+    for leaf, view, axis in ((SUM_OF_A, form.a, rank - 1), (SUM_OF_B, form.b, rank - 2)):
+        body = with_sums(body, leaf, partial(summed, schedule, view, range(axis, axis + 1)))
+    if dot is None:  # f64 holds every sum exactly
+        plan_product(schedule, replace(form, body=body, real=F64))
+        return
+
+    def plan(body: Body) -> None:
+        in_words = partial(plan_words, schedule, replace(form, body=body))
+        if form.ends or (form.b.buffer.constant and depth % 4):  # padded otherwise, the two ways could share no panels
+            in_words(dot)
+        else:
+            plan_both_ways(schedule, form.a, form.b, prod(body.shape) * depth, dot, in_words)
+
+    total = integer_sum(schedule, form.a.dtype, dot, form.b, range(rank - 2, rank - 1))
+    with_integer_sums(schedule, body, form.real, total, plan)
+
+
+def plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:
+    a, b = as_words(schedule, form.a, -1, dot.a, dot.style == "matrix"), as_words(schedule, form.b, -2, dot.b, False)
+    plan_product(schedule, replace(form, a=a, b=b, real=F32, dot=dot))
+
+
+def float_dot(schedule: Schedule, form: Contraction) -> Dot | None:
+    return matrix_dot(schedule, form) or choose_dot(schedule, form.a, form.b, form.a.shape[-1])

@@ -1,0 +1,127 @@
+"""The matrix product on a matrix unit: blocks of 2 x 2 registers of sums, from the vector kernel's own panels."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+
+from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_parts
+from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines, panel_width
+from dnnjit.backends.cpu.contraction.tile import Lines, finish
+from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.matrix_unit import REGISTER_BYTES, ROW, ROW_BYTES, SIDE, MatrixUnit
+from dnnjit.backends.cpu.runs import Run, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Contraction
+from dnnjit.jit.specs import Spec, fixed, given, loose
+from dnnjit.jit.values import Int, Value
+
+BLOCK = 2 * SIDE  # rows and columns of sums
+A, B = 4, 6  # the first registers of each operand. The sums have those below
+PRODUCT_CYCLES = 32  # for one instruction and its share of the loads
+
+
+def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
+    """The unit's row for a product that fills its registers, and whose results lie in rows."""
+    (m, n), out = form.body.shape[-2:], form.body.outputs[0]
+    if form.ends or form.scales or min(m, n) < BLOCK or out.strides[-1] != out.dtype.size:
+        return None
+    rows = [dot for dot in schedule.target.matrices if (dot.a, dot.b) == (form.a.dtype, form.b.dtype)]
+    return next((dot for dot in rows if form.a.shape[-1] >= SIDE * dot.depth and schedule.trusts(dot)), None)
+
+
+@dataclass(frozen=True)
+class MatrixGemm(Spec):
+    real: DType
+    a: Ref  # (batch..., m, k), in words
+    b: Ref  # (batch..., panel, k, column)
+    formula: Formula
+    batch: tuple[Int, ...]
+    batches: Int
+    rows: Int
+    groups: Run
+    steps: Int  # whole registers along k
+    rest: int  # and the words that follow them
+    chunk: Int
+    panel: int
+    parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
+    instruction: Dot
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, (across, along, down) = v.k, self.formula.prepared(v), v.k.digits(task, self.parts)
+        left, right = share(along, self.parts[1], self.groups.total)
+        blocks, sums = share(down, self.parts[2], ceil_div(self.rows, BLOCK)), k.local(4 * REGISTER_BYTES)
+        with MatrixUnit(k, self.instruction).configured() as unit:
+            for number in k.loop(*share(across, self.parts[0], self.batches)) if self.batch else [0]:
+                index = k.digits(number, self.batch)
+                a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
+                for first in k.loop(left, right, self.chunk):
+                    for block in k.loop(*blocks):
+                        # The last block moves up to stay inside A, and stores only the rows that are new.
+                        top = k.min(block * BLOCK, self.rows - BLOCK)
+                        for group, columns in self.groups.each(k, BLOCK, first, k.min(first + self.chunk, right)):
+                            lines = panel_lines(v, b, self.panel, BLOCK, group, columns)
+                            self._multiply(v, unit, a.moved(top, 0), lines, sums)
+                            for i in k.loop(block * BLOCK - top, BLOCK):
+                                row = [v.load(sums + (2 * i + j) * ROW_BYTES) for j in range(len(lines.starts))]
+                                finish(v, out.moved(top + i, group * BLOCK), [row], columns)
+
+    def _multiply(self, v: Vectors, unit: MatrixUnit, a: Ref, b: Lines, sums: Value) -> None:
+        """One block, into `sums` row by row."""
+        k, pairs = v.k, list(product(range(2), range(len(b.starts))))
+
+        def step(rows: Value, down: Int, columns: list[Value], along: Int) -> None:
+            for i, j in pairs:
+                if j == 0:
+                    unit.load(A + i, rows + i * SIDE * down, down)
+                if i == 0:
+                    unit.load(B + j, columns[j], along)
+                unit.multiply_add(2 * i + j, A + i, B + j)
+
+        for i, j in pairs:
+            unit.clear(2 * i + j)
+        for p in k.loop(self.steps, hot=True):
+            step(a.address + p * ROW_BYTES, a.strides[0], [start + p * SIDE * b.step for start in b.starts], b.step)
+        if self.rest:  # both sides are padded with zeros, in `sums`
+            for i in k.loop(BLOCK, hot=True):  # no safepoint, while the registers hold sums
+                v.store(v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest), sums + i * ROW_BYTES)
+            padded = [sums + (2 + j) * REGISTER_BYTES for j in range(len(b.starts))]
+            for (start, to), p in product(zip(b.starts, padded), range(SIDE)):
+                row = v.load(start + (self.steps * SIDE + p) * b.step) if p < self.rest else k.constant(ROW, 0)
+                v.store(row, to + p * ROW_BYTES)
+            step(sums, ROW_BYTES, padded, ROW_BYTES)
+        for i, j in pairs:
+            unit.store(2 * i + j, sums + 2 * i * REGISTER_BYTES + j * ROW_BYTES, 2 * ROW_BYTES)
+
+
+def plan_matrices(schedule: Schedule, form: Contraction) -> None:
+    """The operands are in words, and A's lie side by side."""
+    (*batch, m, n), depth, target = form.body.shape, form.a.shape[-1], schedule.target
+    assert form.dot is not None
+    panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
+    laid = schedule.lay_out(form.b.distinct(len(batch)), Panels(panel))
+    b = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
+    epilogue = 2 * BLOCK * (1 + formula_cycles(form.body))
+    cycles = prod(extents) * (4 * ceil_div(depth, SIDE) * PRODUCT_CYCLES + epilogue)
+    fetch = depth * BLOCK * 0.1
+    parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * SHARED_ROW_CYCLES)
+    spec = MatrixGemm(
+        form.real,
+        Ref.of(form.a, len(batch)),
+        replace(b, strides=(*b.strides[: len(batch)], *laid.strides[-3:])),
+        Formula.of(form.body, len(batch)),
+        tuple(map(given, batch)),
+        given(prod(batch)),
+        given(m),
+        Run.of(n, BLOCK, fixed),
+        loose(depth // SIDE),
+        depth % SIDE,
+        given(max(1, target.caches.l2 // 2 // (4 * depth * BLOCK))),  # of B, which stays while A passes over it
+        panel,
+        (given(parts[0]), given(parts[1]), given(parts[2])),
+        form.dot,
+    )
+    schedule.launch(spec, prod(parts), cycles, name="gemm_amx")

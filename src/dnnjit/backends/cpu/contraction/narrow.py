@@ -1,0 +1,139 @@
+"""Weights of 8 and 4 bits, decoded in the registers of the tile that multiplies them.
+
+A few rows cannot hide much decoding, so the quick path spends one instruction a vector beside the conversion. It
+leaves every value multiplied by a power of two, the `gain`, and applies a scale once to the sums of its run of k. Where
+that may have overflowed, or met an infinity, the tile is computed again by the plain formula.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dnnjit.backends.cpu import formats
+from dnnjit.backends.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, when_suspect
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import E2M1, E4M3, E5M2, F32, S4, U4, DType
+from dnnjit.core.words import Word
+from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, VOID, Int, Value
+from dnnjit.machine.target import Target
+
+NIBBLES = 8  # values of k in a column's four bytes: byte j has k = j in its low half, and k = 4 + j in its high half
+DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+def quick_gain(target: Target, real: DType, dtype: DType, nibbles: bool) -> float:
+    """What the quick path multiplies values by. For e4m3 it reads NaN as a number, which the planner must make good."""
+    if nibbles:
+        return {S4: 2.0**28, E2M1: 2.0**25 if target.lookup else 1.0}.get(dtype, 1.0)
+    return 2.0**-8 if dtype is E4M3 and real is F32 and target.converts_f16 else 1.0
+
+
+@dataclass(frozen=True)
+class NarrowLines(Lines):
+    nibbles: bool = False  # `step` is then an eighth of the bytes from one word to the next
+    gain: float = 1.0
+    quick: bool = False
+    scales: Sequence[Ref] = ()  # for each vector
+    zero_points: Sequence[Value] = ()
+    spare: Int = None  # for the quick path: half a vector of stack for each vector
+
+    @property
+    def unroll(self) -> int:
+        return NIBBLES if self.nibbles and not isinstance(self.dtype, Word) else UNROLL
+
+    def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
+        if self.nibbles:
+            value = self._nibble(v, address, copy)
+            value = value if self.quick or self.gain == 1 else value * (1 / self.gain)
+        elif self.dtype in (E4M3, E5M2) and self.quick and (self.gain != 1 or self.dtype is E5M2):
+            value = self._through_f16(v, address, number)
+        else:
+            value = super().vector(v, address, number)
+        if self.zero_points:
+            value -= self.zero_points[number]
+        if self.scales and not self.quick:
+            value *= v.load(self.scales[number].address, self.scales[number].dtype)
+        return value
+
+    def _nibble(self, v: Vectors, address: Value, copy: int) -> Value:
+        k, words = v.k, I32.times(v.lanes)
+        if isinstance(self.dtype, Word):  # the low halves are one operand of the dot product, and the high ones another
+            word = k.load(words, address - copy % 2 * self.step)
+            return formats.decode(v.target, word >> 4 if copy % 2 else word, self.dtype, v.type)
+        # A load from a few bytes aside does the shift that puts a byte at either end of its lane.
+        is_high, byte = divmod(copy % NIBBLES, NIBBLES // 2)
+        place = address - copy % NIBBLES * self.step + byte
+        at_top = is_high or (self.dtype is E2M1 and self.gain != 1)
+        word = k.load(words, place - 3 * (at_top != v.target.big_endian))
+        if self.dtype is S4:
+            return (word & 0xF0000000 if is_high else word << 28).cast("sitofp", FLOAT)
+        if self.dtype is U4:
+            return (word.shift_down(28) if is_high else word & 15).cast("sitofp", FLOAT)
+        if self.gain == 1:
+            return formats.decode(v.target, word.shift_down(28) if is_high else word, E2M1, v.type)
+        octets = I8.times(4 * v.lanes)
+        index = ((word >> 4 if is_high else word) & 0x0F000000).bitcast(octets)
+        table = k.constant(octets, DOUBLED_E2M1 * (v.lanes // 4))
+        return k.call(v.target.lookup, octets, table, index).bitcast(words).cast("sitofp", FLOAT)
+
+    def _through_f16(self, v: Vectors, address: Value, number: int) -> Value:
+        """Two vectors that are neighbours in memory share the integer instructions."""
+        first, pair = number - number % 2, self.starts[number - number % 2 :][:2]
+        gap = pair[-1].distance(pair[0])
+        if v.real is not F32 or not v.target.converts_f16:
+            return super().vector(v, address, number)
+        if not (isinstance(gap, int) and gap == v.lanes):
+            first, pair = number, [address]
+        octets = I8.times(len(pair) * v.lanes)
+        codes = v.k.pure(octets, f"load {octets}, {address - (number - first) * v.lanes}, align 1").resize(I16, True)
+        halves = codes << 8 if self.dtype is E5M2 else codes << 7 & 0xBF80
+        own = halves.shuffle(range((number - first) * v.lanes, (number - first + 1) * v.lanes))
+        if number > first and v.target.is_x86:  # an extraction would queue for the unit that converts; memory does not
+            v.k.emit(VOID, f"store volatile {halves}, {self.spare + first * v.target.vector_bytes // 2}")
+            own = v.k.emit(own.type, f"load volatile {own.type}, {self.spare + number * v.target.vector_bytes // 2}")
+        return own.bitcast(own.type.of(HALF)).resize(FLOAT)
+
+    def in_run(self, v: Vectors, parameters: Sequence[Sequence[Ref]]) -> "NarrowLines":
+        """With each vector's scale, and perhaps its zero point."""
+        zero_points = [v.load(ref.address, ref.dtype) for _, *rest in parameters for ref in rest]
+        if self.quick and self.gain != 1:
+            zero_points = [zero_point * self.gain for zero_point in zero_points]
+        return replace(self, scales=[scale for scale, *_ in parameters], zero_points=zero_points)
+
+
+Runs = Callable[[NarrowLines], Iterator[tuple[Int, Int, NarrowLines]]]
+
+
+def multiply_narrow(
+    tile: Tile, a: Lines, b: NarrowLines, runs: Runs | None, depth: Int, ahead: Callable[[Lines], Sequence[Ahead]]
+) -> None:
+    """Add a block of k to the tile. `runs` cuts it into those that share their scales, if there are any."""
+    v, quick = tile.v, replace(b, quick=True, spare=tile.v.k.local(tile.vectors * tile.v.target.vector_bytes // 2))
+    if runs is None and b.gain == 1:
+        tile.multiply(a, quick, depth, ahead(b), b.unroll)
+        return
+
+    block = Tile(v, tile.rows, tile.vectors)
+    if runs is None:
+        block.multiply(a, quick, depth, ahead(b), b.unroll)
+    else:
+        totals = v.k.local(tile.rows * tile.vectors * v.target.vector_bytes)  # the registers hold one run's sums
+        block.save(totals)
+        for first, length, lines in runs(quick):
+            run = Tile(v, tile.rows, tile.vectors)
+            run.multiply(a.moved(first * a.step), lines, length, ahead(lines), b.unroll)
+            for number, (total, place) in enumerate(run.places(totals)):
+                scale = lines.scales[number % tile.vectors]
+                v.store(v.fma(total.value, v.load(scale.address, scale.dtype), v.load(place)), place)
+        block.restore(totals)
+
+    with when_suspect(v, [total.value for total in block.each]):
+        for total in block.each:
+            total.value = 0
+        for first, length, lines in [(0, depth, b)] if runs is None else runs(b):
+            block.multiply(a.moved(first * a.step), lines, length, (), NIBBLES if b.nibbles else 1)
+        for total, own in zip(tile.each, block.each):
+            total.value += own.value
+            own.value = 0
+    for total, own in zip(tile.each, block.each):
+        total.value = v.fma(own.value, 1 / b.gain, total.value)

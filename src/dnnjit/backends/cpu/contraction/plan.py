@@ -1,0 +1,94 @@
+"""Chooses how a matrix product runs: as it is, in words, on a matrix unit, or in slices of K."""
+
+from dataclasses import replace
+from importlib import import_module
+from math import prod
+from typing import Any
+
+from dnnjit.backends.cpu.contraction.costs import Method, outer_cycles, rated_methods
+from dnnjit.backends.cpu.contraction.gemm import CheckEnds
+from dnnjit.backends.cpu.contraction.launch import launch_gemm
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.dtypes import F32
+from dnnjit.core.view import View, ceil_div, pieces
+from dnnjit.expr.node import lift
+from dnnjit.ir.body import RESULT, Body, load, merged, with_result
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Contraction, Nest, ends_complaint
+from dnnjit.ir.integers import is_byte
+from dnnjit.jit.specs import given
+
+SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
+SPLIT_OUTPUTS = 64 * 64
+
+
+def plan_contraction(schedule: Schedule, form: Contraction) -> None:
+    if form.dot is None and not form.scales and is_byte(form.a.dtype) and is_byte(form.b.dtype):
+        _in_words().plan_bytes(schedule, form)
+    else:
+        plan_product(schedule, form)
+
+
+def plan_product(schedule: Schedule, form: Contraction) -> None:
+    if form.ends:
+        complaint = ends_complaint(form.a.shape[-2])
+        schedule.check(CheckEnds(form.real, Ref.of(form.ends), *map(given, form.a.shape[:2])), complaint)
+    else:
+        form = _simplified(form)
+    *batch, m, n = form.body.shape
+    depth = form.a.shape[-1]
+    if form.ends or form.scales:
+        cycles = outer_cycles(schedule, form) / (batch[0] if form.ends else 1)
+        launch_gemm(schedule, Method("gemm_grouped" if form.ends else "gemm_scaled", cycles, form, False))
+    elif form.dot and form.dot.style == "matrix":
+        import_module("dnnjit.backends.cpu.contraction.matrices").plan_matrices(schedule, form)
+    elif depth == 0:
+        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+    elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
+        _plan_slices(schedule, form)
+    elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
+        _in_words().plan_words(schedule, form, dot)
+    else:
+        methods = {method.name: method for method in rated_methods(schedule, form)}
+        launch_gemm(schedule, methods[schedule.choose({name: method.cycles for name, method in methods.items()})])
+
+
+def _simplified(form: Contraction) -> Contraction:
+    """With as few batch axes as possible. One that B does not follow joins M."""
+    axes = [axis for axis, n in enumerate(form.body.shape) if n != 1 or axis >= form.a.rank - 2]
+    rights = [view.permute(axes) for view in (form.b, *form.scales)]
+    views, count = [view.permute(axes) for view in (form.a, *form.body.views)], len(rights)
+    for axis in reversed(range(len(axes) - 2)):
+        if axis < views[0].rank - 3:
+            joined = merged([*rights, *views], axis, axis + 2) or [*rights, *views]
+            rights, views = joined[:count], joined[count:]
+        elif not any(view.strides[axis] for view in rights) and (fewer := merged(views, axis, axis + 2)):
+            rights, views = [view.at(axis, 0) for view in rights], fewer
+    body = replace(form.body, views=tuple(views[1:]))
+    return replace(form, a=views[0], b=rights[0], body=body, scales=tuple(rights[1:]))
+
+
+def _plan_slices(schedule: Schedule, form: Contraction) -> None:
+    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_DEPTH), *form.body.shape], form.real)
+    for start, count, depth in pieces(form.a.shape[-1], SPLIT_DEPTH):
+        a, b = (
+            view.slice(-1, start * SPLIT_DEPTH, count * depth).split(-1, count, depth).move(-2, 0)
+            for view in (form.a, form.b.mT)
+        )
+        out = parts.slice(0, start, count)
+        schedule.add(Contraction(a, b.mT, Body((out,), (RESULT,)), form.real))
+    total = View.dense(form.body.shape, form.real)
+    schedule.add(Nest.reduce("sum", parts, total, form.real))
+    schedule.add(Nest(with_result(form.body, load(total)), form.real))
+
+
+def _in_words() -> Any:
+    """The rewrite for dot-product instructions. A product of f32 has no use for it, so it is imported on first need."""
+    return import_module("dnnjit.backends.cpu.contraction.dot_products")
+
+
+def _float_dot(schedule: Schedule, form: Contraction) -> Dot | None:
+    rows = *schedule.target.dots, *schedule.target.matrices
+    is_offered = any((dot.a, dot.b) == (form.a.dtype, form.b.dtype) for dot in rows)
+    return _in_words().float_dot(schedule, form) if is_offered else None

@@ -1,0 +1,79 @@
+"""A grouped matmul's weight gradient: each tile sums over its own group's rows, whose number is read at run time."""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.backends.cpu.contraction.blocking import tile_shape
+from dnnjit.backends.cpu.contraction.gemm import CheckEnds
+from dnnjit.backends.cpu.contraction.tile import Tile, finish, lane_counts
+from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.runs import RowTiles, Run, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.ir.families import Nest, ends_complaint
+from dnnjit.ir.segments import SegmentProduct
+from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE, odd_lines
+
+
+@dataclass(frozen=True)
+class Segments(Spec):
+    """A unit is one group's strip of `width` columns, which stays in the cache while every tile of rows passes it."""
+
+    real: DType
+    a: Ref
+    b: Ref
+    ends: Ref
+    formula: Formula
+    rows: RowTiles
+    width: int
+    strips: Run
+    groups: Int
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula = v.k, self.formula.prepared(v)
+        for unit in k.loop(*share(task, self.tasks, self.groups * self.strips.total)):
+            group, strip = k.digits(unit, [self.groups, self.strips.total])
+            start = k.select(group > 0, self.ends.moved(k.max(group - 1, 0)).integer(k), 0)
+            stop, plane = self.ends.moved(group).integer(k), formula.at(group)
+            for _, columns in self.strips.each(k, self.width, strip, strip + 1):
+                self._strip(v, plane, start, stop, strip * self.width, columns)
+
+    def _strip(self, v: Vectors, plane: Formula, start: Int, stop: Int, left: Int, columns: int) -> None:
+        counts = lane_counts(v, columns)
+        for _, top, height in self.rows.each(v.k, 0, self.rows.count):
+            tile = Tile(v, height, len(counts))
+            for r in v.k.loop(start, stop, hot=True):
+                line = [v.load(self.b.moved(r, left + j * v.lanes).address, None, n) for j, n in enumerate(counts)]
+                for i, sums in enumerate(tile.sums):
+                    factor = v.broadcast(self.a.moved(r, top + i).address)
+                    for total, vector in zip(sums, line):
+                        total.value = v.fma(factor, vector, total.value)
+            finish(v, plane.moved(top, left), tile.values(), columns)
+
+
+def _spread(schedule: Schedule, view: View, real: DType) -> View:
+    """In reals, with rows that are contiguous and fall in different sets of the cache."""
+    rows, columns = view.shape
+    is_plain = view.dtype is real and (columns == 1 or view.strides[1] == real.size)
+    if is_plain and (not view.strides[0] or view.strides[0] % (8 * LINE)):
+        return replace(view, strides=(view.strides[0], real.size))
+    copy = View.dense((rows, odd_lines(columns * real.size) // real.size), real).slice(1, 0, columns)
+    schedule.add(Nest.copy(view, copy))
+    return copy
+
+
+def plan_segments(schedule: Schedule, form: SegmentProduct) -> None:
+    (groups, m, n), depth, lanes = form.body.shape, form.a.shape[0], schedule.lanes(form.real)
+    schedule.check(CheckEnds(form.real, Ref.of(form.ends), given(groups), given(depth)), ends_complaint(depth))
+    a, b = (Ref.of(_spread(schedule, view, form.real)) for view in (form.a, form.b))
+    most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes))
+    cycles, width = (depth / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes
+    tasks, formula = schedule.tasks(cycles, groups * ceil_div(n, width)), Formula.of(form.body, 1)
+    tiling = RowTiles.of(m, most), width, Run.of(n, width, loose)
+    schedule.launch(
+        Segments(form.real, a, b, Ref.of(form.ends), formula, *tiling, given(groups), given(tasks)), tasks, cycles
+    )

@@ -1,0 +1,58 @@
+"""x86 without VNNI: the quicker row for bytes, wherever a call's activations turn out to fit seven bits.
+
+That row saturates at 16 bits, which two products of such activations never reach. PyTorch quantizes to that range by
+default on x86. A program holds both ways, and the largest activation decides between them each time that it runs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.schedule import KernelSpec, Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import S8, S16, U8, DType
+from dnnjit.core.view import View
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Nest
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import Value
+
+LARGEST = 127
+LEAST_USES, LEAST_PRODUCTS = 8, 1 << 20  # of each element of either operand, and in all: fewer do not repay the look
+
+
+@dataclass(frozen=True)
+class OneWay(Spec):
+    """A kernel that runs only if the activations fit, or only if they do not."""
+
+    kernel: KernelSpec
+    largest: Ref
+    fits: bool
+
+    @property
+    def real(self) -> DType:
+        return self.kernel.real
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        with v.k.when((self.largest.integer(v.k) <= LARGEST).ne(self.fits)):
+            v.k.give()
+        self.kernel.emit(v, task, scratch)
+
+
+def plan_both_ways(
+    schedule: Schedule, a: View, b: View, products: int, exact: Dot, plan: Callable[[Dot], None]
+) -> None:
+    """Call `plan` with the row that is `exact` for any values, and with the quicker one where that may pay."""
+    quick, a = next((dot for dot in schedule.target.dots if dot.limit), None), a.distinct()
+    weights = b.distinct().size * (2 if b.buffer.constant else 1)  # the quicker row must interleave packed ones
+    pays = products >= max(LEAST_PRODUCTS, LEAST_USES * max(a.size, weights))
+    if quick is None or exact.a is not S16 or (a.dtype, b.dtype) != (U8, S8) or not pays:
+        plan(exact)
+        return
+    largest = View.dense((), S16)
+    schedule.add(Nest.reduce("max", a, largest, S16, tuple(range(a.rank))))
+    for dot, fits in ((replace(quick, in_pairs=True), True), (exact, False)):
+        first = len(schedule.launches)
+        plan(dot)
+        own = schedule.launches[first:]
+        schedule.launches[first:] = [replace(step, spec=OneWay(step.spec, Ref.of(largest), fits)) for step in own]

@@ -1,0 +1,72 @@
+"""A sparse matrix times a dense one: each stored element adds a multiple of one dense row to its own row's sums."""
+
+from dataclasses import dataclass
+
+from dnnjit.backends.cpu import formats
+from dnnjit.backends.cpu.contraction.tile import Tile, finish, lane_counts
+from dnnjit.backends.cpu.formula import Formula, Ref, tree
+from dnnjit.backends.cpu.runs import Run, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.families import Nest, SparseProduct
+from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.values import I64, Int, Value
+
+VECTORS = 8  # of one row's sums: enough to hide the multiplier's latency
+CHAINS = 4  # where a row has fewer vectors
+
+
+@dataclass(frozen=True)
+class SparseRows(Spec):
+    real: DType
+    starts: Ref
+    columns: Ref
+    values: Ref
+    b: Ref
+    formula: Formula
+    rows: Int
+    groups: Run  # of VECTORS vectors
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, width = v.k, self.formula.prepared(v), VECTORS * v.lanes
+
+        def index(ref: Ref, place: Int) -> Value:
+            return k.load(formats.storage(ref.dtype), ref.moved(place).address).resize(I64)
+
+        for group, columns in self.groups.each(k, width):  # outermost, so that this strip of B stays in the cache
+            counts = lane_counts(v, columns)
+            for row in k.loop(*share(task, self.tasks, self.rows)):
+                # Each row of the tile is a chain of sums, and the stored elements go to the chains in turn.
+                tile = Tile(v, min(CHAINS, VECTORS // len(counts)), len(counts))
+                places = k.loop(index(self.starts, row), index(self.starts, row + 1), unroll=tile.rows, hot=True)
+                for copy, place in enumerate(places):
+                    factor = v.broadcast(self.values.moved(place).address, self.values.dtype)
+                    line = self.b.moved(index(self.columns, place), group * width)
+                    for j, (total, count) in enumerate(zip(tile.sums[copy % tile.rows], counts)):
+                        column = v.load(line.moved(j * v.lanes).address, line.dtype, count)
+                        total.value = v.fma(factor, column, total.value)
+                sums = [tree(Value.__add__, chains) for chains in zip(*tile.values())]
+                finish(v, formula.moved(row, group * width), [sums], columns)
+
+
+def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
+    b, body, (rows, columns), lanes = form.b, form.body, form.body.shape, schedule.lanes(form.real)
+    if columns > 1 and (b.strides[1] != b.dtype.size or b.dtype is not form.real):
+        schedule.add(Nest.copy(b, b := View.dense(b.shape, form.real)))
+    crossed = columns > 1 and body.outputs[0].strides[1] != body.outputs[0].dtype.size
+    if crossed:  # one row at a time would store element by element
+        body = Body((View.dense(body.shape, form.real),), (RESULT,))
+    cycles = form.a.values.size * max(4, ceil_div(columns, lanes)) + rows * (20 + columns / lanes)
+    tasks = schedule.tasks(cycles, rows)
+    starts, indices, values = map(Ref.of, form.a)
+    groups = Run.of(columns, VECTORS * lanes, loose)
+    spec = SparseRows(
+        form.real, starts, indices, values, Ref.of(b), Formula.of(body), given(rows), groups, given(tasks)
+    )
+    schedule.launch(spec, tasks, cycles)
+    if crossed:
+        schedule.add(Nest(with_result(form.body, load(body.outputs[0])), form.real))

@@ -1,0 +1,167 @@
+"""Rewrites a product of narrow operands as one of words, which the ordinary kernels take with a `Dot` row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.dtypes import F32, F64, S32, DType
+from dnnjit.core.view import View, round_up
+from dnnjit.core.words import WORD_BITS, in_words, value_offset
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.primitives import as_f64, bits, to_integer, to_real
+from dnnjit.ir.body import RESULT, Body, load, load_integer, with_result
+from dnnjit.ir.dots import PLAIN, Dot
+from dnnjit.ir.families import Nest
+from dnnjit.ir.integers import is_byte, magnitude, mentions, with_leaf, with_sum
+
+EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
+_EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
+
+
+def choose_dot(
+    schedule: Schedule, a: View, b: View, depth: int, suits: Callable[[Dot], bool] = lambda dot: True
+) -> Dot | None:
+    """The quickest row that `suits` the caller, and is exact for these operands over `depth` terms."""
+    dots = list(filter(suits, schedule.target.dots))
+    if not (is_byte(a.dtype) and is_byte(b.dtype)):
+        fitting = [dot for dot in dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
+        return next(filter(schedule.trusts, fitting), None)
+    if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
+        return None
+    largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
+    exact = [
+        dot
+        for dot in dots
+        if not (dot.a.is_float or value_offset(b.dtype, dot.b)) and (not dot.limit or largest <= dot.limit)
+    ]
+    # Among equally quick rows, one that takes A as it is needs no correction.
+    exact.sort(key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0))
+    return next(filter(schedule.trusts, exact), PLAIN)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A dense copy with zeros at the end of one axis. For constants it is made once."""
+
+    axis: int
+    extent: int
+    order: tuple[int, ...]
+
+    def allocate(self, source: View) -> View:
+        shape = [self.extent if axis == self.axis else n for axis, n in enumerate(source.shape)]
+        return View.dense(shape, source.dtype, self.order)
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        own = source.shape[self.axis]
+        zeros = laid.slice(self.axis, own, self.extent - own)
+        return [Nest.copy(source, laid.slice(self.axis, 0, own)), Nest.fill(zeros, 0.0)]
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return [Nest.copy(laid.slice(self.axis, 0, source.shape[self.axis]), source)]
+
+
+def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
+    """`axis` in words. It is copied first where it needs padding with zeros, or has gaps and must be `contiguous`."""
+    count, extent, axis = WORD_BITS // operand.bits, view.shape[axis], axis % view.rank
+    has_gaps = view.strides[axis] != view.dtype.size and count > 1
+    if extent % count or (has_gaps and (contiguous or not view.strides[axis])):
+        shape = [n if other == axis or view.strides[other] else 1 for other, n in enumerate(view.shape)]
+        source = view.restride(shape, view.strides)
+        order = [*(other for other in view.order if other != axis), axis] if contiguous else view.order
+        copy = schedule.lay_out(source, Padded(axis, round_up(extent, count), tuple(order)))
+        view = copy.broadcast([*view.shape[:axis], copy.shape[axis], *view.shape[axis + 1 :]])
+    return in_words(view, axis, operand)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Weights summed over some axes, which keep their place with one index. For constants it is done once."""
+
+    axes: tuple[int, ...]
+    dtype: DType
+
+    def allocate(self, source: View) -> View:
+        return View.dense([1 if axis in self.axes else n for axis, n in enumerate(source.shape)], self.dtype)
+
+    def fill(self, source: View, laid: View) -> list[Nest]:
+        if not source.size:
+            return [Nest.fill(laid, 0.0, self.dtype)]
+        return [Nest.reduce("sum", source, laid, self.dtype, self.axes)]
+
+    def restore(self, laid: View, source: View) -> list[Nest]:
+        return []
+
+
+def sums_type(terms: int) -> DType:
+    """The narrowest real that holds a sum of so many bytes."""
+    return F32 if terms * 255 <= EXACT_IN_F32 else F64
+
+
+def summed(schedule: Schedule, view: View, axes: range) -> View:
+    """With the view's shape, but for one index along the `axes`. What the view repeats is summed once."""
+    kept = [n if view.strides[axis] or axis in axes else 1 for axis, n in enumerate(view.shape)]
+    layout = Sums(tuple(axes), sums_type(prod(view.shape[axis] for axis in axes)))
+    sums = schedule.lay_out(view.restride(kept, view.strides), layout)
+    return sums.broadcast([1 if axis in axes else n for axis, n in enumerate(view.shape)])
+
+
+def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) -> Expr:
+    """The s32 sum, from a kernel's f32 lanes.
+
+    Where the instruction takes `a` with the other sign, its values move by an offset. The sum moves back by so many
+    times that of `b` over the `axes`.
+    """
+    if not (offset := value_offset(a, dot.a)):
+        return bits(RESULT)
+    return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, WORD_BITS)
+
+
+def is_raw(body: Body) -> bool:
+    """Whether it stores integer sums as they are."""
+    return body.values == (RESULT,) and body.outputs[0].dtype is S32
+
+
+def _only_picks(body: Body) -> bool:
+    """Whether each s32 result is its sum or a whole constant, as after a relu."""
+    nodes = walk(body.values)
+    are_whole = all(node.payload in range(-128, 128) for node in nodes if node.op == "const")
+    is_choice = all(node.op in ("lt", "select") and RESULT in node.args[-2:] for node in nodes if node.args)
+    leaves = {node.op for node in nodes if not node.args}
+    return body.outputs[0].dtype is S32 and are_whole and is_choice and leaves - {"const"} == {"result"}
+
+
+def in_f64(body: Body, total: Expr) -> Body | None:
+    """An epilogue of a few exact steps, such as a bias and a relu, with f64 spelled out for a kernel of f32."""
+    stores = body.stores()
+    nodes = walk(value for _, value in stores)
+    if any(node.op not in _EXACT_STEPS or (node.op == "load" and node.payload.dtype.bits > 32) for node in nodes):
+        return None
+    if any(node.op in ("add", "sub", "select") and all(arg.op == "const" for arg in node.args[-2:]) for node in nodes):
+        return None  # nothing would make those f64
+
+    def widened(node: Expr) -> Expr | None:
+        if node.op == "load":
+            return as_f64(node if node.payload.dtype.is_float else load_integer(node.payload))
+        return as_f64(total) if node is RESULT else None
+
+    return Body.of(body.shape, list(zip(body.outputs, rewrite([value for _, value in stores], widened))))
+
+
+def with_integer_sums(schedule: Schedule, body: Body, real: DType, total: Expr, plan: Callable[[Body], None]) -> None:
+    """Call `plan` with the body that takes its sums from `total`, an `integer_sum`."""
+    if _only_picks(body):
+        plan(with_result(body, total))
+    elif real is F32:
+        plan(with_sum(body, as_f64(total), to_real(total)))
+    elif (widened := in_f64(body, total)) is not None:
+        plan(widened)
+    else:  # f64 takes twice the registers, so a longer epilogue is a pass of its own
+        sums = View.dense(body.shape, S32, body.outputs[0].order)
+        plan(Body.of(body.shape, [(sums, total)]))
+        schedule.add(Nest(with_result(body, load(sums)), real))
+
+
+def with_sums(body: Body, leaf: Expr, sums: Callable[[], View]) -> Body:
+    """With a sum that the body names read from memory, if it names it."""
+    return with_leaf(body, leaf, as_f64(load(sums()))) if mentions(body, leaf) else body

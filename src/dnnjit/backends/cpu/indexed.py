@@ -1,0 +1,201 @@
+"""Gathers and scatters: rows that are moved whole, each to or from the place that an index names."""
+
+from dataclasses import dataclass, replace
+
+from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.nest.strips import FEWEST_ROWS, Strips
+from dnnjit.backends.cpu.runs import Run, is_, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.view import View, ceil_div
+from dnnjit.ir.body import RESULT, merged
+from dnnjit.ir.indexed import Indexed
+from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE
+
+VECTORS = 4  # of a row that are moved in one step
+LEAST_RUN = 128  # rows of a strip that follow each other in memory: fewer are no stream for the prefetcher
+CYCLES_PER_ROW = 8
+CYCLES_PER_VECTOR = 3
+CYCLES_PER_LANE = 0.7
+
+
+@dataclass(frozen=True)
+class CheckRange(Spec):
+    """Refuses a call unless every integer lies from `least` to `most`."""
+
+    real: DType
+    integers: Ref
+    shape: tuple[Int, ...]
+    least: Int
+    most: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k = v.k
+        for place in k.grid(self.shape):
+            integer = self.integers.at(*place).integer(k)
+            with k.when((integer < self.least) | (integer > self.most), rare=True):
+                k.store(1, scratch)
+
+
+def check_range(schedule: Schedule, integers: View, least: int, most: int, complaint: str) -> None:
+    integers = integers.distinct()
+    integers = integers.merge(0, integers.rank) or integers
+    ref, shape = Ref.of(integers, integers.rank), tuple(map(given, integers.shape))
+    schedule.check(CheckRange(F32, ref, shape, given(least), given(most)), complaint)
+
+
+@dataclass(frozen=True)
+class IndexedRows(Spec):
+    """A gather's tasks share the rows. A scatter's share the indices' values, so that each element has one writer."""
+
+    real: DType
+    source: Ref
+    indices: Ref
+    formula: Formula
+    steps: tuple[Int, ...]
+    extent: Int
+    outer: tuple[Int, ...]
+    rows: Int  # in all
+    columns: Run  # in steps of VECTORS vectors
+    scatters: bool
+    raw: bool
+    is_whole: bool
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        first, last = (0, self.rows) if self.scatters else share(task, self.tasks, self.rows)
+        *planes, height = self.outer
+        for plane in k.loop(first // height, ceil_div(last, height)):
+            place, top = k.digits(plane, planes), plane * height
+            for row in k.loop(k.max(first - top, 0), k.min(last - top, height)):
+                index = self.indices.at(*place, row).integer(k)
+                index = k.select(index < 0, index + self.extent, index)
+                source, *refs = (
+                    replace(ref, address=ref.address + index * step).at(*place, row)
+                    for ref, step in zip((self.source, *formula.refs), self.steps)
+                )
+                with k.when(not self.scatters or is_(self.tasks, 1) or (index % self.tasks).eq(task)):
+                    self._move(v, source, replace(formula, refs=tuple(refs)))
+
+    def _move(self, v: Vectors, source: Ref, formula: Formula) -> None:
+        for number, columns in self.columns.each(v.k, VECTORS * v.lanes):
+            for left in range(0, columns, v.lanes):
+                column, count = number * VECTORS * v.lanes + left, min(v.lanes, columns - left)
+                reader = replace(v, whole=self.is_whole)
+                value = reader.load(source.moved(column).address, source.dtype, count, source.strides[-1])
+                formula.moved(column).folded(v).tile(v, 1, count, [value])
+
+
+@dataclass(frozen=True)
+class GatherLanes(Spec):
+    """Each lane has an index of its own, which serves a whole strip of rows."""
+
+    real: DType
+    source: Ref
+    indices: Ref
+    formula: Formula
+    step: Int
+    extent: Int
+    strips: Strips
+    columns: Run  # in vectors
+    raw: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        for (*place, top), rows in self.strips.each(k, task):
+            source, indices, out = self.source.at(*place), self.indices.at(*place), formula.at(*place).moved(top, 0)
+            for number, count in self.columns.each(k, v.lanes):
+                left, starts = number * v.lanes, []
+                for lane in range(count):
+                    index = indices.moved(left + lane).integer(k)
+                    index = k.select(index < 0, index + self.extent, index)
+                    starts.append(source.moved(top, left + lane).address + index * self.step)
+                for row in k.loop(rows, hot=True):
+                    value = v.gather([start + row * source.strides[-2] for start in starts], source.dtype)
+                    out.moved(row, left).tile(v, 1, count, [value])
+
+
+def _as_strips(form: Indexed) -> list[View] | None:
+    """The indices, the source and the body's views, where the index changes along the result's rows but not down."""
+    out = form.body.outputs[0]
+    views = [form.indices, form.source, *form.body.views]
+    views = [view.permute([axis for axis in out.order if out.shape[axis] > 1]) for view in views]
+    if form.scatters or any(form.steps[1:]) or views[0].rank < 2 or not views[0].strides[-1]:
+        return None
+    for axis in reversed(range(views[0].rank - 2)):
+        views = merged(views, axis, axis + 2) or views
+    *above, _ = views[0].shape
+    rows = max(range(len(above)), key=lambda axis: (not views[0].strides[axis]) * above[axis])
+    if views[0].strides[rows] or above[rows] < 2:
+        return None
+    views = [view.move(rows, -2) for view in views]
+    return views if views[0].rank > 2 and views[0].strides[-3] else [view.insert(-3) for view in views]
+
+
+def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DType, raw: bool) -> None:
+    indices, source, *own = views
+    (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
+    # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
+    least = LEAST_RUN if abs(source.strides[-2]) <= LINE else FEWEST_ROWS
+    length = max(least, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
+    strips, tasks = Strips.of(schedule, source.shape, length, cycles)
+    cold = len(outer) + 1
+    spec = GatherLanes(
+        real,
+        Ref.of(source, cold),
+        Ref.of(indices, cold),
+        Formula.of(replace(form.body, views=tuple(own)), cold),
+        form.steps[0] if form.steps[0] == source.dtype.size else given(form.steps[0]),
+        given(form.extent),
+        strips,
+        Run.of(columns, schedule.lanes(real)),
+        raw,
+    )
+    schedule.launch(spec, tasks, cycles, name="gather")
+
+
+def _as_rows(views: list[View], plain: View) -> list[View]:
+    """With a last axis along which the index, the first view, stays the same. `plain` is the side without indices."""
+    order = [axis for axis in plain.order if plain.shape[axis] > 1]
+    if not order or views[0].strides[order[-1]]:
+        return [view.insert(0).insert(-1) for view in views]
+    views = [view.move(order[-1], -1) for view in views]
+    while views[0].rank > 2 and views[0].shape[-2] > 1 and (joined := merged(views, views[0].rank - 2, views[0].rank)):
+        views = joined
+    return [view.insert(0) for view in views]
+
+
+def plan_indexed(schedule: Schedule, form: Indexed) -> None:
+    body, extent, out = form.body, form.extent, form.body.outputs[0]
+    check_range(schedule, form.indices, *form.allowed)
+    raw = body.values == (RESULT,) and form.source.dtype is out.dtype
+    real = (F64 if out.dtype.size == F64.size else F32) if raw else form.real
+    if in_strips := _as_strips(form):
+        _launch_lanes(schedule, form, in_strips, real, raw)
+        return
+    indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
+    (*outer, columns), lanes = source.shape, schedule.lanes(real)
+    rows = source.size // columns
+    cycles = rows * (CYCLES_PER_ROW + CYCLES_PER_VECTOR * ceil_div(columns, lanes))
+    # Every task of a scatter reads all of the indices, which only long rows repay.
+    tasks = min(schedule.team(cycles), ceil_div(columns, lanes)) if form.scatters else schedule.tasks(cycles, rows)
+    spec = IndexedRows(
+        real,
+        Ref.of(source, len(outer)),
+        Ref.of(indices, len(outer)),
+        Formula.of(replace(body, views=tuple(views)), len(outer)),
+        tuple(map(given, form.steps)),
+        given(extent),
+        tuple(map(given, outer)),
+        given(rows),
+        Run.of(columns, VECTORS * lanes, loose),
+        form.scatters,
+        raw,
+        form.is_whole,
+        given(tasks) if columns > lanes or not form.scatters else 1,
+    )
+    schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

@@ -1,0 +1,62 @@
+"""Formulas of 8-bit integers that 16-bit lanes compute exactly: twice the lanes of f32, and no conversions."""
+
+from collections.abc import Sequence
+from itertools import product
+from math import isfinite
+
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.dtypes import S8, S16, U8, DType
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr, walk
+from dnnjit.ir.body import RESULT, Body
+
+Range = tuple[float, float]
+_CONDITIONS = ("lt", "le", "eq", "ne")
+
+
+def _range(body: Body, node: Expr, args: Sequence[Range]) -> Range | None:
+    """The least and greatest value of a node that is always a whole number."""
+    match node.op:
+        case "load":
+            return body.views[node.payload].dtype.limits
+        case "const" | "number":
+            value = node.payload if node.op == "const" else body.numbers[node.payload]
+            return (value, value) if isfinite(value) and value == int(value) else None
+        case "add" | "sub" | "mul":
+            ends = [{"add": a + b, "sub": a - b, "mul": a * b}[node.op] for a, b in product(*args)]
+        case "fma":
+            ends = [a * b + c for a, b, c in product(*args)]
+        case "neg":
+            ends = [-end for end in args[0]]
+        case "select":
+            ends = [*args[1], *args[2]]
+        case "to_real" if node.args[0].op in _CONDITIONS:
+            ends = [0, 1]
+        case _:
+            return (0, 1) if node.op in _CONDITIONS else None
+    return min(ends), max(ends)
+
+
+def is_exact_in_words(body: Body) -> bool:
+    """Whether the body only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
+    types = {view.dtype for view in body.views}
+    if body.is_copy:
+        return 8 <= body.views[0].dtype.bits <= 16 and type(body.views[0].dtype) is DType
+    ranges: dict[Expr, Range] = {}
+    for node in walk(body.values) if types <= {S8, U8} else ():
+        found = _range(body, node, [ranges[arg] for arg in node.args])
+        if found is None or max(map(abs, found)) > S16.limits[1]:
+            return False
+        ranges[node] = found
+    return bool(ranges)
+
+
+def fills_words(schedule: Schedule, views: Sequence[View]) -> bool:
+    """Whether the last axis gives whole vectors of 16-bit lanes, with nothing to transpose."""
+    return views[0].shape[-1] >= schedule.lanes(S16) and all(v.strides[-1] in (0, v.dtype.size) for v in views)
+
+
+def picking_type(schedule: Schedule, x: View, body: Body, real: DType) -> DType:
+    """The lanes for a kernel whose every result is one of x's elements."""
+    are_bytes = {x.dtype, body.views[0].dtype} <= {S8, U8}
+    return S16 if are_bytes and body.values == (RESULT,) and fills_words(schedule, [body.views[0], x]) else real

@@ -1,0 +1,60 @@
+"""Running sums. Each lane has a sum of its own, so the order of the additions is that of the plain loop.
+
+A chain of additions is as long as the axis, so a long one is made in f64 whatever the type, as in PyTorch.
+"""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.runs import Run, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import F64, DType
+from dnnjit.core.view import ceil_div
+from dnnjit.ir.families import Scan
+from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.values import I64, Int, Value
+
+CYCLES_PER_ROW = 4  # the latency of an addition
+LONGEST_CHAIN = 256  # in f32, whose error then stays under 1e-5
+
+
+@dataclass(frozen=True)
+class RunningSums(Spec):
+    """A unit is one vector of columns. Its rows go in square tiles, so that the summed axis may have unit stride."""
+
+    real: DType
+    x: Ref
+    formula: Formula
+    outer: tuple[Int, ...]
+    rows: Int
+    columns: Run
+    units: Int
+    tasks: Int
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, formula, reader = v.k, self.formula.prepared(v), replace(v, whole=not self.x.dtype.is_float)
+        for unit in k.loop(*share(task, self.tasks, self.units)):
+            *index, vector = k.digits(unit, [*self.outer, self.columns.total])
+            for number, count in self.columns.each(k, v.lanes, vector, vector + 1):
+                total = k.var(k.constant(v.type.of(I64) if reader.whole else v.type, -0.0))
+                tiled = self.rows // v.lanes * v.lanes
+                for start, stop, height in ((0, tiled, v.lanes), (tiled, self.rows, 1)):
+                    for row in k.loop(start, stop, height):
+                        sums = []
+                        for term in self.x.at(*index).moved(row, number * v.lanes).read(reader, height, count):
+                            total.value += term
+                            sums.append(total.value)
+                        formula.at(*index).moved(row, number * v.lanes).tile(v, height, count, sums)
+
+
+def plan_scan(schedule: Schedule, scan: Scan) -> None:
+    *outer, rows, columns = scan.x.shape
+    lanes = schedule.lanes(real := scan.real if rows <= LONGEST_CHAIN else F64)
+    units = prod(outer) * ceil_div(columns, lanes)
+    cycles = units * rows * CYCLES_PER_ROW
+    tasks = schedule.tasks(cycles, units)
+    x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
+    sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
+    schedule.launch(RunningSums(real, x, formula, *sizes), tasks, cycles)

@@ -1,0 +1,130 @@
+"""Element-wise kernels for rows of a vector or two, as the blocks of a blocked layout are.
+
+A row is written out in full and several make a tile, so that starting one costs nothing. Where the operands disagree on
+the order of the two axes above, a few rows are taken through all of the other axis while their lines are in the cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.backends.cpu.formula import Formula
+from dnnjit.backends.cpu.nest.traffic import streams
+from dnnjit.backends.cpu.runs import is_, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.ir.body import Body
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE
+
+WIDEST_ROW = 16  # elements
+FEWEST_ROWS = 8
+GATHER_AHEAD = 16  # rows: each index of the middle axis is a stream, and the hardware follows only a few
+STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # of a strip across the middle axis: at least so many of both
+
+
+@dataclass(frozen=True)
+class Strips(Spec):
+    """The axes are `outer`, a middle one, rows and lanes. A unit is `length` rows, at every index of the middle."""
+
+    outer: tuple[Int, ...]
+    middle: Int
+    rows: Int
+    length: Int
+    units: Int
+    tasks: Int
+
+    @staticmethod
+    def of(schedule: Schedule, shape: Sequence[int], length: int, cycles: float) -> tuple["Strips", int]:
+        """With at most `length` rows in a unit. Also gives the tasks."""
+        *outer, middle, rows, _ = shape
+        tasks = schedule.tasks(cycles, prod(outer) * ceil_div(rows, FEWEST_ROWS))
+        if prod(outer) < 4 * tasks and prod(outer) % tasks:  # whole planes would not share out evenly
+            length = min(length, round_up(ceil_div(rows, tasks), FEWEST_ROWS))
+        units = prod(outer) * ceil_div(rows, length)
+        tasks = min(tasks, units)
+        return Strips(tuple(map(given, outer)), *map(given, (middle, rows, length, units, tasks))), tasks
+
+    def each_unit(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int, Int]]:
+        """Each unit's outer index, its first row, and how many it has."""
+        for unit in k.loop(*share(task, self.tasks, self.units)):
+            *index, number = k.digits(unit, [*self.outer, ceil_div(self.rows, self.length)])
+            yield index, number * self.length, k.min(self.length, self.rows - number * self.length)
+
+    def each(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int]]:
+        """The index of each strip's first row, and how many it has."""
+        for index, top, rows in self.each_unit(k, task):
+            for middle in k.loop(self.middle):
+                yield [*index, middle, top], rows
+
+
+@dataclass(frozen=True)
+class ShortRows(Spec):
+    real: DType
+    formula: Formula
+    strips: Strips
+    columns: int
+    height: int  # rows of a tile
+    stream: bool  # whether to write around the caches
+    gathers: bool  # whether the middle axis is the innermost loop, so that the result is written in order
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        for writer in v.streaming(self.stream, self.formula.refs[0].address):
+            for tile, height in self._tiles(writer, task):
+                for left in range(0, self.columns, v.lanes):
+                    tile.moved(left).tile(writer, height, min(v.lanes, self.columns - left))
+        v.finish_streams(self.stream)
+
+    def _tiles(self, v: Vectors, task: Value) -> Iterator[tuple[Formula, int]]:
+        k, formula = v.k, self.formula.prepared(v)
+        if not self.gathers:
+            for (*index, top), rows in self.strips.each(k, task):
+                yield from self._down(k, formula.at(*index).moved(top, 0), rows)
+            return
+        for index, top, rows in self.strips.each_unit(k, task):
+            for tiles, height in self._down(k, formula.at(*index).moved(top, 0), rows):
+                for middle in k.loop(self.strips.middle):
+                    tile = tiles.at(middle)
+                    for ref in filter(lambda ref: not is_(ref.strides[0], 0), tile.refs[1:]):
+                        k.prefetch(ref.moved(GATHER_AHEAD, 0).address, 2)
+                    yield tile, height
+
+    def _down(self, k: Kernel, strip: Formula, rows: Int) -> Iterator[tuple[Formula, int]]:
+        grouped = rows // self.height * self.height
+        for start, stop, height in [(0, grouped, self.height), (grouped, rows, 1)][: 1 + (self.height > 1)]:
+            for row in k.loop(start, stop, height):
+                yield strip.moved(row, 0), height
+
+
+def has_short_rows(body: Body) -> bool:
+    """Whether the rows are short and many, and lie along memory in every operand."""
+    *above, columns = body.shape
+    is_along = all(view.strides[-1] in (0, view.dtype.size) for view in body.views)
+    return is_along and columns <= WIDEST_ROW and max(above[-2:]) >= FEWEST_ROWS
+
+
+def _crosses(view: View) -> bool:
+    return 0 < abs(view.strides[-3]) < abs(view.strides[-2])
+
+
+def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float) -> None:
+    if len(body.shape) > 2 and body.shape[-3] > body.shape[-2] < STRIP_ROWS:
+        body = body.map(lambda view: view.move(-2, -3))
+    if len(body.shape) > 2 and any(map(_crosses, body.views)):
+        length = max(STRIP_ROWS, round_up(STRIP_ELEMENTS // (body.shape[-3] * body.shape[-1]), FEWEST_ROWS))
+    elif len(body.shape) > 2 and prod(body.shape[:-3]) >= schedule.tasks(cycles, prod(body.shape)):
+        length = body.shape[-2]  # whole planes, with no division between one and the next
+    else:
+        body, length = body.map(lambda view: view.insert(-3)), body.shape[-2]
+    strips, tasks = Strips.of(schedule, body.shape, length, cycles)
+    out, columns = body.outputs[0], body.shape[-1]
+    # Only a result that is written in order can go around the caches, as where blocks become channels-last.
+    gathers = _crosses(out) and streams(schedule, body, real, [view.move(-2, -3) for view in body.outputs])
+    stream = gathers or streams(schedule, body, real, body.outputs)
+    height = max(1, LINE // (columns * real.size)) if gathers else height
+    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, columns, height, stream, gathers)
+    schedule.launch(spec, tasks, cycles, name="map")

@@ -1,0 +1,64 @@
+"""What a nest does about memory where its operands outgrow the caches: prefetches, and stores around the caches."""
+
+from collections.abc import Sequence
+
+from dnnjit.backends.cpu.formula import formula_cycles
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import STREAM_ALIGNMENT
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.core.words import Word
+from dnnjit.ir.body import Body
+from dnnjit.machine.target import LINE
+
+FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
+INPUT_WEIGHT = 1.5  # of a byte that is read, in the last cache: a job that only writes gains least by going around it
+STREAMED_CYCLES = 16  # the most for a vector that waits for memory
+STREAMED_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
+
+
+def _bytes(view: View) -> int:
+    return view.distinct().size * view.dtype.size
+
+
+def is_far(schedule: Schedule, body: Body) -> bool:
+    return sum(map(_bytes, body.views)) > schedule.target.caches.l3 // FAR_SHARE
+
+
+def far_inputs(schedule: Schedule, body: Body) -> frozenset[int]:
+    """The numbers of the views that are worth prefetching.
+
+    A small one that repeats stays in the cache, and the core runs far enough ahead of a plain copy by itself.
+    """
+    numbers = range(len(body.outputs), len(body.views)) if is_far(schedule, body) and not body.is_copy else ()
+    return frozenset(i for i in numbers if _bytes(body.views[i]) > schedule.target.caches.l2)
+
+
+def is_ragged(out: View) -> bool:
+    """Whether rows start or end where stores around the caches cannot. Both kinds on one line cost a trip to memory."""
+    return any(place % STREAM_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size))
+
+
+def streams(
+    schedule: Schedule, body: Body, real: DType, outputs: Sequence[View], run: int = 0, by_lines: bool = False
+) -> bool:
+    """Whether to write around the caches: the result would not stay there, and its lines need not be read first.
+
+    The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows. One that goes
+    `by_lines` takes ragged rows too, if they are long.
+    """
+    if len(outputs) != 1:
+        return False
+    (out,), lanes = outputs, schedule.lanes(real)
+    if out.buffer.is_in_place or any(view.buffer is out.buffer for view in body.inputs):
+        return False
+    size, run = out.dtype.size, run or out.shape[-1]
+    gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
+    is_aligned = out.strides[-1] == size and lanes * size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT
+    if is_ragged(out):
+        fills_lines = by_lines and not gap and run * size >= RAGGED_LINES * LINE
+    else:
+        fills_lines = run * size >= STREAMED_LINES * LINE or out.strides[-2] == run * size
+    parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
+    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, body.inputs))) >= schedule.target.caches.l3
+    return is_aligned and fills_lines and is_large and formula_cycles(body) < STREAMED_CYCLES

@@ -1,0 +1,58 @@
+"""Kernels that do nothing but load the multipliers, or move memory, as fast as the machine can."""
+
+from dataclasses import dataclass
+
+from dnnjit.backends.cpu.formula import tree
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.jit.specs import Spec
+from dnnjit.jit.values import VOID, Int, Value
+from dnnjit.machine.target import Target
+
+
+def _consume(v: Vectors, values: list[Value]) -> None:
+    v.k.emit(VOID, f"store volatile {tree(Value.__add__, values)}, {v.k.local(v.target.vector_bytes)}")
+
+
+@dataclass(frozen=True)
+class FmaProbe(Spec):
+    real: DType
+    data: Int
+    steps: Int
+
+    def flops(self, target: Target) -> int:
+        """Of one step."""
+        return 2 * (target.registers - 4) * target.vector_bytes // self.real.size
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        sums = [v.k.var(v.constant(1 + i)) for i in range(v.target.registers - 4)]
+        factor = v.k.select(v.load(self.data).eq(1), v.constant(0.25), 0.5)  # unknown to the compiler
+        for _ in v.k.loop(self.steps):
+            for total in sums:
+                total.value = v.fma(total.value, factor, factor)
+        _consume(v, [total.value for total in sums])
+
+
+@dataclass(frozen=True)
+class StreamProbe(Spec):
+    """Each task reads its own `length` bytes, or copies their first half to their second."""
+
+    real: DType
+    data: Int
+    length: Int
+    repeats: Int
+    copy: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, size, start, half = v.k, v.target.vector_bytes, self.data + task * self.length, self.length // 2
+        sums = [k.var(v.constant(0)) for _ in range(8)]
+        for _ in k.loop(self.repeats):
+            for offset in k.loop(0, half, 4 * size):
+                for i in range(4):
+                    first, second = start + offset + i * size, start + half + offset + i * size
+                    if self.copy:
+                        v.store(v.load(first), second)
+                    else:
+                        sums[i].value += v.load(first)
+                        sums[4 + i].value += v.load(second)
+        _consume(v, [total.value for total in sums])

@@ -1,0 +1,90 @@
+"""Chooses a recurrence's tiles, and whether threads split its rows, its hidden units, or neither."""
+
+from dataclasses import replace
+
+from dnnjit.backends.cpu.contraction.panels import Panels, panel_width
+from dnnjit.backends.cpu.formula import Formula, Ref, weight
+from dnnjit.backends.cpu.indexed import check_range
+from dnnjit.backends.cpu.recurrence.kernel import Factors, Product, Recurrent
+from dnnjit.backends.cpu.recurrence.team import COUNTER_BYTES, Team
+from dnnjit.backends.cpu.runs import RowTiles
+from dnnjit.backends.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
+from dnnjit.core.dtypes import F32, DType
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.ir.families import Nest
+from dnnjit.ir.recurrence import Recurrence, Stage, Term
+from dnnjit.jit.specs import Argument, given
+
+INDEPENDENT_SUMS = 8  # two multipliers, each with a latency of four
+MEETING_CYCLES = 1200  # for two threads to tell each other that a stage is done, and to fetch its results
+L2_BYTES_PER_CYCLE = 32
+DECODING_ROWS = 3  # a taller tile keeps the vector units too busy to decode weights as well
+FEW_PASSES = 2  # of tiles over the weights
+L3_WAIT = 0.02  # cycles for each byte of weights from the third level that prefetching does not hide
+
+
+def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
+    (steps, batch, _), target = form.stages[0].body.shape, schedule.target
+    if form.lengths:
+        check_range(schedule, form.lengths, *form.allowed)
+    is_packed = any(term.b.buffer.constant for stage in form.stages for term in stage.terms)
+    if steps == 1 and (not is_packed or form.stages[0].starts_idle):  # the weights are used too little to lay them out
+        schedule.add(*form.unrolled())
+        return
+    rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
+    products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
+    weight_bytes = sum(p.gates * p.units * term.depth * term.dtype.size for p in products for term in p.terms)
+    cycles = max(sum(_cycles(schedule, form, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
+    blocks = max(product.blocks for product in products)
+
+    def step_time(cut: tuple[int, int]) -> float:
+        groups, members = cut
+        work = cycles * ceil_div(tiles, groups) / tiles * ceil_div(blocks, members) / blocks
+        missed = max(0, weight_bytes / members - target.caches.l2)
+        return float(work + missed * L3_WAIT + len(products) * MEETING_CYCLES * (members - 1) ** 0.5)
+
+    threads = schedule.team(steps * cycles)
+    cuts = [(g, m) for g in range(1, min(threads, tiles) + 1) for m in range(1, min(threads // g, blocks) + 1)]
+    groups, members = min(cuts, key=step_time)
+    team = None
+    if members > 1:
+        each = max(1, min(TASKS_PER_THREAD, blocks // members, int(cycles / groups / members / CYCLES_PER_TASK)))
+        counters = View.dense([groups * (members * each + 1) * COUNTER_BYTES // F32.size], F32)
+        schedule.add(Nest.fill(counters, 0.0))
+        team = Team(Argument(0, counters.buffer), given(members), given(each))
+    streams = weight_bytes / members > target.caches.l2 * 3 / 4
+    stages = tuple(replace(product, streams=streams) for product in products)
+    spec = Recurrent(form.real, stages, given(steps), rows, given(groups), team)
+    schedule.launch(spec, groups * members, steps * cycles)
+
+
+def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
+    """For one step."""
+    vectors = round_up(product.units, product.panel) // schedule.lanes(form.real)
+    multiplies = product.gates * sum(term.depth for term in product.terms)
+    return float(batch * vectors * (multiplies + weight(product.formula.values)) / 2)
+
+
+def _factors(schedule: Schedule, real: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
+    """A tile decodes narrow weights where it waits for their bytes, or uses them too little to repay a copy."""
+    caches, passes = schedule.target.caches, term.a.shape[0] * tiles
+    is_starved = tiles == 1 and term.b.size * real.size > (caches.l2 if height <= DECODING_ROWS else caches.l3 // 2)
+    laid = schedule.lay_out(term.b, Panels(panel, 2))
+    if laid.dtype is not real and not is_starved and passes > FEW_PASSES:
+        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, real)))
+        laid = wide
+    return Factors(Ref.of(term.a, 1), Argument(laid.offset, laid.buffer), laid.dtype, term.b.shape[1])
+
+
+def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
+    (gates, _, units), target, lanes = stage.terms[0].b.shape, schedule.target, schedule.lanes(form.real)
+    panel = panel_width(target, lanes, units)
+    terms = tuple(_factors(schedule, form.real, term, panel, height, tiles) for term in stage.terms)
+
+    # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
+    sums, spare = height * panel // lanes, not target.fused or any(term.dtype is not form.real for term in terms)
+    fitting = max(1, (target.registers - 1 - height - spare) // sums)
+    strips = min(ceil_div(INDEPENDENT_SUMS, sums), fitting)
+    strips = gates if strips < gates <= fitting and gates % strips else strips
+    span = min(max(1, strips // gates), ceil_div(units, panel))
+    return Product(terms, Formula.of(stage.body, 1), gates, units, panel, span, strips, False, stage.starts_idle)

@@ -1,0 +1,270 @@
+"""How the output of a windowed kernel is cut into boxes, and how a box's input is brought into scratch.
+
+A box spans the batch and the spatial axes. Its size is set by the cache, so scratch does not grow with the image.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.runs import Run, is_, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View, ceil_div, round_up
+from dnnjit.ir.windows import Window
+from dnnjit.jit.kernel import Kernel
+from dnnjit.jit.specs import Spec, fixed, given, loose
+from dnnjit.jit.values import Int, Value
+from dnnjit.machine.target import LINE
+
+ROW_PREFERENCE = 4  # a box is kept this many times longer along the last axis, where memory is contiguous
+
+
+@dataclass(frozen=True)
+class Box:
+    number: Int
+    share: Int  # which share of the output channels
+    group: Int
+    starts: Sequence[Int]
+    stops: Sequence[Int]
+
+    @property
+    def counts(self) -> list[Int]:
+        return [stop - start for start, stop in zip(self.starts, self.stops)]
+
+
+@dataclass(frozen=True)
+class Boxes(Spec):
+    """Each axis has so many `units`, in so many near-equal `parts`. What a unit is, the kernel decides."""
+
+    units: tuple[Int, ...]
+    parts: tuple[Int, ...]
+    groups: Int
+    shares: Int
+    count: Int
+    tasks: Int
+
+    def each(self, k: Kernel, task: Value) -> Iterator[Box]:
+        for number in k.loop(*share(task, self.tasks, self.count)):
+            yield self.box(k, number)
+
+    def box(self, k: Kernel, number: Int) -> Box:
+        part, *index, group = k.digits(number, [self.shares, *self.parts, self.groups])
+        starts, stops = zip(*map(share, index, self.parts, self.units))
+        return Box(number, 0 if is_(self.shares, 1) else part, group, starts, stops)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A planner's view of `Boxes`."""
+
+    units: tuple[int, ...]
+    parts: tuple[int, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the largest box."""
+        return [ceil_div(n, parts) for n, parts in zip(self.units, self.parts)]
+
+    @property
+    def count(self) -> int:
+        return prod(self.parts)
+
+    def divided(self, axis: int, parts: int) -> "Cut":
+        changed = list(self.parts)
+        changed[axis] = min(parts, self.units[axis])
+        return Cut(self.units, tuple(changed))
+
+    def finer(self, lengths: Sequence[float]) -> "Cut | None":
+        """With smaller boxes: fewer images first, then a shorter longest side. A unit is `lengths` pixels long."""
+        sizes, last = self.sizes, len(self.units) - 1
+        axes = [axis for axis, size in enumerate(sizes) if size > 1]
+        if not axes:
+            return None
+        axis = axes[0] and max(axes, key=lambda a: sizes[a] * lengths[a] / (ROW_PREFERENCE if a == last else 1))
+        return self.divided(axis, ceil_div(self.units[axis], max(1, min(sizes[axis] - 1, sizes[axis] * 7 // 8))))
+
+    def until(self, lengths: Sequence[float], done: Callable[["Cut"], bool]) -> "Cut":
+        cut = self
+        while not done(cut) and (finer := cut.finer(lengths)):
+            cut = finer
+        return cut
+
+    def imbalance(self, team: int, repeats: int = 1) -> float:
+        """The slowest thread's work over the mean, where each box comes `repeats` times."""
+        count = self.count * repeats
+        largest = prod(self.sizes) * self.count / prod(self.units)
+        return float(team * (ceil_div(count, team) - 1 + largest) / count)
+
+    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Cut":
+        """Fine enough to keep the team evenly busy."""
+        team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
+        return self.until(
+            lengths, lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < 1.08)
+        )
+
+    def boxes(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[Boxes, int]:
+        """The spec, and its tasks."""
+        count = self.count * groups * shares
+        tasks = 1 if schedule.team(cycles) == 1 else count if count < 64 * schedule.threads else 32 * schedule.threads
+        spec = Boxes(
+            tuple(map(given, self.units)),
+            tuple(map(given, self.parts)),
+            given(groups) if groups > 1 else 1,
+            given(shares),
+            given(count),
+            given(tasks),
+        )
+        return spec, tasks
+
+
+def whole(units: Sequence[int]) -> Cut:
+    return Cut(tuple(units), (1,) * len(units))
+
+
+def patch_view(sizes: Sequence[int], windows: Sequence[Window], channels: int, real: DType) -> View:
+    """The dense input of a box of so many images and outputs."""
+    return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], real)
+
+
+def patch_room(patch: View | None) -> int:
+    """The scratch that a patch takes: whole lines, and one more for the padding that runs past its end."""
+    return int(round_up(patch.buffer.nbytes, LINE)) + LINE if patch else 0
+
+
+def is_inside(places: Iterable[Int], extents: Sequence[Int]) -> Value | bool:
+    """Whether an input position lies in the image, and not in its padding."""
+    inside: Value | bool = True
+    for place, extent in zip(places, extents):
+        inside = (place >= 0) & (place < extent) & inside
+    return inside
+
+
+@dataclass(frozen=True)
+class Source(Spec):
+    """The input, with axes (group, image, spatial..., channel)."""
+
+    x: Ref
+    extents: tuple[Int, ...]
+    windows: tuple[Window, ...]  # with `before` taken out
+    before: tuple[Int, ...]
+    channels: int
+    patch: tuple[Int, ...] | None  # the strides of the copy in scratch; None where x is read in place
+    padding: float | None  # None where the kernel never reads it
+
+    @staticmethod
+    def of(x: View, windows: Sequence[Window], patch: View | None, padding: float | None = 0) -> "Source":
+        x = x.restride(x.shape, (*x.strides[:-1], x.dtype.size)) if x.shape[-1] == 1 else x
+        ref = Ref.of(x, 2)
+        if x.strides[-1] == x.dtype.size:  # from pixel to pixel is then a model extent, most likely
+            dense = x.strides[-2] == x.shape[-1] * x.dtype.size
+            ref = Ref(
+                ref.address, ref.dtype, (*ref.strides[:-2], (fixed if dense else loose)(x.strides[-2]), x.dtype.size)
+            )
+        return Source(
+            ref,
+            tuple(map(given, x.shape[2:-1])),
+            tuple(w._replace(before=0) for w in windows),
+            tuple(given(w.before) for w in windows),
+            x.shape[-1],
+            None if patch is None else (given(patch.strides[0]), *map(loose, patch.strides[1:-2]), *patch.strides[-2:]),
+            padding,
+        )
+
+    @property
+    def skips(self) -> bool:
+        return any(w.skips for w in self.windows)
+
+    def origin(self, starts: Sequence[Int]) -> list[Int]:
+        """The input position of the first tap of an output position."""
+        return [start * w.stride - before for start, w, before in zip(starts, self.windows, self.before)]
+
+    def real_taps(self, k: Kernel, position: Sequence[Int]) -> list[tuple[Int, Int]]:
+        """For each axis that an output's `position` has, the range of the taps that are not padding."""
+        return [
+            (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
+            for start, extent, w in zip(self.origin(position), self.extents, self.windows)
+        ]
+
+    def fetch(self, v: Vectors, group: Int, starts: Sequence[Int], counts: Sequence[Int], scratch: Value) -> Ref:
+        """The input of `counts` images and outputs from `starts` on, with its origin at the first one's first tap."""
+        k, origin = v.k, self.origin(starts[1:])
+        x = self.x.at(group).moved(starts[0], *origin, 0)
+        if self.patch is None:
+            return x
+        patch, spans = Ref(scratch, v.real, self.patch), [w.span(n) for w, n in zip(self.windows, counts[1:])]
+        left = k.clamp(0 - origin[-1], 0, spans[-1])
+        right = k.clamp(self.extents[-1] - origin[-1], left, spans[-1])
+        pixel, size = patch.strides[-2], v.real.size
+        flat = pixel == self.channels * size and is_(x.strides[-2], self.channels * x.dtype.size)
+        flat = flat and is_(x.strides[-1], x.dtype.size)
+
+        def rows() -> Iterator[tuple[Ref, Ref, Value | bool]]:
+            for index in k.grid([counts[0], *spans[:-1]]):
+                inside = is_inside((i + start for i, start in zip(index[1:], origin)), self.extents)
+                yield x.at(*index), patch.at(*index), inside
+
+        def pad(row: Ref, start: Int, stop: Int) -> None:
+            """It may run past its end, into what is written later or into the slack after the patch."""
+            for offset in () if self.padding is None else k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
+                v.store(v.constant(self.padding or 0), row.address + offset)
+
+        transposed = x.is_transposed and not flat
+        for source, row, inside in rows():
+            pad(row, 0, k.select(inside, left, spans[-1]))
+            with k.when(not transposed and inside):
+                self._copy(v, Formula.copy(source, row).moved(left, 0), right - left, flat)
+            pad(row, k.select(inside, right, spans[-1]), spans[-1])
+        if transposed:  # a few channels at a time, each of which is a stream of its own
+            for block, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes):
+                for source, row, inside in rows():
+                    with k.when(inside):
+                        copy = Formula.copy(source, row).moved(left, block * v.lanes)
+                        for first, height in overlapped(k, right - left, v.lanes):
+                            copy.moved(first, 0).tile(v, height, count)
+        return patch
+
+    def _copy(self, v: Vectors, copy: Formula, pixels: Int, flat: bool) -> None:
+        k = v.k
+        if flat and self.channels % v.lanes:
+            line = copy.map(lambda ref: Ref(ref.address, ref.dtype, (0, ref.dtype.size)))
+            length, step = pixels * self.channels, 4 * v.lanes
+            for first in k.loop(0, length - step - v.lanes, step):
+                line.moved(first).folded(v).tile(v, 4, v.lanes)
+            done = round_up(k.max(length - step - v.lanes, 0), step)
+            for first, count in overlapped(k, length - done, v.lanes):
+                line.moved(done + first).tile(v, 1, count)
+            return
+        for pixel in k.loop(pixels):
+            for j in k.loop(self.channels // v.lanes, unroll=4):
+                copy.moved(pixel, j * v.lanes).tile(v, 1, v.lanes)
+            if rest := self.channels % v.lanes:
+                copy.moved(pixel, self.channels - rest).tile(v, 1, rest)
+
+
+class Trickle:
+    """Prefetches rows of memory a few lines at a time, so that they arrive during other work."""
+
+    def __init__(self, k: Kernel, start: Value, down: Int, rows: Int, length: Int, steps: Int) -> None:
+        self.k, self.down, self.length = k, down, length
+        self.row, self.offset, self.left = k.var(start), k.var(0), k.var(rows)
+        self.each = ceil_div(length, LINE * k.max(steps // rows, 1)) * LINE
+
+    def step(self) -> None:
+        k, offset = self.k, self.offset.value
+        for line in k.loop(offset, k.select(self.left.value > 0, k.min(offset + self.each, self.length), 0), LINE):
+            k.prefetch(self.row.value + line, 2)
+        ended = offset + self.each >= self.length
+        self.offset.value = k.select(ended, 0, offset + self.each)
+        self.row.value += k.select(ended, self.down, k.index(0))
+        self.left.value -= k.select(ended, k.index(1), 0)
+
+
+def overlapped(k: Kernel, length: Int, step: int) -> Iterator[tuple[Int, int]]:
+    """Pieces of `step` that cover a run, the last pulled back to its end. A shorter run goes one at a time."""
+    for first in k.loop(0, k.select(length >= step, length, 0), step):
+        yield k.min(first, length - step), step
+    for first in k.loop(k.select(length >= step, 0, length)) if step > 1 else ():
+        yield first, 1

@@ -1,0 +1,110 @@
+"""Winograd's transform of the weights, in one pass. Weights that are not packed go through it on every call."""
+
+from dataclasses import dataclass
+from math import prod
+
+from dnnjit.backends.cpu.contraction.tile import lane_counts
+from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.runs import Run, share
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.backends.cpu.windows.locality import FilterLimits
+from dnnjit.backends.cpu.windows.toom_cook import Matrix
+from dnnjit.backends.cpu.windows.winograd import transform_axes
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import ceil_div
+from dnnjit.ir.filters import FilterTransform
+from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.values import I16, Int, Value
+
+STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
+
+
+@dataclass(frozen=True)
+class TransformFilters(Spec):
+    """Several rows of a panel go together, so that each point's results are written as a run of whole lines."""
+
+    real: DType
+    w: Ref
+    plain: Ref
+    transformed: Ref
+    matrices: tuple[Matrix, ...]
+    width: int
+    panels: Run
+    height: int
+    depth: Int
+    units: Int  # runs of rows, in all panels of all groups
+    tasks: Int
+    is_integer: bool
+
+    def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
+        k, taps = v.k, [len(matrix[0]) for matrix in self.matrices]
+        for unit in k.loop(*share(task, self.tasks, self.units)):
+            group, panel, run = k.digits(unit, [0, self.panels.total, ceil_div(self.depth, self.height)])
+            top = run * self.height
+            rows = k.min(self.height, self.depth - top)
+            w = self.w.at(group).moved(top, panel * self.width)
+            plain, transformed = (ref.at(group, panel).moved(top, 0) for ref in (self.plain, self.transformed))
+            for _, columns in self.panels.each(k, self.width, panel, panel + 1):
+                for row, *tap in k.grid([rows, *taps[:-1]]):
+                    for last in k.loop(taps[-1], unroll=3):
+                        self._copy(v, w.at(*tap, last, row), plain.at(*tap, last, row), columns)
+            size, each = v.target.vector_bytes, self.width // v.lanes
+            source, result = (Ref(ref.address, v.real, (*ref.strides[:-2], size)) for ref in (plain, transformed))
+            integer = I16 if self.is_integer else None
+            transform_axes(v, self.matrices, [*taps, self.height * each], source, result, rows * each, integer)
+
+    def _copy(self, v: Vectors, w: Ref, plain: Ref, columns: int) -> None:
+        counts = lane_counts(v, columns)
+        for j in range(self.width // v.lanes):
+            address = w.moved(j * v.lanes).address
+            value = v.load(address, w.dtype, counts[j], w.strides[-1]) if j < len(counts) else v.constant(0)
+            v.store(value, plain.moved(j * v.lanes).address)
+
+
+def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
+    transformed = form.body.outputs[0]
+    groups, panels, *points, depth, width = transformed.shape
+    halfway = prod(points[:-1]) * form.w.shape[-3] * width * form.real.size
+    height = max(1, min(depth, STACK_BYTES // halfway))
+    units = groups * panels * ceil_div(depth, height)
+    cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.real)
+    tasks = schedule.tasks(cycles, units)
+    spec = TransformFilters(
+        form.real,
+        Ref.of(form.w, 1),
+        Ref.exact(form.plain),
+        Ref.exact(transformed),
+        form.matrices,
+        width,
+        Run.of(form.w.shape[-1], width),
+        height,
+        given(depth),
+        given(units),
+        given(tasks),
+        not form.error,
+    )
+    schedule.launch(spec, tasks, cycles, name="transform_filters")
+    if form.error:
+        _plan_limits(schedule, form)
+
+
+def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
+    groups, panels, *taps, depth, width = form.plain.shape
+    plain = form.plain.merge(2, 2 + len(taps))
+    assert plain is not None
+    cycles = 3 * form.plain.size / schedule.lanes(form.real)
+    tasks = schedule.tasks(cycles, groups * panels)
+    spec = FilterLimits(
+        real=form.real,
+        plain=Ref.exact(plain),
+        limits=Ref.exact(form.limits),
+        taps=prod(taps),
+        width=width,
+        depth=given(depth),
+        panels=given(panels),
+        units=given(groups * panels),
+        tasks=given(tasks),
+        error=form.error,
+    )
+    schedule.launch(spec, tasks, cycles)

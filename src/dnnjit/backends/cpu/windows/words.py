@@ -1,0 +1,87 @@
+"""Convolutions of integers, and those that a dot-product instruction takes."""
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from dnnjit.backends.cpu.contraction.words import EXACT_IN_F32, as_words, in_f64, is_raw, summed, sums_type, with_sums
+from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.core.dtypes import F32, F64, DType
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import number
+from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.dots import Dot
+from dnnjit.ir.families import Nest
+from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, magnitude
+from dnnjit.ir.windows import Convolution
+
+
+def terms(form: Convolution) -> int:
+    return prod(form.w.shape[1:-1])
+
+
+def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
+    """A convolution of integers in a precision that holds all its sums."""
+    fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
+    body = with_window_sums(schedule, form, form.body)
+    if fits and form.real is F64 and (widened := body if is_raw(body) else in_f64(body, RESULT)):
+        return replace(form, body=widened, real=F32)
+    return replace(form, body=body, real=form.real if fits else F64)
+
+
+def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
+    x, w = as_words(schedule, form.x, -1, dot.a, True), as_words(schedule, form.w, -2, dot.b, False)
+    return replace(form, x=x, w=w, real=F32, dot=dot)
+
+
+def with_window_sums(schedule: Schedule, form: Convolution, body: Body) -> Body:
+    """With the sums that zero points need."""
+    for leaf, sums in ((SUM_OF_A, _input_sums), (SUM_OF_B, _weights_sums), (TERMS, _counts)):
+        body = with_sums(body, leaf, partial(sums, schedule, form))
+    return body
+
+
+def _filled(schedule: Schedule, value: float, shape: Shape, real: DType) -> View:
+    cell = View.dense((), real)
+    schedule.add(Nest(Body.of((), [(cell, number(value))]), real))
+    return cell.broadcast(shape)
+
+
+def _window_sums(schedule: Schedule, form: Convolution, pixels: View, taps: View) -> View:
+    """The convolution of one channel, over the form's windows."""
+    last, real = form.body.outputs[0].rank - 1, sums_type(terms(form))
+    shape = (*pixels.shape[:2], *form.body.shape[2:-1], taps.shape[-1])
+    order = [*range(1, last), 0, last]  # a depthwise filter has its groups in the lanes
+    sums, filters = View.dense(shape, real, order), View.dense(taps.shape, real, order)
+    schedule.add(Nest.copy(taps, filters))
+    schedule.add(Convolution(pixels, filters, form.windows, Body((sums,), (RESULT,)), real, "direct"))
+    return sums
+
+
+def _is_padded(form: Convolution) -> bool:
+    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.body.shape[2:]))
+
+
+def _weights_sums(schedule: Schedule, form: Convolution) -> View:
+    """For each output position and channel, the sum of the weights that meet no padding there."""
+    groups, last = form.body.shape[0], form.w.rank - 1
+    if not _is_padded(form):
+        return summed(schedule, form.w, range(1, last))
+    ones = _filled(schedule, 1.0, (groups, 1, *form.x.shape[2:-1], 1), sums_type(terms(form)))
+    return _window_sums(schedule, form, ones, summed(schedule, form.w, range(last - 1, last)))
+
+
+def _input_sums(schedule: Schedule, form: Convolution) -> View:
+    """For each output position and group, the sum of the inputs under the window."""
+    by_pixel = form.x if form.x.shape[-1] == 1 else summed(schedule, form.x, range(form.x.rank - 1, form.x.rank))
+    ones = _filled(schedule, 1.0, (*form.w.shape[:-2], 1, 1), sums_type(terms(form)))
+    return _window_sums(schedule, form, by_pixel, ones)
+
+
+def _counts(schedule: Schedule, form: Convolution) -> View:
+    """For each output position, the number of terms that meet no padding."""
+    real = sums_type(terms(form))
+    if not _is_padded(form):
+        return _filled(schedule, float(terms(form)), (), real)
+    channels = _filled(schedule, float(form.x.shape[-1]), (1, *form.w.shape[1:-2], 1, 1), real)
+    return _window_sums(schedule, form, _filled(schedule, 1.0, (1, 1, *form.x.shape[2:-1], 1), real), channels)

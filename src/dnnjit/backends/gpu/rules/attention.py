@@ -1,0 +1,178 @@
+"""Attention and its gradients, a band of queries at a time, so that memory grows only in proportion to the keys."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import inf, prod
+
+from dnnjit.backends.gpu.indexing import (
+    ZERO,
+    Index,
+    Write,
+    argument,
+    both,
+    digits,
+    evaluated,
+    fold,
+    read,
+    where,
+    write,
+    written,
+)
+from dnnjit.backends.gpu.kernels import COLUMN, ROW
+from dnnjit.backends.gpu.rules.contracting import Factor, Loader, Sums, launch
+from dnnjit.backends.gpu.rules.nests import check_range, lanes_for
+from dnnjit.backends.gpu.schedule import Schedule
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import Shape, View
+from dnnjit.expr import functions
+from dnnjit.expr.node import Expr
+from dnnjit.expr.primitives import equal, select
+from dnnjit.ir.attention import LOG_SUM, Attention, AttentionGradients, Scores
+from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.families import Nest
+
+BAND = 256  # queries of each head whose scores are held at once
+
+Finish = Callable[[Index, Expr], list[Write]]
+
+
+@dataclass(frozen=True)
+class _Band:
+    """An index here is (*outer, group, query within the band, key or column)."""
+
+    schedule: Schedule
+    scores: Scores
+    real: DType
+    first: Expr
+    shape: Shape  # of its scores
+
+    def whole(self, index: Index) -> list[Expr]:
+        """With the query counted from the very first."""
+        return [*index[:-2], self.first + index[-2], index[-1]]
+
+    def value(self, body: Body, index: Index, result: Expr = RESULT) -> Expr:
+        return evaluated(body, self.real, self.whole(index), {RESULT: result})[0]
+
+    def length(self, index: Index) -> Expr:
+        lengths = self.scores.length
+        return read(lengths, index[: lengths.rank], whole=True) if lengths else argument(self.shape[-1])
+
+    def sees(self, index: Index) -> Expr:
+        (query, key), length, causal = self.whole(index)[-2:], self.length(index), self.scores.causal
+        last = query + length - argument(self.scores.q.shape[-2]) if causal == "bottom_right" else query
+        return both(*([key < length] if self.scores.length else []), *([key <= last] if causal else []))
+
+    @property
+    def hides(self) -> bool:
+        return bool(self.scores.causal or self.scores.length)
+
+    def against_keys(self, queries: Body, keys: Body, finish: Finish) -> None:
+        """queries @ keys.T"""
+        a = Factor(lambda i, t: self.value(queries, [*i[:-1], *t]), self.real, True)
+        b = Factor(lambda i, t: evaluated(keys, self.real, [*i[:-3], i[-1], *t])[0], self.real, True)
+        self._launch(self.shape, 2, queries.shape[-1:], a, b, finish)
+
+    def over_keys(self, weights: View, keys: Body, finish: Finish) -> None:
+        """weights @ keys"""
+        a = Factor(lambda i, t: read(weights, [*i[:-1], *t]), self.real, True)
+        b = Factor(lambda i, t: evaluated(keys, self.real, [*i[:-3], *t, i[-1]])[0], self.real, False)
+        shape = (*self.shape[:-1], keys.shape[-1])
+        self._launch(shape, 2, self.shape[-1:], a, b, finish, lambda i, t: self.sees([*i[:-1], *t]))
+
+    def over_queries(self, weights: View, queries: Body, total: View) -> None:
+        """total += weights.T @ queries"""
+        a = Factor(lambda i, t: read(weights, [*i[:-2], *t, i[-2]]), self.real, False)
+        b = Factor(lambda i, t: self.value(queries, [*i[:-2], *t, i[-1]]), self.real, False)
+
+        def finish(index: Index, part: Expr) -> list[Write]:
+            return [write(total, index, read(total, index) + part)]
+
+        self._launch(total.shape, 1, self.shape[-3:-1], a, b, finish, lambda i, t: self.sees([*i[:-2], *t, i[-2]]))
+
+    def _launch(
+        self, shape: Shape, rows: int, terms: Shape, a: Factor, b: Factor, finish: Finish, sees: Loader | None = None
+    ) -> None:
+        last, present = len(shape) - 1, sees if self.hides else None
+        sums = Sums("attention", shape, range(last - rows, last), [last], terms, a, b, self.real, present=present)
+        launch(self.schedule, sums, finish, range(len(shape)))
+
+
+def check_length(schedule: Schedule, scores: Scores) -> None:
+    if scores.length:
+        check_range(schedule, scores.length, *scores.allowed)
+
+
+def _bands(schedule: Schedule, scores: Scores, real: DType) -> Iterator[_Band]:
+    *heads, queries, keys = scores.modify.shape
+    for first in range(0, queries, BAND):
+        yield _Band(schedule, scores, real, argument(first), (*heads, min(BAND, queries - first), keys))
+
+
+def attention_rule(schedule: Schedule, form: Attention) -> None:
+    check_length(schedule, form.scores)
+    for band in _bands(schedule, form.scores, form.real):
+        _attend(band, form)
+
+
+def normalized(form: Attention, weighted: Expr, largest: Expr, total: Expr) -> Expr:
+    """A query's result, from its sum of weighted values, its largest score and its sum of weights."""
+    if form.has_voids:
+        return select(equal(total, 0) | equal(largest, form.real.largest), weighted * 0, weighted / total)
+    return weighted / total if form.keeps_nan else select(equal(total, 0), 0, weighted / total)
+
+
+def _attend(band: _Band, form: Attention) -> None:
+    scores, (*heads, keys) = form.scores, band.shape
+    weights, most, total = (View.dense(shape, form.real) for shape in (band.shape, heads, heads))
+
+    def scored(index: Index, product: Expr) -> list[Write]:
+        return [write(weights, index, where(band.sees(index), band.value(scores.modify, index, product), -inf))]
+
+    band.against_keys(scores.q, scores.k, scored)
+    row = digits(ROW, heads)
+    score = read(weights, [*row, COLUMN])
+    largest = fold("max_skipping_nan", COLUMN, ZERO, argument(keys), score)
+    shift = select(equal(largest, -inf), 0, largest)
+    weight = functions.exp(score - shift)
+    writes = [write(most, row, shift), write(total, row, fold("sum", COLUMN, ZERO, argument(keys), weight))]
+    if keys:
+        writes.append(write(weights, [*row, COLUMN], band.value(scores.dropout, [*row, COLUMN], weight)))
+    band.schedule.map("softmax", form.real, writes, prod(heads), max(keys, 1), lanes_for(prod(heads), keys, True))
+
+    def finish(index: Index, weighted: Expr) -> list[Write]:
+        top, divisor = read(most, index[:-1]), read(total, index[:-1])
+        result, log_sum = normalized(form, weighted, top, divisor), top + functions.log(divisor)
+        return written(form.body, form.real, band.whole(index), {RESULT: result, LOG_SUM: log_sum})
+
+    band.over_keys(weights, scores.v, finish)
+
+
+def attention_gradients_rule(schedule: Schedule, form: AttentionGradients) -> None:
+    check_length(schedule, form.scores)
+    for view in form.gradients[:2]:
+        schedule.add(Nest.fill(view, 0.0, form.real))
+    for band in _bands(schedule, form.scores, form.real):
+        _differentiate(band, form)
+
+
+def _differentiate(band: _Band, form: AttentionGradients) -> None:
+    scores, (dv, dk, dq, *d_scores) = form.scores, form.gradients
+    products, weights, slopes = (View.dense(band.shape, form.real) for _ in range(3))
+    band.against_keys(scores.q, scores.k, lambda index, product: [write(products, index, product)])
+
+    def weighed(index: Index, d_weight: Expr) -> list[Write]:
+        product, query = read(products, index), band.whole(index)[:-1]
+        score = band.value(scores.modify, index, product)
+        counts = both(band.sees(index), ~equal(score, -inf))
+        weight = functions.exp(score - read(form.log_sum, query))
+        d_score = weight * (band.value(scores.dropout, index, d_weight) - read(form.offset, query))
+        return [
+            write(weights, index, where(counts, band.value(scores.dropout, index, weight), 0)),
+            write(slopes, index, where(counts, d_score * band.value(form.slope, index, product), 0)),
+            *(write(view, band.whole(index), where(counts, d_score, 0)) for view in d_scores),
+        ]
+
+    band.against_keys(form.dy, scores.v, weighed)
+    band.over_queries(weights, form.dy, dv)
+    band.over_queries(slopes, scores.q, dk)
+    band.over_keys(slopes, scores.k, lambda index, total: [write(dq, band.whole(index), total)])

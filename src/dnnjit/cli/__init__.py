@@ -1,0 +1,5 @@
+"""The `dnnjit` command."""
+
+from dnnjit.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""The ways in: each builds a graph of operations for the one pipeline."""

@@ -1,0 +1,1 @@
+"""What PyTorch's and ONNX's front ends share."""

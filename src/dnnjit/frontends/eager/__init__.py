@@ -1,0 +1,1 @@
+"""Single calls: their routing, their memo, and the settings that they run under."""

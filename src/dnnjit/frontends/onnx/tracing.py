@@ -1,0 +1,222 @@
+"""A model as a function of operations. What decides a shape is worked out here, and all else is left to the graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+import dnnjit as dj
+from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.frontends.eager import dispatch
+from dnnjit.frontends.onnx.model import Body, Model, Node, Port
+from dnnjit.frontends.onnx.rules import RULES, Call, Value, blamed_on, constant
+from dnnjit.ops.options import as_axis
+
+SMALL = 1 << 12  # elements: rules may look at a constant of up to so many
+LARGEST_PLANNED = 1 << 22  # elements of a value that decides a shape
+MOST_UNROLLED = 1 << 13  # nodes of all the turns of a model's loops
+MEASURES = ("Shape", "Size")  # they read no values
+
+# Short cuts for planning with short lists of s64, where a kernel would cost more to find than to run.
+_ON_SHAPES: dict[str, Callable[..., Any]] = {
+    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+}
+_VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity")  # their rules serve NumPy's arrays too
+
+
+_planned_in_bodies: WeakKeyDictionary[Body, set[str]] = WeakKeyDictionary()
+
+
+def _planned_in(node: Node, body: Body) -> set[str]:
+    """A Loop's count and condition are needed while tracing, and so is whatever a needed input is carried from."""
+    ports = [port.name for port in body.model.inputs]
+    sources = {ports[i]: port.name for i, port in zip(body.carried, body.model.outputs)}
+    wanted = set(ports[0 if node.inputs[0] else 1 : 2] if node.operator == "Loop" else ())
+    while body not in _planned_in_bodies:
+        names = planned_names(body.model, wanted)
+        if (wanted := names | {sources[name] for name in names if name in sources}) == names:
+            _planned_in_bodies[body] = names
+    return _planned_in_bodies[body]
+
+
+def planned_names(model: Model, wanted: Iterable[str] = ()) -> set[str]:
+    """The values that are needed while tracing."""
+    names = set(wanted)
+    for node in reversed(model.nodes):
+        is_planned = node.operator not in MEASURES and not names.isdisjoint(node.outputs)
+        static = RULES[node.operator].static
+        if node.body:
+            inner = _planned_in(node, node.body)
+            static = frozenset(i for i, port in enumerate(node.body.model.inputs) if port.name in inner)
+        names.update(name for i, name in enumerate(node.inputs) if name and (is_planned or i in static))
+    return names
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An input that decides shapes, and so is part of the signature."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    data: bytes
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+@dataclass
+class _Scope:
+    """The values of one trace, by name."""
+
+    model: Model
+    arrays: dict[str, np.ndarray]
+    traced: dict[str, Value] = field(default_factory=dict)
+    known: dict[Value, np.ndarray] = field(default_factory=dict)
+    quantized: dict[Value, dj.Quantized] = field(default_factory=dict)
+    unrolled_nodes: list[int] = field(default_factory=lambda: [0])  # one count, which the scopes of bodies share
+
+    def call(self, outputs: int, dtypes: Sequence[np.dtype] = ()) -> Call:
+        return Call(self.model.opset, outputs, dtypes, self.known, self.quantized)
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self.arrays:
+            self.arrays[name] = np.asarray(self.model.constants[name])
+        return self.arrays[name]
+
+    def holds(self, condition: str) -> bool:
+        return bool(self.array(condition).item())
+
+    def value(self, name: str) -> Value:
+        if name not in self.traced:
+            given = self.model.constants.get(name)
+            if isinstance(given, dj.Quantized):
+                self.traced[name] = self.call(1).dequantized(given, "f32")
+                return self.traced[name]
+            self.traced[name] = x = constant(self.arrays[name]) if given is None else dj.traced(given)
+            if x.size <= SMALL:
+                self.known[x] = self.array(name)
+        return self.traced[name]
+
+    def applied(self, node: Node, operand: Callable[[str], Any]) -> Sequence[Any]:
+        if node.body:
+            return self.unrolled(node, node.body)
+        rule = RULES[node.operator]
+        inputs = [
+            None if not name else self.array(name).tolist() if i in rule.static else operand(name)
+            for i, name in enumerate(node.inputs)
+        ]
+        dtypes = [self.array(name).dtype for i, name in enumerate(node.inputs) if name and i in rule.static]
+        found = rule.function(self.call(len(node.outputs), dtypes), *inputs, **node.attributes)
+        results = list(found if isinstance(found, tuple | list) else [found])[: len(node.outputs)]
+        if len(results) < len(node.outputs) or any(name and y is None for name, y in zip(node.outputs, results)):
+            raise Unimplemented(f"not all of its {len(node.outputs)} outputs are supported")
+        return results
+
+    def planned(self, node: Node) -> Sequence[np.ndarray]:
+        if node.operator in _VIEWS:
+            return self.applied(node, self.array)
+        if node.operator in _ON_SHAPES:
+            arrays = [self.array(name) for name in node.inputs]
+            if all(array.dtype == np.int64 and array.ndim < 2 for array in arrays):
+                return [np.asarray(_ON_SHAPES[node.operator](*arrays, **node.attributes))]
+
+        def alone() -> Sequence[Value]:
+            inner = _Scope(self.model, self.arrays, unrolled_nodes=self.unrolled_nodes)
+            results = inner.applied(node, inner.value)
+            if any(y is not None and y.size > LARGEST_PLANNED for y in results):
+                raise InvalidArguments(f"its result decides a shape, but has over {LARGEST_PLANNED} elements")
+            return results
+
+        with dispatch.unrecorded():
+            results: Sequence[np.ndarray] = dj.compile(alone)()
+        return results
+
+    def run(self, planned: set[str]) -> None:
+        for node in self.model.nodes:
+            with blamed_on(node):
+                if not all(self.holds(condition) == branch for condition, branch in node.guards):
+                    continue
+                if node.operator == "If":
+                    chosen = node.inputs[1 if self.holds(node.inputs[0]) else 1 + len(node.outputs) :]
+                    if planned.isdisjoint(node.outputs):
+                        self.traced.update(zip(node.outputs, map(self.value, chosen)))
+                    else:
+                        self.arrays.update(zip(node.outputs, map(self.array, chosen)))
+                elif node.operator in MEASURES:
+                    self.arrays.update(zip(node.outputs, self.applied(node, self.value)))
+                elif not planned.isdisjoint(node.outputs):
+                    self.arrays.update(zip(node.outputs, self.planned(node)))
+                else:
+                    self.traced.update(zip(node.outputs, self.applied(node, self.value)))
+
+    def unrolled(self, node: Node, body: Body) -> list[Value]:
+        """A Loop's or Scan's results. Its body is traced once for each turn."""
+        planned, ports = _planned_in(node, body), [port.name for port in body.model.inputs]
+        is_loop, outputs, count = node.operator == "Loop", body.model.outputs, len(body.carried)
+        unset = np.array(True)  # a Loop may leave out its condition, and the turn's number replaces its first input
+        inputs = [
+            unset if not name else self.array(name) if port in planned else self.value(name)
+            for name, port in zip(node.inputs, ports)
+        ]
+        scanned = _oriented(node, "input", [inputs[i] for i in body.scanned])
+        if len(lengths := {len(x) for x in scanned}) > 1:
+            raise InvalidArguments(f"its scanned inputs have the lengths {sorted(lengths)}; use one length")
+        most = max(lengths) if scanned else self.array(node.inputs[0]).item() if node.inputs[0] else inf
+        turn, stacks = 0, [list[Value]() for _ in outputs[count:]]
+        while turn < most and (not is_loop or inputs[1].item()):
+            self.unrolled_nodes[0] += len(body.model.nodes) + len(outputs)
+            if self.unrolled_nodes[0] > MOST_UNROLLED:
+                raise Unimplemented(f"loops are unrolled, to at most {MOST_UNROLLED} nodes; take fewer turns in a run")
+            given = dict(zip(ports, inputs)) | {ports[i]: x[turn, ...] for i, x in zip(body.scanned, scanned)}
+            given |= {ports[0]: np.array(turn, np.int64)} if is_loop else {}
+            arrays = {name: x for name, x in given.items() if isinstance(x, np.ndarray)}
+            traced = {name: x for name, x in given.items() if name not in arrays}
+            (inner := replace(self, model=body.model, arrays=arrays, traced=traced)).run(planned)
+            for i, port in zip(body.carried, outputs):
+                inputs[i] = inner.array(port.name) if ports[i] in planned else inner.value(port.name)
+            for stack, port in zip(stacks, outputs[count:]):
+                stack.append(inner.value(port.name)[None])
+            turn += 1
+        last = [constant(x) if isinstance(x, np.ndarray) else x for x in inputs[2 * is_loop : body.carried.stop]]
+        stacked = [dj.concat(stack) if stack else _no_turns(port) for stack, port in zip(stacks, outputs[count:])]
+        return [*last, *_oriented(node, "output", stacked)]
+
+
+def _no_turns(port: Port) -> Value:
+    return constant(np.empty([0, *(n if isinstance(n, int) else 0 for n in port.shape or ())], port.dtype))
+
+
+def _oriented(node: Node, side: str, values: Sequence[Value]) -> list[Value]:
+    """A Scan's inputs with their turns along the first axis, or its outputs from that order."""
+    axes, directions = (
+        node.attributes.get(f"scan_{side}_{name}", [0] * len(values)) for name in ("axes", "directions")
+    )
+    results = []
+    for x, axis, is_reversed in zip(values, axes, directions, strict=True):
+        first, step = as_axis(axis, x.ndim), -1 if is_reversed else 1
+        order = [first, *(other for other in range(x.ndim) if other != first)]
+        results.append(
+            x.transpose(order)[::step] if side == "input" else x[::step].transpose(np.argsort(order).tolist())
+        )
+    return results
+
+
+def traced_model(model: Model, planned: set[str], outputs: Sequence[str], inputs: Sequence[Any]) -> list[Value]:
+    """`inputs` are in the model's order, each a traced value or `Fixed`."""
+    named = {port.name: given for port, given in zip(model.inputs, inputs)}
+    arrays = {name: given.array() for name, given in named.items() if isinstance(given, Fixed)}
+    scope = _Scope(model, arrays, {name: given for name, given in named.items() if name not in arrays})
+    scope.run(planned)
+    taken = {given.view for given in named.values() if not isinstance(given, Fixed)}
+    results = []
+    for y in map(scope.value, outputs):
+        results.append(y if y.view.lies_in_order() and y.view not in taken else y.copy())
+        taken.add(y.view)
+    return results

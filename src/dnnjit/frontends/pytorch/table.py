@@ -1,0 +1,70 @@
+"""The table from ATen operators to rules. A rule takes a `Call` and the operator's own arguments, as traced values."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch.utils._pytree import tree_map
+
+from dnnjit.core.dtypes import DType
+from dnnjit.frontends.tracing.values import Tracer
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+VIEWS: set[str] = set()  # they cost nothing, so each side of a region's border repeats those that it needs
+DEFERRED: dict[str, tuple[int, ...]] = {}  # the arguments that a rule gets as nodes, to look at how they were made
+
+
+class Call(Protocol):
+    """What a rule may ask about the node that it translates."""
+
+    node: Any
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first result. Whatever a rule gives is cast to the types that PyTorch expects."""
+
+    def needs(self, *results: int) -> bool:
+        """Whether anything reads one of these results."""
+
+    def value(self, node: Any) -> Any: ...
+
+    def weights(self, node: Any) -> Any:
+        """The second factor of a product: quantized, if it is frozen and that was asked for."""
+
+    def writable(self, x: Any) -> Any:
+        """The first argument, to be updated: the input itself if the result would be copied back to it, or a copy."""
+
+
+def full_name(name: str) -> str:
+    """From "add.Tensor", "relu" or "prims::iota"."""
+    return ("" if "::" in name else "aten::") + name + ("" if "." in name else ".default")
+
+
+def name_of(node: Any) -> str:
+    target = getattr(node, "target", None)
+    if isinstance(target, torch._ops.OpOverload):
+        return f"{target.namespace}::{target.__name__}"
+    return str(getattr(target, "__name__", target))
+
+
+def rule(names: str, group: set[str] | None = None, deferred: tuple[int, ...] = ()) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in map(full_name, names.split()):
+            RULES[name], DEFERRED[name] = function, deferred
+            if group is not None:
+                group.add(name)
+        return function
+
+    return register
+
+
+def scalars_as_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that names an axis. To PyTorch, a tensor with no dimensions has an axis 0."""
+
+    def lifted(c: Call, *arguments: Any, **options: Any) -> Any:
+        found = function(c, *(x[None] if isinstance(x, Tracer) and not x.ndim else x for x in arguments), **options)
+        return tree_map(lambda y, like: y if like.ndim else y.reshape(()), found, c.node.meta["val"])
+
+    return lifted

@@ -1,1 +1,0 @@
-"""Front ends: tables from the operators of PyTorch and ONNX onto the public operations."""

@@ -1,0 +1,59 @@
+"""The forms that the gradients of windowed operations need. Their views have the channels last."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.expr.node import Expr
+from dnnjit.ir.body import Body
+from dnnjit.ir.windows import Window
+
+WINNER = Expr("winner")  # in the epilogue of a "max" collection: the position of RESULT
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """RESULT[g, t..., i, c] = sum over images n and outputs o of x[g, n, window(o, t)..., i] * dy[g, n, o..., c]."""
+
+    x: View
+    dy: View
+    windows: tuple[Window, ...]
+    body: Body
+    real: DType
+    algorithm: str = "auto"
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.x, self.dy
+
+
+class Lists(NamedTuple):
+    """Along one axis, output o takes the inputs `indices[j]`, for j from `starts[o]` to `starts[o + 1]`."""
+
+    starts: View  # s64
+    indices: View  # s64
+    weights: View | None = None  # one for each j
+    single: bool = False  # whether no output takes more than one
+
+
+@dataclass(frozen=True)
+class Collection:
+    """RESULT[n..., o..., c] joins x[n..., i..., c] over every i that each axis lists for o, in row-major order.
+
+    A position is a row-major number of the spatial indices. `kind` is one of:
+    "sum", with each term times its axes' weights;
+    "routed", the sum of the terms for which `routes[n..., i..., c]` is o's position;
+    "max", with WINNER the position of the last NaN, or else of the first largest term. It is -1 where there is none.
+    """
+
+    x: View
+    lists: tuple[Lists, ...]
+    body: Body
+    real: DType
+    kind: str
+    routes: View | None = None
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,) if self.routes is None else (self.x, self.routes)

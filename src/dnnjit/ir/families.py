@@ -1,0 +1,119 @@
+"""The forms that operations lower to. `real` is the precision, f32 or f64, between a form's loads and its stores."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from dnnjit.core.dtypes import BOOL, F32, F64, DType
+from dnnjit.core.view import Shape, View
+from dnnjit.expr.node import lift
+from dnnjit.ir.body import Body, load, reduced
+from dnnjit.ir.dots import Dot
+
+
+class Form(Protocol):
+    @property
+    def body(self) -> Body: ...
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        """What it reads beside its body's inputs, at positions other than the one being written."""
+
+
+def inputs_of(form: Form) -> tuple[View, ...]:
+    """All that it reads."""
+    return *form.operands, *form.body.inputs
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The body at every index. Its `reduce` nodes run over the `reduced` axes."""
+
+    body: Body
+    real: DType
+    reduced: tuple[int, ...] = ()
+    operands = ()
+
+    @staticmethod
+    def copy(source: View, destination: View) -> "Nest":
+        exact = source.dtype is not F64 and (source.dtype.is_float or source.dtype.bits < 32 or source.dtype is BOOL)
+        return Nest(Body.copy(source, destination), F32 if exact else F64)
+
+    @staticmethod
+    def fill(view: View, value: float, real: DType = F32) -> "Nest":
+        return Nest(Body.of(view.shape, [(view, lift(value))]), real)
+
+    @staticmethod
+    def reduce(kind: str, source: View, destination: View, real: DType, axes: tuple[int, ...] = (0,)) -> "Nest":
+        """One of `REDUCTIONS` over some axes, along which `destination` is broadcast."""
+        return Nest(Body.of(source.shape, [(destination, reduced(kind, load(source)))]), real, axes)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body.
+
+    With `scales`, b stands for (b - zero point) * scale, where each of their rows serves an equal run
+    of k. With `ends`, the one batch axis counts groups, and group g takes only the rows from ends[g - 1] to ends[g].
+    """
+
+    a: View
+    b: View
+    body: Body
+    real: DType
+    scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
+    ends: View | None = None
+    dot: Dot | None = None  # set by a planner, once a and b are words for it
+    run: int = 0  # the values of k that share a scale, where the last run is shorter
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
+
+
+def ends_complaint(rows: int) -> str:
+    """About groups' `ends` that do not cut so many rows into runs."""
+    return f"offsets must hold each group's end row: they never fall, and the last is {rows}"
+
+
+@dataclass(frozen=True)
+class Scan:
+    """RESULT[..., i, j] = x[..., 0, j] + ... + x[..., i, j], then the body. Integers are summed as 64-bit ones."""
+
+    x: View
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (self.x,)
+
+
+class Compressed(NamedTuple):
+    """Row i of a matrix holds `values[j]` in column `columns[j]`, for j from `starts[i]` to `starts[i + 1]`."""
+
+    starts: View
+    columns: View
+    values: View
+
+
+@dataclass(frozen=True)
+class SparseViews:
+    """A `Sparse` as operations see it."""
+
+    shape: Shape
+    rows: Compressed
+    columns: Compressed  # the rows of its transpose
+
+
+@dataclass(frozen=True)
+class SparseProduct:
+    """RESULT[m, n] = sum over a's stored elements of a[m, k] * b[k, n], then the body."""
+
+    a: Compressed
+    b: View
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return *self.a, self.b

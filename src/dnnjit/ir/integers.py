@@ -1,0 +1,42 @@
+"""Products of 8-bit and 4-bit integers, whose sums are exact.
+
+In the body of such a `Contraction` or `Convolution`, `EXACT` is the sum before any rounding. Zero points need two more
+sums over the same terms, which the body names and the planner supplies:
+
+    sum (a - za)(b - zb) = sum ab - za sum b - zb sum a + K za zb
+"""
+
+from dnnjit.core.dtypes import DType
+from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.primitives import as_f64, narrow
+from dnnjit.ir.body import RESULT, Body
+
+EXACT = as_f64(RESULT)
+# In f64. Terms that a window's padding meets do not count, so K, the number of TERMS, varies in a convolution.
+SUM_OF_A, SUM_OF_B, TERMS = Expr("sum_of_a"), Expr("sum_of_b"), Expr("terms")
+
+
+def is_byte(dtype: DType) -> bool:
+    """Whether a dot-product instruction takes it."""
+    return dtype.kind in ("signed", "unsigned") and dtype.bits <= 8
+
+
+def magnitude(dtype: DType) -> int:
+    return max(map(abs, dtype.limits))
+
+
+def mentions(body: Body, leaf: Expr) -> bool:
+    return leaf in walk(body.values)
+
+
+def with_leaf(body: Body, leaf: Expr, value: Expr) -> Body:
+    stores = body.stores()
+    values = rewrite([formula for _, formula in stores], lambda node: value if node is leaf else None)
+    return Body.of(body.shape, [(view, formula) for (view, _), formula in zip(stores, values)])
+
+
+def with_sum(body: Body, exact: Expr, rounded: Expr | None = None) -> Body:
+    """With `exact`, an f64, in place of the sum. `rounded` is a cheaper way to its nearest real."""
+    nearest = narrow(exact) if rounded is None else rounded
+    body, widened = with_leaf(body, RESULT, nearest), as_f64(nearest)
+    return with_leaf(body, widened, exact)

@@ -1,0 +1,22 @@
+"""The product whose depth is cut into groups at run time: a grouped matmul's weight gradient."""
+
+from dataclasses import dataclass
+
+from dnnjit.core.dtypes import DType
+from dnnjit.core.view import View
+from dnnjit.ir.body import Body
+
+
+@dataclass(frozen=True)
+class SegmentProduct:
+    """RESULT[g, m, n] = sum over the rows r from ends[g - 1] to ends[g] of a[r, m] * b[r, n], then the body."""
+
+    a: View
+    b: View
+    ends: View
+    body: Body
+    real: DType
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.a, self.b, self.ends
