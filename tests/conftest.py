@@ -45,9 +45,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if shape := config.getoption("shape"):
-        from support.shapes import stand_in  # not before its asserts are set to be rewritten
+        from support.shapes import simulate  # not before its asserts are set to be rewritten
 
-        stand_in(shape)
+        simulate(shape)
     if config.getoption("emulate"):
         hypothesis.settings.register_profile(
             "emulated", hypothesis.settings.default, max_examples=3 * config.getoption("each")

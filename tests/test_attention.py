@@ -16,7 +16,7 @@ from support.kernels import hot_loop, planned
 import dnnjit as dj
 from dnnjit.expr.primitives import select
 from dnnjit.formulas import X
-from dnnjit.ir.body import load_integer
+from dnnjit.ir.epilogue import load_integer
 from dnnjit.machine import host
 from dnnjit.machine.target import AVX2, AVX512, NEON
 from dnnjit.ops import scores

@@ -24,7 +24,7 @@ def saturated(values, dtype):
 
 
 def lanes_of(call, isa):
-    return planned(call, isa)[-1].real.name
+    return planned(call, isa)[-1].compute_type.name
 
 
 @given(

@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import inspect
 from pathlib import Path
 
@@ -11,29 +12,51 @@ from support.processes import run_python
 import dnnjit as dj
 
 ROOT = Path(dj.__file__).parent
-LAYERS = ["core", "expr", "forms", "ops", "jit", "isa", "cpu", "gpu", "runtime", "compiler", "api", "interop", "bench"]
+# Each package or module imports only those before it.
+LAYERS = [
+    "core",
+    "expr",
+    "formulas",
+    "ir",
+    "ops",
+    "backward",
+    "jit",
+    "machine",
+    "backends",
+    "runtime",
+    "compiler",
+    "storage",
+    "frontends",
+]
+LAYERS += ["ukernel", "onnx", "torch", "bench", "cli", "__main__"]
+MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+MODULES = {name.removesuffix(".__init__"): path for name, path in MODULES.items()}
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """The library's modules that a file imports anywhere, but for those that only its annotations name."""
+    tree = ast.parse(path.read_text())
+    tree.body = [n for n in tree.body if not (isinstance(n, ast.If) and ast.unparse(n.test) == "TYPE_CHECKING")]
+    found = set()
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {own if (own := f"{node.module}.{x.name}") in MODULES else node.module for x in node.names}
+    return found & MODULES.keys()
 
 
-def test_every_package_has_a_place_among_the_layers():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(LAYERS)
+def test_a_layer_imports_only_those_before_it():
+    def place(module):
+        return LAYERS.index(module.split(".")[1] if "." in module else "frontends")  # the public names come with those
+
+    pairs = [(module, other) for module, path in MODULES.items() for other in imports(path)]
+    assert [(module, other) for module, other in pairs if place(other) > place(module)] == []
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])  # the last one may import anything
-def test_a_layer_imports_only_those_before_it(layer):
-    allowed = tuple(f"dnnjit.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
-    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
-    if layer == "interop":  # a front end is a table onto the public names, which are those of the layers before it
-        found = [item for item in found if item[1] not in ("dnnjit", "dnnjit.formulas", "dnnjit.formulas.X")]
-    assert [item for item in found if item[1].startswith("dnnjit") and not f"{item[1]}.".startswith(allowed)] == []
+def test_there_is_no_circle_of_imports():
+    graphlib.TopologicalSorter({module: imports(path) for module, path in MODULES.items()}).prepare()
 
 
 def test_import_compiles_nothing_and_loads_no_optional_package():

@@ -75,7 +75,7 @@ PATHS = {
     "prefetched a": ((1031, 131, 67), "plain", "packed", lambda s: "a_run" in s.ahead),
     "prefetched b": ((17, 389, 521), "plain", "packed", lambda s: "b" in s.ahead),
     "b as a panel": ((67, 131, 1031), "plain", "plain", lambda s: "b_rows" in s.ahead),
-    "copied a": ((131, 263, 259), "transposed", "packed", lambda s: s.a.strides[-1] == s.real.size),
+    "copied a": ((131, 263, 259), "transposed", "packed", lambda s: s.a.strides[-1] == s.compute_type.size),
     "split k": ((5, 13001, 7), "plain", "plain", lambda s: s.batch),
     "split k, packed": ((5, 13001, 19), "plain", "packed", lambda s: s.batch and s.panel),
 }

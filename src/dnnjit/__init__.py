@@ -7,6 +7,7 @@ from dnnjit import formulas
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
+from dnnjit.core.pickles import unpickle
 from dnnjit.core.version import __version__
 from dnnjit.expr.node import Expr
 from dnnjit.frontends.eager import threadpools as _threadpools  # it registers itself

@@ -12,11 +12,12 @@ import numpy as np
 from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, S32, S64, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments, named_errors, one_of
 from dnnjit.core.memory import check_size
+from dnnjit.core.pickles import ByState
 from dnnjit.core.view import ceil_div
 from dnnjit.ops.base import router
-from dnnjit.ops.epilogue import post_op_list
 from dnnjit.ops.operands import Array, PostOps
 from dnnjit.ops.options import as_flag, as_integer, as_real
+from dnnjit.ops.output import post_op_list
 from dnnjit.ops.ukernel import BatchReduceGemm, Matrix, PackPanels
 
 __all__ = ["Brgemm", "Transform"]
@@ -61,7 +62,7 @@ def _pairs(offsets: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Brgemm:
+class Brgemm(ByState):
     """C = alpha * sum of A_i @ B_i + beta * C, or D = post_ops(that * a_scale * b_scale) / d_scale + d_zero_point.
 
     `add_c` stands for a `beta` of 1. A's and B's zero points are taken off their elements before the products.
@@ -190,7 +191,7 @@ class Brgemm:
 
 
 @dataclass(frozen=True, eq=False)
-class Transform:
+class Transform(ByState):
     """Copies B, k x n, into panels of `out_ld` columns: a `Brgemm` reads each with `ldb=out_ld`.
 
     `in_pack_type` is "no_trans", or "trans" where the input holds n rows of k. Panel j starts at element

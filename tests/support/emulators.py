@@ -220,7 +220,7 @@ def _run(linked, arrays):
         status = emulator(linked, arrays[: linked.passed])
     assert status != standalone.INVALID_ARGUMENTS
     if status:
-        raise dj.InvalidArguments(linked.complaint)
+        raise dj.InvalidArguments(linked.message)
 
 
 def _context(own):

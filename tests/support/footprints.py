@@ -20,16 +20,16 @@ VALUES = np.random.default_rng(0).choice([1, 2, 4], 32)  # every type holds them
 class Lanes(NamedTuple):
     """What a vector's lanes hold."""
 
-    real: DType
+    compute_type: DType
     raw: bool = False
 
     def __str__(self):
-        return f"{self.real}{' bits' * self.raw}"
+        return f"{self.compute_type}{' bits' * self.raw}"
 
     def takes(self, dtype):
-        if self.real is S16:
+        if self.compute_type is S16:
             return dtype in (S8, U8)
-        return dtype.size <= self.real.size if self.raw else True
+        return dtype.size <= self.compute_type.size if self.raw else True
 
 
 LANES = [Lanes(F32), Lanes(F64), Lanes(S16), Lanes(F32, True), Lanes(F64, True)]
@@ -39,7 +39,7 @@ LANES = [Lanes(F32), Lanes(F64), Lanes(S16), Lanes(F32, True), Lanes(F64, True)]
 class Tails(Spec):
     """For each count, the elements before the source's guard page go to the middle of a row of the result."""
 
-    real: DType
+    compute_type: DType
     raw: bool
     source: Ref
     result: Ref
@@ -60,7 +60,7 @@ def _check_move(lanes, source_type, result_type):
         linked = context.bind(schedule).link([view.buffer for view in views], {})
     linked.run([source, result])
     want = np.full(result.nbytes, POISON, np.uint8).view(result.dtype).reshape(result.shape)
-    for count in range(1, schedule.lanes(lanes.real) + 1):
+    for count in range(1, schedule.lanes(lanes.compute_type) + 1):
         want[count - 1, PITCH // 3 :][:count] = source[-count:].astype(np.float64).astype(result.dtype)
     wrong = np.flatnonzero((result.view(np.uint8) != want.view(np.uint8)).any(axis=1)) + 1
     assert not wrong.size, f"{source_type} to {result_type} in lanes of {lanes}: tails of {wrong}"
@@ -68,6 +68,6 @@ def _check_move(lanes, source_type, result_type):
 
 def check(lanes):
     for dtype in filter(lanes.takes, (*ALL, U16, S16)):
-        _check_move(lanes, dtype if lanes.raw else lanes.real, dtype)
-        if not lanes.raw and dtype is not lanes.real:
-            _check_move(lanes, dtype, lanes.real)
+        _check_move(lanes, dtype if lanes.raw else lanes.compute_type, dtype)
+        if not lanes.raw and dtype is not lanes.compute_type:
+            _check_move(lanes, dtype, lanes.compute_type)

@@ -15,9 +15,9 @@ SHAPES = {
 }
 
 
-def stand_in(name):
+def simulate(name):
     """Make it the only level of this CPU, here and in what `run_python` starts."""
     level = replace(host.simulated(SHAPES[name]), name=SHAPES[name].name)
     host.levels = lambda: (level,)
     processes.PRELUDE += f"sys.path.append({str(Path(__file__).parent.parent)!r})\n"
-    processes.PRELUDE += f"import support.shapes\nsupport.shapes.stand_in({name!r})\n"
+    processes.PRELUDE += f"import support.shapes\nsupport.shapes.simulate({name!r})\n"

@@ -10,7 +10,7 @@ from typing import Any
 import dnnjit
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.reports.records import printable
-from dnnjit.cli import run
+from dnnjit.cli.run import add_model_options, session_and_feed
 from dnnjit.machine.target import SYSTEMS, TARGETS
 
 
@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--system", choices=list(SYSTEMS), help="default: this one, or linux with --target")
     add("--threads", type=int, default=1, help="how many to cut the work for (default: 1)")
     add("--output", "-o", default=".", metavar="FOLDER")
-    run.add_model_options(parser)
+    add_model_options(parser)
 
 
 def _model(given: str) -> tuple[str, Any]:
@@ -52,7 +52,7 @@ def _exported(options: argparse.Namespace) -> Any:
     if options.model.lower().endswith(".onnx"):
         if options.operands:
             raise UsageError("an ONNX model has its own inputs; give their sizes with --dim or --input")
-        session, feed = run.session_and_feed(options)
+        session, feed = session_and_feed(options)
         return session.export(feed, name=options.name or "model", **choices)
     if options.input or options.dim or options.weights:
         raise UsageError("--input, --dim and --weights are for ONNX models")

@@ -12,6 +12,7 @@ from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import F64, S8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, allocate
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import Buffer, View
 from dnnjit.core.words import in_elements
 from dnnjit.ir.families import Form
@@ -99,8 +100,8 @@ class Packed:
         with LOCK:
             return np.array(self._unpacked(), dtype)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Packed, (np.asarray(self),)
+    def __reduce__(self) -> Reduced:
+        return as_call("Packed", np.asarray(self))
 
     def _unpacked(self) -> np.ndarray:
         if _PLAIN in self._copies:

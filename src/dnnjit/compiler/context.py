@@ -38,7 +38,7 @@ class Context:
     def schedule(self, forms: Sequence[Form] = ()) -> Schedule:
         """An empty one, which knows how much of each buffer the forms will write."""
         planned = Schedule(self.target, self.threads, PLANNERS, self.lay_out, trusts=self.trusts)
-        for out in (form.body.outputs[0] for form in forms):
+        for out in (form.epilogue.outputs[0] for form in forms):
             planned.written[out.buffer] += out.size
         return planned
 

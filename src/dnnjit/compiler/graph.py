@@ -10,7 +10,7 @@ from dnnjit.compiler.constants import Use
 from dnnjit.compiler.passes import Flow, Step, drop_dead
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
-from dnnjit.ir.blocked import physical, stand_in, without_stand_ins
+from dnnjit.ir.blocked import logical_view, physical, without_logical_views
 from dnnjit.ir.families import Form, Nest
 from dnnjit.ops.arguments import WRAPPERS, as_tuple, leaves, rebuilt
 from dnnjit.ops.base import Op, Results, written_arrays
@@ -37,7 +37,7 @@ class Node:
     def of(op: Op) -> "Node":
         t, output = Trace(), op.output
         result = output.finish(t, op.lower(t, output))
-        forms = without_stand_ins(t.forms, t.constant)
+        forms = without_logical_views(t.forms, t.constant)
         if len(forms) > 1:  # some may serve only gradients that are not wanted
             kept = {view.buffer for view in memory_in([result, written_arrays(op.outputs)])}
             drop_dead(flow := Flow([Step.of(form, ()) for form in forms], kept, {}))
@@ -128,8 +128,8 @@ def _is_pointwise(forms: Sequence[Form], source: View, out: View) -> bool:
     """Whether `source` is done with before `out` is written, or each element is read only for its own result."""
     is_written = False
     for form in forms:
-        place = [(view.offset, view.strides) for view in form.body.outputs if view.buffer is out.buffer]
-        reads = [[(view.offset, view.strides)] for view in form.body.inputs if view.buffer is source.buffer]
+        place = [(view.offset, view.strides) for view in form.epilogue.outputs if view.buffer is out.buffer]
+        reads = [[(view.offset, view.strides)] for view in form.epilogue.inputs if view.buffer is source.buffer]
         gathers = any(view.buffer is source.buffer for view in form.operands)
         if (reads or gathers) and (is_written or (place and (gathers or reads != [place] * len(reads)))):
             return False
@@ -145,7 +145,7 @@ def _reading_copies(node: Node, sources: Sequence[View]) -> Node:
         if not isinstance(item, View):
             return item
         if blocked := item.buffer.blocked:
-            return stand_in(blocked.desc, copy_of(physical(item)))
+            return logical_view(blocked.desc, copy_of(physical(item)))
         return rooms[item].broadcast(item.shape) if item in rooms else item
 
     inputs = node.op.bound(node.op.outputs, rebuilt(node.op.arguments, copy_of, WRAPPERS))

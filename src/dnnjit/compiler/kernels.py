@@ -47,7 +47,7 @@ def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None], safepoi
         value = next(values)
         return k.load(PTR if argument.buffer else I64, words + 8 * next(places), 8) if value is None else value
 
-    vectors = Vectors(k, target, spec.real)
+    vectors = Vectors(k, target, spec.compute_type)
     with k.safepoints(partial(signals.safepoint, k, words)) if safepoints else nullcontext():
         fill(spec, value_of).emit(vectors, task, scratch)
     return module

@@ -13,7 +13,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_size
 from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer, View, round_up
-from dnnjit.ir.body import NOWHERE
+from dnnjit.ir.epilogue import NOWHERE
 from dnnjit.jit.specs import Argument
 from dnnjit.machine.control import flush_bits
 from dnnjit.machine.target import LINE
@@ -30,11 +30,11 @@ class Program:
     words: bytes
     kernels: tuple[kernels.Loaded, ...]
     embedded: tuple[np.ndarray, ...]  # arrays whose addresses are among the words
-    complaint: str  # what is wrong where one of its checks refuses a call
+    message: str  # what is wrong where one of its checks refuses a call
 
     def runner(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         """The caller keeps the program and the arrays alive."""
-        return partial(runtime().execute, self.words, [address_of(array) for array in arrays], self.complaint)
+        return partial(runtime().execute, self.words, [address_of(array) for array in arrays], self.message)
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         self.runner(arrays)()
@@ -102,4 +102,4 @@ class Bound:
         mode = flush_bits(self.schedule.target) if flush else 0
         words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
-        return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.complaint)
+        return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.message)

@@ -105,7 +105,7 @@ class _Portable(Bound):
             dict(enumerate([*passed, *constants])),
         )
         most = max((len(arguments) for _, arguments in self.calls), default=0)
-        parts = linked.words, linked.kernels, tuple(constants.values()), linked.complaint
+        parts = linked.words, linked.kernels, tuple(constants.values()), linked.message
         return Standalone(*parts, self.context, buffers, len(passed), most)
 
 
@@ -146,7 +146,7 @@ class Standalone(Program):
             faults += [scratchpad.eq(0), (size >= 0) & (size < self.scratchpad_size)]
         for fault in faults:
             with k.when(fault):
-                k.give(k.constant(I32, INVALID_ARGUMENTS))
+                k.ret(k.constant(I32, INVALID_ARGUMENTS))
 
         slots = k.local(8 * (FIRST_SLOT + self.passed + len(self.embedded)))
         program = Value(k, PTR, self._program(module))
@@ -173,7 +173,7 @@ class Standalone(Program):
         with keeping_mode(k, target):
             ensure_mode(k, target, get_mode(k, target) | self.header.mode)
             status = execute.run_steps(k, program, slots, job + _ARGUMENTS, share)
-        k.give(status.resize(I32))
+        k.ret(status.resize(I32))
         return module
 
     def _define_task(self, module: Module) -> None:

@@ -38,11 +38,11 @@ def schedule_steps(
     flow, general = Flow(steps, set(given), aliases), planned.general
     first_write = min((number for buffer in given for number in flow.writers(buffer)), default=len(steps))
     early: dict[Hashable, tuple[Launch, int]] = {}  # each with the last step that it waits for
-    ahead, own, complaints = set[int](), list[list[Launch]](), dict[str, None]()
+    ahead, own, messages = set[int](), list[list[Launch]](), dict[str, None]()
     for number, step in flow:
         planned.launches = []
         planned.add(step.form)
-        complaints[planned.complaint] = None
+        messages[planned.message] = None
         own.append([replace(launch, general=True) if general else launch for launch in planned.launches])
         for launch in takewhile(lambda launch: launch.checks, planned.launches):
             arguments: list[Argument] = []
@@ -62,5 +62,5 @@ def schedule_steps(
         launches += [early.pop(key)[0] for key, (_, last_maker) in list(early.items()) if last_maker < pending]
         spans.append(range(len(launches), len(launches) + len(own[number])))
         launches += own[number]
-    planned.launches, planned.complaint = launches, "; or ".join(filter(None, complaints))
+    planned.launches, planned.message = launches, "; or ".join(filter(None, messages))
     return [steps[number] for number in order], spans

@@ -12,6 +12,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.tags import Blocks, format_tag, parse_tag
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, round_up
 
@@ -199,9 +200,10 @@ class Desc:
         layout = self._strides if self._strides is not None and not self._blocks else self.tag
         return f"Desc({self.shape}, {self._type.name!r}, {layout!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         # Only public terms are stored, so that a pickle does not depend on the fields above.
-        return Desc, (self.shape, self._type.name, self.tag or None), {"strides": self._strides, "offset": self.offset}
+        state = {"strides": self._strides, "offset": self.offset}
+        return *as_call("Desc", self.shape, self._type.name, self.tag or None), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._strides, self.offset = state["strides"], state["offset"]

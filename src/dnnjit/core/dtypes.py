@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.pickles import Reduced, as_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +74,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> Reduced:
+        return as_call("as_dtype", self.name)
 
 
 F64 = DType("f64", "float64", 64, "float", 52)

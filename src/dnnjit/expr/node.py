@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.pickles import Reduced, as_call
 
 Like: TypeAlias = "Expr | float"
 
@@ -40,8 +41,8 @@ class Expr:
             node = _interned.setdefault(key, node)  # only now whole, for another thread or after an interrupt
         return node
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Expr, (self.op, self.args, self.payload)
+    def __reduce__(self) -> Reduced:
+        return as_call("Expr", self.op, self.args, self.payload)
 
     def __repr__(self) -> str:
         return f"<Expr {self.op} of {len(walk([self]))} nodes>"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.frontends.tracing.compiled import Compiled
 from dnnjit.jit.llvm import imported
@@ -62,10 +63,10 @@ class Graph(Compiled):
     def _unfinished() -> None:
         """Stands where the function will, until `finalize`."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         if self._ops is None:
             return super().__reduce__()
-        return partial(Graph, fpmath=self.fpmath), (self.ops, self.fuse)
+        return as_call("Graph", self.ops, self.fuse, fpmath=self.fpmath)
 
     def _made_of_ops(self) -> dict[int, Op]:
         if self._ops is None:

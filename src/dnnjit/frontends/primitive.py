@@ -15,14 +15,16 @@ from dnnjit.compiler.graph import Overlaps, memory_in
 from dnnjit.compiler.pipeline import Pipeline
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import Error, InvalidArguments, Unimplemented, named_errors, shown
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import Shape, View
 from dnnjit.frontends.eager.invocation import pipeline_of
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.arguments import as_tuple, leaves, rebuilt
 from dnnjit.ops.base import Op, Outputs, op_of, router, split_outputs
-from dnnjit.ops.epilogue import view_of
+from dnnjit.ops.functions import KINDS
 from dnnjit.ops.operands import Array, Quantized
 from dnnjit.ops.options import describe
+from dnnjit.ops.output import view_of
 from dnnjit.runtime.native import runtime
 from dnnjit.storage import arrays
 from dnnjit.storage.arguments import Arguments
@@ -175,7 +177,10 @@ class Primitive:
     that `plan` was given, which are read afresh each time.
     """
 
-    def __init__(self, kind: type[Op], operands: Sequence[Array], options: dict[str, Array], impl: str = "") -> None:
+    def __init__(
+        self, kind: type[Op] | str, operands: Sequence[Array], options: dict[str, Array], impl: str = ""
+    ) -> None:
+        kind = KINDS[kind] if isinstance(kind, str) else kind
         self._recipe, self._preferred = (kind, tuple(operands), options), impl
         op, holes, positional = _with_holes(kind, operands, options)
         self.name, self._op, out, self._written = op.label, op, options.get("out"), options.get(kind.written or "")
@@ -323,17 +328,18 @@ class Primitive:
         if pullback is None:
             raise InvalidArguments(f"{op.name}: no positional operand is a floating-point array; name one in wrt")
         pullback = pullback.replace(**dict(zip(pullback.incoming, as_tuple(result))))
-        return Primitive(type(pullback), *pullback.as_call())
+        return Primitive(type(pullback), *pullback.as_arguments())
 
     def __repr__(self) -> str:
         return f"Primitive({self.name}, {self.impl})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Primitive, (*self._recipe, self._preferred)
+    def __reduce__(self) -> Reduced:
+        kind, operands, options = self._recipe
+        return as_call("Primitive", kind.name, operands, options, self._preferred)
 
 
 def _described(op: Op) -> Desc | tuple[Desc, ...]:
-    results = Primitive(type(op), *op.as_call()).results
+    results = Primitive(type(op), *op.as_arguments()).results
     return results if len(results) > 1 else results[0]
 
 

@@ -6,21 +6,21 @@ from typing import NamedTuple
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.ir.windows import Window
 
 WINNER = Expr("winner")  # in the epilogue of a "max" collection: the position of RESULT
 
 
 @dataclass(frozen=True)
-class Correlation:
+class WeightGradient:
     """RESULT[g, t..., i, c] = sum over images n and outputs o of x[g, n, window(o, t)..., i] * dy[g, n, o..., c]."""
 
     x: View
     dy: View
     windows: tuple[Window, ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     algorithm: str = "auto"
 
     @property
@@ -38,7 +38,7 @@ class Lists(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Collection:
+class WindowGather:
     """RESULT[n..., o..., c] joins x[n..., i..., c] over every i that each axis lists for o, in row-major order.
 
     A position is a row-major number of the spatial indices. `kind` is one of:
@@ -49,8 +49,8 @@ class Collection:
 
     x: View
     lists: tuple[Lists, ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     kind: str
     routes: View | None = None
 

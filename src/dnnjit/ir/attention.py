@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
-from dnnjit.ir.body import NOWHERE, RESULT, Body
+from dnnjit.ir.epilogue import NOWHERE, RESULT, Epilogue
 
 LOG_SUM = Expr("log_sum")  # as the value of a body's last output: the logarithm of the softmax's denominator
 RUN_UNIT = 16  # no vector of reals is longer, so none spans two runs of columns
 
 
-def formula(shape: Shape, value: Expr) -> Body:
+def formula(shape: Shape, value: Expr) -> Epilogue:
     """A body that is only evaluated: its output lies nowhere."""
-    return Body.of(shape, [(View(NOWHERE, F32, (), ()), value)])
+    return Epilogue.of(shape, [(View(NOWHERE, F32, (), ()), value)])
 
 
-def changes(body: Body) -> bool:
+def changes(epilogue: Epilogue) -> bool:
     """Whether a formula of RESULT is anything but RESULT."""
-    return body.values != (RESULT,)
+    return epilogue.values != (RESULT,)
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,22 @@ class Scores:
     An input of k or v may have fewer columns than they do. Each then serves a run of a multiple of RUN_UNIT columns.
     """
 
-    q: Body  # (*outer, group, queries, width), already scaled
-    k: Body  # (*outer, keys, width)
-    v: Body  # (*outer, keys, value width)
-    modify: Body  # (*outer, group, queries, keys), of RESULT
-    dropout: Body  # likewise, and linear
+    q: Epilogue  # (*outer, group, queries, width), already scaled
+    k: Epilogue  # (*outer, keys, width)
+    v: Epilogue  # (*outer, keys, value width)
+    modify: Epilogue  # (*outer, group, queries, keys), of RESULT
+    dropout: Epilogue  # likewise, and linear
     causal: str | None
     length: View | None  # (*outer), in place of the number of keys
 
     @property
     def operands(self) -> tuple[View, ...]:
-        bodies = (self.q, self.k, self.v, self.modify, self.dropout)
-        return *(view for body in bodies for view in body.inputs), *([self.length] if self.length else [])
+        epilogues = (self.q, self.k, self.v, self.modify, self.dropout)
+        return *(view for epilogue in epilogues for view in epilogue.inputs), *([self.length] if self.length else [])
 
     @property
     def allowed(self) -> tuple[int, int, str]:
-        """The least and the greatest length, and the complaint about any other."""
+        """The least and the greatest length, and the message about any other."""
         keys = self.k.shape[-2]
         return 0, keys, f"key_length lies outside k; use 0 to {keys}"
 
@@ -57,8 +57,8 @@ class Attention:
     """RESULT = weights @ v, or 0 for a query whose scores are all -inf, then the body."""
 
     scores: Scores
-    body: Body  # (*outer, group, queries, value width)
-    real: DType
+    epilogue: Epilogue  # (*outer, group, queries, value width)
+    compute_type: DType
     keeps_nan: bool = False  # whether such a query gives NaN instead, as a softmax on its own does
     has_voids: bool = False  # whether its weights are zeros, as are those of a query with the largest number as a score
 
@@ -75,17 +75,17 @@ class AttentionGradients:
     """
 
     scores: Scores
-    slope: Body  # of `modify`, as a formula of RESULT, wherever a key is not hidden
-    dy: Body  # (*outer, group, queries, value width)
+    slope: Epilogue  # of `modify`, as a formula of RESULT, wherever a key is not hidden
+    dy: Epilogue  # (*outer, group, queries, value width)
     log_sum: View  # (*outer, group, queries)
     offset: View  # likewise: the sum of y dy
-    gradients: tuple[View, ...]  # dv, dk, dq and perhaps dS, in `real`
-    real: DType
+    gradients: tuple[View, ...]  # dv, dk, dq and perhaps dS, in `compute_type`
+    compute_type: DType
 
     @property
-    def body(self) -> Body:
+    def epilogue(self) -> Epilogue:
         """It only names the outputs, each of which has a shape of its own."""
-        return Body(self.gradients, (RESULT,) * len(self.gradients))
+        return Epilogue(self.gradients, (RESULT,) * len(self.gradients))
 
     @property
     def operands(self) -> tuple[View, ...]:

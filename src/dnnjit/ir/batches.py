@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class BatchReduce:
     b: View
     offsets: View
     limits: tuple[int, int]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     pack32: bool = (
         False  # whether b's neighbours along k share 32 bits. Its strides then hold only for the first of them
     )
@@ -29,7 +29,7 @@ class BatchReduce:
         return self.a, self.b, self.offsets
 
     @property
-    def complaint(self) -> str:
+    def message(self) -> str:
         (m, k), n = self.a.shape, self.b.shape[1]
         return (
             f"a pair of offsets does not place {m} x {k} inside a and {k} x {n} inside b; "

@@ -15,7 +15,7 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import F32, U8
 from dnnjit.core.view import Shape, View, channels_last_order
 from dnnjit.expr.node import lift
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.ir.families import Form, Nest
 from dnnjit.ir.nibbles import Nibbles, without_nibbles
 
@@ -27,7 +27,7 @@ class Blocked:
     desc: Desc
     physical: View
 
-    def stand_in(self) -> View:
+    def logical_view(self) -> View:
         order = channels_last_order(self.desc.ndim) if self.desc.ndim > 2 else None  # that suits every kernel
         view = View.dense(self.desc.shape, self.physical.dtype, order)
         view.buffer.blocked = self
@@ -58,7 +58,7 @@ class Blocked:
         for axis in range(len(shape)):
             for span in cover(shape[axis], padded[axis], digits[axis]):
                 box = self.box([span if a == axis else (0, d) for a, d in enumerate(digits)])
-                yield Nest(Body.of(box.shape, [(box, lift(0.0))]), F32)
+                yield Nest(Epilogue.of(box.shape, [(box, lift(0.0))]), F32)
 
 
 def memory_of(desc: Desc) -> View:
@@ -66,13 +66,13 @@ def memory_of(desc: Desc) -> View:
     return View.dense((desc.nbytes,), U8) if desc.physical().dtype.bits == 4 else desc.physical()
 
 
-def stand_in(desc: Desc, memory: View) -> View:
+def logical_view(desc: Desc, memory: View) -> View:
     """What an operation sees of a `Memory`."""
-    digits = Nibbles(desc, memory).stand_in() if desc.physical().dtype.bits == 4 else memory
-    return Blocked(desc, digits).stand_in() if desc.is_blocked else digits
+    digits = Nibbles(desc, memory).logical_view() if desc.physical().dtype.bits == 4 else memory
+    return Blocked(desc, digits).logical_view() if desc.is_blocked else digits
 
 
-def is_stand_in(view: View) -> bool:
+def is_logical_view(view: View) -> bool:
     return isinstance(view.buffer.blocked, Blocked)
 
 
@@ -87,9 +87,9 @@ def cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
         start += count * unit
 
 
-def without_stand_ins(forms: Sequence[Form], constant: Callable[[np.ndarray], View]) -> list[Form]:
+def without_logical_views(forms: Sequence[Form], constant: Callable[[np.ndarray], View]) -> list[Form]:
     """`constant` gives the view of a table that the program carries."""
-    if any(is_stand_in(view) for form in forms for view in (*form.operands, *form.body.views)):
+    if any(is_logical_view(view) for form in forms for view in (*form.operands, *form.epilogue.views)):
         forms = list(import_module("dnnjit.ir.unblocking").on_blocked_memory(forms, constant))
     return without_nibbles(forms)
 

@@ -17,7 +17,7 @@ from dnnjit.core.view import Buffer, Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite, walk
 from dnnjit.expr.primitives import not_equal, select
 from dnnjit.ir.blocked import Blocked, Span, cover
-from dnnjit.ir.body import NOWHERE, REDUCTIONS, Body
+from dnnjit.ir.epilogue import NOWHERE, REDUCTIONS, Epilogue
 from dnnjit.ir.families import Nest
 
 Constant = Callable[[np.ndarray], View]  # gives the view of a table that the program carries
@@ -36,7 +36,7 @@ class Placed:
     @staticmethod
     def of(view: View) -> "Placed | None":
         """None where an axis of the view runs on from one of the tensor's into another."""
-        whole = view.buffer.blocked.stand_in()
+        whole = view.buffer.blocked.logical_view()
         if not view.size or view.dtype.size != whole.dtype.size or min(view.strides, default=0) < 0:
             return None
         outermost_first = [axis for axis in whole.order if whole.shape[axis] > 1]
@@ -137,16 +137,16 @@ class Split:
             return None
         return Split(tuple(views), tuple(placed), tuple(units), {})
 
-    def through_padding(self, body: Body, axes: Collection[int]) -> "Split":
+    def through_padding(self, epilogue: Epilogue, axes: Collection[int]) -> "Split":
         """With those of `axes` in whole blocks that can be. The views start with the body's."""
-        is_copy = body.values == (Expr("load", (), 1),) and body.outputs[0].dtype is body.inputs[0].dtype
-        if is_copy and not is_exact_in_reals(body.outputs[0].dtype):
+        is_copy = epilogue.values == (Expr("load", (), 1),) and epilogue.outputs[0].dtype is epilogue.inputs[0].dtype
+        if is_copy and not is_exact_in_reals(epilogue.outputs[0].dtype):
             return self
-        if any(node.op == "load_integer" for node in walk(body.values)):  # the padding could hold a divisor
+        if any(node.op == "load_integer" for node in walk(epilogue.values)):  # the padding could hold a divisor
             return self
         split = self
         for axis in axes:
-            if (extent := split._whole_blocks(axis, len(body.values))) > body.shape[axis]:
+            if (extent := split._whole_blocks(axis, len(epilogue.values))) > epilogue.shape[axis]:
                 split = split._widened(axis, extent)
         return split
 
@@ -178,7 +178,7 @@ class Split:
                 padded = View.dense(_with(table.shape, axis, extent), view.dtype)
                 rest = padded.slice(axis, table.shape[axis], extent - table.shape[axis])
                 preparations.append(Nest.copy(table, padded.slice(axis, 0, table.shape[axis])))
-                preparations.append(Nest(Body.of(rest.shape, [(rest, lift(0.0))]), F32))
+                preparations.append(Nest(Epilogue.of(rest.shape, [(rest, lift(0.0))]), F32))
                 views[i] = padded.broadcast(_with(view.shape, axis, extent))
             elif not place:
                 views[i] = view.restride(_with(view.shape, axis, extent), view.strides)
@@ -206,10 +206,12 @@ class Split:
         owners = [axis for axis, units in enumerate(self.units) for _ in units]
         return tuple(digit for digit, axis in enumerate(owners) if axis in axes)
 
-    def boxes(self, body: Body, constant: Constant, reduced: Collection[int] = ()) -> Iterator[tuple[Body, list[View]]]:
+    def boxes(
+        self, epilogue: Epilogue, constant: Constant, reduced: Collection[int] = ()
+    ) -> Iterator[tuple[Epilogue, list[View]]]:
         """For each box, the body and the views after the body's own. Those have their own extents on uncut axes."""
-        digits, count = [self._digits(axis) for axis in range(len(self.units))], len(body.views)
-        masks, values = self._masked(body, constant, reduced)
+        digits, count = [self._digits(axis) for axis in range(len(self.units))], len(epilogue.views)
+        masks, values = self._masked(epilogue, constant, reduced)
         for spans in product(*map(self.spans, range(len(digits)))):
             views = []
             for view, place in zip(self.views, self.placed):
@@ -218,20 +220,25 @@ class Split:
                     for axis, span in enumerate(spans)
                 ]
                 views.append(place.box(own, digits) if place else _box(view, own))
-            yield Body((*views[:count], *(_box(mask, spans) for mask in masks)), values, body.numbers), views[count:]
+            yield (
+                Epilogue((*views[:count], *(_box(mask, spans) for mask in masks)), values, epilogue.numbers),
+                views[count:],
+            )
 
-    def _masked(self, body: Body, constant: Constant, reduced: Collection[int]) -> tuple[list[View], tuple[Expr, ...]]:
+    def _masked(
+        self, epilogue: Epilogue, constant: Constant, reduced: Collection[int]
+    ) -> tuple[list[View], tuple[Expr, ...]]:
         """The masks to add to the body's views, and its values with zeros in the padding, which no reduction sees."""
-        shape = [self.widened.get(axis, n) for axis, n in enumerate(body.shape)]
-        masks, values = list[View](), body.values
+        shape = [self.widened.get(axis, n) for axis, n in enumerate(epilogue.shape)]
+        masks, values = list[View](), epilogue.values
         for axis, extent in self.widened.items():
-            is_real = not_equal(Expr("load", (), len(body.views) + len(masks)), 0)
-            table = (np.arange(extent) < body.shape[axis]).astype(np.float32)
+            is_real = not_equal(Expr("load", (), len(epilogue.views) + len(masks)), 0)
+            table = (np.arange(extent) < epilogue.shape[axis]).astype(np.float32)
             masks.append(constant(table.reshape(-1, *[1] * (len(shape) - 1 - axis))).broadcast(shape))
             values = _leaving_out(values, is_real) if axis in reduced else values
             values = tuple(
                 select(is_real, value, 0.0) if view.strides[axis] else value
-                for view, value in zip(body.outputs, values)
+                for view, value in zip(epilogue.outputs, values)
             )
         return masks, values
 

@@ -1,4 +1,4 @@
-"""The forms that operations lower to. `real` is the precision, f32 or f64, between a form's loads and its stores."""
+"""The kernel families as descriptions over views. Each ends in an `Epilogue`, and computes in its `compute_type`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 from dnnjit.core.dtypes import BOOL, F32, F64, DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import lift
-from dnnjit.ir.body import Body, load, reduced
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import Epilogue, load, reduced
 
 
 class Form(Protocol):
     @property
-    def body(self) -> Body: ...
+    def epilogue(self) -> Epilogue: ...
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -21,31 +21,31 @@ class Form(Protocol):
 
 def inputs_of(form: Form) -> tuple[View, ...]:
     """All that it reads."""
-    return *form.operands, *form.body.inputs
+    return *form.operands, *form.epilogue.inputs
 
 
 @dataclass(frozen=True)
 class Nest:
     """The body at every index. Its `reduce` nodes run over the `reduced` axes."""
 
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     reduced: tuple[int, ...] = ()
     operands = ()
 
     @staticmethod
     def copy(source: View, destination: View) -> "Nest":
         exact = source.dtype is not F64 and (source.dtype.is_float or source.dtype.bits < 32 or source.dtype is BOOL)
-        return Nest(Body.copy(source, destination), F32 if exact else F64)
+        return Nest(Epilogue.copy(source, destination), F32 if exact else F64)
 
     @staticmethod
-    def fill(view: View, value: float, real: DType = F32) -> "Nest":
-        return Nest(Body.of(view.shape, [(view, lift(value))]), real)
+    def fill(view: View, value: float, compute_type: DType = F32) -> "Nest":
+        return Nest(Epilogue.of(view.shape, [(view, lift(value))]), compute_type)
 
     @staticmethod
-    def reduce(kind: str, source: View, destination: View, real: DType, axes: tuple[int, ...] = (0,)) -> "Nest":
+    def reduce(kind: str, source: View, destination: View, compute_type: DType, axes: tuple[int, ...] = (0,)) -> "Nest":
         """One of `REDUCTIONS` over some axes, along which `destination` is broadcast."""
-        return Nest(Body.of(source.shape, [(destination, reduced(kind, load(source)))]), real, axes)
+        return Nest(Epilogue.of(source.shape, [(destination, reduced(kind, load(source)))]), compute_type, axes)
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Contraction:
 
     a: View
     b: View
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
     ends: View | None = None
     dot: Dot | None = None  # set by a planner, once a and b are words for it
@@ -70,7 +70,7 @@ class Contraction:
         return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
 
 
-def ends_complaint(rows: int) -> str:
+def ends_message(rows: int) -> str:
     """About groups' `ends` that do not cut so many rows into runs."""
     return f"offsets must hold each group's end row: they never fall, and the last is {rows}"
 
@@ -80,8 +80,8 @@ class Scan:
     """RESULT[..., i, j] = x[..., 0, j] + ... + x[..., i, j], then the body. Integers are summed as 64-bit ones."""
 
     x: View
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -111,8 +111,8 @@ class SparseProduct:
 
     a: Compressed
     b: View
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
 
     @property
     def operands(self) -> tuple[View, ...]:

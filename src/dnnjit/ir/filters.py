@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class FilterTransform:
     plain: View
     limits: View
     matrices: tuple[tuple[tuple[Fraction, ...], ...], ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     error: float
 
     @property

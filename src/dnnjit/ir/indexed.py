@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,18 @@ class Indexed:
     indices: View
     steps: tuple[int, ...]
     extent: int
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     scatters: bool  # whether it is the body that is indexed, so that some of its output is left as it was
     is_whole: bool = False  # whether RESULT is a 64-bit integer, not a real
-    complaint: str = ""  # where the form is there only to check its indices, the error message for a bad one
+    message: str = ""  # where the form is there only to check its indices, the error message for a bad one
 
     @property
     def operands(self) -> tuple[View, ...]:
-        return self.source, self.indices, *(self.body.views if self.scatters else ())
+        return self.source, self.indices, *(self.epilogue.views if self.scatters else ())
 
     @property
     def allowed(self) -> tuple[int, int, str]:
-        """The least and the greatest index, and the complaint about any other."""
+        """The least and the greatest index, and the message about any other."""
         advice = f"use {-self.extent} to {self.extent - 1}" if self.extent else "it has no elements"
-        return -self.extent, self.extent - 1, self.complaint or f"an index lies outside its axis; {advice}"
+        return -self.extent, self.extent - 1, self.message or f"an index lies outside its axis; {advice}"

@@ -9,7 +9,7 @@ sums over the same terms, which the body names and the planner supplies:
 from dnnjit.core.dtypes import DType
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
-from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.epilogue import RESULT, Epilogue
 
 EXACT = as_f64(RESULT)
 # In f64. Terms that a window's padding meets do not count, so K, the number of TERMS, varies in a convolution.
@@ -25,18 +25,18 @@ def magnitude(dtype: DType) -> int:
     return max(map(abs, dtype.limits))
 
 
-def mentions(body: Body, leaf: Expr) -> bool:
-    return leaf in walk(body.values)
+def mentions(epilogue: Epilogue, leaf: Expr) -> bool:
+    return leaf in walk(epilogue.values)
 
 
-def with_leaf(body: Body, leaf: Expr, value: Expr) -> Body:
-    stores = body.stores()
+def with_leaf(epilogue: Epilogue, leaf: Expr, value: Expr) -> Epilogue:
+    stores = epilogue.stores()
     values = rewrite([formula for _, formula in stores], lambda node: value if node is leaf else None)
-    return Body.of(body.shape, [(view, formula) for (view, _), formula in zip(stores, values)])
+    return Epilogue.of(epilogue.shape, [(view, formula) for (view, _), formula in zip(stores, values)])
 
 
-def with_sum(body: Body, exact: Expr, rounded: Expr | None = None) -> Body:
+def with_sum(epilogue: Epilogue, exact: Expr, rounded: Expr | None = None) -> Epilogue:
     """With `exact`, an f64, in place of the sum. `rounded` is a cheaper way to its nearest real."""
     nearest = narrow(exact) if rounded is None else rounded
-    body, widened = with_leaf(body, RESULT, nearest), as_f64(nearest)
-    return with_leaf(body, widened, exact)
+    epilogue, widened = with_leaf(epilogue, RESULT, nearest), as_f64(nearest)
+    return with_leaf(epilogue, widened, exact)

@@ -11,7 +11,7 @@ from dnnjit.core.dtypes import F32, U16
 from dnnjit.core.view import Buffer, View
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import to_integer, to_real
-from dnnjit.ir.body import Body, load
+from dnnjit.ir.epilogue import Epilogue, load
 from dnnjit.ir.families import Form, Nest, inputs_of
 
 
@@ -20,7 +20,7 @@ class Nibbles:
     desc: Desc
     physical: View  # the bytes, from the one that holds the first value
 
-    def stand_in(self) -> View:
+    def logical_view(self) -> View:
         """With an axis for each of the layout's digits."""
         view = self.desc.physical()
         return View(Buffer(2 * self.physical.size, blocked=self), view.dtype, view.shape, view.strides, view.offset % 2)
@@ -32,7 +32,7 @@ class Nibbles:
 
 
 def _convert(source: View, destination: View, change: Callable[[Expr], Expr]) -> Nest:
-    return Nest(Body.of(source.shape, [(destination, to_real(change(to_integer(load(source), 32))))]), F32)
+    return Nest(Epilogue.of(source.shape, [(destination, to_real(change(to_integer(load(source), 32))))]), F32)
 
 
 def _pairs(buffer: Buffer) -> View:
@@ -44,7 +44,7 @@ def without_nibbles(forms: Sequence[Form]) -> list[Form]:
         return list(dict.fromkeys(view.buffer for view in views if isinstance(view.buffer.blocked, Nibbles)))
 
     read = stand_ins([view for form in forms for view in inputs_of(form)])
-    written = stand_ins([view for form in forms for view in form.body.outputs])
+    written = stand_ins([view for form in forms for view in form.epilogue.outputs])
     before = [
         _convert(buffer.blocked.physical, _pairs(buffer), lambda byte: byte & 15 | (byte & 240) << 4)
         for buffer in dict.fromkeys(read + [buffer for buffer in written if buffer.blocked.has_gaps])

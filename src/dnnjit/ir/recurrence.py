@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
-from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Contraction, Form, Nest
 
 
@@ -28,7 +28,7 @@ class Stage:
     """gate_result(g)[t, n, j] is the sum of the terms. Then comes the body, whose shape is (T, N, units)."""
 
     terms: tuple[Term, ...]
-    body: Body
+    epilogue: Epilogue
     starts_idle: bool = False  # whether the first step has no product: its results are 0
 
 
@@ -40,40 +40,44 @@ class Recurrence:
     """
 
     stages: tuple[Stage, ...]
-    real: DType
+    compute_type: DType
     lengths: View | None = None  # integers that must lie from 0 to T; the stages do their own masking
 
     @property
-    def body(self) -> Body:
+    def epilogue(self) -> Epilogue:
         """Only to tell what is written and read: its views differ in shape."""
-        bodies = [stage.body for stage in self.stages]
-        outputs = [view for body in bodies for view in body.outputs]
-        return Body(tuple(outputs), tuple(value for body in bodies for value in body.values))
+        epilogues = [stage.epilogue for stage in self.stages]
+        outputs = [view for epilogue in epilogues for view in epilogue.outputs]
+        return Epilogue(tuple(outputs), tuple(value for epilogue in epilogues for value in epilogue.values))
 
     @property
     def allowed(self) -> tuple[int, int, str]:
-        """The least and the greatest length, and the complaint about any other."""
-        return 0, self.stages[0].body.shape[0], "lengths must lie between 0 and the number of steps in x"
+        """The least and the greatest length, and the message about any other."""
+        return 0, self.stages[0].epilogue.shape[0], "lengths must lie between 0 and the number of steps in x"
 
     def unrolled(self) -> list[Form]:
         """The same as plain products and nests: a few for each step."""
         forms: list[Form] = []
-        for t, stage in product(range(self.stages[0].body.shape[0]), self.stages):
-            (_, rows, units), gates = stage.body.shape, stage.terms[0].b.shape[0]
+        for t, stage in product(range(self.stages[0].epilogue.shape[0]), self.stages):
+            (_, rows, units), gates = stage.epilogue.shape, stage.terms[0].b.shape[0]
             totals: list[Expr] = []
             for a, b in () if stage.starts_idle and not t else stage.terms:
-                sums = View.dense((rows, gates, units), self.real)
+                sums = View.dense((rows, gates, units), self.compute_type)
                 b, out = merged([b.move(0, 1), sums], 1, 3) or (b, sums.move(1, 0))  # all gates at once, or a batch
                 a = a.at(0, t).broadcast((*out.shape[:-1], a.shape[2]))
-                forms.append(Contraction(a, b, Body((out,), (RESULT,)), self.real))
+                forms.append(Contraction(a, b, Epilogue((out,), (RESULT,)), self.compute_type))
                 parts = [load(sums.at(1, gate)) for gate in range(gates)]
                 totals = [total + part for total, part in zip(totals, parts)] or parts
             results = {gate_result(gate): total for gate, total in enumerate(totals or [lift(0.0)] * gates)}
-            views, values = zip(*replace(stage.body, views=tuple(view.at(0, t) for view in stage.body.views)).stores())
-            forms.append(Nest(Body.of(views[0].shape, list(zip(views, rewrite(values, results.get)))), self.real))
+            views, values = zip(
+                *replace(stage.epilogue, views=tuple(view.at(0, t) for view in stage.epilogue.views)).stores()
+            )
+            forms.append(
+                Nest(Epilogue.of(views[0].shape, list(zip(views, rewrite(values, results.get)))), self.compute_type)
+            )
         return forms
 
     @property
     def operands(self) -> tuple[View, ...]:
-        read = [view for stage in self.stages for view in chain(*stage.terms, stage.body.inputs)]
+        read = [view for stage in self.stages for view in chain(*stage.terms, stage.epilogue.inputs)]
         return *read, *([self.lengths] if self.lengths else [])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class SegmentProduct:
     a: View
     b: View
     ends: View
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
 
     @property
     def operands(self) -> tuple[View, ...]:

@@ -14,10 +14,10 @@ import numpy as np
 
 from dnnjit.core.view import Buffer, View
 from dnnjit.expr.node import substitute
-from dnnjit.ir.adjoints import Collection as Collected
-from dnnjit.ir.blocked import is_stand_in
-from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.adjoints import WindowGather
+from dnnjit.ir.blocked import is_logical_view
 from dnnjit.ir.digits import Constant, Placed, Split, is_exact_in_reals
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Form, Nest, inputs_of
 from dnnjit.ir.indexed import Indexed
 from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
@@ -31,9 +31,9 @@ class Rewritten:
     bare: set[Buffer] = field(default_factory=set)  # the outputs whose padding these forms leave as it was
 
 
-def _after(split: Split, body: Body, forms: Sequence[Form]) -> Rewritten:
+def _after(split: Split, epilogue: Epilogue, forms: Sequence[Form]) -> Rewritten:
     """The forms, after those that they wait for."""
-    return Rewritten([*split.preparations, *forms], split.bare(len(body.values)))
+    return Rewritten([*split.preparations, *forms], split.bare(len(epilogue.values)))
 
 
 def _placed(views: Sequence[View], direct: Collection[Buffer]) -> list[Placed]:
@@ -42,37 +42,38 @@ def _placed(views: Sequence[View], direct: Collection[Buffer]) -> list[Placed]:
 
 def _joined(nest: Nest, direct: Collection[Buffer]) -> Nest:
     """With an axis whole again that an operation has split in two, as group norm does the channels."""
-    for place in _placed(nest.body.views, direct):
+    for place in _placed(nest.epilogue.views, direct):
         for first, *others in place.across_blocks().values():
             is_alike = (first in nest.reduced) == (first + 1 in nest.reduced)
-            if others == [first + 1] and is_alike and (views := merged(nest.body.views, first, first + 2)):
+            if others == [first + 1] and is_alike and (views := merged(nest.epilogue.views, first, first + 2)):
                 reduced = tuple(axis - (axis > first) for axis in nest.reduced if axis != first + 1)
-                return Nest(replace(nest.body, views=tuple(views)), nest.real, reduced)
+                return Nest(replace(nest.epilogue, views=tuple(views)), nest.compute_type, reduced)
     return nest
 
 
 def _at_block(nest: Nest, direct: Collection[Buffer]) -> list[Nest]:
     """Where the result starts inside a block: the rest of that block, and then what follows."""
-    for place in () if nest.reduced else _placed(nest.body.outputs, direct):
+    for place in () if nest.reduced else _placed(nest.epilogue.outputs, direct):
         for axis, (own, *others) in place.across_blocks().items():
-            head, extent = -place.origin[axis] % place.blocked.units(axis)[0], nest.body.shape[own]
+            head, extent = -place.origin[axis] % place.blocked.units(axis)[0], nest.epilogue.shape[own]
             if 0 < head < extent and not others and place.moves[own][1] == 1:
                 parts = [
-                    [view.slice(own, *run) for view in nest.body.views] for run in ((0, head), (head, extent - head))
+                    [view.slice(own, *run) for view in nest.epilogue.views]
+                    for run in ((0, head), (head, extent - head))
                 ]
-                return [Nest(replace(nest.body, views=tuple(views)), nest.real) for views in parts]
+                return [Nest(replace(nest.epilogue, views=tuple(views)), nest.compute_type) for views in parts]
     return [nest]
 
 
 def _nest(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
-    body = nest.body
-    if (split := Split.of(body.views, direct)) is None:
+    epilogue = nest.epilogue
+    if (split := Split.of(epilogue.views, direct)) is None:
         return None
-    split = split.through_padding(body, range(len(body.shape)))
+    split = split.through_padding(epilogue, range(len(epilogue.shape)))
     if any(len(split.spans(axis)) != 1 for axis in nest.reduced):
         return None
-    reduced, boxes = split.new_axes(nest.reduced), split.boxes(body, constant, nest.reduced)
-    return _after(split, body, [Nest(box, nest.real, reduced) for box, _ in boxes])
+    reduced, boxes = split.new_axes(nest.reduced), split.boxes(epilogue, constant, nest.reduced)
+    return _after(split, epilogue, [Nest(box, nest.compute_type, reduced) for box, _ in boxes])
 
 
 def _table(place: Placed, constant: Constant) -> tuple[View, View]:
@@ -93,26 +94,28 @@ def _table(place: Placed, constant: Constant) -> tuple[View, View]:
 
 def _gather(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
     """For one input that is shuffled, or shifted against the result's blocks."""
-    astray = [place for place in _placed(nest.body.inputs, direct) if not place.is_aligned]
+    astray = [place for place in _placed(nest.epilogue.inputs, direct) if not place.is_aligned]
     if nest.reduced or len(astray) != 1:
         return None
     view, physical = astray[0].view, astray[0].blocked.physical
-    body = Body.of(view.shape, [(out, substitute(value, load(view), RESULT)) for out, value in nest.body.stores()])
-    if any(other.buffer is view.buffer for other in body.views):
+    epilogue = Epilogue.of(
+        view.shape, [(out, substitute(value, load(view), RESULT)) for out, value in nest.epilogue.stores()]
+    )
+    if any(other.buffer is view.buffer for other in epilogue.views):
         return None
     *views, source, indices = _joined(
-        Nest(replace(body, views=(*body.views, *_table(astray[0], constant))), nest.real), direct
-    ).body.views
-    body = replace(body, views=tuple(views))
+        Nest(replace(epilogue, views=(*epilogue.views, *_table(astray[0], constant))), nest.compute_type), direct
+    ).epilogue.views
+    epilogue = replace(epilogue, views=tuple(views))
     if (split := Split.of([*views, source, indices], direct)) is None:
         return None
-    split = split.through_padding(body, range(len(body.shape))) if is_exact_in_reals(view.dtype) else split
+    split = split.through_padding(epilogue, range(len(epilogue.shape))) if is_exact_in_reals(view.dtype) else split
     extent = 1 + sum((n - 1) * stride for n, stride in zip(physical.shape, physical.strides)) // view.dtype.size
     forms: list[Form] = [
-        Indexed(source, indices, (view.dtype.size, *[0] * len(box.views)), extent, box, nest.real, False)
-        for box, (source, indices) in split.boxes(body, constant)
+        Indexed(source, indices, (view.dtype.size, *[0] * len(box.views)), extent, box, nest.compute_type, False)
+        for box, (source, indices) in split.boxes(epilogue, constant)
     ]
-    return _after(split, body, forms)
+    return _after(split, epilogue, forms)
 
 
 def _nests(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
@@ -133,8 +136,8 @@ def _depthwise(form: Convolution) -> Stencil | None:
     def channels_last(view: View) -> View:
         return view.at(-1, 0).move(0, -1)
 
-    x, w, body = channels_last(form.x), channels_last(form.w), form.body.map(channels_last)
-    return Stencil(x, form.windows, body, form.real, "weighted", w) if x.shape[-1] > 1 else None
+    x, w, epilogue = channels_last(form.x), channels_last(form.w), form.epilogue.map(channels_last)
+    return Stencil(x, form.windows, epilogue, form.compute_type, "weighted", w) if x.shape[-1] > 1 else None
 
 
 def _in_batch(views: Sequence[View], is_uniform: bool) -> list[View]:
@@ -144,27 +147,27 @@ def _in_batch(views: Sequence[View], is_uniform: bool) -> list[View]:
 
 
 def _windowed(
-    form: Stencil | Interpolation | Collected, direct: Collection[Buffer], constant: Constant
+    form: Stencil | Interpolation | WindowGather, direct: Collection[Buffer], constant: Constant
 ) -> Rewritten | None:
-    body, channels, w = form.body, form.x.rank - 1, form.w if isinstance(form, Stencil) else None
-    names = ["x", "routes"] if isinstance(form, Collected) and form.routes else ["x"]
-    split = Split.of([*body.views, *(getattr(form, name) for name in names)], direct)
+    epilogue, channels, w = form.epilogue, form.x.rank - 1, form.w if isinstance(form, Stencil) else None
+    names = ["x", "routes"] if isinstance(form, WindowGather) and form.routes else ["x"]
+    split = Split.of([*epilogue.views, *(getattr(form, name) for name in names)], direct)
     if split is None or len(split.new_axes(range(channels))) > channels or len(split.units[channels]) > 2:
         return None
     if w and w.buffer in direct:
         return None
-    split = split if w else split.through_padding(body, [channels])
+    split = split if w else split.through_padding(epilogue, [channels])
 
     forms: list[Form] = []
-    for (start, counts), (box, operands) in zip(split.spans(channels), split.boxes(body, constant)):
+    for (start, counts), (box, operands) in zip(split.spans(channels), split.boxes(epilogue, constant)):
         views = [*operands, *box.views]
         weights = w and w.slice(-1, start, prod(counts))
         if len(counts) > 1:
             views = _in_batch(views, is_uniform=not w or counts[0] == 1)
             weights = weights.split(-1, *counts).move(-2, 0) if weights and counts[0] > 1 else weights
         changes: dict[str, Any] = dict(zip(names, views)) | ({"w": weights} if weights else {})
-        forms.append(replace(form, body=replace(box, views=tuple(views[len(names) :])), **changes))
-    return _after(split, body, forms)
+        forms.append(replace(form, epilogue=replace(box, views=tuple(views[len(names) :])), **changes))
+    return _after(split, epilogue, forms)
 
 
 def _across_channels(form: Stencil, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
@@ -173,22 +176,22 @@ def _across_channels(form: Stencil, direct: Collection[Buffer], constant: Consta
     is_centred = window == Window(2 * reach + 1, before=reach) and reach <= LONGEST_REACH
     if others or not is_centred or form.kind not in ("sum", "squares") or len(shape) < 3:
         return None
-    if not form.x.shape == form.body.shape == (*shape[:2], prod(shape[2:])):
+    if not form.x.shape == form.epilogue.shape == (*shape[:2], prod(shape[2:])):
         return None
-    body = form.body.map(lambda view: view.split(2, *shape[2:]))
-    split = Split.of([*body.views, form.x.split(2, *shape[2:])], direct)
+    epilogue = form.epilogue.map(lambda view: view.split(2, *shape[2:]))
+    split = Split.of([*epilogue.views, form.x.split(2, *shape[2:])], direct)
     if split is None or any(len(units) > 1 + (axis == 1) for axis, units in enumerate(split.units)):
         return None
-    split, block = split.through_padding(body, [1]), split.units[1][0]
+    split, block = split.through_padding(epilogue, [1]), split.units[1][0]
     if len(split.spans(1)) > 1 or block.bit_count() > 1 or 1 < block < reach:
         return None
-    ((box, (x,)),) = split.boxes(body, constant)
+    ((box, (x,)),) = split.boxes(epilogue, constant)
     views = [(view if block > 1 else view.insert(1)).move(2, -1) for view in (x, *box.views)]
     if any(view.shape[-1] > 1 and view.strides[-1] not in (0, view.dtype.size) for view in views):
         return None
     x, *views = [view.move(1, -3) for view in merged(views, 2, len(shape)) or views]
-    sums = ChannelSums(x, shape[1], reach, form.kind == "squares", replace(box, views=tuple(views)), form.real)
-    return _after(split, body, [sums])
+    sums = ChannelSums(x, shape[1], reach, form.kind == "squares", replace(box, views=tuple(views)), form.compute_type)
+    return _after(split, epilogue, [sums])
 
 
 def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
@@ -198,19 +201,19 @@ def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Re
         return _nests(form, direct, constant)
     if isinstance(form, Stencil) and (across := _across_channels(form, direct, constant)):
         return across
-    return _windowed(form, direct, constant) if isinstance(form, Stencil | Interpolation | Collected) else None
+    return _windowed(form, direct, constant) if isinstance(form, Stencil | Interpolation | WindowGather) else None
 
 
 def _stand_ins(views: Sequence[View]) -> list[Buffer]:
-    return list(dict.fromkeys(view.buffer for view in views if is_stand_in(view)))
+    return list(dict.fromkeys(view.buffer for view in views if is_logical_view(view)))
 
 
-def _most_direct(form: Form, real: Collection[Buffer], constant: Constant) -> tuple[Rewritten, list[Buffer]]:
+def _most_direct(form: Form, copied: Collection[Buffer], constant: Constant) -> tuple[Rewritten, list[Buffer]]:
     """The form without as many stand-ins as it can do without, and those that it still uses."""
-    used = _stand_ins([*form.body.views, *form.operands])
-    direct: list[Buffer] = [buffer for buffer in used if buffer not in real]
+    used = _stand_ins([*form.epilogue.views, *form.operands])
+    direct: list[Buffer] = [buffer for buffer in used if buffer not in copied]
     if direct and (best := _rewritten(form, direct, constant)):
-        return best, [buffer for buffer in used if buffer in real]
+        return best, [buffer for buffer in used if buffer in copied]
     best, chosen = Rewritten([form]), list[Buffer]()
     for buffer in direct:
         if rewritten := _rewritten(form, [*chosen, buffer], constant):
@@ -220,21 +223,21 @@ def _most_direct(form: Form, real: Collection[Buffer], constant: Constant) -> tu
 
 def _exchange(buffer: Buffer, inward: bool, constant: Constant) -> list[Form]:
     """Copies between a stand-in and its blocked memory."""
-    blocked = buffer.blocked.stand_in()
+    blocked = buffer.blocked.logical_view()
     pair = blocked, replace(blocked, buffer=buffer)
     copy = _nest(Nest.copy(*(pair if inward else pair[::-1])), [blocked.buffer], constant)
     return copy.forms if copy else []  # an empty tensor has none
 
 
 def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[Form]:
-    forms = [form for form in forms if form.body.outputs[0].size]
-    written = _stand_ins([view for form in forms for view in form.body.outputs])
-    real: set[Buffer] = set()  # a stand-in that is written is real for all of the forms, or for none
+    forms = [form for form in forms if form.epilogue.outputs[0].size]
+    written = _stand_ins([view for form in forms for view in form.epilogue.outputs])
+    copied: set[Buffer] = set()  # a stand-in that is written is real for all of the forms, or for none
     while True:
-        plans = [_most_direct(form, real, constant) for form in forms]
-        if not (more := {buffer for _, used in plans for buffer in used if buffer in written} - real):
+        plans = [_most_direct(form, copied, constant) for form in forms]
+        if not (more := {buffer for _, used in plans for buffer in used if buffer in written} - copied):
             break
-        real |= more
+        copied |= more
     current: set[Buffer] = set()
     for form, (rewritten, used) in zip(forms, plans):
         for buffer in _stand_ins(inputs_of(form)):
@@ -242,7 +245,7 @@ def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[For
                 yield from _exchange(buffer, True, constant)
         current.update(used)
         yield from rewritten.forms
-    bare = real.union(*(rewritten.bare for rewritten, _ in plans))
+    bare = copied.union(*(rewritten.bare for rewritten, _ in plans))
     for buffer in written:
-        yield from _exchange(buffer, False, constant) if buffer in real else ()
+        yield from _exchange(buffer, False, constant) if buffer in copied else ()
         yield from buffer.blocked.zero_padding() if buffer in bare else ()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.ir.body import Body
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import Epilogue
 
 
 class Window(NamedTuple):
@@ -34,8 +34,8 @@ class Convolution:
     x: View
     w: View
     windows: tuple[Window, ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     algorithm: str = "auto"
     dot: Dot | None = None  # set by a planner, once x and w are words for it
 
@@ -46,7 +46,7 @@ class Convolution:
     @property
     def layer(self) -> Hashable:
         """What stays the same when only the size of the images changes."""
-        return self.w.shape, self.windows, self.body.values, self.x.order
+        return self.w.shape, self.windows, self.epilogue.values, self.x.order
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Stencil:
 
     x: View
     windows: tuple[Window, ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
     kind: str
     w: View | None = None
     group: int = 1
@@ -81,7 +81,7 @@ class Stencil:
 
     @property
     def layer(self) -> Hashable:
-        return self.kind, self.body.shape[-1], self.windows, self.body.values, self.x.order
+        return self.kind, self.epilogue.shape[-1], self.windows, self.epilogue.values, self.x.order
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class ChannelSums:
     channels: int
     reach: int
     squares: bool
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -117,8 +117,8 @@ class Interpolation:
 
     x: View
     taps: tuple[Taps, ...]
-    body: Body
-    real: DType
+    epilogue: Epilogue
+    compute_type: DType
 
     @property
     def operands(self) -> tuple[View, ...]:

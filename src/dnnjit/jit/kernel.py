@@ -125,11 +125,11 @@ class Kernel:
     def store(self, value: Int, address: Value, align: int = 1) -> None:
         self.emit(VOID, f"store {self.index(value)}, {address}, align {align}")
 
-    def peek(self, address: Value) -> Value:
+    def atomic_load(self, address: Value) -> Value:
         """An i64 that other threads write."""
         return self.emit(I64, f"load atomic i64, {address} seq_cst, align 8")
 
-    def post(self, value: Int, address: Value) -> None:
+    def atomic_store(self, value: Int, address: Value) -> None:
         """Store an i64, after every earlier write, for other threads to see."""
         self.emit(VOID, f"store atomic {self.index(value)}, {address} release, align 8")
 
@@ -137,7 +137,7 @@ class Kernel:
         """LLVM's `atomicrmw` on an i64. Gives the old value."""
         return self.emit(I64, f"atomicrmw {operation} {address}, {self.index(value)} seq_cst")
 
-    def swap_if(self, address: Value, old: Int, new: Int) -> Value:
+    def compare_exchange(self, address: Value, old: Int, new: Int) -> Value:
         """Compare and swap an i64. True where it was swapped."""
         pair = self.emit(I1, f"cmpxchg {address}, {self.index(old)}, {self.index(new)} seq_cst seq_cst")
         return self.emit(I1, f"extractvalue {{i64, i1}} {pair.text}, 1")
@@ -360,7 +360,7 @@ class Kernel:
             for rest in self.grid(extents[1:], hot):
                 yield i, *rest
 
-    def give(self, value: Value | None = None) -> None:
+    def ret(self, value: Value | None = None) -> None:
         """Return. What is traced next, up to the end of the block, is unreachable."""
         self._lines.append(f"ret {'void' if value is None else value}")
         self._start(self._fresh("b"))

@@ -26,9 +26,9 @@ from dnnjit.expr.primitives import (
     to_integer,
     to_real,
 )
-from dnnjit.ir.body import load_integer
-from dnnjit.ops.epilogue import BINARY
+from dnnjit.ir.epilogue import load_integer
 from dnnjit.ops.operands import Trace
+from dnnjit.ops.output import BINARY
 
 Binary = Callable[[Expr, Expr], Expr]
 

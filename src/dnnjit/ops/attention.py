@@ -11,13 +11,13 @@ from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import equal, select, to_real
 from dnnjit.ir.attention import AttentionGradients, Scores
-from dnnjit.ir.body import RESULT, load, reduced
+from dnnjit.ir.epilogue import RESULT, load, reduced
 from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, Typed, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sum, wanted
 from dnnjit.ops.movement import Reorder
 from dnnjit.ops.operands import Array, Dropout, Operand, Trace
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import Output
 from dnnjit.ops.scores import Modification, Problem, attend, log_sums, masking, reshaping
 
 __all__ = ["attention"]
@@ -155,7 +155,7 @@ class AttendBackward(_Attending, Backward):
 
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
         problem, reshape = Problem.of(t, self.q, self.k, self.v), reshaping(self.softcap, self.score)
-        rows, real, (keys, value_width) = problem.rows, problem.real, problem.v.shape[-2:]
+        rows, compute_type, (keys, value_width) = problem.rows, problem.compute_type, problem.v.shape[-2:]
         scale, modify = problem.scale(t, self.scale), masking(t, problem, self.mask, reshape)
         scores, _ = problem.scores(t, scale, modify, self.causal, self.key_length, self.dropout)
         dy, y = (incoming(t, given, (*rows, value_width), name) for given, name in ((self.dy, "dy"), (self.y, "y")))
@@ -173,13 +173,18 @@ class AttendBackward(_Attending, Backward):
         if self.mask is not None and operands["mask"].dtype is not BOOL:
             scores, log_sum = _refined(t, problem, scores, modify, log_sum)
             shapes |= {"mask": (*rows, keys)} if "mask" in outputs else {}
-        sums, offset = {name: View.dense(shape, real) for name, shape in shapes.items()}, View.dense(rows, real)
+        sums, offset = (
+            {name: View.dense(shape, compute_type) for name, shape in shapes.items()},
+            View.dense(rows, compute_type),
+        )
         store_sum(t, Output(), offset.insert(-1), y.value * dy.value, dy.shape)
         log_sum, offset = (problem.grouped(view.insert(-1)).at(-1, 0) for view in (log_sum, offset))
         slope = problem.by_query(keys, derivative(reshape(RESULT), RESULT))
         grouped = tuple(view if name in ("k", "v") else problem.grouped(view) for name, view in sums.items())
         t.add(
-            AttentionGradients(scores, slope, problem.by_query(value_width, dy.value), log_sum, offset, grouped, real)
+            AttentionGradients(
+                scores, slope, problem.by_query(value_width, dy.value), log_sum, offset, grouped, compute_type
+            )
         )
         return _results(t, outputs, operands, sums, scale)
 

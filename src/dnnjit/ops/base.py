@@ -10,9 +10,10 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar, ParamSpec, Self, TypeAlias, cast, dataclass_transform
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import View
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Array, Dropout, DTypeLike, PostOps, Quantized, Trace
+from dnnjit.ops.output import Output
 
 Results: TypeAlias = View | tuple[View, ...]
 Names: TypeAlias = str | Sequence[str] | None
@@ -48,6 +49,7 @@ class Router:
 
 
 router = Router()
+KINDS: dict[str, "type[Op]"] = {}  # by name
 
 
 @dataclass_transform()
@@ -131,6 +133,11 @@ class Op(_Fields):
             tuple(name for name in cls.annotations if name not in ("out", cls.written)),
             None,
         )
+        if "name" in vars(cls):
+            KINDS.setdefault(cls.name, cls)
+
+    def __reduce__(self) -> Reduced:
+        return as_call("op_named", self.name, vars(self))
 
     def lower(self, t: Trace, output: Output) -> Results:
         """Checks the call, and adds to `t` the forms that compute it into `output`. It sees views, and never data."""
@@ -161,7 +168,7 @@ class Op(_Fields):
             fields["out_dtype"] = getattr(own[first], "dtype", "f32")
         return backward.of(backward.defaults | fields | saved)
 
-    def as_call(self) -> tuple[list[Array], dict[str, Array]]:
+    def as_arguments(self) -> tuple[list[Array], dict[str, Array]]:
         """The operands and the options that would make it, without those that have their defaults."""
         options = {name: self.get(name) for name in self.annotations if name not in self.positional}
         options = {name: value for name, value in options.items() if value is not self.defaults.get(name, self)}
@@ -236,9 +243,9 @@ class Backward(Typed):
     dy: Array
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
         if forward := vars(cls).get("forward"):
             cls.name, forward.backward = f"backward.{forward.name}", cls
+        super().__init_subclass__()
 
     @property
     def unread(self) -> tuple[str, ...]:

@@ -9,10 +9,9 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import at_least, fma, select
-from dnnjit.ir.blocked import is_stand_in
-from dnnjit.ir.body import RESULT, load, reduced, stores_with
+from dnnjit.ir.blocked import is_logical_view
+from dnnjit.ir.epilogue import RESULT, load, reduced, stores_with
 from dnnjit.ops.base import Results, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sum
 from dnnjit.ops.normalization import (
     Norm,
@@ -25,6 +24,7 @@ from dnnjit.ops.normalization import (
 )
 from dnnjit.ops.operands import Array, Operand, Trace, float_or_f32, float_precision, precision
 from dnnjit.ops.options import as_flag, as_integer
+from dnnjit.ops.output import Output
 
 __all__ = ["batch_norm", "group_norm"]
 
@@ -65,7 +65,7 @@ def channel_groups(x: Operand, groups: int | None) -> tuple[int, int]:
 
 def stays_in_cache(x: Operand, size: int, members: int) -> bool:
     """Whether the `size` elements of one statistic lie in runs, and are still near once it is known."""
-    if x.view and is_stand_in(x.view):  # a block of channels is such a run
+    if x.view and is_logical_view(x.view):  # a block of channels is such a run
         return members == 1 and 0 < size <= FUSED_COUNT // BLOCK_CHANNELS
     innermost = x.order[-1]
     return innermost > 1 and x.shape[innermost] > 1 and 0 < size <= FUSED_COUNT
@@ -75,7 +75,7 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
     """Batch norm where `groups` is None: each channel is a group, which spans the batch."""
     x, given, eps = t.operand("x", op.x), (op.mean, op.variance), op.eps
     count, members = channel_groups(x, groups)
-    (images, channels, *spatial), real = x.shape, precision(x.dtype)
+    (images, channels, *spatial), compute_type = x.shape, precision(x.dtype)
     ones = (1,) * len(spatial)
     rows = (count,) if groups is None else (images, count)
     axes = (0,) * (groups is None) + tuple(range(2, len(x.shape) + 1))
@@ -96,9 +96,13 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
 
     if (given[0] is None) != (given[1] is None):
         raise InvalidArguments("give both mean and variance, or neither")
-    scale, shift, source = parameter("scale", op.scale), parameter("shift", op.shift), grouped(t.viewed(x, real))
+    scale, shift, source = (
+        parameter("scale", op.scale),
+        parameter("shift", op.shift),
+        grouped(t.viewed(x, compute_type)),
+    )
     view = output.view(x.shape, float_or_f32(x.dtype), x.order)
-    epilogue = output.body(t, RESULT, view).map(grouped)
+    epilogue = output.epilogue(t, RESULT, view).map(grouped)
     saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", op.return_stats))]
 
     size = prod(source.shape[axis] for axis in axes)
@@ -106,7 +110,7 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
         centred, *statistics = moments(load(source), size)
         value = standardized(centred, statistics[1], eps, scale, shift)
         stores = stores_with(epilogue, value)
-        t.map(source.shape, stores + list(zip(map(spread, saved), statistics)), real, axes)
+        t.map(source.shape, stores + list(zip(map(spread, saved), statistics)), compute_type, axes)
         return (view, *saved) if saved else view
 
     if given[0] is None:
@@ -117,7 +121,7 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
     if saved:
         t.map(mean.shape, list(zip(map(spread, saved), (load(mean), load(variance)))))
     # y = (x - centre) * factor * scale + offset. The offset takes up what rounding the mean to the centre lost.
-    centre, factor, offset = (View.dense((mean.shape[0], count, members, *ones), real) for _ in range(3))
+    centre, factor, offset = (View.dense((mean.shape[0], count, members, *ones), compute_type) for _ in range(3))
     t.map(centre.shape, [(centre, load(mean)), (factor, inverse_deviation(load(variance), eps))], F64)
     lost = (
         (load(centre) - load(mean)) * load(factor) * (1 if scale is None else scale) if given[0] is None else number(0)
@@ -189,7 +193,7 @@ def _gradients(
     """Batch norm where `groups` is None. One pass sums dy and dy (x - mean) by channel, and one writes dx."""
     x, is_global = t.operand("x", op.x), as_flag("global_stats", op.global_stats)
     (count, members), by_image, relu = channel_groups(x, groups), groups is not None, op.get("relu")
-    (images, channels, *spatial), real, flowing = x.shape, precision(x.dtype), incoming(t, op.dy, x.shape).value
+    (images, channels, *spatial), compute_type, flowing = x.shape, precision(x.dtype), incoming(t, op.dy, x.shape).value
     names, parameters = norm_parameters(
         t, x, op.scale, op.shift, channels, op.wrt, *(() if relu is None else ("addend",))
     )
@@ -218,7 +222,7 @@ def _gradients(
     if relu is not None:
         flowing = select(load(t.shaped("relu", relu, x.shape, x)) <= 0, 0.0, flowing)
     addend = places["addend"].stores(t, flowing, views["addend"]) if "addend" in names else []
-    centre, inverse, factor, total, moment, slope, offset = (View.dense(table, real) for _ in range(7))
+    centre, inverse, factor, total, moment, slope, offset = (View.dense(table, compute_type) for _ in range(7))
     r = inverse_deviation(load(statistic("variance", op.variance)), op.eps)
     t.map(table, [(centre, load(statistic("mean", op.mean))), (inverse, r), (factor, r * gain)])
     centred, r = x.value - load(over_image(centre)), load(inverse)
@@ -232,7 +236,7 @@ def _gradients(
         t.map(x.shape, places["x"].stores(t, value, views["x"]) + addend + sums, reduced=axes)
     elif size:
         t.map(x.shape, sums + addend, reduced=axes)
-        if addend and views["addend"].dtype is real and places["addend"] == Output():
+        if addend and views["addend"].dtype is compute_type and places["addend"] == Output():
             flowing = load(views["addend"])  # one stream in place of dy and the mask
     else:
         t.map(table, [(total, lift(0.0)), (moment, lift(0.0))])

@@ -10,12 +10,12 @@ from dnnjit.core.errors import one_of
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
-from dnnjit.ir.body import RESULT, Body, with_result
+from dnnjit.ir.epilogue import RESULT, Epilogue, with_result
 from dnnjit.ir.families import Contraction
-from dnnjit.ops.epilogue import Output, order_like
 from dnnjit.ops.gradients import broadcast_axes, destinations, place, store_sums, wanted
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
 from dnnjit.ops.operands import Operand, Scaled, Trace, float_precision, result_type
+from dnnjit.ops.output import Output, order_like
 
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 
@@ -62,37 +62,45 @@ def contract(
 
     `summed` has each operand's own axes that the sum runs over.
     """
-    dtype, real = product_types(*operands)
+    dtype, compute_type = product_types(*operands)
     are_whole = are_integers(*(operand.view for operand in operands))
     view = output.view(shape, dtype, order_of_product(operands[0], shape), copied_type=S64 if are_whole else None)
-    body: Body = output.body(t, value, view).map(as_matrix)
+    epilogue: Epilogue = output.epilogue(t, value, view).map(as_matrix)
     first, second = (factor(t, operand, axes) for operand, axes in zip(operands, summed))
     if first and second:
         a, b = matrices(first.values, second.values)
         rows = first.placed(lambda view: matrices(view, _repeated(second.values))[0].slice(-1, 0, 1))
         columns = second.placed(lambda view: matrices(_repeated(first.values), view)[1].slice(-2, 0, 1))
-        body, real = with_result(body, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(body)
+        epilogue, compute_type = with_result(epilogue, scaled_sum(rows, columns, a.shape[-1])), epilogue_type(epilogue)
         weights = Scaled(b)
     else:
-        real = summing_type(t, real, *operands)
+        compute_type = summing_type(t, compute_type, *operands)
         is_matrix = not transposed or len(operands[1].shape) == 2
-        weights = t.scaled_matrix(operands[1], real, transposed) if is_matrix else Scaled(t.viewed(operands[1], real))
-        a, b = matrices(t.viewed(operands[0], real), weights.values)
-    a, b, *scales = (view.broadcast(body.shape[:-2] + view.shape[-2:]) for view in (a, b, *weights.scales))
-    t.add(Contraction(a, b, body, real, tuple(scales), run=weights.run))
+        weights = (
+            t.scaled_matrix(operands[1], compute_type, transposed)
+            if is_matrix
+            else Scaled(t.viewed(operands[1], compute_type))
+        )
+        a, b = matrices(t.viewed(operands[0], compute_type), weights.values)
+    a, b, *scales = (view.broadcast(epilogue.shape[:-2] + view.shape[-2:]) for view in (a, b, *weights.scales))
+    t.add(Contraction(a, b, epilogue, compute_type, tuple(scales), run=weights.run))
     return view
 
 
-def _product(t: Trace, body: Body, left: View, right: View, real: DType) -> None:
+def _product(t: Trace, epilogue: Epilogue, left: View, right: View, compute_type: DType) -> None:
     """left @ right, summed over the batch axes that the body lacks or has once. Those join the depth."""
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    summed, rank = broadcast_axes(body.shape[:-2], batch), len(batch)
+    summed, rank = broadcast_axes(epilogue.shape[:-2], batch), len(batch)
     kept = [axis for axis in range(rank) if axis not in summed]
     left, right = (view.broadcast(batch + view.shape[-2:]) for view in (left, right))
     left = t.joined(left.permute([*kept, *summed, rank + 1, rank]), len(kept), rank + 1).mT
     right = t.joined(right.permute([*kept, *summed, rank, rank + 1]), len(kept), rank + 1)
-    whole = (1,) * (rank + 2 - len(body.shape)) + body.shape
-    t.add(Contraction(left, right, body.map(lambda view: view.broadcast(whole).permute([*kept, rank, rank + 1])), real))
+    whole = (1,) * (rank + 2 - len(epilogue.shape)) + epilogue.shape
+    t.add(
+        Contraction(
+            left, right, epilogue.map(lambda view: view.broadcast(whole).permute([*kept, rank, rank + 1])), compute_type
+        )
+    )
 
 
 def each_gradient(wrt: Any, output: Output, makers: dict[str, Callable[[Output], View]]) -> tuple[View, ...]:
@@ -112,15 +120,15 @@ def factor_gradients(
     value: Expr = RESULT,
 ) -> dict[str, Callable[[Output], View]]:
     """For a, b and dy, where `as_matrices` gives each one's views the axes of the plain product a @ b."""
-    real = float_precision(*(operand.dtype for operand in operands))
+    compute_type = float_precision(*(operand.dtype for operand in operands))
 
     def matrix(i: int) -> View:
-        return as_matrices[i](t.viewed(operands[i], real))
+        return as_matrices[i](t.viewed(operands[i], compute_type))
 
     def gradient(i: int, output: Output) -> View:
         view = place(output, operands[i])
         left, right = (matrix(0).mT, matrix(2)) if i else (matrix(2), matrix(1).mT)
-        _product(t, output.body(t, value, view).map(as_matrices[i]), left, right, real)
+        _product(t, output.epilogue(t, value, view).map(as_matrices[i]), left, right, compute_type)
         return view
 
     return {"a": lambda output: gradient(0, output), "b": lambda output: gradient(1, output)}

@@ -12,16 +12,16 @@ from typing import Any
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.ir.adjoints import Correlation
-from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.adjoints import WeightGradient
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.windows import Convolution, Window
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import check_math_modes, product_types
-from dnnjit.ops.epilogue import Output, post_op_list
 from dnnjit.ops.gradients import aimed, destinations, incoming, place, saved, store_sum, unread_factors, wanted
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum
 from dnnjit.ops.operands import Array, Operand, Trace, float_precision, precision
 from dnnjit.ops.options import as_integer
+from dnnjit.ops.output import Output, post_op_list
 from dnnjit.ops.windows import Padding, PerAxis, slide, spatial_rank, spread
 
 __all__ = ["conv", "deconv"]
@@ -72,22 +72,22 @@ def split_at_depthwise(post_ops: Any) -> tuple[list[Any], list[Any], list[Any]]:
 def _in_bands(first: Any, second: Any, middle: View) -> Iterator[Convolution]:
     """Two convolutions take turns, on a few images or a few rows of one, so that `middle` is never whole."""
     (images, channels, height, *rest), window = middle.shape, second.windows[0]
-    size, outputs = max(BAND_BYTES, middle.buffer.nbytes // MOST_BANDS), second.body.shape[2]
+    size, outputs = max(BAND_BYTES, middle.buffer.nbytes // MOST_BANDS), second.epilogue.shape[2]
     each = middle.buffer.nbytes // images
     several, rows = max(1, size // each), max(LEAST_BAND_ROWS, ceil_div(outputs, ceil_div(each, size)))
 
     def cut(form: Convolution, image: int, count: int, row: int, length: int) -> Convolution:
-        body = form.body.map(lambda view: view.slice(1, image, count).slice(2, row, length))
+        epilogue = form.epilogue.map(lambda view: view.slice(1, image, count).slice(2, row, length))
         own, *others = form.windows
-        return replace(form, body=body, windows=(own._replace(before=own.before - row * own.stride), *others))
+        return replace(form, epilogue=epilogue, windows=(own._replace(before=own.before - row * own.stride), *others))
 
     for image, row in product(range(0, images, several), range(0, outputs, rows)):
         count, length, top = min(several, images - image), min(rows, outputs - row), row * window.stride - window.before
         low, high = (min(max(edge, 0), height) for edge in (top, top + window.span(length)))
         band = View.dense((count, channels, high - low, *rest), middle.dtype, middle.order)
         writer, reader = cut(first, image, count, low, high - low), cut(second, image, count, row, length)
-        views = (grouped(band, first.x.shape[0]), *writer.body.inputs)
-        yield replace(writer, x=first.x.slice(1, image, count), body=replace(writer.body, views=views))
+        views = (grouped(band, first.x.shape[0]), *writer.epilogue.inputs)
+        yield replace(writer, x=first.x.slice(1, image, count), epilogue=replace(writer.epilogue, views=views))
         yield replace(
             reader, x=grouped(band, channels), windows=(window._replace(before=low - top), *second.windows[1:])
         )
@@ -120,14 +120,14 @@ class _Convolving(Fusing):
         `channel_axis` is the axis of the weights that the result's channels follow.
         """
         bias, groups, algorithm = self.bias, self.groups, self.algorithm
-        (dtype, real), value = product_types(x, w), RESULT
+        (dtype, compute_type), value = product_types(x, w), RESULT
         if bias is not None:
-            channels = t.viewed(t.operand("bias", bias), real)
+            channels = t.viewed(t.operand("bias", bias), compute_type)
             if channels.shape != shape[1:2]:
                 raise InvalidArguments(f"bias has shape {channels.shape}, but there are {shape[1]} output channels")
             value += load(channels.extended(len(shape[2:])))
         view = output.view(shape, dtype, x.order)
-        body = output.body(t, value, view)
+        epilogue = output.epilogue(t, value, view)
         one_of("algorithm", algorithm, ALGORITHMS)
         first = factor(t, x, range(1, len(shape)))
         second = factor(
@@ -139,13 +139,13 @@ class _Convolving(Fusing):
             filters = second.placed(
                 lambda p: p.restride((shape[1], *ones), p.strides[channel_axis:][:1] + p.strides[2:])
             )
-            inputs, weights, real = first.values, second.values, epilogue_type(body)
-            body = with_result(body, scaled_sum(images, filters))
+            inputs, weights, compute_type = first.values, second.values, epilogue_type(epilogue)
+            epilogue = with_result(epilogue, scaled_sum(images, filters))
         else:
-            inputs, weights = t.viewed(x, real), t.viewed(w, real)
+            inputs, weights = t.viewed(x, compute_type), t.viewed(w, compute_type)
             algorithm = "direct" if x.is_integer and w.is_integer else algorithm  # on reals, Winograd rounds
-        body = body.map(lambda operand: grouped(operand, groups))
-        return view, Convolution(grouped(inputs, groups), weights, (), body, real, algorithm)
+        epilogue = epilogue.map(lambda operand: grouped(operand, groups))
+        return view, Convolution(grouped(inputs, groups), weights, (), epilogue, compute_type, algorithm)
 
 
 class Conv(_Convolving):
@@ -177,9 +177,9 @@ class Conv(_Convolving):
             x=middle, w=w, bias=bias, stride=stride, padding=padding, dilation=1, groups=max(1, middle.shape[1])
         )
 
-    def _with_depthwise(self, t: Trace, output: Output, dtype: DType, real: DType) -> View:
+    def _with_depthwise(self, t: Trace, output: Output, dtype: DType, compute_type: DType) -> View:
         before, arguments, after = split_at_depthwise(output.post_ops)
-        middle = self.lower(t, Output(None, real, before))
+        middle = self.lower(t, Output(None, compute_type, before))
         writer, last = len(t.forms) - 1, replace(output, post_ops=after)
         last = last if output.out is not None or output.dtype is not None else replace(last, dtype=dtype)
         result = self.depthwise(middle, *arguments).lower(t, last)
@@ -215,7 +215,7 @@ class Deconv(_Convolving):
         view, form = self._form(t, output, x, w, (x.shape[0], w.shape[1] * groups, *extents), 1)
         weights = form.w.split(0, groups, w.shape[0] // groups).move(1, -1).move(1, -1)
         for phase in product(*phases):
-            taps, views, windows = weights, form.body.views, []
+            taps, views, windows = weights, form.epilogue.views, []
             for axis, (first, window) in enumerate(zip(phase, plain)):
                 before = window.before
                 # Output first + stride * o takes input o + (first + before - tap * dilation) / stride, if whole.
@@ -231,7 +231,14 @@ class Deconv(_Convolving):
                     dense._replace(skips=taps.dtype.is_float and dense.is_padded(x.shape[2 + axis], outputs))
                 )
                 views = tuple(operand.slice(2 + axis, first, outputs, window.stride) for operand in views)
-            t.add(replace(form, w=taps, windows=tuple(windows), body=Body(views, form.body.values, form.body.numbers)))
+            t.add(
+                replace(
+                    form,
+                    w=taps,
+                    windows=tuple(windows),
+                    epilogue=Epilogue(views, form.epilogue.values, form.epilogue.numbers),
+                )
+            )
         return view
 
 
@@ -266,11 +273,11 @@ class _ConvolvingBackward(_Convolving, Backward):
         places, results = destinations(output, names), {}
 
         if "w" in names:
-            real, results["w"] = float_precision(x.dtype, dy.dtype), place(places["w"], w)
-            body = places["w"].body(t, RESULT, results["w"])
-            body = body.map(lambda view: grouped_filters(view, groups))
-            sides = [grouped(t.viewed(side, real), groups) for side in (wide, narrow)]
-            t.add(Correlation(sides[0], sides[1], windows, body, real, algorithm))
+            compute_type, results["w"] = float_precision(x.dtype, dy.dtype), place(places["w"], w)
+            epilogue = places["w"].epilogue(t, RESULT, results["w"])
+            epilogue = epilogue.map(lambda view: grouped_filters(view, groups))
+            sides = [grouped(t.viewed(side, compute_type), groups) for side in (wide, narrow)]
+            t.add(WeightGradient(sides[0], sides[1], windows, epilogue, compute_type, algorithm))
         if "bias" in names:
             bias = saved(t, "bias", self.bias, dy, False)
             if bias.shape != (channels,):

@@ -15,7 +15,7 @@ from dnnjit.expr.node import Expr
 from dnnjit.expr.philox import block, draw, uniform
 from dnnjit.expr.primitives import as_f64, at_least, at_most, not_equal, select, to_integer, to_real
 from dnnjit.expr.rounding import stochastic
-from dnnjit.ir.body import Store, load, load_integer, position
+from dnnjit.ir.epilogue import Store, load, load_integer, position
 from dnnjit.ops.operands import Dropout, Trace, float_precision
 from dnnjit.ops.options import as_real, describe
 
@@ -32,11 +32,11 @@ def _row_major_index(result: View) -> Expr:
     return position(result.shape, View.dense(result.shape, U8).strides)
 
 
-def _probability(t: Trace, given: Any, real: DType = F32) -> Expr:
+def _probability(t: Trace, given: Any, compute_type: DType = F32) -> Expr:
     if not isinstance(given, View):
         if not 0 <= as_real("dropout's probability", given) <= 1:
             raise InvalidArguments(f"dropout's probability is {given}; use 0 to 1")
-        given = t.constant(np.array(given, real.numpy))
+        given = t.constant(np.array(given, compute_type.numpy))
     if given.size != 1:
         raise InvalidArguments(f"dropout's probability is {describe(given)}; use a number, or a 0-d array")
     return at_most(at_least(load(given.restride((), ())), 0), 1)
@@ -64,9 +64,9 @@ def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | N
 
 def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | None) -> Expr:
     """value / (1 - probability) where the mask is not zero, else 0. It is its own gradient."""
-    real = float_precision(dtype)
-    gain = 1 / (1 - _probability(t, probability, real))
-    t.map((), [(factor := View.dense((), real), gain)], real)  # divided once, not for each vector
+    compute_type = float_precision(dtype)
+    gain = 1 / (1 - _probability(t, probability, compute_type))
+    t.map((), [(factor := View.dense((), compute_type), gain)], compute_type)  # divided once, not for each vector
     return select(not_equal(mask, 0), value * load(factor), 0)
 
 

@@ -9,7 +9,6 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.primitives import to_real
-from dnnjit.ops import epilogue
 from dnnjit.ops.arithmetic import (
     COMPARISONS,
     ON_INTEGERS,
@@ -21,10 +20,11 @@ from dnnjit.ops.arithmetic import (
     unwrapped,
 )
 from dnnjit.ops.base import Backward, Fusing, Names, Typed, function
-from dnnjit.ops.epilogue import BINARY, Output, choose, order_like, unary
 from dnnjit.ops.gradients import incoming, store_sums, wanted
 from dnnjit.ops.operands import Array, Dropout, Operand, Trace, broadcast_shape, result_type
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import BINARY, Output, choose, order_like, unary
+from dnnjit.ops.output import prelu as leaky
 from dnnjit.ops.slopes import chosen_gradients, pair_gradients, unary_gradient
 
 __all__ = ["binary", "eltwise", "prelu", "select"]
@@ -275,7 +275,7 @@ class Prelu(Fusing):
     def lower(self, t: Trace, output: Output) -> View:
         x, w = t.operand("x", self.x), t.operand("w", self.w)
         view = _result(output, [x, w], result_type(x))
-        t.map(view.shape, output.stores(t, epilogue.prelu(x.value, w.value), view))
+        t.map(view.shape, output.stores(t, leaky(x.value, w.value), view))
         return view
 
 

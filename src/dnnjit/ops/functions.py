@@ -1,8 +1,10 @@
 """The public function of every operation: each family's `__all__`."""
 
 # ruff: noqa: F403
+import dnnjit.ops.post_ops
 import dnnjit.ops.recurrent.backward  # noqa: F401 (it makes itself the backward operation of `rnn`)
 from dnnjit.ops.attention import *
+from dnnjit.ops.base import KINDS, Op
 from dnnjit.ops.channel_norms import *
 from dnnjit.ops.convolution import *
 from dnnjit.ops.elementwise import *
@@ -25,3 +27,8 @@ from dnnjit.ops.sums import *
 from dnnjit.ops.tensors import *
 
 PUBLIC = {name: value for name, value in globals().items() if hasattr(value, "op")}
+
+
+def op_named(name: str, fields: dict[str, object]) -> Op:
+    """From a pickle, which lacks the fields that were added since."""
+    return KINDS[name].of(KINDS[name].defaults | fields)

@@ -12,11 +12,11 @@ from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS
 from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr
-from dnnjit.ir.body import RESULT, Body, Store, load, with_result
+from dnnjit.ir.epilogue import RESULT, Epilogue, Store, load, with_result
 from dnnjit.ops.base import Backward, Fusing, Names, Typed, function
-from dnnjit.ops.epilogue import Output, unary
 from dnnjit.ops.gradients import destinations, incoming, place, wanted
 from dnnjit.ops.operands import Array, Operand, Trace, float_precision, result_type
+from dnnjit.ops.output import Output, unary
 from dnnjit.ops.products import Matmul
 
 __all__ = ["gated_mlp"]
@@ -31,17 +31,17 @@ NAMES = ("x", "w_gate", "w_up", "w_down")
 class _Into(Output):
     """An epilogue that is already written, as a formula of RESULT."""
 
-    epilogue: Body = field(kw_only=True)
+    written: Epilogue = field(kw_only=True)
 
     def view(self, *_: Any, **__: Any) -> View:
-        return self.epilogue.outputs[0]
+        return self.written.outputs[0]
 
     def stores(self, t: Trace, value: Expr, view: View) -> list[Store]:
-        return with_result(self.epilogue, value).stores()
+        return with_result(self.written, value).stores()
 
 
 def multiply(t: Trace, a: View, b: Any, stores: list[Store]) -> None:
-    Matmul(a, b).lower(t, _Into(epilogue=Body.of(stores[0][0].shape, stores)))
+    Matmul(a, b).lower(t, _Into(written=Epilogue.of(stores[0][0].shape, stores)))
 
 
 def checked_layer(
@@ -102,17 +102,21 @@ class GatedMlp(_Gating, Fusing):
     differentiable = NAMES
 
     def lower(self, t: Trace, output: Output) -> View:
-        operands, real, activate = checked_layer(t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation)
-        x, (width, columns) = t.viewed(operands[0], real), operands[3].shape
+        operands, compute_type, activate = checked_layer(
+            t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation
+        )
+        x, (width, columns) = t.viewed(operands[0], compute_type), operands[3].shape
         view = output.view((*x.shape[:-1], columns), result_type(*operands))
-        body = output.body(t, RESULT, view)
-        most = max(LEAST_ROWS, HIDDEN_BYTES // max(width * real.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS))
+        epilogue = output.epilogue(t, RESULT, view)
+        most = max(
+            LEAST_ROWS, HIDDEN_BYTES // max(width * compute_type.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS)
+        )
         for slices in _turns(x.shape[:-1], most):
             rows = _sliced(x, slices)
-            up, hidden = (View.dense((*rows.shape[:-1], width), real) for _ in range(2))
+            up, hidden = (View.dense((*rows.shape[:-1], width), compute_type) for _ in range(2))
             multiply(t, rows, self.w_up, [(up, RESULT)])
             multiply(t, rows, self.w_gate, [(hidden, activate(RESULT) * load(up))])
-            multiply(t, hidden, self.w_down, body.map(partial(_sliced, slices=slices)).stores())
+            multiply(t, hidden, self.w_down, epilogue.map(partial(_sliced, slices=slices)).stores())
         return view
 
 
@@ -132,11 +136,15 @@ class GatedMlpBackward(_Gating, Backward):
 
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
         """The hidden layer is computed again. Forms whose results no wanted gradient needs are dropped afterwards."""
-        operands, real, activate = checked_layer(t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation)
-        x, gate_weights, up_weights, down_weights = (t.viewed(operand, real) for operand in operands)
-        dy = t.viewed(incoming(t, self.dy, (*x.shape[:-1], down_weights.shape[1])), real)
-        gate, up, hidden, d_gate, d_up = (View.dense((*x.shape[:-1], down_weights.shape[0]), real) for _ in range(5))
-        d_hidden, from_up = View.dense(gate.shape, real), View.dense(x.shape, real)
+        operands, compute_type, activate = checked_layer(
+            t, (self.x, self.w_gate, self.w_up, self.w_down), self.activation
+        )
+        x, gate_weights, up_weights, down_weights = (t.viewed(operand, compute_type) for operand in operands)
+        dy = t.viewed(incoming(t, self.dy, (*x.shape[:-1], down_weights.shape[1])), compute_type)
+        gate, up, hidden, d_gate, d_up = (
+            View.dense((*x.shape[:-1], down_weights.shape[0]), compute_type) for _ in range(5)
+        )
+        d_hidden, from_up = View.dense(gate.shape, compute_type), View.dense(x.shape, compute_type)
         multiply(t, x, self.w_gate, [(gate, RESULT)])
         multiply(t, x, self.w_up, [(up, RESULT)])
         multiply(t, dy, down_weights.mT, [(d_hidden, RESULT)])
@@ -146,7 +154,7 @@ class GatedMlpBackward(_Gating, Backward):
             (d_up, load(d_hidden) * gated),
             (d_gate, load(d_hidden) * load(up) * slope),
         ]
-        t.map(gate.shape, stores, real)
+        t.map(gate.shape, stores, compute_type)
         multiply(t, d_up, up_weights.mT, [(from_up, RESULT)])
 
         factors, results = {"w_gate": (x, d_gate), "w_up": (x, d_up), "w_down": (hidden, dy)}, []

@@ -7,11 +7,11 @@ from typing import Any
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.ir.body import RESULT, Store, reduced
+from dnnjit.ir.epilogue import RESULT, Store, reduced
 from dnnjit.ops.base import Names
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Operand, Trace, float_or_f32
 from dnnjit.ops.options import as_integer, describe
+from dnnjit.ops.output import Output
 
 
 def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:

@@ -67,8 +67,8 @@ class Repeated:
 
 def without_repeats(nest: Nest, repeated: Mapping[Buffer, Repeated]) -> Iterator[Nest]:
     """The nest with its grouped axes split, so that it reads grouped parameters where they are."""
-    shape, lengths, direct = nest.body.shape, dict[int, int](), dict[View, Repeated]()
-    for view in nest.body.inputs:
+    shape, lengths, direct = nest.epilogue.shape, dict[int, int](), dict[View, Repeated]()
+    for view in nest.epilogue.inputs:
         found = repeated.get(view.buffer)
         if found is None or found.wide.rank > len(shape) or view != found.wide.broadcast(shape):
             continue
@@ -86,7 +86,7 @@ def without_repeats(nest: Nest, repeated: Mapping[Buffer, Repeated]) -> Iterator
     for box in Grouping(shape, lengths).boxes():
         views = [
             box.groups(direct[view].source, list(direct[view].lengths)) if view in direct else box.elements(view)
-            for view in nest.body.views
+            for view in nest.epilogue.views
         ]
         reduced = [box.axis(axis) + digit for axis in nest.reduced for digit in range(1 + (axis in lengths))]
-        yield replace(nest, body=replace(nest.body, views=tuple(views)), reduced=tuple(reduced))
+        yield replace(nest, epilogue=replace(nest.epilogue, views=tuple(views)), reduced=tuple(reduced))

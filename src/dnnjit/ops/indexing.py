@@ -13,12 +13,12 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import not_equal, select, to_real
-from dnnjit.ir.body import RESULT, Body, load, load_integer, position, reduced
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, load_integer, position, reduced
 from dnnjit.ir.indexed import Indexed
 from dnnjit.ops.base import Backward, Fusing, Op, Run, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Array, Quantized, Trace, broadcast_shape, fitted, precision
 from dnnjit.ops.options import as_axis, as_flag, as_group, as_integer, describe
+from dnnjit.ops.output import Output
 
 __all__ = ["gather", "scatter"]
 
@@ -69,35 +69,48 @@ class _Selection:
             view = view.insert(self.axis)
         return view
 
-    def read(self, t: Trace, table: View, body: Body) -> None:
-        source, steps = self.origin(table).broadcast(body.shape), (table.strides[self.axis], *[0] * len(body.views))
-        real = precision(table.dtype, *(view.dtype for view in body.views))
-        t.add(Indexed(source, self.indices.broadcast(body.shape), steps, self.table[self.axis], body, real, False))
+    def read(self, t: Trace, table: View, epilogue: Epilogue) -> None:
+        source, steps = (
+            self.origin(table).broadcast(epilogue.shape),
+            (table.strides[self.axis], *[0] * len(epilogue.views)),
+        )
+        compute_type = precision(table.dtype, *(view.dtype for view in epilogue.views))
+        t.add(
+            Indexed(
+                source,
+                self.indices.broadcast(epilogue.shape),
+                steps,
+                self.table[self.axis],
+                epilogue,
+                compute_type,
+                False,
+            )
+        )
 
-    def write(self, t: Trace, source: View, body: Body, is_whole: bool = False) -> None:
-        """`body` has the table's shape."""
-        steps = (0, *(view.strides[self.axis] for view in body.views))
-        real = precision(source.dtype, *(view.dtype for view in body.views))
-        body = body.map(lambda view: self.origin(view).broadcast(self.shape))
+    def write(self, t: Trace, source: View, epilogue: Epilogue, is_whole: bool = False) -> None:
+        """`epilogue` has the table's shape."""
+        steps = (0, *(view.strides[self.axis] for view in epilogue.views))
+        compute_type = precision(source.dtype, *(view.dtype for view in epilogue.views))
+        epilogue = epilogue.map(lambda view: self.origin(view).broadcast(self.shape))
         source, indices = source.broadcast(self.shape), self.indices.broadcast(self.shape)
-        t.add(Indexed(source, indices, steps, self.table[self.axis], body, real, True, is_whole))
+        t.add(Indexed(source, indices, steps, self.table[self.axis], epilogue, compute_type, True, is_whole))
 
     @property
     def depth(self) -> int:
         """How many positions may name one element."""
         return prod(self.shape) // max(prod(n for axis, n in enumerate(self.table) if axis != self.axis), 1)
 
-    def sums(self, t: Trace, terms: View, real: DType) -> View:
+    def sums(self, t: Trace, terms: View, compute_type: DType) -> View:
         """For each element of the table, the sum of the terms that name it, or -0. Kahan's method stops any drift."""
-        sums, excess = View.dense(self.table, real), View.dense(self.table, real)
-        t.map(self.table, [(sums, lift(-0.0)), (excess, lift(0.0))], real)
+        sums, excess = View.dense(self.table, compute_type), View.dense(self.table, compute_type)
+        t.map(self.table, [(sums, lift(-0.0)), (excess, lift(0.0))], compute_type)
         term = RESULT - load(excess)
         total = load(sums) + term
         added_too_much = select(abs(total) < inf, total - load(sums) - term, 0.0)
-        self.write(t, terms, Body.of(self.table, [(sums, total), (excess, added_too_much)]))
+        self.write(t, terms, Epilogue.of(self.table, [(sums, total), (excess, added_too_much)]))
         return sums
 
-    def pooled(self, t: Trace, terms: View, real: DType) -> View:
+    def pooled(self, t: Trace, terms: View, compute_type: DType) -> View:
         """The terms, with the sum of all that share an index in the place of the last of them, and -0 in the others'.
 
         It is for indices that pick whole slices, and takes no time or memory in proportion to the slices of the table.
@@ -106,21 +119,21 @@ class _Selection:
         numbers, last, slots = (View.dense(shape, S64) for shape in (picks, (extent,), picks))
         t.map(picks, [(numbers, position(picks, numbers.element_strides))], F64)
         places = _Selection((extent,), 0, self.indices.restride(picks, self.indices.strides[: len(picks)]), picks)
-        places.write(t, numbers, Body((last,), (RESULT,)))
-        places.read(t, last, Body((slots,), (RESULT,)))
+        places.write(t, numbers, Epilogue((last,), (RESULT,)))
+        places.read(t, last, Epilogue((slots,), (RESULT,)))
         table = (*self.table[: self.axis], slots.size, *self.table[self.axis + 1 :])
-        sums = _Selection.of(t, table, slots, self.axis, False).sums(t, terms, real)
-        return View(sums.buffer, real, self.shape, View.dense(self.shape, real).strides)
+        sums = _Selection.of(t, table, slots, self.axis, False).sums(t, terms, compute_type)
+        return View(sums.buffer, compute_type, self.shape, View.dense(self.shape, compute_type).strides)
 
     def add(self, t: Trace, terms: View, table: View, along: bool) -> None:
         """table += terms, for floats. No long chain of additions, and none in a short float, is made in the table."""
-        real = precision(terms.dtype, table.dtype)
+        compute_type = precision(terms.dtype, table.dtype)
         if self.depth > (LONGEST_CHAIN if table.dtype in (F32, F64) else 1):
             if along or self.table[self.axis] <= self.depth:
-                t.map(self.table, [(table, load(table) + load(self.sums(t, terms, real)))], real)
+                t.map(self.table, [(table, load(table) + load(self.sums(t, terms, compute_type)))], compute_type)
                 return
-            terms = self.pooled(t, terms, real)
-        self.write(t, terms, Body.of(self.table, [(table, load(table) + RESULT)]))
+            terms = self.pooled(t, terms, compute_type)
+        self.write(t, terms, Epilogue.of(self.table, [(table, load(table) + RESULT)]))
 
     def quantized(self, t: Trace, x: Quantized) -> Quantized:
         """The picked elements, still quantized."""
@@ -136,7 +149,7 @@ class _Selection:
         if part.shape[self.axis] == 1:
             return self.origin(part)
         shape = broadcast_shape(("a part of x", self.origin(part).shape), ("indices", self.indices.shape))
-        self.read(t, part, Body((picked := View.dense(shape, part.dtype),), (RESULT,)))
+        self.read(t, part, Epilogue((picked := View.dense(shape, part.dtype),), (RESULT,)))
         return picked
 
 
@@ -174,7 +187,7 @@ class Gather(Fusing):
         if isinstance(self.x, Quantized) and _picks_parts(self.x, selection, self.along):
             t.map(view.shape, output.stores(t, t.operand("x", selection.quantized(t, self.x)).value, view))
         else:
-            selection.read(t, t.viewed(table, dtype), output.body(t, RESULT, view))
+            selection.read(t, t.viewed(table, dtype), output.epilogue(t, RESULT, view))
         return view
 
     def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
@@ -201,15 +214,15 @@ class GatherBackward(Backward):
         if not isinstance(self.shape, list | tuple) or len(self.shape) > MAX_RANK:
             raise InvalidArguments(f"shape is {describe(self.shape)}; use the shape of gather's x")
         dy, shape = t.operand("dy", self.dy), tuple(as_integer("a dimension", n, 0) for n in self.shape)
-        selection, real = _Selection.of(t, shape, self.indices, self.axis, self.along), precision(dy.dtype)
+        selection, compute_type = _Selection.of(t, shape, self.indices, self.axis, self.along), precision(dy.dtype)
         if dy.shape != selection.shape:
             raise InvalidArguments(f"dy has shape {dy.shape}, but the result of gather has {selection.shape}")
         view = output.view(shape, dy.dtype or F32)
         # The caller's array is written only once the indices have passed, and a short type is rounded only once.
-        direct = output.out is None and view.dtype is real and not output.post_ops
-        sums = view if direct else View.dense(shape, real)
-        t.map(shape, [(sums, lift(0.0))], real)
-        selection.add(t, t.viewed(dy, real), sums, self.along)
+        direct = output.out is None and view.dtype is compute_type and not output.post_ops
+        sums = view if direct else View.dense(shape, compute_type)
+        t.map(shape, [(sums, lift(0.0))], compute_type)
+        selection.add(t, t.viewed(dy, compute_type), sums, self.along)
         if not direct:
             t.map(shape, output.stores(t, load(sums), view))
         return view
@@ -258,15 +271,15 @@ class Scatter(Op):
         if accumulate and output.is_plain and table.dtype.is_float:
             selection.add(t, terms, view, self.along)
         elif accumulate and table.dtype is S64 and output.is_plain and not terms.dtype.is_float:
-            selection.write(t, terms, Body.of(view.shape, [(view, load_integer(view) + RESULT)]), is_whole=True)
+            selection.write(t, terms, Epilogue.of(view.shape, [(view, load_integer(view) + RESULT)]), is_whole=True)
         else:
             value = RESULT + t.operand("out", output.out, any_type=True).value if accumulate else RESULT
-            selection.write(t, terms, output.body(t, value, view))
+            selection.write(t, terms, output.epilogue(t, value, view))
         return view
 
 
 class RefuseIf(Op):
-    """For front ends: raises `InvalidArguments` with the complaint, on each call where any element is not zero.
+    """For front ends: raises `InvalidArguments` with the message, on each call where any element is not zero.
 
     In a graph it is checked as an index is, before anything is written in place, though no step reads its result.
 
@@ -277,7 +290,7 @@ class RefuseIf(Op):
     name = "refuse_if"
 
     condition: Array
-    complaint: str
+    message: str
 
     def lower(self, t: Trace, output: Output) -> View:
         """A gather from a table of one element, whose index is 1, and so out of range, where any element is true."""
@@ -287,7 +300,7 @@ class RefuseIf(Op):
         shape = condition.shape if prod(condition.shape) else ()
         t.map(shape, [(index, found)], precision(condition.dtype), tuple(range(len(shape))))
         table = t.constant(np.zeros((), np.float32))
-        t.add(Indexed(table, index, (0, 0), 1, Body((view,), (RESULT,)), F32, False, complaint=str(self.complaint)))
+        t.add(Indexed(table, index, (0, 0), 1, Epilogue((view,), (RESULT,)), F32, False, message=str(self.message)))
         return view
 
 

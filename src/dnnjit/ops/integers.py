@@ -7,7 +7,7 @@ from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, narrow
-from dnnjit.ir.body import RESULT, Body, load, reduced
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, reduced
 from dnnjit.ir.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte
 from dnnjit.ops.operands import Operand, Trace, precision
 
@@ -69,17 +69,17 @@ def _whole_rows(t: Trace, runs: View) -> Expr:
     return load(rows)
 
 
-def epilogue_type(body: Body) -> DType:
+def epilogue_type(epilogue: Epilogue) -> DType:
     """What follows an exact sum needs f64 only where the result has more bits than f32."""
-    return precision(*(view.dtype for view in body.outputs))
+    return precision(*(view.dtype for view in epilogue.outputs))
 
 
-def summing_type(t: Trace, real: DType, *operands: Operand) -> DType:
+def summing_type(t: Trace, compute_type: DType, *operands: Operand) -> DType:
     """For operands that `factor` does not take. Bytes with scales along the sum are reals, like any others."""
     stored = [
         operand.view or t.array(operand.name, operand.quantized and operand.quantized.values) for operand in operands
     ]
-    return F32 if all(is_byte(view.dtype) for view in stored) else real
+    return F32 if all(is_byte(view.dtype) for view in stored) else compute_type
 
 
 def centred_sum(total: Expr, of_a: Expr | None, of_b: Expr | None, sums: tuple[Expr, Expr], terms: int | Expr) -> Expr:

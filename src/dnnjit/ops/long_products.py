@@ -7,10 +7,10 @@ from dnnjit.core.dtypes import F64, S64
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import to_real
-from dnnjit.ir.body import load, load_integer, reduced
+from dnnjit.ir.epilogue import load, load_integer, reduced
 from dnnjit.ops.arithmetic import exactly, is_whole, unwrapped
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace
+from dnnjit.ops.output import Output
 
 
 def long_product(
@@ -29,11 +29,14 @@ def long_product(
     else:
         value = unwrapped(whole, real)
         value = value if bias is None else value + t.operand("bias", bias, is_whole(bias)).value
-    body = output.body(t, value, view).map(lambda operand: as_matrix(operand).insert(-2))
+    epilogue = output.epilogue(t, value, view).map(lambda operand: as_matrix(operand).insert(-2))
     a, b = a.insert(-1), b.insert(-3)
-    sums = {whole: reduced("integer_sum", load_integer(a) * load_integer(b)), real: reduced("sum", load(a) * load(b))}
+    sums = {
+        whole: reduced("integer_sum", load_integer(a) * load_integer(b)),
+        real: reduced("sum", load(a) * load(b)),
+    }
     if not (depth := b.shape[-2]):
         sums = {whole: exactly(t, "0", 0), real: lift(0.0)}
-    views, values = zip(*body.stores())
-    shape = (*body.shape[:-2], max(depth, 1), body.shape[-1])
+    views, values = zip(*epilogue.stores())
+    shape = (*epilogue.shape[:-2], max(depth, 1), epilogue.shape[-1])
     t.map(shape, list(zip(views, rewrite(values, sums.get))), F64, (len(shape) - 2,))

@@ -10,14 +10,14 @@ from dnnjit.core.view import View, channels_last_order
 from dnnjit.expr.functions import power
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import fma, sqrt
-from dnnjit.ir.blocked import is_stand_in
-from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.blocked import is_logical_view
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.windows import Stencil, Window
 from dnnjit.ops.base import Backward, Fusing, function
-from dnnjit.ops.epilogue import Output, view_of
 from dnnjit.ops.gradients import incoming, place
 from dnnjit.ops.operands import Array, Operand, Trace, float_or_f32, precision
 from dnnjit.ops.options import as_integer, as_real
+from dnnjit.ops.output import Output, view_of
 from dnnjit.ops.windows import LARGEST_OPTION, channels_last
 
 __all__ = ["lrn"]
@@ -40,9 +40,9 @@ def lrn_options(x: Operand, size: Any, algorithm: Any) -> tuple[int, bool, int]:
     return size, across, size if across else size ** len(x.shape[2:])
 
 
-def neighbourhood(source: View, body: Body, size: int, across: bool, real: DType, kind: str) -> Stencil:
+def neighbourhood(source: View, epilogue: Epilogue, size: int, across: bool, compute_type: DType, kind: str) -> Stencil:
     """The stencil over each element's neighbours in LRN."""
-    views = [source, *body.views]
+    views = [source, *epilogue.views]
     if across:  # the channels are the window's one axis, and the pixels fill the lanes
         views = merged(views, 2, source.rank) or [operand.move(1, -2) for operand in views]
         reach = [0] * (views[0].rank - 3) + [(size - 1) // 2]
@@ -51,7 +51,7 @@ def neighbourhood(source: View, body: Body, size: int, across: bool, real: DType
         reach = [(size - 1) // 2] * (views[0].rank - 2)
     halves = [min(half, max(0, n - 1)) for half, n in zip(reach, views[0].shape[1:])]
     windows = tuple(Window(2 * half + 1, before=half) for half in halves)
-    return Stencil(views[0], windows, Body(tuple(views[1:]), body.values, body.numbers), real, kind)
+    return Stencil(views[0], windows, Epilogue(tuple(views[1:]), epilogue.values, epilogue.numbers), compute_type, kind)
 
 
 class _Lrn(Fusing):
@@ -82,11 +82,11 @@ class Lrn(_Lrn):
     def lower(self, t: Trace, output: Output) -> View:
         x = t.operand("x", self.x)
         size, across, terms = lrn_options(x, self.size, self.algorithm)
-        view, real = output.view(x.shape, float_or_f32(x.dtype), x.order), precision(x.dtype)
-        source = t.viewed(x, real)
+        view, compute_type = output.view(x.shape, float_or_f32(x.dtype), x.order), precision(x.dtype)
+        source = t.viewed(x, compute_type)
         base = fma(RESULT, number(as_real("alpha", self.alpha) / terms), number(as_real("k", self.k)))
-        body = output.body(t, divided(load(source), base, as_real("beta", self.beta)), view)
-        t.add(neighbourhood(source, body, size, across, real, "squares"))
+        epilogue = output.epilogue(t, divided(load(source), base, as_real("beta", self.beta)), view)
+        t.add(neighbourhood(source, epilogue, size, across, compute_type, "squares"))
         return view
 
 
@@ -103,18 +103,24 @@ class LrnBackward(_Lrn, Backward):
     def lower(self, t: Trace, output: Output) -> View:
         x = t.operand("x", self.x)
         (size, across, terms), dy = lrn_options(x, self.size, self.algorithm), incoming(t, self.dy, x.shape)
-        view, real = place(output, x), precision(x.dtype, dy.dtype)
-        source, scale, beta = t.viewed(x, real), as_real("alpha", self.alpha) / terms, as_real("beta", self.beta)
+        view, compute_type = place(output, x), precision(x.dtype, dy.dtype)
+        source, scale, beta = (
+            t.viewed(x, compute_type),
+            as_real("alpha", self.alpha) / terms,
+            as_real("beta", self.beta),
+        )
         rank = len(x.shape)  # the temporaries lie as the stencil's lanes want them
-        own, shares = (View.dense(x.shape, real, None if across else channels_last_order(rank)) for _ in range(2))
-        if is_stand_in(source) and is_stand_in(view):
-            own, shares = (view_of(Desc(x.shape, real, source.buffer.blocked.desc.tag)) for _ in range(2))
+        own, shares = (
+            View.dense(x.shape, compute_type, None if across else channels_last_order(rank)) for _ in range(2)
+        )
+        if is_logical_view(source) and is_logical_view(view):
+            own, shares = (view_of(Desc(x.shape, compute_type, source.buffer.blocked.desc.tag)) for _ in range(2))
         base = fma(RESULT, number(scale), number(as_real("k", self.k)))
         direct = divided(dy.value, base, beta)
-        first = Body.of(x.shape, [(own, direct), (shares, direct * load(source) / base)])
-        t.add(neighbourhood(source, first, size, across, real, "squares"))
-        second = output.body(t, fma(RESULT * load(source), number(-2 * beta * scale), load(own)), view)
-        t.add(neighbourhood(shares, second, size, across, real, "sum"))
+        first = Epilogue.of(x.shape, [(own, direct), (shares, direct * load(source) / base)])
+        t.add(neighbourhood(source, first, size, across, compute_type, "squares"))
+        second = output.epilogue(t, fma(RESULT * load(source), number(-2 * beta * scale), load(own)), view)
+        t.add(neighbourhood(shares, second, size, across, compute_type, "sum"))
         return view
 
 

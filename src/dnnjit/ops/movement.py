@@ -11,12 +11,12 @@ from dnnjit.core.dtypes import F64, S32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import lift
-from dnnjit.ir.body import RESULT, Body, load, merged, reduced, with_result
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged, reduced, with_result
 from dnnjit.ops.base import Backward, Fusing, Results, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, store_sums
 from dnnjit.ops.operands import Array, Operand, Trace, precision, result_type
 from dnnjit.ops.options import as_axis, as_integer, axis_set, describe
+from dnnjit.ops.output import Output
 
 __all__ = ["concat", "reorder", "shuffle"]
 
@@ -32,16 +32,16 @@ def listed_operands(t: Trace, arrays: Any, any_type: bool = False) -> list[Opera
     return [t.operand(f"arrays[{i}]", array, any_type) for i, array in enumerate(arrays)]
 
 
-def _in_bands(bodies: list[Body], outer: int, nbytes: int) -> Iterator[Body]:
+def _in_bands(epilogues: list[Epilogue], outer: int, nbytes: int) -> Iterator[Epilogue]:
     """Where the parts share cache lines, each band of the `outer` first axes is finished while it is in the cache."""
-    flat = [merged(body.views, 0, outer) for body in bodies]
-    rows = prod(bodies[0].shape[:outer])
+    flat = [merged(epilogue.views, 0, outer) for epilogue in epilogues]
+    rows = prod(epilogues[0].shape[:outer])
     if nbytes <= 2 * BAND_BYTES or nbytes > SHORT_ROW_BYTES * rows or None in flat:
-        yield from bodies
+        yield from epilogues
         return
-    step = max(BAND_BYTES * rows // nbytes, ceil_div(rows * len(bodies), MOST_BAND_STEPS))
-    for first, (body, views) in product(range(0, rows, step), zip(bodies, flat)):
-        yield replace(body, views=tuple(view.slice(0, first, min(step, rows - first)) for view in views or ()))
+    step = max(BAND_BYTES * rows // nbytes, ceil_div(rows * len(epilogues), MOST_BAND_STEPS))
+    for first, (epilogue, views) in product(range(0, rows, step), zip(epilogues, flat)):
+        yield replace(epilogue, views=tuple(view.slice(0, first, min(step, rows - first)) for view in views or ()))
 
 
 class Reorder(Fusing):
@@ -143,13 +143,19 @@ class Concat(Fusing):
                 )
         shape, dtype = (*before, sum(part.shape[axis] for part in parts), *after), result_type(*parts)
         view = output.view(shape, dtype, first.order, copied_type=dtype)
-        body, start, bodies = output.body(t, RESULT, view), 0, []
+        epilogue, start, epilogues = output.epilogue(t, RESULT, view), 0, []
         for part in parts:
-            views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in body.views)
-            bodies.append(with_result(replace(body, views=views), part.value).map(lambda v: v.permute(view.order)))
+            views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in epilogue.views)
+            epilogues.append(
+                with_result(replace(epilogue, views=views), part.value).map(lambda v: v.permute(view.order))
+            )
             start += part.shape[axis]
-        is_blocked = any(operand.buffer.blocked for body in bodies for operand in body.views)  # its parts share no rows
-        for band in bodies if is_blocked else _in_bands(bodies, view.order.index(axis), view.size * view.dtype.size):
+        is_blocked = any(
+            operand.buffer.blocked for epilogue in epilogues for operand in epilogue.views
+        )  # its parts share no rows
+        for band in (
+            epilogues if is_blocked else _in_bands(epilogues, view.order.index(axis), view.size * view.dtype.size)
+        ):
             t.map(band.shape, band.stores())
         return view
 
@@ -209,8 +215,8 @@ class Shuffle(Fusing):
             raise InvalidArguments(f"x has {x.shape[axis]} along axis {axis}, which groups={groups} does not divide")
         view = output.view(x.shape, result_type(x), x.order)
         source = t.viewed(x, precision(x.dtype)).split(axis, groups, members).move(axis, axis + 1)
-        body = output.body(t, RESULT, view).map(lambda operand: operand.split(axis, members, groups))
-        t.map(body.shape, with_result(body, load(source)).stores())
+        epilogue = output.epilogue(t, RESULT, view).map(lambda operand: operand.split(axis, members, groups))
+        t.map(epilogue.shape, with_result(epilogue, load(source)).stores())
         return view
 
 

@@ -13,12 +13,12 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.expr.primitives import at_least, equal, fma, select, sqrt
-from dnnjit.ir.body import load, reduced
+from dnnjit.ir.epilogue import load, reduced
 from dnnjit.ops.base import Backward, Fusing, Names, Results, Run, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations, incoming, place, store_sums, wanted
 from dnnjit.ops.operands import Array, Operand, Trace, fitted, float_or_f32, float_precision, precision
 from dnnjit.ops.options import as_axis, as_flag, as_real
+from dnnjit.ops.output import Output
 
 __all__ = ["layer_norm", "rms_norm"]
 

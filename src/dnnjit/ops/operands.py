@@ -12,9 +12,10 @@ import numpy as np
 from dnnjit.core.dtypes import E8M0, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import check_list
+from dnnjit.core.pickles import ByState
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, ceil_div
 from dnnjit.expr.node import Expr, number, walk
-from dnnjit.ir.body import Body, Store, load
+from dnnjit.ir.epilogue import Epilogue, Store, load
 from dnnjit.ir.families import Form, Nest
 from dnnjit.ops.groups import Repeated, without_repeats
 from dnnjit.ops.options import as_group, as_integer, as_real, describe
@@ -26,7 +27,7 @@ PostOps: TypeAlias = Sequence[Any] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized:
+class Quantized(ByState):
     """Stands for `(values - zero_point) * scale * global_scale`, as an operand or as `out=`.
 
     `scale` and `zero_point` are scalars, or have `values`' rank with each dimension dividing `values`'. `group`, one
@@ -55,7 +56,7 @@ class Quantized:
 
 
 @dataclass(frozen=True, eq=False)
-class Dropout:
+class Dropout(ByState):
     """Zeroes each result with `probability` and scales the rest by 1 / (1 - probability), before the post-ops.
 
     `probability`, `seed` and `offset` may be 0-d arrays, which are read when the kernel runs. `mask`, a u8 array of
@@ -108,8 +109,10 @@ class Trace:
     def add(self, form: Form) -> None:
         self.forms.append(form)
 
-    def map(self, shape: Shape, stores: Sequence[Store], real: DType | None = None, reduced: Shape = ()) -> None:
-        nest = Nest(Body.of(shape, stores), real or precision(*stored_types(stores)), reduced)
+    def map(
+        self, shape: Shape, stores: Sequence[Store], compute_type: DType | None = None, reduced: Shape = ()
+    ) -> None:
+        nest = Nest(Epilogue.of(shape, stores), compute_type or precision(*stored_types(stores)), reduced)
         for part in without_repeats(nest, self.repeated):
             self.add(part)
 
@@ -188,11 +191,11 @@ class Trace:
                 f"{name} is {view.dtype} of shape {view.shape}; use s32 sums of equal runs along the rows of {shape}"
             )
 
-    def scaled_matrix(self, operand: Operand, real: DType, transposed: bool = False) -> Scaled:
+    def scaled_matrix(self, operand: Operand, compute_type: DType, transposed: bool = False) -> Scaled:
         """A product's right-hand side. Quantized weights stay as they are, wherever a kernel can decode them."""
         given, axis = operand.quantized, -1 if transposed else -2
         if not (given and isinstance(given.values, View) and given.values.size and given.values.rank >= 2):
-            return Scaled(self.viewed(operand, real))
+            return Scaled(self.viewed(operand, compute_type))
         parts = [p for p in (given.scale, given.global_scale, given.zero_point) if p is not None]
         runs = {view.shape[axis] for p in parts if (view := self.array(operand.name, p, True)).size > 1} or {1}
         shape, run = list(operand.shape), 0
@@ -201,22 +204,22 @@ class Trace:
             run = given.group[axis]
             given = replace(given, group=[1 if a == len(shape) + axis else n for a, n in enumerate(given.group)])
         if any(shape[axis] % count for count in runs) or (given.group and len(runs - {1}) > 1):
-            return Scaled(self.viewed(operand, real))
+            return Scaled(self.viewed(operand, compute_type))
         views = []
         for value in self.quantization(operand.name, given, tuple(shape)):
             if value is not None and value.op != "load":
-                views.append(View.dense(shape, real))
-                self.map(tuple(shape), [(views[-1], value)], real)
+                views.append(View.dense(shape, compute_type))
+                self.map(tuple(shape), [(views[-1], value)], compute_type)
             elif value is not None:
                 views.append(value.payload.broadcast(shape))
         return Scaled(given.values, tuple(view.mT if transposed else view for view in views), run)
 
-    def viewed(self, operand: Operand, real: DType) -> View:
+    def viewed(self, operand: Operand, compute_type: DType) -> View:
         """The operand in memory, computed first if it is a formula."""
         if operand.view is not None:
             return operand.view
-        view = View.dense(operand.shape, real, operand.order)
-        self.map(view.shape, [(view, operand.value)], real)
+        view = View.dense(operand.shape, compute_type, operand.order)
+        self.map(view.shape, [(view, operand.value)], compute_type)
         return view
 
     def shaped(self, name: str, given: Any, shape: Shape, x: Operand) -> View:

@@ -7,13 +7,13 @@ from typing import Any
 from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
 from dnnjit.core.view import View
-from dnnjit.ir.body import RESULT
+from dnnjit.ir.epilogue import RESULT
 from dnnjit.ir.families import Nest, Scan
 from dnnjit.ops.arithmetic import saturated
 from dnnjit.ops.base import Backward, Run, Typed, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Array, Trace, precision
 from dnnjit.ops.options import as_axis, as_flag, as_integer
+from dnnjit.ops.output import Output
 from dnnjit.ops.tensors import fill, plain_view
 
 __all__ = ["cumsum", "pad"]
@@ -145,13 +145,13 @@ class Cumsum(Typed):
         x = t.array("x", self.x, any_type=True)
         axis, reverse = as_axis(self.axis, x.rank), as_flag("reverse", self.reverse)
         view = plain_view(output, x.shape, x.dtype if x.dtype.is_float else S64, x.order)
-        body = output.body(t, RESULT if x.dtype.is_float else saturated(RESULT, view.dtype), view)
+        epilogue = output.epilogue(t, RESULT if x.dtype.is_float else saturated(RESULT, view.dtype), view)
 
         def arranged(operand: View) -> View:
             others = [each for each in x.order if each != axis]
             return (_reversed(operand, axis) if reverse else operand).permute([*others, axis]).insert(0).mT
 
-        t.add(Scan(arranged(x), body.map(arranged), precision(x.dtype, view.dtype)))
+        t.add(Scan(arranged(x), epilogue.map(arranged), precision(x.dtype, view.dtype)))
         return view
 
 

@@ -12,14 +12,14 @@ from dnnjit.core.memory import check_size
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.node import number
 from dnnjit.expr.primitives import equal, select
-from dnnjit.ir.adjoints import WINNER, Collection, Lists
-from dnnjit.ir.body import RESULT, Body, Store, load
+from dnnjit.ir.adjoints import WINNER, Lists, WindowGather
+from dnnjit.ir.epilogue import RESULT, Epilogue, Store, load
 from dnnjit.ir.windows import Stencil, Window
 from dnnjit.ops.base import Backward, Fusing, Results, Run, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place, saved
 from dnnjit.ops.operands import Array, Operand, Trace, precision
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import Output
 from dnnjit.ops.windows import Padding, PerAxis, channels_last, per_axis, slide, spatial_rank
 
 __all__ = ["pool"]
@@ -42,9 +42,9 @@ def taps_within(window: Window, outputs: int, low: int, high: int) -> tuple[np.n
     return first, last - first
 
 
-def summing_precision(real: DType, terms: Sequence[int]) -> DType:
+def summing_precision(compute_type: DType, terms: Sequence[int]) -> DType:
     """For sums over a window that has at most so many terms along each axis."""
-    return F64 if prod(terms) > LONGEST_CHAIN else real
+    return F64 if prod(terms) > LONGEST_CHAIN else compute_type
 
 
 def window_pairs(window: Window, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
@@ -73,30 +73,45 @@ def position_precision(x: Operand, *others: DType | None) -> DType:
 
 def find_maxima(t: Trace, x: Operand, windows: Sequence[Window], extents: Shape, stores: Sequence[Store]) -> View:
     """The stores of RESULT, each window's maximum. Gives the maxima's positions."""
-    shape, real = x.shape[:2] + extents, position_precision(x)
+    shape, compute_type = x.shape[:2] + extents, position_precision(x)
     indices = Output().view(shape, S32, x.order)
     if prod(x.shape[2:]) >= 1 << 31:
         raise Unimplemented(f"x has shape {x.shape}, but indices are s32; use images of under 2**31 pixels")
     lists = tuple(listed(t, m, *window_pairs(w, n, m)) for w, n, m in zip(windows, x.shape[2:], extents))
-    body = Body.of(shape, [*stores, (indices, WINNER)]).map(channels_last)
-    t.add(Collection(channels_last(t.viewed(x, real)), lists, body, real, "max"))
+    epilogue = Epilogue.of(shape, [*stores, (indices, WINNER)]).map(channels_last)
+    t.add(WindowGather(channels_last(t.viewed(x, compute_type)), lists, epilogue, compute_type, "max"))
     return indices
 
 
 def collect(
-    t: Trace, output: Output, x: Operand, dy: Operand, lists: Sequence[Lists], real: DType, routes: View | None = None
+    t: Trace,
+    output: Output,
+    x: Operand,
+    dy: Operand,
+    lists: Sequence[Lists],
+    compute_type: DType,
+    routes: View | None = None,
 ) -> View:
     view = place(output, x)
-    body, source = output.body(t, RESULT, view).map(channels_last), channels_last(t.viewed(dy, real))
-    t.add(Collection(source, tuple(lists), body, real, "routed" if routes else "sum", routes and channels_last(routes)))
+    epilogue, source = output.epilogue(t, RESULT, view).map(channels_last), channels_last(t.viewed(dy, compute_type))
+    t.add(
+        WindowGather(
+            source,
+            tuple(lists),
+            epilogue,
+            compute_type,
+            "routed" if routes else "sum",
+            routes and channels_last(routes),
+        )
+    )
     return view
 
 
-def _to_the_maxima(t: Trace, output: Output, x: Operand, dy: Operand, indices: View, real: DType) -> View:
+def _to_the_maxima(t: Trace, output: Output, x: Operand, dy: Operand, indices: View, compute_type: DType) -> View:
     """With one window for the whole image, each element need only ask whether it is the one."""
-    view, positions = place(output, x), np.arange(prod(x.shape[2:]), dtype=real.numpy).reshape(x.shape[2:])
+    view, positions = place(output, x), np.arange(prod(x.shape[2:]), dtype=compute_type.numpy).reshape(x.shape[2:])
     value = select(equal(load(indices), load(t.constant(positions))), dy.value, 0.0)
-    t.map(x.shape, output.stores(t, value, view), real)
+    t.map(x.shape, output.stores(t, value, view), compute_type)
     return view
 
 
@@ -151,28 +166,30 @@ class Pool(_Pooling):
     def lower(self, t: Trace, output: Output) -> Results:
         x = t.operand("x", self.x)
         windows, extents, divisors = self.windows(x)
-        view, real = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
+        view, compute_type = output.view(x.shape[:2] + extents, x.dtype or F32, x.order), precision(x.dtype)
         if as_flag("return_indices", self.return_indices):
             if self.algorithm != "max":
                 raise InvalidArguments(f"algorithm is {self.algorithm!r}, which has no indices; use 'max'")
             return view, find_maxima(t, x, windows, extents, output.stores(t, RESULT, view))
         is_padded = any(w.is_padded(n, m) for w, n, m in zip(windows, x.shape[2:], extents))
         if divisors and is_padded:  # without padding, a large window is summed as a reduction is
-            real = summing_precision(real, [window.taps for window in windows])
+            compute_type = summing_precision(compute_type, [window.taps for window in windows])
         divisor, tables = 1, []
         for axis, counts in enumerate(divisors):
             if counts.min() == counts.max():
                 divisor *= int(counts[0])
             else:
-                tables.append(load(t.constant(counts.astype(real.numpy).reshape(-1, *[1] * (len(extents) - 1 - axis)))))
+                tables.append(
+                    load(t.constant(counts.astype(compute_type.numpy).reshape(-1, *[1] * (len(extents) - 1 - axis))))
+                )
         value = RESULT if self.algorithm == "max" else RESULT / prod(tables, start=number(divisor))
-        body = output.body(t, value, view).map(channels_last)
+        epilogue = output.epilogue(t, value, view).map(channels_last)
         t.add(
             Stencil(
-                channels_last(t.viewed(x, real)),
+                channels_last(t.viewed(x, compute_type)),
                 windows,
-                body,
-                real,
+                epilogue,
+                compute_type,
                 self.maximum if self.algorithm == "max" else "sum",
             )
         )
@@ -204,7 +221,7 @@ class PoolBackward(_Pooling, Backward):
         x = saved(t, "x", self.x, t.operand("dy", self.dy), is_max and self.indices is None)
         windows, extents, divisors = self.windows(x)
         dy = incoming(t, self.dy, x.shape[:2] + extents)
-        real, lists = position_precision(x, dy.dtype) if is_max else precision(x.dtype, dy.dtype), []
+        compute_type, lists = position_precision(x, dy.dtype) if is_max else precision(x.dtype, dy.dtype), []
         indices = self.indices
         if indices is not None:
             indices = t.array("indices", indices, any_type=True)
@@ -218,21 +235,23 @@ class PoolBackward(_Pooling, Backward):
             indices = find_maxima(t, x, windows, extents, [])
         is_empty = 0 in x.shape
         if is_max and prod(extents) == 1 and not is_empty:
-            return _to_the_maxima(t, output, x, dy, indices, real)
+            return _to_the_maxima(t, output, x, dy, indices, compute_type)
         is_global = prod(extents) == 1 and all(w == Window(n, w.stride) for w, n in zip(windows, x.shape[2:]))
         if is_global and not is_max and not is_empty:  # every element has the same share
             view = place(output, x)
-            t.map(x.shape, output.stores(t, dy.value * number(1 / prod(int(n[0]) for n in divisors)), view), real)
+            t.map(
+                x.shape, output.stores(t, dy.value * number(1 / prod(int(n[0]) for n in divisors)), view), compute_type
+            )
             return view
         overlaps = [
             min(m, ceil_div(window.taps * window.dilation, window.stride)) for window, m in zip(windows, extents)
         ]
-        real = summing_precision(real, overlaps)
+        compute_type = summing_precision(compute_type, overlaps)
         for axis, (window, n, m) in enumerate(zip(windows, x.shape[2:], extents)):
             result, source = window_pairs(window, n, m)
-            weights = None if is_max else (1 / divisors[axis][result]).astype(real.numpy)
+            weights = None if is_max else (1 / divisors[axis][result]).astype(compute_type.numpy)
             lists.append(listed(t, n, source, result, weights))
-        return collect(t, output, x, dy, lists, real, indices)
+        return collect(t, output, x, dy, lists, compute_type, indices)
 
     @property
     def unread(self) -> tuple[str, ...]:

@@ -10,10 +10,10 @@ from dnnjit.expr.node import Expr
 from dnnjit.ops.arguments import as_tuple
 from dnnjit.ops.base import Backward, Names
 from dnnjit.ops.dropout import thinned
-from dnnjit.ops.epilogue import BINARY, STOCHASTIC, Output, post_op_list
 from dnnjit.ops.gradients import incoming, store_sums, wanted
 from dnnjit.ops.operands import Array, Operand, PostOps, Trace, float_precision, precision
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import BINARY, STOCHASTIC, Output, post_op_list
 from dnnjit.ops.slopes import chosen_gradients, pair_gradients, unary_gradient
 
 SHIFTS = ("add", "sub", "sum", "linear")  # the post-ops whose gradients depend on no value

@@ -8,7 +8,7 @@ from dnnjit.core.dtypes import F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import lift, number
-from dnnjit.ir.body import RESULT, Body, load, merged
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Contraction, SparseProduct, SparseViews
 from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import (
@@ -21,11 +21,11 @@ from dnnjit.ops.contractions import (
     order_of_product,
     product_types,
 )
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import aimed, incoming, place, store_sum, unread_factors
 from dnnjit.ops.long_products import long_product
 from dnnjit.ops.operands import Array, Dropout, Operand, Trace, broadcast_shape, fitted, float_precision
 from dnnjit.ops.options import as_flag, as_real
+from dnnjit.ops.output import Output
 
 __all__ = ["gemm", "inner_product", "matmul"]
 
@@ -42,16 +42,19 @@ def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
     if len(dense.shape) not in (1, 2) or first[-1] != second[0]:
         raise InvalidArguments(f"a is {first} and b is {second}; beside a Sparse, use a matrix or vector that fits it")
     shape, stored = first[:-1] + second[1:], t.operand("the Sparse", sparse.rows.values)
-    dtype, real = product_types(*((stored, dense) if left else (dense, stored)))
+    dtype, compute_type = product_types(*((stored, dense) if left else (dense, stored)))
     view = output.view(shape, dtype)
-    body = output.body(t, RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape), view)
+    epilogue = output.epilogue(t, RESULT if bias is None else RESULT + fitted(t.operand("bias", bias), shape), view)
 
     def oriented(matrix: View) -> View:
         return matrix.insert(-1) if matrix.rank == 1 else matrix if left else matrix.mT
 
     t.add(
         SparseProduct(
-            sparse.rows if left else sparse.columns, oriented(t.viewed(dense, real)), body.map(oriented), real
+            sparse.rows if left else sparse.columns,
+            oriented(t.viewed(dense, compute_type)),
+            epilogue.map(oriented),
+            compute_type,
         )
     )
     return view
@@ -303,26 +306,30 @@ class InnerProductBackward(Fusing, Backward):
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
         dy = incoming(t, self.dy, InnerProduct(self.x, self.w, self.bias).infer().shape)
         x, w = t.operand("x", self.x), t.operand("w", self.w)
-        real, rank = float_precision(x.dtype, w.dtype, dy.dtype), len(x.shape)
+        compute_type, rank = float_precision(x.dtype, w.dtype, dy.dtype), len(x.shape)
         order = [
             0,
             *(axis for axis in w.order if axis),
         ]  # the weights are the larger, so x and its gradient follow them
 
         def gradient(output: Output, own: Operand, left: View, other: Operand) -> View:
-            view, right = place(output, own), t.joined(t.viewed(other, real).permute(order), 1, rank)
-            body = output.body(t, RESULT, view)
-            if flat := merged([each.permute(order) for each in body.views], 1, rank):
-                t.add(Contraction(left, right, replace(body, views=tuple(flat)), real))
+            view, right = place(output, own), t.joined(t.viewed(other, compute_type).permute(order), 1, rank)
+            epilogue = output.epilogue(t, RESULT, view)
+            if flat := merged([each.permute(order) for each in epilogue.views], 1, rank):
+                t.add(Contraction(left, right, replace(epilogue, views=tuple(flat)), compute_type))
             else:
-                sums = View.dense(view.shape, real, order)
-                t.add(Contraction(left, right, Body((t.joined(sums.permute(order), 1, rank),), (RESULT,)), real))
+                sums = View.dense(view.shape, compute_type, order)
+                t.add(
+                    Contraction(
+                        left, right, Epilogue((t.joined(sums.permute(order), 1, rank),), (RESULT,)), compute_type
+                    )
+                )
                 store_sum(t, output, view, load(sums), view.shape)
             return view
 
         makers = {
-            "x": lambda output: gradient(output, x, t.viewed(dy, real), w),
-            "w": lambda output: gradient(output, w, t.viewed(dy, real).mT, x),
+            "x": lambda output: gradient(output, x, t.viewed(dy, compute_type), w),
+            "w": lambda output: gradient(output, w, t.viewed(dy, compute_type).mT, x),
         }
         return each_gradient(self.wrt, output, makers | bias_gradient(t, "bias", self.bias, dy.value, dy))
 

@@ -9,10 +9,10 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.node import lift
 from dnnjit.ops.base import Fusing, Op, Results, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.movement import Reorder
 from dnnjit.ops.operands import Array, DTypeLike, PostOps, Quantized, Trace, float_precision
 from dnnjit.ops.options import as_group, axis_set, describe
+from dnnjit.ops.output import Output
 from dnnjit.ops.scales import check_narrow, largest_finite, representable, write_dynamic
 
 __all__ = ["dequantize", "quantize"]
@@ -101,9 +101,14 @@ class Quantize(Op):
         value, rounding = output.unrounded(t, x.value, values)
         overall = View.dense((), F32) if scheme.has_global_scale else None
         if overall and values.size:  # it brings the greatest of the groups' scales to the top of their type
-            real, reach = float_precision(x.dtype), largest_finite(value)
+            compute_type, reach = float_precision(x.dtype), largest_finite(value)
             ideal = reach / (values.dtype.largest * min(scale_type.largest, E4M3.largest))
-            t.map(x.shape, [(overall, representable(reach, ideal, F32, real))], real, tuple(range(values.rank)))
+            t.map(
+                x.shape,
+                [(overall, representable(reach, ideal, F32, compute_type))],
+                compute_type,
+                tuple(range(values.rank)),
+            )
         elif overall:
             t.map((), [(overall, lift(1.0))])
         write_dynamic(t, value, Quantized(values, scale, zero_point, overall, group), rounding)

@@ -9,10 +9,10 @@ from dnnjit.core.dtypes import U8
 from dnnjit.core.view import View
 from dnnjit.ops.base import Backward, Fusing, Results, Run, function
 from dnnjit.ops.dropout import thinned
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, store_sums
 from dnnjit.ops.operands import Array, Dropout, Trace, float_or_f32
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import Output
 
 __all__ = ["dropout"]
 

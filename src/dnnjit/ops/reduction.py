@@ -12,13 +12,13 @@ from dnnjit.expr.activations import activation
 from dnnjit.expr.derivatives import gradient
 from dnnjit.expr.node import Expr, lift, number, walk
 from dnnjit.expr.primitives import at_least, equal, not_equal, select, to_integer, to_real
-from dnnjit.ir.body import RESULT, load, position, reduced, stores_with
+from dnnjit.ir.epilogue import RESULT, load, position, reduced, stores_with
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.base import Backward, Fusing, Typed, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place
 from dnnjit.ops.operands import Array, Operand, Trace, precision
 from dnnjit.ops.options import as_axes, as_flag, as_integer, as_real
+from dnnjit.ops.output import Output
 
 __all__ = ["argmax", "argmin", "reduce"]
 
@@ -54,11 +54,11 @@ def _result(output: Output, x: Operand, axes: Shape, keepdims: Any, dtype: DType
 
 
 def _store(t: Trace, output: Output, x: Operand, axes: Shape, value: Expr, view: View, least: DType) -> View:
-    body = output.body(t, RESULT, view)
+    epilogue = output.epilogue(t, RESULT, view)
     for a in () if view.rank == len(x.shape) else axes:
-        body = body.map(lambda operand, a=a: operand.insert(a))  # type: ignore[misc]
-    stores = stores_with(body, value)
-    shape = x.shape if all(x.shape[a] for a in axes) else body.shape
+        epilogue = epilogue.map(lambda operand, a=a: operand.insert(a))  # type: ignore[misc]
+    stores = stores_with(epilogue, value)
+    shape = x.shape if all(x.shape[a] for a in axes) else epilogue.shape
     read = [node.payload.dtype for node in walk(formula for _, formula in stores) if node.op == "load"]
     t.map(shape, stores, precision(least, *read), axes)
     return view

@@ -9,14 +9,14 @@ import numpy as np
 from dnnjit.core.dtypes import F32
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
-from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import Interpolation, Taps
 from dnnjit.ops.base import Backward, Fusing, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import place, saved
 from dnnjit.ops.operands import Array, Operand, Trace, precision
 from dnnjit.ops.options import as_real
+from dnnjit.ops.output import Output
 from dnnjit.ops.pooling import check_tables, collect, listed, summing_precision
 from dnnjit.ops.windows import LARGEST_OPTION, PerAxis, channels_last, for_each_axis, per_axis, spatial_rank
 
@@ -36,9 +36,9 @@ def sample_taps(inputs: int, outputs: int, linear: bool) -> tuple[np.ndarray, np
     return np.hstack([left, np.minimum(left + 1, inputs - 1)]), weights
 
 
-def _taps(t: Trace, inputs: int, outputs: int, linear: bool, real: Any) -> Taps:
+def _taps(t: Trace, inputs: int, outputs: int, linear: bool, compute_type: Any) -> Taps:
     indices, weights = sample_taps(inputs, outputs, linear)
-    return Taps(t.constant(indices), None if weights is None else t.constant(weights.astype(real.numpy)))
+    return Taps(t.constant(indices), None if weights is None else t.constant(weights.astype(compute_type.numpy)))
 
 
 def _resampled_extents(x: Operand, size: Any, factors: Any) -> Shape:
@@ -54,14 +54,14 @@ def _resampled_extents(x: Operand, size: Any, factors: Any) -> Shape:
     return tuple(map(int, extents))
 
 
-def _repeated(source: View, body: Body) -> Body:
+def _repeated(source: View, epilogue: Epilogue) -> Epilogue:
     """The nearest samples at whole factors: each spatial axis is two, and the source ignores the second."""
-    views = list(body.views)
+    views = list(epilogue.views)
     for axis in reversed(range(2, source.rank)):
         inputs = source.shape[axis]
         views = [view.split(axis, inputs, view.shape[axis] // inputs) for view in views]
         source = source.insert(axis + 1)
-    return with_result(replace(body, views=tuple(views)), load(source))
+    return with_result(replace(epilogue, views=tuple(views)), load(source))
 
 
 class Resample(Fusing):
@@ -86,19 +86,19 @@ class Resample(Fusing):
 
     def lower(self, t: Trace, output: Output) -> View:
         x, linear = t.operand("x", self.x), one_of("algorithm", self.algorithm, ("nearest", "linear")) == "linear"
-        extents, real = _resampled_extents(x, self.size, self.factors), precision(x.dtype)
+        extents, compute_type = _resampled_extents(x, self.size, self.factors), precision(x.dtype)
         if not all(x.shape[2:]):
             raise InvalidArguments(f"x has shape {x.shape}, so there is nothing to sample")
         view = output.view(x.shape[:2] + extents, x.dtype or F32, x.order)
-        source, body = t.viewed(x, real), output.body(t, RESULT, view)
+        source, epilogue = t.viewed(x, compute_type), output.epilogue(t, RESULT, view)
         is_planar = (
             view.order[-1] != 1 and x.shape[-1] >= LONG_ROW and not (source.buffer.blocked or view.buffer.blocked)
         )
         if is_planar and not linear and not any(m % n for n, m in zip(x.shape[2:], extents)):
-            t.add(Nest(_repeated(source, body), real))
+            t.add(Nest(_repeated(source, epilogue), compute_type))
             return view
-        taps = tuple(_taps(t, n, m, linear, real) for n, m in zip(x.shape[2:], extents))
-        t.add(Interpolation(channels_last(source), taps, body.map(channels_last), real))
+        taps = tuple(_taps(t, n, m, linear, compute_type) for n, m in zip(x.shape[2:], extents))
+        t.add(Interpolation(channels_last(source), taps, epilogue.map(channels_last), compute_type))
         return view
 
 
@@ -123,14 +123,14 @@ class ResampleBackward(Fusing, Backward):
                 f"dy {dy.shape} is no resampling of x {x.shape}: only the spatial extents may differ"
             )
         repeats = [ceil_div(m, n) * (1 + linear) for n, m in zip(x.shape[2:], dy.shape[2:])]
-        real, lists = summing_precision(precision(x.dtype, dy.dtype), repeats), []
+        compute_type, lists = summing_precision(precision(x.dtype, dy.dtype), repeats), []
         place(output, x)  # refuses a size that no table could be made for
         for n, m in zip(x.shape[2:], dy.shape[2:]):
             sources, weights = sample_taps(n, m, linear)
             results = np.repeat(np.arange(m), sources.shape[1])
-            flat = None if weights is None else weights.ravel().astype(real.numpy)
+            flat = None if weights is None else weights.ravel().astype(compute_type.numpy)
             lists.append(listed(t, n, sources.ravel(), results, flat))
-        return collect(t, output, x, dy, lists, real)
+        return collect(t, output, x, dy, lists, compute_type)
 
     @property
     def unread(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from dnnjit.expr.functions import binade
 from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.primitives import at_least, at_most, equal, rint, select
 from dnnjit.expr.rounding import INFINITY, nearest, saturated
-from dnnjit.ir.body import Body, reduced
+from dnnjit.ir.epilogue import Epilogue, reduced
 from dnnjit.ir.families import Nest
 from dnnjit.ops.groups import Grouping
 from dnnjit.ops.operands import Quantized, Trace, float_precision, group_lengths, stored_types
@@ -42,23 +42,25 @@ def _span(x: Expr, dtype: DType, centred: bool) -> tuple[Expr, Expr, Expr | None
     return reach, reach / dtype.largest, None
 
 
-def representable(reach: Expr, ideal: Expr, dtype: DType, real: DType) -> Expr:
+def representable(reach: Expr, ideal: Expr, dtype: DType, compute_type: DType) -> Expr:
     """The scale as its type holds it: never 0, infinite or an f32 subnormal. It is 1 for zeros, and NaN for NaN."""
-    holder = real if dtype in (F64, E8M0) else dtype
+    holder = compute_type if dtype in (F64, E8M0) else dtype
     least = max(holder.least_normal * 2.0**-holder.mantissa, F32.least_normal)
-    scale = at_most(at_least(ideal, least), min(dtype.largest, real.largest))
-    scale = scale if holder is real else nearest(scale, dtype)
+    scale = at_most(at_least(ideal, least), min(dtype.largest, compute_type.largest))
+    scale = scale if holder is compute_type else nearest(scale, dtype)
     return select(equal(reach, 0), 1, select(reach < INFINITY, scale, float("nan")))
 
 
-def _formulas(x: Expr, out: Quantized, overall: Expr | None, real: DType, rounding: Rounding | None) -> list[Expr]:
+def _formulas(
+    x: Expr, out: Quantized, overall: Expr | None, compute_type: DType, rounding: Rounding | None
+) -> list[Expr]:
     """Of the values, the scale and perhaps the zero point."""
     dtype, scale_type = out.values.dtype, out.scale.dtype
     x = x if overall is None else x / overall
     reach, ideal, low = _span(x, dtype, out.zero_point is None)
     if scale_type is E8M0:  # OCP's MX rule: the largest value lands in the type's top binade
         ideal = binade(reach) * 2.0 ** -math.floor(math.log2(dtype.largest))
-    scale = representable(reach, ideal, scale_type, real)
+    scale = representable(reach, ideal, scale_type, compute_type)
     value = x * (1 / scale) if scale_type is E8M0 else x / scale
     if low is None:
         value = saturated(value, dtype) if dtype.is_float else at_least(value, -dtype.largest)
@@ -106,13 +108,13 @@ def write_dynamic(t: Trace, x: Expr, out: Quantized, rounding: Rounding | None =
     overall = None
     if out.global_scale is not None:
         overall, _ = t.quantization("out.global", Quantized(None, out.global_scale), (1,) * len(shape))
-    real = float_precision(*stored_types([(out.scale, x)]))
-    stores = zip([out.values] * 3, _formulas(x, out, overall, real, rounding))
-    body = Body.of(shape, list(stores)[: 1 + len(parameters)])
+    compute_type = float_precision(*stored_types([(out.scale, x)]))
+    stores = zip([out.values] * 3, _formulas(x, out, overall, compute_type, rounding))
+    epilogue = Epilogue.of(shape, list(stores)[: 1 + len(parameters)])
     spread = [own[axis] if axis in lengths else n for axis, n in enumerate(shape)]
     whole = [axis for axis, n in enumerate(own) if n == 1]
     for box in Grouping(shape, lengths).boxes():
-        views = [box.elements(view) for view in body.views]
+        views = [box.elements(view) for view in epilogue.views]
         views[1 : 1 + len(parameters)] = [box.groups(view.broadcast(spread)) for view in parameters]
         axes = sorted([*map(box.axis, whole), *(box.axis(axis) + 1 for axis in lengths)])
-        t.add(Nest(replace(body, views=tuple(views)), real, tuple(axes)))
+        t.add(Nest(replace(epilogue, views=tuple(views)), compute_type, tuple(axes)))

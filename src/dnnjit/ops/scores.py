@@ -11,12 +11,12 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.functions import tanh
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.ir.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
-from dnnjit.ir.body import NOWHERE, RESULT, Body, Store
+from dnnjit.ir.epilogue import NOWHERE, RESULT, Epilogue, Store
 from dnnjit.ops.dropout import dropped
-from dnnjit.ops.epilogue import Output, choose, order_like, unary
 from dnnjit.ops.indexing import integers
 from dnnjit.ops.operands import Operand, Trace, broadcast_shape, fitted, float_precision, result_type
 from dnnjit.ops.options import as_real, describe
+from dnnjit.ops.output import Output, choose, order_like, unary
 
 Modification = Callable[[Expr], Expr]  # of a score; its operands broadcast to (..., heads, queries, keys)
 ALIGNMENTS = ("top_left", "bottom_right")
@@ -60,17 +60,17 @@ class Problem:
         return result_type(self.q, self.k, self.v)
 
     @property
-    def real(self) -> DType:
+    def compute_type(self) -> DType:
         return float_precision(self.dtype)
 
     def grouped(self, view: View) -> View:
         """A view of (*rows, n) with its heads as two axes."""
         return (view if view.rank > 2 else view.insert(0)).split(-3, self.outer[-1], self.group)
 
-    def by_query(self, width: int, value: Expr) -> Body:
+    def by_query(self, width: int, value: Expr) -> Epilogue:
         return formula((*self.rows, width), value).map(self.grouped)
 
-    def _by_key(self, t: Trace, operand: Operand) -> Body:
+    def _by_key(self, t: Trace, operand: Operand) -> Epilogue:
         """Scales for groups of a row's columns are read where they are, since a cache is too large to repeat them."""
         shape = (*self.outer, *operand.shape[-2:])
 
@@ -149,10 +149,10 @@ def masking(t: Trace, problem: Problem, given: Any, before: Modification) -> Mod
 
 def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
     """Each query's log-sum-exp alone, from a pass over one column of zeros."""
-    unused, log_sum = (View.dense((*problem.rows, 1), problem.real) for _ in range(2))
-    body = Body.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
+    unused, log_sum = (View.dense((*problem.rows, 1), problem.compute_type) for _ in range(2))
+    epilogue = Epilogue.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
     zeros, plain = formula((*scores.v.shape[:-1], 1), lift(0.0)), formula(scores.dropout.shape, RESULT)
-    t.add(Attention(replace(scores, v=zeros, dropout=plain), body, problem.real))
+    t.add(Attention(replace(scores, v=zeros, dropout=plain), epilogue, problem.compute_type))
     return log_sum.at(-1, 0)
 
 
@@ -170,11 +170,14 @@ def attend(
     scores, masks = problem.scores(t, problem.scale(t, scale), modify, causal, key_length, output.dropout)
     shape = (*problem.rows, problem.v.shape[-1])
     view = output.view(shape, problem.dtype, order_like(problem.q, len(shape)))
-    stores, log_sum = replace(output, dropout=None).stores(t, RESULT, view), View.dense(problem.rows, problem.real)
+    stores, log_sum = (
+        replace(output, dropout=None).stores(t, RESULT, view),
+        View.dense(problem.rows, problem.compute_type),
+    )
     if return_stats and not shape[-1]:
         return view, log_sums(t, problem, scores)
-    body = Body.of(shape, [*stores, (log_sum.insert(-1), LOG_SUM)] if return_stats else stores)
-    t.add(Attention(scores, body.map(problem.grouped), problem.real))
+    epilogue = Epilogue.of(shape, [*stores, (log_sum.insert(-1), LOG_SUM)] if return_stats else stores)
+    t.add(Attention(scores, epilogue.map(problem.grouped), problem.compute_type))
     if masks:
         t.map(masks[0][0].shape, masks)
     return (view, log_sum) if return_stats else view

@@ -8,7 +8,7 @@ from dnnjit.expr.derivatives import along, derivative, gradient, gradient_from_r
 from dnnjit.expr.node import Expr, X, lift, rewrite
 from dnnjit.expr.primitives import equal, select
 from dnnjit.ops.arithmetic import ON_REALS
-from dnnjit.ops.epilogue import choose, unary
+from dnnjit.ops.output import choose, unary
 
 ZERO = lift(0.0)
 

@@ -7,13 +7,13 @@ from dnnjit.core.view import View
 from dnnjit.expr.functions import exp, exp_nonpositive, log, log1p
 from dnnjit.expr.node import lift
 from dnnjit.expr.primitives import at_least, equal, fma, select
-from dnnjit.ir.body import kept, reduced
+from dnnjit.ir.epilogue import kept, reduced
 from dnnjit.ops.base import Backward, Fusing, Results, Run, function
 from dnnjit.ops.contractions import check_math_modes
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place
 from dnnjit.ops.operands import Array, Dropout, Trace, float_or_f32, float_precision
 from dnnjit.ops.options import as_axis, as_flag
+from dnnjit.ops.output import Output
 
 __all__ = ["log_softmax", "safe_softmax", "softmax"]
 

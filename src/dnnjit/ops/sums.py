@@ -8,13 +8,13 @@ from operator import add
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import View
 from dnnjit.expr.node import number
-from dnnjit.ir.body import load
+from dnnjit.ir.epilogue import load
 from dnnjit.ops.base import Backward, Fusing, Names, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import incoming, place, store_sum, store_sums, wanted
 from dnnjit.ops.movement import listed_operands
 from dnnjit.ops.operands import Array, Trace, precision, result_type
 from dnnjit.ops.options import as_real, describe
+from dnnjit.ops.output import Output
 
 __all__ = ["sum"]
 

@@ -11,13 +11,13 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.expr.node import Expr, number
 from dnnjit.expr.primitives import fma, select, to_integer, to_real, trunc
-from dnnjit.ir.body import load, position
+from dnnjit.ir.epilogue import load, position
 from dnnjit.ops.arithmetic import exactly, is_whole, saturated
 from dnnjit.ops.base import Backward, Op, Run, Typed, function
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.movement import ReorderBackward
 from dnnjit.ops.operands import Array, DTypeLike, Trace
 from dnnjit.ops.options import as_axis, as_integer, as_real, describe
+from dnnjit.ops.output import Output
 
 __all__ = ["arange", "cast", "full", "iota"]
 

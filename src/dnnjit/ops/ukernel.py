@@ -11,14 +11,14 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View, pieces
 from dnnjit.expr.node import Expr, lift, number
 from dnnjit.ir.batches import BatchReduce
-from dnnjit.ir.body import RESULT, Body, load
+from dnnjit.ir.epilogue import RESULT, Epilogue, load
 from dnnjit.ir.families import Nest
 from dnnjit.ops.base import Op
 from dnnjit.ops.contractions import product_types
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.integers import centred_sum
 from dnnjit.ops.operands import Array, PostOps, Quantized, Trace, fitted
 from dnnjit.ops.options import describe
+from dnnjit.ops.output import Output
 
 Fields = tuple[int, int, int, DType]  # of a `Matrix`, in a plain tuple that the native entry point can read
 Description = tuple[int, tuple[float, float], Fields, Fields, Fields, Fields]  # batch, alpha and beta, A, B, C, D
@@ -69,17 +69,17 @@ def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
     offsets = View.dense(form.offsets.shape, S64)
     t.add(Nest.copy(form.offsets.at(1, side), offsets.at(1, side)))
     t.map(offsets.shape[:1], [(offsets.at(1, 1 - side), lift(0.0))], F64)
-    sums, other = View.dense((1, n) if side else (m, 1), form.real), (form.b, form.a)[side]
+    sums, other = View.dense((1, n) if side else (m, 1), form.compute_type), (form.b, form.a)[side]
     ones = t.constant(np.ones(depth, other.dtype.numpy)).restride((depth,), (other.dtype.size,))
     a, b = (ones.insert(0), form.b) if side else (form.a, ones.split(0, depth, 1))
-    body = Body.of(sums.shape, [(sums, RESULT)])
-    t.add(replace(form, a=a, b=b, offsets=offsets, body=body, pack32=form.pack32 and side == 1))
+    epilogue = Epilogue.of(sums.shape, [(sums, RESULT)])
+    t.add(replace(form, a=a, b=b, offsets=offsets, epilogue=epilogue, pack32=form.pack32 and side == 1))
     return load(sums)
 
 
 def _without_zero_points(t: Trace, form: BatchReduce, of_a: Any, of_b: Any) -> Expr:
     """Each zero point takes the other operand's sums, which are a product of their own."""
-    (m, n), terms = form.body.shape, form.a.shape[1] * form.offsets.shape[0]
+    (m, n), terms = form.epilogue.shape, form.a.shape[1] * form.offsets.shape[0]
     sum_of_a = sum_of_b = lift(0.0)
     if of_a is not None:
         of_a, sum_of_b = fitted(t.operand("a_zero_point", of_a), (m, 1)), _sums_along_k(t, form, 1)
@@ -120,11 +120,11 @@ class BatchReduceGemm(Op):
         sums = _place("c", output.out if self.c is None else self.c, of_c)
         result = sums if self.c is None else _place("d", output.out, of_d)
         limits = (self.a.size - of_a.span) * self.a.dtype.size, (self.b.size - of_b.span) * self.b.dtype.size
-        _, real = product_types(t.operand("a", left), t.operand("b", right))
+        _, compute_type = product_types(t.operand("a", left), t.operand("b", right))
         if (shared := of_b.columns // of_c.columns) > 1:  # a row of pack32 holds so many of B's
             right = right.restride((of_a.columns, of_c.columns), (right.strides[0] // shared, 4))
         form = BatchReduce(
-            left, right, self.offsets, limits, Body.of(result.shape, [(result, RESULT)]), real, shared > 1
+            left, right, self.offsets, limits, Epilogue.of(result.shape, [(result, RESULT)]), compute_type, shared > 1
         )
         value = _without_zero_points(t, form, *self.scales[3:5])
         value = value if alpha == 1 else value * number(alpha)
@@ -134,7 +134,7 @@ class BatchReduceGemm(Op):
             value = value if scale is None else value * fitted(t.operand(name, scale), result.shape)
         scale, zero_point = self.scales[2], self.scales[5]
         out = result if scale is zero_point is None else Quantized(result, 1 if scale is None else scale, zero_point)
-        t.add(replace(form, body=replace(output, out=out).body(t, value, result)))
+        t.add(replace(form, epilogue=replace(output, out=out).epilogue(t, value, result)))
         return output.out
 
 

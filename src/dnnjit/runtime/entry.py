@@ -123,7 +123,7 @@ class _Walk:
         """Keeps what a function of Python's makes, or else returns with its exception."""
         with self.k.when((result := self.k.call(function, PTR, *arguments)).eq(0)):
             self.release()
-            self.k.give(result)
+            self.k.ret(result)
         self.keep(result)
         return result
 
@@ -131,7 +131,7 @@ class _Walk:
         """Where an exception is set, return with it."""
         with self.k.when(self.k.call("PyErr_Occurred", PTR).ne(0)):
             self.release()
-            self.k.give(self.k.constant(PTR, 0))
+            self.k.ret(self.k.constant(PTR, 0))
 
     def array(self, data: Value, rank: Value, shape: Value, strides: Value, unit: Int, size: Value) -> None:
         """Shape, strides (in `unit` bytes), address and bounds."""
@@ -164,7 +164,7 @@ def define(module: Module) -> None:
     walk.release()
     words = k.select(key.eq(0), 0, walk.count(_WORD_COUNT))
     k.store(key, walk.state + _WORDS - 8)  # the hash, then the words
-    k.give(k.call("PyBytes_FromStringAndSize", PTR, walk.state + _WORDS - 8, 8 + 8 * words))
+    k.ret(k.call("PyBytes_FromStringAndSize", PTR, walk.state + _WORDS - 8, 8 + 8 * words))
 
 
 def _define_visit(module: Module) -> None:
@@ -173,19 +173,19 @@ def _define_visit(module: Module) -> None:
     walk, kind = _Walk(k, context, state), k.load(PTR, item + _TYPE)
 
     def done() -> None:
-        k.give(k.index(1))
+        k.ret(k.index(1))
 
     def fail_if(condition: Value) -> None:
         with k.when(condition):
             k.call("PyErr_Clear", VOID)  # Python meets the same error, and explains it
-            k.give(k.index(0))
+            k.ret(k.index(0))
 
     def called(function: Value) -> Value:
         """`function(item)`. An error that is not ours stays set: it may come from a signal's handler."""
         result = k.call("PyObject_CallOneArg", PTR, function, item)
         with k.when(result.eq(0)):
             fail_if(k.call("PyErr_ExceptionMatches", I32, walk.get("error")).ne(0))
-            k.give(k.index(0))
+            k.ret(k.index(0))
         walk.keep(result)
         return result
 
@@ -227,14 +227,14 @@ def _define_visit(module: Module) -> None:
                 is_read = walk.visit(element, depth + 1)
                 k.call("Py_DecRef", VOID, element)
                 with k.when(~is_read):
-                    k.give(k.index(0))
+                    k.ret(k.index(0))
             done()
 
     handler = walk.entry_of("handlers", kind)
     fail_if(handler.eq(0))
     walk.hold(item)
     with k.when(k.load(PTR, handler + _TYPE).ne(walk.get("tuple"))):
-        k.give(walk.visit(called(handler), depth + 1).resize(I64))
+        k.ret(walk.visit(called(handler), depth + 1).resize(I64))
     describe, is_special = (k.call("PyTuple_GetItem", PTR, handler, i) for i in range(2))
     fail_if(k.call("PyObject_IsTrue", I32, called(is_special)).ne(0))
     tensor = k.local(48)  # a DLTensor: data, device, rank, type, shape, strides, offset
@@ -260,20 +260,20 @@ def _define_describe(module: Module) -> None:
     walk.write(walk.get("settings"), k.load(PTR, arguments))
     for i in k.loop(1, count):
         with k.when(~walk.visit(k.load(PTR, arguments + 8 * i), 0)):
-            k.give(k.index(0))
+            k.ret(k.index(0))
         outputs.value = k.select(i.eq(1), walk.count(_ARRAY_COUNT), outputs.value)
     for i in k.loop(outputs.value):
         for j in k.loop(i + 1, walk.count(_ARRAY_COUNT)):
             (low, high), (start, end) = ([k.load(I64, state + _BOUNDS + 16 * n + o) for o in (0, 8)] for n in (i, j))
             with k.when((low < end) & (start < high)):
                 with k.when(walk.count(_WORD_COUNT) >= MAX_WORDS):
-                    k.give(k.index(0))
+                    k.ret(k.index(0))
                 walk.write(i << 32 | j << 1 | low.eq(start).resize(I64))
     key = k.var(0)
     for i in k.loop(walk.count(_WORD_COUNT)):  # the terms do not wait for each other
         mixed = (k.load(I64, state + _WORDS + 8 * i) ^ i * 0x9E3779B97F4A7C15) * 0xD6E8FEB86659FD93
         key.value += (mixed ^ mixed.shift_down(32)) * 0xD6E8FEB86659FD93
-    k.give(key.value.shift_down(4) | 1)
+    k.ret(key.value.shift_down(4) | 1)
 
 
 def _described(k: Kernel) -> tuple[_Walk, Value]:
@@ -291,7 +291,7 @@ def _define_call(module: Module) -> None:
         with k.when(condition):
             walk.release_on_error()
             walk.release()
-            k.give(k.call("PyObject_Vectorcall", PTR, walk.get("miss"), arguments, count, nothing))
+            k.ret(k.call("PyObject_Vectorcall", PTR, walk.get("miss"), arguments, count, nothing))
 
     plan_if(key.eq(0))
     number = k.call("PyLong_FromLongLong", PTR, key)
@@ -312,7 +312,7 @@ def _define_call(module: Module) -> None:
     plan_if(status.ne(0))  # without an exception, nothing was written: Python meets the trouble and explains it
     k.call("Py_IncRef", VOID, result)
     walk.release()
-    k.give(result)
+    k.ret(result)
 
 
 def _result(walk: _Walk, entry: Entry, outputs: Value, plan_if: Callable[[Value], None]) -> Value:

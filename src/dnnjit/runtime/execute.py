@@ -115,7 +115,7 @@ def define(module: Module, target: Target) -> None:
         status = k.call("run_program", I64, state, program, slots, watch)
         with k.when(thread.value.ne(0)):
             k.call("PyEval_RestoreThread", VOID, thread.value)
-    k.give(status)
+    k.ret(status)
 
 
 def _define_run(module: Module, target: Target) -> None:
@@ -131,7 +131,9 @@ def _define_run(module: Module, target: Target) -> None:
         set_mode(k, target, callers_mode.value | header.mode)
 
     def share(step: Any, write_arguments: Callable[[Value], None]) -> Value:
-        is_ours = k.swap_if(state + pool.BUSY, 0, 1)  # while another Python thread has the pool, this one works alone
+        is_ours = k.compare_exchange(
+            state + pool.BUSY, 0, 1
+        )  # while another Python thread has the pool, this one works alone
         with k.when(is_ours):
             write_arguments(state + pool.ARGUMENTS)
             mode = get_mode(k, target)
@@ -147,7 +149,7 @@ def _define_run(module: Module, target: Target) -> None:
                 k.store(value, state + offset)
             k.store(watch, signals.watch_place(state + pool.ARGUMENTS))
             k.call("parallel", VOID, state, step.tasks, step.threads, step.cycles * step.tasks)
-            k.post(0, state + pool.BUSY)
+            k.atomic_store(0, state + pool.BUSY)
         return is_ours
 
     own_arguments = k.local(8 + 8 * pool.MAX_ARGUMENTS) + 8
@@ -163,7 +165,7 @@ def _define_run(module: Module, target: Target) -> None:
         with k.when(k.load(I64, block) <= limit):
             spare.value = k.atomic("xchg", state + pool.WORKSPACE, spare.value)
         system_call(k, "free", block=spare.value.cast("inttoptr", PTR))
-    k.give(status)
+    k.ret(status)
 
 
 def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
@@ -180,7 +182,7 @@ def _take_workspace(k: Kernel, state: Value, size: Value) -> Value:
             total = (size + (_PREFIX + HUGE_PAGE - 1)) & -HUGE_PAGE
             block.value = system_call(k, "allocate", PTR, alignment=HUGE_PAGE, size=total)
             with k.when(block.value.eq(0)):
-                k.give(k.index(OUT_OF_MEMORY))
+                k.ret(k.index(OUT_OF_MEMORY))
             if system.CALLS[system.NAME].advise:
                 system_call(k, "advise", block=block.value, size=total)
             k.store(total - _PREFIX, block.value)

@@ -72,7 +72,7 @@ def _define_tbb(module: Module) -> None:
     k.call("join", I64, state, k.load(I64, task + _TASK_BYTES + 8))
     with k.when(k.atomic("add", state + _WAIT + 8, -1).eq(1)):
         _call(k, state, "tbb", "notify", state + _WAIT)
-    k.give(k.constant(PTR, 0))
+    k.ret(k.constant(PTR, 0))
 
     k = module.function("launch_tbb", VOID, PTR, I64)
     state, team = k.parameters
@@ -80,7 +80,7 @@ def _define_tbb(module: Module) -> None:
     for method in (2, 3):  # `execute` and `cancel`, after the two destructors
         k.store(Value(k, PTR, "@tbb_task"), state + _VTABLE + 8 * method)
     k.store(1, wait)  # its version
-    k.post(team, wait + 8)
+    k.atomic_store(team, wait + 8)
     _clear(k, group, _GROUP_BYTES)
     k.store(k.constant(I8, 1), group + _GROUP_VERSION)
     k.store(k.constant(I8, _ISOLATED), group + _GROUP_TRAITS)

@@ -117,11 +117,11 @@ class Runtime:
         functions = [guests.library("openmp")[name] for name in guests.FUNCTIONS["openmp"].values()]
         return self._lent(state, "openmp", functions, threads)
 
-    def execute(self, program: bytes, addresses: Sequence[int], complaint: str, state: int = 0) -> None:
-        """Run a program on the arrays at these addresses. `complaint` explains a refusal."""
+    def execute(self, program: bytes, addresses: Sequence[int], message: str, state: int = 0) -> None:
+        """Run a program on the arrays at these addresses. `message` explains a refusal."""
         slots = array("Q", [*[0] * execute.FIRST_SLOT, *addresses])
         if status := self._execute(state or self._state_address, program, slots.buffer_info()[0]):
-            raise InvalidArguments(complaint) if status == execute.REFUSED else out_of_memory()
+            raise InvalidArguments(message) if status == execute.REFUSED else out_of_memory()
 
     def builtins(
         self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]

@@ -65,16 +65,16 @@ def _define_work(module: Module, target: Target) -> None:
     count, meter = k.var(0), signals.Meter(k)
     for turn in k.loop(team):
         with k.when((turn % LOOK_EVERY).eq(LOOK_EVERY - 1)):
-            with k.when(k.peek(state + DONE).eq(k.peek(state + TASKS))):
-                k.give()
+            with k.when(k.atomic_load(state + DONE).eq(k.atomic_load(state + TASKS))):
+                k.ret()
         victim = k.select(me + turn < team, me + turn, me + turn - team)
         place = worker(state, victim) + _RANGE
         with k.forever() as leave:
-            word = k.peek(place)
+            word = k.atomic_load(place)
             leave(~_has_tasks(word) | (word >> _TEAM <= me))  # a later job's team may not include this thread
             # The owner takes from the front and a thief from the back, so each keeps to its own data.
             task = k.select(turn.eq(0), word >> _NEXT & MAX_TASKS, (word & MAX_TASKS) - 1)
-            with k.when(k.swap_if(place, word, word + k.select(turn.eq(0), 1 << _NEXT, -1))):
+            with k.when(k.compare_exchange(place, word, word + k.select(turn.eq(0), 1 << _NEXT, -1))):
                 with k.when(count.value.eq(0)):
                     ensure_mode(k, target, k.load(I64, state + MODE))
                 scratch = k.load(PTR, state + SCRATCH) + me * k.load(I64, state + SCRATCH_STRIDE)
@@ -97,7 +97,7 @@ def _define_worker(module: Module, target: Target) -> None:
     with k.forever():
         word, spins, since = k.var(0), k.var(0), k.var(0)
         with k.forever() as ready:
-            word.value = k.peek(own + _RANGE)
+            word.value = k.atomic_load(own + _RANGE)
             ready(_has_tasks(word.value))
             pause(k, target)
             spins.value += 1
@@ -109,7 +109,7 @@ def _define_worker(module: Module, target: Target) -> None:
                 with k.when(now - since.value > SPIN_NS):
                     system_call(k, "lock", **_bed(own))
                     k.atomic("xchg", own + _ASLEEP, 1)
-                    with k.when(~_has_tasks(k.peek(own + _RANGE))):
+                    with k.when(~_has_tasks(k.atomic_load(own + _RANGE))):
                         system_call(k, "sleep", **_bed(own))
                     k.atomic("xchg", own + _ASLEEP, 0)
                     system_call(k, "unlock", **_bed(own))
@@ -124,25 +124,25 @@ def _define_join(module: Module, target: Target) -> None:
     k = module.function("join", I64, PTR, I64)
     state, seat = k.parameters
     own = worker(state, seat)
-    with k.when(~k.swap_if(own + _TAKEN, 0, 1)):
-        k.give(k.index(0))
-    team = k.peek(own + _RANGE) >> _TEAM
+    with k.when(~k.compare_exchange(own + _TAKEN, 0, 1)):
+        k.ret(k.index(0))
+    team = k.atomic_load(own + _RANGE) >> _TEAM
     with k.when(seat < team), keeping_mode(k, target):
         k.call("work", VOID, state, seat, team)
-    k.post(0, own + _TAKEN)
-    k.give(k.index(1))
+    k.atomic_store(0, own + _TAKEN)
+    k.ret(k.index(1))
 
 
 def _define_parallel(module: Module, target: Target) -> None:
     k = module.function("parallel", VOID, PTR, I64, I64, I64)
     state, tasks, team, cycles = k.parameters
     launcher = k.load(PTR, state + LAUNCHER)
-    k.post(tasks, state + TASKS)
-    k.post(0, state + DONE)
+    k.atomic_store(tasks, state + TASKS)
+    k.atomic_store(0, state + DONE)
     for turn in k.loop(team):
         number = team - 1 - turn
         word = team << _TEAM | (number * tasks // team) << _NEXT | (number + 1) * tasks // team
-        k.post(word, worker(state, number) + _RANGE)
+        k.atomic_store(word, worker(state, number) + _RANGE)
     has_worked = k.var(launcher.eq(0))
     with k.when(launcher.eq(0)):
         _start_workers(k, state, team)
@@ -153,7 +153,7 @@ def _define_parallel(module: Module, target: Target) -> None:
         k.call(launcher, VOID, state, team)
     spins = k.var(0)
     with k.forever() as leave:
-        leave(k.peek(state + DONE).eq(tasks))
+        leave(k.atomic_load(state + DONE).eq(tasks))
         with k.when(~has_worked.value):
             has_worked.value = k.call("join", I64, state, 0).ne(0)
         pause(k, target)
@@ -178,13 +178,13 @@ def _wake_workers(k: Kernel, state: Value, team: Value, cycles: Value) -> None:
     worthwhile, asked = k.var(cycles >= WAKE_CYCLES), k.var(0)
     for number in k.loop(1, team):
         own = worker(state, number)
-        with k.when(k.peek(own + _ASLEEP).ne(0)):
+        with k.when(k.atomic_load(own + _ASLEEP).ne(0)):
             with k.when(asked.value.eq(0)):
                 now, asked.value = nanoseconds(k), 1
                 worthwhile.value |= now - k.load(I64, state + LAST_JOB) < SPIN_NS
                 k.store(now, state + LAST_JOB)
             with k.when(worthwhile.value):
                 system_call(k, "lock", **_bed(own))
-                k.post(0, own + _ASLEEP)
+                k.atomic_store(0, own + _ASLEEP)
                 system_call(k, "unlock", **_bed(own))
                 system_call(k, "wake", **_bed(own))

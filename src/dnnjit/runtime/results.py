@@ -48,13 +48,13 @@ def define(module: Module) -> None:
         with k.when(array.eq(0)):
             k.call("Py_DecRef", VOID, owner)
             k.call("PyErr_Clear", VOID)
-            k.give(k.call("PyObject_CallNoArgs", PTR, refuse))
+            k.ret(k.call("PyObject_CallNoArgs", PTR, refuse))
         return array
 
     with k.when(k.load(I64, room).eq(0)):
-        k.give(new(descr, rank, shape, shape + 8 * rank, nothing, nothing))
+        k.ret(new(descr, rank, shape, shape + 8 * rank, nothing, nothing))
     raw = new(byte, 1, room, nothing, nothing, nothing)
     start = (k.load(I64, raw + DATA) + (ALIGNMENT - 1)) & -ALIGNMENT
     array = new(descr, rank, shape, shape + 8 * rank, start.cast("inttoptr", PTR), raw)
     k.call("PyArray_SetBaseObject", I32, array, raw)
-    k.give(array)
+    k.ret(array)

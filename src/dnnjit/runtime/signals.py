@@ -36,10 +36,10 @@ def define(module: Module, target: Target) -> None:
                 held = k.call("PyGILState_Ensure", I32)
                 with k.when(k.call("PyErr_CheckSignals", I32).ne(0)):
                     k.call("PyErr_Fetch", VOID, *(watch + _EXCEPTION + 8 * i for i in range(3)))
-                    k.post(1, watch + _STOPPED)
+                    k.atomic_store(1, watch + _STOPPED)
                 k.call("PyGILState_Release", VOID, held)
             k.store(nanoseconds(k) + CHECK_NS, watch + _DUE)
-    k.give(k.peek(watch + _STOPPED))
+    k.ret(k.atomic_load(watch + _STOPPED))
 
 
 def _thread(k: Kernel) -> Value:
@@ -66,7 +66,7 @@ def watched(k: Kernel, target: Target, main_thread: Value) -> Iterator[Value]:
 
 
 def has_stopped(k: Kernel, watch: Value) -> Value:
-    return k.peek(watch + _STOPPED).ne(0)
+    return k.atomic_load(watch + _STOPPED).ne(0)
 
 
 def poll(k: Kernel, watch: Value) -> Value:
@@ -82,7 +82,7 @@ def watch_place(arguments: Value) -> Value:
 def safepoint(k: Kernel, arguments: Value) -> None:
     """In a kernel: leave the task unfinished if the call is to stop."""
     with k.when(poll(k, k.load(PTR, watch_place(arguments)))):
-        k.give()
+        k.ret()
 
 
 class Meter:

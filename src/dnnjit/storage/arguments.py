@@ -17,7 +17,7 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
-from dnnjit.ir.blocked import stand_in
+from dnnjit.ir.blocked import logical_view
 from dnnjit.ir.families import Compressed, SparseViews
 from dnnjit.ops.arguments import check_nesting
 from dnnjit.ops.base import Op, Outputs
@@ -88,7 +88,7 @@ class Arguments:
             shape, rows, columns = self.convert(given._leaves)
             return SparseViews(shape, Compressed(*rows), Compressed(*columns))
         if kind is Memory:
-            return stand_in(given.desc, self.convert(given._leaves[1]))
+            return logical_view(given.desc, self.convert(given._leaves[1]))
         if isinstance(given, np.generic):
             HANDLERS[kind] = _scalar
             return given.item()

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, Self
 
 from dnnjit.core.errors import Error, InvalidArguments, one_of, shown
+from dnnjit.core.pickles import ByState
 
 KINDS = ("cpu", "cuda", "opencl", "sycl")
 
@@ -32,7 +33,7 @@ def _opened(name: str, kind: str, method: str, argument: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Engine:
+class Engine(ByState):
     """A device: the "cpu", or one that "opencl", "sycl" or "cuda" reaches. `index` counts those of its kind.
 
     >>> import dnnjit as dj

@@ -12,10 +12,11 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import U8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, check_addressable
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import Shape, View
 from dnnjit.ops.base import Op
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Trace
+from dnnjit.ops.output import Output
 from dnnjit.storage import arrays
 from dnnjit.storage.engine import Engine
 
@@ -175,5 +176,5 @@ class Memory:
     def __repr__(self) -> str:
         return f"Memory({self._desc})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self._desc, np.asarray(self._buffer)[: self._desc.nbytes].copy())
+    def __reduce__(self) -> Reduced:
+        return as_call("Memory", self._desc, np.asarray(self._buffer)[: self._desc.nbytes].copy())

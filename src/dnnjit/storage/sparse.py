@@ -7,6 +7,7 @@ import numpy as np
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.memory import check_size
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.ops.operands import from_list
 from dnnjit.ops.options import as_integer, describe
 from dnnjit.storage import arrays
@@ -127,6 +128,6 @@ class Sparse:
     def __repr__(self) -> str:
         return f"Sparse(shape={self.shape}, dtype={self.dtype}, nnz={self.nnz})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         starts, columns, values = self._leaves[1]
-        return Sparse.csr, (values, columns, starts, self.shape)
+        return as_call("Sparse.csr", values, columns, starts, self.shape)

@@ -37,19 +37,19 @@ def decode_integer(raw: Value, dtype: DType, whole: Type) -> Value:
     return raw.resize(whole, signed)
 
 
-def decode(target: Target, raw: Value, dtype: DType, real: Type) -> Value:
+def decode(target: Target, raw: Value, dtype: DType, compute_type: Type) -> Value:
     if isinstance(dtype, Word):
         return decode_words(raw, dtype)
     if dtype is BOOL:
-        return raw.ne(0).cast("uitofp", real)
+        return raw.ne(0).cast("uitofp", compute_type)
     if not dtype.is_float:
         integer = decode_integer(_in_order(target, raw, dtype), dtype, I64 if dtype.bits == 64 else I32)
-        return integer.cast("sitofp", real)
+        return integer.cast("sitofp", compute_type)
     if dtype in (F16, E5M2, E4M3) and target.converts_f16:
         raw = _through_f16(raw.resize(I16, signed=True), dtype)
     elif dtype not in (F32, F64):
         raw = widened(_ON_VECTORS, raw.resize(I32), dtype).bitcast(raw.type.of(FLOAT))
-    return raw.resize(real)
+    return raw.resize(compute_type)
 
 
 def encode(target: Target, value: Value, dtype: DType) -> Value:

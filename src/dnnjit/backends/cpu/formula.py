@@ -16,7 +16,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, walk
-from dnnjit.ir.body import INTEGER_REDUCTIONS, LEAVES, REDUCTIONS, RESULT, Body
+from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, LEAVES, REDUCTIONS, RESULT, Epilogue
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, given, loose
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
@@ -140,9 +140,9 @@ def weight(values: tuple[Expr, ...]) -> int:
     return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
 
 
-def formula_cycles(body: Body) -> float:
+def formula_cycles(epilogue: Epilogue) -> float:
     """About how long its formulas take for a vector."""
-    return weight(body.values) / INSTRUCTIONS_PER_CYCLE
+    return weight(epilogue.values) / INSTRUCTIONS_PER_CYCLE
 
 
 @dataclass(frozen=True)
@@ -152,9 +152,9 @@ class Formula(Spec):
     numbers: tuple[Int, ...] = ()  # the bits of f64s
 
     @staticmethod
-    def of(body: Body, outer: int = 0) -> Formula:
-        numbers = tuple(given(struct.unpack("q", struct.pack("d", number))[0]) for number in body.numbers)
-        return Formula(tuple(Ref.of(view, outer) for view in body.views), body.values, numbers)
+    def of(epilogue: Epilogue, outer: int = 0) -> Formula:
+        numbers = tuple(given(struct.unpack("q", struct.pack("d", number))[0]) for number in epilogue.numbers)
+        return Formula(tuple(Ref.of(view, outer) for view in epilogue.views), epilogue.values, numbers)
 
     @staticmethod
     def copy(source: Ref, destination: Ref) -> Formula:
@@ -162,9 +162,9 @@ class Formula(Spec):
 
     def prepared(self, v: Vectors) -> Formula:
         """In primitives, with its numbers in vectors. Call it once, outside every loop."""
-        conversion = "fptrunc" if v.real.is_float else "fptosi"
+        conversion = "fptrunc" if v.compute_type.is_float else "fptosi"
         numbers = tuple(bits.bitcast(DOUBLE).cast(conversion, v.type).splat(v.lanes) for bits in self.numbers)
-        return Formula(self.refs, functions.expand(self.values, v.real.bits, v.target.fused), numbers)
+        return Formula(self.refs, functions.expand(self.values, v.compute_type.bits, v.target.fused), numbers)
 
     def map(self, change: Callable[[Ref], Ref]) -> Formula:
         return replace(self, refs=tuple(map(change, self.refs)))

@@ -9,7 +9,7 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.ir.body import RESULT, merged
+from dnnjit.ir.epilogue import RESULT, merged
 from dnnjit.ir.indexed import Indexed
 from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import Int, Value
@@ -26,7 +26,7 @@ CYCLES_PER_LANE = 0.7
 class CheckRange(Spec):
     """Refuses a call unless every integer lies from `least` to `most`."""
 
-    real: DType
+    compute_type: DType
     integers: Ref
     shape: tuple[Int, ...]
     least: Int
@@ -40,18 +40,18 @@ class CheckRange(Spec):
                 k.store(1, scratch)
 
 
-def check_range(schedule: Schedule, integers: View, least: int, most: int, complaint: str) -> None:
+def check_range(schedule: Schedule, integers: View, least: int, most: int, message: str) -> None:
     integers = integers.distinct()
     integers = integers.merge(0, integers.rank) or integers
     ref, shape = Ref.of(integers, integers.rank), tuple(map(given, integers.shape))
-    schedule.check(CheckRange(F32, ref, shape, given(least), given(most)), complaint)
+    schedule.check(CheckRange(F32, ref, shape, given(least), given(most)), message)
 
 
 @dataclass(frozen=True)
 class IndexedRows(Spec):
     """A gather's tasks share the rows. A scatter's share the indices' values, so that each element has one writer."""
 
-    real: DType
+    compute_type: DType
     source: Ref
     indices: Ref
     formula: Formula
@@ -94,7 +94,7 @@ class IndexedRows(Spec):
 class GatherLanes(Spec):
     """Each lane has an index of its own, which serves a whole strip of rows."""
 
-    real: DType
+    compute_type: DType
     source: Ref
     indices: Ref
     formula: Formula
@@ -121,8 +121,8 @@ class GatherLanes(Spec):
 
 def _as_strips(form: Indexed) -> list[View] | None:
     """The indices, the source and the body's views, where the index changes along the result's rows but not down."""
-    out = form.body.outputs[0]
-    views = [form.indices, form.source, *form.body.views]
+    out = form.epilogue.outputs[0]
+    views = [form.indices, form.source, *form.epilogue.views]
     views = [view.permute([axis for axis in out.order if out.shape[axis] > 1]) for view in views]
     if form.scatters or any(form.steps[1:]) or views[0].rank < 2 or not views[0].strides[-1]:
         return None
@@ -136,7 +136,7 @@ def _as_strips(form: Indexed) -> list[View] | None:
     return views if views[0].rank > 2 and views[0].strides[-3] else [view.insert(-3) for view in views]
 
 
-def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DType, raw: bool) -> None:
+def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], compute_type: DType, raw: bool) -> None:
     indices, source, *own = views
     (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
     # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
@@ -145,14 +145,14 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], real: DT
     strips, tasks = Strips.of(schedule, source.shape, length, cycles)
     cold = len(outer) + 1
     spec = GatherLanes(
-        real,
+        compute_type,
         Ref.of(source, cold),
         Ref.of(indices, cold),
-        Formula.of(replace(form.body, views=tuple(own)), cold),
+        Formula.of(replace(form.epilogue, views=tuple(own)), cold),
         form.steps[0] if form.steps[0] == source.dtype.size else given(form.steps[0]),
         given(form.extent),
         strips,
-        Run.of(columns, schedule.lanes(real)),
+        Run.of(columns, schedule.lanes(compute_type)),
         raw,
     )
     schedule.launch(spec, tasks, cycles, name="gather")
@@ -170,24 +170,26 @@ def _as_rows(views: list[View], plain: View) -> list[View]:
 
 
 def plan_indexed(schedule: Schedule, form: Indexed) -> None:
-    body, extent, out = form.body, form.extent, form.body.outputs[0]
+    epilogue, extent, out = form.epilogue, form.extent, form.epilogue.outputs[0]
     check_range(schedule, form.indices, *form.allowed)
-    raw = body.values == (RESULT,) and form.source.dtype is out.dtype
-    real = (F64 if out.dtype.size == F64.size else F32) if raw else form.real
+    raw = epilogue.values == (RESULT,) and form.source.dtype is out.dtype
+    compute_type = (F64 if out.dtype.size == F64.size else F32) if raw else form.compute_type
     if in_strips := _as_strips(form):
-        _launch_lanes(schedule, form, in_strips, real, raw)
+        _launch_lanes(schedule, form, in_strips, compute_type, raw)
         return
-    indices, source, *views = _as_rows([form.indices, form.source, *body.views], form.source if form.scatters else out)
-    (*outer, columns), lanes = source.shape, schedule.lanes(real)
+    indices, source, *views = _as_rows(
+        [form.indices, form.source, *epilogue.views], form.source if form.scatters else out
+    )
+    (*outer, columns), lanes = source.shape, schedule.lanes(compute_type)
     rows = source.size // columns
     cycles = rows * (CYCLES_PER_ROW + CYCLES_PER_VECTOR * ceil_div(columns, lanes))
     # Every task of a scatter reads all of the indices, which only long rows repay.
     tasks = min(schedule.team(cycles), ceil_div(columns, lanes)) if form.scatters else schedule.tasks(cycles, rows)
     spec = IndexedRows(
-        real,
+        compute_type,
         Ref.of(source, len(outer)),
         Ref.of(indices, len(outer)),
-        Formula.of(replace(body, views=tuple(views)), len(outer)),
+        Formula.of(replace(epilogue, views=tuple(views)), len(outer)),
         tuple(map(given, form.steps)),
         given(extent),
         tuple(map(given, outer)),

@@ -8,19 +8,19 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import S8, S16, U8, DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, walk
-from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.epilogue import RESULT, Epilogue
 
 Range = tuple[float, float]
 _CONDITIONS = ("lt", "le", "eq", "ne")
 
 
-def _range(body: Body, node: Expr, args: Sequence[Range]) -> Range | None:
+def _range(epilogue: Epilogue, node: Expr, args: Sequence[Range]) -> Range | None:
     """The least and greatest value of a node that is always a whole number."""
     match node.op:
         case "load":
-            return body.views[node.payload].dtype.limits
+            return epilogue.views[node.payload].dtype.limits
         case "const" | "number":
-            value = node.payload if node.op == "const" else body.numbers[node.payload]
+            value = node.payload if node.op == "const" else epilogue.numbers[node.payload]
             return (value, value) if isfinite(value) and value == int(value) else None
         case "add" | "sub" | "mul":
             ends = [{"add": a + b, "sub": a - b, "mul": a * b}[node.op] for a, b in product(*args)]
@@ -37,14 +37,14 @@ def _range(body: Body, node: Expr, args: Sequence[Range]) -> Range | None:
     return min(ends), max(ends)
 
 
-def is_exact_in_words(body: Body) -> bool:
+def is_exact_in_words(epilogue: Epilogue) -> bool:
     """Whether the body only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
-    types = {view.dtype for view in body.views}
-    if body.is_copy:
-        return 8 <= body.views[0].dtype.bits <= 16 and type(body.views[0].dtype) is DType
+    types = {view.dtype for view in epilogue.views}
+    if epilogue.is_copy:
+        return 8 <= epilogue.views[0].dtype.bits <= 16 and type(epilogue.views[0].dtype) is DType
     ranges: dict[Expr, Range] = {}
-    for node in walk(body.values) if types <= {S8, U8} else ():
-        found = _range(body, node, [ranges[arg] for arg in node.args])
+    for node in walk(epilogue.values) if types <= {S8, U8} else ():
+        found = _range(epilogue, node, [ranges[arg] for arg in node.args])
         if found is None or max(map(abs, found)) > S16.limits[1]:
             return False
         ranges[node] = found
@@ -56,7 +56,11 @@ def fills_words(schedule: Schedule, views: Sequence[View]) -> bool:
     return views[0].shape[-1] >= schedule.lanes(S16) and all(v.strides[-1] in (0, v.dtype.size) for v in views)
 
 
-def picking_type(schedule: Schedule, x: View, body: Body, real: DType) -> DType:
+def picking_type(schedule: Schedule, x: View, epilogue: Epilogue, compute_type: DType) -> DType:
     """The lanes for a kernel whose every result is one of x's elements."""
-    are_bytes = {x.dtype, body.views[0].dtype} <= {S8, U8}
-    return S16 if are_bytes and body.values == (RESULT,) and fills_words(schedule, [body.views[0], x]) else real
+    are_bytes = {x.dtype, epilogue.views[0].dtype} <= {S8, U8}
+    return (
+        S16
+        if are_bytes and epilogue.values == (RESULT,) and fills_words(schedule, [epilogue.views[0], x])
+        else compute_type
+    )

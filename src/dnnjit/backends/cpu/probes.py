@@ -16,13 +16,13 @@ def _consume(v: Vectors, values: list[Value]) -> None:
 
 @dataclass(frozen=True)
 class FmaProbe(Spec):
-    real: DType
+    compute_type: DType
     data: Int
     steps: Int
 
     def flops(self, target: Target) -> int:
         """Of one step."""
-        return 2 * (target.registers - 4) * target.vector_bytes // self.real.size
+        return 2 * (target.registers - 4) * target.vector_bytes // self.compute_type.size
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         sums = [v.k.var(v.constant(1 + i)) for i in range(v.target.registers - 4)]
@@ -37,7 +37,7 @@ class FmaProbe(Spec):
 class StreamProbe(Spec):
     """Each task reads its own `length` bytes, or copies their first half to their second."""
 
-    real: DType
+    compute_type: DType
     data: Int
     length: Int
     repeats: Int

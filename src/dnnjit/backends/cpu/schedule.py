@@ -46,7 +46,7 @@ def slower_by(ratio: float) -> str:
 
 class KernelSpec(Protocol):
     @property
-    def real(self) -> DType: ...
+    def compute_type(self) -> DType: ...
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         """Trace one task. `scratch` is the running thread's own."""
@@ -93,14 +93,14 @@ class Schedule:
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 
     written: Counter[Buffer] = field(default_factory=Counter)  # elements, by all the forms that the program starts with
-    complaint: str = ""
+    message: str = ""
     preferred: str = ""  # an implementation to take wherever it can serve
     general: bool = False  # whether sizes have been seen to vary. That may choose kernels, but never their arithmetic
 
-    def check(self, spec: KernelSpec, complaint: str) -> None:
+    def check(self, spec: KernelSpec, message: str) -> None:
         """One task that may end the program, by writing 1 to its scratch. It comes before any output is written."""
         self.launches.append(Launch(spec, 1, 1, 0, 0, "check", False, checks=True))
-        self.complaint = complaint
+        self.message = message
 
     @property
     def impl(self) -> str:
@@ -123,8 +123,8 @@ class Schedule:
 
     def add(self, *forms: Form) -> None:
         for form in forms:
-            if form.body.outputs[0].size:
-                for view in form.body.outputs:  # before a planner spends anything in proportion to it
+            if form.epilogue.outputs[0].size:
+                for view in form.epilogue.outputs:  # before a planner spends anything in proportion to it
                     check_size(view.buffer.nbytes, "a result or a temporary", is_local=False)
                 self.planners[type(form).__name__](self, form)
 
@@ -135,8 +135,8 @@ class Schedule:
         self.add(*layout.fill(source, laid))
         return laid
 
-    def lanes(self, real: DType) -> int:
-        return self.target.vector_bytes // real.size
+    def lanes(self, compute_type: DType) -> int:
+        return self.target.vector_bytes // compute_type.size
 
     def team(self, cycles: float) -> int:
         """How many threads so much work repays. cycles / n + n * CYCLES_PER_SEAT is least at the square root."""

@@ -14,7 +14,7 @@ from dnnjit.jit.values import DOUBLE, Type, Value, float_type
 
 
 def _to_real(v: Vectors, i: Value) -> Value:
-    if not v.real.is_float:
+    if not v.compute_type.is_float:
         return i.resize(v.type)
     return i.cast("uitofp" if i.type.bits == 1 else "sitofp", v.type)
 

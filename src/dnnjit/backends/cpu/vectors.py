@@ -18,25 +18,25 @@ STREAM_ALIGNMENT = 16  # what malloc gives
 class Vectors:
     k: Kernel
     target: Target
-    real: DType  # what all arithmetic is done in: f32, f64, or s16 where that is exact
+    compute_type: DType  # what all arithmetic is done in: f32, f64, or s16 where that is exact
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
     whole: bool = False  # loads give integers, exactly, in 64-bit lanes
     stream: bool = False  # whole vectors are stored around the caches
 
     def holds(self, dtype: DType) -> bool:
-        return dtype.size <= self.real.size and len(_gaps(dtype)) == 1
+        return dtype.size <= self.compute_type.size and len(_gaps(dtype)) == 1
 
-    def _decode(self, raw: Value, dtype: DType, real: Type) -> Value:
+    def _decode(self, raw: Value, dtype: DType, compute_type: Type) -> Value:
         if self.whole:
             return formats.decode_integer(raw, dtype, I64)
-        if not (self.raw or real.is_float):
-            return formats.decode_integer(raw, dtype, real)
+        if not (self.raw or compute_type.is_float):
+            return formats.decode_integer(raw, dtype, compute_type)
         if not self.raw:
-            return formats.decode(self.target, raw, dtype, real)
-        return raw.bitcast(raw.type.as_integer).resize(real.as_integer).bitcast(raw.type.of(real))
+            return formats.decode(self.target, raw, dtype, compute_type)
+        return raw.bitcast(raw.type.as_integer).resize(compute_type.as_integer).bitcast(raw.type.of(compute_type))
 
     def _encode(self, value: Value, dtype: DType) -> Value:
-        if not (self.raw or self.real.is_float):
+        if not (self.raw or self.compute_type.is_float):
             value = self.k.intrinsic("smin", self.k.intrinsic("smax", value, dtype.limits[0]), dtype.limits[1])
         if not self.raw:
             return formats.encode(self.target, value, dtype)
@@ -45,15 +45,15 @@ class Vectors:
 
     @property
     def lanes(self) -> int:
-        return self.target.vector_bytes // self.real.size
+        return self.target.vector_bytes // self.compute_type.size
 
     @property
     def type(self) -> Type:
-        return formats.storage(self.real).times(self.lanes)
+        return formats.storage(self.compute_type).times(self.lanes)
 
     def constant(self, value: float) -> Value:
-        if not self.real.is_float:  # the least value stands for minus infinity
-            value = max(value, self.real.limits[0])
+        if not self.compute_type.is_float:  # the least value stands for minus infinity
+            value = max(value, self.compute_type.limits[0])
         return self.k.constant(self.type, value)
 
     def fma(self, a: Value, b: Any, c: Any) -> Value:
@@ -79,13 +79,13 @@ class Vectors:
         return condition.bitcast(Type(f"i{self.lanes}")).ne(0)
 
     def broadcast(self, address: Value, dtype: DType | None = None) -> Value:
-        dtype = dtype or self.real
+        dtype = dtype or self.compute_type
         raw = _joined([self.k.load(formats.storage(dtype), address + gap) for gap in _gaps(dtype)])
         return self._decode(raw, dtype, self.type.times(1)).splat(self.lanes)
 
     def load(self, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None) -> Value:
         """`count` elements (0: a whole vector), `stride` bytes apart. No other byte is read; other lanes are finite."""
-        dtype, count = dtype or self.real, count or self.lanes
+        dtype, count = dtype or self.compute_type, count or self.lanes
         if isinstance(stride, int) and stride == 0:
             return self.broadcast(address, dtype)
         raw = _joined([self._load_bits(address + gap, dtype, count, stride) for gap in _gaps(dtype)])
@@ -122,18 +122,18 @@ class Vectors:
         self, value: Value, address: Value, dtype: DType | None = None, count: int = 0, stride: Int = None
     ) -> None:
         """The first `count` lanes (0: all), each rounded once. No other byte is written."""
-        dtype, count = dtype or self.real, count or self.lanes
+        dtype, count = dtype or self.compute_type, count or self.lanes
         for gap, raw in zip(gaps := _gaps(dtype), _parted(self._encode(value, dtype), len(gaps))):
             self._store_bits(raw, address + gap, dtype, count, stride)
 
     def packs(self, dtype: DType, vectors: int) -> bool:
         """Whether so many vectors are better narrowed to `dtype` together."""
-        return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.real.size and not self.raw
+        return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.compute_type.size and not self.raw
 
     def store_packed(self, values: Sequence[Value], addresses: Sequence[Value], dtype: DType) -> None:
         """Whole vectors. As many as fill a register are narrowed as one, since that takes two sources at a time."""
         while values:
-            count = 1 << min(self.real.size // dtype.size, len(values)).bit_length() - 1
+            count = 1 << min(self.compute_type.size // dtype.size, len(values)).bit_length() - 1
             own = addresses[:count]
             if dtype.size == 1 and values[0].type == formats.AVX2_FLOATS and "avx2" in self.target.features:
                 raw = formats.packed_bytes(values[:count], dtype)
@@ -187,7 +187,7 @@ class Vectors:
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of up to `lanes` rows, in log2(lanes) rounds. Lanes of missing rows repeat a row."""
-        n, block = self.lanes, 16 // self.real.size
+        n, block = self.lanes, 16 // self.compute_type.size
         vectors = [*rows, *[rows[-1]] * (n - len(rows))]
         # Zips inside each 128-bit block, then exchanges of whole blocks: single instructions on every target.
         zipped = [(lane // block * block + lane % block // 2) + n * (lane % 2) for lane in range(n)]

@@ -11,14 +11,16 @@ from dnnjit.expr.primitives import bits, equal, from_bits, narrow, not_equal, ri
 from dnnjit.expr.short_floats import Arithmetic, shortened, widened
 
 
-def _on_formulas(real: DType) -> Arithmetic:
-    """Numbers stay Python's, so their bits are found here, as those of a `real`."""
+def _on_formulas(compute_type: DType) -> Arithmetic:
+    """Numbers stay Python's, so their bits are found here, as those of a `compute_type`."""
     return Arithmetic(
         select=select,
         equal=equal,
         is_nan=lambda x: not_equal(x, x),
         like=lambda x, number: number,
-        bits=lambda x: bits(x) if isinstance(x, Expr) else int(np.array(x, real.numpy).view(f"i{real.size}")),
+        bits=lambda x: (
+            bits(x) if isinstance(x, Expr) else int(np.array(x, compute_type.numpy).view(f"i{compute_type.size}"))
+        ),
         as_f32=lambda i: apply("as_f32", i),
         shift_down=lambda i, count: i >> count,
     )

@@ -15,7 +15,7 @@ from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import Buffer, View, ceil_div
 from dnnjit.expr.node import Expr, apply, lift, rewrite
 from dnnjit.expr.primitives import at_most, from_bits, quotient, select, to_integer
-from dnnjit.ir.body import INTEGER_REDUCTIONS, LEAVES, Body
+from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, LEAVES, Epilogue
 
 Index = Sequence[Expr]
 
@@ -58,10 +58,10 @@ def size(value: int) -> Expr:
     return ZERO if value == 0 else ONE if value == 1 else argument(value)
 
 
-def real_argument(value: float, real: DType) -> Expr:
+def real_argument(value: float, compute_type: DType) -> Expr:
     with np.errstate(over="ignore"):
-        code = argument(int(np.array(value, real.numpy).view(f"i{real.size}")))
-    return from_bits(code if real is F64 else to_integer(code, 32))
+        code = argument(int(np.array(value, compute_type.numpy).view(f"i{compute_type.size}")))
+    return from_bits(code if compute_type is F64 else to_integer(code, 32))
 
 
 def plus(*terms: Expr) -> Expr:
@@ -153,8 +153,8 @@ def serial_fold(kind: str, index: Expr, count: int, value: Expr) -> Expr:
 
 
 def evaluated(
-    body: Body,
-    real: DType,
+    epilogue: Epilogue,
+    compute_type: DType,
     index: Index,
     known: Mapping[Expr, Expr] | None = None,
     other: Callable[[Expr], Expr | None] = lambda node: None,
@@ -163,22 +163,25 @@ def evaluated(
 
     def resolve(node: Expr) -> Expr | None:
         if node.op == "number":
-            return real_argument(body.numbers[node.payload], real)
+            return real_argument(epilogue.numbers[node.payload], compute_type)
         if node.op not in LEAVES:
             return known[node] if known and node in known else other(node)
-        view, own = body.views[node.payload], index
-        if view.rank and 0 < view.shape[-1] < body.shape[-1]:
-            own = [*index[:-1], divided(index[-1], body.shape[-1] // view.shape[-1], body.shape[-1])]
+        view, own = epilogue.views[node.payload], index
+        if view.rank and 0 < view.shape[-1] < epilogue.shape[-1]:
+            own = [*index[:-1], divided(index[-1], epilogue.shape[-1] // view.shape[-1], epilogue.shape[-1])]
         return _offset(view, own, 1) if node.op == "position" else read(view, own, whole=node.op == "load_integer")
 
-    return rewrite(body.values, resolve)
+    return rewrite(epilogue.values, resolve)
 
 
 def written(
-    body: Body,
-    real: DType,
+    epilogue: Epilogue,
+    compute_type: DType,
     index: Index,
     known: Mapping[Expr, Expr] | None = None,
     other: Callable[[Expr], Expr | None] = lambda node: None,
 ) -> list[Write]:
-    return [write(view, index, value) for view, value in zip(body.outputs, evaluated(body, real, index, known, other))]
+    return [
+        write(view, index, value)
+        for view, value in zip(epilogue.outputs, evaluated(epilogue, compute_type, index, known, other))
+    ]

@@ -50,7 +50,7 @@ class Map:
     "ordered", which is "rows" with the promise that a row's columns are done one after the other.
     """
 
-    real: DType
+    compute_type: DType
     stores: tuple[Store, ...]
     rows: Expr
     columns: Expr
@@ -65,7 +65,7 @@ class Product:
     BATCH at most.
     """
 
-    real: DType
+    compute_type: DType
     stores: tuple[Store, ...]
     rows: Expr
     columns: Expr
@@ -87,7 +87,7 @@ class Launch:
     sizes: tuple[int, ...]
     name: str
     work: int  # about how many terms it evaluates
-    complaint: str = ""  # for a check: the call is refused if it leaves anything but 0 in its one output, an s32
+    message: str = ""  # for a check: the call is refused if it leaves anything but 0 in its one output, an s32
     relaxed: bool = False  # whether `fpmath` allows its products less precision
 
 
@@ -111,18 +111,18 @@ def free_variables(roots: Sequence[Expr]) -> dict[Expr, frozenset[Expr]]:
 class Numbering:
     """Turns formulas over views into a kernel's, and collects the arguments that they need."""
 
-    def __init__(self, real: DType, misaligned: Collection[Buffer]) -> None:
-        self.real, self.misaligned = real, misaligned
+    def __init__(self, compute_type: DType, misaligned: Collection[Buffer]) -> None:
+        self.compute_type, self.misaligned = compute_type, misaligned
         self.buffers: dict[Buffer, int] = {}
         self.sizes: dict[Size, int] = {}
 
     def kernel(self, outline: Map | Product, writes: Sequence[Write]) -> Map | Product:
         """`outline` with the writes as its stores."""
-        kinds = kinds_of([write.value for write in writes], self.real)
+        kinds = kinds_of([write.value for write in writes], self.compute_type)
         stores = [store for write in writes for store in self._stores(write, kinds[write.value])]
         fields = {name: value for name, value in vars(outline).items() if isinstance(value, Expr)}
         roots = [*(part for store in stores for part in store[1:]), *fields.values()]
-        done = iter(rewrite(functions.expand(roots, self.real.bits, True), self._lowered))
+        done = iter(rewrite(functions.expand(roots, self.compute_type.bits, True), self._lowered))
         stores = [Store(store.pointer, next(done), next(done)) for store in stores]
         return replace(outline, stores=tuple(stores), **dict(zip(fields, done)))  # type: ignore[arg-type]
 
@@ -157,7 +157,7 @@ class Numbering:
             return decode(self._code(node), node.payload.dtype)
         if node.op == "rounded":
             (x,) = node.args
-            return formats.rounded(x, kinds_of([x], self.real)[x], node.payload.dtype)
+            return formats.rounded(x, kinds_of([x], self.compute_type)[x], node.payload.dtype)
         if node.op == "rarely":
             condition, usual, *operands = node.args
             (formula,) = rewrite(rewrite([node.payload], self._lowered), dict(zip(OPERANDS, operands)).get)

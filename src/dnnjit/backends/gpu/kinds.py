@@ -15,13 +15,13 @@ _FIXED = {
 }
 
 
-def operand_kind(node: Expr, kinds: Kinds, real: DType) -> DType:
+def operand_kind(node: Expr, kinds: Kinds, compute_type: DType) -> DType:
     """What a node's operands have in common, and so what a `const` among them is. A select's condition is not one."""
     operands = node.args[1:] if node.op == "select" else node.args[2:] if node.op == "fold" else node.args
-    return next((kinds[arg] for arg in operands if arg.op != "const"), real)
+    return next((kinds[arg] for arg in operands if arg.op != "const"), compute_type)
 
 
-def kinds_of(roots: Iterable[Expr], real: DType) -> dict[Expr, DType]:
+def kinds_of(roots: Iterable[Expr], compute_type: DType) -> dict[Expr, DType]:
     kinds: dict[Expr, DType] = {}
     for node in walk(roots):
         if node.op in _FIXED:
@@ -33,9 +33,9 @@ def kinds_of(roots: Iterable[Expr], real: DType) -> dict[Expr, DType]:
         elif node.op == "to_integer":
             kinds[node] = S64 if node.payload == S64.bits else S32
         elif node.op in ("bits", "from_bits"):
-            kinds[node] = {F32: S32, F64: S64, S32: F32, S64: F64}[operand_kind(node, kinds, real)]
+            kinds[node] = {F32: S32, F64: S64, S32: F32, S64: F64}[operand_kind(node, kinds, compute_type)]
         elif node.op in ("to_real", "narrow", "rounded", "element"):
-            kinds[node] = real
+            kinds[node] = compute_type
         else:
-            kinds[node] = operand_kind(node, kinds, real)
+            kinds[node] = operand_kind(node, kinds, compute_type)
     return kinds

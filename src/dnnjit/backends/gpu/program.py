@@ -60,8 +60,8 @@ def uploaded(device: Device, arrays: Sequence[np.ndarray]) -> list[DeviceArray]:
 
 def _checks_first(launches: Sequence[Launch], aliases: Mapping[Buffer, Buffer]) -> list[Launch]:
     """A check of memory that nothing writes goes ahead of all else, so that a refusal leaves all as it was."""
-    written = {aliases.get(b, b) for launch in launches if not launch.complaint for b in launch.outputs}
-    return sorted(launches, key=lambda x: not x.complaint or any(aliases.get(b, b) in written for b in x.buffers))
+    written = {aliases.get(b, b) for launch in launches if not launch.message for b in launch.outputs}
+    return sorted(launches, key=lambda x: not x.message or any(aliases.get(b, b) in written for b in x.buffers))
 
 
 class Program:
@@ -85,7 +85,7 @@ class Program:
         given = {*external, *constants}
         lifetimes = lifetimes_of([b for b in launch.buffers if b not in given] for launch in self.launches)
         self.offsets, self.workspace = placed(lifetimes, ALIGNMENT)
-        ends = {len(self.launches), *(step + 1 for step, launch in enumerate(self.launches) if launch.complaint)}
+        ends = {len(self.launches), *(step + 1 for step, launch in enumerate(self.launches) if launch.message)}
         parts = [self.launches[start:stop] for start, stop in pairwise(sorted({0, *ends}))]  # a check ends its part
         self.batches = [
             (part, device.batch([device.prepare(replace(launch, relaxed=relaxed)) for launch in part]))
@@ -107,5 +107,5 @@ class Program:
             for launches, run in self.batches:
                 run([[addresses[buffer] for buffer in launch.buffers] for launch in launches])
                 last = launches[-1]
-                if last.complaint and any(device.download(addresses[b], b.nbytes).any() for b in last.outputs):
-                    raise InvalidArguments(last.complaint)
+                if last.message and any(device.download(addresses[b], b.nbytes).any() for b in last.outputs):
+                    raise InvalidArguments(last.message)

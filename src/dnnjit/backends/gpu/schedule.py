@@ -29,14 +29,14 @@ class Schedule:
         for form in forms:
             if type(form) not in self.rules:
                 raise Unimplemented(f"there is no {type(form).__name__} kernel for devices; use the CPU")
-            if any(view.size for view in form.body.outputs):
+            if any(view.size for view in form.epilogue.outputs):
                 self.rules[type(form)](self, form)
 
     def launch(
         self, name: str, outline: Map | Product, writes: Sequence[Write], grid: tuple[int, int, int], work: int
     ) -> None:
         if all(grid):
-            numbering = Numbering(outline.real, self.misaligned)
+            numbering = Numbering(outline.compute_type, self.misaligned)
             kernel, outputs = numbering.kernel(outline, writes), frozenset(each.place.buffer for each in writes)
             sizes = tuple(each.value for each in numbering.sizes)
             self.launches.append(Launch(kernel, grid, tuple(numbering.buffers), outputs, sizes, name, work))
@@ -44,19 +44,19 @@ class Schedule:
     def map(
         self,
         name: str,
-        real: DType,
+        compute_type: DType,
         writes: Sequence[Write],
         rows: int,
         columns: int = 1,
         lanes: str = "rows",
         terms: int = 1,
     ) -> None:
-        outline = Map(real, (), argument(rows), size(columns), lanes)
+        outline = Map(compute_type, (), argument(rows), size(columns), lanes)
         self.launch(name, outline, writes, (1, rows, columns), rows * columns * terms)
 
-    def check(self, count: int, is_wrong: Expr, complaint: str) -> None:
+    def check(self, count: int, is_wrong: Expr, message: str) -> None:
         """Refuses the call if a condition holds for any COLUMN below `count`. It comes before any output is written."""
         if count:
             verdict = fold("max", COLUMN, ZERO, argument(count), to_integer(is_wrong, 32))
             self.map("check", F32, [write(View.dense((), S32), (), verdict)], 1, lanes="columns")
-            self.launches[-1] = replace(self.launches[-1], complaint=complaint, work=0)
+            self.launches[-1] = replace(self.launches[-1], message=message, work=0)

@@ -18,7 +18,7 @@ from dnnjit.expr.functions import log
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import Rounding, at_least, at_most, equal, select
 from dnnjit.ir.attention import LOG_SUM, Attention, Scores, formula
-from dnnjit.ir.body import RESULT, Body, load, reduced
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, reduced
 from dnnjit.ir.families import Contraction, Nest, inputs_of
 
 
@@ -47,10 +47,10 @@ def _without_nan_guard(value: Expr) -> Expr:
     return kept if value is select(equal(kept, kept), kept, 0) else value
 
 
-def _voided(score: Expr, real: DType) -> Expr:
+def _voided(score: Expr, compute_type: DType) -> Expr:
     """For `Attention.has_voids`. The largest number stands for the two scores that make a softmax NaN, and no other."""
-    below = real.largest * (1 - 2.0 ** -(real.mantissa + 1))
-    return select(score < math.inf, at_most(score, below), real.largest)
+    below = compute_type.largest * (1 - 2.0 ** -(compute_type.mantissa + 1))
+    return select(score < math.inf, at_most(score, below), compute_type.largest)
 
 
 def _softmax_operand(value: Expr, dtype: DType) -> Expr | None:
@@ -82,7 +82,7 @@ def _softmax_operand(value: Expr, dtype: DType) -> Expr | None:
 
 
 def _is_plain_product(form: object) -> bool:
-    if not isinstance(form, Contraction) or form.ends or form.scales or len(form.body.values) > 1:
+    if not isinstance(form, Contraction) or form.ends or form.scales or len(form.epilogue.values) > 1:
         return False
     # Constant weights are packed, which serves a product better.
     return all(view.dtype.is_float and view.size and not view.buffer.constant for view in (form.a, form.b))
@@ -90,14 +90,14 @@ def _is_plain_product(form: object) -> bool:
 
 def _without_statistics(form: Any) -> tuple[Any, View | None]:
     """A `safe_softmax` without its store of the log-sum-exp, and where that went. Any other form as it is."""
-    if not isinstance(form, Nest) or len(form.body.values) != 2:
+    if not isinstance(form, Nest) or len(form.epilogue.values) != 2:
         return form, None
-    for (view, weights), (sums, value) in permutations(form.body.stores()):
+    for (view, weights), (sums, value) in permutations(form.epilogue.stores()):
         guards = [node for node in walk([weights]) if node.op == "select" and node.args[2].op == "reduce"]
         if len(guards) == 2 and _unguarded(weights) is not weights:
             top, total = sorted(guards, key=lambda guard: guard.args[2].payload == "sum")
             if value is top + log(total):
-                return replace(form, body=Body.of(form.body.shape, [(view, weights)])), sums
+                return replace(form, epilogue=Epilogue.of(form.epilogue.shape, [(view, weights)])), sums
     return form, None
 
 
@@ -107,41 +107,41 @@ def _private_producer(flow: Flow, view: View, reader: int, last: int) -> int | N
     if number is None or not flow.is_private(view.buffer, number, reader):
         return None
     step = flow[number]
-    outputs = _without_statistics(step.form)[0].body.outputs
+    outputs = _without_statistics(step.form)[0].epilogue.outputs
     is_whole = len(outputs) == 1 and is_anchor(outputs[0]) and outputs[0].dtype is view.dtype
     is_whole = is_whole and outputs[0].buffer is view.buffer
     is_steady = not any(number < each <= last for buffer in step.reads for each in flow.writers(buffer))
     return number if is_whole and is_steady else None
 
 
-def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Body, View] | None:
+def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Epilogue, View] | None:
     """The score as a formula of the first product, and where that was stored, both with the axes of `weights`."""
-    ((anchor, value),), axes = softmax.body.stores(), reduced_axes(softmax)
+    ((anchor, value),), axes = softmax.epilogue.stores(), reduced_axes(softmax)
     plain = _without_nan_guard(value)
     if not axes or len(axes) > 1 or (score := _softmax_operand(_unguarded(plain), anchor.dtype)) is None:
         return None
-    score = score if plain is value else _voided(score, softmax.real)
+    score = score if plain is value else _voided(score, softmax.compute_type)
     if not anchor.dtype.is_float or anchor.dtype.bits < 16:
         return None
-    if (softmax.body.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
+    if (softmax.epilogue.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
         return None
-    body, (stored,) = formula(anchor.shape, score), first.body.outputs
-    if (views := all_carried(body.views, anchor, weights)) is None:
+    epilogue, (stored,) = formula(anchor.shape, score), first.epilogue.outputs
+    if (views := all_carried(epilogue.views, anchor, weights)) is None:
         return None
     places = {view for view in views if view.buffer is stored.buffer}
     if len(places) != 1 or (place := places.pop()).dtype is not stored.dtype:
         return None
-    if (epilogue := all_carried(first.body.inputs, stored, place)) is None:
+    if (inputs := all_carried(first.epilogue.inputs, stored, place)) is None:
         return None
-    ((_, value),) = replace(first.body, views=(place, *epilogue)).stores()
-    known = {place: read_back(value, stored.dtype, first.real)}
-    stores = substituted(replace(body, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
+    ((_, value),) = replace(first.epilogue, views=(place, *inputs)).stores()
+    known = {place: read_back(value, stored.dtype, first.compute_type)}
+    stores = substituted(replace(epilogue, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
     return None if stores is None else (formula(weights.shape, stores[0][1]), place)
 
 
 def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
     """q and k, with the batch axes of `place`, which must keep the product's rows and columns apart."""
-    stored, depth = first.body.outputs[0], first.a.shape[-1]
+    stored, depth = first.epilogue.outputs[0], first.a.shape[-1]
     rows = first.a.at(-1, 0).insert(-1).broadcast(stored.shape)
     columns = first.b.at(-2, 0).insert(-2).broadcast(stored.shape)
     sides = list(zip(all_carried((rows, columns), stored, place) or (), (first.a.strides[-1], first.b.strides[-2])))
@@ -155,33 +155,39 @@ def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
     return None
 
 
-def _is_scaling(body: Body) -> bool:
+def _is_scaling(epilogue: Epilogue) -> bool:
     """Whether it multiplies one array by one number."""
-    (value,) = body.values
+    (value,) = epilogue.values
     return (
-        value.op == "mul" and not any(arg.args for arg in value.args) and sum(any(v.strides) for v in body.inputs) == 1
+        value.op == "mul"
+        and not any(arg.args for arg in value.args)
+        and sum(any(v.strides) for v in epilogue.inputs) == 1
     )
 
 
-def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> Body:
+def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> Epilogue:
     """The elements as a formula: that of a map which only scaled them, if its inputs are unchanged at step `last`."""
     stored, number = formula(view.shape, load(view)), flow.producer(view.buffer, last)
     if number is None or len(flow.writers(view.buffer)) > 1 or not is_map(form := flow[number].form):
         return stored
-    body, anchor = form.body, form.body.outputs[0]
-    if len(body.values) > 1 or any(each.dtype is not view.dtype for each in body.views) or not is_anchor(anchor):
+    epilogue, anchor = form.epilogue, form.epilogue.outputs[0]
+    if (
+        len(epilogue.values) > 1
+        or any(each.dtype is not view.dtype for each in epilogue.views)
+        or not is_anchor(anchor)
+    ):
         return stored
-    if not _is_scaling(body) and not (through_copies and body.values[0].op == "load"):
+    if not _is_scaling(epilogue) and not (through_copies and epilogue.values[0].op == "load"):
         return stored
-    if any(number <= each <= last for source in body.inputs for each in flow.writers(source.buffer)):
+    if any(number <= each <= last for source in epilogue.inputs for each in flow.writers(source.buffer)):
         return stored
-    if (views := all_carried(body.inputs, anchor, view)) is None:
+    if (views := all_carried(epilogue.inputs, anchor, view)) is None:
         return stored
-    ((_, value),) = replace(body, views=(view, *views)).stores()
-    return stored if (found := read_back(value, view.dtype, form.real)) is None else formula(view.shape, found)
+    ((_, value),) = replace(epilogue, views=(view, *views)).stores()
+    return stored if (found := read_back(value, view.dtype, form.compute_type)) is None else formula(view.shape, found)
 
 
-def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Body, Body]:
+def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Epilogue, Epilogue]:
     """How many neighbouring heads have the same keys and values, and those without the repeats."""
     heads = k.shape[-3]
     for group in (n for n in range(heads, 1, -1) if heads % n == 0):
@@ -194,22 +200,26 @@ def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Body, B
 
 def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
     first, softmax, second = (_without_statistics(flow[number].form)[0] for number in numbers)
-    if not _is_plain_product(first) or not first.real is softmax.real is second.real or not is_anchor(second.a):
+    if (
+        not _is_plain_product(first)
+        or not first.compute_type is softmax.compute_type is second.compute_type
+        or not is_anchor(second.a)
+    ):
         return None
     found = _modification(first, softmax, second.a)
     if found is None or (factors := _factors(first, found[1])) is None:
         return None
     group, k, v = _shared_heads(flow, factors[1].insert(0), second.b.insert(0), numbers[-1])
 
-    def grouped(body: Body) -> Body:
-        return body.map(lambda view: view.insert(0).split(-3, k.shape[-3], group))
+    def grouped(epilogue: Epilogue) -> Epilogue:
+        return epilogue.map(lambda view: view.insert(0).split(-3, k.shape[-3], group))
 
     modify, no_dropout = grouped(found[0]), grouped(formula(second.a.shape, RESULT))
     scores = Scores(grouped(_source(flow, factors[0], numbers[-1])), k, v, modify, no_dropout, None, None)
-    (weights,) = softmax.body.values
+    (weights,) = softmax.epilogue.values
     keeps_nan, has_voids = _unguarded(weights) is weights, _without_nan_guard(weights) is not weights
-    form = Attention(scores, grouped(second.body), second.real, keeps_nan and not has_voids, has_voids)
-    written = flow.memory(second.body.outputs[0].buffer)
+    form = Attention(scores, grouped(second.epilogue), second.compute_type, keeps_nan and not has_voids, has_voids)
+    written = flow.memory(second.epilogue.outputs[0].buffer)
     return None if any(flow.memory(view.buffer) is written for view in form.operands) else form
 
 
@@ -220,15 +230,15 @@ def _with_statistics(flow: Flow, form: Attention, middle: int, last: int) -> tup
     rivals = flow.readers(sums.buffer) | flow.writers(sums.buffer)
     if any(middle < number <= last for number in rivals) or not flow.can_cross(second, middle, last):
         return None
-    if len(form.body.outputs) > 1 or not form.body.outputs[0].size:
+    if len(form.epilogue.outputs) > 1 or not form.epilogue.outputs[0].size:
         return None
-    if (place := carried(sums, softmax.body.outputs[0], second.form.a)) is None:
+    if (place := carried(sums, softmax.epilogue.outputs[0], second.form.a)) is None:
         return None
-    rows, log_sum = place.shape[:-1], View.dense(form.body.shape[:-1], form.real)
-    body = Body.of(form.body.shape, [*form.body.stores(), (log_sum.insert(-1), LOG_SUM)])
-    value = load(in_buffer(View.dense(rows, form.real), log_sum.buffer))
+    rows, log_sum = place.shape[:-1], View.dense(form.epilogue.shape[:-1], form.compute_type)
+    epilogue = Epilogue.of(form.epilogue.shape, [*form.epilogue.stores(), (log_sum.insert(-1), LOG_SUM)])
+    value = load(in_buffer(View.dense(rows, form.compute_type), log_sum.buffer))
     store = place.at(-1, 0), select(equal(value, -math.inf), 0.0, value)  # a masked row's is 0 there
-    return replace(form, body=body), Nest(Body.of(rows, [store]), form.real)
+    return replace(form, epilogue=epilogue), Nest(Epilogue.of(rows, [store]), form.compute_type)
 
 
 def form_attention(flow: Flow) -> None:
@@ -238,12 +248,12 @@ def form_attention(flow: Flow) -> None:
         weights = step.form.a
         if sum(view.buffer is weights.buffer for view in inputs_of(step.form)) > 1:
             continue
-        if weights.buffer in flow.converted and weights.dtype is not step.form.real:
+        if weights.buffer in flow.converted and weights.dtype is not step.form.compute_type:
             continue
         middle = _private_producer(flow, weights, last, last)
         if middle is None or not isinstance(flow[middle].form, Nest):
             continue
-        for view in flow[middle].form.body.inputs:
+        for view in flow[middle].form.epilogue.inputs:
             first = _private_producer(flow, view, middle, last)
             if first is None or not (form := _attention(flow, (first, middle, last))):
                 continue

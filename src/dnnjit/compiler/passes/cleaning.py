@@ -7,7 +7,7 @@ from dataclasses import replace
 from dnnjit.compiler.passes.flow import Flow, Step, has_epilogue, in_buffer, map_views
 from dnnjit.compiler.passes.indexing import covers
 from dnnjit.core.view import Buffer
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.ir.families import Nest
 from dnnjit.ir.indexed import Indexed
 
@@ -18,7 +18,7 @@ def split_versions(steps: Sequence[Step], given: Collection[Buffer]) -> list[Ste
     names: dict[Buffer, Buffer] = {}
     result = []
     for step in reversed(steps):
-        outputs = step.form.body.outputs
+        outputs = step.form.epilogue.outputs
         writes_left.subtract(step.writes)
         overwritten = [
             view.buffer
@@ -31,8 +31,8 @@ def split_versions(steps: Sequence[Step], given: Collection[Buffer]) -> list[Ste
         written = tuple(in_buffer(view, names.get(view.buffer, view.buffer)) for view in outputs)
         names |= {buffer: Buffer(buffer.nbytes) for buffer in overwritten}
         form = step.renamed(names).form
-        body = replace(form.body, views=written + form.body.inputs)
-        result.append(Step.of(replace(form, body=body), step.names))
+        epilogue = replace(form.epilogue, views=written + form.epilogue.inputs)
+        result.append(Step.of(replace(form, epilogue=epilogue), step.names))
     return result[::-1]
 
 
@@ -43,13 +43,15 @@ def drop_dead(flow: Flow) -> None:
             buffer for buffer in step.writes if buffer in flow.external or max(flow.readers(buffer), default=0) > number
         }
         form = step.form
-        if isinstance(form, Indexed) and form.complaint:
+        if isinstance(form, Indexed) and form.message:
             continue
-        if not live or not form.body.outputs[0].size:
+        if not live or not form.epilogue.outputs[0].size:
             flow.put(number, None)
         elif live != step.writes and isinstance(form, Nest):
-            body = Body.of(form.body.shape, [store for store in form.body.stores() if store[0].buffer in live])
-            flow.put(number, Step.of(replace(form, body=body), step.names))
+            epilogue = Epilogue.of(
+                form.epilogue.shape, [store for store in form.epilogue.stores() if store[0].buffer in live]
+            )
+            flow.put(number, Step.of(replace(form, epilogue=epilogue), step.names))
 
 
 def share_common(flow: Flow) -> None:
@@ -58,16 +60,16 @@ def share_common(flow: Flow) -> None:
     for number, step in flow:
         if step.reads & step.writes or any(len(flow.writers(buffer)) > 1 for buffer in step.writes):
             continue
-        body = step.form.body
-        if not has_epilogue(step.form) or not all(map(covers, body.outputs)):
+        epilogue = step.form.epilogue
+        if not has_epilogue(step.form) or not all(map(covers, epilogue.outputs)):
             continue
         versions = frozenset((buffer, flow.producer(buffer, number)) for buffer in step.reads)
-        similar = seen[body.values, repr(body.numbers), body.inputs, step.form.operands, versions]
+        similar = seen[epilogue.values, repr(epilogue.numbers), epilogue.inputs, step.form.operands, versions]
         twin = next((other for other in similar if _anonymous(other) == _anonymous(step)), None)
         if twin is None or step.writes & flow.external:
             similar.append(step)
             continue
-        names = {own.buffer: other.buffer for own, other in zip(body.outputs, twin.form.body.outputs)}
+        names = {own.buffer: other.buffer for own, other in zip(epilogue.outputs, twin.form.epilogue.outputs)}
         flow.put(number, None)
         for reader in {reader for buffer in names for reader in flow.readers(buffer)}:
             flow.put(reader, flow[reader].renamed(names))

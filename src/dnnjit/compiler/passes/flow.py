@@ -9,7 +9,7 @@ from typing import Any
 
 from dnnjit.core.view import Buffer, View
 from dnnjit.ir.attention import LOG_SUM, Attention
-from dnnjit.ir.body import NOWHERE, Body
+from dnnjit.ir.epilogue import NOWHERE, Epilogue
 from dnnjit.ir.families import Contraction, Form, Nest, inputs_of
 from dnnjit.ir.indexed import Indexed
 from dnnjit.ir.windows import Convolution, Interpolation, Stencil
@@ -25,7 +25,7 @@ class Step:
     @staticmethod
     def of(form: Form, names: tuple[str, ...]) -> Step:
         reads = frozenset(view.buffer for view in inputs_of(form)) - {NOWHERE}
-        return Step(form, names, reads, frozenset(view.buffer for view in form.body.outputs))
+        return Step(form, names, reads, frozenset(view.buffer for view in form.epilogue.outputs))
 
     def changed(self, change: Callable[[View], View]) -> Step:
         return Step.of(map_views(self.form, change), self.names)
@@ -44,7 +44,7 @@ def map_views(item: Any, change: Callable[[View], View]) -> Any:
     """A form, or any part of one, with each of its views changed."""
     if isinstance(item, View):
         return change(item)
-    if isinstance(item, Body):
+    if isinstance(item, Epilogue):
         return item.map(change)
     if isinstance(item, tuple):
         parts = [map_views(part, change) for part in item]
@@ -61,21 +61,21 @@ def has_epilogue(form: Form) -> bool:
     if isinstance(form, Indexed):
         return not form.scatters
     if isinstance(form, Attention):
-        return form.body.values[-1] is not LOG_SUM
+        return form.epilogue.values[-1] is not LOG_SUM
     return isinstance(form, Nest | Convolution | Stencil | Interpolation)
 
 
-def with_body(form: Any, body: Body) -> Any:
+def with_epilogue(form: Any, epilogue: Epilogue) -> Any:
     """For a form that `has_epilogue`."""
     if isinstance(form, Indexed):
-        return replace(form, body=body, steps=(form.steps[0], *[0] * len(body.views)))
-    return replace(form, body=body)
+        return replace(form, epilogue=epilogue, steps=(form.steps[0], *[0] * len(epilogue.views)))
+    return replace(form, epilogue=epilogue)
 
 
 def _conversions(step: Step) -> set[Buffer]:
     """The results that have a narrower type than a float that they are made from, as after a cast or `out_dtype=`."""
     floats = {view.dtype for view in inputs_of(step.form) if view.dtype.is_float}
-    outputs = (view for view in step.form.body.outputs if not view.buffer.is_storage_only)
+    outputs = (view for view in step.form.epilogue.outputs if not view.buffer.is_storage_only)
     return {view.buffer for view in outputs if not all(map(view.dtype.holds, floats))}
 
 

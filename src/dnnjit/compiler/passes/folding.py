@@ -61,7 +61,7 @@ class Folded:
 
         def recipe(step: Step, buffer: Buffer) -> Hashable:
             form = map_views(step.form, lambda view: in_buffer(view, view.buffer is buffer or (origin(view.buffer),)))
-            return form, repr(step.form.body.numbers)
+            return form, repr(step.form.epilogue.numbers)
 
         for number, step in flow:
             if not is_foldable(step):
@@ -90,7 +90,7 @@ class Folded:
             for number in flow.writers(each) - numbers:
                 numbers.add(number)
                 waiting += flow[number].reads
-        written = next(view for view in flow[max(numbers)].form.body.outputs if view.buffer is buffer)
+        written = next(view for view in flow[max(numbers)].form.epilogue.outputs if view.buffer is buffer)
         check_size(buffer.nbytes)
         value = np.zeros(buffer.nbytes // written.dtype.size, written.dtype.numpy)
         plain = {source: Buffer() for source in sources}  # so that no layout of theirs is made and kept
@@ -105,4 +105,4 @@ def _is_worth_keeping(step: Step) -> bool:
     if not has_epilogue(form) or (isinstance(form, Contraction) and form.scales):
         return False
     read = sum(view.distinct().size for view in inputs_of(form))
-    return bool(form.body.outputs[0].distinct().size <= max(read, SMALL))
+    return bool(form.epilogue.outputs[0].distinct().size <= max(read, SMALL))

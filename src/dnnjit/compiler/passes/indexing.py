@@ -88,10 +88,10 @@ def all_carried(others: Iterable[View], anchor: View, place: View) -> list[View]
 def refined(nest: Nest, anchor: View, others: Sequence[View]) -> Nest:
     """The nest with each axis split where its reads of the anchor's buffer would carry between digits."""
     edges = sorted({digit.stride for other in others for digit in _digits(anchor, other)[0]}, reverse=True)
-    places = [view for view in nest.body.inputs if view.buffer is anchor.buffer]
-    body, reduced = nest.body, list[int]()
+    places = [view for view in nest.epilogue.inputs if view.buffer is anchor.buffer]
+    epilogue, reduced = nest.epilogue, list[int]()
     axis = 0
-    for old, n in enumerate(nest.body.shape):
+    for old, n in enumerate(nest.epilogue.shape):
         cuts = [n]  # each divides the one before
         for stride in (abs(place.strides[old]) for place in places if place.strides[old]):
             for edge in edges:
@@ -99,7 +99,7 @@ def refined(nest: Nest, anchor: View, others: Sequence[View]) -> Nest:
                     cuts.append(edge // stride)
         extents = [outer // inner for outer, inner in pairwise([*cuts, 1])]
         if len(extents) > 1:
-            body = body.map(lambda view, axis=axis, extents=extents: view.split(axis, *extents))  # type: ignore[misc]
+            epilogue = epilogue.map(lambda view, axis=axis, extents=extents: view.split(axis, *extents))  # type: ignore[misc]
         reduced += range(axis, axis + len(extents)) if old in nest.reduced else ()
         axis += len(extents)
-    return Nest(body, nest.real, tuple(reduced))
+    return Nest(epilogue, nest.compute_type, tuple(reduced))

@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from dnnjit.compiler.passes.flow import Flow, Step, has_epilogue, with_body
+from dnnjit.compiler.passes.flow import Flow, Step, has_epilogue, with_epilogue
 from dnnjit.compiler.passes.indexing import all_carried, covers, is_anchor, refined, repeats
 from dnnjit.compiler.passes.roundings import read_back
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.ir.body import LEAVES, Body, Store, kept
+from dnnjit.ir.epilogue import LEAVES, Epilogue, Store, kept
 from dnnjit.ir.families import Contraction, Nest
 
 # Beyond these a body has more streams than the prefetchers follow, or is slow to compile. They also bound the work
@@ -33,7 +33,7 @@ def _operators(values: tuple[Expr, ...]) -> tuple[str, ...]:
 
 def reduced_axes(form: Any) -> Shape | None:
     """None where the form has no reduction in its body."""
-    return form.reduced if isinstance(form, Nest) and "reduce" in _operators(form.body.values) else None
+    return form.reduced if isinstance(form, Nest) and "reduce" in _operators(form.epilogue.values) else None
 
 
 def is_map(form: Any) -> bool:
@@ -63,57 +63,61 @@ def substituted(
 
 def _is_allowed(flow: Flow, form: Any) -> bool:
     """Whether it is small enough, and reads what it writes only element by element."""
-    body, operators = form.body, _operators(form.body.values)
+    epilogue, operators = form.epilogue, _operators(form.epilogue.values)
     most_outputs = MOST_OUTPUTS if isinstance(form, Nest | Contraction) else 1
-    if len(body.views) > MOST_VIEWS or len(body.outputs) > most_outputs or len(operators) > MOST_NODES:
+    if len(epilogue.views) > MOST_VIEWS or len(epilogue.outputs) > most_outputs or len(operators) > MOST_NODES:
         return False
     if sum(op in FUNCTIONS for op in operators) > MOST_FUNCTIONS:
         return False
-    written = {flow.memory(view.buffer): view for view in body.outputs}
-    if len(written) < len(body.outputs) or any(flow.memory(view.buffer) in written for view in form.operands):
+    written = {flow.memory(view.buffer): view for view in epilogue.outputs}
+    if len(written) < len(epilogue.outputs) or any(flow.memory(view.buffer) in written for view in form.operands):
         return False
-    met = [(view, written[memory]) for view in body.inputs if (memory := flow.memory(view.buffer)) in written]
+    met = [(view, written[memory]) for view in epilogue.inputs if (memory := flow.memory(view.buffer)) in written]
     return all(view == out and not repeats(out) for view, out in met)
 
 
-def _passed_on(flow: Flow, value: Expr, place: View, real: DType, consumer: Any) -> Expr | None:
+def _passed_on(flow: Flow, value: Expr, place: View, compute_type: DType, consumer: Any) -> Expr | None:
     """What the consumer would have read. A costly value that several of its passes need is kept between them."""
-    found = read_back(value, place.dtype, real, place.buffer in flow.converted)
-    has_passes = reduced_axes(consumer) and not all(map(repeats, consumer.body.outputs))
+    found = read_back(value, place.dtype, compute_type, place.buffer in flow.converted)
+    has_passes = reduced_axes(consumer) and not all(map(repeats, consumer.epilogue.outputs))
     return kept(found) if found is not None and has_passes and not repeats(place) and _is_costly(value) else found
 
 
 def _inlined(flow: Flow, producer: Nest, consumer: Any) -> Any:
     """The consumer, computing the producer's one result wherever it read it. None if it cannot, or should not."""
-    (anchor,), inputs = producer.body.outputs, producer.body.inputs
-    places = [view for view in consumer.body.inputs if view.buffer is anchor.buffer]
+    (anchor,), inputs = producer.epilogue.outputs, producer.epilogue.inputs
+    places = [view for view in consumer.epilogue.inputs if view.buffer is anchor.buffer]
     if not is_anchor(anchor) or any(view.buffer is anchor.buffer for view in consumer.operands):
         return None
-    is_free = not producer.body.values[0].args  # a copy, or a constant
-    most_uses = 1 if _is_costly(producer.body.values[0]) else 2
+    is_free = not producer.epilogue.values[0].args  # a copy, or a constant
+    most_uses = 1 if _is_costly(producer.epilogue.values[0]) else 2
     if not is_free and sum(place.size for place in places) > most_uses * anchor.size:
         return None
     if isinstance(consumer, Nest) and any(all_carried(inputs, anchor, place) is None for place in places):
         consumer = refined(consumer, anchor, inputs)
-        consumer = replace(consumer, body=consumer.body.map(lambda view: view.broadcast(view.shape)))
+        consumer = replace(consumer, epilogue=consumer.epilogue.map(lambda view: view.broadcast(view.shape)))
     values: dict[View, Expr | None] = {}
-    for place in (view for view in consumer.body.inputs if view.buffer is anchor.buffer):
+    for place in (view for view in consumer.epilogue.inputs if view.buffer is anchor.buffer):
         if place.dtype is not anchor.dtype or (views := all_carried(inputs, anchor, place)) is None:
             return None
-        ((_, value),) = replace(producer.body, views=(place, *views)).stores()
-        values[place] = _passed_on(flow, value, place, producer.real, consumer)
-    stores = substituted(consumer.body.stores(), frozenset([anchor.buffer]), values)
-    return stores and with_body(consumer, Body.of(consumer.body.shape, stores))
+        ((_, value),) = replace(producer.epilogue, views=(place, *views)).stores()
+        values[place] = _passed_on(flow, value, place, producer.compute_type, consumer)
+    stores = substituted(consumer.epilogue.stores(), frozenset([anchor.buffer]), values)
+    return stores and with_epilogue(consumer, Epilogue.of(consumer.epilogue.shape, stores))
 
 
 def _inline_into(flow: Flow, number: int) -> bool:
     step = flow[number]
-    for buffer in dict.fromkeys(view.buffer for view in step.form.body.inputs):
+    for buffer in dict.fromkeys(view.buffer for view in step.form.epilogue.inputs):
         earlier = flow.producer(buffer, number)
         if earlier is None or not flow.is_private(buffer, earlier, number):
             continue
         first = flow[earlier]
-        if not is_map(first.form) or len(first.form.body.values) > 1 or first.form.real is not step.form.real:
+        if (
+            not is_map(first.form)
+            or len(first.form.epilogue.values) > 1
+            or first.form.compute_type is not step.form.compute_type
+        ):
             continue
         form = _inlined(flow, first.form, step.form) if flow.can_cross(first, earlier, number) else None
         if form and _is_allowed(flow, form):
@@ -130,19 +134,19 @@ def inline_maps(flow: Flow) -> None:
             pass
 
 
-def _aligned(producer: Any, consumer: Nest) -> Body | None:
+def _aligned(producer: Any, consumer: Nest) -> Epilogue | None:
     """The consumer's body at the producer's indices."""
-    body, outputs = consumer.body, {view.buffer: view for view in producer.body.outputs}
-    reads = [(view, outputs[view.buffer]) for view in body.inputs if view.buffer in outputs]
+    epilogue, outputs = consumer.epilogue, {view.buffer: view for view in producer.epilogue.outputs}
+    reads = [(view, outputs[view.buffer]) for view in epilogue.inputs if view.buffer in outputs]
     axes = reduced_axes(consumer)
     if axes is not None and not (isinstance(producer, Nest) and reduced_axes(producer) in (None, axes)):
         return None
     if reads and all(view == place for view, place in reads):
-        return body
+        return epilogue
     for view, place in reads if axes is None else ():
         if view.dtype is place.dtype and is_anchor(view) and covers(place):
-            views = all_carried(body.views, view, place)
-            return views and replace(body, views=tuple(views))  # type: ignore[return-value]
+            views = all_carried(epilogue.views, view, place)
+            return views and replace(epilogue, views=tuple(views))  # type: ignore[return-value]
     return None
 
 
@@ -157,28 +161,31 @@ def _feeds_a_reduction(flow: Flow, number: int) -> bool:
 def _merged(flow: Flow, earlier: int, later: int) -> Any:
     first, second = flow[earlier], flow[later]
     producer, consumer = first.form, second.form
-    if not has_epilogue(producer) or producer.real is not consumer.real:
+    if not has_epilogue(producer) or producer.compute_type is not consumer.compute_type:
         return None
     # Memory that the two name through different buffers cannot be matched up.
     written = set(map(flow.memory, first.writes))
     if any(flow.memory(buffer) in written for buffer in second.reads - first.writes):
         return None
-    producer = replace(producer, body=producer.body.map(lambda view: view.broadcast(view.shape)))
-    if (body := _aligned(producer, consumer)) is None:
+    producer = replace(producer, epilogue=producer.epilogue.map(lambda view: view.broadcast(view.shape)))
+    if (epilogue := _aligned(producer, consumer)) is None:
         return None
-    passed = {view: _passed_on(flow, value, view, producer.real, consumer) for view, value in producer.body.stores()}
+    passed = {
+        view: _passed_on(flow, value, view, producer.compute_type, consumer)
+        for view, value in producer.epilogue.stores()
+    }
     own = [
         (view, found if (found := passed[view]) is not None and found.op == "keep" else value)
-        for view, value in producer.body.stores()
+        for view, value in producer.epilogue.stores()
     ]
-    stores = substituted(body.stores(), first.writes, passed)
+    stores = substituted(epilogue.stores(), first.writes, passed)
     if stores is None:
         return None
     still_wanted = [store for store in own if not flow.is_private(store[0].buffer, earlier, later)]
     if still_wanted and reduced_axes(producer) is None and _feeds_a_reduction(flow, later):
         return None  # inlined there, it takes no store at all
     stores += still_wanted
-    form = with_body(producer, Body.of(body.shape, stores))
+    form = with_epilogue(producer, Epilogue.of(epilogue.shape, stores))
     if reduced_axes(consumer) is not None:
         form = replace(form, reduced=consumer.reduced)
     return form if _is_allowed(flow, form) else None

@@ -27,13 +27,13 @@ def _is_test(value: Expr) -> bool:
     return value.op == "to_real" and value.args[0].op in _TESTS
 
 
-def read_back(value: Expr, dtype: DType, real: DType, is_conversion: bool = False) -> Expr | None:
-    """What a kernel of `real` would load, had it stored the value. None for the types that stay in memory."""
+def read_back(value: Expr, dtype: DType, compute_type: DType, is_conversion: bool = False) -> Expr | None:
+    """What a kernel of `compute_type` would load, had it stored the value. None for the types that stay in memory."""
     if dtype is BOOL:
         return value if _is_test(value) else to_real(not_equal(value, 0))
     if not dtype.is_float or dtype.bits < 16:
         return None
-    if dtype.bits < real.bits:
+    if dtype.bits < compute_type.bits:
         return value if _is_held(value, dtype) else rounded(value, dtype, is_conversion)
     is_wide = value.op != "narrow" and any(node.op == "as_f64" for node in walk([value]))
     return narrow(value) if is_wide else value

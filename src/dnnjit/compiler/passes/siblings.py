@@ -14,22 +14,22 @@ from dnnjit.ir.indexed import Indexed
 
 def _columns(form: Contraction) -> tuple[View, ...]:
     """The operands that have a part for each column of the result."""
-    return form.b, *form.scales, *form.body.inputs
+    return form.b, *form.scales, *form.epilogue.inputs
 
 
 def _family(flow: Flow, number: int) -> Hashable:
     """The same for products that can be joined, and None for one that cannot be."""
     form = flow[number].form
-    if not isinstance(form, Contraction) or form.ends or len(form.body.outputs) > 1 or not form.a.size:
+    if not isinstance(form, Contraction) or form.ends or len(form.epilogue.outputs) > 1 or not form.a.size:
         return None
-    out, columns = form.body.outputs[0], _columns(form)
+    out, columns = form.epilogue.outputs[0], _columns(form)
     if out.buffer in flow.external or len(flow.writers(out.buffer)) > 1 or not is_anchor(out):
         return None
     if out.strides[-1] != out.dtype.size or not all(view.buffer.constant for view in columns):
         return None
     parts = tuple((view.dtype, view.distinct(view.rank - 1).shape[:-1]) for view in columns)
-    rest = replace(form, b=form.a, scales=(), body=replace(form.body, views=()))
-    return rest, repr(form.body.numbers), out.dtype, parts, flow.producer(form.a.buffer, number)
+    rest = replace(form, b=form.a, scales=(), epilogue=replace(form.epilogue, views=()))
+    return rest, repr(form.epilogue.numbers), out.dtype, parts, flow.producer(form.a.buffer, number)
 
 
 def _side_by_side(views: Sequence[View]) -> tuple[View, list[View]]:
@@ -64,7 +64,7 @@ def _readers_moved(flow: Flow, old: Sequence[View], new: Sequence[View]) -> dict
 def _join(flow: Flow, numbers: Sequence[int]) -> Iterator[Step]:
     """Puts the joint product in the place of the first, and gives the copies that make its constants."""
     forms, names = [flow[n].form for n in numbers], tuple(name for n in numbers for name in flow[n].names)
-    old = [form.body.outputs[0] for form in forms]
+    old = [form.epilogue.outputs[0] for form in forms]
     out, parts = _side_by_side(old)
     if (readers := _readers_moved(flow, old, parts)) is None:
         return
@@ -75,7 +75,9 @@ def _join(flow: Flow, numbers: Sequence[int]) -> Iterator[Step]:
         yield from (Step.of(Nest.copy(*pair), names) for pair in zip(sources, places))
         columns.append(joined.broadcast((*views[0].shape[:-1], out.shape[-1])))
     (b, *rest), count = columns, len(forms[0].scales)
-    form = replace(forms[0], b=b, scales=tuple(rest[:count]), body=replace(forms[0].body, views=(out, *rest[count:])))
+    form = replace(
+        forms[0], b=b, scales=tuple(rest[:count]), epilogue=replace(forms[0].epilogue, views=(out, *rest[count:]))
+    )
     for number, step in {**readers, **dict.fromkeys(numbers), numbers[0]: Step.of(form, names)}.items():
         flow.put(number, step)
 

@@ -20,18 +20,18 @@ _BATCH_AXES = {Convolution: 1, Stencil: 0}
 
 
 def _images(form: Any) -> int:
-    return int(form.body.shape[_BATCH_AXES[type(form)]])
+    return int(form.epilogue.shape[_BATCH_AXES[type(form)]])
 
 
 def _takes_turns(flow: Flow, number: int) -> bool:
     form = flow[number].form
-    if type(form) not in _BATCH_AXES or len(form.body.outputs) > 1 or _images(form) < 2:
+    if type(form) not in _BATCH_AXES or len(form.epilogue.outputs) > 1 or _images(form) < 2:
         return False
     if isinstance(form, Stencil) and form.has_blocks:
         return False
     if form.w is not None and not form.w.buffer.constant and form.w.size > SMALL_WEIGHTS:
         return False
-    out = form.body.outputs[0]
+    out = form.epilogue.outputs[0]
     is_fresh = flow.writers(out.buffer) == {number} and min(flow.readers(out.buffer), default=number + 1) > number
     return is_fresh and is_anchor(out) and _by_image(form, out) and out.buffer not in flow.aliased
 
@@ -46,7 +46,7 @@ def _by_image(form: Any, view: View) -> bool:
 def _continues(chain: dict[Buffer, Step], step: Step, large: float) -> bool:
     """`chain` has its steps by what they write."""
     form = step.form
-    reads = [view for view in (form.x, *form.body.inputs) if view.buffer in chain]
+    reads = [view for view in (form.x, *form.epilogue.inputs) if view.buffer in chain]
     if not any(view.buffer.nbytes > large for view in reads) or (form.w is not None and form.w.buffer in chain):
         return False
     return all(_images(chain[view.buffer].form) == _images(form) and _by_image(form, view) for view in reads)
@@ -74,7 +74,7 @@ def _for_images(step: Step, start: int, count: int, pieces: dict[Buffer, Buffer]
             return in_buffer(view.slice(axis, 0, count), pieces[view.buffer])
         return view.slice(axis, start, count)
 
-    return Step.of(replace(form, x=cut(form.x), body=form.body.map(cut)), step.names)
+    return Step.of(replace(form, x=cut(form.x), epilogue=form.epilogue.map(cut)), step.names)
 
 
 def take_turns(flow: Flow, cache_bytes: int) -> Iterator[Step]:

@@ -16,8 +16,8 @@ from dnnjit.frontends.autodiff.saving import kept_operands, spared
 from dnnjit.ops.arguments import as_tuple
 from dnnjit.ops.base import Backward, Op, Run
 from dnnjit.ops.convolution import Conv, is_depthwise, split_at_depthwise
-from dnnjit.ops.epilogue import post_op_list
 from dnnjit.ops.operands import Array, Quantized, precision
+from dnnjit.ops.output import post_op_list
 from dnnjit.ops.post_ops import differentiated
 from dnnjit.storage import arrays
 from dnnjit.storage.sparse import Sparse

@@ -101,7 +101,7 @@ class _Tape:
         operands = [post_op_arrays(op) if name == "post_ops" else op.get(name) for name in names]
         if "post_ops" in names and not self.is_live(operands[names.index("post_ops")]):
             raise Unimplemented(f"vjp: {op.name}: a post-op's condition or scale has no gradient")
-        given, options = rebuilt(op, self.real).as_call()
+        given, options = rebuilt(op, self.real).as_arguments()
         result, back = differentiate(*checked(type(op), given, options, names))
         self.live |= {y.view.buffer: y.view for y in _arrays(result) if float_type(y)}
         self.steps.append(_Step(back, operands, result))

@@ -197,7 +197,7 @@ def _plan(callee: Callee, outputs: Array, arguments: Sequence[Array]) -> Plan:
         allocators = [allocator(view, as_tensor) for view in fresh]
 
         words = _native[1](callee, outputs, *arguments)  # only now, since planning may have laid weights out
-        key, refuse = struct.unpack_from("q", words)[0], partial(_refuse, f"{callee.name}: {program.complaint}")
+        key, refuse = struct.unpack_from("q", words)[0], partial(_refuse, f"{callee.name}: {program.message}")
         # The program holds what was folded from these weights, so it ends with them.
         weights = [each.packed for each in sources if isinstance(each, Use) and lowered.folded]
         watchers = [weakref.ref(each, lambda _: _forget(key)) for each in weights]
@@ -219,8 +219,8 @@ def _taker_of(outputs: Array) -> Callable[[Array], Array] | None:
     return itemgetter(0) if isinstance(outputs, Outputs) else None
 
 
-def _refuse(complaint: str) -> None:
-    raise InvalidArguments(complaint)
+def _refuse(message: str) -> None:
+    raise InvalidArguments(message)
 
 
 def _remember(key: int, entry: Entry) -> None:

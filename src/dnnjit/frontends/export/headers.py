@@ -53,7 +53,7 @@ typedef void (*dnnjit_parallel_for)(void *context, int64_t count, void (*body)(v
 {sizes}
 
 /* Gives a dnnjit_status. What is written must not overlap any other array. Strides are in elements.
- * The scratchpad needs no alignment, and serves one call at a time. parallel_for may be NULL.{complaint}
+ * The scratchpad needs no alignment, and serves one call at a time. parallel_for may be NULL.{message}
  */
 int {name}(
 {parameters}
@@ -110,7 +110,7 @@ def identifiers(names: Sequence[str]) -> list[str]:
 
 def header(name: str, parameters: Sequence[Parameter], program: standalone.Standalone) -> str:
     target, upper = program.context.target, name.upper()
-    complaint = re.sub(r"[^\w ,.;:'()<>=\[\]-]", " ", program.complaint, flags=re.ASCII)
+    message = re.sub(r"[^\w ,.;:'()<>=\[\]-]", " ", program.message, flags=re.ASCII)
     return _TEXT.format(
         name=name,
         upper=upper,
@@ -123,6 +123,6 @@ def header(name: str, parameters: Sequence[Parameter], program: standalone.Stand
         threads=program.context.threads,
         scratchpad=program.scratchpad_size,
         sizes="\n".join(f"#define {upper}_{p.name.upper()}_BYTES {p.nbytes}" for p in parameters),
-        complaint=complaint and f"\n * DNNJIT_REFUSED means: {complaint}.",
+        message=message and f"\n * DNNJIT_REFUSED means: {message}.",
         parameters="\n".join(parameter.declaration() for parameter in parameters),
     )

@@ -15,6 +15,7 @@ from dnnjit.core import settings
 from dnnjit.core.desc import Desc
 from dnnjit.core.errors import InvalidArguments, named_errors, one_of, shown
 from dnnjit.core.memory import allocate
+from dnnjit.core.pickles import ByState
 from dnnjit.frontends.export import headers
 from dnnjit.frontends.graph import Graph
 from dnnjit.frontends.primitive import Primitive
@@ -32,7 +33,7 @@ from dnnjit.storage.memory import Memory
 
 
 @dataclass(frozen=True, repr=False)
-class Exported:
+class Exported(ByState):
     name: str
     code: bytes  # the object file
     header: str

@@ -11,6 +11,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, shown
+from dnnjit.core.pickles import ByState
 from dnnjit.frontends.graph_api import gradients, layers, pointwise  # noqa: F401 (they enter their kinds)
 from dnnjit.frontends.graph_api.schema import REQUIRED, SCHEMAS, Context, Schema
 from dnnjit.frontends.graph_api.tensors import LogicalTensor, as_id
@@ -38,7 +39,7 @@ def _ports(name: str, given: Any, counts: Any) -> tuple[LogicalTensor, ...]:
     return tensors
 
 
-class Op:
+class Op(ByState):
     """One of oneDNN's Graph operations, with its attributes as keywords. `Op.KINDS` lists them.
 
     >>> import dnnjit as dj

@@ -9,6 +9,7 @@ from typing import Any
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.core.pickles import ByState
 from dnnjit.core.view import MAX_RANK
 
 PROPERTIES = ("undef", "variable", "constant", "host_scalar")
@@ -29,7 +30,7 @@ def _extents(name: str, given: Any) -> tuple[int | None, ...]:
 
 
 @dataclass(frozen=True)
-class LogicalTensor:
+class LogicalTensor(ByState):
     """An edge of a `Graph`, named by its `id`. The type, the shape or single dimensions may be None for unknown.
 
     `layout` is strides in elements, a plain tag such as "acdb", None for row-major, or "any" to let the partition

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from dnnjit.core import dtypes
 from dnnjit.core.errors import Unimplemented
+from dnnjit.core.pickles import ByState
 
 TYPES: dict[int, dtypes.DType] = {
     TensorProto.FLOAT: dtypes.F32,
@@ -38,7 +39,7 @@ def element_type(code: int, owner: str = "the result") -> np.dtype:
 
 
 @dataclass(frozen=True)
-class Port:
+class Port(ByState):
     """An input or output. A dimension is a number, a name, or None, and `shape` is None if no rank is declared."""
 
     name: str
@@ -56,7 +57,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Node:
+class Node(ByState):
     operator: str  # with its domain before it, unless that is ONNX's own
     name: str
     inputs: tuple[str, ...]  # an empty name is an operand that is left out
@@ -70,7 +71,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(ByState):
     """`nodes` are in an order in which they can run."""
 
     inputs: list[Port]
@@ -81,7 +82,7 @@ class Model:
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class Body(ByState):
     """What a Loop or Scan repeats. Its inputs match the node's, and end with the outer values that it reads.
 
     Its first outputs replace the `carried` inputs for the next turn, and the others are stacked. A Scan takes a slice

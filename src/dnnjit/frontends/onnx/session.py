@@ -8,6 +8,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, named_errors, shown
 from dnnjit.core.memory import check_list
+from dnnjit.core.pickles import ByState
 from dnnjit.frontends.common.weights import as_weight_scheme
 from dnnjit.frontends.onnx.model import Model, Port
 from dnnjit.frontends.onnx.reading import read_model
@@ -17,7 +18,7 @@ from dnnjit.ops.options import describe
 from dnnjit.storage import arrays
 
 
-class Session:
+class Session(ByState):
     """An ONNX model, from a path, a file's bytes or a `ModelProto`. Each run is one native call.
 
     `weights` quantizes the constant weights of MatMul and Gemm, to "s8", "s4" or another scheme of `quantize`.

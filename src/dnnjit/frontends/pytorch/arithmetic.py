@@ -17,10 +17,10 @@ from dnnjit.frontends.pytorch.conversions import fitted, typed, widened
 from dnnjit.frontends.pytorch.table import Call, rule
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.base import Typed
-from dnnjit.ops.epilogue import Output, order_like
 from dnnjit.ops.functions import binary, eltwise, select
 from dnnjit.ops.indexing import refuse_if
 from dnnjit.ops.operands import Array, Trace, broadcast_shape, float_precision, result_type
+from dnnjit.ops.output import Output, order_like
 
 _DIVISIONS = ("floor_div", "trunc_div", "mod", "fmod")
 _SCALINGS = ("mul", "div", "floor_div", "trunc_div")  # in a short float, these keep a scalar on their right in f32

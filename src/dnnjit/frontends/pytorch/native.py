@@ -40,7 +40,7 @@ class Native:
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
         results = [allocate() for allocate in self.allocators]
         addresses = [*map(address, tensors), *map(address, results)]
-        runtime().execute(self.program.words, addresses, self.program.complaint, self.state)
+        runtime().execute(self.program.words, addresses, self.program.message, self.state)
         return results
 
 

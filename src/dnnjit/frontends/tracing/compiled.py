@@ -13,6 +13,7 @@ from dnnjit.compiler.context import Context
 from dnnjit.compiler.passes import Folded
 from dnnjit.compiler.pipeline import Lowered
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors
+from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import View
 from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.eager.invocation import Recorded
@@ -62,13 +63,13 @@ class Compiled:
         self._callees: weakref.WeakSet[Recorded] = weakref.WeakSet()  # a trace's guard may lead back to this graph
         weakref.finalize(self, dispatch.forget, self._callees).atexit = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         if isinstance(self.function, FunctionType):  # as a decorator, this has taken the function's name
             name = f"{self.function.__module__}:{self.function.__qualname__}"
             with suppress(ImportError, AttributeError, ValueError):
                 if pkgutil.resolve_name(name) is self:
                     return pkgutil.resolve_name, (name,)
-        return type(self), (self.function, self.fuse)
+        return as_call(type(self).__name__, self.function, self.fuse)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """A decorated method gets its `self`, as a fixed argument."""

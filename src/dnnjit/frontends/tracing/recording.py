@@ -19,7 +19,7 @@ from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.eager.invocation import Recorded
 from dnnjit.frontends.tracing import trees
 from dnnjit.frontends.tracing.values import MemoryTracer, Tracer
-from dnnjit.ir.blocked import physical, stand_in
+from dnnjit.ir.blocked import logical_view, physical
 from dnnjit.ops.arguments import leaves
 from dnnjit.ops.base import Op, written_arrays
 from dnnjit.ops.movement import reorder
@@ -107,12 +107,12 @@ class Recording(OpGraph):
                 self.results = self._placed(results)
         finally:
             self._is_open = False
-        outputs = {view.buffer for node in self.nodes for form in node.forms for view in form.body.outputs}
+        outputs = {view.buffer for node in self.nodes for form in node.forms for view in form.epilogue.outputs}
         self.written = [number for number, view in enumerate(self.slots) if view.buffer in outputs]
 
     def _slot(self, given: Any) -> View:
         self.slots.append(view := _slot_view(given)[0])
-        view = stand_in(given.desc, view) if type(given) is Memory else view
+        view = logical_view(given.desc, view) if type(given) is Memory else view
         self.numbers[view] = len(self.slots) - 1
         return view
 

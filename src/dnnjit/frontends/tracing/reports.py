@@ -14,7 +14,7 @@ from dnnjit.compiler.pipeline import Lowered
 from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer
 from dnnjit.frontends.tracing.recording import Recording
-from dnnjit.ir.body import NOWHERE
+from dnnjit.ir.epilogue import NOWHERE
 from dnnjit.ir.families import inputs_of
 
 
@@ -44,10 +44,10 @@ def step_reports(recording: Recording, lowered: Lowered) -> list[StepReport]:
         name(buffer, kind)
     reports, launches = [], lowered.bound.schedule.launches
     for step, span in zip(lowered.steps, lowered.spans):
-        form, out = step.form, step.form.body.outputs[0]
+        form, out = step.form, step.form.epilogue.outputs[0]
         read = [view.buffer for view in inputs_of(form) if view.buffer is not NOWHERE]
         inputs = tuple(dict.fromkeys(map(name, read)))
-        outputs = tuple(dict.fromkeys(name(view.buffer) for view in form.body.outputs))
+        outputs = tuple(dict.fromkeys(name(view.buffer) for view in form.epilogue.outputs))
         kernel = replace(lowered.bound.schedule, launches=[launches[i] for i in span]).impl
         reports.append(StepReport(step.names, kernel, inputs, outputs, f"{out.dtype}{list(out.distinct().shape)}"))
     return reports

@@ -11,15 +11,15 @@ from typing import Self
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr, lift
-from dnnjit.ir.body import RESULT, Body, Store, load
+from dnnjit.ir.epilogue import RESULT, Epilogue, Store, load
 from dnnjit.ir.families import Contraction
 from dnnjit.ir.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops import gradients
 from dnnjit.ops.base import Backward, Fusing, Names
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.gradients import destinations
 from dnnjit.ops.operands import Array, Trace
 from dnnjit.ops.options import describe
+from dnnjit.ops.output import Output
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
 from dnnjit.ops.recurrent.forward import Recurrent, Rnn
@@ -71,17 +71,20 @@ class RnnBackward(Recurrent, Fusing, _Incoming):
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
         net = self.network(t)
         names, shape = gradients.wanted(self.wrt, list(net.operands)), workspace_shape(net)
-        fits = isinstance(self.workspace, View) and (self.workspace.shape, self.workspace.dtype) == (shape, net.real)
+        fits = isinstance(self.workspace, View) and (self.workspace.shape, self.workspace.dtype) == (
+            shape,
+            net.compute_type,
+        )
         if not fits or not (self.workspace.is_dense and self.workspace.merge(0, 3)):
             raise InvalidArguments(
                 f"workspace is {describe(self.workspace)}; use what return_workspace=True gave: "
-                f"{shape} in {net.real}, row-major"
+                f"{shape} in {net.compute_type}, row-major"
             )
         if not net.has_memory and isinstance(self.dc, View) and self.dc.size:
             raise InvalidArguments("dc is given, but only an 'lstm' has a c; use None")
         shapes = {"dy": net.y_shape, "dh": net.h_shape, "dc": net.c_shape}
         seeds = {
-            name: t.viewed(gradients.incoming(t, given, shape, name), net.real)
+            name: t.viewed(gradients.incoming(t, given, shape, name), net.compute_type)
             for (name, shape), given in zip(shapes.items(), (self.dy, self.dh, self.dc))
             if given is not None
         }
@@ -89,7 +92,7 @@ class RnnBackward(Recurrent, Fusing, _Incoming):
         # Each track writes its own part of a gradient, so what `out=` asks for is done to the whole afterwards.
         first, places = results[names[0]], dict(results)
         if is_indirect := output.out is not None or bool(output.post_ops):
-            places[names[0]] = View.dense(first.shape, net.real, first.order)
+            places[names[0]] = View.dense(first.shape, net.compute_type, first.order)
         if net.steps and net.batch:
             _Pass(t, net, places, seeds).run(Tapes(net, self.workspace))
         else:
@@ -145,13 +148,13 @@ class _Pass:
         self.live = live_steps(t, net)
         self.inputs = step_inputs(t, net, self.live)
         names = ("w_layer", *(part.weights for part in net.parts))
-        self.weights = {name: t.viewed(net.operands[name], net.real) for name in dict.fromkeys(names)}
+        self.weights = {name: t.viewed(net.operands[name], net.compute_type) for name in dict.fromkeys(names)}
 
     def run(self, tapes: Tapes) -> None:
         t, net, x = self.t, self.net, self.net.operands["x"]
         if self.live is not None:
             x = replace(x, value=where_live(self.live, x.value), view=None)
-        source, dy = t.viewed(x, net.real), self.seeds.get("dy")
+        source, dy = t.viewed(x, net.compute_type), self.seeds.get("dy")
         dx, attention = ZERO, ZERO
         for side in range(len(net.reverses)):
             above = dy.slice(2, side * net.width, net.width) if dy and net.direction == "concat" else dy
@@ -181,10 +184,10 @@ class _Pass:
 
     def _multiply(self, a: View, b: View, result: View, value: Expr = RESULT) -> None:
         a, b = (view.broadcast(result.shape[:-2] + view.shape[-2:]) for view in (a, b))
-        self.t.add(Contraction(a, b, Body.of(result.shape, [(result, value)]), self.net.real))
+        self.t.add(Contraction(a, b, Epilogue.of(result.shape, [(result, value)]), self.net.compute_type))
 
     def _summed(self, value: Expr, shape: Shape) -> Expr:
-        total = View.dense(shape, self.net.real)
+        total = View.dense(shape, self.net.compute_type)
         gradients.store_sum(self.t, Output(), total, value, (self.net.steps, self.net.batch, self.net.hidden))
         return load(total)
 
@@ -227,7 +230,7 @@ class _Pass:
             stages.append(
                 replace(stage([Term(a, b)], stores, self.inputs(track), not track.is_reversed), starts_idle=is_last)
             )
-        self.t.add(Recurrence(tuple(stages), net.real))
+        self.t.add(Recurrence(tuple(stages), net.compute_type))
         return slopes
 
     def _stores(self, slopes: _Slopes, found: Mapping[Expr, Expr], is_last: bool) -> list[Store]:

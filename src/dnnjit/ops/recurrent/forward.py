@@ -7,13 +7,13 @@ from typing import Any
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr, lift, rewrite
-from dnnjit.ir.body import load
+from dnnjit.ir.epilogue import load
 from dnnjit.ir.recurrence import Recurrence, Term, gate_result
 from dnnjit.ops.base import Backward, Run, Typed, function
 from dnnjit.ops.contractions import check_math_modes
-from dnnjit.ops.epilogue import Output
 from dnnjit.ops.operands import Array, Operand, Quantized, Trace, float_or_f32, result_type
 from dnnjit.ops.options import as_flag
+from dnnjit.ops.output import Output
 from dnnjit.ops.products import Matmul
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.network import (
@@ -90,7 +90,7 @@ class Rnn(Recurrent):
         y = output.view(net.y_shape, dtype, x.order)
         h = Output().view(net.h_shape, float_or_f32(found["h0"].dtype) if "h0" in found else dtype)
         c = Output().view(net.c_shape, float_or_f32(found["c0"].dtype) if "c0" in found else dtype)
-        workspace = Output().view(workspace_shape(net), net.real) if keep else None
+        workspace = Output().view(workspace_shape(net), net.compute_type) if keep else None
         tapes, results = Tapes(net, workspace), (y, h, c, workspace) if workspace else (y, h, c)
         if not net.steps or not net.batch:
             output.stores(t, lift(0.0), y)
@@ -102,14 +102,16 @@ class Rnn(Recurrent):
         live = live_steps(t, net)
         inputs, first = step_inputs(t, net, live), x.quantized or x.view
         # The backward pass multiplies what lies past a row's end by 0, so that must be finite.
-        is_scattered = not x.view or x.dtype is not net.real or x.view.strides[2] not in (0, net.real.size)
+        is_scattered = (
+            not x.view or x.dtype is not net.compute_type or x.view.strides[2] not in (0, net.compute_type.size)
+        )
         if (live is not None and keep) or (net.is_stepwise and is_scattered):
             first = net.rows(net.steps, x.shape[2])
-            t.map(x.shape, [(first, where_live(live, x.value))], net.real)
-        weights = {part.weights: _column_scaled(t, found[part.weights], net.real) for part in net.parts}
-        w_layer = _divisible(t, found["w_layer"], net.real)
-        bias = t.viewed(found["bias"], net.real) if "bias" in found else None
-        starts = [t.viewed(found[name], net.real) if name in found else None for name in ("h0", "c0")]
+            t.map(x.shape, [(first, where_live(live, x.value))], net.compute_type)
+        weights = {part.weights: _column_scaled(t, found[part.weights], net.compute_type) for part in net.parts}
+        w_layer = _divisible(t, found["w_layer"], net.compute_type)
+        bias = t.viewed(found["bias"], net.compute_type) if "bias" in found else None
+        starts = [t.viewed(found[name], net.compute_type) if name in found else None for name in ("h0", "c0")]
         for layer, tracks in enumerate(tapes.tracks):
             for track in tracks:
                 source = tapes.tracks[layer - 1][track.side].rows[-1] if layer else first
@@ -134,24 +136,24 @@ class Rnn(Recurrent):
         return results if self.return_workspace else results[:3], self.pullback(wanted, workspace=results[3])
 
 
-def _divisible(t: Trace, operand: Operand, real: DType) -> View | Quantized:
+def _divisible(t: Trace, operand: Operand, compute_type: DType) -> View | Quantized:
     """Weights whose every array can be cut along the values' axes. Others are expanded."""
     given = operand.quantized
     if not given or given.group is not None or any(isinstance(part, list | tuple) for part in vars(given).values()):
-        return t.viewed(operand, real)
+        return t.viewed(operand, compute_type)
     return replace(given, reductions=None)
 
 
-def _column_scaled(t: Trace, operand: Operand, real: DType) -> Weights:
+def _column_scaled(t: Trace, operand: Operand, compute_type: DType) -> Weights:
     """Quantized weights stay as they are where their scale can wait for the sums."""
-    given = _divisible(t, operand, real)
+    given = _divisible(t, operand, compute_type)
     if isinstance(given, View):
         return given, None
     if given.zero_point is None:
         scales = [view for view in (given.scale, given.global_scale) if isinstance(view, View) and view.size > 1]
         if all(view.shape[2] == 1 for view in scales):
             return given.values, t.quantization(operand.name, given, operand.shape)[0]
-    return t.viewed(operand, real), None
+    return t.viewed(operand, compute_type), None
 
 
 def _changed(given: Any, change: Callable[[View], View | None]) -> Any:
@@ -217,7 +219,7 @@ def _recurrence(
         if net.is_stepwise and part.weights == "w_iter" and (w_layer := net.operands["w_layer"].view):
             terms.insert(0, Term(source, track.weights(part, w_layer)))
         stages.append(stage(terms, stores, inputs | totals, track.is_reversed))
-    return Recurrence(tuple(stages), net.real, None if track.layer or track.side else net.lengths)
+    return Recurrence(tuple(stages), net.compute_type, None if track.layer or track.side else net.lengths)
 
 
 def _gate_scale(track: Track, part: cells.Part, scale: Expr, values: View, gate: int) -> Expr:

@@ -10,7 +10,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, round_up
 from dnnjit.expr.node import Expr, lift, rewrite
 from dnnjit.expr.primitives import select, to_real
-from dnnjit.ir.body import Body, Store, load, position
+from dnnjit.ir.epilogue import Epilogue, Store, load, position
 from dnnjit.ir.recurrence import Stage, Term
 from dnnjit.ops.operands import Operand, Trace, float_precision
 from dnnjit.ops.options import as_real
@@ -32,7 +32,7 @@ class Network:
     operands: Mapping[str, Operand]  # those that were given
     parts: Sequence[Part]
     direction: str
-    real: DType
+    compute_type: DType
     steps: int
     batch: int
     layers: int
@@ -83,7 +83,7 @@ class Network:
     def rows(self, steps: int, units: int, take: Callable[[Shape], View] | None = None) -> View:
         """(steps, batch, units), in fresh memory or in what `take` gives."""
         shape = steps, self.batch, round_up(units, ROW_UNIT) | ROW_UNIT if units >= LONG_ROW else units
-        return (take(shape) if take else View.dense(shape, self.real)).slice(2, 0, units)
+        return (take(shape) if take else View.dense(shape, self.compute_type)).slice(2, 0, units)
 
 
 def network(
@@ -125,10 +125,10 @@ def network(
         raise InvalidArguments(f"w_layer has {layers} layers; at most {MOST_LAYERS} are allowed in one call")
     if layers > 1 and channels != width:
         raise InvalidArguments(f"x has {channels} channels and h has {width}; with {layers} layers they must be equal")
-    real = float_precision(*(operand.dtype for operand in found.values()))
+    compute_type = float_precision(*(operand.dtype for operand in found.values()))
     if lengths is not None:
         lengths = t.integer_vector("lengths", lengths, batch, "a length")
-    return Network(found, parts, direction, real, steps, batch, layers, gates, hidden, width, lengths)
+    return Network(found, parts, direction, compute_type, steps, batch, layers, gates, hidden, width, lengths)
 
 
 def _parts(cell: str, found: Mapping[str, Operand], activation: Any, alpha: Any) -> list[Part]:
@@ -186,7 +186,7 @@ class Tapes:
         def take(shape: Shape) -> View:
             start, self.size = self.size, self.size + round_up(prod(shape), ROW_UNIT)
             assert workspace is not None
-            return workspace.restride(shape, View.dense(shape, net.real).strides, start * net.real.size)
+            return workspace.restride(shape, View.dense(shape, net.compute_type).strides, start * net.compute_type.size)
 
         def rows(count: int, units: int) -> View:
             return net.rows(count, units, take if kept else None)
@@ -216,7 +216,7 @@ class Tapes:
 
 def workspace_shape(net: Network) -> Shape:
     """It follows x's steps and batch, so that a plan can leave those open. A long sequence never touches its end."""
-    return net.steps, net.batch, Tapes(replace(net, steps=1, batch=1), View.dense((), net.real)).size
+    return net.steps, net.batch, Tapes(replace(net, steps=1, batch=1), View.dense((), net.compute_type)).size
 
 
 def _every_step(net: Network, units: int) -> View:
@@ -229,7 +229,7 @@ def live_steps(t: Trace, net: Network) -> Expr | None:
     if net.lengths is None:
         return None
     shape = net.steps, net.batch
-    live = View.dense(shape, net.real)
+    live = View.dense(shape, net.compute_type)
     t.map(shape, [(live, to_real(to_real(position(shape, (1, 0))) < load(net.lengths)))], F64)
     return load(live.insert(2))
 
@@ -243,7 +243,7 @@ def step_inputs(t: Trace, net: Network, live: Expr | None) -> Callable[[Track], 
     shared = {} if live is None else {cells.LIVE: live}
     if "attention" in net.operands:
         shared[cells.ATTENTION] = where_live(live, net.operands["attention"].value)
-    peepholes = t.viewed(net.operands["w_peephole"], net.real) if "w_peephole" in net.operands else None
+    peepholes = t.viewed(net.operands["w_peephole"], net.compute_type) if "w_peephole" in net.operands else None
 
     def inputs(track: Track) -> dict[Expr, Expr]:
         found = {**shared, cells.H: load(track.rows[0])}
@@ -259,11 +259,11 @@ def step_inputs(t: Trace, net: Network, live: Expr | None) -> Callable[[Track], 
 def stage(terms: Sequence[Term], stores: Sequence[Store], inputs: Mapping[Expr, Expr], is_reversed: bool) -> Stage:
     """With `inputs` in place of the cell's variables, and the steps in the order in which they run."""
     values = rewrite([value for _, value in stores], inputs.get)
-    body = Body.of(
+    epilogue = Epilogue.of(
         (*terms[0].a.shape[:2], terms[0].b.shape[2]), [(view, value) for (view, _), value in zip(stores, values)]
     )
 
     def ordered(view: View) -> View:
         return view.slice(0, view.shape[0] - 1, view.shape[0], -1) if is_reversed else view
 
-    return Stage(tuple(Term(ordered(a), b) for a, b in terms), body.map(ordered))
+    return Stage(tuple(Term(ordered(a), b) for a, b in terms), epilogue.map(ordered))

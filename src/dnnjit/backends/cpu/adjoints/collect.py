@@ -16,8 +16,8 @@ from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.boxes import Boxes, whole
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, even_length, pieces
-from dnnjit.ir.adjoints import WINNER, Collection
-from dnnjit.ir.body import RESULT
+from dnnjit.ir.adjoints import WINNER, WindowGather
+from dnnjit.ir.epilogue import RESULT
 from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import Spec, fixed, given
 from dnnjit.jit.values import I1, I64, Int, Value
@@ -50,7 +50,7 @@ class _Vector:
 class Collect(Spec):
     """A box's units are images and outputs."""
 
-    real: DType
+    compute_type: DType
     kind: str
     x: Ref
     routes: Ref | None
@@ -170,35 +170,35 @@ def _channels_last(schedule: Schedule, view: View) -> View:
     return view
 
 
-def plan_collection(schedule: Schedule, form: Collection) -> None:
+def plan_collection(schedule: Schedule, form: WindowGather) -> None:
     """Operands whose channels are not neighbours pass through copies, which transpose whole squares."""
-    body, axis = form.body, form.x.rank - 2 - len(form.lists)
+    epilogue, axis = form.epilogue, form.x.rank - 2 - len(form.lists)
     x, routes = _channels_last(schedule, form.x), form.routes and _channels_last(schedule, form.routes)
-    outputs = [View.dense(view.shape, view.dtype) if _is_crossed(view) else view for view in body.outputs]
+    outputs = [View.dense(view.shape, view.dtype) if _is_crossed(view) else view for view in epilogue.outputs]
     most = MOST_VECTORS // (2 if form.kind == "max" and schedule.target.registers < 32 else 1)
-    vectors = even_length(ceil_div(body.shape[-1], schedule.lanes(form.real)), most)
+    vectors = even_length(ceil_div(epilogue.shape[-1], schedule.lanes(form.compute_type)), most)
     images = 1 if schedule.steady or schedule.general else min(MOST_IMAGES, most // vectors)
-    for number, count, size in pieces(body.shape[axis], images):
+    for number, count, size in pieces(epilogue.shape[axis], images):
         part = partial(View.slice, axis=axis, start=number * images, count=count * size)
-        own = replace(body, views=(*outputs, *body.inputs)).map(part)
-        _launch(schedule, replace(form, x=part(x), routes=routes and part(routes), body=own), vectors, size)
-    schedule.add(*(Nest.copy(own, view) for own, view in zip(outputs, body.outputs) if own is not view))
+        own = replace(epilogue, views=(*outputs, *epilogue.inputs)).map(part)
+        _launch(schedule, replace(form, x=part(x), routes=routes and part(routes), epilogue=own), vectors, size)
+    schedule.add(*(Nest.copy(own, view) for own, view in zip(outputs, epilogue.outputs) if own is not view))
 
 
-def _launch(schedule: Schedule, form: Collection, vectors: int, images: int) -> None:
-    (*units, channels), lanes, x, rank = form.body.shape, schedule.lanes(form.real), form.x, len(form.lists)
+def _launch(schedule: Schedule, form: WindowGather, vectors: int, images: int) -> None:
+    (*units, channels), lanes, x, rank = form.epilogue.shape, schedule.lanes(form.compute_type), form.x, len(form.lists)
     units[-rank - 1] //= images
     terms = prod(lists.indices.size / n for lists, n in zip(form.lists, units[-rank:]))
     each = images * ceil_div(channels, lanes) * (2 + terms * (1 if form.kind == "sum" else 2))
     cycles = prod(units) * (each + 10 + terms)
     boxes, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).boxes(schedule, cycles)
     spec = Collect(
-        form.real,
+        form.compute_type,
         form.kind,
         Ref.of(x, x.rank - 2),
         Ref.of(form.routes, x.rank - 2) if form.routes else None,
         tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c, _ in form.lists),
-        Formula.of(form.body, x.rank - 2),
+        Formula.of(form.epilogue, x.rank - 2),
         boxes,
         tuple(map(given, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
         channels,

@@ -27,7 +27,7 @@ Gradients = Sequence[tuple[int, Sequence[Value]]]  # for each vector of a tile: 
 class DepthwiseWeights(Spec):
     """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 
-    real: DType
+    compute_type: DType
     source: Source
     dy: Source
     sums: Ref  # (slice, block, taps..., input of the group, output)
@@ -47,9 +47,9 @@ class DepthwiseWeights(Spec):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, windows, (inputs, outputs) = v.k, self.source.windows, self.group
         number, block = k.digits(task, [self.boxes.tasks, self.blocks])
-        sums, every_tap = Ref(scratch + self.own_at, v.real, self.own), [*(w.taps for w in windows), inputs]
+        sums, every_tap = Ref(scratch + self.own_at, v.compute_type, self.own), [*(w.taps for w in windows), inputs]
         for tap in k.grid(every_tap):
-            clear(v, sums.at(*tap).address, self.dy.channels * v.real.size)
+            clear(v, sums.at(*tap).address, self.dy.channels * v.compute_type.size)
         for box in self.boxes.each(k, number):
             first, last = box.starts[-1] * self.tile, k.min(box.stops[-1] * self.tile, self.row)
             starts, counts = [*box.starts[:-1], first], [*box.counts[:-1], last - first]

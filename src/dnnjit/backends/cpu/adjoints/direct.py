@@ -96,7 +96,7 @@ def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
 class DirectWeights(Spec):
     """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
 
-    real: DType
+    compute_type: DType
     operands: Operands
     taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
     rows: RowTiles  # of that run
@@ -111,7 +111,7 @@ class DirectWeights(Spec):
             for panel in k.loop(*part.panels):
                 wanted.value += self.verdicts.at(part.group, panel).integer(k)
             with k.when(wanted.value.eq(0)):
-                k.give()
+                k.ret()
         taps = share(task % self.tap_shares, self.tap_shares, prod(self.taps))
         first, last = operands.box_range(part)
         for number in k.loop(first, last):
@@ -146,8 +146,8 @@ class DirectWeights(Spec):
         for index in v.k.grid(counts[:-1], hot=True):
             a, b = x.at(*(i * step for i, step in zip(index, steps))), dy.at(*index)
             tile.multiply(
-                Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.real),
-                Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.real),
+                Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.compute_type),
+                Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.compute_type),
                 counts[-1],
                 unroll=PIXEL_UNROLL,
             )

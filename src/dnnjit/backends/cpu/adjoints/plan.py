@@ -21,8 +21,8 @@ from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Transform, expect
 from dnnjit.core.dtypes import F32, S64
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
 from dnnjit.expr.node import lift
-from dnnjit.ir.adjoints import Correlation
-from dnnjit.ir.body import RESULT, merged, with_result
+from dnnjit.ir.adjoints import WeightGradient
+from dnnjit.ir.epilogue import RESULT, merged, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import fixed, given
@@ -42,9 +42,9 @@ REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest 
 STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
-def plan_correlation(schedule: Schedule, form: Correlation) -> None:
+def plan_weight_gradient(schedule: Schedule, form: WeightGradient) -> None:
     if not form.x.size or not form.dy.size:
-        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+        schedule.add(Nest(with_result(form.epilogue, lift(0.0)), form.compute_type))
         return
     if prod(w.span() / w.taps for w in form.windows) > MOST_GAPS and prod(w.taps for w in form.windows) <= MOST_TAPS:
         schedule.add(*_by_taps(form))
@@ -64,21 +64,21 @@ def plan_correlation(schedule: Schedule, form: Correlation) -> None:
         sums = _sums(schedule, form, choice.slices)
         noise = _plan_winograd(schedule, form, sums, choice)
         _plan_direct(schedule, form, sums, _plan_review(schedule, form, sums, noise, choice))
-    if sums.buffer is not form.body.outputs[0].buffer:
+    if sums.buffer is not form.epilogue.outputs[0].buffer:
         join_slices(schedule, form, sums, lambda total: total.slice(-1, 0, form.dy.shape[-1]))
 
 
-def _by_taps(form: Correlation) -> Iterator[Correlation]:
+def _by_taps(form: WeightGradient) -> Iterator[WeightGradient]:
     """One form for each tap of the axis with the widest gaps, so that no patch holds those."""
     axis = max(range(len(form.windows)), key=lambda a: form.windows[a].span() / form.windows[a].taps)
     window = form.windows[axis]
     for tap in range(window.taps):
         single = Window(1, window.stride, 1, window.before - tap * window.dilation)
-        body = replace(form.body, views=tuple(view.slice(1 + axis, tap, 1) for view in form.body.views))
-        yield replace(form, windows=(*form.windows[:axis], single, *form.windows[axis + 1 :]), body=body)
+        epilogue = replace(form.epilogue, views=tuple(view.slice(1 + axis, tap, 1) for view in form.epilogue.views))
+        yield replace(form, windows=(*form.windows[:axis], single, *form.windows[axis + 1 :]), epilogue=epilogue)
 
 
-def _simplified(form: Correlation) -> Correlation:
+def _simplified(form: WeightGradient) -> WeightGradient:
     """Without the inputs that a single tap skips, and with the pixels as one long row where no tap tells them apart."""
     x, windows = form.x, list(form.windows)
     for axis, (window, outputs) in enumerate(zip(form.windows, form.dy.shape[2:])):
@@ -86,37 +86,39 @@ def _simplified(form: Correlation) -> Correlation:
             x, windows[axis] = x.slice(2 + axis, -window.before, outputs, window.stride), Window(1)
     if x.shape[2:-1] == form.dy.shape[2:-1] and all(window == Window(1) for window in windows):
         last = len(windows)  # the axes of single taps become one
-        body = form.body.map(lambda view: view.permute([0, last, last + 1, last + 2]))
+        epilogue = form.epilogue.map(lambda view: view.permute([0, last, last + 1, last + 2]))
         if views := merged([x, form.dy], 1, x.rank - 1):
-            return replace(form, x=views[0].insert(1), dy=views[1].insert(1), windows=(Window(1),), body=body)
+            return replace(form, x=views[0].insert(1), dy=views[1].insert(1), windows=(Window(1),), epilogue=epilogue)
         if views := merged([x, form.dy], 2, x.rank - 1):
-            return replace(form, x=views[0], dy=views[1], windows=(Window(1),), body=body)
+            return replace(form, x=views[0], dy=views[1], windows=(Window(1),), epilogue=epilogue)
     return replace(form, x=x, windows=tuple(windows))
 
 
-def _is_one_run(schedule: Schedule, form: Correlation) -> bool:
+def _is_one_run(schedule: Schedule, form: WeightGradient) -> bool:
     """Whether the channels are so few that a tile's rows should run on through a row of taps."""
     return form.x.shape[-1] < 2 * schedule.target.tile[0] and form.windows[-1].dilation == 1
 
 
-def _sums(schedule: Schedule, form: Correlation, slices: int) -> View:
+def _sums(schedule: Schedule, form: WeightGradient, slices: int) -> View:
     """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose.
 
     A result that has its outputs side by side, in whole vectors, serves as a single slice itself.
     """
-    (*above, outputs), out = form.body.shape, form.body.outputs[0]
-    shape = [slices, *above, round_up(outputs, schedule.lanes(form.real))]
-    is_plain = form.body.values == (RESULT,) and out.dtype is form.real and out.strides[-1] == out.dtype.size
+    (*above, outputs), out = form.epilogue.shape, form.epilogue.outputs[0]
+    shape = [slices, *above, round_up(outputs, schedule.lanes(form.compute_type))]
+    is_plain = (
+        form.epilogue.values == (RESULT,) and out.dtype is form.compute_type and out.strides[-1] == out.dtype.size
+    )
     if is_plain and shape == [1, *out.shape] and (run := out.merge(out.rank - 3, out.rank - 1)):
         return run.split(-2, *out.shape[-3:-1]).insert(0)  # a run steps by the inputs' stride, even if there is one
     order = list(range(len(shape)))
     if not _is_one_run(schedule, form) and abs(out.strides[-2]) > abs(out.strides[-3]):
         order.insert(2, order.pop(-2))
-    return View.dense(shape, form.real, order)
+    return View.dense(shape, form.compute_type, order)
 
 
-def _tile_rows(schedule: Schedule, form: Correlation) -> int:
-    return schedule.target.tile[0] if form.dy.shape[-1] > schedule.lanes(form.real) else 8
+def _tile_rows(schedule: Schedule, form: WeightGradient) -> int:
+    return schedule.target.tile[0] if form.dy.shape[-1] > schedule.lanes(form.compute_type) else 8
 
 
 def _even_block(channels: int, most: int, unit: int) -> int:
@@ -137,8 +139,8 @@ class _Sharing:
     width: int
 
     @staticmethod
-    def of(schedule: Schedule, form: Correlation, slices: int, block: int, cycles: float) -> "_Sharing":
-        (groups, *_, inputs, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+    def of(schedule: Schedule, form: WeightGradient, slices: int, block: int, cycles: float) -> "_Sharing":
+        (groups, *_, inputs, outputs), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
         width, team = panel_width(schedule.target, lanes, outputs), schedule.team(cycles)
         panels, shares = ceil_div(outputs, width), 1
         while team > 1 and slices * groups * (inputs // block) * shares < TASKS_PER_THREAD * team:
@@ -151,16 +153,22 @@ class _Sharing:
         return _Sharing(block, shares, width)
 
     def launches(
-        self, form: Correlation, sums: View, cut: Cut, fetched: Sequence[int], pixel_bytes: int, padding: float | None
+        self,
+        form: WeightGradient,
+        sums: View,
+        cut: Cut,
+        fetched: Sequence[int],
+        pixel_bytes: int,
+        padding: float | None,
     ) -> Iterator[tuple[Operands, int, int, int, float]]:
         """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work.
 
         So many images and outputs are `fetched` at a time.
         """
-        real, (slices, groups, *_, inputs, _) = form.real, sums.shape
+        compute_type, (slices, groups, *_, inputs, _) = form.compute_type, sums.shape
         points = [Window(1)] * len(form.windows)
-        patch = patch_view(fetched, form.windows, pixel_bytes // real.size, real)
-        panel = patch_view(fetched, points, self.width, real)
+        patch = patch_view(fetched, form.windows, pixel_bytes // compute_type.size, compute_type)
+        panel = patch_view(fetched, points, self.width, compute_type)
         panel_at = patch_room(patch)
         for number, count, size in pieces(inputs, self.block):
             operands = Operands(
@@ -185,19 +193,24 @@ def _product_cycles(rows: int, vectors: int) -> float:
     return max(0.53 if vectors > 1 else 0.65, FMA_LATENCY / (rows * min(vectors, 2)))
 
 
-def _direct_cycles(schedule: Schedule, form: Correlation) -> float:
-    (*rows, outputs), lanes = form.body.shape, schedule.lanes(form.real)
+def _direct_cycles(schedule: Schedule, form: WeightGradient) -> float:
+    (*rows, outputs), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
     run = rows[-1] * (rows[-2] if _is_one_run(schedule, form) else 1)
     each = _product_cycles(run, ceil_div(outputs, lanes)) + 0.02
     return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
 
 
-def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdicts: Ref | None) -> None:
-    real, windows, inputs, lanes = form.real, form.windows, form.x.shape[-1], schedule.lanes(form.real)
+def _plan_direct(schedule: Schedule, form: WeightGradient, sums: View, verdicts: Ref | None) -> None:
+    compute_type, windows, inputs, lanes = (
+        form.compute_type,
+        form.windows,
+        form.x.shape[-1],
+        schedule.lanes(form.compute_type),
+    )
     half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
 
     def patch_bytes(cut: Cut, channels: int) -> int:
-        return patch_view(cut.sizes, windows, channels, real).buffer.nbytes
+        return patch_view(cut.sizes, windows, channels, compute_type).buffer.nbytes
 
     def fits(cut: Cut) -> bool:
         pixels = prod(cut.sizes)
@@ -207,12 +220,12 @@ def _plan_direct(schedule: Schedule, form: Correlation, sums: View, verdicts: Re
     one_run, cycles = _is_one_run(schedule, form), _direct_cycles(schedule, form)
     block = _even_block(inputs, min(DIRECT_BLOCK, half // patch_bytes(cut, 1)), lanes)
     sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else block, cycles)
-    pixel_bytes, taps = _pixel_bytes(sharing.block, real.size), tuple(w.taps for w in windows)
+    pixel_bytes, taps = _pixel_bytes(sharing.block, compute_type.size), tuple(w.taps for w in windows)
     for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
         own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdicts else 1)
         shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
-        spec = DirectWeights(real, operands, own, rows, given(shares), verdicts)
+        spec = DirectWeights(compute_type, operands, own, rows, given(shares), verdicts)
         schedule.launch(spec, tasks * shares, claimed, scratch)
 
 
@@ -248,15 +261,19 @@ def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
     return float(sum(n * 1.6 * max(a, b) for n, a, b in zip(lines, before, after))) + 10
 
 
-def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform, ...]) -> _Choice:
-    (groups, *taps, inputs, outputs), lanes, caches = form.body.shape, schedule.lanes(form.real), schedule.target.caches
+def _estimate(schedule: Schedule, form: WeightGradient, transforms: tuple[Transform, ...]) -> _Choice:
+    (groups, *taps, inputs, outputs), lanes, caches = (
+        form.epilogue.shape,
+        schedule.lanes(form.compute_type),
+        schedule.target.caches,
+    )
     sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
     units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
     tiles, vectors, block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
     slices = slice_count(form, tiles, SLICE_TILES, groups)
-    near = prod(points) * block * outputs * form.real.size <= 2 * caches.l2
+    near = prod(points) * block * outputs * form.compute_type.size <= 2 * caches.l2
     box_tiles = BOX_TILES if near else LARGE_BOX_TILES
-    box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.real.size)))
+    box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.compute_type.size)))
     boxes = slices * ceil_div(tiles, slices * box_tiles)
     multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * boxes)
     spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans) + prod(points))
@@ -265,41 +282,41 @@ def _estimate(schedule: Schedule, form: Correlation, transforms: tuple[Transform
     return _Choice(groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, block, box_tiles)
 
 
-def _best_winograd(schedule: Schedule, form: Correlation) -> _Choice | str:
+def _best_winograd(schedule: Schedule, form: WeightGradient) -> _Choice | str:
     """The quickest tile that keeps the promised error, or why there is none."""
     tiles = possible_tiles(form.windows, form.dy.shape[2:-1])
     if isinstance(tiles, str):
         return tiles
     choices = [_estimate(schedule, form, transforms) for transforms in tiles]
-    choices = [choice for choice in choices if form.real is not F32 or choice.error <= ERROR_BOUND]
+    choices = [choice for choice in choices if form.compute_type is not F32 or choice.error <= ERROR_BOUND]
     return min(choices, key=lambda c: c.cycles) if choices else NO_TILE
 
 
-def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _Choice) -> View:
+def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice: _Choice) -> View:
     """Gives the measure of its rounding noise."""
-    real, lanes, transforms = form.real, schedule.lanes(form.real), choice.transforms
+    compute_type, lanes, transforms = form.compute_type, schedule.lanes(form.compute_type), choice.transforms
     sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
     cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.box_tiles)
     sharing = _Sharing.of(schedule, form, choice.slices, choice.block, choice.cycles)
-    row_bytes, panels = sharing.width * real.size, ceil_div(form.dy.shape[-1], sharing.width)
+    row_bytes, panels = sharing.width * compute_type.size, ceil_div(form.dy.shape[-1], sharing.width)
     product_step = odd_lines(sharing.block * row_bytes)
     kept = cut.count > choice.slices  # whether every panel's products wait for the next box
     if kept:
         least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
     padded = round_up(sharing.block, lanes)
-    pixel_bytes, tile_bytes = _pixel_bytes(padded, real.size), padded * real.size
+    pixel_bytes, tile_bytes = _pixel_bytes(padded, compute_type.size), padded * compute_type.size
     if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
         tile_bytes = pixel_bytes
     input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
 
     blocks, done = ceil_div(form.x.shape[-1], sharing.block), 0
-    noise = View.dense([*sums.shape[:2], blocks, sums.shape[-1]], real)
+    noise = View.dense([*sums.shape[:2], blocks, sums.shape[-1]], compute_type)
     fetched = [*sizes[:-1], cut.sizes[-1] * sizes[-1]]
     for operands, channels, tasks, start, part in sharing.launches(form, sums, cut, fetched, pixel_bytes, 0):
         products_at = start + points * (input_step + gradient_step)
         spec = WinogradWeights(
-            real,
+            compute_type,
             operands,
             transforms,
             RowTiles.of(channels, _tile_rows(schedule, form)),
@@ -316,31 +333,35 @@ def _plan_winograd(schedule: Schedule, form: Correlation, sums: View, choice: _C
     return noise
 
 
-def _plan_review(schedule: Schedule, form: Correlation, sums: View, noise: View, choice: _Choice) -> Ref:
+def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: View, choice: _Choice) -> Ref:
     """Gives each panel's verdict."""
-    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
+    (groups, *taps, inputs, outputs), lanes, compute_type = (
+        form.epilogue.shape,
+        schedule.lanes(form.compute_type),
+        form.compute_type,
+    )
     *rows, length = units = form.dy.shape[1:-1]
     cut = Cut(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
     width = panel_width(schedule.target, lanes, outputs)
     verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
     cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes
     sharing = _Sharing(inputs, min(verdicts.shape[1], ceil_div(schedule.team(cycles), groups)), width)
-    reach = View.dense([1, groups, *taps, 1, noise.shape[-1]], real)
+    reach = View.dense([1, groups, *taps, 1, noise.shape[-1]], compute_type)
     reach = reach.broadcast((1, groups, *taps, inputs, noise.shape[-1]))
     padded, points = round_up(inputs, lanes), prod(t.products for t in choice.transforms)
-    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, reach, cut, cut.sizes, padded * real.size, 0)
+    ((operands, _, tasks, sizes_at, _),) = sharing.launches(form, reach, cut, cut.sizes, padded * compute_type.size, 0)
     spec = Review(
-        real=real,
+        compute_type=compute_type,
         operands=operands,
         results=Ref.of(sums, 2),
         noise=Ref.of(noise, 3),
         slices=given(noise.shape[0]),
         blocks=given(noise.shape[2]),
         scale=expected_error((), choice.chain) * points**0.5 * REVIEW_FACTOR / LOCAL_ERROR,
-        needed=Ref.of(View.dense([groups, noise.shape[-1]], real), 1),
+        needed=Ref.of(View.dense([groups, noise.shape[-1]], compute_type), 1),
         verdicts=Ref.of(verdicts, 2),
         sizes_at=given(sizes_at),
     )
-    patch = patch_view(cut.sizes, form.windows, padded, real)
-    schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * real.size)
+    patch = patch_view(cut.sizes, form.windows, padded, compute_type)
+    schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * compute_type.size)
     return spec.verdicts

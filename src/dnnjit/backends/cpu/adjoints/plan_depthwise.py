@@ -10,8 +10,8 @@ from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_vie
 from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
 from dnnjit.backends.cpu.windows.rows import row_segments
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
-from dnnjit.ir.adjoints import Correlation
-from dnnjit.ir.body import merged
+from dnnjit.ir.adjoints import WeightGradient
+from dnnjit.ir.epilogue import merged
 from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import given
 from dnnjit.machine.target import LINE, odd_lines
@@ -22,10 +22,14 @@ STAGED_LINES = 2  # of channels, for each pixel of a patch
 LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
 
 
-def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
+def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
     """Where a vector holds several whole groups. Tells whether it does."""
-    (groups, *taps, inputs, outputs), lanes, real = form.body.shape, schedule.lanes(form.real), form.real
-    if not groups_share_vectors(form.body.shape, lanes):
+    (groups, *taps, inputs, outputs), lanes, compute_type = (
+        form.epilogue.shape,
+        schedule.lanes(form.compute_type),
+        form.compute_type,
+    )
+    if not groups_share_vectors(form.epilogue.shape, lanes):
         return False
     if not (views := merged([form.x.move(0, -2), form.dy.move(0, -2)], form.x.rank - 2, form.x.rank)):
         return False
@@ -39,13 +43,13 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     segments, reads_padding = row_segments(windows[-1], x.shape[-2], row, tile, general=False)
     staged_x, staged_dy = (view.strides[-1] != view.dtype.size for view in (x, dy))
     staged_x = staged_x or reads_padding
-    block = min(channels, STAGED_LINES * LINE // real.size) if staged_x or staged_dy else channels
+    block = min(channels, STAGED_LINES * LINE // compute_type.size) if staged_x or staged_dy else channels
 
     def patches(cut: Cut, size: int) -> tuple[View | None, View | None]:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * tile]
         return (
-            patch_view(sizes, windows, size * inputs // outputs, real) if staged_x else None,
-            patch_view(sizes, points, size, real) if staged_dy else None,
+            patch_view(sizes, windows, size * inputs // outputs, compute_type) if staged_x else None,
+            patch_view(sizes, points, size, compute_type) if staged_dy else None,
         )
 
     def fits(cut: Cut) -> bool:
@@ -58,16 +62,16 @@ def plan_depthwise(schedule: Schedule, form: Correlation) -> bool:
     if (team := schedule.team(cycles)) > slices and block == channels:
         block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
 
-    is_far = (x.size + dy.size) * real.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
-    sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], real)
+    is_far = (x.size + dy.size) * compute_type.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
+    sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], compute_type)
     for number, count, size in pieces(channels, block):
         first = number * block
         x_patch, dy_patch = patches(cut, size)
-        own = View.dense([*taps, inputs, odd_lines(size * real.size) // real.size], real)
+        own = View.dense([*taps, inputs, odd_lines(size * compute_type.size) // compute_type.size], compute_type)
         own_at = patch_room(x_patch) + patch_room(dy_patch)
         source = in_blocks(first // outputs * inputs, count, size // outputs * inputs, x)
         spec = DepthwiseWeights(
-            real,
+            compute_type,
             Source.of(source, windows, x_patch, 0 if reads_padding else None),
             Source.of(in_blocks(first, count, size, dy), points, dy_patch, None),
             Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),

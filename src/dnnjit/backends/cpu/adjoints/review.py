@@ -25,7 +25,7 @@ TRUSTED, UNDECIDED, SUSPECT = 0, 1, 2  # a panel's verdict
 class Review(Spec):
     """A box is part of a row. The operands' sums hold each tap's sum of magnitudes so far, for each column."""
 
-    real: DType
+    compute_type: DType
     operands: Operands
     results: Ref  # (slice, group, taps..., input, column), from Winograd's kernel
     noise: Ref  # (slice, group, block, column), likewise
@@ -104,12 +104,12 @@ class Review(Spec):
 
     def _add(self, v: Vectors, part: Part, panel: Int, columns: int, dy: Ref, pixels: Int, scratch: Value) -> None:
         (*above, last), sizes = part.source.windows, magnitude_map(v, part.source, scratch + self.sizes_at)
-        lines = Lines([dy.moved(j).address for j in range(0, columns, v.lanes)], dy.strides[-2], v.real)
+        lines = Lines([dy.moved(j).address for j in range(0, columns, v.lanes)], dy.strides[-2], v.compute_type)
         for tap in v.k.grid([w.taps for w in above]):
             tile, sums = Tile(v, last.taps, len(lines.starts)), part.sums.moved(*tap, 0, 0, panel * self.operands.width)
             starts = [sizes.moved(*tap, t).address for t in range(last.taps)]
             tile.restore(sums.address, sums.strides[-3])
-            tile.multiply(Lines(starts, last.stride * v.real.size, v.real), lines, pixels, unroll=1)
+            tile.multiply(Lines(starts, last.stride * v.compute_type.size, v.compute_type), lines, pixels, unroll=1)
             tile.save(sums.address, sums.strides[-3])
 
     def _settle(self, v: Vectors, part: Part, panel: Int, columns: int) -> Value:

@@ -9,8 +9,8 @@ from math import prod
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.windows.boxes import Boxes, Cut, whole
 from dnnjit.core.view import View
-from dnnjit.ir.adjoints import Correlation
-from dnnjit.ir.body import load, with_result
+from dnnjit.ir.adjoints import WeightGradient
+from dnnjit.ir.epilogue import load, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import given
 
@@ -19,12 +19,14 @@ PARTIAL_BYTES = 16 << 20  # of all slices' sums together, where there are severa
 SLICE_IMBALANCE = 1.15
 
 
-def slice_count(form: Correlation, terms: int, least: int, groups: int = 1) -> int:
+def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -> int:
     """A power of two, so that it suits most teams. Each slice has `least` terms or more, to repay its own sums.
 
     Where so many `groups` are tasks of their own, fewer slices are needed.
     """
-    most = min(MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.body.shape) * form.real.size))
+    most = min(
+        MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.epilogue.shape) * form.compute_type.size)
+    )
     return 1 << max(most, 1).bit_length() - 1
 
 
@@ -39,10 +41,10 @@ def sliced_boxes(cut: Cut, slices: int) -> Boxes:
     return Boxes(tuple(map(given, cut.units)), tuple(map(given, cut.parts)), 1, 1, given(cut.count), given(slices))
 
 
-def join_slices(schedule: Schedule, form: Correlation, sums: View, arranged: Callable[[View], View]) -> None:
+def join_slices(schedule: Schedule, form: WeightGradient, sums: View, arranged: Callable[[View], View]) -> None:
     """The epilogue on the total over `sums`' first axis. `arranged` gives that total the result's axes."""
     total = sums.at(0, 0)
     if sums.shape[0] > 1:
-        total = View.dense(total.shape, form.real, total.order)
-        schedule.add(Nest.reduce("sum", sums, total, form.real))
-    schedule.add(Nest(with_result(form.body, load(arranged(total))), form.real))
+        total = View.dense(total.shape, form.compute_type, total.order)
+        schedule.add(Nest.reduce("sum", sums, total, form.compute_type))
+    schedule.add(Nest(with_result(form.epilogue, load(arranged(total))), form.compute_type))

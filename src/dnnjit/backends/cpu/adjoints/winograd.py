@@ -46,7 +46,7 @@ class Points(Spec):
 class WinogradWeights(Spec):
     """A box's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
 
-    real: DType
+    compute_type: DType
     operands: Operands
     transforms: tuple[Transform, ...]
     rows: RowTiles  # of a block's input channels
@@ -104,16 +104,16 @@ class WinogradWeights(Spec):
             for number, row, height in self.rows.each(k, 0, self.rows.count):
                 tile, sums = Tile(v, height, vectors), products.row(own, point, row)
                 prefetch_sums(tile, sums, products.row_step)
-                channels = [inputs.row(scratch, point, 0) + (row + i) * v.real.size for i in range(height)]
+                channels = [inputs.row(scratch, point, 0) + (row + i) * v.compute_type.size for i in range(height)]
                 tile.multiply(
-                    Lines(channels, inputs.row_step, v.real),
-                    Lines(starts, gradients.row_step, v.real),
+                    Lines(channels, inputs.row_step, v.compute_type),
+                    Lines(starts, gradients.row_step, v.compute_type),
                     tiles,
                     [Ahead(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
                 )
                 accumulate(tile, sums, products.row_step, is_later)
                 with k.when(is_last):
-                    weight = v.broadcast(table + point * v.real.size)
+                    weight = v.broadcast(table + point * v.compute_type.size)
                     for j, column in enumerate(zip(*tile.values())):
                         peak = tree(larger_magnitude, [abs(value) for value in column]) * weight
                         v.store(larger_magnitude(v.load(peaks + j * size), abs(peak)), peaks + j * size)
@@ -125,7 +125,7 @@ class WinogradWeights(Spec):
         matrices, shape = [transposed(t.filters) for t in self.transforms], [t.products for t in self.transforms]
         for channel, j in v.k.grid([self.operands.source.channels, v.k.index(vectors)]):
             start = self.products.row(own, 0, channel) + j * v.target.vector_bytes
-            place = Ref(sums.moved(channel, j * v.lanes).address, v.real, sums.strides[:-2])
+            place = Ref(sums.moved(channel, j * v.lanes).address, v.compute_type, sums.strides[:-2])
             transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), place)
 
 
@@ -148,5 +148,5 @@ def _spread(
     for j in v.k.loop(v.k.index(ceil_div(channels, v.lanes))):
         offset = j * v.target.vector_bytes
         result = dense_ref(v, points.row(scratch, 0, tile) + offset, [len(m) for m in matrices], points.point_step)
-        source = Ref(origin.address + offset, v.real, origin.strides[:-1])
+        source = Ref(origin.address + offset, v.compute_type, origin.strides[:-1])
         transform_axes(v, matrices, [len(m[0]) for m in matrices], source, result)

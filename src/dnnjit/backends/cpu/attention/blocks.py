@@ -37,8 +37,8 @@ class Matrix:
     def at(self, row: Int, column: Int = 0) -> Value:
         return self.address + row * self.pitch + column * self.size
 
-    def formula(self, real: DType) -> Formula:
-        ref = Ref(self.address, real, (self.pitch, self.size))
+    def formula(self, compute_type: DType) -> Formula:
+        ref = Ref(self.address, compute_type, (self.pitch, self.size))
         return Formula.copy(ref, ref)
 
     def moved(self, row: Int, column: Int = 0) -> "Matrix":
@@ -48,13 +48,15 @@ class Matrix:
 class Room:
     """Hands out scratch. From an address of 0, it tells a planner how much a kernel takes."""
 
-    def __init__(self, address: Int, real: DType) -> None:
-        self.address, self.real, self.taken = address, real, 0
+    def __init__(self, address: Int, compute_type: DType) -> None:
+        self.address, self.compute_type, self.taken = address, compute_type, 0
 
     def matrix(self, rows: Int, width: int, spread: bool = False) -> Matrix:
         """`spread` suits a matrix that is read down its columns."""
-        nbytes = width * self.real.size
-        matrix = Matrix(self.address + self.taken, odd_lines(nbytes) if spread else max(nbytes, 1), self.real.size)
+        nbytes = width * self.compute_type.size
+        matrix = Matrix(
+            self.address + self.taken, odd_lines(nbytes) if spread else max(nbytes, 1), self.compute_type.size
+        )
         self.taken += round_up(rows * matrix.pitch, LINE)
         return matrix
 
@@ -103,8 +105,8 @@ def multiply_scores(
     height = score_rows(v.target)
     for top in v.k.loop(0, count, height):
         tile = Tile(v, height, STRIP)
-        rows = Lines([keys.at(top + i) for i in range(height)], keys.size, v.real)
-        tile.multiply(rows, Lines([strip.at(0, j * v.lanes) for j in range(STRIP)], strip.pitch, v.real), width)
+        rows = Lines([keys.at(top + i) for i in range(height)], keys.size, v.compute_type)
+        tile.multiply(rows, Lines([strip.at(0, j * v.lanes) for j in range(STRIP)], strip.pitch, v.compute_type), width)
         tile.save(scores.at(top), scores.pitch)
         yield top, tile
 
@@ -138,8 +140,8 @@ def accumulate(
         lefts = [(group * most + j) * v.lanes for j in range(vectors)]
         for top, height in _row_tiles(v, rows):
             tile = Tile(v, height, vectors)
-            lines = Lines([a.address + (top + i) * down for i in range(height)], along, v.real)
-            tile.multiply(lines, Lines([b.at(0, left) for left in lefts], b.pitch, v.real), depth)
+            lines = Lines([a.address + (top + i) * down for i in range(height)], along, v.compute_type)
+            tile.multiply(lines, Lines([b.at(0, left) for left in lefts], b.pitch, v.compute_type), depth)
             for i, row in enumerate(tile.values()):
                 scale = factor(top + i) if factor else None
                 for left, value in zip(lefts, row):

@@ -67,7 +67,7 @@ def piece_width(value_width: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class AttendPieces(Spec):
-    real: DType
+    compute_type: DType
     heads: Heads
     height: int  # rows of a tile
     pieces: Int  # of one head's keys
@@ -78,7 +78,7 @@ class AttendPieces(Spec):
         *index, piece = k.digits(task, [*self.heads.outer, self.pieces])
         head = self.heads.at(v, index)
         rows, wide = head.group * head.queries, piece_width(head.value_width, v.lanes)
-        room = DecodeScratch.of(Room(scratch, v.real), v.lanes, self.height, rows, head.width, head.value_width)
+        room = DecodeScratch.of(Room(scratch, v.compute_type), v.lanes, self.height, rows, head.width, head.value_width)
         padded = round_up(rows, self.height)
         for member in k.loop(head.group):
             queries = room.queries.moved(member * head.queries)
@@ -157,12 +157,12 @@ def _in_rows(v: Vectors, block: Formula, matrix: Matrix, count: Int, width: int)
     if not is_transposed(block):
         return block
     blocks.copy_rows(v, block, matrix, count, count, width)
-    return matrix.formula(v.real)
+    return matrix.formula(v.compute_type)
 
 
 def _statistics(v: Vectors, row: Value, value_width: int) -> Sequence[Value]:
     """The addresses of a row's maximum and total."""
-    return [row + (round_up(value_width, v.lanes) + i * v.lanes) * v.real.size for i in range(STATISTICS)]
+    return [row + (round_up(value_width, v.lanes) + i * v.lanes) * v.compute_type.size for i in range(STATISTICS)]
 
 
 def _weigh(v: Vectors, head: Heads, room: DecodeScratch, top: Int, i: Int, key: Int, count: Int) -> None:
@@ -196,7 +196,7 @@ def _weigh(v: Vectors, head: Heads, room: DecodeScratch, top: Int, i: Int, key: 
 class JoinPieces(Spec):
     """Each row's pieces, added in order relative to their common maximum."""
 
-    real: DType
+    compute_type: DType
     partial: Ref  # (*outer, group, queries, pieces, piece width)
     results: Results
     shape: tuple[Int, ...]  # the axes before the pieces
@@ -207,7 +207,7 @@ class JoinPieces(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, results, width = v.k, self.results.prepared(v), self.value_width
-        sums = Room(scratch, v.real).matrix(1, round_up(width, v.lanes))
+        sums = Room(scratch, v.compute_type).matrix(1, round_up(width, v.lanes))
         for row in k.loop(*share(task, self.tasks, self.rows)):
             index = k.digits(row, self.shape)
             most, total, pieces = k.var(lowest(v)), k.var(v.constant(0)), self.partial.at(*index)

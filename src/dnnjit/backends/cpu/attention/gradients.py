@@ -58,7 +58,7 @@ class GradientScratch(NamedTuple):
 
 @dataclass(frozen=True)
 class AttendBackward(Spec):
-    real: DType
+    compute_type: DType
     heads: Heads
     slope: Formula | None
     dy: Formula
@@ -73,7 +73,7 @@ class AttendBackward(Spec):
         k = v.k
         *index, piece = k.digits(task, [*self.heads.outer, self.pieces])
         own, head = self._at(v, index, piece), self.heads.at(v, index)
-        room = GradientScratch.of(Room(scratch, v.real), v.lanes, head.width, head.value_width)
+        room = GradientScratch.of(Room(scratch, v.compute_type), v.lanes, head.width, head.value_width)
         results = ((own.dk, room.dk, head.width), (own.dv, room.dv, head.value_width))
         for member in k.loop(head.group):
             rows = round_up(head.queries, STRIP * v.lanes)
@@ -109,7 +109,9 @@ class AttendBackward(Spec):
         )
 
     def _dq(self, v: Vectors, member: Int) -> Matrix:
-        return Matrix(self.dq.at(member).address, round_up(self.heads.width, v.lanes) * v.real.size, v.real.size)
+        return Matrix(
+            self.dq.at(member).address, round_up(self.heads.width, v.lanes) * v.compute_type.size, v.compute_type.size
+        )
 
     def _block(
         self, v: Vectors, head: Heads, room: GradientScratch, origin: tuple[Int, Int, Int], queries: Int, keys: Int
@@ -176,20 +178,20 @@ class AttendBackward(Spec):
 
 def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> None:
     check_length(schedule, form.scores)
-    heads, real, lanes = Heads.of(form.scores, 2), form.real, schedule.lanes(form.real)
+    heads, compute_type, lanes = Heads.of(form.scores, 2), form.compute_type, schedule.lanes(form.compute_type)
     (*outer, group, queries, keys), (dv, dk, dq, *ds) = form.scores.modify.shape, form.gradients
-    rows, affordable = round_up(queries, STRIP * lanes), PIECES_BYTES // max(dq.size * real.size, 1)
+    rows, affordable = round_up(queries, STRIP * lanes), PIECES_BYTES // max(dq.size * compute_type.size, 1)
     pieces = max(1, min(ceil_div(GRADIENT_TASKS, prod(outer)), ceil_div(keys, KEY_BLOCK), affordable))
-    parts = View.dense((*outer, pieces, group, rows, round_up(heads.width, lanes)), real)
-    transposed = View.dense((*outer, group, keys, rows), real)
+    parts = View.dense((*outer, pieces, group, rows, round_up(heads.width, lanes)), compute_type)
+    transposed = View.dense((*outer, group, keys, rows), compute_type)
     if ds:  # the kernel skips blocks of hidden keys
-        schedule.add(Nest.fill(transposed, 0.0, real))
+        schedule.add(Nest.fill(transposed, 0.0, compute_type))
 
     def ref(view: View) -> Ref:
         return Ref.of(view, view.rank)
 
     spec = AttendBackward(
-        real,
+        compute_type,
         heads,
         None if form.slope.values == (lift(1.0),) else formula_of(form.slope, 2),
         formula_of(form.dy),
@@ -202,12 +204,12 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
     )
     each = (3 * heads.width + 2 * heads.value_width) / 2 + SOFTMAX_CYCLES
     cycles = prod(outer) * group * rows / lanes * keys * each / (2 if heads.causal else 1)
-    room = Room(0, real)
+    room = Room(0, compute_type)
     GradientScratch.of(room, lanes, heads.width, heads.value_width)
     schedule.launch(spec, prod(outer) * pieces, cycles, room.taken, "attention_backward")
 
     parts = parts.slice(-2, 0, queries).slice(-1, 0, heads.width).move(-4, 0)
-    summed = Nest.reduce("sum", parts, dq, real)
+    summed = Nest.reduce("sum", parts, dq, compute_type)
     schedule.add(summed if pieces > 1 else Nest.copy(parts.at(0, 0), dq))
     if ds:
         schedule.add(Nest.copy(transposed.slice(-1, 0, queries).mT, ds[0]))

@@ -22,7 +22,7 @@ from dnnjit.expr.node import Expr, X, walk
 from dnnjit.expr.precision import Precision, polynomial
 from dnnjit.expr.primitives import at_least, fma, from_bits
 from dnnjit.ir.attention import Scores, changes
-from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, given
 from dnnjit.jit.values import I64, Int, Value
@@ -51,19 +51,19 @@ class InRuns(Formula):
         return replace(self, refs=tuple(refs))
 
 
-def formula_of(body: Body, shaping: int = 1) -> Formula:
+def formula_of(epilogue: Epilogue, shaping: int = 1) -> Formula:
     """Only a stride of 0 or of one element is compiled in: in the last `shaping` axes, or of a transposed operand."""
 
     def ref_of(view: View) -> Ref:
         ref = Ref.of(view, view.rank - (2 if Ref.exact(view).is_transposed else shaping))
         return replace(ref, strides=tuple(given(s.value) if isinstance(s, Argument) else s for s in ref.strides))
 
-    width, views, runs = body.shape[-1], list(body.views), []
-    for number, view in enumerate(body.views):
+    width, views, runs = epilogue.shape[-1], list(epilogue.views), []
+    for number, view in enumerate(epilogue.views):
         if view.shape[-1] != width:
             runs.append((number, width // view.shape[-1], given(view.strides[-1])))
-            views[number] = view.slice(-1, 0, 1).broadcast(body.shape)
-    parts = tuple(map(ref_of, views)), body.values, Formula.of(body).numbers
+            views[number] = view.slice(-1, 0, 1).broadcast(epilogue.shape)
+    parts = tuple(map(ref_of, views)), epilogue.values, Formula.of(epilogue).numbers
     return InRuns(*parts, tuple(runs)) if runs else Formula(*parts)
 
 
@@ -171,7 +171,7 @@ def modified(v: Vectors, formula: Formula, tile: Sequence[Value], valid: tuple[I
 
 def lowest(v: Vectors) -> Value:
     """Where a running maximum starts. It is finite, so that hidden keys have a weight of 0 even if all are hidden."""
-    return v.constant(float(np.finfo(v.real.numpy).min))
+    return v.constant(float(np.finfo(v.compute_type.numpy).min))
 
 
 @cache
@@ -189,7 +189,7 @@ def _weight(p: Precision) -> Expr:
 
 def weights(v: Vectors, differences: Sequence[Value]) -> list[Value]:
     """e to the power of each score less its maximum."""
-    return evaluate(v, [_weight(Precision(v.real.bits, v.target.fused))], {X: differences}, len(differences))[0]
+    return evaluate(v, [_weight(Precision(v.compute_type.bits, v.target.fused))], {X: differences}, len(differences))[0]
 
 
 @dataclass(frozen=True)
@@ -211,10 +211,10 @@ class Results(Spec):
         """`sums` points to a row's weighted values, and `total` is its sum of weights, relative to e^most."""
         factor, empty = (1 / total.lane(0)).splat(v.lanes), not self.keeps_nan and total.eq(0)
         if self.has_voids:  # a weight of 0 still passes on a NaN among the values
-            factor, empty = v.k.select(empty | most.eq(v.real.largest), 0, factor), False
+            factor, empty = v.k.select(empty | most.eq(v.compute_type.largest), 0, factor), False
         for column, count in columns(v, width):
-            value = v.k.select(empty, 0, v.load(sums + column * v.real.size) * factor)
+            value = v.k.select(empty, 0, v.load(sums + column * v.compute_type.size) * factor)
             self.formula.moved(column).folded(v).tile(v, 1, count, [value])
         if self.log_sum:
-            logarithm = functions.expand([functions.log(X)], v.real.bits, v.target.fused)
+            logarithm = functions.expand([functions.log(X)], v.compute_type.bits, v.target.fused)
             v.store(most + evaluate(v, logarithm, {X: [total]}, 1)[0][0], self.log_sum.address, self.log_sum.dtype, 1)

@@ -11,7 +11,7 @@ from dnnjit.backends.cpu.indexed import check_range
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.view import View, ceil_div, even_length
 from dnnjit.ir.attention import LOG_SUM, Attention, Scores
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.jit.specs import given
 
 FEW_QUERIES = 4  # up to so many, a strip would be mostly empty
@@ -31,20 +31,20 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
 
 
 def _results(form: Attention) -> Results:
-    body, flags = form.body, (form.keeps_nan, form.has_voids)
-    if body.values[-1] is not LOG_SUM:
-        return Results(formula_of(body), None, *flags)
-    *stores, (log_sum, _) = body.stores()
-    return Results(formula_of(Body.of(body.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
+    epilogue, flags = form.epilogue, (form.keeps_nan, form.has_voids)
+    if epilogue.values[-1] is not LOG_SUM:
+        return Results(formula_of(epilogue), None, *flags)
+    *stores, (log_sum, _) = epilogue.stores()
+    return Results(formula_of(Epilogue.of(epilogue.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
 
 
 def plan_attention(schedule: Schedule, form: Attention) -> None:
     check_length(schedule, form.scores)
-    (_plan_decode if form.body.shape[-2] <= FEW_QUERIES else _plan_strips)(schedule, form)
+    (_plan_decode if form.epilogue.shape[-2] <= FEW_QUERIES else _plan_strips)(schedule, form)
 
 
 def _plan_strips(schedule: Schedule, form: Attention) -> None:
-    heads, lanes = Heads.of(form.scores, 2), schedule.lanes(form.real)
+    heads, lanes = Heads.of(form.scores, 2), schedule.lanes(form.compute_type)
     *outer, group, queries, keys = form.scores.modify.shape
     widths, strips = heads.width + heads.value_width, ceil_div(queries, STRIP * lanes) * group
     seen = max(keys - queries / 2, keys / 2) if heads.causal else keys
@@ -55,32 +55,32 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     parts = min(
         strips, max(wanted if prod(outer) % schedule.team(cycles) else 1, needed, ceil_div(strips, fitting or 1))
     )
-    room, most = Room(0, form.real), ceil_div(strips, parts)
+    room, most = Room(0, form.compute_type), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
-    spec = AttendStrips(form.real, heads, _results(form), given(parts), given(most))
+    spec = AttendStrips(form.compute_type, heads, _results(form), given(parts), given(most))
     schedule.launch(spec, prod(outer) * parts, cycles, room.taken, "attention")
 
 
 def _plan_decode(schedule: Schedule, form: Attention) -> None:
-    heads, real, lanes = Heads.of(form.scores, 1), form.real, schedule.lanes(form.real)
+    heads, compute_type, lanes = Heads.of(form.scores, 1), form.compute_type, schedule.lanes(form.compute_type)
     *outer, group, queries, keys = form.scores.modify.shape
     rows, widths, count = group * queries, heads.width + heads.value_width, prod(outer)
     height = even_length(group, DECODE_ROWS) if queries == 1 or group > 2 else DECODE_ROWS
     pieces = max(min(ceil_div(DECODE_TASKS, count), keys // PIECE_KEYS), ceil_div(keys, LONGEST_PIECE), 1)
-    partial = View.dense((*outer, pieces, group, queries, piece_width(heads.value_width, lanes)), real)
-    by_task = View(partial.buffer, real, (), ()).restride(
+    partial = View.dense((*outer, pieces, group, queries, piece_width(heads.value_width, lanes)), compute_type)
+    by_task = View(partial.buffer, compute_type, (), ()).restride(
         (count * pieces, rows, partial.shape[-1]), (partial.strides[-4], *partial.strides[-2:])
     )
-    cycles = count * (keys + lanes) * widths * max(real.size / STREAM_BYTES_PER_CYCLE, rows / lanes)
-    room = Room(0, real)
+    cycles = count * (keys + lanes) * widths * max(compute_type.size / STREAM_BYTES_PER_CYCLE, rows / lanes)
+    room = Room(0, compute_type)
     DecodeScratch.of(room, lanes, height, rows, heads.width, heads.value_width)
-    spec = AttendPieces(real, heads, height, given(pieces), Ref.of(by_task, 2))
+    spec = AttendPieces(compute_type, heads, height, given(pieces), Ref.of(by_task, 2))
     schedule.launch(spec, count * pieces, cycles, room.taken, "attention_decode")
 
     cycles = partial.size / lanes * 2
-    tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(given, form.body.shape[:-1]))
+    tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(given, form.epilogue.shape[:-1]))
     by_row = Ref.of(partial.move(-4, -2), partial.rank - 1)
     join = JoinPieces(
-        real, by_row, _results(form), shape, given(pieces), heads.value_width, given(count * rows), given(tasks)
+        compute_type, by_row, _results(form), shape, given(pieces), heads.value_width, given(count * rows), given(tasks)
     )
-    schedule.launch(join, tasks, cycles, partial.shape[-1] * real.size)
+    schedule.launch(join, tasks, cycles, partial.shape[-1] * compute_type.size)

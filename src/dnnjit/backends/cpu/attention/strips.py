@@ -47,7 +47,7 @@ class StripScratch(NamedTuple):
 class AttendStrips(Spec):
     """Strip s of a head of k and v belongs to query head s % group. No bit depends on how tasks share the strips."""
 
-    real: DType
+    compute_type: DType
     heads: Heads
     results: Results
     parts: Int  # tasks for each head
@@ -57,7 +57,7 @@ class AttendStrips(Spec):
         k, wide = v.k, STRIP * v.lanes
         *index, part = k.digits(task, [*self.heads.outer, self.parts])
         head, results = self.heads.at(v, index), self.results.prepared(v).at(*index)
-        room = StripScratch.of(Room(scratch, v.real), v.lanes, self.most_strips, head.width, head.value_width)
+        room = StripScratch.of(Room(scratch, v.compute_type), v.lanes, self.most_strips, head.width, head.value_width)
         depth = round_up(head.width, v.lanes)
         if head.causal:  # long tasks and short ones alternate, so that any range of tasks is a fair share
             part = k.select((part & 1).eq(0), self.parts - 1 - part // 2, part // 2)
@@ -151,4 +151,4 @@ def _add_values(
         for i in k.loop(queries):
             for j in k.loop(shared, head.seen(k, query + i, key, keys)):
                 weight = v.broadcast(room.scores.at(j, i))
-                blocks.add_row(v, weight, room.values.formula(v.real).at(j), sums.moved(i), width)
+                blocks.add_row(v, weight, room.values.formula(v.compute_type).at(j), sums.moved(i), width)

@@ -28,7 +28,7 @@ def _pair(k: Kernel, offsets: Ref, number: Int) -> list[Value]:
 class CheckOffsets(Spec):
     """Refuses an offset that is no whole number of elements from 0 to its limit."""
 
-    real: DType
+    compute_type: DType
     offsets: Ref
     batch: Int
     limits: tuple[Int, ...]
@@ -55,7 +55,7 @@ class _Pack32(Lines):
 
 @dataclass(frozen=True)
 class Brgemm(Spec):
-    real: DType
+    compute_type: DType
     a: Ref  # (m, k)
     b: Ref  # (k, n)
     offsets: Ref  # (batch, 2)
@@ -76,7 +76,7 @@ class Brgemm(Spec):
                 finish(v, formula.moved(row, group * self.width), sums, columns)
 
     def _sums(self, v: Vectors, row: Int, height: int, left: Int, columns: int) -> list[list[Value]]:
-        exact, v = v, replace(v, real=F32) if self.instruction else v
+        exact, v = v, replace(v, compute_type=F32) if self.instruction else v
         a, b, counts = self.a.moved(row, 0), self.b.moved(left), lane_counts(v, columns)
         tile = Tile(v, height, len(counts), self.instruction)
         for number in v.k.loop(self.batch):
@@ -106,20 +106,20 @@ def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     """One task, on the caller's thread: whoever calls a micro-kernel does the blocking and the threading."""
     offsets, sizes = Ref.exact(form.offsets), (form.a.dtype.size, form.b.dtype.size)
     check = CheckOffsets(F32, offsets, given(form.offsets.shape[0]), tuple(map(given, form.limits)), sizes)
-    schedule.check(check, form.complaint)
+    schedule.check(check, form.message)
     if dot := _dot(schedule, form):
         b = in_words(form.b, 0, dot.b)
         b = replace(b, dtype=word(form.b.dtype, dot.b)) if form.pack32 else b
         form = replace(form, a=in_words(form.a, 1, dot.a), b=b)
-    (m, n), depth, batch = form.body.shape, form.a.shape[1], form.offsets.shape[0]
-    lanes = schedule.lanes(F32 if dot else form.real)
+    (m, n), depth, batch = form.epilogue.shape, form.a.shape[1], form.offsets.shape[0]
+    lanes = schedule.lanes(F32 if dot else form.compute_type)
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes), dot=dot)
     spec = Brgemm(
-        form.real,
+        form.compute_type,
         Ref.exact(form.a),
         Ref.exact(form.b),
         offsets,
-        Formula.of(form.body),
+        Formula.of(form.epilogue),
         loose(batch),
         RowTiles.of(m, most),
         vectors * lanes,

@@ -67,7 +67,12 @@ class Blocking:
 
 def choose_blocking(target: Target, form: Contraction, height: int, width: int, source: str, unit: int) -> Blocking:
     """B's `source` is "panels", "staged" into them, "plain", or as "dots". KC is a multiple of `unit`."""
-    (*batch, m, n), depth, size, caches = form.body.shape, max(1, form.a.shape[-1]), form.real.size, target.caches
+    (*batch, m, n), depth, size, caches = (
+        form.epilogue.shape,
+        max(1, form.a.shape[-1]),
+        form.compute_type.size,
+        target.caches,
+    )
     half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, depth * n * form.b.dtype.size
     tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
 

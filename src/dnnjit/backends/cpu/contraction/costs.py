@@ -24,10 +24,10 @@ class Method:
 
 def rated_methods(schedule: Schedule, form: Contraction) -> list[Method]:
     """Either side may fill the lanes: C transposed is B transposed times A transposed."""
-    body, dot = form.body.map(lambda view: view.mT), form.dot and form.dot.transposed
-    flipped = replace(form, a=form.b.mT, b=form.a.mT, body=body, dot=dot)
+    epilogue, dot = form.epilogue.map(lambda view: view.mT), form.dot and form.dot.transposed
+    flipped = replace(form, a=form.b.mT, b=form.a.mT, epilogue=epilogue, dot=dot)
     sides = [(form, ""), (flipped, "_transposed")]
-    if is_packable(form.b) and (runs_along_k(form.a) or form.a.shape[-2] < 2 * schedule.lanes(form.real)):
+    if is_packable(form.b) and (runs_along_k(form.a) or form.a.shape[-2] < 2 * schedule.lanes(form.compute_type)):
         sides.pop()  # one layout serves every number of rows
     elif schedule.steady and not is_packable(form.a.mT) and form.b.shape[-1] > 1:
         sides.pop()  # rows in the lanes would need a kernel for each remainder
@@ -50,13 +50,13 @@ def needs_copy(target: Target, form: Contraction) -> bool:
     """Whether A is better rewritten first: broadcasts convert slowly, and a stride along k wastes the cache."""
     a = form.a
     scattered = not runs_along_k(a) and abs(a.strides[-1]) * a.shape[-1] > target.caches.l1
-    return not is_as(a.dtype, form.real) or (scattered and a.shape[-2] > 1)
+    return not is_as(a.dtype, form.compute_type) or (scattered and a.shape[-2] > 1)
 
 
 def _finish_cycles(form: Contraction) -> float:
     """For each vector of results."""
-    crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.body.views if view.shape[-1] > 1)
-    return 1 + formula_cycles(form.body) + 5 * crossed
+    crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.epilogue.views if view.shape[-1] > 1)
+    return 1 + formula_cycles(form.epilogue) + 5 * crossed
 
 
 def pack_cycles(b: View) -> float:
@@ -66,17 +66,19 @@ def pack_cycles(b: View) -> float:
 
 
 def outer_cycles(schedule: Schedule, form: Contraction) -> float:
-    (*batch, m, n), depth = form.body.shape, form.a.shape[-1]
-    vectors = ceil_div(n, schedule.lanes(form.real))
+    (*batch, m, n), depth = form.epilogue.shape, form.a.shape[-1]
+    vectors = ceil_div(n, schedule.lanes(form.compute_type))
     multiply = depth * max(m * vectors / 2 * (1.3 if vectors == 1 else 1), 4)
     pack = 0 if is_packable(form.b) else depth * n * pack_cycles(form.b)
     rearrange = m * depth * PACK_COLUMNS * needs_copy(schedule.target, form)
-    rearrange *= 1 if m * depth * form.real.size < schedule.target.caches.l3 // 4 else 20  # fresh pages, in memory
+    rearrange *= (
+        1 if m * depth * form.compute_type.size < schedule.target.caches.l3 // 4 else 20
+    )  # fresh pages, in memory
     return float(prod(batch) * (multiply + pack + rearrange + m * vectors * _finish_cycles(form)))
 
 
 def _dot_cycles(schedule: Schedule, form: Contraction) -> float:
-    (*batch, m, n), depth, lanes = form.body.shape, form.a.shape[-1], schedule.lanes(form.real)
+    (*batch, m, n), depth, lanes = form.epilogue.shape, form.a.shape[-1], schedule.lanes(form.compute_type)
     multiply = ceil_div(depth, lanes) * max(m * n * 0.58, ceil_div(m, 3) * 4)
     rearrange = 0 if runs_along_k(form.a) else m * depth * PACK_COLUMNS + 200
     return float(prod(batch) * (multiply + rearrange + m * (2 * n + ceil_div(n, 4) * _finish_cycles(form))))

@@ -18,8 +18,8 @@ from dnnjit.backends.cpu.contraction.words import (
 )
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64
-from dnnjit.ir.body import Body
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.ir.families import Contraction
 from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B
 
@@ -28,29 +28,29 @@ def plan_bytes(schedule: Schedule, form: Contraction) -> None:
     depth, rank = form.a.shape[-1], form.a.rank
     dot = choose_dot(schedule, form.a, form.b, depth) if depth else None
     dot = dot and (matrix_dot(schedule, form) or dot)
-    if form.ends and form.real is F64 and not is_raw(form.body):
+    if form.ends and form.compute_type is F64 and not is_raw(form.epilogue):
         dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
-    body = form.body
+    epilogue = form.epilogue
     for leaf, view, axis in ((SUM_OF_A, form.a, rank - 1), (SUM_OF_B, form.b, rank - 2)):
-        body = with_sums(body, leaf, partial(summed, schedule, view, range(axis, axis + 1)))
+        epilogue = with_sums(epilogue, leaf, partial(summed, schedule, view, range(axis, axis + 1)))
     if dot is None:  # f64 holds every sum exactly
-        plan_product(schedule, replace(form, body=body, real=F64))
+        plan_product(schedule, replace(form, epilogue=epilogue, compute_type=F64))
         return
 
-    def plan(body: Body) -> None:
-        in_words = partial(plan_words, schedule, replace(form, body=body))
+    def plan(epilogue: Epilogue) -> None:
+        in_words = partial(plan_words, schedule, replace(form, epilogue=epilogue))
         if form.ends or (form.b.buffer.constant and depth % 4):  # padded otherwise, the two ways could share no panels
             in_words(dot)
         else:
-            plan_both_ways(schedule, form.a, form.b, prod(body.shape) * depth, dot, in_words)
+            plan_both_ways(schedule, form.a, form.b, prod(epilogue.shape) * depth, dot, in_words)
 
     total = integer_sum(schedule, form.a.dtype, dot, form.b, range(rank - 2, rank - 1))
-    with_integer_sums(schedule, body, form.real, total, plan)
+    with_integer_sums(schedule, epilogue, form.compute_type, total, plan)
 
 
 def plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:
     a, b = as_words(schedule, form.a, -1, dot.a, dot.style == "matrix"), as_words(schedule, form.b, -2, dot.b, False)
-    plan_product(schedule, replace(form, a=a, b=b, real=F32, dot=dot))
+    plan_product(schedule, replace(form, a=a, b=b, compute_type=F32, dot=dot))
 
 
 def float_dot(schedule: Schedule, form: Contraction) -> Dot | None:

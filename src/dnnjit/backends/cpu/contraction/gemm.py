@@ -53,7 +53,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Gemm(Spec):
-    real: DType
+    compute_type: DType
     a: Ref  # (batch..., m, k)
     b: Ref  # (batch..., k, n), or (batch..., panel, k, column)
     formula: Formula  # (batch..., m, n)
@@ -122,9 +122,9 @@ class Gemm(Spec):
             yield start, block.depth if whole else length, lines.moved(start * lines.step).in_run(v, parameters)
 
     def _staged(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
-        step = self.width * v.real.size
+        step = self.width * v.compute_type.size
         start = scratch + (group - block.groups[0]) * block.depth * step
-        return Lines([start + j * v.real.size for j in range(0, columns, v.lanes)], step, v.real)
+        return Lines([start + j * v.compute_type.size for j in range(0, columns, v.lanes)], step, v.compute_type)
 
     def _widen(self, v: Vectors, block: Block, scratch: Value) -> None:
         """Decode a piece of B's panels into scratch."""
@@ -184,7 +184,9 @@ class Gemm(Spec):
                 if "results" in self.ahead:
                     prefetch_results(v, here, height, columns)
                 tile, visit = Tile(v, height, ceil_div(columns, v.lanes), self.instruction), number - block.tiles[0]
-                slot = (visit * self.chunk + group - block.groups[0]) * (self.rows.height * self.width * v.real.size)
+                slot = (visit * self.chunk + group - block.groups[0]) * (
+                    self.rows.height * self.width * v.compute_type.size
+                )
                 is_last = self.block_depth is None or block.top + block.depth >= self.depth
                 with k.when(block.top > 0):
                     tile.restore(scratch + self.partials_at + slot)
@@ -233,12 +235,12 @@ class Gemm(Spec):
             later = b.moved(visit % UNROLL * ceil_div(depth, UNROLL), (group + groups) * self.width)
             streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))
         if "next_b" in self.ahead:  # the next batch's B, which is dense
-            step = k.min(ceil_div(self.width * v.real.size, tiles), LINE // 4)
+            step = k.min(ceil_div(self.width * v.compute_type.size, tiles), LINE // 4)
             streams.append(Ahead(b.address + self.b.strides[-3] + (visit * groups + slot) * step * depth, step, UNROLL))
         if "a_rows" in self.ahead:  # rows of A: one for each group
             streams.append(Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
         if "a_run" in self.ahead:  # rows of A that are one run
-            step = k.min(ceil_div(self.rows.height * v.real.size, groups), LINE // 2)
+            step = k.min(ceil_div(self.rows.height * v.compute_type.size, groups), LINE // 2)
             streams.append(Ahead(next_rows.address + slot * step * depth, step))
         return streams
 
@@ -247,7 +249,7 @@ class Gemm(Spec):
 class CheckEnds(Spec):
     """Refuses groups' ends that fall, or do not finish at `rows`."""
 
-    real: DType
+    compute_type: DType
     ends: Ref
     groups: Int
     rows: Int

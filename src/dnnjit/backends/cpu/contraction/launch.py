@@ -22,7 +22,7 @@ from dnnjit.backends.cpu.schedule import Layout, Schedule
 from dnnjit.core.dtypes import E4M3, F32, S16
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.core.words import Word, in_elements, in_words, is_as, word
-from dnnjit.ir.body import RESULT, load
+from dnnjit.ir.epilogue import RESULT, load
 from dnnjit.ir.families import Contraction, Nest
 from dnnjit.ir.integers import with_leaf
 from dnnjit.jit.specs import fixed, given, loose
@@ -36,7 +36,7 @@ FEW_ROWS = 2  # for each group: then most have one row or none, and their tile i
 def _is_worth_packing(schedule: Schedule, form: Contraction, tiles: int) -> bool:
     """Whether so many rows pass over one small plain B that it is better packed once than by each task."""
     b, caches = form.b, schedule.target.caches
-    is_small = caches.l1 < b.size * form.real.size <= caches.l2 // 2
+    is_small = caches.l1 < b.size * form.compute_type.size <= caches.l2 // 2
     return b.rank == 2 and is_small and tiles >= PACKING_TILES and not schedule.steady
 
 
@@ -45,7 +45,9 @@ def _decoding(form: Contraction) -> int:
     dtype = form.b.dtype
     if form.scales or (dtype.element if isinstance(dtype, Word) else dtype).bits == 4:
         return 2
-    return 0 if is_as(dtype, form.real) else 1 if form.dot or (dtype.size == 2 and form.real is F32) else 2
+    return (
+        0 if is_as(dtype, form.compute_type) else 1 if form.dot or (dtype.size == 2 and form.compute_type is F32) else 2
+    )
 
 
 def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
@@ -57,8 +59,8 @@ def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
     whole_words = gcd(run, form.a.shape[-1]) * count % NIBBLES == 0 and count in (
         (1,) if form.dot is None else (NIBBLES // 2,)
     )
-    nibbles = element.bits == 4 and whole_words and form.real is F32 and is_packable(form.b)
-    gain = quick_gain(schedule.target, form.real, dtype, nibbles) if is_packable(form.b) else 1.0
+    nibbles = element.bits == 4 and whole_words and form.compute_type is F32 and is_packable(form.b)
+    gain = quick_gain(schedule.target, form.compute_type, dtype, nibbles) if is_packable(form.b) else 1.0
     return Narrow(dtype, nibbles, gain)
 
 
@@ -75,9 +77,9 @@ def _as_packed(form: Contraction, panel: int) -> tuple[View, Contraction]:
 
 def _padded_rows(shape: tuple[int, ...], form: Contraction) -> View:
     """A fresh matrix whose rows are an odd number of cache lines apart, so that they fall in different sets."""
-    stride = odd_lines(shape[-1] * form.real.size)
-    row = stride // form.real.size if stride > 8 * LINE else shape[-1]
-    return View.dense([*shape[:-1], row], form.real).slice(-1, 0, shape[-1])
+    stride = odd_lines(shape[-1] * form.compute_type.size)
+    row = stride // form.compute_type.size if stride > 8 * LINE else shape[-1]
+    return View.dense([*shape[:-1], row], form.compute_type).slice(-1, 0, shape[-1])
 
 
 def _copy_rows(schedule: Schedule, a: View, copy: View) -> None:
@@ -91,7 +93,7 @@ def _copy_rows(schedule: Schedule, a: View, copy: View) -> None:
 
 def _tile(schedule: Schedule, form: Contraction, dots: bool) -> tuple[int, int, bool]:
     """Its most rows, its columns, and whether the kernel has a last tile of every height."""
-    (*batch, m, n), target, lanes = form.body.shape, schedule.target, schedule.lanes(form.real)
+    (*batch, m, n), target, lanes = form.epilogue.shape, schedule.target, schedule.lanes(form.compute_type)
     if dots:
         most = 3 if target.registers < 32 else 4
         height = even_length(m, most)
@@ -108,8 +110,8 @@ def _tile(schedule: Schedule, form: Contraction, dots: bool) -> tuple[int, int, 
 
 
 def launch_gemm(schedule: Schedule, method: Method) -> None:
-    form, target, lanes = method.form, schedule.target, schedule.lanes(method.form.real)
-    (*batch, m, n), depth, real = form.body.shape, form.a.shape[-1], form.real
+    form, target, lanes = method.form, schedule.target, schedule.lanes(method.form.compute_type)
+    (*batch, m, n), depth, compute_type = form.epilogue.shape, form.a.shape[-1], form.compute_type
     if not runs_along_k(form.a) if method.dots else needs_copy(target, form):
         original = form.a.distinct(len(batch))
         _copy_rows(schedule, original, copy := _padded_rows(original.shape, form))
@@ -129,14 +131,14 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
         panel, size = panel_width(target, lanes, n), fixed if is_packable(b) or form.scales else loose
         source = "staged" if _decoding(form) and tiles > (DECODED_TILES if _decoding(form) > 1 else 2) else "panels"
     else:
-        in_place = pack_cycles(b) == PACK_ROWS and (is_as(b.dtype, real) or tiles <= 2)
+        in_place = pack_cycles(b) == PACK_ROWS and (is_as(b.dtype, compute_type) or tiles <= 2)
         source = "plain" if in_place and (tiles <= 2 or rows_spread(target, b)) else "staged"
 
-    narrow, body = _narrow(schedule, form, run) if panel else None, form.body
+    narrow, epilogue = _narrow(schedule, form, run) if panel else None, form.epilogue
     if narrow and narrow.dtype is E4M3 and narrow.gain != 1 and source == "panels":
         words = import_module("dnnjit.backends.cpu.contraction.words")  # other products of floats have no use for it
         sums = words.summed(schedule, b, range(b.rank - 2, b.rank - 1))  # NaN for each column that holds one
-        body = with_leaf(body, RESULT, RESULT + load(sums) * 0)
+        epilogue = with_leaf(epilogue, RESULT, RESULT + load(sums) * 0)
 
     blocking = choose_blocking(target, form, most, width, source, run if run < depth else NIBBLES)
     if form.ends:  # no scratch can be set aside for an unknown number of rows' sums
@@ -153,8 +155,8 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
     parts = choose_parts(schedule, cycles, (prod(batch), groups, tiles), ceil_div(tiles, blocking.tiles), *costs)
     if form.ends:  # one group may have all the work, so every thread gets a share of each
         parts = parts[0], max(parts[1], min(groups, schedule.team(cycles))), parts[2]
-    stage = round_up(blocking.chunk * blocking.depth * width * real.size, LINE) * (source == "staged")
-    partial = ceil_div(tiles, parts[2]) * blocking.chunk * most * width * real.size * (blocking.depth < depth)
+    stage = round_up(blocking.chunk * blocking.depth * width * compute_type.size, LINE) * (source == "staged")
+    partial = ceil_div(tiles, parts[2]) * blocking.chunk * most * width * compute_type.size * (blocking.depth < depth)
 
     def in_panels(view: View, layout: Layout) -> Ref:
         laid = schedule.lay_out(view.distinct(len(batch)), layout)
@@ -167,10 +169,10 @@ def launch_gemm(schedule: Schedule, method: Method) -> None:
         weights = Ref(weights.address, form.b.dtype, (*weights.strides[:-2], 4 * panel, 2))
 
     spec = Gemm(
-        real,
+        compute_type,
         Ref.of(form.a, len(batch)),
         weights or Ref.of(b, len(batch)),
-        Formula.of(body, len(batch)),
+        Formula.of(epilogue, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
         AnyRows(most, given(m)) if any_rows else RowTiles.of(m, most),

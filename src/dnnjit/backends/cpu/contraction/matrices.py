@@ -26,7 +26,7 @@ PRODUCT_CYCLES = 32  # for one instruction and its share of the loads
 
 def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
     """The unit's row for a product that fills its registers, and whose results lie in rows."""
-    (m, n), out = form.body.shape[-2:], form.body.outputs[0]
+    (m, n), out = form.epilogue.shape[-2:], form.epilogue.outputs[0]
     if form.ends or form.scales or min(m, n) < BLOCK or out.strides[-1] != out.dtype.size:
         return None
     rows = [dot for dot in schedule.target.matrices if (dot.a, dot.b) == (form.a.dtype, form.b.dtype)]
@@ -35,7 +35,7 @@ def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
 
 @dataclass(frozen=True)
 class MatrixGemm(Spec):
-    real: DType
+    compute_type: DType
     a: Ref  # (batch..., m, k), in words
     b: Ref  # (batch..., panel, k, column)
     formula: Formula
@@ -99,20 +99,20 @@ class MatrixGemm(Spec):
 
 def plan_matrices(schedule: Schedule, form: Contraction) -> None:
     """The operands are in words, and A's lie side by side."""
-    (*batch, m, n), depth, target = form.body.shape, form.a.shape[-1], schedule.target
+    (*batch, m, n), depth, target = form.epilogue.shape, form.a.shape[-1], schedule.target
     assert form.dot is not None
     panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
     laid = schedule.lay_out(form.b.distinct(len(batch)), Panels(panel))
     b = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
-    epilogue = 2 * BLOCK * (1 + formula_cycles(form.body))
+    epilogue = 2 * BLOCK * (1 + formula_cycles(form.epilogue))
     cycles = prod(extents) * (4 * ceil_div(depth, SIDE) * PRODUCT_CYCLES + epilogue)
     fetch = depth * BLOCK * 0.1
     parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * SHARED_ROW_CYCLES)
     spec = MatrixGemm(
-        form.real,
+        form.compute_type,
         Ref.of(form.a, len(batch)),
         replace(b, strides=(*b.strides[: len(batch)], *laid.strides[-3:])),
-        Formula.of(form.body, len(batch)),
+        Formula.of(form.epilogue, len(batch)),
         tuple(map(given, batch)),
         given(prod(batch)),
         given(m),

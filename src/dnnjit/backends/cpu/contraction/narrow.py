@@ -21,11 +21,11 @@ NIBBLES = 8  # values of k in a column's four bytes: byte j has k = j in its low
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-def quick_gain(target: Target, real: DType, dtype: DType, nibbles: bool) -> float:
+def quick_gain(target: Target, compute_type: DType, dtype: DType, nibbles: bool) -> float:
     """What the quick path multiplies values by. For e4m3 it reads NaN as a number, which the planner must make good."""
     if nibbles:
         return {S4: 2.0**28, E2M1: 2.0**25 if target.lookup else 1.0}.get(dtype, 1.0)
-    return 2.0**-8 if dtype is E4M3 and real is F32 and target.converts_f16 else 1.0
+    return 2.0**-8 if dtype is E4M3 and compute_type is F32 and target.converts_f16 else 1.0
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class NarrowLines(Lines):
         """Two vectors that are neighbours in memory share the integer instructions."""
         first, pair = number - number % 2, self.starts[number - number % 2 :][:2]
         gap = pair[-1].distance(pair[0])
-        if v.real is not F32 or not v.target.converts_f16:
+        if v.compute_type is not F32 or not v.target.converts_f16:
             return super().vector(v, address, number)
         if not (isinstance(gap, int) and gap == v.lanes):
             first, pair = number, [address]

@@ -11,7 +11,7 @@ from dnnjit.core.dtypes import F32, U4, U8, DType
 from dnnjit.core.view import Buffer, View, ceil_div, round_up
 from dnnjit.core.words import Word, in_elements
 from dnnjit.expr.primitives import floor
-from dnnjit.ir.body import Body, load
+from dnnjit.ir.epilogue import Epilogue, load
 from dnnjit.ir.families import Nest
 from dnnjit.jit.values import Int
 from dnnjit.machine.target import LINE, Target
@@ -77,14 +77,14 @@ class NibblePanels:
 
     def fill(self, source: View, laid: View) -> list[Nest]:
         octets, (low, high) = self._bytes(source), self._halves(source)
-        joined = Nest(Body.of(octets.shape, [(octets, load(low) + 16 * load(high))]), F32)
+        joined = Nest(Epilogue.of(octets.shape, [(octets, load(low) + 16 * load(high))]), F32)
         return [joined, *Panels(self.width).fill(replace(octets.at(-1, 0), dtype=F32), laid)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         octets, (low, high) = self._bytes(source), self._halves(source)
         stores = [(low, load(replace(octets, dtype=U4))), (high, floor(load(octets) / 16))]
         plain = Panels(self.width).restore(laid, replace(octets.at(-1, 0), dtype=F32))
-        return [*plain, Nest(Body.of(octets.shape, stores), F32)]
+        return [*plain, Nest(Epilogue.of(octets.shape, stores), F32)]
 
 
 def panel_width(target: Target, lanes: int, columns: int) -> int:

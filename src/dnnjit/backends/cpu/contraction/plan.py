@@ -13,9 +13,9 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, pieces
 from dnnjit.expr.node import lift
-from dnnjit.ir.body import RESULT, Body, load, merged, with_result
 from dnnjit.ir.dots import Dot
-from dnnjit.ir.families import Contraction, Nest, ends_complaint
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged, with_result
+from dnnjit.ir.families import Contraction, Nest, ends_message
 from dnnjit.ir.integers import is_byte
 from dnnjit.jit.specs import given
 
@@ -32,11 +32,11 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 
 def plan_product(schedule: Schedule, form: Contraction) -> None:
     if form.ends:
-        complaint = ends_complaint(form.a.shape[-2])
-        schedule.check(CheckEnds(form.real, Ref.of(form.ends), *map(given, form.a.shape[:2])), complaint)
+        message = ends_message(form.a.shape[-2])
+        schedule.check(CheckEnds(form.compute_type, Ref.of(form.ends), *map(given, form.a.shape[:2])), message)
     else:
         form = _simplified(form)
-    *batch, m, n = form.body.shape
+    *batch, m, n = form.epilogue.shape
     depth = form.a.shape[-1]
     if form.ends or form.scales:
         cycles = outer_cycles(schedule, form) / (batch[0] if form.ends else 1)
@@ -44,10 +44,10 @@ def plan_product(schedule: Schedule, form: Contraction) -> None:
     elif form.dot and form.dot.style == "matrix":
         import_module("dnnjit.backends.cpu.contraction.matrices").plan_matrices(schedule, form)
     elif depth == 0:
-        schedule.add(Nest(with_result(form.body, lift(0.0)), form.real))
+        schedule.add(Nest(with_result(form.epilogue, lift(0.0)), form.compute_type))
     elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
         _plan_slices(schedule, form)
-    elif form.real is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
+    elif form.compute_type is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
         _in_words().plan_words(schedule, form, dot)
     else:
         methods = {method.name: method for method in rated_methods(schedule, form)}
@@ -56,31 +56,31 @@ def plan_product(schedule: Schedule, form: Contraction) -> None:
 
 def _simplified(form: Contraction) -> Contraction:
     """With as few batch axes as possible. One that B does not follow joins M."""
-    axes = [axis for axis, n in enumerate(form.body.shape) if n != 1 or axis >= form.a.rank - 2]
+    axes = [axis for axis, n in enumerate(form.epilogue.shape) if n != 1 or axis >= form.a.rank - 2]
     rights = [view.permute(axes) for view in (form.b, *form.scales)]
-    views, count = [view.permute(axes) for view in (form.a, *form.body.views)], len(rights)
+    views, count = [view.permute(axes) for view in (form.a, *form.epilogue.views)], len(rights)
     for axis in reversed(range(len(axes) - 2)):
         if axis < views[0].rank - 3:
             joined = merged([*rights, *views], axis, axis + 2) or [*rights, *views]
             rights, views = joined[:count], joined[count:]
         elif not any(view.strides[axis] for view in rights) and (fewer := merged(views, axis, axis + 2)):
             rights, views = [view.at(axis, 0) for view in rights], fewer
-    body = replace(form.body, views=tuple(views[1:]))
-    return replace(form, a=views[0], b=rights[0], body=body, scales=tuple(rights[1:]))
+    epilogue = replace(form.epilogue, views=tuple(views[1:]))
+    return replace(form, a=views[0], b=rights[0], epilogue=epilogue, scales=tuple(rights[1:]))
 
 
 def _plan_slices(schedule: Schedule, form: Contraction) -> None:
-    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_DEPTH), *form.body.shape], form.real)
+    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_DEPTH), *form.epilogue.shape], form.compute_type)
     for start, count, depth in pieces(form.a.shape[-1], SPLIT_DEPTH):
         a, b = (
             view.slice(-1, start * SPLIT_DEPTH, count * depth).split(-1, count, depth).move(-2, 0)
             for view in (form.a, form.b.mT)
         )
         out = parts.slice(0, start, count)
-        schedule.add(Contraction(a, b.mT, Body((out,), (RESULT,)), form.real))
-    total = View.dense(form.body.shape, form.real)
-    schedule.add(Nest.reduce("sum", parts, total, form.real))
-    schedule.add(Nest(with_result(form.body, load(total)), form.real))
+        schedule.add(Contraction(a, b.mT, Epilogue((out,), (RESULT,)), form.compute_type))
+    total = View.dense(form.epilogue.shape, form.compute_type)
+    schedule.add(Nest.reduce("sum", parts, total, form.compute_type))
+    schedule.add(Nest(with_result(form.epilogue, load(total)), form.compute_type))
 
 
 def _in_words() -> Any:

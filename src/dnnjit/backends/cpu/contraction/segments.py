@@ -11,7 +11,7 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.ir.families import Nest, ends_complaint
+from dnnjit.ir.families import Nest, ends_message
 from dnnjit.ir.segments import SegmentProduct
 from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import Int, Value
@@ -22,7 +22,7 @@ from dnnjit.machine.target import LINE, odd_lines
 class Segments(Spec):
     """A unit is one group's strip of `width` columns, which stays in the cache while every tile of rows passes it."""
 
-    real: DType
+    compute_type: DType
     a: Ref
     b: Ref
     ends: Ref
@@ -55,25 +55,29 @@ class Segments(Spec):
             finish(v, plane.moved(top, left), tile.values(), columns)
 
 
-def _spread(schedule: Schedule, view: View, real: DType) -> View:
+def _spread(schedule: Schedule, view: View, compute_type: DType) -> View:
     """In reals, with rows that are contiguous and fall in different sets of the cache."""
     rows, columns = view.shape
-    is_plain = view.dtype is real and (columns == 1 or view.strides[1] == real.size)
+    is_plain = view.dtype is compute_type and (columns == 1 or view.strides[1] == compute_type.size)
     if is_plain and (not view.strides[0] or view.strides[0] % (8 * LINE)):
-        return replace(view, strides=(view.strides[0], real.size))
-    copy = View.dense((rows, odd_lines(columns * real.size) // real.size), real).slice(1, 0, columns)
+        return replace(view, strides=(view.strides[0], compute_type.size))
+    copy = View.dense((rows, odd_lines(columns * compute_type.size) // compute_type.size), compute_type).slice(
+        1, 0, columns
+    )
     schedule.add(Nest.copy(view, copy))
     return copy
 
 
 def plan_segments(schedule: Schedule, form: SegmentProduct) -> None:
-    (groups, m, n), depth, lanes = form.body.shape, form.a.shape[0], schedule.lanes(form.real)
-    schedule.check(CheckEnds(form.real, Ref.of(form.ends), given(groups), given(depth)), ends_complaint(depth))
-    a, b = (Ref.of(_spread(schedule, view, form.real)) for view in (form.a, form.b))
+    (groups, m, n), depth, lanes = form.epilogue.shape, form.a.shape[0], schedule.lanes(form.compute_type)
+    schedule.check(CheckEnds(form.compute_type, Ref.of(form.ends), given(groups), given(depth)), ends_message(depth))
+    a, b = (Ref.of(_spread(schedule, view, form.compute_type)) for view in (form.a, form.b))
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes))
     cycles, width = (depth / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes
-    tasks, formula = schedule.tasks(cycles, groups * ceil_div(n, width)), Formula.of(form.body, 1)
+    tasks, formula = schedule.tasks(cycles, groups * ceil_div(n, width)), Formula.of(form.epilogue, 1)
     tiling = RowTiles.of(m, most), width, Run.of(n, width, loose)
     schedule.launch(
-        Segments(form.real, a, b, Ref.of(form.ends), formula, *tiling, given(groups), given(tasks)), tasks, cycles
+        Segments(form.compute_type, a, b, Ref.of(form.ends), formula, *tiling, given(groups), given(tasks)),
+        tasks,
+        cycles,
     )

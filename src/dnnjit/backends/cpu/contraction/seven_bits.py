@@ -30,12 +30,12 @@ class OneWay(Spec):
     fits: bool
 
     @property
-    def real(self) -> DType:
-        return self.kernel.real
+    def compute_type(self) -> DType:
+        return self.kernel.compute_type
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         with v.k.when((self.largest.integer(v.k) <= LARGEST).ne(self.fits)):
-            v.k.give()
+            v.k.ret()
         self.kernel.emit(v, task, scratch)
 
 

@@ -10,7 +10,7 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.ir.body import RESULT, Body, load, with_result
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.families import Nest, SparseProduct
 from dnnjit.jit.specs import Spec, given, loose
 from dnnjit.jit.values import I64, Int, Value
@@ -21,7 +21,7 @@ CHAINS = 4  # where a row has fewer vectors
 
 @dataclass(frozen=True)
 class SparseRows(Spec):
-    real: DType
+    compute_type: DType
     starts: Ref
     columns: Ref
     values: Ref
@@ -54,19 +54,19 @@ class SparseRows(Spec):
 
 
 def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
-    b, body, (rows, columns), lanes = form.b, form.body, form.body.shape, schedule.lanes(form.real)
-    if columns > 1 and (b.strides[1] != b.dtype.size or b.dtype is not form.real):
-        schedule.add(Nest.copy(b, b := View.dense(b.shape, form.real)))
-    crossed = columns > 1 and body.outputs[0].strides[1] != body.outputs[0].dtype.size
+    b, epilogue, (rows, columns), lanes = form.b, form.epilogue, form.epilogue.shape, schedule.lanes(form.compute_type)
+    if columns > 1 and (b.strides[1] != b.dtype.size or b.dtype is not form.compute_type):
+        schedule.add(Nest.copy(b, b := View.dense(b.shape, form.compute_type)))
+    crossed = columns > 1 and epilogue.outputs[0].strides[1] != epilogue.outputs[0].dtype.size
     if crossed:  # one row at a time would store element by element
-        body = Body((View.dense(body.shape, form.real),), (RESULT,))
+        epilogue = Epilogue((View.dense(epilogue.shape, form.compute_type),), (RESULT,))
     cycles = form.a.values.size * max(4, ceil_div(columns, lanes)) + rows * (20 + columns / lanes)
     tasks = schedule.tasks(cycles, rows)
     starts, indices, values = map(Ref.of, form.a)
     groups = Run.of(columns, VECTORS * lanes, loose)
     spec = SparseRows(
-        form.real, starts, indices, values, Ref.of(b), Formula.of(body), given(rows), groups, given(tasks)
+        form.compute_type, starts, indices, values, Ref.of(b), Formula.of(epilogue), given(rows), groups, given(tasks)
     )
     schedule.launch(spec, tasks, cycles)
     if crossed:
-        schedule.add(Nest(with_result(form.body, load(body.outputs[0])), form.real))
+        schedule.add(Nest(with_result(form.epilogue, load(epilogue.outputs[0])), form.compute_type))

@@ -207,7 +207,7 @@ def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], col
 
 def tiny(v: Vectors) -> float:
     """Below this, a sum may have had subnormal terms that matter."""
-    return 2.0 ** (-80 if v.real is F32 else -900)
+    return 2.0 ** (-80 if v.compute_type is F32 else -900)
 
 
 def is_suspect(v: Vectors, size: Value) -> Value:

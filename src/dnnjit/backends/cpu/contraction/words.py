@@ -10,8 +10,8 @@ from dnnjit.core.view import View, round_up
 from dnnjit.core.words import WORD_BITS, in_words, value_offset
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, bits, to_integer, to_real
-from dnnjit.ir.body import RESULT, Body, load, load_integer, with_result
 from dnnjit.ir.dots import PLAIN, Dot
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, load_integer, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.integers import is_byte, magnitude, mentions, with_leaf, with_sum
 
@@ -117,23 +117,23 @@ def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) ->
     return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, WORD_BITS)
 
 
-def is_raw(body: Body) -> bool:
+def is_raw(epilogue: Epilogue) -> bool:
     """Whether it stores integer sums as they are."""
-    return body.values == (RESULT,) and body.outputs[0].dtype is S32
+    return epilogue.values == (RESULT,) and epilogue.outputs[0].dtype is S32
 
 
-def _only_picks(body: Body) -> bool:
+def _only_picks(epilogue: Epilogue) -> bool:
     """Whether each s32 result is its sum or a whole constant, as after a relu."""
-    nodes = walk(body.values)
+    nodes = walk(epilogue.values)
     are_whole = all(node.payload in range(-128, 128) for node in nodes if node.op == "const")
     is_choice = all(node.op in ("lt", "select") and RESULT in node.args[-2:] for node in nodes if node.args)
     leaves = {node.op for node in nodes if not node.args}
-    return body.outputs[0].dtype is S32 and are_whole and is_choice and leaves - {"const"} == {"result"}
+    return epilogue.outputs[0].dtype is S32 and are_whole and is_choice and leaves - {"const"} == {"result"}
 
 
-def in_f64(body: Body, total: Expr) -> Body | None:
+def in_f64(epilogue: Epilogue, total: Expr) -> Epilogue | None:
     """An epilogue of a few exact steps, such as a bias and a relu, with f64 spelled out for a kernel of f32."""
-    stores = body.stores()
+    stores = epilogue.stores()
     nodes = walk(value for _, value in stores)
     if any(node.op not in _EXACT_STEPS or (node.op == "load" and node.payload.dtype.bits > 32) for node in nodes):
         return None
@@ -145,23 +145,25 @@ def in_f64(body: Body, total: Expr) -> Body | None:
             return as_f64(node if node.payload.dtype.is_float else load_integer(node.payload))
         return as_f64(total) if node is RESULT else None
 
-    return Body.of(body.shape, list(zip(body.outputs, rewrite([value for _, value in stores], widened))))
+    return Epilogue.of(epilogue.shape, list(zip(epilogue.outputs, rewrite([value for _, value in stores], widened))))
 
 
-def with_integer_sums(schedule: Schedule, body: Body, real: DType, total: Expr, plan: Callable[[Body], None]) -> None:
+def with_integer_sums(
+    schedule: Schedule, epilogue: Epilogue, compute_type: DType, total: Expr, plan: Callable[[Epilogue], None]
+) -> None:
     """Call `plan` with the body that takes its sums from `total`, an `integer_sum`."""
-    if _only_picks(body):
-        plan(with_result(body, total))
-    elif real is F32:
-        plan(with_sum(body, as_f64(total), to_real(total)))
-    elif (widened := in_f64(body, total)) is not None:
+    if _only_picks(epilogue):
+        plan(with_result(epilogue, total))
+    elif compute_type is F32:
+        plan(with_sum(epilogue, as_f64(total), to_real(total)))
+    elif (widened := in_f64(epilogue, total)) is not None:
         plan(widened)
     else:  # f64 takes twice the registers, so a longer epilogue is a pass of its own
-        sums = View.dense(body.shape, S32, body.outputs[0].order)
-        plan(Body.of(body.shape, [(sums, total)]))
-        schedule.add(Nest(with_result(body, load(sums)), real))
+        sums = View.dense(epilogue.shape, S32, epilogue.outputs[0].order)
+        plan(Epilogue.of(epilogue.shape, [(sums, total)]))
+        schedule.add(Nest(with_result(epilogue, load(sums)), compute_type))
 
 
-def with_sums(body: Body, leaf: Expr, sums: Callable[[], View]) -> Body:
+def with_sums(epilogue: Epilogue, leaf: Expr, sums: Callable[[], View]) -> Epilogue:
     """With a sum that the body names read from memory, if it names it."""
-    return with_leaf(body, leaf, as_f64(load(sums()))) if mentions(body, leaf) else body
+    return with_leaf(epilogue, leaf, as_f64(load(sums()))) if mentions(epilogue, leaf) else epilogue

@@ -20,7 +20,7 @@ class Map(Spec):
     The plane of the last two is cut into blocks, and a task takes a share of all planes' blocks.
     """
 
-    real: DType
+    compute_type: DType
     formula: Formula
     outer: tuple[Int, ...]
     height: int  # rows of a tile: 1, or more where an operand is transposed or the rows are reduced

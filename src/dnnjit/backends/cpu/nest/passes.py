@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dnnjit.expr.node import Expr, walk
-from dnnjit.ir.body import LEAVES
+from dnnjit.ir.epilogue import LEAVES
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from dnnjit.core.dtypes import F32, F64, S16, DType
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
-from dnnjit.ir.body import Body, merged
+from dnnjit.ir.epilogue import Epilogue, merged
 from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import fixed, given, loose
 from dnnjit.machine.target import LINE, PAGE
@@ -45,121 +45,125 @@ UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
 
 
 def plan_nest(schedule: Schedule, nest: Nest) -> None:
-    body, is_reduced = _simplified(nest)
-    lanes, shape = schedule.lanes(nest.real), body.shape
+    epilogue, is_reduced = _simplified(nest)
+    lanes, shape = schedule.lanes(nest.compute_type), epilogue.shape
     inner = [axis for axis, flag in enumerate(is_reduced) if flag]
     outer = [axis for axis, flag in enumerate(is_reduced) if not flag]
     if not inner:
-        once = rewrite(body.values, lambda node: node.args[0] if node.op == "reduce" else None)
-        _plan_map(schedule, replace(body, values=once), nest.real)
+        once = rewrite(epilogue.values, lambda node: node.args[0] if node.op == "reduce" else None)
+        _plan_map(schedule, replace(epilogue, values=once), nest.compute_type)
     elif len(inner) == 1 and outer and shape[inner[0]] <= SHORT_REDUCTION and shape[outer[-1]] >= lanes // 2:
-        _launch_map(schedule, _ordered(body, [*outer[:-1], *inner, outer[-1]]), nest.real, shape[inner[0]])
+        _launch_map(schedule, _ordered(epilogue, [*outer[:-1], *inner, outer[-1]]), nest.compute_type, shape[inner[0]])
     else:
         along = is_reduced[-1]
-        body = _ordered(body, outer + inner if along else outer[:-1] + inner + outer[-1:])
+        epilogue = _ordered(epilogue, outer + inner if along else outer[:-1] + inner + outer[-1:])
         axes = range(len(outer) - (not along), len(shape) - (not along))
-        count = rows_together(body, lanes) if not along and all(view.strides[-2] for view in body.inputs) else 1
+        count = rows_together(epilogue, lanes) if not along and all(view.strides[-2] for view in epilogue.inputs) else 1
         if count > 1 and not (shape[-1] % lanes == 0 and shape[-1] <= NARROW_VECTORS * lanes):
-            for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
-                schedule.add(*interleaved(slab, nest.real, axes, count))
-        elif piece := _piece(body, axes, along):
-            for slab in in_slabs(body, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
-                schedule.add(*in_pieces(slab, nest.real, axes, piece))
+            for slab in in_slabs(epilogue, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+                schedule.add(*interleaved(slab, nest.compute_type, axes, count))
+        elif piece := _piece(epilogue, axes, along):
+            for slab in in_slabs(epilogue, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+                schedule.add(*in_pieces(slab, nest.compute_type, axes, piece))
         else:
-            (_launch_along if along else _launch_across)(schedule, body, nest.real, axes)
+            (_launch_along if along else _launch_across)(schedule, epilogue, nest.compute_type, axes)
 
 
-def _piece(body: Body, axes: range, along: bool) -> int:
+def _piece(epilogue: Epilogue, axes: range, along: bool) -> int:
     """How many terms each piece of a long reduction has. 0 for one that is taken whole."""
-    terms = prod(body.shape[axis] for axis in axes)
+    terms = prod(epilogue.shape[axis] for axis in axes)
     if along:
-        most = MOST_LINES * body.shape[-1]
+        most = MOST_LINES * epilogue.shape[-1]
         return min(PIECE_ALONG, most // 2) if terms > min(LONGEST_ALONG, most) else 0
     # A pass that also stores may take its rows one by one, which makes its chains as long as the axis.
-    return PIECE_ACROSS if terms > (2 * PIECE_ACROSS if _stores_as_it_sums(body, axes) else LONGEST_ACROSS) else 0
+    return PIECE_ACROSS if terms > (2 * PIECE_ACROSS if _stores_as_it_sums(epilogue, axes) else LONGEST_ACROSS) else 0
 
 
-def _ordered(body: Body, axes: list[int]) -> Body:
-    return body.map(lambda view: view.permute(axes))
+def _ordered(epilogue: Epilogue, axes: list[int]) -> Epilogue:
+    return epilogue.map(lambda view: view.permute(axes))
 
 
-def _simplified(nest: Nest) -> tuple[Body, list[bool]]:
+def _simplified(nest: Nest) -> tuple[Epilogue, list[bool]]:
     """The axes in the memory order of the main operand, as few as all operands allow, and whether each is reduced."""
-    body = nest.body
-    reduces = any(node.op == "reduce" for node in walk(body.values))
-    main = max(body.views, key=lambda view: prod(n for n, stride in zip(view.shape, view.strides) if stride))
-    axes = [axis for axis in main.order if body.shape[axis] != 1]
-    views, flags = [view.permute(axes) for view in body.views], [reduces and axis in nest.reduced for axis in axes]
+    epilogue = nest.epilogue
+    reduces = any(node.op == "reduce" for node in walk(epilogue.values))
+    main = max(epilogue.views, key=lambda view: prod(n for n, stride in zip(view.shape, view.strides) if stride))
+    axes = [axis for axis in main.order if epilogue.shape[axis] != 1]
+    views, flags = [view.permute(axes) for view in epilogue.views], [reduces and axis in nest.reduced for axis in axes]
     for axis in reversed(range(len(axes) - 1)):
         if flags[axis] == flags[axis + 1] and (fewer := merged(views, axis, axis + 2)):
             views = fewer
             del flags[axis]
-    return replace(body, views=tuple(views)), flags
+    return replace(epilogue, views=tuple(views)), flags
 
 
-def _cycles(body: Body, lanes: int) -> float:
-    traffic = sum(view.dtype.size for view in body.views if any(view.strides))
-    return prod(body.shape) * max(formula_cycles(body) / lanes, traffic / BYTES_PER_CYCLE)
+def _cycles(epilogue: Epilogue, lanes: int) -> float:
+    traffic = sum(view.dtype.size for view in epilogue.views if any(view.strides))
+    return prod(epilogue.shape) * max(formula_cycles(epilogue) / lanes, traffic / BYTES_PER_CYCLE)
 
 
-def _unroll(body: Body, most: int) -> int:
-    size = weight(body.values) + len(body.views)
+def _unroll(epilogue: Epilogue, most: int) -> int:
+    size = weight(epilogue.values) + len(epilogue.views)
     return next((n for n in (8, 4, 2) if n <= most and n * size <= UNROLLED_INSTRUCTIONS), 1)
 
 
-def _suits_short_rows(schedule: Schedule, body: Body, lanes: int, together: int) -> bool:
+def _suits_short_rows(schedule: Schedule, epilogue: Epilogue, lanes: int, together: int) -> bool:
     """Rows that can be taken `together` do better so if they leave lanes idle."""
-    out = body.outputs[0]
-    if schedule.general or not has_short_rows(body):
+    out = epilogue.outputs[0]
+    if schedule.general or not has_short_rows(epilogue):
         return False
     if together > 1:
         return not out.shape[-1] % lanes
     has_gaps = out.strides[-2] != out.shape[-1] * out.dtype.size
-    return out.shape[-1] > lanes // 2 or (has_gaps and not weight(body.values))
+    return out.shape[-1] > lanes // 2 or (has_gaps and not weight(epilogue.values))
 
 
-def _plan_map(schedule: Schedule, body: Body, real: DType) -> None:
-    while len(body.shape) < 2:
-        body = body.map(lambda view: view.insert(0))
-    lanes, shape, (*above, last) = schedule.lanes(real), body.shape, range(len(body.shape))
-    if not (schedule.general or schedule.steady) and (nests := invariants_first(body, real)):
+def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> None:
+    while len(epilogue.shape) < 2:
+        epilogue = epilogue.map(lambda view: view.insert(0))
+    lanes, shape, (*above, last) = schedule.lanes(compute_type), epilogue.shape, range(len(epilogue.shape))
+    if not (schedule.general or schedule.steady) and (nests := invariants_first(epilogue, compute_type)):
         schedule.add(*nests)
         return
-    if real is F64 and body.is_copy and body.outputs[0].dtype.size < F64.size:  # it only moves bits
-        real, lanes = F32, schedule.lanes(F32)
-    count = 1 if real is S16 else rows_together(body, lanes)
-    if _suits_short_rows(schedule, body, lanes, count):
-        launch_short_rows(schedule, body, real, _unroll(body, 4), _cycles(body, min(lanes, shape[last])))
+    if compute_type is F64 and epilogue.is_copy and epilogue.outputs[0].dtype.size < F64.size:  # it only moves bits
+        compute_type, lanes = F32, schedule.lanes(F32)
+    count = 1 if compute_type is S16 else rows_together(epilogue, lanes)
+    if _suits_short_rows(schedule, epilogue, lanes, count):
+        launch_short_rows(
+            schedule, epilogue, compute_type, _unroll(epilogue, 4), _cycles(epilogue, min(lanes, shape[last]))
+        )
         return
     if count > 1:
-        schedule.add(*map_rows_together(body, real, count))
+        schedule.add(*map_rows_together(epilogue, compute_type, count))
         return
-    if real is not S16 and fills_words(schedule, body.views) and is_exact_in_words(body):
-        _plan_map(schedule, body, S16)
+    if compute_type is not S16 and fills_words(schedule, epilogue.views) and is_exact_in_words(epilogue):
+        _plan_map(schedule, epilogue, S16)
         return
     crossing = [
         axis
-        for view in body.inputs
+        for view in epilogue.inputs
         for axis in above
         if view.strides[axis] == view.dtype.size and view.strides[last] not in (0, view.dtype.size)
     ]
     second = crossing[0] if crossing else above[-1]
     above.remove(second)
     if shape[last] <= lanes // 2 + bool(crossing) * lanes and shape[second] >= lanes:  # too short to fill the lanes
-        _launch_map(schedule, _ordered(body, [*above, last, second]), real, shape[last])
+        _launch_map(schedule, _ordered(epilogue, [*above, last, second]), compute_type, shape[last])
     else:
         # A transposed tile is a cache line each way if it only copies, since half a line may be evicted unused.
         whole_lines = (
-            bool(crossing) and not weight(body.values) and body.outputs[0].strides[last] == body.outputs[0].dtype.size
+            bool(crossing)
+            and not weight(epilogue.values)
+            and epilogue.outputs[0].strides[last] == epilogue.outputs[0].dtype.size
         )
-        side = max(lanes, LINE // real.size) if whole_lines else lanes
+        side = max(lanes, LINE // compute_type.size) if whole_lines else lanes
         height = 1 if not crossing else shape[second] if shape[second] < side + lanes else side
-        _launch_map(schedule, _ordered(body, [*above, second, last]), real, height, side // lanes)
+        _launch_map(schedule, _ordered(epilogue, [*above, second, last]), compute_type, height, side // lanes)
 
 
-def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_tile: int = 1) -> None:
-    (*outer, rows, columns), lanes = body.shape, schedule.lanes(real)
-    cycles, planes = _cycles(body, lanes), prod(outer)
+def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, height: int, wide_tile: int = 1) -> None:
+    (*outer, rows, columns), lanes = epilogue.shape, schedule.lanes(compute_type)
+    cycles, planes = _cycles(epilogue, lanes), prod(outer)
     tiles, vectors = ceil_div(rows, height), ceil_div(columns, lanes)
     tasks = schedule.tasks(cycles, planes * tiles * vectors)
     # Cut rows first, then columns, until the blocks share out evenly. Transposed blocks must also fit in the cache.
@@ -168,101 +172,111 @@ def _launch_map(schedule: Schedule, body: Body, real: DType, height: int, wide_t
     if tiles < 4 * wanted and tiles % wanted and vectors >= 4 * wanted:
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
-        sides = MEMORY_BLOCK if prod(body.shape) * real.size > schedule.target.caches.l3 // 2 else CACHE_BLOCK
+        sides = (
+            MEMORY_BLOCK if prod(epilogue.shape) * compute_type.size > schedule.target.caches.l3 // 2 else CACHE_BLOCK
+        )
         if rows <= sides[0] // 32:  # so few that the whole input of a long block stays in the second level
-            sides = rows, schedule.target.caches.l2 // 4 // (rows * real.size)
+            sides = rows, schedule.target.caches.l2 // 4 // (rows * compute_type.size)
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
-    formula = Formula.of(body, len(outer))
+    formula = Formula.of(epilogue, len(outer))
     if rows == height > 1:  # a gapless tile must be known as one
         refs = [
             replace(ref, strides=(*ref.strides[:-1], step))
             if (step := view.strides[-1]) == rows * view.dtype.size
             else ref
-            for ref, view in zip(formula.refs, body.views)
+            for ref, view in zip(formula.refs, epilogue.views)
         ]
         formula = replace(formula, refs=tuple(refs))
     # One kernel serves every remainder, where that costs little beside the rest of the row or the call.
     any_rest = schedule.general and columns % lanes and (vectors > LONG_ROW or planes * rows <= FEW_ROWS)
-    stream = height == 1 and streams(schedule, body, real, body.outputs, by_lines=True)
+    stream = height == 1 and streams(schedule, epilogue, compute_type, epilogue.outputs, by_lines=True)
     spec = Map(
-        real,
+        compute_type,
         formula,
         tuple(map(given, outer)),
         height,
         Run.of(rows, height),
         Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
         (given(tall), given(wide)),
-        _unroll(body, 4) if height == 1 else wide_tile,
+        _unroll(epilogue, 4) if height == 1 else wide_tile,
         stream,
-        far_inputs(schedule, body) if height == 1 else frozenset(),
+        far_inputs(schedule, epilogue) if height == 1 else frozenset(),
         given(blocks),
         given(tasks),
-        given(columns) if stream and (any_rest or is_ragged(body.outputs[0])) else None,
+        given(columns) if stream and (any_rest or is_ragged(epilogue.outputs[0])) else None,
         given(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
 
 
-def _full_outputs(body: Body, axes: range) -> list[View]:
+def _full_outputs(epilogue: Epilogue, axes: range) -> list[View]:
     """Those that have an element for each index of the reduced `axes`."""
-    return [view for view in body.outputs if any(view.strides[axis] for axis in axes)]
+    return [view for view in epilogue.outputs if any(view.strides[axis] for axis in axes)]
 
 
-def _stores_as_it_sums(body: Body, axes: range) -> bool:
-    written = _full_outputs(body, axes)
-    return ride_along([value for view, value in zip(body.outputs, body.values) if view in written], body.values)
+def _stores_as_it_sums(epilogue: Epilogue, axes: range) -> bool:
+    written = _full_outputs(epilogue, axes)
+    return ride_along(
+        [value for view, value in zip(epilogue.outputs, epilogue.values) if view in written], epilogue.values
+    )
 
 
-def _launch_along(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
+def _launch_along(schedule: Schedule, epilogue: Epilogue, compute_type: DType, axes: range) -> None:
     if not axes.start:
-        body, axes = body.map(lambda view: view.insert(0)), range(1, axes.stop + 1)
-    lanes, outer, (*inner, columns) = schedule.lanes(real), body.shape[: axes.start], body.shape[axes.start :]
-    cycles, size = _cycles(body, lanes) + 30 * prod(outer), schedule.target.vector_bytes
+        epilogue, axes = epilogue.map(lambda view: view.insert(0)), range(1, axes.stop + 1)
+    lanes, outer, (*inner, columns) = (
+        schedule.lanes(compute_type),
+        epilogue.shape[: axes.start],
+        epilogue.shape[axes.start :],
+    )
+    cycles, size = _cycles(epilogue, lanes) + 30 * prod(outer), schedule.target.vector_bytes
     tasks, row_bytes = schedule.tasks(cycles, prod(outer)), prod(inner) * ceil_div(columns, lanes) * size
     band = max(1, min(MOST_BAND_ROWS, BAND_BYTES // row_bytes))
-    scratch = band * (held_bytes(body, real, schedule.target, axes) + keep_count(body.values) * row_bytes)
+    scratch = band * (
+        held_bytes(epilogue, compute_type, schedule.target, axes) + keep_count(epilogue.values) * row_bytes
+    )
     spec = AlongLanes(
-        real,
-        Formula.of(body, len(outer)),
+        compute_type,
+        Formula.of(epilogue, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes, loose),
-        2 if any(node.op in FUNCTIONS for node in walk(body.values)) else 4,
+        2 if any(node.op in FUNCTIONS for node in walk(epilogue.values)) else 4,
         given(prod(outer)),
         given(tasks),
         columns > CHAIN_VECTORS * lanes,
-        frozenset(i for i, view in enumerate(body.views) if view.strides[len(outer) - 1]),
+        frozenset(i for i, view in enumerate(epilogue.views) if view.strides[len(outer) - 1]),
         given(band),
-        streams(schedule, body, real, _full_outputs(body, axes)),
+        streams(schedule, epilogue, compute_type, _full_outputs(epilogue, axes)),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
 
-def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> None:
-    lanes, size, caches = schedule.lanes(real), schedule.target.vector_bytes, schedule.target.caches
-    outer, inner, columns = body.shape[: axes.start], body.shape[axes.start : -1], body.shape[-1]
-    cycles, vectors, keeps = _cycles(body, lanes), ceil_div(columns, lanes), keep_count(body.values)
+def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, axes: range) -> None:
+    lanes, size, caches = schedule.lanes(compute_type), schedule.target.vector_bytes, schedule.target.caches
+    outer, inner, columns = epilogue.shape[: axes.start], epilogue.shape[axes.start : -1], epilogue.shape[-1]
+    cycles, vectors, keeps = _cycles(epilogue, lanes), ceil_div(columns, lanes), keep_count(epilogue.values)
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
-    written, line = _full_outputs(body, axes), max(1, LINE // size)
-    is_single_pass = _stores_as_it_sums(body, axes)
+    written, line = _full_outputs(epilogue, axes), max(1, LINE // size)
+    is_single_pass = _stores_as_it_sums(epilogue, axes)
     if written and not is_single_pass:
         widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
     width = min(vectors, round_up(even_length(vectors, max(widest, line)), line))
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
-    crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in body.inputs)
+    crowded = any(view.strides[-2] and view.strides[-2] % PAGE == 0 for view in epilogue.inputs)
     # From memory, rows that are read and written side by side are more than the hardware's prefetcher follows.
-    is_strided = is_far(schedule, body) and vectors > line
+    is_strided = is_far(schedule, epilogue) and vectors > line
     in_order = is_strided and is_single_pass
     collides = is_single_pass and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
-    unroll = 1 if in_order else max(2, _unroll(body, 2 if collides else 4 if crowded else 8))
+    unroll = 1 if in_order else max(2, _unroll(epilogue, 2 if collides else 4 if crowded else 8))
     mark = fixed if width == vectors <= NARROW_VECTORS else given
     spec = AcrossLanes(
-        real,
-        Formula.of(body, len(outer)),
+        compute_type,
+        Formula.of(epilogue, len(outer)),
         tuple(map(given, outer)),
         tuple(map(given, inner)),
         Run.of(columns, lanes, mark),
@@ -272,10 +286,13 @@ def _launch_across(schedule: Schedule, body: Body, real: DType, axes: range) -> 
         mark(width),
         given(max(unroll, AHEAD_BYTES // (width * size))) if is_strided and not in_order else None,
         width == vectors
-        and all(view.strides[-2] in (0, columns * view.strides[-1]) for view in body.inputs if view.strides[-1]),
-        far_inputs(schedule, body) if outer and vectors <= line else frozenset(),
-        streams(schedule, body, real, written, min(columns, width * lanes)),
+        and all(view.strides[-2] in (0, columns * view.strides[-1]) for view in epilogue.inputs if view.strides[-1]),
+        far_inputs(schedule, epilogue) if outer and vectors <= line else frozenset(),
+        streams(schedule, epilogue, compute_type, written, min(columns, width * lanes)),
     )
     schedule.launch(
-        spec, tasks, cycles, (held_bytes(body, real, schedule.target, axes) + keeps * prod(inner) * size) * width
+        spec,
+        tasks,
+        cycles,
+        (held_bytes(epilogue, compute_type, schedule.target, axes) + keeps * prod(inner) * size) * width,
     )

@@ -13,7 +13,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.expr.functions import expand
 from dnnjit.expr.node import Expr, walk
-from dnnjit.ir.body import INTEGER_REDUCTIONS, REDUCTIONS, Body
+from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, REDUCTIONS, Epilogue
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I64, Int, Type, Value
@@ -32,7 +32,7 @@ Places = Callable[[Int], Slots]  # for each vector of a row
 class Reduction(Spec):
     """The formula's axes are `outer`, then `inner`, then the lanes'. Every inner axis is reduced."""
 
-    real: DType
+    compute_type: DType
     formula: Formula
     outer: tuple[Int, ...]
     inner: tuple[Int, ...]
@@ -62,10 +62,10 @@ def _held_count(values: tuple[Expr, ...], moves: tuple[bool, ...], bits: int, fu
     return len(_held_nodes(_analysed(expand(values, bits, fused), moves)[0]))
 
 
-def held_bytes(body: Body, real: DType, target: Target, reduced: range) -> int:
+def held_bytes(epilogue: Epilogue, compute_type: DType, target: Target, reduced: range) -> int:
     """The scratch for one item of `_Held`. It is counted in primitives, since one function may leave many fixed."""
-    moves = tuple(any(view.strides[axis] for axis in reduced) for view in body.views)
-    return _held_count(body.values, moves, real.bits, target.fused) * HELD_VECTORS * target.vector_bytes
+    moves = tuple(any(view.strides[axis] for axis in reduced) for view in epilogue.views)
+    return _held_count(epilogue.values, moves, compute_type.bits, target.fused) * HELD_VECTORS * target.vector_bytes
 
 
 def _visit(

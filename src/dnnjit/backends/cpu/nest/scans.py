@@ -24,7 +24,7 @@ LONGEST_CHAIN = 256  # in f32, whose error then stays under 1e-5
 class RunningSums(Spec):
     """A unit is one vector of columns. Its rows go in square tiles, so that the summed axis may have unit stride."""
 
-    real: DType
+    compute_type: DType
     x: Ref
     formula: Formula
     outer: tuple[Int, ...]
@@ -51,10 +51,10 @@ class RunningSums(Spec):
 
 def plan_scan(schedule: Schedule, scan: Scan) -> None:
     *outer, rows, columns = scan.x.shape
-    lanes = schedule.lanes(real := scan.real if rows <= LONGEST_CHAIN else F64)
+    lanes = schedule.lanes(compute_type := scan.compute_type if rows <= LONGEST_CHAIN else F64)
     units = prod(outer) * ceil_div(columns, lanes)
     cycles = units * rows * CYCLES_PER_ROW
     tasks = schedule.tasks(cycles, units)
-    x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.body, len(outer))
+    x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.epilogue, len(outer))
     sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
-    schedule.launch(RunningSums(real, x, formula, *sizes), tasks, cycles)
+    schedule.launch(RunningSums(compute_type, x, formula, *sizes), tasks, cycles)

@@ -15,7 +15,7 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, given
 from dnnjit.jit.values import Int, Value
@@ -64,7 +64,7 @@ class Strips(Spec):
 
 @dataclass(frozen=True)
 class ShortRows(Spec):
-    real: DType
+    compute_type: DType
     formula: Formula
     strips: Strips
     columns: int
@@ -100,10 +100,10 @@ class ShortRows(Spec):
                 yield strip.moved(row, 0), height
 
 
-def has_short_rows(body: Body) -> bool:
+def has_short_rows(epilogue: Epilogue) -> bool:
     """Whether the rows are short and many, and lie along memory in every operand."""
-    *above, columns = body.shape
-    is_along = all(view.strides[-1] in (0, view.dtype.size) for view in body.views)
+    *above, columns = epilogue.shape
+    is_along = all(view.strides[-1] in (0, view.dtype.size) for view in epilogue.views)
     return is_along and columns <= WIDEST_ROW and max(above[-2:]) >= FEWEST_ROWS
 
 
@@ -111,20 +111,24 @@ def _crosses(view: View) -> bool:
     return 0 < abs(view.strides[-3]) < abs(view.strides[-2])
 
 
-def launch_short_rows(schedule: Schedule, body: Body, real: DType, height: int, cycles: float) -> None:
-    if len(body.shape) > 2 and body.shape[-3] > body.shape[-2] < STRIP_ROWS:
-        body = body.map(lambda view: view.move(-2, -3))
-    if len(body.shape) > 2 and any(map(_crosses, body.views)):
-        length = max(STRIP_ROWS, round_up(STRIP_ELEMENTS // (body.shape[-3] * body.shape[-1]), FEWEST_ROWS))
-    elif len(body.shape) > 2 and prod(body.shape[:-3]) >= schedule.tasks(cycles, prod(body.shape)):
-        length = body.shape[-2]  # whole planes, with no division between one and the next
+def launch_short_rows(schedule: Schedule, epilogue: Epilogue, compute_type: DType, height: int, cycles: float) -> None:
+    if len(epilogue.shape) > 2 and epilogue.shape[-3] > epilogue.shape[-2] < STRIP_ROWS:
+        epilogue = epilogue.map(lambda view: view.move(-2, -3))
+    if len(epilogue.shape) > 2 and any(map(_crosses, epilogue.views)):
+        length = max(STRIP_ROWS, round_up(STRIP_ELEMENTS // (epilogue.shape[-3] * epilogue.shape[-1]), FEWEST_ROWS))
+    elif len(epilogue.shape) > 2 and prod(epilogue.shape[:-3]) >= schedule.tasks(cycles, prod(epilogue.shape)):
+        length = epilogue.shape[-2]  # whole planes, with no division between one and the next
     else:
-        body, length = body.map(lambda view: view.insert(-3)), body.shape[-2]
-    strips, tasks = Strips.of(schedule, body.shape, length, cycles)
-    out, columns = body.outputs[0], body.shape[-1]
+        epilogue, length = epilogue.map(lambda view: view.insert(-3)), epilogue.shape[-2]
+    strips, tasks = Strips.of(schedule, epilogue.shape, length, cycles)
+    out, columns = epilogue.outputs[0], epilogue.shape[-1]
     # Only a result that is written in order can go around the caches, as where blocks become channels-last.
-    gathers = _crosses(out) and streams(schedule, body, real, [view.move(-2, -3) for view in body.outputs])
-    stream = gathers or streams(schedule, body, real, body.outputs)
-    height = max(1, LINE // (columns * real.size)) if gathers else height
-    spec = ShortRows(real, Formula.of(body, len(body.shape) - 2), strips, columns, height, stream, gathers)
+    gathers = _crosses(out) and streams(
+        schedule, epilogue, compute_type, [view.move(-2, -3) for view in epilogue.outputs]
+    )
+    stream = gathers or streams(schedule, epilogue, compute_type, epilogue.outputs)
+    height = max(1, LINE // (columns * compute_type.size)) if gathers else height
+    spec = ShortRows(
+        compute_type, Formula.of(epilogue, len(epilogue.shape) - 2), strips, columns, height, stream, gathers
+    )
     schedule.launch(spec, tasks, cycles, name="map")

@@ -8,7 +8,7 @@ from dnnjit.backends.cpu.vectors import STREAM_ALIGNMENT
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.core.words import Word
-from dnnjit.ir.body import Body
+from dnnjit.ir.epilogue import Epilogue
 from dnnjit.machine.target import LINE
 
 FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
@@ -21,17 +21,19 @@ def _bytes(view: View) -> int:
     return view.distinct().size * view.dtype.size
 
 
-def is_far(schedule: Schedule, body: Body) -> bool:
-    return sum(map(_bytes, body.views)) > schedule.target.caches.l3 // FAR_SHARE
+def is_far(schedule: Schedule, epilogue: Epilogue) -> bool:
+    return sum(map(_bytes, epilogue.views)) > schedule.target.caches.l3 // FAR_SHARE
 
 
-def far_inputs(schedule: Schedule, body: Body) -> frozenset[int]:
+def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
     """The numbers of the views that are worth prefetching.
 
     A small one that repeats stays in the cache, and the core runs far enough ahead of a plain copy by itself.
     """
-    numbers = range(len(body.outputs), len(body.views)) if is_far(schedule, body) and not body.is_copy else ()
-    return frozenset(i for i in numbers if _bytes(body.views[i]) > schedule.target.caches.l2)
+    numbers = (
+        range(len(epilogue.outputs), len(epilogue.views)) if is_far(schedule, epilogue) and not epilogue.is_copy else ()
+    )
+    return frozenset(i for i in numbers if _bytes(epilogue.views[i]) > schedule.target.caches.l2)
 
 
 def is_ragged(out: View) -> bool:
@@ -40,7 +42,12 @@ def is_ragged(out: View) -> bool:
 
 
 def streams(
-    schedule: Schedule, body: Body, real: DType, outputs: Sequence[View], run: int = 0, by_lines: bool = False
+    schedule: Schedule,
+    epilogue: Epilogue,
+    compute_type: DType,
+    outputs: Sequence[View],
+    run: int = 0,
+    by_lines: bool = False,
 ) -> bool:
     """Whether to write around the caches: the result would not stay there, and its lines need not be read first.
 
@@ -49,8 +56,8 @@ def streams(
     """
     if len(outputs) != 1:
         return False
-    (out,), lanes = outputs, schedule.lanes(real)
-    if out.buffer.is_in_place or any(view.buffer is out.buffer for view in body.inputs):
+    (out,), lanes = outputs, schedule.lanes(compute_type)
+    if out.buffer.is_in_place or any(view.buffer is out.buffer for view in epilogue.inputs):
         return False
     size, run = out.dtype.size, run or out.shape[-1]
     gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
@@ -60,5 +67,5 @@ def streams(
     else:
         fills_lines = run * size >= STREAMED_LINES * LINE or out.strides[-2] == run * size
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, body.inputs))) >= schedule.target.caches.l3
-    return is_aligned and fills_lines and is_large and formula_cycles(body) < STREAMED_CYCLES
+    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, epilogue.inputs))) >= schedule.target.caches.l3
+    return is_aligned and fills_lines and is_large and formula_cycles(epilogue) < STREAMED_CYCLES

@@ -60,7 +60,7 @@ class Product(Spec):
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
         """A range of blocks, in either order, for a range of row tiles."""
         k, width = v.k, self.span * self.panel
-        sums = k.local(self.span * self.gates * rows.height * self.panel * v.real.size)
+        sums = k.local(self.span * self.gates * rows.height * self.panel * v.compute_type.size)
         for turn in k.loop(*blocks):
             block = k.select(back, blocks[0] + blocks[1] - 1 - turn, turn)
             for first, count, columns in pieces(self.units, width):
@@ -74,7 +74,7 @@ class Product(Spec):
 
     def _multiply(self, v: Vectors, row: Int, block: Int, height: int, columns: int, sums: Value, visit: Visit) -> None:
         """Leaves `sums` as (strip, row, column). The last panel's padding is multiplied too."""
-        k, row_bytes, offsets = v.k, self.panel * v.real.size, range(0, self.panel, v.lanes)
+        k, row_bytes, offsets = v.k, self.panel * v.compute_type.size, range(0, self.panel, v.lanes)
         for first, count, taken in pieces(ceil_div(columns, self.panel) * self.gates, self.strips):
             for turn in k.loop(first, first + count):
                 strip, tile = turn * self.strips, Tile(v, height, taken * len(offsets))
@@ -119,7 +119,7 @@ class Product(Spec):
                 results[gate_result(gate)] = [v.load(address) for address in addresses]
             here.store(v, len(places), count, results)
 
-        size = v.real.size
+        size = v.compute_type.size
         if height < FEW_ROWS and whole > 1:
             for i in k.loop(height):
                 cell(formula.moved(i, 0).folded(v), [(i, j) for j in range(whole)], v.lanes)
@@ -130,7 +130,7 @@ class Product(Spec):
             cell(formula.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
 
     def fetch_state(self, v: Vectors, rows: RowTiles) -> None:
-        state, offsets = self.terms[-1].a, range(0, self.terms[-1].depth * v.real.size, LINE)
+        state, offsets = self.terms[-1].a, range(0, self.terms[-1].depth * v.compute_type.size, LINE)
         if rows.tall is None and rows.height * len(offsets) <= STATE_LINES:
             for i in range(rows.height):
                 for offset in offsets:
@@ -141,7 +141,7 @@ class Product(Spec):
 class Recurrent(Spec):
     """Each group of rows goes through the whole sequence without the others: as one task, or as a team of tasks."""
 
-    real: DType
+    compute_type: DType
     stages: tuple[Product, ...]
     steps: Int
     rows: RowTiles

@@ -24,7 +24,7 @@ L3_WAIT = 0.02  # cycles for each byte of weights from the third level that pref
 
 
 def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
-    (steps, batch, _), target = form.stages[0].body.shape, schedule.target
+    (steps, batch, _), target = form.stages[0].epilogue.shape, schedule.target
     if form.lengths:
         check_range(schedule, form.lengths, *form.allowed)
     is_packed = any(term.b.buffer.constant for stage in form.stages for term in stage.terms)
@@ -54,37 +54,42 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
         team = Team(Argument(0, counters.buffer), given(members), given(each))
     streams = weight_bytes / members > target.caches.l2 * 3 / 4
     stages = tuple(replace(product, streams=streams) for product in products)
-    spec = Recurrent(form.real, stages, given(steps), rows, given(groups), team)
+    spec = Recurrent(form.compute_type, stages, given(steps), rows, given(groups), team)
     schedule.launch(spec, groups * members, steps * cycles)
 
 
 def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
     """For one step."""
-    vectors = round_up(product.units, product.panel) // schedule.lanes(form.real)
+    vectors = round_up(product.units, product.panel) // schedule.lanes(form.compute_type)
     multiplies = product.gates * sum(term.depth for term in product.terms)
     return float(batch * vectors * (multiplies + weight(product.formula.values)) / 2)
 
 
-def _factors(schedule: Schedule, real: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
+def _factors(schedule: Schedule, compute_type: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
     """A tile decodes narrow weights where it waits for their bytes, or uses them too little to repay a copy."""
     caches, passes = schedule.target.caches, term.a.shape[0] * tiles
-    is_starved = tiles == 1 and term.b.size * real.size > (caches.l2 if height <= DECODING_ROWS else caches.l3 // 2)
+    is_starved = tiles == 1 and term.b.size * compute_type.size > (
+        caches.l2 if height <= DECODING_ROWS else caches.l3 // 2
+    )
     laid = schedule.lay_out(term.b, Panels(panel, 2))
-    if laid.dtype is not real and not is_starved and passes > FEW_PASSES:
-        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, real)))
+    if laid.dtype is not compute_type and not is_starved and passes > FEW_PASSES:
+        schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, compute_type)))
         laid = wide
     return Factors(Ref.of(term.a, 1), Argument(laid.offset, laid.buffer), laid.dtype, term.b.shape[1])
 
 
 def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
-    (gates, _, units), target, lanes = stage.terms[0].b.shape, schedule.target, schedule.lanes(form.real)
+    (gates, _, units), target, lanes = stage.terms[0].b.shape, schedule.target, schedule.lanes(form.compute_type)
     panel = panel_width(target, lanes, units)
-    terms = tuple(_factors(schedule, form.real, term, panel, height, tiles) for term in stage.terms)
+    terms = tuple(_factors(schedule, form.compute_type, term, panel, height, tiles) for term in stage.terms)
 
     # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
-    sums, spare = height * panel // lanes, not target.fused or any(term.dtype is not form.real for term in terms)
+    sums, spare = (
+        height * panel // lanes,
+        not target.fused or any(term.dtype is not form.compute_type for term in terms),
+    )
     fitting = max(1, (target.registers - 1 - height - spare) // sums)
     strips = min(ceil_div(INDEPENDENT_SUMS, sums), fitting)
     strips = gates if strips < gates <= fitting and gates % strips else strips
     span = min(max(1, strips // gates), ceil_div(units, panel))
-    return Product(terms, Formula.of(stage.body, 1), gates, units, panel, span, strips, False, stage.starts_idle)
+    return Product(terms, Formula.of(stage.epilogue, 1), gates, units, panel, span, strips, False, stage.starts_idle)

@@ -45,7 +45,7 @@ class Team(Spec):
                     with k.when(count.value > 0):
                         k.atomic("add", done, count.value)
                         count.value = 0
-                    finished.value = k.peek(done) >= (step + 1) * self.pieces
+                    finished.value = k.atomic_load(done) >= (step + 1) * self.pieces
                 leave(finished.value)
                 is_own = turn.value < self.each
                 may_claim = is_own | ((turn.value < self.pieces) & (impatient | (pauses.value >= PATIENCE)))
@@ -58,7 +58,7 @@ class Team(Spec):
                     # The owner starts at one end and a thief at the other.
                     owner, place = (me + turn.value // self.each) % self.members, turn.value % self.each
                     piece = owner * self.each + k.select(backwards ^ ~is_own, self.each - 1 - place, place)
-                    with k.when(k.swap_if(done + (piece + 1) * COUNTER_BYTES, step, step + 1)):
+                    with k.when(k.compare_exchange(done + (piece + 1) * COUNTER_BYTES, step, step + 1)):
                         yield piece
                         count.value += 1
                         alone.value |= ~is_own

@@ -124,9 +124,9 @@ def whole(units: Sequence[int]) -> Cut:
     return Cut(tuple(units), (1,) * len(units))
 
 
-def patch_view(sizes: Sequence[int], windows: Sequence[Window], channels: int, real: DType) -> View:
+def patch_view(sizes: Sequence[int], windows: Sequence[Window], channels: int, compute_type: DType) -> View:
     """The dense input of a box of so many images and outputs."""
-    return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], real)
+    return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], compute_type)
 
 
 def patch_room(patch: View | None) -> int:
@@ -194,10 +194,10 @@ class Source(Spec):
         x = self.x.at(group).moved(starts[0], *origin, 0)
         if self.patch is None:
             return x
-        patch, spans = Ref(scratch, v.real, self.patch), [w.span(n) for w, n in zip(self.windows, counts[1:])]
+        patch, spans = Ref(scratch, v.compute_type, self.patch), [w.span(n) for w, n in zip(self.windows, counts[1:])]
         left = k.clamp(0 - origin[-1], 0, spans[-1])
         right = k.clamp(self.extents[-1] - origin[-1], left, spans[-1])
-        pixel, size = patch.strides[-2], v.real.size
+        pixel, size = patch.strides[-2], v.compute_type.size
         flat = pixel == self.channels * size and is_(x.strides[-2], self.channels * x.dtype.size)
         flat = flat and is_(x.strides[-1], x.dtype.size)
 

@@ -19,7 +19,7 @@ STRIP_ROWS = 128  # each block is read for both of its neighbours too, so three 
 class SumChannels(Spec):
     """The middle axis of the strips counts the blocks."""
 
-    real: DType
+    compute_type: DType
     x: Ref
     formula: Formula
     strips: Strips
@@ -64,13 +64,13 @@ class SumChannels(Spec):
 
 
 def plan_channel_sums(schedule: Schedule, form: ChannelSums) -> None:
-    (*outer, blocks, _, block), lanes = form.body.shape, schedule.lanes(form.real)
-    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + formula_cycles(form.body))
-    strips, tasks = Strips.of(schedule, form.body.shape, STRIP_ROWS, cycles)
+    (*outer, blocks, _, block), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
+    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + formula_cycles(form.epilogue))
+    strips, tasks = Strips.of(schedule, form.epilogue.shape, STRIP_ROWS, cycles)
     spec = SumChannels(
-        form.real,
+        form.compute_type,
         Ref.of(form.x, len(outer) + 1),
-        Formula.of(form.body, len(outer) + 1),
+        Formula.of(form.epilogue, len(outer) + 1),
         strips,
         block,
         min(block, lanes) if blocks > 1 else lanes,

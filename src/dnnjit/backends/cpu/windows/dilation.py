@@ -20,7 +20,7 @@ Edges = tuple[int, int, int]
 
 def window_bytes(form: Convolution | Stencil) -> int:
     """Of the patch for one output."""
-    return int(prod(w.span() for w in form.windows) * form.x.shape[-1] * form.real.size)
+    return int(prod(w.span() for w in form.windows) * form.x.shape[-1] * form.compute_type.size)
 
 
 def too_dilated(schedule: Schedule, form: Convolution | Stencil) -> bool:
@@ -44,7 +44,7 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
     axis: int = number - len(form.windows) - 1
     window: Window = form.windows[number]
     common = gcd(window.stride, window.dilation)
-    inputs, outputs, period = form.x.shape[axis], form.body.shape[axis], window.dilation // common
+    inputs, outputs, period = form.x.shape[axis], form.epilogue.shape[axis], window.dilation // common
 
     def edges(phase: int) -> Edges:
         """The padding before the thinned-out axis, its inputs, and its outputs."""
@@ -62,11 +62,11 @@ def by_phases(form: Windowed) -> Iterator[Windowed]:
     for (before, reads, writes), phase, phases in _runs(min(period, outputs), edges):
         first = (phase * window.stride - window.before) % window.dilation
         dense = Window(window.taps, window.stride // common, 1, before, window.skips)
-        views = tuple(thinned(view, phase, phases, 1, writes, period) for view in form.body.views)
+        views = tuple(thinned(view, phase, phases, 1, writes, period) for view in form.epilogue.views)
         changed = replace(
             form,
             x=thinned(form.x, first, phases, window.stride, reads, window.dilation),
             windows=(*form.windows[:number], Window(1), dense, *form.windows[number + 1 :]),
-            body=replace(form.body, views=views),
+            epilogue=replace(form.epilogue, views=views),
         )
         yield changed if form.w is None else replace(changed, w=form.w.insert(axis - 2))

@@ -80,7 +80,7 @@ def flat_panels(laid: View, depth_axes: int) -> Ref:
 class Direct(Spec):
     """A box's units are images, rows of the output, and tiles along a row."""
 
-    real: DType
+    compute_type: DType
     source: Source
     w: Ref
     formula: Formula
@@ -105,7 +105,9 @@ class Direct(Spec):
             x = self.source.fetch(v, box.group, starts, counts, scratch)
             w, out = self.w.at(box.group), formula.at(box.group).moved(*starts[:-1], 0, 0)
             left, right = share(box.share, self.boxes.shares, self.groups.total)
-            step = k.min(ceil_div(self.panel * v.real.size, prod(box.counts)), LINE // 2) if self.prefetch else 0
+            step = (
+                k.min(ceil_div(self.panel * v.compute_type.size, prod(box.counts)), LINE // 2) if self.prefetch else 0
+            )
             for start in k.loop(left, right, self.chunk):
                 visits = k.var(0)
                 for image, *index in k.grid(counts[:-1]):
@@ -155,17 +157,17 @@ def patch_cycles(form: Convolution) -> float:
 
 
 def direct_cycles(schedule: Schedule, form: Convolution) -> float:
-    *outputs, channels = form.body.shape
-    vectors, depth = ceil_div(channels, schedule.lanes(form.real)), prod(form.w.shape[1:-1])
-    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + formula_cycles(form.body)
-    each += TRANSPOSE_CYCLES * (form.body.outputs[0].strides[-1] != form.body.outputs[0].dtype.size)
-    return float(max(prod(outputs) * vectors * each + patch_cycles(form), form.w.size * form.real.size / 12))
+    *outputs, channels = form.epilogue.shape
+    vectors, depth = ceil_div(channels, schedule.lanes(form.compute_type)), prod(form.w.shape[1:-1])
+    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + formula_cycles(form.epilogue)
+    each += TRANSPOSE_CYCLES * (form.epilogue.outputs[0].strides[-1] != form.epilogue.outputs[0].dtype.size)
+    return float(max(prod(outputs) * vectors * each + patch_cycles(form), form.w.size * form.compute_type.size / 12))
 
 
 def reads_in_place(form: Convolution) -> bool:
-    x, outputs = form.x, form.body.shape[2:-1]
+    x, outputs = form.x, form.epilogue.shape[2:-1]
     padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[2:-1], outputs))
-    return not padded and is_as(x.dtype, form.real) and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
+    return not padded and is_as(x.dtype, form.compute_type) and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
 
 
 def balanced(
@@ -199,17 +201,17 @@ def balanced(
 
 
 def plan_direct(schedule: Schedule, form: Convolution) -> None:
-    target, real, windows = schedule.target, form.real, form.windows
-    lanes, l2, (groups, *outputs, channels) = schedule.lanes(real), target.caches.l2, form.body.shape
+    target, compute_type, windows = schedule.target, form.compute_type, form.windows
+    lanes, l2, (groups, *outputs, channels) = schedule.lanes(compute_type), target.caches.l2, form.epilogue.shape
     most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes), dot=form.dot)
     width, panel, depth = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
-    laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, real))
+    laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, compute_type))
     tiles, columns = ceil_div(outputs[-1], most), ceil_div(channels, width)
-    height, group_bytes = ceil_div(outputs[-1], tiles), depth * width * real.size
+    height, group_bytes = ceil_div(outputs[-1], tiles), depth * width * compute_type.size
 
     def patch(cut: Cut) -> View:
         *sizes, across = cut.sizes
-        return patch_view([*sizes, across * height], windows, form.x.shape[-1], real)
+        return patch_view([*sizes, across * height], windows, form.x.shape[-1], compute_type)
 
     # Weights that fit the second level stay there for a whole box, beside a small patch. Larger ones pass through a
     # group at a time, and then a large box repays each group's fetch.
@@ -233,10 +235,10 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     copy = None if reads_in_place(form) else patch(cut)
     zero = form.x.dtype.zero if isinstance(form.x.dtype, Word) else 0
     spec = Direct(
-        real,
+        compute_type,
         Source.of(form.x, windows, copy, zero),
         flat_panels(laid, len(windows) + 1),
-        Formula.of(form.body, len(outputs)),
+        Formula.of(form.epilogue, len(outputs)),
         boxes,
         RowTiles.of(outputs[-1], most),
         panel,
@@ -244,11 +246,11 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         Run.of(channels, width, fixed),
         given(columns if resident else 1),
         not resident and width == panel,
-        form.body.outputs[0].size * real.size > 2 * l2,
+        form.epilogue.outputs[0].size * compute_type.size > 2 * l2,
         resident
         and groups == 1
-        and form.x.strides[-2:] == (form.x.shape[-1] * real.size, real.size)
-        and form.x.size * real.size > (target.caches.l3 // 4 if copy is None else l2)
+        and form.x.strides[-2:] == (form.x.shape[-1] * compute_type.size, compute_type.size)
+        and form.x.size * compute_type.size > (target.caches.l3 // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
         form.dot,
         copy is not None and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float and not zero)),

@@ -24,7 +24,7 @@ STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
 class TransformFilters(Spec):
     """Several rows of a panel go together, so that each point's results are written as a run of whole lines."""
 
-    real: DType
+    compute_type: DType
     w: Ref
     plain: Ref
     transformed: Ref
@@ -50,7 +50,9 @@ class TransformFilters(Spec):
                     for last in k.loop(taps[-1], unroll=3):
                         self._copy(v, w.at(*tap, last, row), plain.at(*tap, last, row), columns)
             size, each = v.target.vector_bytes, self.width // v.lanes
-            source, result = (Ref(ref.address, v.real, (*ref.strides[:-2], size)) for ref in (plain, transformed))
+            source, result = (
+                Ref(ref.address, v.compute_type, (*ref.strides[:-2], size)) for ref in (plain, transformed)
+            )
             integer = I16 if self.is_integer else None
             transform_axes(v, self.matrices, [*taps, self.height * each], source, result, rows * each, integer)
 
@@ -63,15 +65,15 @@ class TransformFilters(Spec):
 
 
 def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
-    transformed = form.body.outputs[0]
+    transformed = form.epilogue.outputs[0]
     groups, panels, *points, depth, width = transformed.shape
-    halfway = prod(points[:-1]) * form.w.shape[-3] * width * form.real.size
+    halfway = prod(points[:-1]) * form.w.shape[-3] * width * form.compute_type.size
     height = max(1, min(depth, STACK_BYTES // halfway))
     units = groups * panels * ceil_div(depth, height)
-    cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.real)
+    cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, units)
     spec = TransformFilters(
-        form.real,
+        form.compute_type,
         Ref.of(form.w, 1),
         Ref.exact(form.plain),
         Ref.exact(transformed),
@@ -93,10 +95,10 @@ def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
     groups, panels, *taps, depth, width = form.plain.shape
     plain = form.plain.merge(2, 2 + len(taps))
     assert plain is not None
-    cycles = 3 * form.plain.size / schedule.lanes(form.real)
+    cycles = 3 * form.plain.size / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, groups * panels)
     spec = FilterLimits(
-        real=form.real,
+        compute_type=form.compute_type,
         plain=Ref.exact(plain),
         limits=Ref.exact(form.limits),
         taps=prod(taps),

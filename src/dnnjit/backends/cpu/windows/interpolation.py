@@ -38,7 +38,7 @@ def _blend_along(v: Vectors, line: Ref, taps: list[Tap], first: Int, vector: Int
 class Interpolate(Spec):
     """A box's units are images, rows of the output, and tiles along a row."""
 
-    real: DType
+    compute_type: DType
     x: Ref
     tables: tuple[tuple[Ref, Ref | None], ...]
     formula: Formula
@@ -55,7 +55,9 @@ class Interpolate(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, formula, vectors = v.k, self.formula.prepared(v), Run.of(self.channels, v.lanes, fixed)
-        line = Ref(scratch, v.real, (round_up(self.channels, v.lanes) * v.real.size, v.real.size))
+        line = Ref(
+            scratch, v.compute_type, (round_up(self.channels, v.lanes) * v.compute_type.size, v.compute_type.size)
+        )
         for box in self.boxes.each(k, task):
             end = k.min(box.stops[-1] * self.tile, self.tiles.steps * self.tile + self.tiles.rest)
             (low, _), *_ = self._taps(v, -1, box.starts[-1] * self.tile)
@@ -87,25 +89,25 @@ class Interpolate(Spec):
 
 def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
     if not any(taps.weights for taps in form.taps):
-        form = replace(form, real=picking_type(schedule, form.x, form.body, form.real))
-    (*outputs, channels), lanes, x = form.body.shape, schedule.lanes(form.real), form.x
-    transposed = any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.views)
-    tile = lanes if transposed else 4 if channels <= lanes or form.body.outputs[0].dtype.size == 1 else 2
-    pixel_bytes = round_up(channels, lanes) * form.real.size
+        form = replace(form, compute_type=picking_type(schedule, form.x, form.epilogue, form.compute_type))
+    (*outputs, channels), lanes, x = form.epilogue.shape, schedule.lanes(form.compute_type), form.x
+    transposed = any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.epilogue.views)
+    tile = lanes if transposed else 4 if channels <= lanes or form.epilogue.outputs[0].dtype.size == 1 else 2
+    pixel_bytes = round_up(channels, lanes) * form.compute_type.size
 
     def line_bytes(tiles: int) -> int:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
-    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + formula_cycles(form.body))
+    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + formula_cycles(form.epilogue))
     cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.target.caches.l2 // 4))
     cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
     boxes, tasks = cut.boxes(schedule, cycles)
     spec = Interpolate(
-        form.real,
+        form.compute_type,
         Ref.of(x, len(outputs) - 1),
         tuple((Ref.exact(taps.indices), Ref.exact(taps.weights) if taps.weights else None) for taps in form.taps),
-        Formula.of(form.body, len(outputs) - 1),
+        Formula.of(form.epilogue, len(outputs) - 1),
         boxes,
         tile,
         Run.of(outputs[-1], tile, given),

@@ -54,7 +54,9 @@ def magnitude_map(v: Vectors, source: Source, place: Value) -> Ref:
     """The map has the patch's axes, but for the channels."""
     assert source.patch is not None
     *steps, pixel, _ = source.patch
-    return Ref(place, v.real, (*(step // (pixel // v.real.size) for step in steps), v.real.size))
+    return Ref(
+        place, v.compute_type, (*(step // (pixel // v.compute_type.size) for step in steps), v.compute_type.size)
+    )
 
 
 def map_magnitudes(v: Vectors, source: Source, patch: Ref, counts: Sequence[Int], place: Value) -> None:
@@ -73,7 +75,7 @@ def map_magnitudes(v: Vectors, source: Source, patch: Ref, counts: Sequence[Int]
                 value = value if count == v.lanes else k.select(v.below(count), value, 0)
                 size.value = larger_magnitude(size.value, abs(value))
         each = v.each_across(larger_magnitude, [size.value for size in sizes])
-        v.store(lesser(each, v.constant(inf)), place + first * v.real.size)
+        v.store(lesser(each, v.constant(inf)), place + first * v.compute_type.size)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class FilterLimits(Spec):
     A panel is never transformed where a filter is not finite, or has a tap of zeros that nothing may pass through.
     """
 
-    real: DType
+    compute_type: DType
     plain: Ref  # (group, panel, tap, channel, column)
     limits: Ref  # (group, panel, limit)
     taps: int
@@ -102,7 +104,7 @@ class FilterLimits(Spec):
             for tap in k.loop(self.taps):
                 v.store(v.constant(1 / tiny(v)), limits.moved(GAINS + tap).address, count=1)
             for j in k.loop(self.width // v.lanes):
-                sizes = Ref(k.local(self.taps * v.target.vector_bytes), v.real, (v.target.vector_bytes,))
+                sizes = Ref(k.local(self.taps * v.target.vector_bytes), v.compute_type, (v.target.vector_bytes,))
                 total, noise = self._measure(v, self.plain.at(*index).moved(j * v.lanes), sizes)
                 largest.value, is_used = greater(largest.value, total), total.ne(0)
                 is_unfit.value |= v.any(~(total < 1 / tiny(v)))
@@ -143,7 +145,7 @@ class FilterLimits(Spec):
         root, depth = partial(k.intrinsic, "sqrt"), k.index(self.depth).cast("sitofp", v.type.times(1)).splat(v.lanes)
         random = root(total.value) * root(peak.value) * 5
         coherent = net.value * (repeated.value / total.value * root(depth) * 0.5 + 0.5)
-        return total.value, (random + coherent) * (self.error / LOCAL_ERROR) + depth * v.real.least_normal
+        return total.value, (random + coherent) * (self.error / LOCAL_ERROR) + depth * v.compute_type.least_normal
 
 
 def is_transformed(v: Vectors, limits: Ref) -> Value:

@@ -18,8 +18,8 @@ from dnnjit.core.view import View
 from dnnjit.core.words import word
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import as_f64
-from dnnjit.ir.body import Body, merged, with_result
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import Epilogue, merged, with_result
 from dnnjit.ir.families import Contraction, Nest
 from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
 from dnnjit.ir.windows import Convolution, Stencil
@@ -29,10 +29,10 @@ SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
 
 def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if not form.x.size or not form.w.size:
-        body = form.body
+        epilogue = form.epilogue
         for leaf in (SUM_OF_A, SUM_OF_B, TERMS):
-            body = with_leaf(body, leaf, as_f64(lift(0.0)))
-        schedule.add(Nest(with_result(body, lift(0.0)), form.real))
+            epilogue = with_leaf(epilogue, leaf, as_f64(lift(0.0)))
+        schedule.add(Nest(with_result(epilogue, lift(0.0)), form.compute_type))
         return
     form = _without_unit_axes(form)
     dot = choose_dot(schedule, form.x, form.w, terms(form))
@@ -58,9 +58,9 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
         estimates |= dict.fromkeys(("direct", "planar"), "Winograd was asked for")
     best = schedule.choose(estimates)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
-    if dot and form.real is F32 and best in ("direct", "planar"):
+    if dot and form.compute_type is F32 and best in ("direct", "planar"):
         plan_direct(schedule, in_words(schedule, form, dot))
-    elif best == "direct" or (best == "planar" != schedule.preferred and varies(form.layer, form.body.shape[2:-1])):
+    elif best == "direct" or (best == "planar" != schedule.preferred and varies(form.layer, form.epilogue.shape[2:-1])):
         plan_direct(schedule, form)
     elif best == "planar":
         plan_planar(schedule, form, float(estimates[best]))
@@ -76,16 +76,16 @@ def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
         schedule.refuse("direct", "estimated at more cycles")
         dot = winograd[0]
 
-    def plan(body: Body) -> None:
-        words = partial(in_words, schedule, replace(form, body=body))
+    def plan(epilogue: Epilogue) -> None:
+        words = partial(in_words, schedule, replace(form, epilogue=epilogue))
         if isinstance(winograd, str):
-            products = prod(body.shape) * terms(form)
+            products = prod(epilogue.shape) * terms(form)
             plan_both_ways(schedule, form.x, form.w, products, dot, lambda own: plan_direct(schedule, words(own)))
         else:
             plan_winograd(schedule, words(dot), winograd[1])
 
     total = integer_sum(schedule, form.x.dtype, dot, form.w, range(1, form.w.rank - 1))
-    with_integer_sums(schedule, with_window_sums(schedule, form, form.body), form.real, total, plan)
+    with_integer_sums(schedule, with_window_sums(schedule, form, form.epilogue), form.compute_type, total, plan)
 
 
 def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[Dot, Choice] | str:
@@ -104,38 +104,38 @@ def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple
 
 def _without_unit_axes(form: Convolution) -> Convolution:
     for axis in reversed(range(len(form.windows))):
-        window, extents = form.windows[axis], (form.x.shape[2 + axis], form.body.shape[2 + axis])
+        window, extents = form.windows[axis], (form.x.shape[2 + axis], form.epilogue.shape[2 + axis])
         if len(form.windows) > 1 and window.taps == 1 and window.before == 0 and extents == (1, 1):
             windows = form.windows[:axis] + form.windows[axis + 1 :]
-            body = replace(form.body, views=tuple(view.at(2 + axis, 0) for view in form.body.views))
-            form = replace(form, x=form.x.at(2 + axis, 0), w=form.w.at(1 + axis, 0), windows=windows, body=body)
+            epilogue = replace(form.epilogue, views=tuple(view.at(2 + axis, 0) for view in form.epilogue.views))
+            form = replace(form, x=form.x.at(2 + axis, 0), w=form.w.at(1 + axis, 0), windows=windows, epilogue=epilogue)
     return form
 
 
 def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
     """Where a vector holds several whole groups."""
-    if not groups_share_vectors(form.w.shape, schedule.lanes(form.real)):
+    if not groups_share_vectors(form.w.shape, schedule.lanes(form.compute_type)):
         return None
     w = form.w.move(0, -2).merge(form.w.rank - 2, form.w.rank)
-    views = merged([view.move(0, -2) for view in (form.x, *form.body.views)], form.x.rank - 2, form.x.rank)
+    views = merged([view.move(0, -2) for view in (form.x, *form.epilogue.views)], form.x.rank - 2, form.x.rank)
     if views is None or w is None:
         return None
-    body = replace(form.body, views=tuple(views[1:]))
-    return Stencil(views[0], form.windows, body, form.real, "weighted", w, group=form.w.shape[-1])
+    epilogue = replace(form.epilogue, views=tuple(views[1:]))
+    return Stencil(views[0], form.windows, epilogue, form.compute_type, "weighted", w, group=form.w.shape[-1])
 
 
 def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contraction | None:
     """Where there is one tap, no padding, and the pixels are one axis of rows."""
     x, w, last = form.x, form.w, form.x.rank - 1
-    is_ready = x.dtype is form.real or (dot and word(x.dtype, dot.a).is_ready)
-    if not is_ready and (dot is None or x.size * form.real.size > schedule.target.caches.l3 // 4):
+    is_ready = x.dtype is form.compute_type or (dot and word(x.dtype, dot.a).is_ready)
+    if not is_ready and (dot is None or x.size * form.compute_type.size > schedule.target.caches.l3 // 4):
         # A product would convert the whole image first.
         return None
-    for axis, (window, outputs) in enumerate(zip(form.windows, form.body.shape[2:]), 2):
+    for axis, (window, outputs) in enumerate(zip(form.windows, form.epilogue.shape[2:]), 2):
         if window.taps > 1 or window.is_padded(x.shape[axis], outputs):
             return None
         x, w = x.slice(axis, -window.before, outputs, window.stride), w.at(1, 0)
-    if (views := merged(form.body.views, 2, last)) is None:
+    if (views := merged(form.epilogue.views, 2, last)) is None:
         return None
     if x.merge(2, last) is None:  # short rows make poor tiles, so a small image is gathered first
         if x.shape[-2] > SHORT_ROW or x.size * x.dtype.size > schedule.target.caches.l3 // 4:
@@ -144,7 +144,7 @@ def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contr
     if (rows := x.merge(2, last)) is None:
         return None
     b = w.insert(1).broadcast((*x.shape[:2], *w.shape[1:]))
-    body = replace(form.body, views=tuple(views))
-    if mentions(body, TERMS):
-        body = with_leaf(body, TERMS, as_f64(number(terms(form))))
-    return Contraction(rows, b, body, form.real)
+    epilogue = replace(form.epilogue, views=tuple(views))
+    if mentions(epilogue, TERMS):
+        epilogue = with_leaf(epilogue, TERMS, as_f64(number(terms(form))))
+    return Contraction(rows, b, epilogue, form.compute_type)

@@ -13,7 +13,7 @@ from dnnjit.backends.cpu.windows.dilation import by_phases, too_dilated, window_
 from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, row_segments
 from dnnjit.backends.cpu.windows.stencil import StencilKernel, identity
 from dnnjit.core.view import Shape, View, ceil_div, even_length, pieces
-from dnnjit.ir.body import load, reduced, with_result
+from dnnjit.ir.epilogue import load, reduced, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import ChannelSums, Stencil, Window
 from dnnjit.jit.specs import given
@@ -27,7 +27,7 @@ BYTES_PER_CYCLE = 16
 
 def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     x, spatial = form.x, slice(1 + form.has_blocks, -1)
-    outputs, taps = form.body.shape[spatial], prod(w.taps for w in form.windows)
+    outputs, taps = form.epilogue.shape[spatial], prod(w.taps for w in form.windows)
     padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[spatial], outputs))
     is_scaling = form.w and taps == form.group == 1  # one weight for each channel
     if not padded and (is_scaling or (not form.w and (prod(outputs) == 1 or taps >= LARGE_WINDOW))):
@@ -40,18 +40,18 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         schedule.add(*by_phases(form))
         return
     if form.reduction != "sum":
-        form = replace(form, real=picking_type(schedule, x, form.body, form.real))
-    block = 2 * LINE // form.real.size
+        form = replace(form, compute_type=picking_type(schedule, x, form.epilogue, form.compute_type))
+    block = 2 * LINE // form.compute_type.size
     if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
         w = form.w.insert(-3) if form.w else None
 
         def with_axes(view: View) -> View:
             return view.insert(-2) if form.has_blocks else view.insert(-2).insert(0)
 
-        body, windows = form.body.map(with_axes), (*form.windows, Window(1))
-        _launch(schedule, replace(form, x=with_axes(x), w=w, windows=windows, body=body), staged=False)
+        epilogue, windows = form.epilogue.map(with_axes), (*form.windows, Window(1))
+        _launch(schedule, replace(form, x=with_axes(x), w=w, windows=windows, epilogue=epilogue), staged=False)
         return
-    channels, inputs = form.body.shape[-1], form.w.shape[-2] if form.w else 1
+    channels, inputs = form.epilogue.shape[-1], form.w.shape[-2] if form.w else 1
     reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
     staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
     if form.has_blocks:
@@ -59,18 +59,22 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         return
     for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
         start, w = number * block, form.w
-        body = form.body.map(partial(in_blocks, start, count, size))
+        epilogue = form.epilogue.map(partial(in_blocks, start, count, size))
         source = in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
-        _launch(schedule, replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, body=body), staged)
+        _launch(
+            schedule,
+            replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, epilogue=epilogue),
+            staged,
+        )
 
 
 def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
     """A centred window along the axis that is contiguous, as LRN has on channels-last images."""
-    (window, *others), views = form.windows, [form.x, *form.body.views]
-    is_centred = window == Window(2 * window.before + 1, before=window.before) and form.x.shape == form.body.shape
+    (window, *others), views = form.windows, [form.x, *form.epilogue.views]
+    is_centred = window == Window(2 * window.before + 1, before=window.before) and form.x.shape == form.epilogue.shape
     if others or form.has_blocks or form.kind not in ("sum", "squares") or not is_centred:
         return None
-    lanes, channels = schedule.lanes(form.real), form.x.shape[1]
+    lanes, channels = schedule.lanes(form.compute_type), form.x.shape[1]
     if any(view.strides[1] not in (0, view.dtype.size) for view in views) or window.before > lanes:
         return None
     block = min(channels & -channels, 2 * lanes) if channels > LONGEST_PIXEL * lanes else channels
@@ -78,7 +82,12 @@ def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
         return None
     x, *views = [view.split(1, channels // block, block).move(2, -1) for view in views]
     return ChannelSums(
-        x, channels, window.before, form.kind == "squares", replace(form.body, views=tuple(views)), form.real
+        x,
+        channels,
+        window.before,
+        form.kind == "squares",
+        replace(form.epilogue, views=tuple(views)),
+        form.compute_type,
     )
 
 
@@ -97,7 +106,7 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     x, rank = form.x, len(form.windows)
     steps = x.strides[-1 - rank : -1]
     windows = x.restride(
-        (*form.body.shape, *(w.taps for w in form.windows)),
+        (*form.epilogue.shape, *(w.taps for w in form.windows)),
         (
             *x.strides[: -1 - rank],
             *(w.stride * step for w, step in zip(form.windows, steps)),
@@ -110,21 +119,21 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     total = reduced(form.reduction, value)
     if form.w:  # its taps and its input stand where the outputs and the image do
         total = value * load(form.w.extended(rank))
-    body = form.body.map(lambda view: view.restride(windows.shape, view.strides + (0,) * rank))
-    schedule.add(Nest(with_result(body, total), form.real, tuple(range(x.rank, x.rank + rank))))
+    epilogue = form.epilogue.map(lambda view: view.restride(windows.shape, view.strides + (0,) * rank))
+    schedule.add(Nest(with_result(epilogue, total), form.compute_type, tuple(range(x.rank, x.rank + rank))))
 
 
 def _packed(schedule: Schedule, form: Stencil, w: View) -> Ref:
     """Weights by vectors of channels, with the vectors of all blocks as one axis."""
     depth = len(form.windows) + 1
-    laid = schedule.lay_out(w, Panels(schedule.lanes(form.real), depth, form.real))
+    laid = schedule.lay_out(w, Panels(schedule.lanes(form.compute_type), depth, form.compute_type))
     return Ref.exact(laid if w.rank == depth + 1 else laid.merge(0, 2) or laid)
 
 
 def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     """The form's views have one more axis in front: the blocks of channels."""
-    target, real, x, windows = schedule.target, form.real, form.x, form.windows
-    (blocks, *outputs, channels), lanes, last = form.body.shape, schedule.lanes(real), windows[-1]
+    target, compute_type, x, windows = schedule.target, form.compute_type, form.x, form.windows
+    (blocks, *outputs, channels), lanes, last = form.epilogue.shape, schedule.lanes(compute_type), windows[-1]
     inputs, general = form.w.shape[-2] if form.w else 1, varies(form.layer, tuple(outputs[1:]))
 
     # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole. With a stride,
@@ -136,7 +145,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         1 if staged or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
     )
     most = max(3, min(8, room // vectors))
-    if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.body.outputs):
+    if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.epilogue.outputs):
         most = max(most, min(lanes, 8))  # a transposed store is a whole square
     tile = most if general or outputs[-1] >= 4 * most else even_length(outputs[-1], most)
 
@@ -144,11 +153,11 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     padding, staged = identity(form.kind) if reads_padding else None, staged or reads_padding
 
     def patch(cut: Cut) -> View:
-        return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], real)
+        return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], compute_type)
 
     terms = prod(w.taps for w in windows) * inputs
-    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + formula_cycles(form.body))
-    cycles = max(cycles, (x.size + prod(form.body.shape)) * real.size / BYTES_PER_CYCLE)
+    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + formula_cycles(form.epilogue))
+    cycles = max(cycles, (x.size + prod(form.epilogue.shape)) * compute_type.size / BYTES_PER_CYCLE)
     cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
     lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if staged else 1e-3)]
     if staged:
@@ -158,10 +167,10 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     boxes, tasks = cut.boxes(schedule, cycles, blocks)
     copy = patch(cut) if staged else None
     spec = StencilKernel(
-        real,
+        compute_type,
         Source.of(x, windows, copy, padding),
         _packed(schedule, form, form.w) if form.w else None,
-        Formula.of(form.body, len(outputs)),
+        Formula.of(form.epilogue, len(outputs)),
         boxes,
         form.kind,
         (inputs, form.group),
@@ -170,6 +179,8 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
         given(outputs[-1]),
         channels,
         vectors * lanes,
-        not staged and last.stride <= 2 and (x.size + prod(form.body.shape)) * real.size > target.caches.l3 // 2,
+        not staged
+        and last.stride <= 2
+        and (x.size + prod(form.epilogue.shape)) * compute_type.size > target.caches.l3 // 2,
     )
     schedule.launch(spec, tasks, cycles, patch_room(copy), "stencil", general)

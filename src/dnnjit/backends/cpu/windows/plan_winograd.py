@@ -68,7 +68,7 @@ def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
 
 def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> float:
     """For one tile. Pixels of a few channels differ much in magnitude, so that most tiles are checked row by row."""
-    depth, channels, lanes = form.x.shape[-1], form.body.shape[-1], schedule.lanes(form.real)
+    depth, channels, lanes = form.x.shape[-1], form.epilogue.shape[-1], schedule.lanes(form.compute_type)
     pixels = prod(t.size * w.stride for t, w in zip(transforms, form.windows))
     rows = prod(t.size for t in transforms[:-1]) * prod(w.taps for w in form.windows) * (depth < FEW_CHANNELS)
     panels = ceil_div(channels, panel_width(schedule.target, lanes, channels))
@@ -76,8 +76,8 @@ def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Trans
 
 
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
-    (groups, images, *outputs, channels), depth = form.body.shape, form.x.shape[-1]
-    lanes, caches, size = schedule.lanes(form.real), schedule.target.caches, form.real.size
+    (groups, images, *outputs, channels), depth = form.epilogue.shape, form.x.shape[-1]
+    lanes, caches, size = schedule.lanes(form.compute_type), schedule.target.caches, form.compute_type.size
     # A long axis loses little to its last tile. Leaving that out keeps one choice for all large images.
     tiles = images * prod(ceil_div(n, t.size) if n <= LONG_AXIS else n / t.size for n, t in zip(outputs, transforms))
     points, vectors = (
@@ -86,13 +86,13 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     )
 
     inward = outward = 0.0
-    crossed = form.body.outputs[0].strides[-1] != form.body.outputs[0].dtype.size
+    crossed = form.epilogue.outputs[0].strides[-1] != form.epilogue.outputs[0].dtype.size
     for axis, t in enumerate(transforms):
         before, after = transforms[:axis], transforms[axis + 1 :]
         lines = prod(u.products for u in before) * prod(u.span for u in after)
         inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
         outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
-    outward += prod(t.size for t in transforms) * (3 + formula_cycles(form.body) + TRANSPOSE_CYCLES * crossed) + 20
+    outward += prod(t.size for t in transforms) * (3 + formula_cycles(form.epilogue) + TRANSPOSE_CYCLES * crossed) + 20
     inward = groups * tiles * ceil_div(depth, lanes) * inward + patch_cycles(form) * 1.3
 
     weight_bytes = points * depth * vectors * lanes * size
@@ -112,12 +112,12 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
 
     Where there is none, the reason.
     """
-    tiles = possible_tiles(form.windows, form.body.shape[2:-1])
+    tiles = possible_tiles(form.windows, form.epilogue.shape[2:-1])
     if isinstance(tiles, str):
         return tiles
     if form.dot:
         tiles = [transforms for transforms in tiles if all(t.is_exact for t in transforms)]
-    elif form.real is F32:
+    elif form.compute_type is F32:
         tiles = [transforms for transforms in tiles if expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND]
     choices = [_estimate(schedule, form, transforms) for transforms in tiles]
     return min(choices, key=lambda choice: choice.cycles) if choices else NO_TILE
@@ -128,15 +128,19 @@ def _is_pixel_run(view: View) -> bool:
 
 
 def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None:
-    target, real, windows, transforms = schedule.target, form.real, form.windows, choice.transforms
-    (groups, images, *outputs, channels), depth, lanes = form.body.shape, form.x.shape[-1], schedule.lanes(real)
+    target, compute_type, windows, transforms = schedule.target, form.compute_type, form.windows, choice.transforms
+    (groups, images, *outputs, channels), depth, lanes = (
+        form.epilogue.shape,
+        form.x.shape[-1],
+        schedule.lanes(compute_type),
+    )
     panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
-    layout = Transformed(Panels(panel, len(windows) + 1, real), transforms, form.dot is not None, target.fused)
+    layout = Transformed(Panels(panel, len(windows) + 1, compute_type), transforms, form.dot is not None, target.fused)
     plain, transformed, limits = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
-    tile_step = round_up(depth, lanes) * real.size
+    tile_step = round_up(depth, lanes) * compute_type.size
     tile_step = odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
-    weight_bytes, sizes = transformed.size * real.size // groups, [1, *(t.size for t in transforms)]
+    weight_bytes, sizes = transformed.size * compute_type.size // groups, [1, *(t.size for t in transforms)]
     most_tiles = _box_tiles(target.caches, points * tile_step, weight_bytes)
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
     cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
@@ -154,17 +158,17 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     height = most if general else even_length(count, most)
     room = int(most_tiles * 1.2) + most
     patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
-    point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * real.size)
-    out = form.body.outputs[0]
+    point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * compute_type.size)
+    out = form.epilogue.outputs[0]
     sizes_at = patch_room(patch)
     tiles_at = sizes_at + map_room(patch)
     spec = Winograd(
-        real,
+        compute_type,
         Source.of(form.x, windows, patch),
         flat_panels(plain, len(windows) + 1),
         flat_panels(transformed, len(windows) + 1),
         None if form.dot else Ref.exact(limits),
-        Formula.of(form.body, len(outputs) + 1),
+        Formula.of(form.epilogue, len(outputs) + 1),
         boxes,
         transforms,
         tuple(map(given, outputs)),
@@ -181,7 +185,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         product_step,
         groups == 1
         and all(map(_is_pixel_run, (form.x, out)))
-        and (form.x.size + out.size) * real.size > target.caches.l3 // 2,
+        and (form.x.size + out.size) * compute_type.size > target.caches.l3 // 2,
         form.dot,
     )
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
@@ -189,4 +193,4 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
 
 def _patch(cut: Cut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
     outputs = [n * size for n, size in zip(cut.sizes, sizes)]
-    return patch_view(outputs, form.windows, pixel_bytes // form.real.size, form.real)
+    return patch_view(outputs, form.windows, pixel_bytes // form.compute_type.size, form.compute_type)

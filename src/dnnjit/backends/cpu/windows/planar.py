@@ -27,7 +27,7 @@ from dnnjit.machine.target import LINE, odd_lines
 class Planar(Spec):
     """A box's units are images, one for all channels, rows of the output, and tiles along a row."""
 
-    real: DType
+    compute_type: DType
     source: Source  # with the channels as its first window's taps
     w: Ref
     formula: Formula  # (group, image, rows..., channel, pixel)
@@ -65,7 +65,7 @@ class Planar(Spec):
     def _convolve(self, tile: Tile, weights: Lines, x: Ref, depth: int, windows: list[Window]) -> None:
         v = tile.v
         starts = [x.moved(j * v.lanes, 0).address for j in range(tile.vectors)]
-        pixels = Lines(starts, x.strides[0], v.real)
+        pixels = Lines(starts, x.strides[0], v.compute_type)
         for number, index in unrolled_taps(v.k, [w.taps for w in windows], depth):
             offset = sum(i * w.dilation * step for i, w, step in zip(index, windows, x.strides[1:]))
             unroll = depth if depth <= SHORT_RUN else 4
@@ -74,26 +74,28 @@ class Planar(Spec):
 
 def planar_cycles(schedule: Schedule, form: Convolution) -> float | str:
     """Or the reason why it does not apply."""
-    (*rows, pixels, channels), x, out = form.body.shape, form.x, form.body.outputs[0]
+    (*rows, pixels, channels), x, out = form.epilogue.shape, form.x, form.epilogue.outputs[0]
     if form.windows[-1].stride > 1 or x.strides[-2] != x.dtype.size:
         return "it needs channels-first input, and no stride along a row"
     depth, crossed = prod(form.w.shape[1:-1]), out.strides[-2] != out.dtype.size
     each = depth * (0.55 if channels > 3 else 0.9)
-    each += 2 + formula_cycles(form.body) + 8 * crossed
-    return float(prod(rows) * ceil_div(pixels, schedule.lanes(form.real)) * channels * each + x.size * COPY_CYCLES)
+    each += 2 + formula_cycles(form.epilogue) + 8 * crossed
+    return float(
+        prod(rows) * ceil_div(pixels, schedule.lanes(form.compute_type)) * channels * each + x.size * COPY_CYCLES
+    )
 
 
 def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
-    target, real, (groups, images, *outputs, channels) = schedule.target, form.real, form.body.shape
-    lanes = schedule.lanes(real)
+    target, compute_type, (groups, images, *outputs, channels) = schedule.target, form.compute_type, form.epilogue.shape
+    lanes = schedule.lanes(compute_type)
     vectors = min(ceil_div(outputs[-1], lanes), target.tile[1] * (1 if channels > 3 else 2))
     width, windows = vectors * lanes, (Window(form.x.shape[-1]), *form.windows)
 
     def patch(cut: Cut) -> View:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * width]
-        *shape, row, _ = patch_view(sizes, windows, 1, real).shape
-        plane = odd_lines(prod(shape[2:]) * row * real.size)
-        dense = View.dense([*shape[:2], plane // real.size], real)
+        *shape, row, _ = patch_view(sizes, windows, 1, compute_type).shape
+        plane = odd_lines(prod(shape[2:]) * row * compute_type.size)
+        dense = View.dense([*shape[:2], plane // compute_type.size], compute_type)
         return dense.split(2, *shape[2:], row, 1)
 
     lengths = [1, 1, *(w.stride for w in form.windows[:-1]), width / 4]
@@ -103,15 +105,15 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
     )
     boxes, tasks = cut.boxes(schedule, cycles, groups)
     spec = Planar(
-        real,
+        compute_type,
         Source.of(form.x.move(-1, 2).insert(-1), windows, patch(cut)),
-        flat_panels(schedule.lay_out(form.w, Panels(target.tile[0], len(windows), real)), len(windows)),
-        Formula.of(form.body.map(lambda view: view.mT), len(outputs) + 1),
+        flat_panels(schedule.lay_out(form.w, Panels(target.tile[0], len(windows), compute_type)), len(windows)),
+        Formula.of(form.epilogue.map(lambda view: view.mT), len(outputs) + 1),
         boxes,
         Run.of(channels, target.tile[0], fixed),
         width,
         Run.of(outputs[-1], width),
-        form.body.outputs[0].size * real.size > target.caches.l3 // 8,
+        form.epilogue.outputs[0].size * compute_type.size > target.caches.l3 // 8,
     )
     scratch = patch_room(patch(cut)) + LINE
     schedule.launch(spec, tasks, cycles, scratch)

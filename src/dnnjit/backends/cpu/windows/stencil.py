@@ -24,7 +24,7 @@ from dnnjit.jit.values import Int, Value
 class StencilKernel(Spec):
     """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 
-    real: DType
+    compute_type: DType
     source: Source
     w: Ref | None  # (vector, taps..., input of the group, lane)
     formula: Formula

@@ -24,8 +24,8 @@ from dnnjit.backends.cpu.windows.locality import GAINS, TileGuard, is_transforme
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Matrix, Transform, expected_error
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.ir.body import RESULT, Body
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.families import Nest
 from dnnjit.ir.filters import FilterTransform
 from dnnjit.jit.specs import Spec, fixed
@@ -62,7 +62,9 @@ class Transformed:
         plain, transformed, limits = self.parts(source, laid)
         matrices = tuple(t.whole_filters if self.is_integer else t.filters for t in self.transforms)
         error = 0 if self.is_integer else min(expected_error(self.transforms, plain.shape[-2]), ERROR_BOUND)
-        return [FilterTransform(source, plain, limits, matrices, Body((transformed,), (RESULT,)), laid.dtype, error)]
+        return [
+            FilterTransform(source, plain, limits, matrices, Epilogue((transformed,), (RESULT,)), laid.dtype, error)
+        ]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return self.panels.restore(self.parts(source, laid)[0], source)
@@ -82,7 +84,7 @@ def _along(
 
 
 def dense_ref(v: Vectors, address: Value, shape: Sequence[int], step: Int) -> Ref:
-    return Ref(address, v.real, tuple(step * prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return Ref(address, v.compute_type, tuple(step * prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 def transform_axes(
@@ -125,7 +127,7 @@ class DirectRows:
 class Winograd(Spec):
     """A box's units are images and tiles. Scratch holds a patch, its magnitudes and tiles, and a panel's products."""
 
-    real: DType
+    compute_type: DType
     source: Source
     plain: Ref  # (group, panel, k, column)
     transformed: Ref
@@ -176,7 +178,7 @@ class Winograd(Spec):
                         direct = self._direct_rows(v, guard, patch.at(corner[0]).moved(*corner[1:], 0), plain, position)
                     for j, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes, first, first + vectors):
                         offset = (j - first) * v.target.vector_bytes
-                        sums = products + number * self.width * v.real.size + offset
+                        sums = products + number * self.width * v.compute_type.size + offset
                         out = formula.at(box.group).moved(image, *position, j * v.lanes).at(0)
                         self._transform_output(v, sums, out, position, count, direct, offset)
 
@@ -212,7 +214,7 @@ class Winograd(Spec):
                 v,
                 matrices,
                 [t.span for t in self.transforms],
-                Ref(x.address + j * size, v.real, x.strides[:-1]),
+                Ref(x.address + j * size, v.compute_type, x.strides[:-1]),
                 points,
                 integer=I16 if self.instruction else None,
             )
@@ -221,7 +223,7 @@ class Winograd(Spec):
         self, v: Vectors, tiles: Value, weights: Ref, group: Int, count: Int, products: Value, trickles: list[Trickle]
     ) -> None:
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
-        k, depth, row_bytes = v.k, self.source.channels, self.width * v.real.size
+        k, depth, row_bytes = v.k, self.source.channels, self.width * v.compute_type.size
         lines = panel_lines(v, weights, self.width, self.width, group, self.width)
         row_tiles = ceil_div(count, self.height)
         tall = k.max(count - row_tiles * (self.height - 1), 0)
@@ -236,13 +238,16 @@ class Winograd(Spec):
                 tile = Tile(v, height, len(b.starts), self.instruction)
                 ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
                 tile.multiply(
-                    Lines([start + i * self.tile_step for i in range(height)], v.real.size, v.real), b, depth, [ahead]
+                    Lines([start + i * self.tile_step for i in range(height)], v.compute_type.size, v.compute_type),
+                    b,
+                    depth,
+                    [ahead],
                 )
                 tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
 
     def _direct_rows(self, v: Vectors, guard: TileGuard, x: Ref, weights: Lines, position: Sequence[Int]) -> DirectRows:
         """Sums those rows of a tile directly that its guard asks for."""
-        k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.real.size
+        k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.compute_type.size
         sums = dense_ref(v, k.local(prod(shape) * length * row_bytes), [*shape, length], row_bytes)
         rows = DirectRows(guard.is_doubtful, dense_ref(v, k.local(8 * prod(shape)), shape, 8), sums)
         with k.when(guard.is_doubtful):

@@ -9,8 +9,8 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import number
-from dnnjit.ir.body import RESULT, Body
 from dnnjit.ir.dots import Dot
+from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.families import Nest
 from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, magnitude
 from dnnjit.ir.windows import Convolution
@@ -23,48 +23,48 @@ def terms(form: Convolution) -> int:
 def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
     """A convolution of integers in a precision that holds all its sums."""
     fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
-    body = with_window_sums(schedule, form, form.body)
-    if fits and form.real is F64 and (widened := body if is_raw(body) else in_f64(body, RESULT)):
-        return replace(form, body=widened, real=F32)
-    return replace(form, body=body, real=form.real if fits else F64)
+    epilogue = with_window_sums(schedule, form, form.epilogue)
+    if fits and form.compute_type is F64 and (widened := epilogue if is_raw(epilogue) else in_f64(epilogue, RESULT)):
+        return replace(form, epilogue=widened, compute_type=F32)
+    return replace(form, epilogue=epilogue, compute_type=form.compute_type if fits else F64)
 
 
 def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
     x, w = as_words(schedule, form.x, -1, dot.a, True), as_words(schedule, form.w, -2, dot.b, False)
-    return replace(form, x=x, w=w, real=F32, dot=dot)
+    return replace(form, x=x, w=w, compute_type=F32, dot=dot)
 
 
-def with_window_sums(schedule: Schedule, form: Convolution, body: Body) -> Body:
+def with_window_sums(schedule: Schedule, form: Convolution, epilogue: Epilogue) -> Epilogue:
     """With the sums that zero points need."""
     for leaf, sums in ((SUM_OF_A, _input_sums), (SUM_OF_B, _weights_sums), (TERMS, _counts)):
-        body = with_sums(body, leaf, partial(sums, schedule, form))
-    return body
+        epilogue = with_sums(epilogue, leaf, partial(sums, schedule, form))
+    return epilogue
 
 
-def _filled(schedule: Schedule, value: float, shape: Shape, real: DType) -> View:
-    cell = View.dense((), real)
-    schedule.add(Nest(Body.of((), [(cell, number(value))]), real))
+def _filled(schedule: Schedule, value: float, shape: Shape, compute_type: DType) -> View:
+    cell = View.dense((), compute_type)
+    schedule.add(Nest(Epilogue.of((), [(cell, number(value))]), compute_type))
     return cell.broadcast(shape)
 
 
 def _window_sums(schedule: Schedule, form: Convolution, pixels: View, taps: View) -> View:
     """The convolution of one channel, over the form's windows."""
-    last, real = form.body.outputs[0].rank - 1, sums_type(terms(form))
-    shape = (*pixels.shape[:2], *form.body.shape[2:-1], taps.shape[-1])
+    last, compute_type = form.epilogue.outputs[0].rank - 1, sums_type(terms(form))
+    shape = (*pixels.shape[:2], *form.epilogue.shape[2:-1], taps.shape[-1])
     order = [*range(1, last), 0, last]  # a depthwise filter has its groups in the lanes
-    sums, filters = View.dense(shape, real, order), View.dense(taps.shape, real, order)
+    sums, filters = View.dense(shape, compute_type, order), View.dense(taps.shape, compute_type, order)
     schedule.add(Nest.copy(taps, filters))
-    schedule.add(Convolution(pixels, filters, form.windows, Body((sums,), (RESULT,)), real, "direct"))
+    schedule.add(Convolution(pixels, filters, form.windows, Epilogue((sums,), (RESULT,)), compute_type, "direct"))
     return sums
 
 
 def _is_padded(form: Convolution) -> bool:
-    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.body.shape[2:]))
+    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.epilogue.shape[2:]))
 
 
 def _weights_sums(schedule: Schedule, form: Convolution) -> View:
     """For each output position and channel, the sum of the weights that meet no padding there."""
-    groups, last = form.body.shape[0], form.w.rank - 1
+    groups, last = form.epilogue.shape[0], form.w.rank - 1
     if not _is_padded(form):
         return summed(schedule, form.w, range(1, last))
     ones = _filled(schedule, 1.0, (groups, 1, *form.x.shape[2:-1], 1), sums_type(terms(form)))
@@ -80,8 +80,8 @@ def _input_sums(schedule: Schedule, form: Convolution) -> View:
 
 def _counts(schedule: Schedule, form: Convolution) -> View:
     """For each output position, the number of terms that meet no padding."""
-    real = sums_type(terms(form))
+    compute_type = sums_type(terms(form))
     if not _is_padded(form):
-        return _filled(schedule, float(terms(form)), (), real)
-    channels = _filled(schedule, float(form.x.shape[-1]), (1, *form.w.shape[1:-2], 1, 1), real)
-    return _window_sums(schedule, form, _filled(schedule, 1.0, (1, 1, *form.x.shape[2:-1], 1), real), channels)
+        return _filled(schedule, float(terms(form)), (), compute_type)
+    channels = _filled(schedule, float(form.x.shape[-1]), (1, *form.w.shape[1:-2], 1, 1), compute_type)
+    return _window_sums(schedule, form, _filled(schedule, 1.0, (1, 1, *form.x.shape[2:-1], 1), compute_type), channels)

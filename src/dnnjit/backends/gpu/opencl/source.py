@@ -47,11 +47,11 @@ def arguments(launch: Launch) -> tuple[int, ...]:
 @lru_cache(maxsize=1024)
 def source_of(kernel: Map | Product, buffers: int, most_threads: int) -> Source:
     if isinstance(kernel, Product):
-        threads, writer = _side(most_threads) ** 2, Writer(formulas_of(kernel), kernel.real)
+        threads, writer = _side(most_threads) ** 2, Writer(formulas_of(kernel), kernel.compute_type)
         _product(writer, kernel, _side(most_threads))
     else:
         threads = min(GROUP, 1 << most_threads.bit_length() - 1)
-        writer = Writer(formulas_of(kernel), kernel.real, threads if kernel.lanes == "columns" else 1)
+        writer = Writer(formulas_of(kernel), kernel.compute_type, threads if kernel.lanes == "columns" else 1)
         _map(writer, kernel)
     parameters = "".join(f", __global uchar* p{n}, long offset{n}" for n in range(buffers))
     lines = [

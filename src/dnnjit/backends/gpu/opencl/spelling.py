@@ -77,9 +77,12 @@ class _Block:
 class Writer:
     """The body of one kernel."""
 
-    def __init__(self, roots: Sequence[Expr], real: DType, lanes: int = 1) -> None:
-        self.real, self.lanes = real, lanes  # so many threads, numbered by `lane`, share each outermost fold
-        self.kinds, self.free = kinds_of(roots, real), free_variables(roots)
+    def __init__(self, roots: Sequence[Expr], compute_type: DType, lanes: int = 1) -> None:
+        self.compute_type, self.lanes = (
+            compute_type,
+            lanes,
+        )  # so many threads, numbered by `lane`, share each outermost fold
+        self.kinds, self.free = kinds_of(roots, compute_type), free_variables(roots)
         self.blocks, self._numbers = [_Block(frozenset(), {})], count()
 
     def line(self, *lines: str) -> None:
@@ -111,7 +114,7 @@ class Writer:
     def value(self, root: Expr, kind: DType | None = None) -> str:
         """A name for the value. `kind` is a constant's."""
         if root.op == "const":
-            return literal(root.payload, kind or self.real)
+            return literal(root.payload, kind or self.compute_type)
         for node in walk([root], lambda node: node.op == "fold" or self._known(node) is not None):
             if node.op != "const" and self._known(node) is None:
                 depth = self._home(node) + 1
@@ -121,7 +124,7 @@ class Writer:
         return self._known(root) or ""
 
     def _defined(self, node: Expr) -> str:
-        kind, operand = self.kinds[node], operand_kind(node, self.kinds, self.real)
+        kind, operand = self.kinds[node], operand_kind(node, self.kinds, self.compute_type)
         args = [literal(arg.payload, operand) if arg.op == "const" else self._known(arg) or "" for arg in node.args]
         if node.op in ("integer", "true"):
             return literal(1 if node.op == "true" else node.payload, kind)

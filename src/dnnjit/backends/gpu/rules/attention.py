@@ -28,7 +28,7 @@ from dnnjit.expr import functions
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, select
 from dnnjit.ir.attention import LOG_SUM, Attention, AttentionGradients, Scores
-from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.families import Nest
 
 BAND = 256  # queries of each head whose scores are held at once
@@ -42,7 +42,7 @@ class _Band:
 
     schedule: Schedule
     scores: Scores
-    real: DType
+    compute_type: DType
     first: Expr
     shape: Shape  # of its scores
 
@@ -50,8 +50,8 @@ class _Band:
         """With the query counted from the very first."""
         return [*index[:-2], self.first + index[-2], index[-1]]
 
-    def value(self, body: Body, index: Index, result: Expr = RESULT) -> Expr:
-        return evaluated(body, self.real, self.whole(index), {RESULT: result})[0]
+    def value(self, epilogue: Epilogue, index: Index, result: Expr = RESULT) -> Expr:
+        return evaluated(epilogue, self.compute_type, self.whole(index), {RESULT: result})[0]
 
     def length(self, index: Index) -> Expr:
         lengths = self.scores.length
@@ -66,23 +66,23 @@ class _Band:
     def hides(self) -> bool:
         return bool(self.scores.causal or self.scores.length)
 
-    def against_keys(self, queries: Body, keys: Body, finish: Finish) -> None:
+    def against_keys(self, queries: Epilogue, keys: Epilogue, finish: Finish) -> None:
         """queries @ keys.T"""
-        a = Factor(lambda i, t: self.value(queries, [*i[:-1], *t]), self.real, True)
-        b = Factor(lambda i, t: evaluated(keys, self.real, [*i[:-3], i[-1], *t])[0], self.real, True)
+        a = Factor(lambda i, t: self.value(queries, [*i[:-1], *t]), self.compute_type, True)
+        b = Factor(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], i[-1], *t])[0], self.compute_type, True)
         self._launch(self.shape, 2, queries.shape[-1:], a, b, finish)
 
-    def over_keys(self, weights: View, keys: Body, finish: Finish) -> None:
+    def over_keys(self, weights: View, keys: Epilogue, finish: Finish) -> None:
         """weights @ keys"""
-        a = Factor(lambda i, t: read(weights, [*i[:-1], *t]), self.real, True)
-        b = Factor(lambda i, t: evaluated(keys, self.real, [*i[:-3], *t, i[-1]])[0], self.real, False)
+        a = Factor(lambda i, t: read(weights, [*i[:-1], *t]), self.compute_type, True)
+        b = Factor(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], *t, i[-1]])[0], self.compute_type, False)
         shape = (*self.shape[:-1], keys.shape[-1])
         self._launch(shape, 2, self.shape[-1:], a, b, finish, lambda i, t: self.sees([*i[:-1], *t]))
 
-    def over_queries(self, weights: View, queries: Body, total: View) -> None:
+    def over_queries(self, weights: View, queries: Epilogue, total: View) -> None:
         """total += weights.T @ queries"""
-        a = Factor(lambda i, t: read(weights, [*i[:-2], *t, i[-2]]), self.real, False)
-        b = Factor(lambda i, t: self.value(queries, [*i[:-2], *t, i[-1]]), self.real, False)
+        a = Factor(lambda i, t: read(weights, [*i[:-2], *t, i[-2]]), self.compute_type, False)
+        b = Factor(lambda i, t: self.value(queries, [*i[:-2], *t, i[-1]]), self.compute_type, False)
 
         def finish(index: Index, part: Expr) -> list[Write]:
             return [write(total, index, read(total, index) + part)]
@@ -93,7 +93,9 @@ class _Band:
         self, shape: Shape, rows: int, terms: Shape, a: Factor, b: Factor, finish: Finish, sees: Loader | None = None
     ) -> None:
         last, present = len(shape) - 1, sees if self.hides else None
-        sums = Sums("attention", shape, range(last - rows, last), [last], terms, a, b, self.real, present=present)
+        sums = Sums(
+            "attention", shape, range(last - rows, last), [last], terms, a, b, self.compute_type, present=present
+        )
         launch(self.schedule, sums, finish, range(len(shape)))
 
 
@@ -102,28 +104,28 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
         check_range(schedule, scores.length, *scores.allowed)
 
 
-def _bands(schedule: Schedule, scores: Scores, real: DType) -> Iterator[_Band]:
+def _bands(schedule: Schedule, scores: Scores, compute_type: DType) -> Iterator[_Band]:
     *heads, queries, keys = scores.modify.shape
     for first in range(0, queries, BAND):
-        yield _Band(schedule, scores, real, argument(first), (*heads, min(BAND, queries - first), keys))
+        yield _Band(schedule, scores, compute_type, argument(first), (*heads, min(BAND, queries - first), keys))
 
 
 def attention_rule(schedule: Schedule, form: Attention) -> None:
     check_length(schedule, form.scores)
-    for band in _bands(schedule, form.scores, form.real):
+    for band in _bands(schedule, form.scores, form.compute_type):
         _attend(band, form)
 
 
 def normalized(form: Attention, weighted: Expr, largest: Expr, total: Expr) -> Expr:
     """A query's result, from its sum of weighted values, its largest score and its sum of weights."""
     if form.has_voids:
-        return select(equal(total, 0) | equal(largest, form.real.largest), weighted * 0, weighted / total)
+        return select(equal(total, 0) | equal(largest, form.compute_type.largest), weighted * 0, weighted / total)
     return weighted / total if form.keeps_nan else select(equal(total, 0), 0, weighted / total)
 
 
 def _attend(band: _Band, form: Attention) -> None:
     scores, (*heads, keys) = form.scores, band.shape
-    weights, most, total = (View.dense(shape, form.real) for shape in (band.shape, heads, heads))
+    weights, most, total = (View.dense(shape, form.compute_type) for shape in (band.shape, heads, heads))
 
     def scored(index: Index, product: Expr) -> list[Write]:
         return [write(weights, index, where(band.sees(index), band.value(scores.modify, index, product), -inf))]
@@ -137,12 +139,14 @@ def _attend(band: _Band, form: Attention) -> None:
     writes = [write(most, row, shift), write(total, row, fold("sum", COLUMN, ZERO, argument(keys), weight))]
     if keys:
         writes.append(write(weights, [*row, COLUMN], band.value(scores.dropout, [*row, COLUMN], weight)))
-    band.schedule.map("softmax", form.real, writes, prod(heads), max(keys, 1), lanes_for(prod(heads), keys, True))
+    band.schedule.map(
+        "softmax", form.compute_type, writes, prod(heads), max(keys, 1), lanes_for(prod(heads), keys, True)
+    )
 
     def finish(index: Index, weighted: Expr) -> list[Write]:
         top, divisor = read(most, index[:-1]), read(total, index[:-1])
         result, log_sum = normalized(form, weighted, top, divisor), top + functions.log(divisor)
-        return written(form.body, form.real, band.whole(index), {RESULT: result, LOG_SUM: log_sum})
+        return written(form.epilogue, form.compute_type, band.whole(index), {RESULT: result, LOG_SUM: log_sum})
 
     band.over_keys(weights, scores.v, finish)
 
@@ -150,14 +154,14 @@ def _attend(band: _Band, form: Attention) -> None:
 def attention_gradients_rule(schedule: Schedule, form: AttentionGradients) -> None:
     check_length(schedule, form.scores)
     for view in form.gradients[:2]:
-        schedule.add(Nest.fill(view, 0.0, form.real))
-    for band in _bands(schedule, form.scores, form.real):
+        schedule.add(Nest.fill(view, 0.0, form.compute_type))
+    for band in _bands(schedule, form.scores, form.compute_type):
         _differentiate(band, form)
 
 
 def _differentiate(band: _Band, form: AttentionGradients) -> None:
     scores, (dv, dk, dq, *d_scores) = form.scores, form.gradients
-    products, weights, slopes = (View.dense(band.shape, form.real) for _ in range(3))
+    products, weights, slopes = (View.dense(band.shape, form.compute_type) for _ in range(3))
     band.against_keys(scores.q, scores.k, lambda index, product: [write(products, index, product)])
 
     def weighed(index: Index, d_weight: Expr) -> list[Write]:

@@ -28,7 +28,7 @@ from dnnjit.core.dtypes import S32, S64, DType
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.node import Expr, apply, rewrite
 from dnnjit.expr.primitives import as_f64, at_most, not_equal, select, to_integer, to_real
-from dnnjit.ir.body import RESULT, Body
+from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions
 
 THIN = 4  # with fewer rows or columns, a tile would be nearly empty
@@ -59,7 +59,7 @@ class Sums:
     terms: Shape
     a: Factor
     b: Factor
-    real: DType
+    compute_type: DType
     whole: bool = False  # whether the factors are 64-bit integers
     depths: Bounds | None = None  # for a batch, the numbers of the terms that count
     heights: Bounds | None = None  # and of the rows that exist
@@ -68,7 +68,7 @@ class Sums:
     @property
     def accumulator(self) -> DType:
         if not self.whole:
-            return self.real
+            return self.compute_type
         return S32 if prod(self.terms) * magnitude(self.a.dtype) * magnitude(self.b.dtype) < 2**31 else S64
 
     def factors(self, index: Index, number: Expr) -> list[Expr]:
@@ -93,29 +93,29 @@ def steps_along(view: View, axis: int) -> bool:
     return view.shape[axis] > 1 and abs(view.strides[axis]) == view.dtype.size
 
 
-def contract(schedule: Schedule, sums: Sums, body: Body) -> None:
+def contract(schedule: Schedule, sums: Sums, epilogue: Epilogue) -> None:
     """The body, with RESULT and the sums that zero points need."""
     extra: dict[Expr, View] = {}
     ones = Factor(lambda index, term: ONE, sums.a.dtype, True)
-    if mentions(body, SUM_OF_A):
+    if mentions(epilogue, SUM_OF_A):
         extra[SUM_OF_A] = _stored(schedule, replace(sums, b=ones), sums.columns)
     inside = sums.present and replace(ones, load=lambda i, t: to_integer(sums.present(i, t), S64.bits))  # type: ignore[misc]
     counted, same_rows = replace(sums, a=inside or ones), () if inside else sums.rows
-    if mentions(body, SUM_OF_B):
+    if mentions(epilogue, SUM_OF_B):
         extra[SUM_OF_B] = _stored(schedule, counted, same_rows)
-    if mentions(body, TERMS):
+    if mentions(epilogue, TERMS):
         extra[TERMS] = _stored(schedule, replace(counted, b=ones), [*same_rows, *sums.columns])
 
     def finish(index: Index, total: Expr) -> list[Write]:
         known: Mapping[Expr, Expr] = {leaf: as_f64(read(view, index, whole=True)) for leaf, view in extra.items()}
         if not sums.whole:
-            return written(body, sums.real, index, {RESULT: total})
+            return written(epilogue, sums.compute_type, index, {RESULT: total})
         exact = Expr("exact")
-        values = rewrite(body.values, lambda node: exact if node is EXACT else None)
+        values = rewrite(epilogue.values, lambda node: exact if node is EXACT else None)
         known = {**known, exact: as_f64(total), RESULT: to_real(total)}
-        return written(replace(body, values=values), sums.real, index, known)
+        return written(replace(epilogue, values=values), sums.compute_type, index, known)
 
-    launch(schedule, sums, finish, body.outputs[0].order)
+    launch(schedule, sums, finish, epilogue.outputs[0].order)
 
 
 def _stored(schedule: Schedule, sums: Sums, constant: Sequence[int]) -> View:
@@ -143,7 +143,7 @@ def launch(schedule: Schedule, sums: Sums, finish: Callable[[Index, Expr], list[
         streamed = sums.b if height < width else sums.a
         lanes = lanes_for(results, depth, streamed.along_depth and sums.terms[-1:] > (THIN,))
         writes = finish(index, sums.folded(index, *sums.range(index)))
-        return schedule.map(f"{sums.name}_thin", sums.real, writes, results, 1, lanes, depth)
+        return schedule.map(f"{sums.name}_thin", sums.compute_type, writes, results, 1, lanes, depth)
     batch = [axis for axis in range(len(sums.shape)) if axis not in (*sums.rows, *sums.columns)]
     outer = spread(sums.shape, (BATCH, batch))
     top, bottom = sums.heights(outer) if sums.heights else (ZERO, argument(height))
@@ -155,7 +155,7 @@ def launch(schedule: Schedule, sums: Sums, finish: Callable[[Index, Expr], list[
         total = select(is_nan, sums.folded(index, start, select(is_nan, stop, start)), total)
     hints = (sums.a.dtype, sums.b.dtype), (sums.a.along_depth, sums.b.along_depth)
     rows = bottom if top is ZERO else bottom - top
-    outline = Product(sums.real, (), rows, argument(width), start, stop, a, b, sums.accumulator, *hints)
+    outline = Product(sums.compute_type, (), rows, argument(width), start, stop, a, b, sums.accumulator, *hints)
     grid = results // max(height * width, 1), height, width
     schedule.launch(sums.name, outline, finish(index, total), grid, results * depth)
 
@@ -181,4 +181,4 @@ def _in_slices(
     index = spread(sums.shape, (ROW, order))
     part = read(parts, [TERM, *index], whole=sums.whole)
     total = fold("sum", TERM, ZERO, size(parts.shape[0]), to_integer(part, S32.bits) if kind is S32 else part)
-    schedule.map("map", sums.real, finish(index, total), prod(sums.shape))
+    schedule.map("map", sums.compute_type, finish(index, total), prod(sums.shape))

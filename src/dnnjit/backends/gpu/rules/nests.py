@@ -26,7 +26,7 @@ from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import Expr, walk
 from dnnjit.expr.primitives import at_most, select
-from dnnjit.ir.body import RESULT, Body, merged
+from dnnjit.ir.epilogue import RESULT, Epilogue, merged
 from dnnjit.ir.families import Nest, Scan
 from dnnjit.ir.indexed import Indexed
 
@@ -49,40 +49,51 @@ def spread(shape: Sequence[int], *parts: tuple[Expr, Sequence[int]]) -> list[Exp
 
 
 def pointwise(
-    schedule: Schedule, name: str, body: Body, real: DType, result: Callable[[Index], Expr], terms: int = 1
+    schedule: Schedule,
+    name: str,
+    epilogue: Epilogue,
+    compute_type: DType,
+    result: Callable[[Index], Expr],
+    terms: int = 1,
 ) -> None:
     """The body, one thread an element in the order of its output's memory."""
-    index = spread(body.shape, (ROW, body.outputs[0].order))
-    schedule.map(name, real, written(body, real, index, {RESULT: result(index)}), prod(body.shape), terms=terms)
+    index = spread(epilogue.shape, (ROW, epilogue.outputs[0].order))
+    schedule.map(
+        name,
+        compute_type,
+        written(epilogue, compute_type, index, {RESULT: result(index)}),
+        prod(epilogue.shape),
+        terms=terms,
+    )
 
 
-def check_range(schedule: Schedule, integers: View, least: int, most: int, complaint: str) -> None:
+def check_range(schedule: Schedule, integers: View, least: int, most: int, message: str) -> None:
     integers = integers.distinct()
     value = read(integers, digits(COLUMN, integers.shape), whole=True)
-    schedule.check(integers.size, (value < argument(least)) | (value > argument(most)), complaint)
+    schedule.check(integers.size, (value < argument(least)) | (value > argument(most)), message)
 
 
 def lanes_for(rows: int, columns: int, is_contiguous: bool) -> str:
     return "columns" if columns >= SHARED_FROM and (is_contiguous or rows < MANY_ROWS) else "rows"
 
 
-def _compact(nest: Nest) -> tuple[Body, int]:
+def _compact(nest: Nest) -> tuple[Epilogue, int]:
     """With its axes in the order of memory, the reduced ones last, and merged. Also gives how many are not reduced."""
-    body = nest.body
-    model = max(body.views, key=lambda view: view.distinct().size) if nest.reduced else body.outputs[0]
+    epilogue = nest.epilogue
+    model = max(epilogue.views, key=lambda view: view.distinct().size) if nest.reduced else epilogue.outputs[0]
     kept, summed = ([a for a in model.order if (a in nest.reduced) == side] for side in (False, True))
-    views, outer = [view.permute([*kept, *summed]) for view in body.views], len(kept)
-    for axis in reversed(range(1, len(body.shape))):
+    views, outer = [view.permute([*kept, *summed]) for view in epilogue.views], len(kept)
+    for axis in reversed(range(1, len(epilogue.shape))):
         if axis != len(kept) and (joined := merged(views, axis - 1, axis + 1)):
             views, outer = joined, outer - (axis < len(kept))
-    return Body(tuple(views), body.values, body.numbers), outer
+    return Epilogue(tuple(views), epilogue.values, epilogue.numbers), outer
 
 
 def nest_rule(schedule: Schedule, nest: Nest) -> None:
-    body, outer = _compact(nest)
-    rows, columns = prod(body.shape[:outer]), prod(body.shape[outer:])
-    if rows < FEW_ROWS and columns > 2 * PIECE and any(node.op == "reduce" for node in walk(body.values)):
-        return _in_pieces(schedule, body, outer, nest.real)
+    epilogue, outer = _compact(nest)
+    rows, columns = prod(epilogue.shape[:outer]), prod(epilogue.shape[outer:])
+    if rows < FEW_ROWS and columns > 2 * PIECE and any(node.op == "reduce" for node in walk(epilogue.values)):
+        return _in_pieces(schedule, epilogue, outer, nest.compute_type)
 
     def folded(node: Expr) -> Expr | None:
         if node.op != "reduce":
@@ -91,15 +102,17 @@ def nest_rule(schedule: Schedule, nest: Nest) -> None:
             return serial_fold(node.payload, COLUMN, columns, node.args[0])
         return fold(node.payload, COLUMN, ZERO, size(columns), node.args[0])
 
-    index = [*digits(ROW, body.shape[:outer]), *digits(COLUMN, body.shape[outer:])]
-    is_contiguous = columns > 1 and any(view.strides[-1] == view.dtype.size for view in body.views)
+    index = [*digits(ROW, epilogue.shape[:outer]), *digits(COLUMN, epilogue.shape[outer:])]
+    is_contiguous = columns > 1 and any(view.strides[-1] == view.dtype.size for view in epilogue.views)
     name, lanes = "reduce" if nest.reduced else "map", lanes_for(rows, columns, is_contiguous)
-    schedule.map(name, nest.real, written(body, nest.real, index, other=folded), rows, columns, lanes)
+    schedule.map(
+        name, nest.compute_type, written(epilogue, nest.compute_type, index, other=folded), rows, columns, lanes
+    )
 
 
-def _in_pieces(schedule: Schedule, body: Body, outer: int, real: DType) -> None:
+def _in_pieces(schedule: Schedule, epilogue: Epilogue, outer: int, compute_type: DType) -> None:
     """Few, long rows: each reduction is one launch over pieces and one over their results. Then comes a map."""
-    kept, summed = body.shape[:outer], body.shape[outer:]
+    kept, summed = epilogue.shape[:outer], epilogue.shape[outer:]
     rows, columns = prod(kept), prod(summed)
     pieces, totals = ceil_div(columns, PIECE), dict[Expr, View]()
 
@@ -108,23 +121,23 @@ def _in_pieces(schedule: Schedule, body: Body, outer: int, real: DType) -> None:
         formulas = _replaced(roots, marks)
         known = {marks[node]: read(view, [row], whole=view.dtype is S64) for node, view in totals.items()}
         index = [*digits(row, kept), *digits(column, summed)]
-        return evaluated(Body(body.views, formulas, body.numbers), real, index, known)
+        return evaluated(Epilogue(epilogue.views, formulas, epilogue.numbers), compute_type, index, known)
 
-    for node in (node for node in walk(body.values) if node.op == "reduce"):
+    for node in (node for node in walk(epilogue.values) if node.op == "reduce"):
         row, piece = digits(ROW, (rows, pieces))
         (term,), start = values(node.args, row, COLUMN), times(piece, PIECE)
-        kind = kinds_of([term], real)[term]
+        kind = kinds_of([term], compute_type)[term]
         parts, total = (View.dense(shape, kind if kind.is_float else S64) for shape in ((rows, pieces), (rows,)))
         partial = fold(node.payload, COLUMN, start, at_most(start + PIECE, argument(columns)), term)
-        schedule.map("reduce", real, [write(parts, [row, piece], partial)], rows * pieces, 1, "columns", PIECE)
+        schedule.map("reduce", compute_type, [write(parts, [row, piece], partial)], rows * pieces, 1, "columns", PIECE)
         joined = fold(node.payload, COLUMN, ZERO, argument(pieces), read(parts, [ROW, COLUMN], whole=not kind.is_float))
-        schedule.map("reduce", real, [write(total, [ROW], joined)], rows, lanes="columns")
+        schedule.map("reduce", compute_type, [write(total, [ROW], joined)], rows, lanes="columns")
         totals[node] = total
-    is_spread = any(any(view.strides[outer:]) for view in body.outputs)
+    is_spread = any(any(view.strides[outer:]) for view in epilogue.outputs)
     row, column = digits(ROW, (rows, columns if is_spread else 1))
     index = [*digits(row, kept), *digits(column, summed)]
-    writes = [write(view, index, value) for view, value in zip(body.outputs, values(body.values, row, column))]
-    schedule.map("map", real, writes, rows * (columns if is_spread else 1))
+    writes = [write(view, index, value) for view, value in zip(epilogue.outputs, values(epilogue.values, row, column))]
+    schedule.map("map", compute_type, writes, rows * (columns if is_spread else 1))
 
 
 def _replaced(roots: Sequence[Expr], marks: dict[Expr, Expr]) -> tuple[Expr, ...]:
@@ -148,27 +161,32 @@ def scan_rule(schedule: Schedule, form: Scan) -> None:
 
     while True:
         is_last = step * RADIX >= source.shape[-2]
-        target = View.dense(source.shape, S64 if whole else form.real, source.order)
-        body = form.body if is_last else Body((target,), (RESULT,))
-        pointwise(schedule, "scan", body, form.real, total, RADIX)
-        if body is form.body:
+        target = View.dense(source.shape, S64 if whole else form.compute_type, source.order)
+        epilogue = form.epilogue if is_last else Epilogue((target,), (RESULT,))
+        pointwise(schedule, "scan", epilogue, form.compute_type, total, RADIX)
+        if epilogue is form.epilogue:
             return
         source, step = target, step * RADIX
 
 
 def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     """A scatter's thread takes, in order, all of the positions that could write one element."""
-    shape, extent, out = form.body.shape, form.extent, form.body.outputs[0]
+    shape, extent, out = form.epilogue.shape, form.extent, form.epilogue.outputs[0]
     check_range(schedule, form.indices, *form.allowed)
     serial = [axis for axis in range(out.rank) if form.scatters and not out.strides[axis]]
     parallel = [axis for axis in out.order if axis not in serial]
     index = spread(shape, (ROW, parallel), (COLUMN, serial))
     chosen = read(form.indices, index, whole=True)
     index = [select(chosen < 0, chosen + argument(extent), chosen), *index]
-    source, *views = (with_axis(view, step) for view, step in zip((form.source, *form.body.views), form.steps))
-    body = Body(tuple(views), form.body.values, form.body.numbers)
-    writes = written(body, form.real, index, {RESULT: read(source, index, whole=form.is_whole)})
+    source, *views = (with_axis(view, step) for view, step in zip((form.source, *form.epilogue.views), form.steps))
+    epilogue = Epilogue(tuple(views), form.epilogue.values, form.epilogue.numbers)
+    writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, whole=form.is_whole)})
     rows, columns = (prod(shape[axis] for axis in axes) for axes in (parallel, serial))
     schedule.map(
-        "scatter" if form.scatters else "gather", form.real, writes, rows, columns, "ordered" if columns > 1 else "rows"
+        "scatter" if form.scatters else "gather",
+        form.compute_type,
+        writes,
+        rows,
+        columns,
+        "ordered" if columns > 1 else "rows",
     )

@@ -10,7 +10,7 @@ from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, not_equal
-from dnnjit.ir.families import Contraction, SparseProduct, ends_complaint
+from dnnjit.ir.families import Contraction, SparseProduct, ends_message
 from dnnjit.ir.recurrence import Recurrence
 from dnnjit.ir.segments import SegmentProduct
 
@@ -22,11 +22,11 @@ def _group(ends: View, group: Expr) -> tuple[Expr, Expr]:
 def check_ends(schedule: Schedule, ends: View, rows: int) -> None:
     start, stop = _group(ends, COLUMN)
     is_wrong = (stop < start) | equal(COLUMN, argument(ends.size - 1)) & not_equal(stop, argument(rows))
-    schedule.check(ends.size, is_wrong, ends_complaint(rows))
+    schedule.check(ends.size, is_wrong, ends_message(rows))
 
 
 def contraction_rule(schedule: Schedule, form: Contraction) -> None:
-    (*batch, height, width), depth = form.body.shape, form.a.shape[-1]
+    (*batch, height, width), depth = form.epilogue.shape, form.a.shape[-1]
     a, b = form.a.broadcast((*batch, height, depth)), form.b.broadcast((*batch, depth, width))
     scales = [view.broadcast((*batch, view.shape[-2], width)) for view in form.scales]
     whole = not scales and are_whole(a, b)
@@ -40,23 +40,31 @@ def contraction_rule(schedule: Schedule, form: Contraction) -> None:
         return (value - zero_point[0] if zero_point else value) * scale
 
     left = Factor(lambda index, term: read(a, [*index[:-1], *term], whole=whole), a.dtype, steps_along(a, -1))
-    right = Factor(weight, form.real if scales else b.dtype, steps_along(b, -2))
+    right = Factor(weight, form.compute_type if scales else b.dtype, steps_along(b, -2))
     shared = [axis for axis in range(len(batch)) if not form.ends and not any(v.strides[axis] for v in (b, *scales))]
     sums = Sums(
-        "gemm", form.body.shape, [*shared, len(batch)], [len(batch) + 1], (depth,), left, right, form.real, whole
+        "gemm",
+        form.epilogue.shape,
+        [*shared, len(batch)],
+        [len(batch) + 1],
+        (depth,),
+        left,
+        right,
+        form.compute_type,
+        whole,
     )
     if ends := form.ends:
         check_ends(schedule, ends, height)
         sums = replace(sums, heights=lambda index: _group(ends, index[0]))
-    contract(schedule, sums, form.body)
+    contract(schedule, sums, form.epilogue)
 
 
 def segments_rule(schedule: Schedule, form: SegmentProduct) -> None:
     check_ends(schedule, form.ends, form.a.shape[0])
     a = Factor(lambda index, term: read(form.a, [*term, index[1]]), form.a.dtype, steps_along(form.a, 0))
     b = Factor(lambda index, term: read(form.b, [*term, index[2]]), form.b.dtype, steps_along(form.b, 0))
-    sums = Sums("segments", form.body.shape, [1], [2], form.a.shape[:1], a, b, form.real)
-    contract(schedule, replace(sums, depths=lambda index: _group(form.ends, index[0])), form.body)
+    sums = Sums("segments", form.epilogue.shape, [1], [2], form.a.shape[:1], a, b, form.compute_type)
+    contract(schedule, replace(sums, depths=lambda index: _group(form.ends, index[0])), form.epilogue)
 
 
 def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
@@ -67,7 +75,7 @@ def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
         start, stop = (read(starts, [index[0] + side], whole=True) for side in (0, 1))
         return fold("sum", TERM, start, stop, term)
 
-    pointwise(schedule, "sparse", form.body, form.real, total, values.size // form.body.shape[0] + 1)
+    pointwise(schedule, "sparse", form.epilogue, form.compute_type, total, values.size // form.epilogue.shape[0] + 1)
 
 
 def recurrence_rule(schedule: Schedule, form: Recurrence) -> None:

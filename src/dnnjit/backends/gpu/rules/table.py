@@ -2,7 +2,7 @@
 
 from dnnjit.backends.gpu.rules import attention, nests, products, windows
 from dnnjit.backends.gpu.schedule import Rule
-from dnnjit.ir.adjoints import Collection, Correlation
+from dnnjit.ir.adjoints import WeightGradient, WindowGather
 from dnnjit.ir.attention import Attention, AttentionGradients
 from dnnjit.ir.families import Contraction, Nest, Scan, SparseProduct
 from dnnjit.ir.indexed import Indexed
@@ -19,11 +19,11 @@ RULES: dict[type, Rule] = {
     SparseProduct: products.sparse_rule,
     Recurrence: products.recurrence_rule,
     Convolution: windows.convolution_rule,
-    Correlation: windows.correlation_rule,
+    WeightGradient: windows.correlation_rule,
     Stencil: windows.stencil_rule,
     ChannelSums: windows.channel_sums_rule,
     Interpolation: windows.interpolation_rule,
-    Collection: windows.collection_rule,
+    WindowGather: windows.collection_rule,
     Attention: attention.attention_rule,
     AttentionGradients: attention.attention_gradients_rule,
 }

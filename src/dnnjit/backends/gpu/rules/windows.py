@@ -27,8 +27,8 @@ from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import equal, not_equal, select, to_real
-from dnnjit.ir.adjoints import WINNER, Collection, Correlation
-from dnnjit.ir.body import RESULT
+from dnnjit.ir.adjoints import WINNER, WeightGradient, WindowGather
+from dnnjit.ir.epilogue import RESULT
 from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
 
 
@@ -44,7 +44,7 @@ def _slid(
 
 
 def convolution_rule(schedule: Schedule, form: Convolution) -> None:
-    x, w, shape, whole = form.x, form.w, form.body.shape, are_whole(form.x, form.w)
+    x, w, shape, whole = form.x, form.w, form.epilogue.shape, are_whole(form.x, form.w)
 
     def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
         return _slid(form.windows, x.shape[2:-1], shape[2:-1], index[2:-1], term[:-1])
@@ -61,13 +61,22 @@ def convolution_rule(schedule: Schedule, form: Convolution) -> None:
     origin = [ZERO] * len(shape), [ZERO] * (w.rank - 2)
     masks = present if present(*origin) is not both() else None
     sums = Sums(
-        "conv", shape, range(1, len(shape) - 1), [len(shape) - 1], w.shape[1:-1], a, b, form.real, whole, present=masks
+        "conv",
+        shape,
+        range(1, len(shape) - 1),
+        [len(shape) - 1],
+        w.shape[1:-1],
+        a,
+        b,
+        form.compute_type,
+        whole,
+        present=masks,
     )
-    contract(schedule, sums, form.body)
+    contract(schedule, sums, form.epilogue)
 
 
-def correlation_rule(schedule: Schedule, form: Correlation) -> None:
-    x, dy, shape = form.x, form.dy, form.body.shape
+def correlation_rule(schedule: Schedule, form: WeightGradient) -> None:
+    x, dy, shape = form.x, form.dy, form.epilogue.shape
 
     def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
         return _slid(form.windows, x.shape[2:-1], dy.shape[2:-1], term[1:], index[1:-2])
@@ -84,7 +93,9 @@ def correlation_rule(schedule: Schedule, form: Correlation) -> None:
     masks = present if any(window.skips for window in form.windows) else None
     rows, columns = range(1, len(shape) - 1), [len(shape) - 1]
     contract(
-        schedule, Sums("conv_weights", shape, rows, columns, dy.shape[1:-1], a, b, form.real, present=masks), form.body
+        schedule,
+        Sums("conv_weights", shape, rows, columns, dy.shape[1:-1], a, b, form.compute_type, present=masks),
+        form.epilogue,
     )
 
 
@@ -94,7 +105,7 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
 
     def joined(index: Index) -> Expr:
         tap = digits(TERM, taps)
-        place, inside = _slid(form.windows, x.shape[spatial], form.body.shape[spatial], index[spatial], tap)
+        place, inside = _slid(form.windows, x.shape[spatial], form.epilogue.shape[spatial], index[spatial], tap)
         value = read(x, [*index[: spatial.start], *place, index[-1]], both(*inside))
         if form.w is not None:
             term = where(both(*inside), value * read(form.w, [*index[: form.has_blocks], *tap, ZERO, index[-1]]), 0.0)
@@ -102,7 +113,7 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
             term = {"sum": value, "squares": value * value}.get(form.kind, where(both(*inside), value, float("-inf")))
         return serial_fold(form.reduction, TERM, prod(taps), term)
 
-    pointwise(schedule, "stencil", form.body, form.real, joined, prod(taps))
+    pointwise(schedule, "stencil", form.epilogue, form.compute_type, joined, prod(taps))
 
 
 def channel_sums_rule(schedule: Schedule, form: ChannelSums) -> None:
@@ -116,7 +127,7 @@ def channel_sums_rule(schedule: Schedule, form: ChannelSums) -> None:
         value = read(form.x, [*outer, block, pixel, lane], inside)
         return fold("sum", TERM, ZERO, argument(2 * form.reach + 1), value * value if form.squares else value)
 
-    pointwise(schedule, "channel_sums", form.body, form.real, joined, 2 * form.reach + 1)
+    pointwise(schedule, "channel_sums", form.epilogue, form.compute_type, joined, 2 * form.reach + 1)
 
 
 def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
@@ -133,12 +144,12 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
             total = value if total is None else total + value
         return to_real(ZERO) if total is None else total
 
-    pointwise(schedule, "interpolate", form.body, form.real, blended)
+    pointwise(schedule, "interpolate", form.epilogue, form.compute_type, blended)
 
 
-def collection_rule(schedule: Schedule, form: Collection) -> None:
-    body, x, spatial = form.body, form.x, slice(-1 - len(form.lists), -1)
-    index = spread(body.shape, (ROW, body.outputs[0].order))
+def collection_rule(schedule: Schedule, form: WindowGather) -> None:
+    epilogue, x, spatial = form.epilogue, form.x, slice(-1 - len(form.lists), -1)
+    index = spread(epilogue.shape, (ROW, epilogue.outputs[0].order))
     entries = [variable(f"entry{axis}") for axis in range(len(form.lists))]
     place = [read(each.indices, [j], whole=True) for each, j in zip(form.lists, entries)]
     source = [*index[: spatial.start], *place, index[-1]]
@@ -159,9 +170,9 @@ def collection_rule(schedule: Schedule, form: Collection) -> None:
             WINNER: to_real(select(last_nan >= 0, last_nan, select(first < argument(none), first, -1))),
         }
     elif form.routes is not None:
-        is_mine = equal(read(form.routes, source, whole=True), numbered(index[spatial], body.shape[spatial]))
+        is_mine = equal(read(form.routes, source, whole=True), numbered(index[spatial], epilogue.shape[spatial]))
         known = {RESULT: over("sum", select(is_mine, value, 0))}
     else:
         weights = [read(each.weights, [j]) for each, j in zip(form.lists, entries) if isinstance(each.weights, View)]
         known = {RESULT: over("sum", prod(weights, start=value))}
-    schedule.map("collect", form.real, written(body, form.real, index, known), prod(body.shape))
+    schedule.map("collect", form.compute_type, written(epilogue, form.compute_type, index, known), prod(epilogue.shape))

@@ -18,7 +18,7 @@ from dnnjit.expr import functions
 from dnnjit.expr.node import Expr
 from dnnjit.expr.primitives import at_least, at_most
 from dnnjit.ir.attention import LOG_SUM, Attention
-from dnnjit.ir.body import RESULT
+from dnnjit.ir.epilogue import RESULT
 
 WIDEST = 256  # of a head whose tiles fit in shared memory
 KEY_ELEMENTS = 8192  # of a tile of k or v in 16 bits
@@ -36,7 +36,7 @@ class Flash:
     In those, LARGEST is what was taken off every score, TOTAL the sum of the weights, and SUM that of weight times `v`.
     """
 
-    real: DType
+    compute_type: DType
     stores: tuple[Store, ...]
     rows: Expr
     columns: Expr
@@ -51,9 +51,9 @@ class Flash:
 
 def flash_rule(schedule: Schedule, form: Attention) -> None:
     """The heads that share a k are rows of one tile, so that decoding reads the cache once."""
-    scores, (*outer, group, queries, columns) = form.scores, form.body.shape
+    scores, (*outer, group, queries, columns) = form.scores, form.epilogue.shape
     keys, depth = scores.k.shape[-2:]
-    if form.real is not F32 or not (0 < depth <= WIDEST and 0 < columns <= WIDEST and keys):
+    if form.compute_type is not F32 or not (0 < depth <= WIDEST and 0 < columns <= WIDEST and keys):
         return attention_rule(schedule, form)
     check_length(schedule, scores)
     batch, (query, head) = digits(BATCH, outer), digits(ROW, (queries, group))
@@ -63,10 +63,10 @@ def flash_rule(schedule: Schedule, form: Attention) -> None:
         last = query + length - argument(queries) if scores.causal == "bottom_right" else query
         seen = at_least(at_most(last + 1, length), ZERO)
     places = [*row, DEPTH], [*batch, KEY, DEPTH], [*batch, KEY, COLUMN], [*row, KEY], [*row, KEY]
-    bodies = scores.q, scores.k, scores.v, scores.modify, scores.dropout
-    formulas = [evaluated(body, F32, index, {RESULT: SUM})[0] for body, index in zip(bodies, places)]
+    epilogues = scores.q, scores.k, scores.v, scores.modify, scores.dropout
+    formulas = [evaluated(epilogue, F32, index, {RESULT: SUM})[0] for epilogue, index in zip(epilogues, places)]
     result = normalized(form, SUM, LARGEST, TOTAL)
-    writes = written(form.body, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
+    writes = written(form.epilogue, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
     grid = prod(outer), queries * group, columns
     outline: Any = Flash(F32, (), argument(grid[1]), argument(columns), argument(depth), seen, *formulas)
     schedule.launch("flash_attention", outline, writes, grid, prod(grid[:2]) * keys * (depth + columns))

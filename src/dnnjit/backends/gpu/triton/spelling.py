@@ -82,10 +82,10 @@ def literal(value: float, kind: DType) -> str:
         low = kind.limits[0]
         return f"tl.full((), {(int(value) - low) % (1 << kind.bits) + low}, {TYPES[kind]})"
     with np.errstate(over="ignore"):
-        real = np.array(value, kind.numpy)
-    if np.isfinite(real) and (real or not np.signbit(real)):
-        return f"tl.full((), {float(real)!r}, {TYPES[kind]})"
-    return f"{literal(int(real.view(TWINS[kind].numpy)), TWINS[kind])}.to({TYPES[kind]}, bitcast=True)"
+        number = np.array(value, kind.numpy)
+    if np.isfinite(number) and (number or not np.signbit(number)):
+        return f"tl.full((), {float(number)!r}, {TYPES[kind]})"
+    return f"{literal(int(number.view(TWINS[kind].numpy)), TWINS[kind])}.to({TYPES[kind]}, bitcast=True)"
 
 
 def nearest_even(kind: DType) -> Expr:

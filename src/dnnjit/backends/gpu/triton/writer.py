@@ -61,7 +61,7 @@ class Writer:
     def __init__(self, launch: Launch, target: Target, fold_lanes: int = 1) -> None:
         """A fold is shared among `fold_lanes` columns of the tile, unless it depends on something that has them."""
         self.launch, self.target, self.fold_lanes = launch, target, fold_lanes
-        self.real = launch.kernel.real
+        self.compute_type = launch.kernel.compute_type
         roots = formulas_of(launch.kernel)
         self.elements, self.free = patterns.decoded(roots), free_variables(roots)
         self._scopes, self._names = [Scope({})], count()
@@ -163,7 +163,7 @@ class Writer:
         if root not in self.free:
             self.free |= free_variables([root])
         if root.op == "const":
-            return self.constant(root.payload, self.real)
+            return self.constant(root.payload, self.compute_type)
 
         def is_leaf(node: Expr) -> bool:
             is_special = node.op == "fold" or self._is_native(node) or patterns.division(node, self.launch.sizes)
@@ -200,7 +200,7 @@ class Writer:
             return code if code.kind.size >= S32.size else self.cast(code, S32)
         if self._is_native(node):
             narrow = self._load(*self.elements[node])
-            return replace(self.cast(narrow, S64 if node.op == "widen" else self.real), narrow=narrow)
+            return replace(self.cast(narrow, S64 if node.op == "widen" else self.compute_type), narrow=narrow)
         if found := patterns.division(node, self.launch.sizes):
             return self._divided(node, *found)
         if pairs := self._pairs(node):
@@ -209,9 +209,9 @@ class Writer:
 
     def _spelled(self, node: Expr, given: Sequence[Value | None]) -> Value:
         """A number takes the kind of the operands beside it."""
-        kind = next((value.kind for value in given[node.op == "select" :] if value), self.real)
+        kind = next((value.kind for value in given[node.op == "select" :] if value), self.compute_type)
         args = [value or self.constant(arg.payload, kind) for value, arg in zip(given, node.args)]
-        casts = {"to_real": self.real, "narrow": self.real, "as_f32": F32, "as_f64": F64, "widen": S64}
+        casts = {"to_real": self.compute_type, "narrow": self.compute_type, "as_f32": F32, "as_f64": F64, "widen": S64}
         if node.op in casts:
             return self.cast(args[0], casts[node.op])
         if node.op == "to_integer":

@@ -12,13 +12,13 @@ from dnnjit.ops.base import Backward, Op
 from dnnjit.ops.channel_norms import BatchNorm, GroupNorm
 from dnnjit.ops.convolution import Conv, Deconv
 from dnnjit.ops.elementwise import Binary, Eltwise, Prelu, Select
-from dnnjit.ops.epilogue import STOCHASTIC
 from dnnjit.ops.grouped_products import GroupedMatmul
 from dnnjit.ops.lrn import Lrn
 from dnnjit.ops.movement import Concat, Reorder, Shuffle
 from dnnjit.ops.normalization import LayerNorm, Norm, RmsNorm
 from dnnjit.ops.operands import Array
 from dnnjit.ops.options import as_axes
+from dnnjit.ops.output import STOCHASTIC
 from dnnjit.ops.pooling import Pool
 from dnnjit.ops.products import Gemm, InnerProduct, Matmul
 from dnnjit.ops.recurrent.forward import Recurrent

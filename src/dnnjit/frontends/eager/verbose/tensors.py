@@ -15,9 +15,9 @@ from dnnjit.compiler.constants import Packed, Use
 from dnnjit.core.dtypes import BOOL, F32, U8, as_dtype
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.expr.activations import ACTIVATIONS, parameters
-from dnnjit.ops.epilogue import BINARY, post_op_list
 from dnnjit.ops.operands import Quantized
 from dnnjit.ops.options import as_group
+from dnnjit.ops.output import BINARY, post_op_list
 from dnnjit.storage import arrays
 from dnnjit.storage.memory import Memory
 from dnnjit.storage.sparse import Sparse

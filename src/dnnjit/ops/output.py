@@ -12,8 +12,8 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
 from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
 from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
-from dnnjit.ir.blocked import memory_of, stand_in
-from dnnjit.ir.body import Body, Store, load
+from dnnjit.ir.blocked import logical_view, memory_of
+from dnnjit.ir.epilogue import Epilogue, Store, load
 from dnnjit.ir.families import Nest
 from dnnjit.ops.dropout import masked, stochastic_rounding
 from dnnjit.ops.operands import Operand, Quantized, Trace, fitted
@@ -80,7 +80,7 @@ def _checked(formula: Expr) -> Expr:
 
 def view_of(desc: Desc) -> View:
     """A fresh buffer in a layout."""
-    return stand_in(desc, memory_of(desc)) if desc.is_blocked else desc.physical()
+    return logical_view(desc, memory_of(desc)) if desc.is_blocked else desc.physical()
 
 
 @dataclass(frozen=True)
@@ -164,14 +164,14 @@ class Output:
         if first.buffer is self.out.values.buffer:
             raise InvalidArguments("this operation computes no scales; give out's, or quantize its result")
         value, last = load(first), t.forms[-1] if t.forms else None
-        if isinstance(last, Nest) and last.body.outputs == (first.broadcast(first.shape),):
-            ((_, formula),) = last.body.stores()
+        if isinstance(last, Nest) and last.epilogue.outputs == (first.broadcast(first.shape),):
+            ((_, formula),) = last.epilogue.stores()
             value = formula if formula.op == "load" else value  # a mere copy is not made
         write_dynamic(t, value, self.out, *self.postponed[:1])
         return (self.out.values, *others) if isinstance(result, tuple) else self.out.values
 
-    def body(self, t: Trace, value: Expr, view: View) -> Body:
-        return Body.of(view.shape, self.stores(t, value, view))
+    def epilogue(self, t: Trace, value: Expr, view: View) -> Epilogue:
+        return Epilogue.of(view.shape, self.stores(t, value, view))
 
     def _post_op(self, t: Trace, post_op: Sequence[Any], value: Expr, view: View) -> Expr:
         name, *args = post_op

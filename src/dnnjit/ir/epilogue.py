@@ -52,7 +52,7 @@ LEAVES = ("load", "load_integer", "position")
 
 
 @dataclass(frozen=True)
-class Body:
+class Epilogue:
     """`values[i]` goes to `views[i]`. A leaf's payload is an index into `views` or `numbers`."""
 
     views: tuple[View, ...]  # all of one shape
@@ -60,7 +60,7 @@ class Body:
     numbers: tuple[float, ...] = ()
 
     @staticmethod
-    def of(shape: Shape, stores: Sequence[Store]) -> Body:
+    def of(shape: Shape, stores: Sequence[Store]) -> Epilogue:
         """Every view is broadcast to `shape`."""
         views, numbers = [view for view, _ in stores], []
 
@@ -74,11 +74,11 @@ class Body:
             return None
 
         values = rewrite([value for _, value in stores], index)
-        return Body(tuple(view.broadcast(shape) for view in views), values, tuple(numbers))
+        return Epilogue(tuple(view.broadcast(shape) for view in views), values, tuple(numbers))
 
     @staticmethod
-    def copy(source: View, destination: View) -> Body:
-        return Body((destination, source), (Expr("load", (), 1),))
+    def copy(source: View, destination: View) -> Epilogue:
+        return Epilogue((destination, source), (Expr("load", (), 1),))
 
     @property
     def is_copy(self) -> bool:
@@ -97,7 +97,7 @@ class Body:
     def inputs(self) -> tuple[View, ...]:
         return self.views[len(self.values) :]
 
-    def map(self, change: Callable[[View], View]) -> Body:
+    def map(self, change: Callable[[View], View]) -> Epilogue:
         return replace(self, views=tuple(map(change, self.views)))
 
     def stores(self) -> list[Store]:
@@ -116,11 +116,11 @@ def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
     return result if len(result) == len(views) else None
 
 
-def stores_with(body: Body, value: Expr) -> list[Store]:
+def stores_with(epilogue: Epilogue, value: Expr) -> list[Store]:
     """An epilogue's stores, with `value` in place of RESULT."""
-    return [(view, substitute(formula, RESULT, value)) for view, formula in body.stores()]
+    return [(view, substitute(formula, RESULT, value)) for view, formula in epilogue.stores()]
 
 
-def with_result(body: Body, value: Expr) -> Body:
+def with_result(epilogue: Epilogue, value: Expr) -> Epilogue:
     """An epilogue as a whole formula."""
-    return Body.of(body.shape, stores_with(body, value))
+    return Epilogue.of(epilogue.shape, stores_with(epilogue, value))
