@@ -15,7 +15,7 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.compiler import kernels
 from dnnjit.core.dtypes import S8
 from dnnjit.core.view import View
-from dnnjit.core.words import in_words
+from dnnjit.core.vnni import in_vnni_groups
 from dnnjit.frontends.eager import dispatch
 from dnnjit.ir.families import Nest
 from dnnjit.machine import host
@@ -46,7 +46,7 @@ def test_maps_and_norms_write_around_the_caches(small, by):
     }
     for call, want in calls.items():
         assert_close(call(shifted(x.shape, by)), want, 1)
-        assert all(spec.stream for spec in planned(lambda call=call: call(np.empty_like(x)), small))
+        assert all(spec.non_temporal for spec in planned(lambda call=call: call(np.empty_like(x)), small))
 
 
 def test_blocks_write_around_the_caches(small):
@@ -101,10 +101,10 @@ def test_packed_words_are_streamed_only_to_rows_that_are_all_aligned(isa, column
     """With 16 lanes, each byte of a word goes to its row as a whole vector."""
     target = replace(isa, vector_bytes=64, caches=replace(isa.caches, l3=16 << 10))
     plain = View.dense([4, columns], S8)
-    words = in_words(plain, 0, S8)
+    words = in_vnni_groups(plain, 0, S8)
     schedule = Schedule(target, 1, PLANNERS, None)
     schedule.add(Nest.copy(View.dense(words.shape, words.dtype.compact), words))
-    assert [launch.spec.stream for launch in schedule.launches] == [columns % 16 == 0]
+    assert [launch.spec.non_temporal for launch in schedule.launches] == [columns % 16 == 0]
 
 
 @pytest.mark.parametrize("by", [0, 1, 5])
@@ -130,7 +130,7 @@ def test_a_call_in_place_stays_in_the_caches(small):
     with mock.patch.object(kernels, "kernel_for", wraps=kernels.kernel_for) as finder:
         for out in (np.empty_like(x), x):
             dj.eltwise(x, "relu", out=out)
-    assert [call.args[0].stream for call in finder.call_args_list] == [True, False]
+    assert [call.args[0].non_temporal for call in finder.call_args_list] == [True, False]
 
 
 @pytest.mark.parametrize(("columns", "is_streamed"), [(196, True), (197, False)])
@@ -138,7 +138,7 @@ def test_no_line_gets_stores_of_both_kinds(small, columns, is_streamed):
     x = normal(150, columns)
     for call in (lambda: dj.softmax(x), lambda: dj.binary(x, x[:, :1], "add")):
         (spec,) = planned(call, small)
-        assert spec.stream == is_streamed
+        assert spec.non_temporal == is_streamed
     powers = np.exp(wide(x))
     assert_close(dj.softmax(x), powers / powers.sum(1, keepdims=True))
 

@@ -133,7 +133,7 @@ def test_only_amd_takes_the_bf16_dot_product_and_apple_no_squares():
     assert bf16(host.tuned(TARGETS["avx512_bf16"], {"sse4a"}, "znver4"))
     assert not bf16(host.tuned(TARGETS["avx512_bf16"], set(), "cooperlake")) and not bf16(TARGETS["avx512_amx"])
     for cpu, has_squares in (("neoverse-v1", True), ("apple-m2", False)):
-        assert {bool(dot.square) for dot in host.tuned(TARGETS["neon_bf16"], set(), cpu).dots} == {has_squares}
+        assert {bool(dot.mmla) for dot in host.tuned(TARGETS["neon_bf16"], set(), cpu).dots} == {has_squares}
 
 
 def run_emulated(module, name):
@@ -145,7 +145,7 @@ def run_emulated(module, name):
 
 @pytest.mark.parametrize("name", ["neon_bf16", "mma"])
 def test_squares_of_sums_have_the_bits_of_vectors(name):
-    run_emulated("support.squares", name)
+    run_emulated("support.mma", name)
 
 
 FOREIGN = "neon_bf16" if host.levels()[0].is_x86 else "avx2"

@@ -122,7 +122,9 @@ def stop_at(depth):
             outline(launch.spec, arguments := [])
             if depth != "plan":
                 kernels.trace(launch.spec, planned.target, kernels.exact(arguments))
-            calls.append((_empty_kernel(host.levels()[0]), [argument for argument in arguments if not argument.eager]))
+            calls.append(
+                (_empty_kernel(host.levels()[0]), [argument for argument in arguments if not argument.is_specialized])
+            )
         return program.Bound(planned, calls)
 
     Context.bind = bound

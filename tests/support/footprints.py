@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.compiler.context import Context
 from dnnjit.core.dtypes import ALL, F32, F64, S8, S16, U8, U16, DType
 from dnnjit.core.view import View

@@ -14,7 +14,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.memory import aligned_bytes, allocate
 from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.view import Buffer, View
-from dnnjit.core.words import in_elements
+from dnnjit.core.vnni import in_elements
 from dnnjit.ir.families import Form
 from dnnjit.jit.llvm import LOCK
 from dnnjit.machine.target import SAFE_WEIGHT

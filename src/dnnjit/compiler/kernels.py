@@ -54,7 +54,7 @@ def trace(spec: KernelSpec, target: Target, baked: Sequence[int | None], safepoi
 
 
 def exact(arguments: Sequence[Argument]) -> Baked:
-    return tuple(argument.value if argument.eager else None for argument in arguments)
+    return tuple(argument.value if argument.is_specialized else None for argument in arguments)
 
 
 def kernel_for(

@@ -13,7 +13,7 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.memory import aligned_bytes
 from dnnjit.core.view import Buffer
 from dnnjit.jit.llvm import LOCK
-from dnnjit.jit.specs import Argument, given
+from dnnjit.jit.specs import Argument, runtime
 from dnnjit.machine import host
 from dnnjit.runtime.native import thread_count
 
@@ -71,7 +71,7 @@ def measure_limits() -> Limits:
     """The FMA peak and each level's bandwidth, on the configured threads. It takes about two seconds."""
     target, threads, buffer = host.target(settings.current().max_isa), thread_count(), Buffer()
     caches, steps = target.caches, 500_000
-    probe = FmaProbe(F32, Argument(0, buffer), given(steps))
+    probe = FmaProbe(F32, Argument(0, buffer), runtime(steps))
     flops = threads * steps * probe.flops(target) / _best_time(probe, {buffer: aligned_bytes(4096)}, 0.4)
     # Each level's capacity, and a working set that is well inside it but far beyond the one before.
     levels = {
@@ -85,7 +85,9 @@ def measure_limits() -> Limits:
         each = total // threads // 4096 * 4096
         data, repeats = aligned_bytes(each * threads), max(1, (64 << 20) // each)
         data[:] = 0
-        probes = (StreamProbe(F32, Argument(0, buffer), given(each), given(repeats), copy) for copy in (False, True))
+        probes = (
+            StreamProbe(F32, Argument(0, buffer), runtime(each), runtime(repeats), copy) for copy in (False, True)
+        )
         read, copy = (data.nbytes * repeats / _best_time(probe, {buffer: data}) for probe in probes)
         bandwidths.append(Bandwidth(level, capacity, read, copy))
     return Limits(flops, tuple(bandwidths))

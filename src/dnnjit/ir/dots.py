@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from dnnjit.core.dtypes import S32, DType
-from dnnjit.core.words import WORD_BITS
+from dnnjit.core.vnni import LANE_BITS
 
 
 @dataclass(frozen=True)
 class Dot:
-    """Adds to each 32-bit lane of sums the products of the `depth` values that the lane holds in `a` and in `b`.
+    """Adds to each 32-bit lane of sums the products of the `group_size` values that the lane holds in `a` and in `b`.
 
     Integers are summed in s32, and floats in f32.
     """
@@ -23,14 +23,14 @@ class Dot:
     limit: int = 0  # the greatest magnitude in `b` with which it is exact; 0 for any
     swapped: bool = False  # whether the instruction takes `b` first
     lanes: int = 0  # of the instruction, where it is narrower than the target's vectors
-    square: str = ""  # the intrinsic that takes two steps at once, for two rows by two columns
+    mmla: str = ""  # the intrinsic that takes two steps at once, for two rows by two columns
     outer: str = ""  # the one that takes one step for four rows by four columns, in an accumulator
     in_pairs: bool = False  # whether a packed `b` is read from the "pairs" row's panels, so that one copy serves both
     untried: bool = False  # never run by this project: it is checked against its definition before its first use
 
     @property
-    def depth(self) -> int:
-        return WORD_BITS // self.a.bits
+    def group_size(self) -> int:
+        return LANE_BITS // self.a.bits
 
     @property
     def transposed(self) -> "Dot":

@@ -24,22 +24,22 @@ class Argument:
 
     value: int
     buffer: Buffer | None = None
-    eager: bool = False  # compiled in until it is seen to vary
+    is_specialized: bool = False  # compiled in until it is seen to vary
 
 
-def fixed(value: int) -> Int:
+def constant(value: int) -> Int:
     """A model extent: always compiled in."""
     return value
 
 
-def given(value: int) -> Int:
+def runtime(value: int) -> Int:
     """A data extent: always an argument."""
     return Argument(value)
 
 
-def loose(value: int) -> Int:
+def specialized(value: int) -> Int:
     """A size that is worth compiling in, unless that would mean a compilation for each of many values."""
-    return Argument(value, eager=True)
+    return Argument(value, is_specialized=True)
 
 
 def outline(spec: Any, arguments: list[Argument]) -> Any:

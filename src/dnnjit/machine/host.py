@@ -82,7 +82,7 @@ def simulated(other: Target) -> Target:
     """
     own = next((level for level in levels() if level.fused), levels()[0])
     dots, matrices = (
-        tuple(replace(dot, intrinsic="", square="") for dot in rows) for rows in (other.dots, other.matrices)
+        tuple(replace(dot, intrinsic="", mmla="") for dot in rows) for rows in (other.dots, other.matrices)
     )
     plain = replace(other, machine=own.machine, register="", converts_f16=own.converts_f16, has_libc=True)
     return replace(plain, name=f"{other.name}_simulated", dots=dots, matrices=matrices, outer="", lookup="")

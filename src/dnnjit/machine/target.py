@@ -200,7 +200,7 @@ def on_intel(target: Target) -> Target:
 
 def on_apple(target: Target) -> Target:
     """Apple's `smmla` is no quicker than the two `sdot` that it replaces."""
-    return replace(target, dots=tuple(replace(dot, square="") for dot in target.dots))
+    return replace(target, dots=tuple(replace(dot, mmla="") for dot in target.dots))
 
 
 def _with_amx(target: Target, name: str, *features: str) -> Target:
@@ -239,10 +239,10 @@ NEON_BF16 = replace(
     machine=_arm("dotprod", "fullfp16", "i8mm", "bf16"),
     dots=(
         *(
-            Dot(a, b, f"llvm.aarch64.neon.{signs}dot.v4i32.v16i8", square=f"llvm.aarch64.neon.{signs}mmla.v4i32.v16i8")
+            Dot(a, b, f"llvm.aarch64.neon.{signs}dot.v4i32.v16i8", mmla=f"llvm.aarch64.neon.{signs}mmla.v4i32.v16i8")
             for a, b, signs in ((S8, S8, "s"), (U8, U8, "u"), (U8, S8, "us"))
         ),
-        Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", square="llvm.aarch64.neon.bfmmla"),
+        Dot(BF16, BF16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", mmla="llvm.aarch64.neon.bfmmla"),
     ),
 )
 _SVE_DOTS = tuple(Dot(t, t, f"llvm.aarch64.sve.{t.name[0]}dot.nxv4i32", "scalable") for t in (S8, U8))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from dnnjit.backends.cpu.dots import decode_words, encode_words
+from dnnjit.backends.cpu.dots import decode_vnni, encode_vnni
 from dnnjit.core.dtypes import BOOL, E4M3, E5M2, F16, F32, F64, U16, DType
-from dnnjit.core.words import Word
+from dnnjit.core.vnni import VnniGroup
 from dnnjit.expr.short_floats import Arithmetic, shortened, widened
 from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, I64, Type, Value, float_type
 from dnnjit.machine.target import Target
@@ -38,8 +38,8 @@ def decode_integer(raw: Value, dtype: DType, whole: Type) -> Value:
 
 
 def decode(target: Target, raw: Value, dtype: DType, compute_type: Type) -> Value:
-    if isinstance(dtype, Word):
-        return decode_words(raw, dtype)
+    if isinstance(dtype, VnniGroup):
+        return decode_vnni(raw, dtype)
     if dtype is BOOL:
         return raw.ne(0).cast("uitofp", compute_type)
     if not dtype.is_float:
@@ -54,8 +54,8 @@ def decode(target: Target, raw: Value, dtype: DType, compute_type: Type) -> Valu
 
 def encode(target: Target, value: Value, dtype: DType) -> Value:
     k = value.k
-    if isinstance(dtype, Word):
-        return encode_words(value, dtype)
+    if isinstance(dtype, VnniGroup):
+        return encode_vnni(value, dtype)
     if dtype in (F32, F64):
         return value.resize(storage(dtype))
     if dtype is BOOL:
@@ -81,12 +81,12 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
 
 def packed_bytes(values: Sequence[Value], dtype: DType) -> Value:
     """`encode` of up to four vectors on AVX2, in the fewest steps. NaN and whatever is too low become the least s32."""
-    k, (low, high), words = values[0].k, dtype.limits, list[Value]()
+    k, (low, high), integers = values[0].k, dtype.limits, list[Value]()
     for value in [*values, *[values[-1]] * (4 - len(values))]:
         below = k.select(value > high, high, value)
         whole = k.intrinsic("roundeven", k.select(value.ne(value), 0, below) if low else below)
-        words.append(k.pure_call("llvm.x86.avx.cvtt.ps2dq.256", I32.times(8), whole))
-    halves = [k.pure_call("llvm.x86.avx2.packssdw", I16.times(16), *words[i : i + 2]) for i in (0, 2)]
+        integers.append(k.pure_call("llvm.x86.avx.cvtt.ps2dq.256", I32.times(8), whole))
+    halves = [k.pure_call("llvm.x86.avx2.packssdw", I16.times(16), *integers[i : i + 2]) for i in (0, 2)]
     packed = k.pure_call(f"llvm.x86.avx2.pack{'ss' if low else 'us'}wb", I8.times(32), *halves)
     return packed.bitcast(I32.times(8)).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).bitcast(packed.type)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.nest.strips import FEWEST_ROWS, Strips
 from dnnjit.backends.cpu.runs import Run, is_, share
 from dnnjit.backends.cpu.schedule import Schedule
@@ -11,7 +11,7 @@ from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.epilogue import RESULT, merged
 from dnnjit.ir.indexed import Indexed
-from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE
 
@@ -43,8 +43,8 @@ class CheckRange(Spec):
 def check_range(schedule: Schedule, integers: View, least: int, most: int, message: str) -> None:
     integers = integers.distinct()
     integers = integers.merge(0, integers.rank) or integers
-    ref, shape = Ref.of(integers, integers.rank), tuple(map(given, integers.shape))
-    schedule.check(CheckRange(F32, ref, shape, given(least), given(most)), message)
+    ref, shape = Ref.of(integers, integers.rank), tuple(map(runtime, integers.shape))
+    schedule.check(CheckRange(F32, ref, shape, runtime(least), runtime(most)), message)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class IndexedRows(Spec):
     compute_type: DType
     source: Ref
     indices: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     steps: tuple[Int, ...]
     extent: Int
     outer: tuple[Int, ...]
@@ -66,7 +66,7 @@ class IndexedRows(Spec):
     tasks: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        k, epilogue, v = v.k, self.epilogue.prepared(v), replace(v, raw=self.raw)
         first, last = (0, self.rows) if self.scatters else share(task, self.tasks, self.rows)
         *planes, height = self.outer
         for plane in k.loop(first // height, ceil_div(last, height)):
@@ -76,18 +76,18 @@ class IndexedRows(Spec):
                 index = k.select(index < 0, index + self.extent, index)
                 source, *refs = (
                     replace(ref, address=ref.address + index * step).at(*place, row)
-                    for ref, step in zip((self.source, *formula.refs), self.steps)
+                    for ref, step in zip((self.source, *epilogue.refs), self.steps)
                 )
                 with k.when(not self.scatters or is_(self.tasks, 1) or (index % self.tasks).eq(task)):
-                    self._move(v, source, replace(formula, refs=tuple(refs)))
+                    self._move(v, source, replace(epilogue, refs=tuple(refs)))
 
-    def _move(self, v: Vectors, source: Ref, formula: Formula) -> None:
+    def _move(self, v: Vectors, source: Ref, epilogue: BoundEpilogue) -> None:
         for number, columns in self.columns.each(v.k, VECTORS * v.lanes):
             for left in range(0, columns, v.lanes):
                 column, count = number * VECTORS * v.lanes + left, min(v.lanes, columns - left)
                 reader = replace(v, whole=self.is_whole)
                 value = reader.load(source.moved(column).address, source.dtype, count, source.strides[-1])
-                formula.moved(column).folded(v).tile(v, 1, count, [value])
+                epilogue.moved(column).folded(v).tile(v, 1, count, [value])
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class GatherLanes(Spec):
     compute_type: DType
     source: Ref
     indices: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     step: Int
     extent: Int
     strips: Strips
@@ -105,9 +105,9 @@ class GatherLanes(Spec):
     raw: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, v = v.k, self.formula.prepared(v), replace(v, raw=self.raw)
+        k, epilogue, v = v.k, self.epilogue.prepared(v), replace(v, raw=self.raw)
         for (*place, top), rows in self.strips.each(k, task):
-            source, indices, out = self.source.at(*place), self.indices.at(*place), formula.at(*place).moved(top, 0)
+            source, indices, out = self.source.at(*place), self.indices.at(*place), epilogue.at(*place).moved(top, 0)
             for number, count in self.columns.each(k, v.lanes):
                 left, starts = number * v.lanes, []
                 for lane in range(count):
@@ -148,9 +148,9 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], compute_
         compute_type,
         Ref.of(source, cold),
         Ref.of(indices, cold),
-        Formula.of(replace(form.epilogue, views=tuple(own)), cold),
-        form.steps[0] if form.steps[0] == source.dtype.size else given(form.steps[0]),
-        given(form.extent),
+        BoundEpilogue.of(replace(form.epilogue, views=tuple(own)), cold),
+        form.steps[0] if form.steps[0] == source.dtype.size else runtime(form.steps[0]),
+        runtime(form.extent),
         strips,
         Run.of(columns, schedule.lanes(compute_type)),
         raw,
@@ -189,15 +189,15 @@ def plan_indexed(schedule: Schedule, form: Indexed) -> None:
         compute_type,
         Ref.of(source, len(outer)),
         Ref.of(indices, len(outer)),
-        Formula.of(replace(epilogue, views=tuple(views)), len(outer)),
-        tuple(map(given, form.steps)),
-        given(extent),
-        tuple(map(given, outer)),
-        given(rows),
-        Run.of(columns, VECTORS * lanes, loose),
+        BoundEpilogue.of(replace(epilogue, views=tuple(views)), len(outer)),
+        tuple(map(runtime, form.steps)),
+        runtime(extent),
+        tuple(map(runtime, outer)),
+        runtime(rows),
+        Run.of(columns, VECTORS * lanes, specialized),
         form.scatters,
         raw,
         form.is_whole,
-        given(tasks) if columns > lanes or not form.scatters else 1,
+        runtime(tasks) if columns > lanes or not form.scatters else 1,
     )
     schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

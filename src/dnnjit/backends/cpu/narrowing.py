@@ -37,7 +37,7 @@ def _range(epilogue: Epilogue, node: Expr, args: Sequence[Range]) -> Range | Non
     return min(ends), max(ends)
 
 
-def is_exact_in_words(epilogue: Epilogue) -> bool:
+def is_exact_in_s16(epilogue: Epilogue) -> bool:
     """Whether the body only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
     types = {view.dtype for view in epilogue.views}
     if epilogue.is_copy:
@@ -51,7 +51,7 @@ def is_exact_in_words(epilogue: Epilogue) -> bool:
     return bool(ranges)
 
 
-def fills_words(schedule: Schedule, views: Sequence[View]) -> bool:
+def fills_s16_lanes(schedule: Schedule, views: Sequence[View]) -> bool:
     """Whether the last axis gives whole vectors of 16-bit lanes, with nothing to transpose."""
     return views[0].shape[-1] >= schedule.lanes(S16) and all(v.strides[-1] in (0, v.dtype.size) for v in views)
 
@@ -61,6 +61,6 @@ def picking_type(schedule: Schedule, x: View, epilogue: Epilogue, compute_type: 
     are_bytes = {x.dtype, epilogue.views[0].dtype} <= {S8, U8}
     return (
         S16
-        if are_bytes and epilogue.values == (RESULT,) and fills_words(schedule, [epilogue.views[0], x])
+        if are_bytes and epilogue.values == (RESULT,) and fills_s16_lanes(schedule, [epilogue.views[0], x])
         else compute_type
     )

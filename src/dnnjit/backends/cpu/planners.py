@@ -27,6 +27,6 @@ PLANNERS: dict[str, Callable[[Schedule, Any], None]] = {
     "ChannelSums": _planner("windows.channels", "plan_channel_sums"),
     "Interpolation": _planner("windows.interpolation", "plan_interpolation"),
     "FilterTransform": _planner("windows.filters", "plan_filter_transform"),
-    "WeightGradient": _planner("adjoints.plan", "plan_weight_gradient"),
-    "WindowGather": _planner("adjoints.collect", "plan_collection"),
+    "WeightGradient": _planner("backward.plan", "plan_weight_gradient"),
+    "WindowGather": _planner("backward.gather", "plan_window_gather"),
 }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dnnjit.backends.cpu.formula import tree
+from dnnjit.backends.cpu.epilogues import tree
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.jit.specs import Spec
@@ -25,12 +25,12 @@ class FmaProbe(Spec):
         return 2 * (target.registers - 4) * target.vector_bytes // self.compute_type.size
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        sums = [v.k.var(v.constant(1 + i)) for i in range(v.target.registers - 4)]
+        accumulators = [v.k.var(v.constant(1 + i)) for i in range(v.target.registers - 4)]
         factor = v.k.select(v.load(self.data).eq(1), v.constant(0.25), 0.5)  # unknown to the compiler
         for _ in v.k.loop(self.steps):
-            for total in sums:
+            for total in accumulators:
                 total.value = v.fma(total.value, factor, factor)
-        _consume(v, [total.value for total in sums])
+        _consume(v, [total.value for total in accumulators])
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class StreamProbe(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, size, start, half = v.k, v.target.vector_bytes, self.data + task * self.length, self.length // 2
-        sums = [k.var(v.constant(0)) for _ in range(8)]
+        accumulators = [k.var(v.constant(0)) for _ in range(8)]
         for _ in k.loop(self.repeats):
             for offset in k.loop(0, half, 4 * size):
                 for i in range(4):
@@ -53,6 +53,6 @@ class StreamProbe(Spec):
                     if self.copy:
                         v.store(v.load(first), second)
                     else:
-                        sums[i].value += v.load(first)
-                        sums[4 + i].value += v.load(second)
-        _consume(v, [total.value for total in sums])
+                        accumulators[i].value += v.load(first)
+                        accumulators[4 + i].value += v.load(second)
+        _consume(v, [total.value for total in accumulators])

@@ -33,19 +33,20 @@ def _operands(dtype: DType, nbytes: int, random: np.random.Generator) -> np.ndar
     return random.integers(-100, 100, nbytes // dtype.size).astype(dtype.numpy)
 
 
-def _apply(k: Kernel, dot: Dot, size: int, left: Value, right: Value, sums: Value) -> None:
+def _apply(k: Kernel, dot: Dot, size: int, left: Value, right: Value, accumulators: Value) -> None:
     if dot.style != "matrix":
         for at in k.loop(0, TRIALS * size, size):
             k.store(
-                multiply_add(dot, *(k.load(FLOAT.times(size // 4), p + at) for p in (left, right, sums))), sums + at
+                multiply_add(dot, *(k.load(FLOAT.times(size // 4), p + at) for p in (left, right, accumulators))),
+                accumulators + at,
             )
         return
     with MatrixUnit(k, dot).configured() as unit:
         for at in k.loop(0, TRIALS * size, REGISTER_BYTES):
-            for register, place in enumerate((sums, left, right)):
+            for register, place in enumerate((accumulators, left, right)):
                 unit.load(register, place + at)
             unit.multiply_add(0, 1, 2)
-            unit.store(0, sums + at)
+            unit.store(0, accumulators + at)
 
 
 def comparison(target: Target, dot: Dot) -> Module:
@@ -64,11 +65,11 @@ def agrees(target: Target, dot: Dot) -> bool:
     first, second = (_operands(dtype, TRIALS * size, random) for dtype in (dot.a, dot.b))
     if dot.a.is_float and dot.a.mantissa > 7:  # f16's subnormals must count
         first[: size // 2] *= 2.0**-24
-    sums = np.zeros((2, TRIALS * size // 4), np.float32)
-    sums[:, sums.shape[1] // 2 :] = 3
-    arrays = first, second, *sums
+    accumulators = np.zeros((2, TRIALS * size // 4), np.float32)
+    accumulators[:, accumulators.shape[1] // 2 :] = 3
+    arrays = first, second, *accumulators
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(library["kernel"])(*(array.ctypes.data for array in arrays))
-    if sums[0].tobytes() != sums[1].tobytes():
+    if accumulators[0].tobytes() != accumulators[1].tobytes():
         warnings.warn(f"dnnjit: {dot.intrinsic} does not compute what was expected, and is not used", stacklevel=1)
         return False
     return True

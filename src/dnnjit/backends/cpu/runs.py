@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dnnjit.core.view import ceil_div
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int
 
 
@@ -27,7 +27,7 @@ class Run(Spec):
     rest: int
 
     @staticmethod
-    def of(extent: int, step: int, mark: Callable[[int], Int] = given) -> "Run":
+    def of(extent: int, step: int, mark: Callable[[int], Int] = runtime) -> "Run":
         return Run(mark(extent // step) if extent >= step else 0, extent % step)
 
     @property
@@ -58,7 +58,7 @@ class RowTiles(Spec):
         height = ceil_div(rows, count)
         if count == 1:
             return RowTiles(height, 1, None)
-        return RowTiles(height, given(count), given(rows - count * (height - 1)))
+        return RowTiles(height, runtime(count), runtime(rows - count * (height - 1)))
 
     def first_row(self, k: Kernel, tile: Int) -> Int:
         return tile * self.height if self.tall is None else tile * (self.height - 1) + k.min(tile, self.tall)

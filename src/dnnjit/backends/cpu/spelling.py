@@ -73,11 +73,11 @@ def _typed(v: Vectors, args: list[Any]) -> list[Value]:
     return [model.like(arg) for arg in args]
 
 
-def _rarely(v: Vectors, formula: Expr, condition: Value, usual: Value, *operands: Value) -> Value:
+def _rarely(v: Vectors, expression: Expr, condition: Value, usual: Value, *operands: Value) -> Value:
     with v.k.scope():
         result = v.k.var(usual)
         with v.k.when(v.any(condition), rare=True):
-            ((value,),) = evaluate(v, [formula], {leaf: [x] for leaf, x in zip(OPERANDS, operands)}, 1)
+            ((value,),) = evaluate(v, [expression], {leaf: [x] for leaf, x in zip(OPERANDS, operands)}, 1)
             result.value = v.k.select(condition, value, usual)
         return result.value
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from dnnjit.backends.cpu import formats, scalable
 from dnnjit.core.dtypes import BF16, S8, U8, DType
-from dnnjit.core.words import Word
+from dnnjit.core.vnni import VnniGroup
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value
 from dnnjit.machine.target import Target
 
-STREAM_ALIGNMENT = 16  # what malloc gives
+NON_TEMPORAL_ALIGNMENT = 16  # what malloc gives
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Vectors:
     compute_type: DType  # what all arithmetic is done in: f32, f64, or s16 where that is exact
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
     whole: bool = False  # loads give integers, exactly, in 64-bit lanes
-    stream: bool = False  # whole vectors are stored around the caches
+    non_temporal: bool = False  # whole vectors are stored around the caches
 
     def holds(self, dtype: DType) -> bool:
         return dtype.size <= self.compute_type.size and len(_gaps(dtype)) == 1
@@ -147,8 +147,8 @@ class Vectors:
             values, addresses = values[count:], addresses[count:]
 
     def _store_whole(self, raw: Value, address: Value) -> None:
-        if self.stream:
-            self.k.emit(VOID, f"store {raw}, {address}, align {STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
+        if self.non_temporal:
+            self.k.emit(VOID, f"store {raw}, {address}, align {NON_TEMPORAL_ALIGNMENT}, !nontemporal !{{i32 1}}")
         else:
             self.k.store(raw, address)
 
@@ -157,7 +157,7 @@ class Vectors:
         if not _adjacent(stride, dtype):
             for lane in range(count):
                 k.store(raw.lane(lane), address + lane * stride)
-        elif self.stream and count < self.lanes and not count % (piece := STREAM_ALIGNMENT // dtype.size):
+        elif self.non_temporal and count < self.lanes and not count % (piece := NON_TEMPORAL_ALIGNMENT // dtype.size):
             for first in range(0, count, piece):
                 self._store_whole(raw.shuffle(range(first, first + piece)), address + first * dtype.size)
         elif self._is_masked(count):
@@ -170,17 +170,17 @@ class Vectors:
         else:
             k.store(raw.first(count), address)
 
-    def streaming(self, wanted: bool, address: Value) -> Iterator["Vectors"]:
+    def non_temporal_if(self, wanted: bool, address: Value) -> Iterator["Vectors"]:
         """A block of code, with stores around the caches where they are `wanted` and `address` is aligned for them."""
         if not wanted:
             yield self
             return
-        aligned = (address.cast("ptrtoint", I64) % STREAM_ALIGNMENT).eq(0)
-        for writer, condition in ((replace(self, stream=True), aligned), (self, ~aligned)):
+        aligned = (address.cast("ptrtoint", I64) % NON_TEMPORAL_ALIGNMENT).eq(0)
+        for writer, condition in ((replace(self, non_temporal=True), aligned), (self, ~aligned)):
             with self.k.when(condition):
                 yield writer
 
-    def finish_streams(self, wanted: bool) -> None:
+    def fence(self, wanted: bool) -> None:
         """On x86, stores around the caches are not otherwise ordered before the end of the task."""
         if wanted and self.target.is_x86:
             self.k.call("llvm.x86.sse.sfence", VOID)
@@ -235,7 +235,7 @@ class Vectors:
 
 def _gaps(dtype: DType) -> list[int]:
     """Where the parts of an element lie."""
-    return [i * dtype.gap for i in range(dtype.parts)] if isinstance(dtype, Word) else [0]
+    return [i * dtype.gap for i in range(dtype.parts)] if isinstance(dtype, VnniGroup) else [0]
 
 
 def _joined(parts: Sequence[Value]) -> Value:

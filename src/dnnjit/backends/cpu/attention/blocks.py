@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu.attention.heads import columns, is_transposed, modified, read, read_rows
 from dnnjit.backends.cpu.contraction.tile import Lines, Tile
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
@@ -19,7 +19,7 @@ from dnnjit.machine.target import LINE, Target, odd_lines
 
 STRIP = 2  # vectors of queries in a tile of scores
 KEY_BLOCK = 192  # keys between two rescalings: a multiple of every tile's height and of every vector's lanes
-ROWS_AHEAD = 16  # how far a copy prefetches
+PREFETCH_ROWS = 16  # how far a copy prefetches
 
 
 def score_rows(target: Target) -> int:
@@ -37,9 +37,9 @@ class Matrix:
     def at(self, row: Int, column: Int = 0) -> Value:
         return self.address + row * self.pitch + column * self.size
 
-    def formula(self, compute_type: DType) -> Formula:
+    def as_epilogue(self, compute_type: DType) -> BoundEpilogue:
         ref = Ref(self.address, compute_type, (self.pitch, self.size))
-        return Formula.copy(ref, ref)
+        return BoundEpilogue.copy(ref, ref)
 
     def moved(self, row: Int, column: Int = 0) -> "Matrix":
         return replace(self, address=self.at(row, column))
@@ -61,7 +61,7 @@ class Room:
         return matrix
 
 
-def prefetch_row(v: Vectors, row: Formula, width: int, level: int, part: Int = 0, parts: int = 1) -> None:
+def prefetch_row(v: Vectors, row: BoundEpilogue, width: int, level: int, part: Int = 0, parts: int = 1) -> None:
     """One of `parts` shares of the row of each operand that lies along it."""
     for ref in row.refs[len(row.values) :]:
         if isinstance(ref.strides[-1], int) and ref.strides[-1]:
@@ -76,7 +76,7 @@ def fill(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int, value: V
             v.store(value, matrix.at(row, column))
 
 
-def copy_rows(v: Vectors, source: Formula, matrix: Matrix, rows: Int, padded: Int, width: int) -> None:
+def copy_rows(v: Vectors, source: BoundEpilogue, matrix: Matrix, rows: Int, padded: Int, width: int) -> None:
     """A formula's first `rows`, and zeros up to `padded`."""
     squares = rows // v.lanes * v.lanes if is_transposed(source) else 0
     for column, count in columns(v, width, 1) if is_transposed(source) else ():
@@ -84,7 +84,7 @@ def copy_rows(v: Vectors, source: Formula, matrix: Matrix, rows: Int, padded: In
             for i, vector in enumerate(read_rows(v, source.moved(top, column), v.lanes, count)):
                 v.store(vector, matrix.at(top + i, column))
     for row in v.k.loop(squares, rows):
-        prefetch_row(v, source.at(row + ROWS_AHEAD), width, 1)
+        prefetch_row(v, source.at(row + PREFETCH_ROWS), width, 1)
         for column, count in columns(v, width):
             v.store(read(v, source.at(row), column, count), matrix.at(row, column))
     fill(v, matrix, rows, padded, width, v.constant(0))
@@ -134,14 +134,14 @@ def accumulate(
     factor: Callable[[Int], Value] | None = None,
 ) -> None:
     """sums = sums * factor(row) + a @ b, or a.T @ b if it is `transposed`. `shape` is the rows, depth and columns."""
-    (rows, depth, width), most = shape, v.target.tile[1]
+    (rows, k_size, width), most = shape, v.target.tile[1]
     down, along = (a.size, a.pitch) if transposed else (a.pitch, a.size)
     for group, vectors in Run.of(ceil_div(width, v.lanes), most, int).each(v.k, most):
         lefts = [(group * most + j) * v.lanes for j in range(vectors)]
         for top, height in _row_tiles(v, rows):
             tile = Tile(v, height, vectors)
             lines = Lines([a.address + (top + i) * down for i in range(height)], along, v.compute_type)
-            tile.multiply(lines, Lines([b.at(0, left) for left in lefts], b.pitch, v.compute_type), depth)
+            tile.multiply(lines, Lines([b.at(0, left) for left in lefts], b.pitch, v.compute_type), k_size)
             for i, row in enumerate(tile.values()):
                 scale = factor(top + i) if factor else None
                 for left, value in zip(lefts, row):
@@ -149,7 +149,7 @@ def accumulate(
                     v.store(old + value if scale is None else v.fma(old, scale, value), place)
 
 
-def add_row(v: Vectors, weight: Value, row: Formula, sums: Matrix, width: int) -> None:
+def add_row(v: Vectors, weight: Value, row: BoundEpilogue, sums: Matrix, width: int) -> None:
     """The first row of sums += weight * row."""
     for column, count in columns(v, width, 1):
         v.store(v.fma(weight, read(v, row, column, count), v.load(sums.at(0, column))), sums.at(0, column))
@@ -163,14 +163,14 @@ def all_finite(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int) ->
     return ~v.any(spoiled.value)
 
 
-def modify_strip(v: Vectors, formula: Formula, source: Matrix, scores: Matrix, keys: Int, queries: Int) -> None:
+def modify_strip(v: Vectors, epilogue: BoundEpilogue, source: Matrix, scores: Matrix, keys: Int, queries: Int) -> None:
     """scores = formula(source). The formula has the axes (queries, keys), and its origin is the strip's."""
-    formula = formula.map(lambda ref: replace(ref, strides=ref.strides[::-1]))
+    epilogue = epilogue.map(lambda ref: replace(ref, strides=ref.strides[::-1]))
     for left in v.k.loop(0, queries, v.lanes):
         for top in v.k.loop(0, keys, v.lanes):
             with v.k.scope():
                 tile = [v.load(source.at(top + i, left)) for i in range(v.lanes)]
-                for i, row in enumerate(modified(v, formula.moved(top, left), tile, (keys - top, queries - left))):
+                for i, row in enumerate(modified(v, epilogue.moved(top, left), tile, (keys - top, queries - left))):
                     v.store(row, scores.at(top + i, left))
 
 

@@ -24,7 +24,7 @@ from dnnjit.backends.cpu.attention.heads import (
     weights,
 )
 from dnnjit.backends.cpu.contraction.tile import Tile, lane_counts
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
@@ -124,11 +124,11 @@ class AttendPieces(Spec):
             tile = Tile(v, self.height, together)
             for column, lanes in columns(v, head.width):
                 keys = [read(v, head.k.at(place), column, lanes) for place in places]
-                for i, sums in enumerate(tile.sums):
+                for i, sums in enumerate(tile.accumulators):
                     query = v.load(room.queries.at(top + i, column))
                     for total, vector in zip(sums, keys):
                         total.value = v.fma(query, vector, total.value)
-                v.settle([total for sums in tile.sums for total in sums])
+                v.settle([total for sums in tile.accumulators for total in sums])
             tile.save(room.products.at(first), KEY_BLOCK * room.products.pitch)
 
     def _add_values(self, v: Vectors, head: Heads, room: DecodeScratch, top: Int, count: Int) -> None:
@@ -139,25 +139,25 @@ class AttendPieces(Spec):
             lefts = [number * span + j * v.lanes for j in range(len(counts))]
             tile = Tile(v, self.height, len(counts))
             for j in k.loop(count, hot=True):
-                ahead, part = k.digits(number * count + j, [None, passes.total])  # in the order of memory
-                blocks.prefetch_row(v, head.k.at(KEY_BLOCK + ahead), head.width, PREFETCH_LEVEL, part, passes.total)
+                later, part = k.digits(number * count + j, [None, passes.total])  # in the order of memory
+                blocks.prefetch_row(v, head.k.at(KEY_BLOCK + later), head.width, PREFETCH_LEVEL, part, passes.total)
                 shares = [v.broadcast(room.scores.at(i, j)) for i in range(self.height)]
-                for left, lanes, sums in zip(lefts, counts, zip(*tile.sums)):
+                for left, lanes, sums in zip(lefts, counts, zip(*tile.accumulators)):
                     value = read(v, head.v.at(j), left, lanes)
                     for total, weight in zip(sums, shares):
                         total.value = v.fma(weight, value, total.value)
-                v.settle([total for sums in tile.sums for total in sums])
+                v.settle([total for sums in tile.accumulators for total in sums])
             for i, row in enumerate(tile.values()):
                 factor = v.load(room.factors.at(i))
                 for left, value in zip(lefts, row):
                     v.store(v.fma(v.load(room.sums.at(top + i, left)), factor, value), room.sums.at(top + i, left))
 
 
-def _in_rows(v: Vectors, block: Formula, matrix: Matrix, count: Int, width: int) -> Formula:
+def _in_rows(v: Vectors, block: BoundEpilogue, matrix: Matrix, count: Int, width: int) -> BoundEpilogue:
     if not is_transposed(block):
         return block
     blocks.copy_rows(v, block, matrix, count, count, width)
-    return matrix.formula(v.compute_type)
+    return matrix.as_epilogue(v.compute_type)
 
 
 def _statistics(v: Vectors, row: Value, value_width: int) -> Sequence[Value]:

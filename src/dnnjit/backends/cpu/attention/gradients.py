@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from dnnjit.backends.cpu.attention import blocks
 from dnnjit.backends.cpu.attention.blocks import KEY_BLOCK, STRIP, Matrix, Room
-from dnnjit.backends.cpu.attention.heads import Heads, columns, formula_of, greater, lowest, weights
+from dnnjit.backends.cpu.attention.heads import Heads, bind_epilogue, columns, greater, lowest, weights
 from dnnjit.backends.cpu.attention.plan import SOFTMAX_CYCLES, check_length
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
@@ -20,7 +20,7 @@ from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.expr.node import lift
 from dnnjit.ir.attention import AttentionGradients
 from dnnjit.ir.families import Nest
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
 
 QUERY_BLOCK = 64  # the depth of the products for dk and dv: a multiple of every strip
@@ -60,8 +60,8 @@ class GradientScratch(NamedTuple):
 class AttendBackward(Spec):
     compute_type: DType
     heads: Heads
-    slope: Formula | None
-    dy: Formula
+    slope: BoundEpilogue | None
+    dy: BoundEpilogue
     statistics: tuple[Ref, Ref]  # log_sum and offset
     dv: Ref
     dk: Ref
@@ -147,13 +147,13 @@ class AttendBackward(Spec):
         k, (member, query, key), wide = v.k, origin, STRIP * v.lanes
         if head.dropout:
             blocks.fill(v, room.kept, 0, keys, wide, v.constant(1))
-        for formula, source, result in (
+        for epilogue, source, result in (
             (self.slope, room.weights, room.slopes),
             (head.modify, room.weights, room.weights),
             (head.dropout, room.kept, room.kept),
         ):
-            if formula:
-                blocks.modify_strip(v, formula.at(member).moved(query, key), source, result, keys, queries)
+            if epilogue:
+                blocks.modify_strip(v, epilogue.at(member).moved(query, key), source, result, keys, queries)
         for lane in k.loop(wide):
             for row, ref in enumerate(self.statistics):
                 value = v.broadcast(ref.at(member, query + k.min(lane, queries - 1)).address, ref.dtype)
@@ -193,14 +193,14 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
     spec = AttendBackward(
         compute_type,
         heads,
-        None if form.slope.values == (lift(1.0),) else formula_of(form.slope, 2),
-        formula_of(form.dy),
+        None if form.slope.values == (lift(1.0),) else bind_epilogue(form.slope, 2),
+        bind_epilogue(form.dy),
         (ref(form.log_sum), ref(form.offset)),
         ref(dv),
         ref(dk),
         ref(parts),
         ref(transposed) if ds else None,
-        given(pieces),
+        runtime(pieces),
     )
     each = (3 * heads.width + 2 * heads.value_width) / 2 + SOFTMAX_CYCLES
     cycles = prod(outer) * group * rows / lanes * keys * each / (2 if heads.causal else 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dnnjit.backends.cpu import formats
 from dnnjit.backends.cpu.contraction.tile import lane_counts
-from dnnjit.backends.cpu.formula import REDUCERS, Formula, Ref
+from dnnjit.backends.cpu.epilogues import REDUCERS, BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import is_
 from dnnjit.backends.cpu.spelling import evaluate
 from dnnjit.backends.cpu.vectors import Vectors
@@ -24,7 +24,7 @@ from dnnjit.expr.primitives import at_least, fma, from_bits
 from dnnjit.ir.attention import Scores, changes
 from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Argument, Spec, given
+from dnnjit.jit.specs import Argument, Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
 HIDDEN = float("-inf")  # the score of a key that a query does not see
@@ -34,16 +34,16 @@ greater = REDUCERS["max_skipping_nan"][1]  # a NaN reaches the result through it
 
 
 @dataclass(frozen=True)
-class InRuns(Formula):
+class InRuns(BoundEpilogue):
     """Some operands have one element for each run of columns. Inside a run, they are broadcast."""
 
     runs: tuple[tuple[int, int, Int], ...] = ()  # the operand's number, the run's length and the bytes to the next
 
-    def prepared(self, v: Vectors) -> Formula:
+    def prepared(self, v: Vectors) -> BoundEpilogue:
         prepared = super().prepared(v)
         return replace(self, values=prepared.values, numbers=prepared.numbers)
 
-    def moved(self, *index: Int) -> Formula:
+    def moved(self, *index: Int) -> BoundEpilogue:
         """Only one move may leave column 0."""
         refs = list(super().moved(*index).refs)
         for number, length, step in self.runs:
@@ -51,35 +51,35 @@ class InRuns(Formula):
         return replace(self, refs=tuple(refs))
 
 
-def formula_of(epilogue: Epilogue, shaping: int = 1) -> Formula:
+def bind_epilogue(epilogue: Epilogue, shaping: int = 1) -> BoundEpilogue:
     """Only a stride of 0 or of one element is compiled in: in the last `shaping` axes, or of a transposed operand."""
 
     def ref_of(view: View) -> Ref:
         ref = Ref.of(view, view.rank - (2 if Ref.exact(view).is_transposed else shaping))
-        return replace(ref, strides=tuple(given(s.value) if isinstance(s, Argument) else s for s in ref.strides))
+        return replace(ref, strides=tuple(runtime(s.value) if isinstance(s, Argument) else s for s in ref.strides))
 
     width, views, runs = epilogue.shape[-1], list(epilogue.views), []
     for number, view in enumerate(epilogue.views):
         if view.shape[-1] != width:
-            runs.append((number, width // view.shape[-1], given(view.strides[-1])))
+            runs.append((number, width // view.shape[-1], runtime(view.strides[-1])))
             views[number] = view.slice(-1, 0, 1).broadcast(epilogue.shape)
-    parts = tuple(map(ref_of, views)), epilogue.values, Formula.of(epilogue).numbers
-    return InRuns(*parts, tuple(runs)) if runs else Formula(*parts)
+    parts = tuple(map(ref_of, views)), epilogue.values, BoundEpilogue.of(epilogue).numbers
+    return InRuns(*parts, tuple(runs)) if runs else BoundEpilogue(*parts)
 
 
-def is_transposed(formula: Formula) -> bool:
-    return any(ref.is_transposed for ref in formula.refs)
+def is_transposed(epilogue: BoundEpilogue) -> bool:
+    return any(ref.is_transposed for ref in epilogue.refs)
 
 
 @dataclass(frozen=True)
 class Heads(Spec):
     """`Scores` inside a kernel."""
 
-    q: Formula
-    k: Formula
-    v: Formula
-    modify: Formula | None
-    dropout: Formula | None
+    q: BoundEpilogue
+    k: BoundEpilogue
+    v: BoundEpilogue
+    modify: BoundEpilogue | None
+    dropout: BoundEpilogue | None
     causal: str | None
     length: Ref | None
     outer: tuple[Int, ...]
@@ -92,9 +92,9 @@ class Heads(Spec):
     @staticmethod
     def of(scores: Scores, shaping: int) -> Heads:
         """`shaping` counts the last axes of the scores that a tile spans."""
-        *outer, group, queries, keys = map(given, scores.modify.shape)
-        q, k, v = map(formula_of, (scores.q, scores.k, scores.v))
-        modify, dropout = (formula_of(b, shaping) if changes(b) else None for b in (scores.modify, scores.dropout))
+        *outer, group, queries, keys = map(runtime, scores.modify.shape)
+        q, k, v = map(bind_epilogue, (scores.q, scores.k, scores.v))
+        modify, dropout = (bind_epilogue(b, shaping) if changes(b) else None for b in (scores.modify, scores.dropout))
         length = Ref.of(scores.length, len(outer)) if scores.length else None
         widths = scores.k.shape[-1], scores.v.shape[-1]
         return Heads(q, k, v, modify, dropout, scores.causal, length, tuple(outer), group, queries, keys, *widths)
@@ -116,13 +116,13 @@ class Heads(Spec):
         return count if self.causal is None else k.clamp(self.reach(query) - first, 0, count)
 
 
-def read(v: Vectors, row: Formula, column: Int, count: int) -> Value:
+def read(v: Vectors, row: BoundEpilogue, column: Int, count: int) -> Value:
     """A formula's vector at a column of its last axis. Lanes past `count` are 0."""
     return read_rows(v, row.moved(column).folded(v), 1, count)[0]
 
 
-def read_rows(v: Vectors, formula: Formula, rows: int, count: int) -> list[Value]:
-    (tile,) = formula.evaluate(v, formula.values, rows, count)
+def read_rows(v: Vectors, epilogue: BoundEpilogue, rows: int, count: int) -> list[Value]:
+    (tile,) = epilogue.evaluate(v, epilogue.values, rows, count)
     return [value if count == v.lanes else v.k.select(v.below(count), value, 0) for value in tile]
 
 
@@ -149,24 +149,24 @@ def _edge_tile(v: Vectors, ref: Ref, rows: int, valid: tuple[Int, Int]) -> list[
             var.value = vector
     with k.when(~inside):
         element, size = formats.storage(ref.dtype), ref.dtype.size
-        staged = Ref(k.local(rows * v.lanes * size), ref.dtype, (v.lanes * size, size))
+        padded = Ref(k.local(rows * v.lanes * size), ref.dtype, (v.lanes * size, size))
         for i in range(rows):
-            k.store(k.constant(element.times(v.lanes), 0), staged.at(i).address)
+            k.store(k.constant(element.times(v.lanes), 0), padded.at(i).address)
         for i, j in k.grid((k.min(valid[0], rows), k.min(valid[1], v.lanes))):
-            k.store(k.load(element, ref.moved(i, j).address), staged.at(i, j).address)
-        for var, vector in zip(tile, staged.read(v, rows, v.lanes)):
+            k.store(k.load(element, ref.moved(i, j).address), padded.at(i, j).address)
+        for var, vector in zip(tile, padded.read(v, rows, v.lanes)):
             var.value = vector
     return [var.value for var in tile]
 
 
-def modified(v: Vectors, formula: Formula, tile: Sequence[Value], valid: tuple[Int, Int]) -> list[Value]:
+def modified(v: Vectors, epilogue: BoundEpilogue, tile: Sequence[Value], valid: tuple[Int, Int]) -> list[Value]:
     """A formula of RESULT on a tile at its origin. Its operands are read only in the `valid` rows and lanes."""
     known = {
-        node: _edge_tile(replace(v, whole=node.op == "load_integer"), formula.refs[node.payload], len(tile), valid)
-        for node in walk(formula.values)
+        node: _edge_tile(replace(v, whole=node.op == "load_integer"), epilogue.refs[node.payload], len(tile), valid)
+        for node in walk(epilogue.values)
         if node.op in ("load", "load_integer")
     }
-    return formula.evaluate(v, formula.values, len(tile), v.lanes, {RESULT: tile, **known})[0]
+    return epilogue.evaluate(v, epilogue.values, len(tile), v.lanes, {RESULT: tile, **known})[0]
 
 
 def lowest(v: Vectors) -> Value:
@@ -196,16 +196,18 @@ def weights(v: Vectors, differences: Sequence[Value]) -> list[Value]:
 class Results(Spec):
     """Where the normalised rows go. Both have the axes (*outer, group, queries, value width)."""
 
-    formula: Formula
+    epilogue: BoundEpilogue
     log_sum: Ref | None
     keeps_nan: bool
     has_voids: bool
 
     def at(self, *index: Int) -> Results:
-        return replace(self, formula=self.formula.at(*index), log_sum=self.log_sum.at(*index) if self.log_sum else None)
+        return replace(
+            self, epilogue=self.epilogue.at(*index), log_sum=self.log_sum.at(*index) if self.log_sum else None
+        )
 
     def prepared(self, v: Vectors) -> Results:
-        return replace(self, formula=self.formula.prepared(v))
+        return replace(self, epilogue=self.epilogue.prepared(v))
 
     def store_row(self, v: Vectors, sums: Value, width: int, most: Value, total: Value) -> None:
         """`sums` points to a row's weighted values, and `total` is its sum of weights, relative to e^most."""
@@ -214,7 +216,7 @@ class Results(Spec):
             factor, empty = v.k.select(empty | most.eq(v.compute_type.largest), 0, factor), False
         for column, count in columns(v, width):
             value = v.k.select(empty, 0, v.load(sums + column * v.compute_type.size) * factor)
-            self.formula.moved(column).folded(v).tile(v, 1, count, [value])
+            self.epilogue.moved(column).folded(v).tile(v, 1, count, [value])
         if self.log_sum:
             logarithm = functions.expand([functions.log(X)], v.compute_type.bits, v.target.fused)
             v.store(most + evaluate(v, logarithm, {X: [total]}, 1)[0][0], self.log_sum.address, self.log_sum.dtype, 1)

@@ -4,15 +4,15 @@ from math import prod
 
 from dnnjit.backends.cpu.attention.blocks import STRIP, Room
 from dnnjit.backends.cpu.attention.decode import AttendPieces, DecodeScratch, JoinPieces, piece_width
-from dnnjit.backends.cpu.attention.heads import Heads, Results, formula_of
+from dnnjit.backends.cpu.attention.heads import Heads, Results, bind_epilogue
 from dnnjit.backends.cpu.attention.strips import AttendStrips, StripScratch
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.indexed import check_range
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.view import View, ceil_div, even_length
 from dnnjit.ir.attention import LOG_SUM, Attention, Scores
 from dnnjit.ir.epilogue import Epilogue
-from dnnjit.jit.specs import given
+from dnnjit.jit.specs import runtime
 
 FEW_QUERIES = 4  # up to so many, a strip would be mostly empty
 DECODE_ROWS = 4  # of a tile, at most
@@ -33,9 +33,9 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
 def _results(form: Attention) -> Results:
     epilogue, flags = form.epilogue, (form.keeps_nan, form.has_voids)
     if epilogue.values[-1] is not LOG_SUM:
-        return Results(formula_of(epilogue), None, *flags)
+        return Results(bind_epilogue(epilogue), None, *flags)
     *stores, (log_sum, _) = epilogue.stores()
-    return Results(formula_of(Epilogue.of(epilogue.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
+    return Results(bind_epilogue(Epilogue.of(epilogue.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
 
 
 def plan_attention(schedule: Schedule, form: Attention) -> None:
@@ -57,7 +57,7 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     )
     room, most = Room(0, form.compute_type), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
-    spec = AttendStrips(form.compute_type, heads, _results(form), given(parts), given(most))
+    spec = AttendStrips(form.compute_type, heads, _results(form), runtime(parts), runtime(most))
     schedule.launch(spec, prod(outer) * parts, cycles, room.taken, "attention")
 
 
@@ -74,13 +74,20 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     cycles = count * (keys + lanes) * widths * max(compute_type.size / STREAM_BYTES_PER_CYCLE, rows / lanes)
     room = Room(0, compute_type)
     DecodeScratch.of(room, lanes, height, rows, heads.width, heads.value_width)
-    spec = AttendPieces(compute_type, heads, height, given(pieces), Ref.of(by_task, 2))
+    spec = AttendPieces(compute_type, heads, height, runtime(pieces), Ref.of(by_task, 2))
     schedule.launch(spec, count * pieces, cycles, room.taken, "attention_decode")
 
     cycles = partial.size / lanes * 2
-    tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(given, form.epilogue.shape[:-1]))
+    tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(runtime, form.epilogue.shape[:-1]))
     by_row = Ref.of(partial.move(-4, -2), partial.rank - 1)
     join = JoinPieces(
-        compute_type, by_row, _results(form), shape, given(pieces), heads.value_width, given(count * rows), given(tasks)
+        compute_type,
+        by_row,
+        _results(form),
+        shape,
+        runtime(pieces),
+        heads.value_width,
+        runtime(count * rows),
+        runtime(tasks),
     )
     schedule.launch(join, tasks, cycles, partial.shape[-1] * compute_type.size)

@@ -58,7 +58,7 @@ class AttendStrips(Spec):
         *index, part = k.digits(task, [*self.heads.outer, self.parts])
         head, results = self.heads.at(v, index), self.results.prepared(v).at(*index)
         room = StripScratch.of(Room(scratch, v.compute_type), v.lanes, self.most_strips, head.width, head.value_width)
-        depth = round_up(head.width, v.lanes)
+        k_size = round_up(head.width, v.lanes)
         if head.causal:  # long tasks and short ones alternate, so that any range of tasks is a fair share
             part = k.select((part & 1).eq(0), self.parts - 1 - part // 2, part // 2)
         first, last = share(part, self.parts, ceil_div(head.queries, wide) * head.group)
@@ -71,7 +71,7 @@ class AttendStrips(Spec):
 
         for strip, member, query, queries in strips():
             blocks.copy_rows(v, head.q.at(member).moved(query, 0), room.keys, queries, wide, head.width)
-            blocks.transpose_strip(v, room.keys, room.queries.moved(strip * depth), head.width)
+            blocks.transpose_strip(v, room.keys, room.queries.moved(strip * k_size), head.width)
         blocks.fill(v, room.sums, 0, (last - first) * wide, head.value_width, v.constant(0))
         blocks.fill(v, room.most, 0, last - first, wide, lowest(v))
         blocks.fill(v, room.totals, 0, last - first, wide, v.constant(0))
@@ -151,4 +151,4 @@ def _add_values(
         for i in k.loop(queries):
             for j in k.loop(shared, head.seen(k, query + i, key, keys)):
                 weight = v.broadcast(room.scores.at(j, i))
-                blocks.add_row(v, weight, room.values.formula(v.compute_type).at(j), sums.moved(i), width)
+                blocks.add_row(v, weight, room.values.as_epilogue(v.compute_type).at(j), sums.moved(i), width)

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from dnnjit.backends.cpu import formats
 from dnnjit.backends.cpu.contraction.blocking import tile_shape
 from dnnjit.backends.cpu.contraction.tile import Lines, Tile, finish, lane_counts
-from dnnjit.backends.cpu.contraction.words import choose_dot
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.contraction.vnni import choose_dot
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import ceil_div
-from dnnjit.core.words import in_words, value_offset, word
+from dnnjit.core.vnni import in_vnni_groups, value_offset, vnni_group
 from dnnjit.ir.batches import BatchReduce
 from dnnjit.ir.dots import Dot
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, fixed, given, loose
+from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
 
 
@@ -59,23 +59,23 @@ class Brgemm(Spec):
     a: Ref  # (m, k)
     b: Ref  # (k, n)
     offsets: Ref  # (batch, 2)
-    formula: Formula  # (m, n)
+    epilogue: BoundEpilogue  # (m, n)
     batch: Int
     rows: RowTiles
     width: int  # columns of a group
     groups: Run
-    depth: int
+    k_size: int
     instruction: Dot | None  # with one, a and b are words of integers
     pack32: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
+        k, epilogue = v.k, self.epilogue.prepared(v)
         for group, columns in self.groups.each(k, self.width):
             for _, row, height in self.rows.each(k, 0, self.rows.count):
-                sums = self._sums(v, row, height, group * self.width, columns)
-                finish(v, formula.moved(row, group * self.width), sums, columns)
+                accumulators = self._accumulate(v, row, height, group * self.width, columns)
+                finish(v, epilogue.moved(row, group * self.width), accumulators, columns)
 
-    def _sums(self, v: Vectors, row: Int, height: int, left: Int, columns: int) -> list[list[Value]]:
+    def _accumulate(self, v: Vectors, row: Int, height: int, left: Int, columns: int) -> list[list[Value]]:
         exact, v = v, replace(v, compute_type=F32) if self.instruction else v
         a, b, counts = self.a.moved(row, 0), self.b.moved(left), lane_counts(v, columns)
         tile = Tile(v, height, len(counts), self.instruction)
@@ -84,7 +84,7 @@ class Brgemm(Spec):
             first_row, first_column = (ref.address + by for ref, by in zip((a, b), _pair(v.k, self.offsets, number)))
             rows = Lines([first_row + i * a.strides[0] for i in range(height)], a.strides[1], a.dtype)
             starts = [first_column + j * b.strides[1] for j in range(0, columns, v.lanes)]
-            tile.multiply(rows, (_Pack32 if self.pack32 else Lines)(starts, b.strides[0], b.dtype, counts), self.depth)
+            tile.multiply(rows, (_Pack32 if self.pack32 else Lines)(starts, b.strides[0], b.dtype, counts), self.k_size)
         if self.instruction is None:
             return tile.values()
         halves = range(exact.lanes), range(exact.lanes, v.lanes)
@@ -94,24 +94,24 @@ class Brgemm(Spec):
 
 def _dot(schedule: Schedule, form: BatchReduce) -> Dot | None:
     """For integers. Nothing supplies the sums that would make up for padded or moved values."""
-    a, depth = form.a.dtype, form.a.shape[1]
+    a, k_size = form.a.dtype, form.a.shape[1]
 
     def takes_as_they_are(dot: Dot) -> bool:
-        return not (dot.a.is_float or dot.limit or depth % dot.depth or value_offset(a, dot.a))
+        return not (dot.a.is_float or dot.limit or k_size % dot.group_size or value_offset(a, dot.a))
 
-    return choose_dot(schedule, form.a, form.b, depth * form.offsets.shape[0], takes_as_they_are)
+    return choose_dot(schedule, form.a, form.b, k_size * form.offsets.shape[0], takes_as_they_are)
 
 
 def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     """One task, on the caller's thread: whoever calls a micro-kernel does the blocking and the threading."""
     offsets, sizes = Ref.exact(form.offsets), (form.a.dtype.size, form.b.dtype.size)
-    check = CheckOffsets(F32, offsets, given(form.offsets.shape[0]), tuple(map(given, form.limits)), sizes)
+    check = CheckOffsets(F32, offsets, runtime(form.offsets.shape[0]), tuple(map(runtime, form.limits)), sizes)
     schedule.check(check, form.message)
     if dot := _dot(schedule, form):
-        b = in_words(form.b, 0, dot.b)
-        b = replace(b, dtype=word(form.b.dtype, dot.b)) if form.pack32 else b
-        form = replace(form, a=in_words(form.a, 1, dot.a), b=b)
-    (m, n), depth, batch = form.epilogue.shape, form.a.shape[1], form.offsets.shape[0]
+        b = in_vnni_groups(form.b, 0, dot.b)
+        b = replace(b, dtype=vnni_group(form.b.dtype, dot.b)) if form.pack32 else b
+        form = replace(form, a=in_vnni_groups(form.a, 1, dot.a), b=b)
+    (m, n), k_size, batch = form.epilogue.shape, form.a.shape[1], form.offsets.shape[0]
     lanes = schedule.lanes(F32 if dot else form.compute_type)
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes), dot=dot)
     spec = Brgemm(
@@ -119,13 +119,13 @@ def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
         Ref.exact(form.a),
         Ref.exact(form.b),
         offsets,
-        Formula.of(form.epilogue),
-        loose(batch),
+        BoundEpilogue.of(form.epilogue),
+        specialized(batch),
         RowTiles.of(m, most),
         vectors * lanes,
-        Run.of(n, vectors * lanes, fixed),
-        depth,
+        Run.of(n, vectors * lanes, constant),
+        k_size,
         dot,
         form.pack32,
     )
-    schedule.launch(spec, 1, batch * depth * m * ceil_div(n, lanes) / 2)
+    schedule.launch(spec, 1, batch * k_size * m * ceil_div(n, lanes) / 2)

@@ -14,7 +14,7 @@ LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
 SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
 DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
 WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
-SHORT_DEPTH = 64
+SHORT_K = 64
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
@@ -50,75 +50,75 @@ def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot
 
 def rows_spread(target: Target, b: View) -> bool:
     """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
-    depth, stride = b.shape[-2], abs(b.strides[-2])
+    k_size, stride = b.shape[-2], abs(b.strides[-2])
     sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
-    if stride % target.vector_bytes and 2 * LINE * depth > target.caches.l1:  # each step would read two lines
-        return stride * depth <= target.caches.l1
-    return stride * depth <= target.caches.l1 or depth <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
+    if stride % target.vector_bytes and 2 * LINE * k_size > target.caches.l1:  # each step would read two lines
+        return stride * k_size <= target.caches.l1
+    return stride * k_size <= target.caches.l1 or k_size <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
 
 
 @dataclass(frozen=True)
 class Blocking:
-    depth: int  # KC
+    kc: int
     chunk: int  # groups
     tiles: int  # the most in one task
-    ahead: frozenset[str]
+    prefetches: frozenset[str]
 
 
 def choose_blocking(target: Target, form: Contraction, height: int, width: int, source: str, unit: int) -> Blocking:
-    """B's `source` is "panels", "staged" into them, "plain", or as "dots". KC is a multiple of `unit`."""
-    (*batch, m, n), depth, size, caches = (
+    """B's `source` is "panels", "packed" into them, "plain", or as "dots". KC is a multiple of `unit`."""
+    (*batch, m, n), k_size, size, caches = (
         form.epilogue.shape,
         max(1, form.a.shape[-1]),
         form.compute_type.size,
         target.caches,
     )
-    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, depth * n * form.b.dtype.size
-    tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * depth * size
+    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, k_size * n * form.b.dtype.size
+    tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * k_size * size
 
     def even(longest: int) -> int:
-        return int(min(depth, round_up(even_length(depth, max(longest, 1)), unit)))
+        return int(min(k_size, round_up(even_length(k_size, max(longest, 1)), unit)))
 
-    ahead = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
+    prefetches = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
     if source == "dots":
         return Blocking(
-            depth,
-            1 if a_bytes <= half else max(1, half // (depth * width * size)),
+            k_size,
+            1 if a_bytes <= half else max(1, half // (k_size * width * size)),
             tiles,
             frozenset(["b"] * (b_bytes > half)),
         )
     # Where K is short the results are most of the traffic, so a tile of rows goes along several groups.
-    along = max(1, min(groups, caches.l1 // 2 // (depth * width * size))) if depth < SHORT_DEPTH and tiles > 1 else 1
+    along = max(1, min(groups, caches.l1 // 2 // (k_size * width * size))) if k_size < SHORT_K and tiles > 1 else 1
     if source == "panels" and b_bytes > half:
         # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
-        block = depth if tiles == 1 else even(half // 2 // (width * size))
+        block = k_size if tiles == 1 else even(half // 2 // (width * size))
         if form.b.dtype.size < size or form.scales:
-            ahead.add("streams")
+            prefetches.add("streams")
         elif width == target.tile[1] * lanes or target.is_legacy:
-            ahead.add("b")
-        return Blocking(block, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
-    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * depth > caches.l1:
-        ahead |= {"b_rows"} if b_bytes > half else set()
-        return Blocking(depth, along, max(LEAST_TILES, half // (height * depth * size)), frozenset(ahead))
-    if source == "plain" and abs(form.b.strides[-2]) * depth > caches.l2 // 2 and groups > 1:
-        block, chunk = min(depth, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
+            prefetches.add("b")
+        return Blocking(block, along, max(LEAST_TILES, half // (height * k_size * size)), frozenset(prefetches))
+    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * k_size > caches.l1:
+        prefetches |= {"b_rows"} if b_bytes > half else set()
+        return Blocking(k_size, along, max(LEAST_TILES, half // (height * k_size * size)), frozenset(prefetches))
+    if source == "plain" and abs(form.b.strides[-2]) * k_size > caches.l2 // 2 and groups > 1:
+        block, chunk = min(k_size, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
     else:
         # A chunk of B stays in the second level, and A passes over it a tile at a time.
-        block = even(caches.l1 // (height * size) // (2 if source == "staged" and tiles > 64 else 1))
+        block = even(caches.l1 // (height * size) // (2 if source == "packed" and tiles > 64 else 1))
         chunk = half // (block * width * size)
-        if a_bytes <= half and source == "staged":  # then a chunk need only be wide enough to be read well
+        if a_bytes <= half and source == "packed":  # then a chunk need only be wide enough to be read well
             chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
-    if source == "staged" and form.b.buffer.constant and form.b.dtype.size > 1 and b_bytes > half and n >= 4:
-        ahead.add("staged")
+    if source == "packed" and form.b.buffer.constant and form.b.dtype.size > 1 and b_bytes > half and n >= 4:
+        prefetches.add("next_packed")
     if prod(batch) * a_bytes > half and tiles > 1:
-        ahead.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
+        prefetches.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
     if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):
-        ahead |= (
+        prefetches |= (
             {"next_b"} if source != "panels" and b_bytes <= half and prod(batch) * b_bytes > caches.l3 // 8 else set()
         )
     chunk = max(1, min(chunk, groups))
-    most = tiles if block == depth else max(1, 2 * caches.l2 // (chunk * height * width * size))
-    return Blocking(block, chunk, most, frozenset(ahead))
+    most = tiles if block == k_size else max(1, 2 * caches.l2 // (chunk * height * width * size))
+    return Blocking(block, chunk, most, frozenset(prefetches))
 
 
 def choose_parts(

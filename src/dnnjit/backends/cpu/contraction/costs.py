@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from dnnjit.backends.cpu.formula import formula_cycles
+from dnnjit.backends.cpu.epilogues import epilogue_cycles
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.view import View, ceil_div
-from dnnjit.core.words import is_as
+from dnnjit.core.vnni import is_as
 from dnnjit.ir.families import Contraction
 from dnnjit.machine.target import Target
 
@@ -56,7 +56,7 @@ def needs_copy(target: Target, form: Contraction) -> bool:
 def _finish_cycles(form: Contraction) -> float:
     """For each vector of results."""
     crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.epilogue.views if view.shape[-1] > 1)
-    return 1 + formula_cycles(form.epilogue) + 5 * crossed
+    return 1 + epilogue_cycles(form.epilogue) + 5 * crossed
 
 
 def pack_cycles(b: View) -> float:
@@ -66,19 +66,19 @@ def pack_cycles(b: View) -> float:
 
 
 def outer_cycles(schedule: Schedule, form: Contraction) -> float:
-    (*batch, m, n), depth = form.epilogue.shape, form.a.shape[-1]
+    (*batch, m, n), k_size = form.epilogue.shape, form.a.shape[-1]
     vectors = ceil_div(n, schedule.lanes(form.compute_type))
-    multiply = depth * max(m * vectors / 2 * (1.3 if vectors == 1 else 1), 4)
-    pack = 0 if is_packable(form.b) else depth * n * pack_cycles(form.b)
-    rearrange = m * depth * PACK_COLUMNS * needs_copy(schedule.target, form)
+    multiply = k_size * max(m * vectors / 2 * (1.3 if vectors == 1 else 1), 4)
+    pack = 0 if is_packable(form.b) else k_size * n * pack_cycles(form.b)
+    rearrange = m * k_size * PACK_COLUMNS * needs_copy(schedule.target, form)
     rearrange *= (
-        1 if m * depth * form.compute_type.size < schedule.target.caches.l3 // 4 else 20
+        1 if m * k_size * form.compute_type.size < schedule.target.caches.l3 // 4 else 20
     )  # fresh pages, in memory
     return float(prod(batch) * (multiply + pack + rearrange + m * vectors * _finish_cycles(form)))
 
 
 def _dot_cycles(schedule: Schedule, form: Contraction) -> float:
-    (*batch, m, n), depth, lanes = form.epilogue.shape, form.a.shape[-1], schedule.lanes(form.compute_type)
-    multiply = ceil_div(depth, lanes) * max(m * n * 0.58, ceil_div(m, 3) * 4)
-    rearrange = 0 if runs_along_k(form.a) else m * depth * PACK_COLUMNS + 200
+    (*batch, m, n), k_size, lanes = form.epilogue.shape, form.a.shape[-1], schedule.lanes(form.compute_type)
+    multiply = ceil_div(k_size, lanes) * max(m * n * 0.58, ceil_div(m, 3) * 4)
+    rearrange = 0 if runs_along_k(form.a) else m * k_size * PACK_COLUMNS + 200
     return float(prod(batch) * (multiply + rearrange + m * (2 * n + ceil_div(n, 4) * _finish_cycles(form))))

@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from dnnjit.backends.cpu.contraction.matrices import matrix_dot
+from dnnjit.backends.cpu.contraction.amx import matrix_dot
 from dnnjit.backends.cpu.contraction.plan import plan_product
 from dnnjit.backends.cpu.contraction.seven_bits import plan_both_ways
-from dnnjit.backends.cpu.contraction.words import (
-    as_words,
+from dnnjit.backends.cpu.contraction.vnni import (
     choose_dot,
     integer_sum,
     is_raw,
     summed,
+    vnni_operand,
     with_integer_sums,
     with_sums,
 )
@@ -25,8 +25,8 @@ from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B
 
 
 def plan_bytes(schedule: Schedule, form: Contraction) -> None:
-    depth, rank = form.a.shape[-1], form.a.rank
-    dot = choose_dot(schedule, form.a, form.b, depth) if depth else None
+    k_size, rank = form.a.shape[-1], form.a.rank
+    dot = choose_dot(schedule, form.a, form.b, k_size) if k_size else None
     dot = dot and (matrix_dot(schedule, form) or dot)
     if form.ends and form.compute_type is F64 and not is_raw(form.epilogue):
         dot = None  # groups' rows are known only to the kernel, so their epilogue cannot be a pass of its own
@@ -38,18 +38,21 @@ def plan_bytes(schedule: Schedule, form: Contraction) -> None:
         return
 
     def plan(epilogue: Epilogue) -> None:
-        in_words = partial(plan_words, schedule, replace(form, epilogue=epilogue))
-        if form.ends or (form.b.buffer.constant and depth % 4):  # padded otherwise, the two ways could share no panels
-            in_words(dot)
+        plan_with = partial(plan_vnni, schedule, replace(form, epilogue=epilogue))
+        if form.ends or (form.b.buffer.constant and k_size % 4):  # padded otherwise, the two ways could share no panels
+            plan_with(dot)
         else:
-            plan_both_ways(schedule, form.a, form.b, prod(epilogue.shape) * depth, dot, in_words)
+            plan_both_ways(schedule, form.a, form.b, prod(epilogue.shape) * k_size, dot, plan_with)
 
     total = integer_sum(schedule, form.a.dtype, dot, form.b, range(rank - 2, rank - 1))
     with_integer_sums(schedule, epilogue, form.compute_type, total, plan)
 
 
-def plan_words(schedule: Schedule, form: Contraction, dot: Dot) -> None:
-    a, b = as_words(schedule, form.a, -1, dot.a, dot.style == "matrix"), as_words(schedule, form.b, -2, dot.b, False)
+def plan_vnni(schedule: Schedule, form: Contraction, dot: Dot) -> None:
+    a, b = (
+        vnni_operand(schedule, form.a, -1, dot.a, dot.style == "matrix"),
+        vnni_operand(schedule, form.b, -2, dot.b, False),
+    )
     plan_product(schedule, replace(form, a=a, b=b, compute_type=F32, dot=dot))
 
 

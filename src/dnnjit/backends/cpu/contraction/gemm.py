@@ -12,8 +12,8 @@ from typing import Any
 
 from dnnjit.backends.cpu.contraction.narrow import NarrowLines, multiply_narrow
 from dnnjit.backends.cpu.contraction.panels import panel_lines
-from dnnjit.backends.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, lane_counts, prefetch_results
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.contraction.tile import UNROLL, Lines, Prefetch, Tile, finish, lane_counts, prefetch_results
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import AnyRows, RowTiles, Run, is_, share
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
@@ -23,8 +23,8 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE
 
-STREAM_AHEAD, SCALES_AHEAD = 512, 128  # bytes of a panel that is read once, and of its scales
-PACK_AHEAD = 8  # rows: the hardware's prefetcher does not follow a stride across pages
+PANEL_PREFETCH, SCALES_PREFETCH = 512, 128  # bytes of a panel that is read once, and of its scales
+PACK_PREFETCH = 8  # rows: the hardware's prefetcher does not follow a stride across pages
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Block:
     a: Ref
     b: Ref
     scales: tuple[Ref, ...]
-    out: Formula
+    out: BoundEpilogue
     rows: RowTiles | AnyRows
     tiles: tuple[Int, Int]
     groups: tuple[Int, Int]
     top: Int
-    depth: Int
+    k_size: Int
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ class Gemm(Spec):
     compute_type: DType
     a: Ref  # (batch..., m, k)
     b: Ref  # (batch..., k, n), or (batch..., panel, k, column)
-    formula: Formula  # (batch..., m, n)
+    epilogue: BoundEpilogue  # (batch..., m, n)
     batch: tuple[Int, ...]
     batches: Int
     rows: RowTiles | AnyRows
     width: int  # columns of a group
     groups: Run
-    depth: Int
-    depth_rest: int | None  # set where k is in the lanes: `depth` then counts vectors, and these elements follow
-    block_depth: Int  # KC; None where K is one block
+    k_size: Int
+    k_rest: int | None  # set where k is in the lanes: `k_size` then counts vectors, and these elements follow
+    kc: Int  # KC; None where K is one block
     chunk: Int
     panel: int  # columns of B's panels; 0 where B is plain
-    stage: bool  # whether each piece of B is first packed into scratch
+    packs_b: bool  # whether each piece of B is first packed into scratch
     partials_at: Int  # where in scratch the sums wait between blocks of K
-    ahead: frozenset[str]  # what is prefetched
+    prefetches: frozenset[str]  # what is prefetched
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
     instruction: Dot | None = None
     narrow: Narrow | None = None
@@ -78,11 +78,11 @@ class Gemm(Spec):
     ends: Ref | None = None  # each batch's last row, of `rows.rows`
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, (across, along, down) = v.k, self.formula.prepared(v), v.k.digits(task, self.parts)
+        k, epilogue, (across, along, down) = v.k, self.epilogue.prepared(v), v.k.digits(task, self.parts)
         left, right = share(along, self.parts[1], self.groups.total)
         for number in k.loop(*share(across, self.parts[0], self.batches)) if self.batch else [0]:
             index, rows = k.digits(number, self.batch), self.rows
-            a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
+            a, b, out = self.a.at(*index), self.b.at(*index), epilogue.at(*index)
             if self.ends and isinstance(rows, AnyRows):  # clamped, since another thread may write them after the check
                 start = k.clamp(k.select(number > 0, self.ends.moved(k.max(number - 1, 0)).integer(k), 0), 0, rows.rows)
                 rows = replace(rows, rows=k.clamp(self.ends.moved(number).integer(k), start, rows.rows) - start)
@@ -90,10 +90,10 @@ class Gemm(Spec):
             tiles, scales = share(down, self.parts[2], rows.count), tuple(ref.at(*index) for ref in self.scales)
             for first in k.loop(left, k.select(tiles[0] < tiles[1], right, left), self.chunk):
                 groups = first, k.min(first + self.chunk, right)
-                for top in [0] if self.block_depth is None else k.loop(0, self.depth, self.block_depth):
-                    depth = self.depth if self.block_depth is None else k.min(self.block_depth, self.depth - top)
+                for top in [0] if self.kc is None else k.loop(0, self.k_size, self.kc):
+                    k_size = self.k_size if self.kc is None else k.min(self.kc, self.k_size - top)
                     self._pass(
-                        v, Block(a.moved(top), b.moved(top, 0), scales, out, rows, tiles, groups, top, depth), scratch
+                        v, Block(a.moved(top), b.moved(top, 0), scales, out, rows, tiles, groups, top, k_size), scratch
                     )
 
     def _columns(self, v: Vectors, block: Block, group: Int, columns: int) -> Lines:
@@ -109,99 +109,99 @@ class Gemm(Spec):
 
     def _runs(self, v: Vectors, block: Block, group: Int, columns: int, lines: Any) -> Iterator[tuple[Int, Int, Any]]:
         """The block's k in runs that share their scales: each one's start, its length, and its `NarrowLines`."""
-        whole = is_(self.depth, self.run)
-        for start in [0] if whole else v.k.loop(0, block.depth, self.run):
+        whole = is_(self.k_size, self.run)
+        for start in [0] if whole else v.k.loop(0, block.k_size, self.run):
             rows = [ref.moved(0 if whole else (block.top + start) // self.run, 0) for ref in block.scales]
             places = [panel_lines(v, ref, self.panel, self.width, group, columns).starts for ref in rows]
-            for ref, addresses in zip(rows, places) if "streams" in self.ahead and not whole else ():
+            for ref, addresses in zip(rows, places) if "streams" in self.prefetches and not whole else ():
                 for address in addresses[:: max(1, LINE // (v.lanes * ref.dtype.size))]:
-                    v.k.prefetch(address + SCALES_AHEAD)
+                    v.k.prefetch(address + SCALES_PREFETCH)
             parameters = [[replace(ref, address=address) for ref, address in zip(rows, own)] for own in zip(*places)]
-            is_even = isinstance(self.depth, int) and self.depth % self.run == 0
-            length = self.run if is_even else v.k.min(self.run, block.depth - start)
-            yield start, block.depth if whole else length, lines.moved(start * lines.step).in_run(v, parameters)
+            is_even = isinstance(self.k_size, int) and self.k_size % self.run == 0
+            length = self.run if is_even else v.k.min(self.run, block.k_size - start)
+            yield start, block.k_size if whole else length, lines.moved(start * lines.step).in_run(v, parameters)
 
-    def _staged(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
+    def _packed_lines(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
         step = self.width * v.compute_type.size
-        start = scratch + (group - block.groups[0]) * block.depth * step
+        start = scratch + (group - block.groups[0]) * block.k_size * step
         return Lines([start + j * v.compute_type.size for j in range(0, columns, v.lanes)], step, v.compute_type)
 
     def _widen(self, v: Vectors, block: Block, scratch: Value) -> None:
         """Decode a piece of B's panels into scratch."""
         for group, columns in self.groups.each(v.k, self.width, *block.groups):
-            staged = self._staged(v, block, scratch, group, columns)
+            packed = self._packed_lines(v, block, scratch, group, columns)
             whole = self._columns(v, block, group, columns)
-            runs = self._runs(v, block, group, columns, whole) if self.scales else [(0, block.depth, whole)]
-            for first, depth, lines in runs:
-                for copy, p in enumerate(v.k.loop(depth, unroll=lines.unroll)):
-                    for j, (start, to) in enumerate(zip(lines.starts, staged.starts)):
-                        v.store(lines.vector(v, start + p * lines.step, j, copy), to + (first + p) * staged.step)
+            runs = self._runs(v, block, group, columns, whole) if self.scales else [(0, block.k_size, whole)]
+            for first, k_size, lines in runs:
+                for copy, p in enumerate(v.k.loop(k_size, unroll=lines.unroll)):
+                    for j, (start, to) in enumerate(zip(lines.starts, packed.starts)):
+                        v.store(lines.vector(v, start + p * lines.step, j, copy), to + (first + p) * packed.step)
 
     def _pack(self, v: Vectors, block: Block, scratch: Value) -> None:
         """Copy a piece of a plain B into panels in scratch, reading it in memory order."""
-        k, b, depth = v.k, block.b, block.depth
+        k, b, k_size = v.k, block.b, block.k_size
 
         def copy(group: Int, columns: int, p: Int, rows: int) -> None:
-            staged = self._staged(v, block, scratch, group, columns)
-            for j, (to, count) in enumerate(zip(staged.starts, lane_counts(v, columns))):
+            packed = self._packed_lines(v, block, scratch, group, columns)
+            for j, (to, count) in enumerate(zip(packed.starts, lane_counts(v, columns))):
                 for i, vector in enumerate(b.moved(p, group * self.width + j * v.lanes).read(v, rows, count)):
-                    v.store(vector, to + (p + i) * staged.step)
+                    v.store(vector, to + (p + i) * packed.step)
 
         if b.is_transposed:
             for group, columns in self.groups.each(k, self.width, *block.groups):
-                for p in k.loop(depth // v.lanes):
+                for p in k.loop(k_size // v.lanes):
                     copy(group, columns, p * v.lanes, v.lanes)
-                for p in k.loop(depth // v.lanes * v.lanes, depth):
+                for p in k.loop(k_size // v.lanes * v.lanes, k_size):
                     copy(group, columns, p, 1)
         else:
-            for p in k.loop(depth):
+            for p in k.loop(k_size):
                 for group, columns in self.groups.each(k, self.width, *block.groups):
-                    k.prefetch(b.moved(p + PACK_AHEAD, group * self.width).address)
+                    k.prefetch(b.moved(p + PACK_PREFETCH, group * self.width).address)
                     copy(group, columns, p, 1)
 
     def _pass(self, v: Vectors, block: Block, scratch: Value) -> None:
         k, a, b = v.k, block.a, block.b
-        if self.stage:
+        if self.packs_b:
             (self._widen if self.panel else self._pack)(v, block, scratch)
         for number, row, height in block.rows.each(k, *block.tiles):
             rows = Lines([a.moved(row + i, 0).address for i in range(height)], a.strides[1], a.dtype)
             for group, columns in self.groups.each(k, self.width, *block.groups):
                 here = block.out.moved(row, group * self.width)
-                if self.depth_rest is not None:
+                if self.k_rest is not None:
                     lines = Lines(
                         [b.moved(group * self.width + j).address for j in range(columns)], b.strides[0], b.dtype
                     )
-                    ahead = self.width * b.strides[1] if self.ahead else 0
+                    prefetches = self.width * b.strides[1] if self.prefetches else 0
                     finish(
                         v,
                         here,
                         Tile(v, height, columns, self.instruction).dot(
-                            rows, lines, block.depth, self.depth_rest, ahead
+                            rows, lines, block.k_size, self.k_rest, prefetches
                         ),
                         columns,
                     )
                     continue
-                if "results" in self.ahead:
+                if "results" in self.prefetches:
                     prefetch_results(v, here, height, columns)
                 tile, visit = Tile(v, height, ceil_div(columns, v.lanes), self.instruction), number - block.tiles[0]
                 slot = (visit * self.chunk + group - block.groups[0]) * (
                     self.rows.height * self.width * v.compute_type.size
                 )
-                is_last = self.block_depth is None or block.top + block.depth >= self.depth
+                is_last = self.kc is None or block.top + block.k_size >= self.k_size
                 with k.when(block.top > 0):
                     tile.restore(scratch + self.partials_at + slot)
-                streams = partial(self._ahead, v, block, a.moved(row + height, 0), visit, group)
-                if self.stage:
-                    lines = self._staged(v, block, scratch, group, columns)
+                streams = partial(self._prefetches, v, block, a.moved(row + height, 0), visit, group)
+                if self.packs_b:
+                    lines = self._packed_lines(v, block, scratch, group, columns)
                 else:
                     lines = self._columns(v, block, group, columns)
-                if "streams" in self.ahead:
+                if "streams" in self.prefetches:
                     self._prefetch_heads(v, block, group)
                 if isinstance(lines, NarrowLines):
                     runs = partial(self._runs, v, block, group, columns) if self.scales else None
-                    multiply_narrow(tile, rows, lines, runs, block.depth, streams)
+                    multiply_narrow(tile, rows, lines, runs, block.k_size, streams)
                 else:
-                    tile.multiply(rows, lines, block.depth, streams(lines))
+                    tile.multiply(rows, lines, block.k_size, streams(lines))
                 with k.when(is_last ^ True):
                     tile.save(scratch + self.partials_at + slot)
                 with k.when(is_last):
@@ -209,39 +209,45 @@ class Gemm(Spec):
 
     def _prefetch_heads(self, v: Vectors, block: Block, group: Int) -> None:
         """The next group's streams begin with lines that no prefetch inside them reaches."""
-        for ref, length in ((block.b, STREAM_AHEAD), *((ref, SCALES_AHEAD) for ref in block.scales)):
+        for ref, length in ((block.b, PANEL_PREFETCH), *((ref, SCALES_PREFETCH) for ref in block.scales)):
             starts = panel_lines(v, ref, self.panel, self.width, group + 1, self.width).starts
             for offset in v.k.loop(0, length, LINE):
                 for start in starts[:: self.panel // v.lanes]:
                     v.k.prefetch(start + offset, 2)
 
-    def _ahead(self, v: Vectors, block: Block, next_rows: Ref, visit: Int, group: Int, lines: Lines) -> list[Ahead]:
+    def _prefetches(
+        self, v: Vectors, block: Block, next_rows: Ref, visit: Int, group: Int, lines: Lines
+    ) -> list[Prefetch]:
         """Each tile that shares a piece of an operand fetches its share of the next piece."""
-        k, b, depth, slot, streams = v.k, block.b, block.depth, group - block.groups[0], []
+        k, b, k_size, slot, streams = v.k, block.b, block.k_size, group - block.groups[0], []
         tiles, groups = (stop - start for start, stop in (block.tiles, block.groups))
-        if "b" in self.ahead:  # the next panel follows this one in memory
+        if "b" in self.prefetches:  # the next panel follows this one in memory
             step = k.min(ceil_div(lines.step, tiles), LINE // 2)
-            streams.append(Ahead(lines.starts[0] + (lines.step + visit * step) * depth, step))
-        if "streams" in self.ahead:  # each panel is read once, from afar
+            streams.append(Prefetch(lines.starts[0] + (lines.step + visit * step) * k_size, step))
+        if "streams" in self.prefetches:  # each panel is read once, from afar
             for start, offset in product(lines.starts[:: self.panel // v.lanes], range(0, lines.step, LINE)):
                 streams.append(
-                    Ahead(start + offset + STREAM_AHEAD, lines.step, min(lines.unroll, ceil_div(LINE, lines.step)), 1)
+                    Prefetch(
+                        start + offset + PANEL_PREFETCH, lines.step, min(lines.unroll, ceil_div(LINE, lines.step)), 1
+                    )
                 )
-        if "staged" in self.ahead:  # the panels that will be decoded next
+        if "next_packed" in self.prefetches:  # the panels that will be decoded next
             source = self._columns(v, block, group + groups, self.width)
             step = k.min(ceil_div(source.step, tiles), LINE // UNROLL)
-            streams.append(Ahead(source.starts[0] + visit * step * depth, step, UNROLL))
-        if "b_rows" in self.ahead:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
-            later = b.moved(visit % UNROLL * ceil_div(depth, UNROLL), (group + groups) * self.width)
-            streams.append(Ahead(later.address, b.strides[0] // UNROLL, UNROLL))
-        if "next_b" in self.ahead:  # the next batch's B, which is dense
+            streams.append(Prefetch(source.starts[0] + visit * step * k_size, step, UNROLL))
+        if "b_rows" in self.prefetches:  # a plain B's next chunk: a line from each row, a quarter of them for each tile
+            later = b.moved(visit % UNROLL * ceil_div(k_size, UNROLL), (group + groups) * self.width)
+            streams.append(Prefetch(later.address, b.strides[0] // UNROLL, UNROLL))
+        if "next_b" in self.prefetches:  # the next batch's B, which is dense
             step = k.min(ceil_div(self.width * v.compute_type.size, tiles), LINE // 4)
-            streams.append(Ahead(b.address + self.b.strides[-3] + (visit * groups + slot) * step * depth, step, UNROLL))
-        if "a_rows" in self.ahead:  # rows of A: one for each group
-            streams.append(Ahead(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
-        if "a_run" in self.ahead:  # rows of A that are one run
+            streams.append(
+                Prefetch(b.address + self.b.strides[-3] + (visit * groups + slot) * step * k_size, step, UNROLL)
+            )
+        if "a_rows" in self.prefetches:  # rows of A: one for each group
+            streams.append(Prefetch(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
+        if "a_run" in self.prefetches:  # rows of A that are one run
             step = k.min(ceil_div(self.rows.height * v.compute_type.size, groups), LINE // 2)
-            streams.append(Ahead(next_rows.address + slot * step * depth, step))
+            streams.append(Prefetch(next_rows.address + slot * step * k_size, step))
         return streams
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu import formats
-from dnnjit.backends.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, when_suspect
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.contraction.tile import UNROLL, Lines, Prefetch, Tile, when_suspect
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import E2M1, E4M3, E5M2, F32, S4, U4, DType
-from dnnjit.core.words import Word
+from dnnjit.core.vnni import VnniGroup
 from dnnjit.jit.values import FLOAT, HALF, I8, I16, I32, VOID, Int, Value
 from dnnjit.machine.target import Target
 
@@ -39,7 +39,7 @@ class NarrowLines(Lines):
 
     @property
     def unroll(self) -> int:
-        return NIBBLES if self.nibbles and not isinstance(self.dtype, Word) else UNROLL
+        return NIBBLES if self.nibbles and not isinstance(self.dtype, VnniGroup) else UNROLL
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
         if self.nibbles:
@@ -56,25 +56,27 @@ class NarrowLines(Lines):
         return value
 
     def _nibble(self, v: Vectors, address: Value, copy: int) -> Value:
-        k, words = v.k, I32.times(v.lanes)
-        if isinstance(self.dtype, Word):  # the low halves are one operand of the dot product, and the high ones another
-            word = k.load(words, address - copy % 2 * self.step)
-            return formats.decode(v.target, word >> 4 if copy % 2 else word, self.dtype, v.type)
+        k, lane_type = v.k, I32.times(v.lanes)
+        if isinstance(
+            self.dtype, VnniGroup
+        ):  # the low halves are one operand of the dot product, and the high ones another
+            bits = k.load(lane_type, address - copy % 2 * self.step)
+            return formats.decode(v.target, bits >> 4 if copy % 2 else bits, self.dtype, v.type)
         # A load from a few bytes aside does the shift that puts a byte at either end of its lane.
         is_high, byte = divmod(copy % NIBBLES, NIBBLES // 2)
         place = address - copy % NIBBLES * self.step + byte
         at_top = is_high or (self.dtype is E2M1 and self.gain != 1)
-        word = k.load(words, place - 3 * (at_top != v.target.big_endian))
+        bits = k.load(lane_type, place - 3 * (at_top != v.target.big_endian))
         if self.dtype is S4:
-            return (word & 0xF0000000 if is_high else word << 28).cast("sitofp", FLOAT)
+            return (bits & 0xF0000000 if is_high else bits << 28).cast("sitofp", FLOAT)
         if self.dtype is U4:
-            return (word.shift_down(28) if is_high else word & 15).cast("sitofp", FLOAT)
+            return (bits.shift_down(28) if is_high else bits & 15).cast("sitofp", FLOAT)
         if self.gain == 1:
-            return formats.decode(v.target, word.shift_down(28) if is_high else word, E2M1, v.type)
+            return formats.decode(v.target, bits.shift_down(28) if is_high else bits, E2M1, v.type)
         octets = I8.times(4 * v.lanes)
-        index = ((word >> 4 if is_high else word) & 0x0F000000).bitcast(octets)
+        index = ((bits >> 4 if is_high else bits) & 0x0F000000).bitcast(octets)
         table = k.constant(octets, DOUBLED_E2M1 * (v.lanes // 4))
-        return k.call(v.target.lookup, octets, table, index).bitcast(words).cast("sitofp", FLOAT)
+        return k.call(v.target.lookup, octets, table, index).bitcast(lane_type).cast("sitofp", FLOAT)
 
     def _through_f16(self, v: Vectors, address: Value, number: int) -> Value:
         """Two vectors that are neighbours in memory share the integer instructions."""
@@ -105,23 +107,28 @@ Runs = Callable[[NarrowLines], Iterator[tuple[Int, Int, NarrowLines]]]
 
 
 def multiply_narrow(
-    tile: Tile, a: Lines, b: NarrowLines, runs: Runs | None, depth: Int, ahead: Callable[[Lines], Sequence[Ahead]]
+    tile: Tile,
+    a: Lines,
+    b: NarrowLines,
+    runs: Runs | None,
+    k_size: Int,
+    prefetches: Callable[[Lines], Sequence[Prefetch]],
 ) -> None:
     """Add a block of k to the tile. `runs` cuts it into those that share their scales, if there are any."""
     v, quick = tile.v, replace(b, quick=True, spare=tile.v.k.local(tile.vectors * tile.v.target.vector_bytes // 2))
     if runs is None and b.gain == 1:
-        tile.multiply(a, quick, depth, ahead(b), b.unroll)
+        tile.multiply(a, quick, k_size, prefetches(b), b.unroll)
         return
 
     block = Tile(v, tile.rows, tile.vectors)
     if runs is None:
-        block.multiply(a, quick, depth, ahead(b), b.unroll)
+        block.multiply(a, quick, k_size, prefetches(b), b.unroll)
     else:
         totals = v.k.local(tile.rows * tile.vectors * v.target.vector_bytes)  # the registers hold one run's sums
         block.save(totals)
         for first, length, lines in runs(quick):
             run = Tile(v, tile.rows, tile.vectors)
-            run.multiply(a.moved(first * a.step), lines, length, ahead(lines), b.unroll)
+            run.multiply(a.moved(first * a.step), lines, length, prefetches(lines), b.unroll)
             for number, (total, place) in enumerate(run.places(totals)):
                 scale = lines.scales[number % tile.vectors]
                 v.store(v.fma(total.value, v.load(scale.address, scale.dtype), v.load(place)), place)
@@ -130,7 +137,7 @@ def multiply_narrow(
     with when_suspect(v, [total.value for total in block.each]):
         for total in block.each:
             total.value = 0
-        for first, length, lines in [(0, depth, b)] if runs is None else runs(b):
+        for first, length, lines in [(0, k_size, b)] if runs is None else runs(b):
             block.multiply(a.moved(first * a.step), lines, length, (), NIBBLES if b.nibbles else 1)
         for total, own in zip(tile.each, block.each):
             total.value += own.value

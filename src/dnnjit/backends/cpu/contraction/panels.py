@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu.contraction.narrow import NIBBLES
 from dnnjit.backends.cpu.contraction.tile import Lines
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F32, U4, U8, DType
 from dnnjit.core.view import Buffer, View, ceil_div, round_up
-from dnnjit.core.words import Word, in_elements
+from dnnjit.core.vnni import VnniGroup, in_elements
 from dnnjit.expr.primitives import floor
 from dnnjit.ir.epilogue import Epilogue, load
 from dnnjit.ir.families import Nest
@@ -22,17 +22,17 @@ class Panels:
     """(..., *depth, N) as (..., panels, *depth, width). The last panel is padded with ones."""
 
     width: int
-    depth_axes: int = 1
+    k_axes: int = 1
     dtype: DType | None = None  # a wider type to hold it in
 
     def allocate(self, source: View) -> View:
         *above, columns = source.shape
-        above.insert(len(above) - self.depth_axes, ceil_div(columns, self.width))
-        own = source.dtype.compact if isinstance(source.dtype, Word) else source.dtype
+        above.insert(len(above) - self.k_axes, ceil_div(columns, self.width))
+        own = source.dtype.compact if isinstance(source.dtype, VnniGroup) else source.dtype
         return View.dense([*above, self.width], self.dtype or own)
 
     def _by_column(self, laid: View) -> View:
-        return laid.move(-2 - self.depth_axes, -2)
+        return laid.move(-2 - self.k_axes, -2)
 
     def _pieces(self, source: View, laid: View) -> Iterator[tuple[View, View]]:
         (whole, rest), laid = divmod(source.shape[-1], self.width), self._by_column(laid)
@@ -60,12 +60,12 @@ class NibblePanels:
 
     def _bytes(self, source: View) -> View:
         """A plain matrix of the packed bytes, with the axes (..., word, column, byte)."""
-        depth, columns = self._halves(source)[0].shape[-3:-1]
-        return View.dense((*source.shape[:-2], depth, columns, NIBBLES // 2), U8)
+        k_size, columns = self._halves(source)[0].shape[-3:-1]
+        return View.dense((*source.shape[:-2], k_size, columns, NIBBLES // 2), U8)
 
     def _halves(self, source: View) -> tuple[View, View]:
         """The values for the bytes' low halves and for their high ones."""
-        if isinstance(source.dtype, Word):
+        if isinstance(source.dtype, VnniGroup):
             steps = replace(in_elements(source), dtype=U4).split(-3, source.shape[-2] // 2, 2)
         else:
             steps = replace(source, dtype=U4).split(-2, source.shape[-2] // NIBBLES, 2, NIBBLES // 2).mT

@@ -8,7 +8,7 @@ from typing import Any
 from dnnjit.backends.cpu.contraction.costs import Method, outer_cycles, rated_methods
 from dnnjit.backends.cpu.contraction.gemm import CheckEnds
 from dnnjit.backends.cpu.contraction.launch import launch_gemm
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, pieces
@@ -17,9 +17,9 @@ from dnnjit.ir.dots import Dot
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged, with_result
 from dnnjit.ir.families import Contraction, Nest, ends_message
 from dnnjit.ir.integers import is_byte
-from dnnjit.jit.specs import given
+from dnnjit.jit.specs import runtime
 
-SPLIT_DEPTH = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
+SPLIT_K = 4096  # K is cut into slices this long, by shape alone, where M and N leave threads nothing to share
 SPLIT_OUTPUTS = 64 * 64
 
 
@@ -33,22 +33,22 @@ def plan_contraction(schedule: Schedule, form: Contraction) -> None:
 def plan_product(schedule: Schedule, form: Contraction) -> None:
     if form.ends:
         message = ends_message(form.a.shape[-2])
-        schedule.check(CheckEnds(form.compute_type, Ref.of(form.ends), *map(given, form.a.shape[:2])), message)
+        schedule.check(CheckEnds(form.compute_type, Ref.of(form.ends), *map(runtime, form.a.shape[:2])), message)
     else:
         form = _simplified(form)
     *batch, m, n = form.epilogue.shape
-    depth = form.a.shape[-1]
+    k_size = form.a.shape[-1]
     if form.ends or form.scales:
         cycles = outer_cycles(schedule, form) / (batch[0] if form.ends else 1)
         launch_gemm(schedule, Method("gemm_grouped" if form.ends else "gemm_scaled", cycles, form, False))
     elif form.dot and form.dot.style == "matrix":
-        import_module("dnnjit.backends.cpu.contraction.matrices").plan_matrices(schedule, form)
-    elif depth == 0:
+        import_module("dnnjit.backends.cpu.contraction.amx").plan_matrices(schedule, form)
+    elif k_size == 0:
         schedule.add(Nest(with_result(form.epilogue, lift(0.0)), form.compute_type))
-    elif depth >= 2 * SPLIT_DEPTH and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
+    elif k_size >= 2 * SPLIT_K and prod(batch) * m * n <= SPLIT_OUTPUTS and form.dot is None:
         _plan_slices(schedule, form)
     elif form.compute_type is F32 and form.a.dtype.is_float and (dot := _float_dot(schedule, form)):
-        _in_words().plan_words(schedule, form, dot)
+        _in_words().plan_vnni(schedule, form, dot)
     else:
         methods = {method.name: method for method in rated_methods(schedule, form)}
         launch_gemm(schedule, methods[schedule.choose({name: method.cycles for name, method in methods.items()})])
@@ -70,10 +70,10 @@ def _simplified(form: Contraction) -> Contraction:
 
 
 def _plan_slices(schedule: Schedule, form: Contraction) -> None:
-    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_DEPTH), *form.epilogue.shape], form.compute_type)
-    for start, count, depth in pieces(form.a.shape[-1], SPLIT_DEPTH):
+    parts = View.dense([ceil_div(form.a.shape[-1], SPLIT_K), *form.epilogue.shape], form.compute_type)
+    for start, count, k_size in pieces(form.a.shape[-1], SPLIT_K):
         a, b = (
-            view.slice(-1, start * SPLIT_DEPTH, count * depth).split(-1, count, depth).move(-2, 0)
+            view.slice(-1, start * SPLIT_K, count * k_size).split(-1, count, k_size).move(-2, 0)
             for view in (form.a, form.b.mT)
         )
         out = parts.slice(0, start, count)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dnnjit.backends.cpu.contraction.blocking import tile_shape
 from dnnjit.backends.cpu.contraction.gemm import CheckEnds
 from dnnjit.backends.cpu.contraction.tile import Tile, finish, lane_counts
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
@@ -13,7 +13,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.families import Nest, ends_message
 from dnnjit.ir.segments import SegmentProduct
-from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE, odd_lines
 
@@ -26,7 +26,7 @@ class Segments(Spec):
     a: Ref
     b: Ref
     ends: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     rows: RowTiles
     width: int
     strips: Run
@@ -34,23 +34,23 @@ class Segments(Spec):
     tasks: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
+        k, epilogue = v.k, self.epilogue.prepared(v)
         for unit in k.loop(*share(task, self.tasks, self.groups * self.strips.total)):
             group, strip = k.digits(unit, [self.groups, self.strips.total])
             start = k.select(group > 0, self.ends.moved(k.max(group - 1, 0)).integer(k), 0)
-            stop, plane = self.ends.moved(group).integer(k), formula.at(group)
+            stop, plane = self.ends.moved(group).integer(k), epilogue.at(group)
             for _, columns in self.strips.each(k, self.width, strip, strip + 1):
                 self._strip(v, plane, start, stop, strip * self.width, columns)
 
-    def _strip(self, v: Vectors, plane: Formula, start: Int, stop: Int, left: Int, columns: int) -> None:
+    def _strip(self, v: Vectors, plane: BoundEpilogue, start: Int, stop: Int, left: Int, columns: int) -> None:
         counts = lane_counts(v, columns)
         for _, top, height in self.rows.each(v.k, 0, self.rows.count):
             tile = Tile(v, height, len(counts))
             for r in v.k.loop(start, stop, hot=True):
                 line = [v.load(self.b.moved(r, left + j * v.lanes).address, None, n) for j, n in enumerate(counts)]
-                for i, sums in enumerate(tile.sums):
+                for i, accumulators in enumerate(tile.accumulators):
                     factor = v.broadcast(self.a.moved(r, top + i).address)
-                    for total, vector in zip(sums, line):
+                    for total, vector in zip(accumulators, line):
                         total.value = v.fma(factor, vector, total.value)
             finish(v, plane.moved(top, left), tile.values(), columns)
 
@@ -69,15 +69,17 @@ def _spread(schedule: Schedule, view: View, compute_type: DType) -> View:
 
 
 def plan_segments(schedule: Schedule, form: SegmentProduct) -> None:
-    (groups, m, n), depth, lanes = form.epilogue.shape, form.a.shape[0], schedule.lanes(form.compute_type)
-    schedule.check(CheckEnds(form.compute_type, Ref.of(form.ends), given(groups), given(depth)), ends_message(depth))
+    (groups, m, n), k_size, lanes = form.epilogue.shape, form.a.shape[0], schedule.lanes(form.compute_type)
+    schedule.check(
+        CheckEnds(form.compute_type, Ref.of(form.ends), runtime(groups), runtime(k_size)), ends_message(k_size)
+    )
     a, b = (Ref.of(_spread(schedule, view, form.compute_type)) for view in (form.a, form.b))
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes))
-    cycles, width = (depth / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes
-    tasks, formula = schedule.tasks(cycles, groups * ceil_div(n, width)), Formula.of(form.epilogue, 1)
-    tiling = RowTiles.of(m, most), width, Run.of(n, width, loose)
+    cycles, width = (k_size / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes
+    tasks, epilogue = schedule.tasks(cycles, groups * ceil_div(n, width)), BoundEpilogue.of(form.epilogue, 1)
+    tiling = RowTiles.of(m, most), width, Run.of(n, width, specialized)
     schedule.launch(
-        Segments(form.compute_type, a, b, Ref.of(form.ends), formula, *tiling, given(groups), given(tasks)),
+        Segments(form.compute_type, a, b, Ref.of(form.ends), epilogue, *tiling, runtime(groups), runtime(tasks)),
         tasks,
         cycles,
     )

@@ -7,7 +7,7 @@ default on x86. A program holds both ways, and the largest activation decides be
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.schedule import KernelSpec, Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import S8, S16, U8, DType

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dnnjit.backends.cpu import formats
 from dnnjit.backends.cpu.contraction.tile import Tile, finish, lane_counts
-from dnnjit.backends.cpu.formula import Formula, Ref, tree
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, tree
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
@@ -12,7 +12,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.families import Nest, SparseProduct
-from dnnjit.jit.specs import Spec, given, loose
+from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import I64, Int, Value
 
 VECTORS = 8  # of one row's sums: enough to hide the multiplier's latency
@@ -26,13 +26,13 @@ class SparseRows(Spec):
     columns: Ref
     values: Ref
     b: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     rows: Int
     groups: Run  # of VECTORS vectors
     tasks: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, width = v.k, self.formula.prepared(v), VECTORS * v.lanes
+        k, epilogue, width = v.k, self.epilogue.prepared(v), VECTORS * v.lanes
 
         def index(ref: Ref, place: Int) -> Value:
             return k.load(formats.storage(ref.dtype), ref.moved(place).address).resize(I64)
@@ -46,11 +46,11 @@ class SparseRows(Spec):
                 for copy, place in enumerate(places):
                     factor = v.broadcast(self.values.moved(place).address, self.values.dtype)
                     line = self.b.moved(index(self.columns, place), group * width)
-                    for j, (total, count) in enumerate(zip(tile.sums[copy % tile.rows], counts)):
+                    for j, (total, count) in enumerate(zip(tile.accumulators[copy % tile.rows], counts)):
                         column = v.load(line.moved(j * v.lanes).address, line.dtype, count)
                         total.value = v.fma(factor, column, total.value)
                 sums = [tree(Value.__add__, chains) for chains in zip(*tile.values())]
-                finish(v, formula.moved(row, group * width), [sums], columns)
+                finish(v, epilogue.moved(row, group * width), [sums], columns)
 
 
 def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
@@ -63,9 +63,17 @@ def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
     cycles = form.a.values.size * max(4, ceil_div(columns, lanes)) + rows * (20 + columns / lanes)
     tasks = schedule.tasks(cycles, rows)
     starts, indices, values = map(Ref.of, form.a)
-    groups = Run.of(columns, VECTORS * lanes, loose)
+    groups = Run.of(columns, VECTORS * lanes, specialized)
     spec = SparseRows(
-        form.compute_type, starts, indices, values, Ref.of(b), Formula.of(epilogue), given(rows), groups, given(tasks)
+        form.compute_type,
+        starts,
+        indices,
+        values,
+        Ref.of(b),
+        BoundEpilogue.of(epilogue),
+        runtime(rows),
+        groups,
+        runtime(tasks),
     )
     schedule.launch(spec, tasks, cycles)
     if crossed:

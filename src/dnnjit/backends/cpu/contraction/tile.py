@@ -8,12 +8,12 @@ from itertools import product
 from math import inf
 
 from dnnjit.backends.cpu import dots
-from dnnjit.backends.cpu.contraction import squares
-from dnnjit.backends.cpu.formula import Formula, tree, weight
+from dnnjit.backends.cpu.contraction import mma
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, instruction_count, tree
 from dnnjit.backends.cpu.runs import is_
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F32, DType
-from dnnjit.core.words import is_as
+from dnnjit.core.vnni import is_as
 from dnnjit.ir.dots import Dot
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.values import Int, Value
@@ -45,7 +45,7 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Ahead:
+class Prefetch:
     """Memory that a later tile will need. It is prefetched from `start`, `step` bytes for each k of this one."""
 
     start: Value
@@ -64,27 +64,29 @@ class Tile:
     def __init__(self, v: Vectors, rows: int, vectors: int, instruction: Dot | None = None) -> None:
         self.v, self.rows, self.vectors, self.instruction = v, rows, vectors, instruction
         self._multiply_add = v.fma if instruction is None else partial(dots.multiply_add, instruction)
-        self.sums: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
+        self.accumulators: list[list[Var]] = [[v.k.var(v.constant(0)) for _ in range(vectors)] for _ in range(rows)]
 
-    def multiply(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead] = (), unroll: int = UNROLL) -> None:
+    def multiply(
+        self, a: Lines, b: Lines, k_size: Int, prefetches: Sequence[Prefetch] = (), unroll: int = UNROLL
+    ) -> None:
         """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
         v = self.v
-        if (unit := squares.unit_for(v, self.instruction)) and self._suits_squares(a, b, depth):
-            unit.multiply(self.sums, self._turns(a, b, depth // unit.steps, unit.steps, ahead))
-            done = depth // unit.steps * unit.steps
-            a, b, depth, ahead, unroll = a.moved(done * a.step), b.moved(done * b.step), depth - done, (), 1
+        if (unit := mma.unit_for(v, self.instruction)) and self._suits_mma(a, b, k_size):
+            unit.multiply(self.accumulators, self._mma_steps(a, b, k_size // unit.steps, unit.steps, prefetches))
+            done = k_size // unit.steps * unit.steps
+            a, b, k_size, prefetches, unroll = a.moved(done * a.step), b.moved(done * b.step), k_size - done, (), 1
         if self.instruction and 0 < self.instruction.lanes < v.lanes and type(b) is Lines:
-            self._in_halves(a, b, depth, ahead, unroll)
+            self._in_halves(a, b, k_size, prefetches, unroll)
             return
         # The shorter side waits in registers while the other passes through one.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
         # Each stream has a pointer of its own: from one counter, LLVM would multiply in the loop.
         along_a, along_b = v.k.var(0), v.k.var(b.starts[0])
-        early = [v.k.var(stream.start) for stream in ahead]
+        early = [v.k.var(stream.start) for stream in prefetches]
         gaps = [start.distance(b.starts[0]) for start in b.starts]
-        for copy, _ in enumerate(v.k.loop(depth, unroll=unroll, hot=True)):
-            for stream, pointer in zip(ahead, early) if copy < unroll else ():
+        for copy, _ in enumerate(v.k.loop(k_size, unroll=unroll, hot=True)):
+            for stream, pointer in zip(prefetches, early) if copy < unroll else ():
                 if copy % stream.every == 0:
                     v.k.prefetch(pointer.value, stream.level)
                     pointer.value += stream.every * stream.step
@@ -96,16 +98,18 @@ class Tile:
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
                 if not (hold_columns and self.instruction and self.instruction.style == "pairs"):
-                    self.sums[i][j].value = self._multiply_add(rows[i], columns[j], self.sums[i][j].value)
+                    self.accumulators[i][j].value = self._multiply_add(
+                        rows[i], columns[j], self.accumulators[i][j].value
+                    )
                 elif j == self.vectors - 1:
-                    self._add_pairs(self.sums[i], rows[i], columns.values())
+                    self._add_pairs(self.accumulators[i], rows[i], columns.values())
                 if self.vectors == 1 and i == self.rows // 2 and 2 * self.rows >= v.target.registers:
                     v.settle(self.each)  # LLVM would load every row first, and spill a sum
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
 
-    def _in_halves(self, a: Lines, b: Lines, depth: Int, ahead: Sequence[Ahead], unroll: int) -> None:
+    def _in_halves(self, a: Lines, b: Lines, k_size: Int, prefetches: Sequence[Prefetch], unroll: int) -> None:
         """For an instruction of half the width: each vector of columns in turn, as a tile of half vectors."""
         v = self.v
         narrow = replace(v, target=replace(v.target, vector_bytes=v.target.vector_bytes // 2))
@@ -114,21 +118,21 @@ class Tile:
                 counts = lane_counts(narrow, b.counts[j] if b.counts else v.lanes)
                 starts = [start + half * narrow.lanes * b.dtype.size for half in range(len(counts))]
                 part = Tile(narrow, self.rows, len(counts), self.instruction)
-                part.multiply(a, Lines(starts, b.step, b.dtype, counts), depth, () if j else ahead, unroll)
-                for sums, halves in zip(self.sums, part.values()):
+                part.multiply(a, Lines(starts, b.step, b.dtype, counts), k_size, () if j else prefetches, unroll)
+                for accumulators, halves in zip(self.accumulators, part.values()):
                     whole = halves[0].shuffle(range(v.lanes), halves[-1])
-                    sums[j].value = dots.add_sums(self.instruction, sums[j].value, whole)
+                    accumulators[j].value = dots.add_accumulators(self.instruction, accumulators[j].value, whole)
 
-    def _suits_squares(self, a: Lines, b: Lines, depth: Int) -> bool:
-        is_short = self.rows < squares.LEAST_ROWS or (isinstance(depth, int) and depth < squares.LEAST_DEPTH)
+    def _suits_mma(self, a: Lines, b: Lines, k_size: Int) -> bool:
+        is_short = self.rows < mma.LEAST_ROWS or (isinstance(k_size, int) and k_size < mma.LEAST_K)
         return not is_short and is_(a.step, F32.size) and is_as(a.dtype, F32) and is_as(b.dtype, F32)
 
-    def _turns(self, a: Lines, b: Lines, count: Int, steps: int, ahead: Sequence[Ahead]) -> squares.Turns:
+    def _mma_steps(self, a: Lines, b: Lines, count: Int, steps: int, prefetches: Sequence[Prefetch]) -> mma.Steps:
         """A loop that takes so many `steps` of k at a time. Each vector of columns is loaded when it is asked for."""
         v, gaps = self.v, [start.distance(b.starts[0]) for start in b.starts]
-        along_a, along_b, early = v.k.var(0), v.k.var(b.starts[0]), [v.k.var(stream.start) for stream in ahead]
+        along_a, along_b, early = v.k.var(0), v.k.var(b.starts[0]), [v.k.var(stream.start) for stream in prefetches]
         for _ in v.k.loop(count, hot=True):
-            for stream, pointer in zip(ahead, early):
+            for stream, pointer in zip(prefetches, early):
                 for p in range(0, steps, stream.every):
                     v.k.prefetch(pointer.value + p * stream.step, stream.level)
                 pointer.value += steps * stream.step
@@ -138,17 +142,17 @@ class Tile:
             along_a.value += steps * a.step
             along_b.value += steps * b.step
 
-    def _add_pairs(self, sums: Sequence[Var], row: Value, columns: Iterable[Value]) -> None:
+    def _add_pairs(self, accumulators: Sequence[Var], row: Value, columns: Iterable[Value]) -> None:
         """All of a row's multiplies, and then its adds. In turn, the adds take the multipliers' ports more often."""
         v = self.v
         with v.k.scope():
             products = [v.k.var(self._multiply_add(row, column, v.constant(0))) for column in columns]
             v.settle(products)
-            for total, own in zip(sums, products):
-                total.value = dots.add_sums(self.instruction, total.value, own.value)
-            v.settle(sums)
+            for total, own in zip(accumulators, products):
+                total.value = dots.add_accumulators(self.instruction, total.value, own.value)
+            v.settle(accumulators)
 
-    def dot(self, a: Lines, b: Lines, vectors: Int, rest: int, ahead: Int = 0) -> list[list[Value]]:
+    def dot(self, a: Lines, b: Lines, vectors: Int, rest: int, distance: Int = 0) -> list[list[Value]]:
         """Dot products with k in the lanes: each of `b.starts` is one column. Gives one vector for each row."""
         v = self.v
 
@@ -156,24 +160,24 @@ class Tile:
             rows = [v.load(start + p * v.lanes * a.step, a.dtype, count) for start in a.starts]
             for j, start in enumerate(b.starts):
                 column = v.load(start + p * v.lanes * b.step, b.dtype, count)
-                for row, sums in zip(rows, self.sums):
-                    sums[j].value = self._multiply_add(row, column, sums[j].value)
+                for row, accumulators in zip(rows, self.accumulators):
+                    accumulators[j].value = self._multiply_add(row, column, accumulators[j].value)
 
         for copy, p in enumerate(v.k.loop(vectors, unroll=2, hot=True)):
-            if copy == 0 and not is_(ahead, 0):
+            if copy == 0 and not is_(distance, 0):
                 for start in b.starts:
-                    v.k.prefetch(start + p * v.lanes * b.step + ahead, 2)
+                    v.k.prefetch(start + p * v.lanes * b.step + distance, 2)
             step(p, v.lanes)
         if rest:
             step(vectors, rest)  # the other lanes are zero on both sides
-        return [[v.each_across(partial(dots.add_sums, self.instruction), row)] for row in self.values()]
+        return [[v.each_across(partial(dots.add_accumulators, self.instruction), row)] for row in self.values()]
 
     @property
     def each(self) -> list[Var]:
-        return [total for row in self.sums for total in row]
+        return [total for row in self.accumulators for total in row]
 
     def values(self) -> list[list[Value]]:
-        return [[total.value for total in row] for row in self.sums]
+        return [[total.value for total in row] for row in self.accumulators]
 
     def save(self, address: Value, down: Int = None) -> None:
         for total, place in self.places(address, down):
@@ -186,13 +190,17 @@ class Tile:
     def places(self, address: Value, down: Int = None) -> list[tuple[Var, Value]]:
         size = self.v.target.vector_bytes
         down = self.vectors * size if down is None else down
-        return [(t, address + i * down + j * size) for i, row in enumerate(self.sums) for j, t in enumerate(row)]
+        return [
+            (t, address + i * down + j * size) for i, row in enumerate(self.accumulators) for j, t in enumerate(row)
+        ]
 
 
-def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], columns: int) -> None:
+def finish(v: Vectors, epilogue: BoundEpilogue, results: Sequence[Sequence[Value]], columns: int) -> None:
     """Apply the epilogue, whose origin is the tile's, and store."""
     rows, counts, size = len(results), lane_counts(v, columns), v.target.vector_bytes
-    simple = weight(formula.values) <= INLINE_EPILOGUE and not any(ref.is_transposed for ref in formula.refs)
+    simple = instruction_count(epilogue.values) <= INLINE_EPILOGUE and not any(
+        ref.is_transposed for ref in epilogue.refs
+    )
     looped = 0 if simple or columns < 2 * v.lanes else columns // v.lanes
     if looped:
         spill = v.k.local(rows * looped * size)
@@ -200,9 +208,9 @@ def finish(v: Vectors, formula: Formula, results: Sequence[Sequence[Value]], col
             for j in range(looped):
                 v.store(row[j], spill + (j * rows + i) * size)
     for j in range(looped, len(counts)):
-        formula.moved(j * v.lanes).tile(v, rows, counts[j], [row[j] for row in results])
+        epilogue.moved(j * v.lanes).tile(v, rows, counts[j], [row[j] for row in results])
     for j in v.k.loop(looped):
-        formula.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])
+        epilogue.moved(j * v.lanes).tile(v, rows, v.lanes, [v.load(spill + (j * rows + i) * size) for i in range(rows)])
 
 
 def tiny(v: Vectors) -> float:
@@ -224,9 +232,9 @@ def when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
             yield
 
 
-def prefetch_results(v: Vectors, formula: Formula, rows: int, columns: int) -> None:
+def prefetch_results(v: Vectors, epilogue: BoundEpilogue, rows: int, columns: int) -> None:
     """Fetch what the epilogue will write or read, so that it arrives while the tile is multiplied."""
-    for ref in formula.refs:
+    for ref in epilogue.refs:
         (down, along), size = ref.strides[-2:], ref.dtype.size
         if is_(along, size) and not is_(down, 0):
             for i, offset in product(range(rows), range(0, columns * size, LINE)):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from dnnjit.backends.cpu.formula import Formula
-from dnnjit.backends.cpu.nest.traffic import AHEAD_BYTES
+from dnnjit.backends.cpu.epilogues import BoundEpilogue
+from dnnjit.backends.cpu.nest.traffic import PREFETCH_BYTES
 from dnnjit.backends.cpu.runs import Run, is_, share
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
@@ -21,14 +21,14 @@ class Map(Spec):
     """
 
     compute_type: DType
-    formula: Formula
+    epilogue: BoundEpilogue
     outer: tuple[Int, ...]
     height: int  # rows of a tile: 1, or more where an operand is transposed or the rows are reduced
     rows: Run  # in tiles
     columns: Run  # in vectors
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
-    stream: bool  # whether rows are written around the caches
+    non_temporal: bool  # whether rows are written around the caches
     far: frozenset[int]  # the operands that are prefetched
     blocks: Int
     tasks: Int
@@ -36,22 +36,22 @@ class Map(Spec):
     singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
+        k, epilogue = v.k, self.epilogue.prepared(v)
         grid = [ceil_div(run.total, size) for run, size in zip((self.rows, self.columns), self.block)]
         for block in k.loop(*share(task, self.tasks, self.blocks)):
             *index, down, along = k.digits(block, [*self.outer, *grid])
-            plane, top, left = formula.at(*index), down * self.block[0], along * self.block[1]
+            plane, top, left = epilogue.at(*index), down * self.block[0], along * self.block[1]
             for tile, height in self.rows.each(k, self.height, top, top + self.block[0]):
                 row = plane.moved(tile * self.height, 0)
                 if self.ragged is None:
-                    for writer in v.streaming(self.stream, row.refs[0].address):
+                    for writer in v.non_temporal_if(self.non_temporal, row.refs[0].address):
                         self._sweep(writer, row, height, left)
                 else:
-                    with k.when(~self._stream_lines(v, row, left)):
+                    with k.when(~self._non_temporal_lines(v, row, left)):
                         self._sweep(v, row, height, left)
-        v.finish_streams(self.stream)
+        v.fence(self.non_temporal)
 
-    def _stream_lines(self, v: Vectors, row: Formula, left: Int) -> Value:
+    def _non_temporal_lines(self, v: Vectors, row: BoundEpilogue, left: Int) -> Value:
         """A row's whole cache lines go around the caches, and its ends through them. Tells whether it could be done.
 
         No line gets both kinds of store, which would cost a trip to memory.
@@ -69,16 +69,16 @@ class Map(Spec):
                         row.moved(j).tile(v, 1, count)
             for j in k.loop(start, stop, step):
                 self._prefetch(v, row.moved(j))
-                row.moved(j).folded(v).tile(replace(v, stream=True), self.unroll, v.lanes)
+                row.moved(j).folded(v).tile(replace(v, non_temporal=True), self.unroll, v.lanes)
         return can
 
-    def _prefetch(self, v: Vectors, here: Formula) -> None:
+    def _prefetch(self, v: Vectors, here: BoundEpilogue) -> None:
         """A long formula leaves the core no room to run ahead of it to the next loads."""
         for ref in (here.refs[i] for i in sorted(self.far)):
             for offset in range(0, self.unroll * v.lanes * ref.dtype.size * is_(ref.strides[-1], ref.dtype.size), LINE):
-                v.k.prefetch(ref.address + AHEAD_BYTES + offset)
+                v.k.prefetch(ref.address + PREFETCH_BYTES + offset)
 
-    def _sweep(self, v: Vectors, row: Formula, height: int, left: Int) -> None:
+    def _sweep(self, v: Vectors, row: BoundEpilogue, height: int, left: Int) -> None:
         k, (steps, rest), right = v.k, (self.columns.steps, self.columns.rest), left + self.block[1]
         start = row.moved(left * v.lanes)
         count = k.min(right, steps) - left if not is_(steps, 0) else 0

@@ -9,7 +9,7 @@ from dnnjit.ir.epilogue import LEAVES
 
 @dataclass(frozen=True)
 class Pass:
-    fixed: list[Expr]  # the same all along the reduced axes: computed before the pass
+    invariants: list[Expr]  # the same all along the reduced axes: computed before the pass
     saves: list[Expr]  # `keep` nodes that this pass is the first to compute
     recalls: list[Expr]  # `keep` nodes that an earlier pass saved
     reductions: list[Expr]  # as a rule none in the last pass, which stores
@@ -48,8 +48,8 @@ def passes(stored: Sequence[Expr], everything: Sequence[Expr], varies: set[Expr]
         roots = [node.args[0] for node in reductions] + ([*stored] if is_single or not reductions else [])
         nodes = walk(roots, lambda node: node not in varies or node in saved)
         keeps = [node for node in nodes if node.op == "keep" and node in varies]
-        fixed = [node for node in nodes if node not in varies and node.op != "const"]
+        invariants = [node for node in nodes if node not in varies and node.op != "const"]
         saves = [node for node in keeps if node not in saved and reductions]
-        result.append(Pass(fixed, saves, [node for node in keeps if node in saved], reductions))
+        result.append(Pass(invariants, saves, [node for node in keeps if node in saved], reductions))
         saved.update(saves)
     return result

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from math import prod
 
-from dnnjit.backends.cpu.formula import Formula, formula_cycles, weight
-from dnnjit.backends.cpu.narrowing import fills_words, is_exact_in_words
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, epilogue_cycles, instruction_count
+from dnnjit.backends.cpu.narrowing import fills_s16_lanes, is_exact_in_s16
 from dnnjit.backends.cpu.nest.maps import Map
 from dnnjit.backends.cpu.nest.passes import ride_along
 from dnnjit.backends.cpu.nest.reductions import CHAIN_VECTORS, AcrossLanes, AlongLanes, held_bytes, keep_count
@@ -17,7 +17,7 @@ from dnnjit.backends.cpu.nest.rewrites import (
     rows_together,
 )
 from dnnjit.backends.cpu.nest.strips import has_short_rows, launch_short_rows
-from dnnjit.backends.cpu.nest.traffic import AHEAD_BYTES, far_inputs, is_far, is_ragged, streams
+from dnnjit.backends.cpu.nest.traffic import PREFETCH_BYTES, far_inputs, is_far, is_ragged, prefers_non_temporal
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64, S16, DType
@@ -26,7 +26,7 @@ from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import rewrite, walk
 from dnnjit.ir.epilogue import Epilogue, merged
 from dnnjit.ir.families import Nest
-from dnnjit.jit.specs import fixed, given, loose
+from dnnjit.jit.specs import constant, runtime, specialized
 from dnnjit.machine.target import LINE, PAGE
 
 SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
@@ -99,11 +99,11 @@ def _simplified(nest: Nest) -> tuple[Epilogue, list[bool]]:
 
 def _cycles(epilogue: Epilogue, lanes: int) -> float:
     traffic = sum(view.dtype.size for view in epilogue.views if any(view.strides))
-    return prod(epilogue.shape) * max(formula_cycles(epilogue) / lanes, traffic / BYTES_PER_CYCLE)
+    return prod(epilogue.shape) * max(epilogue_cycles(epilogue) / lanes, traffic / BYTES_PER_CYCLE)
 
 
 def _unroll(epilogue: Epilogue, most: int) -> int:
-    size = weight(epilogue.values) + len(epilogue.views)
+    size = instruction_count(epilogue.values) + len(epilogue.views)
     return next((n for n in (8, 4, 2) if n <= most and n * size <= UNROLLED_INSTRUCTIONS), 1)
 
 
@@ -115,7 +115,7 @@ def _suits_short_rows(schedule: Schedule, epilogue: Epilogue, lanes: int, togeth
     if together > 1:
         return not out.shape[-1] % lanes
     has_gaps = out.strides[-2] != out.shape[-1] * out.dtype.size
-    return out.shape[-1] > lanes // 2 or (has_gaps and not weight(epilogue.values))
+    return out.shape[-1] > lanes // 2 or (has_gaps and not instruction_count(epilogue.values))
 
 
 def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> None:
@@ -136,7 +136,7 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
     if count > 1:
         schedule.add(*map_rows_together(epilogue, compute_type, count))
         return
-    if compute_type is not S16 and fills_words(schedule, epilogue.views) and is_exact_in_words(epilogue):
+    if compute_type is not S16 and fills_s16_lanes(schedule, epilogue.views) and is_exact_in_s16(epilogue):
         _plan_map(schedule, epilogue, S16)
         return
     crossing = [
@@ -153,7 +153,7 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
         # A transposed tile is a cache line each way if it only copies, since half a line may be evicted unused.
         whole_lines = (
             bool(crossing)
-            and not weight(epilogue.values)
+            and not instruction_count(epilogue.values)
             and epilogue.outputs[0].strides[last] == epilogue.outputs[0].dtype.size
         )
         side = max(lanes, LINE // compute_type.size) if whole_lines else lanes
@@ -180,33 +180,35 @@ def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, hei
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
-    formula = Formula.of(epilogue, len(outer))
+    bound = BoundEpilogue.of(epilogue, len(outer))
     if rows == height > 1:  # a gapless tile must be known as one
         refs = [
             replace(ref, strides=(*ref.strides[:-1], step))
             if (step := view.strides[-1]) == rows * view.dtype.size
             else ref
-            for ref, view in zip(formula.refs, epilogue.views)
+            for ref, view in zip(bound.refs, epilogue.views)
         ]
-        formula = replace(formula, refs=tuple(refs))
+        bound = replace(bound, refs=tuple(refs))
     # One kernel serves every remainder, where that costs little beside the rest of the row or the call.
     any_rest = schedule.general and columns % lanes and (vectors > LONG_ROW or planes * rows <= FEW_ROWS)
-    stream = height == 1 and streams(schedule, epilogue, compute_type, epilogue.outputs, by_lines=True)
+    non_temporal = height == 1 and prefers_non_temporal(
+        schedule, epilogue, compute_type, epilogue.outputs, by_lines=True
+    )
     spec = Map(
         compute_type,
-        formula,
-        tuple(map(given, outer)),
+        bound,
+        tuple(map(runtime, outer)),
         height,
         Run.of(rows, height),
-        Run(given(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
-        (given(tall), given(wide)),
+        Run(runtime(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
+        (runtime(tall), runtime(wide)),
         _unroll(epilogue, 4) if height == 1 else wide_tile,
-        stream,
+        non_temporal,
         far_inputs(schedule, epilogue) if height == 1 else frozenset(),
-        given(blocks),
-        given(tasks),
-        given(columns) if stream and (any_rest or is_ragged(epilogue.outputs[0])) else None,
-        given(columns % lanes) if any_rest else None,
+        runtime(blocks),
+        runtime(tasks),
+        runtime(columns) if non_temporal and (any_rest or is_ragged(epilogue.outputs[0])) else None,
+        runtime(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
 
@@ -239,17 +241,17 @@ def _launch_along(schedule: Schedule, epilogue: Epilogue, compute_type: DType, a
     )
     spec = AlongLanes(
         compute_type,
-        Formula.of(epilogue, len(outer)),
-        tuple(map(given, outer)),
-        tuple(map(given, inner)),
-        Run.of(columns, lanes, loose),
+        BoundEpilogue.of(epilogue, len(outer)),
+        tuple(map(runtime, outer)),
+        tuple(map(runtime, inner)),
+        Run.of(columns, lanes, specialized),
         2 if any(node.op in FUNCTIONS for node in walk(epilogue.values)) else 4,
-        given(prod(outer)),
-        given(tasks),
+        runtime(prod(outer)),
+        runtime(tasks),
         columns > CHAIN_VECTORS * lanes,
         frozenset(i for i, view in enumerate(epilogue.views) if view.strides[len(outer) - 1]),
-        given(band),
-        streams(schedule, epilogue, compute_type, _full_outputs(epilogue, axes)),
+        runtime(band),
+        prefers_non_temporal(schedule, epilogue, compute_type, _full_outputs(epilogue, axes)),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
@@ -273,22 +275,22 @@ def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, 
     in_order = is_strided and is_single_pass
     collides = is_single_pass and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
     unroll = 1 if in_order else max(2, _unroll(epilogue, 2 if collides else 4 if crowded else 8))
-    mark = fixed if width == vectors <= NARROW_VECTORS else given
+    mark = constant if width == vectors <= NARROW_VECTORS else runtime
     spec = AcrossLanes(
         compute_type,
-        Formula.of(epilogue, len(outer)),
-        tuple(map(given, outer)),
-        tuple(map(given, inner)),
+        BoundEpilogue.of(epilogue, len(outer)),
+        tuple(map(runtime, outer)),
+        tuple(map(runtime, inner)),
         Run.of(columns, lanes, mark),
         unroll,
-        given(units),
-        given(tasks),
+        runtime(units),
+        runtime(tasks),
         mark(width),
-        given(max(unroll, AHEAD_BYTES // (width * size))) if is_strided and not in_order else None,
+        runtime(max(unroll, PREFETCH_BYTES // (width * size))) if is_strided and not in_order else None,
         width == vectors
         and all(view.strides[-2] in (0, columns * view.strides[-1]) for view in epilogue.inputs if view.strides[-1]),
         far_inputs(schedule, epilogue) if outer and vectors <= line else frozenset(),
-        streams(schedule, epilogue, compute_type, written, min(columns, width * lanes)),
+        prefers_non_temporal(schedule, epilogue, compute_type, written, min(columns, width * lanes)),
     )
     schedule.launch(
         spec,

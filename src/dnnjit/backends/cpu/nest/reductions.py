@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import prod
 
-from dnnjit.backends.cpu.formula import REDUCERS, Combine, Formula, Ref, tree
+from dnnjit.backends.cpu.epilogues import REDUCERS, BoundEpilogue, Combine, Ref, tree
 from dnnjit.backends.cpu.nest.passes import Pass, passes, varying
 from dnnjit.backends.cpu.runs import Run, is_, share
 from dnnjit.backends.cpu.vectors import Vectors
@@ -33,7 +33,7 @@ class Reduction(Spec):
     """The formula's axes are `outer`, then `inner`, then the lanes'. Every inner axis is reduced."""
 
     compute_type: DType
-    formula: Formula
+    epilogue: BoundEpilogue
     outer: tuple[Int, ...]
     inner: tuple[Int, ...]
     columns: Run  # the lanes' axis, in vectors
@@ -41,9 +41,9 @@ class Reduction(Spec):
     units: Int
     tasks: Int
 
-    def _analyse(self, formula: Formula, reduced: slice) -> tuple[list[Pass], list[int], list[int]]:
-        moves = [not all(is_(stride, 0) for stride in ref.strides[reduced]) for ref in formula.refs]
-        return _analysed(formula.values, moves)
+    def _analyse(self, epilogue: BoundEpilogue, reduced: slice) -> tuple[list[Pass], list[int], list[int]]:
+        moves = [not all(is_(stride, 0) for stride in ref.strides[reduced]) for ref in epilogue.refs]
+        return _analysed(epilogue.values, moves)
 
 
 def _analysed(values: Sequence[Expr], moves: Sequence[bool]) -> tuple[list[Pass], list[int], list[int]]:
@@ -54,7 +54,7 @@ def _analysed(values: Sequence[Expr], moves: Sequence[bool]) -> tuple[list[Pass]
 
 
 def _held_nodes(steps: Sequence[Pass]) -> list[Expr]:
-    return list(dict.fromkeys(node for step in steps for node in (*step.fixed, *step.reductions)))
+    return list(dict.fromkeys(node for step in steps for node in (*step.invariants, *step.reductions)))
 
 
 @lru_cache(maxsize=1024)
@@ -69,17 +69,23 @@ def held_bytes(epilogue: Epilogue, compute_type: DType, target: Target, reduced:
 
 
 def _visit(
-    v: Vectors, here: Formula, step: Pass, stores: list[int], count: int, fixed: Known, slots: Sequence[Slots]
+    v: Vectors,
+    here: BoundEpilogue,
+    step: Pass,
+    stores: list[int],
+    count: int,
+    invariants: Known,
+    slots: Sequence[Slots],
 ) -> list[list[Value]]:
     """A tile of a pass, with a row for each of `slots`: stores what it should, and gives its reductions' terms."""
-    known = {node: [value] * len(slots) for node, (value,) in fixed.items()}
+    known = {node: [value] * len(slots) for node, (value,) in invariants.items()}
     known |= {node: [v.load(slot(node)) for slot in slots] for node in step.recalls}
     roots = [*(node.args[0] for node in step.reductions), *step.saves, *(here.values[i] for i in stores)]
     results = iter(here.evaluate(v, roots, len(slots), count, known))
     terms = [next(results) for _ in step.reductions]
     for node in step.saves:
         for value, slot in zip(next(results), slots):
-            replace(v, stream=False).store(value, slot(node))
+            replace(v, non_temporal=False).store(value, slot(node))
     for i in stores:
         here.refs[i].write(v, next(results), count)
     return terms
@@ -90,7 +96,7 @@ def _slots(v: Vectors, start: Value, nodes: Sequence[Expr], number: Int, vectors
     return lambda node: start + (number * len(nodes) + nodes.index(node)) * vectors * v.target.vector_bytes
 
 
-def _store(v: Vectors, here: Formula, outputs: list[int], count: int, known: Known) -> None:
+def _store(v: Vectors, here: BoundEpilogue, outputs: list[int], count: int, known: Known) -> None:
     for i, vectors in zip(outputs, here.evaluate(v, [here.values[i] for i in outputs], 1, count, known)):
         here.refs[i].write(v, vectors, count)
 
@@ -118,9 +124,11 @@ class _Held:
         self.v.k.store(value, self.place(node, item))
         self.types[node] = value.type
 
-    def prepare(self, here: Formula, step: Pass, count: int, done: Sequence[Expr], item: Int) -> None:
+    def prepare(self, here: BoundEpilogue, step: Pass, count: int, done: Sequence[Expr], item: Int) -> None:
         """Compute a pass's fixed values from the reductions that are `done`."""
-        for node, (value,) in zip(step.fixed, here.evaluate(self.v, step.fixed, 1, count, self.recall(done, item))):
+        for node, (value,) in zip(
+            step.invariants, here.evaluate(self.v, step.invariants, 1, count, self.recall(done, item))
+        ):
             self.put(node, item, value)
 
 
@@ -134,46 +142,55 @@ class AlongLanes(Reduction):
     is_long: bool  # whether a row has more than CHAIN_VECTORS
     by_row: frozenset[int]  # the operands that differ from one unit to the next
     band: Int
-    stream: bool  # whether the last pass writes around the caches
+    non_temporal: bool  # whether the last pass writes around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
-        steps, full, summaries = self._analyse(formula, slice(len(self.outer), None))
+        k, epilogue = v.k, self.epilogue.prepared(v)
+        steps, full, summaries = self._analyse(epilogue, slice(len(self.outer), None))
         held, saved = _Held(v, scratch, steps, self.band), [node for step in steps for node in step.saves]
-        for band, rows in self._bands(k, formula, task):
+        for band, rows in self._bands(k, epilogue, task):
             done: list[Expr] = []
             for step in steps if full else steps[:-1]:
-                for i in k.loop(rows) if step.fixed else ():
+                for i in k.loop(rows) if step.invariants else ():
                     held.prepare(band.at(i).folded(v), step, 1, done, i)
                 for i in k.loop(rows):
                     savings = partial(_slots, v, held.end + i * self._kept_bytes(v, len(saved)), saved)
                     fetches, stores = len(steps) > 2 and step is steps[1], full if step is steps[-1] else []
-                    row, fixed = band.at(i), held.recall(step.fixed, i)
-                    for writer in v.streaming(self.stream and bool(stores), row.refs[min(full, default=0)].address):
-                        totals = self._sweep(writer, row, step, stores, fixed, savings, fetches)
+                    row, invariants = band.at(i), held.recall(step.invariants, i)
+                    for writer in v.non_temporal_if(
+                        self.non_temporal and bool(stores), row.refs[min(full, default=0)].address
+                    ):
+                        totals = self._sweep(writer, row, step, stores, invariants, savings, fetches)
                         for node, total in zip(step.reductions, totals):
                             held.put(node, i, total)
                 done += step.reductions
             for i in k.loop(rows) if summaries else ():
                 _store(v, band.at(i).folded(v), summaries, 1, held.recall(done, i))
-        v.finish_streams(self.stream)
+        v.fence(self.non_temporal)
 
     def _kept_bytes(self, v: Vectors, nodes: int) -> Int:
         return nodes * prod(self.inner) * self.columns.total * v.target.vector_bytes
 
-    def _bands(self, k: Kernel, formula: Formula, task: Value) -> Iterator[tuple[Formula, Int]]:
+    def _bands(self, k: Kernel, epilogue: BoundEpilogue, task: Value) -> Iterator[tuple[BoundEpilogue, Int]]:
         """A task's units in runs along the last outer axis, which becomes the formula's first."""
         first, last = share(task, self.tasks, self.units)
         unit = k.var(first)
         with k.forever() as leave:
             *index, top = k.digits(unit.value, self.outer)
             rows = k.min(self.band, k.min(last - unit.value, self.outer[-1] - top))
-            yield formula.at(*index).moved(top, *[0] * len(self.inner), 0), rows
+            yield epilogue.at(*index).moved(top, *[0] * len(self.inner), 0), rows
             unit.value += rows
             leave(unit.value >= last)
 
     def _sweep(
-        self, v: Vectors, row: Formula, step: Pass, stores: list[int], fixed: Known, savings: Places, fetches: bool
+        self,
+        v: Vectors,
+        row: BoundEpilogue,
+        step: Pass,
+        stores: list[int],
+        invariants: Known,
+        savings: Places,
+        fetches: bool,
     ) -> list[Value]:
         """One pass over a unit. Gives its reductions, each in every lane."""
         k, reducers = v.k, [(_identity(v, node), REDUCERS[node.payload][1]) for node in step.reductions]
@@ -184,7 +201,7 @@ class AlongLanes(Reduction):
                 if fetches and vectors > 1:
                     self._prefetch(v, here, vectors)
                 slots = [savings(number + i) for i in range(vectors)]
-                terms = _visit(v, here, step, stores, count, fixed, slots)
+                terms = _visit(v, here, step, stores, count, invariants, slots)
                 for (identity, combine), own, column in zip(reducers, chains, terms):
                     for chain, term in zip(own, column):
                         term = term if count == v.lanes else k.select(v.below(count), term, identity)
@@ -194,17 +211,21 @@ class AlongLanes(Reduction):
                 total.value = combine(total.value, block) if self.inner or self.is_long else block
         return [v.across(combine, total.value) for (_, combine), total in zip(reducers, wholes)]
 
-    def _prefetch(self, v: Vectors, here: Formula, vectors: int) -> None:
+    def _prefetch(self, v: Vectors, here: BoundEpilogue, vectors: int) -> None:
         """A middle pass finds its row in the cache, so it fetches this row's outputs and the next band's inputs."""
-        for i, (ref, whole) in enumerate(zip(here.refs, self.formula.refs)):
-            if i in self.by_row and is_(ref.strides[-1], ref.dtype.size) and not (self.stream and i < len(here.values)):
+        for i, (ref, whole) in enumerate(zip(here.refs, self.epilogue.refs)):
+            if (
+                i in self.by_row
+                and is_(ref.strides[-1], ref.dtype.size)
+                and not (self.non_temporal and i < len(here.values))
+            ):
                 start = ref.address + (self.band * whole.strides[len(self.outer) - 1] if i >= len(here.values) else 0)
                 for offset in range(0, vectors * v.lanes * ref.dtype.size, LINE):
                     v.k.prefetch(start + offset)
 
     def _blocks(
-        self, v: Vectors, row: Formula, wholes: Sequence[Var], reducers: Sequence[tuple[Value, Combine]]
-    ) -> Iterator[tuple[Iterator[tuple[Formula, Int, int, int]], Sequence[Var]]]:
+        self, v: Vectors, row: BoundEpilogue, wholes: Sequence[Var], reducers: Sequence[tuple[Value, Combine]]
+    ) -> Iterator[tuple[Iterator[tuple[BoundEpilogue, Int, int, int]], Sequence[Var]]]:
         """Runs of the reduced axes that are summed on their own first, each with the totals that it is to join."""
         k, total, lines = v.k, self.columns.total, prod(self.inner)
         for first in k.loop(0, lines, CHAIN_LINES) if self.inner else [0]:
@@ -218,8 +239,8 @@ class AlongLanes(Reduction):
                 whole.value = combine(whole.value, part.value)
 
     def _tiles(
-        self, v: Vectors, line: Formula, first: Int, start: Int, stop: Int
-    ) -> Iterator[tuple[Formula, Int, int, int]]:
+        self, v: Vectors, line: BoundEpilogue, first: Int, start: Int, stop: Int
+    ) -> Iterator[tuple[BoundEpilogue, Int, int, int]]:
         """A few vectors at a time: their operands, the first one's number, how many, and their length."""
         k, steps, rest = v.k, self.columns.steps, self.columns.rest
         end = k.min(stop, steps) if self.is_long else steps
@@ -241,36 +262,36 @@ class AcrossLanes(Reduction):
     """
 
     width: Int
-    ahead: Int  # rows from one that is read to one that is prefetched; None for no prefetch
+    prefetch_distance: Int  # rows from one that is read to one that is prefetched; None for no prefetch
     is_gapless: bool  # whether each row of a strip follows the last in memory
     far: frozenset[int]  # the operands whose next unit the second pass prefetches, since its own is in the cache
-    stream: bool  # whether the last pass writes around the caches
+    non_temporal: bool  # whether the last pass writes around the caches
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
-        steps, full, summaries = self._analyse(formula, slice(len(self.outer), -1))
+        k, epilogue = v.k, self.epilogue.prepared(v)
+        steps, full, summaries = self._analyse(epilogue, slice(len(self.outer), -1))
         held, saved = _Held(v, scratch, steps, self.width), [node for step in steps for node in step.saves]
         for unit in k.loop(*share(task, self.tasks, self.units)):
             *index, strip = k.digits(unit, [*self.outer, ceil_div(self.columns.total, self.width)])
             left, done = strip * self.width, list[Expr]()
-            block = formula.at(*index).moved(left * v.lanes)
+            block = epilogue.at(*index).moved(left * v.lanes)
             for step in steps if full else steps[:-1]:
                 for j, count in self._strip(v, left):
                     held.prepare(block.moved(j * v.lanes), step, count, done, j)
                     for node in step.reductions:
                         held.put(node, j, _identity(v, node))
                 stores, address = full if step is steps[-1] else [], block.refs[min(full, default=0)].address
-                for writer in v.streaming(self.stream and bool(stores), address):
+                for writer in v.non_temporal_if(self.non_temporal and bool(stores), address):
                     self._sweep(writer, block, left, step, stores, held, saved, steps.index(step))
                 done += step.reductions
             for j, count in self._strip(v, left) if summaries else ():
                 _store(v, block.moved(j * v.lanes), summaries, count, held.recall(done, j))
-        v.finish_streams(self.stream)
+        v.fence(self.non_temporal)
 
     def _sweep(
         self,
         v: Vectors,
-        block: Formula,
+        block: BoundEpilogue,
         left: Int,
         step: Pass,
         stores: list[int],
@@ -282,7 +303,9 @@ class AcrossLanes(Reduction):
         k, combines = v.k, [REDUCERS[node.payload][1] for node in step.reductions]
 
         def recalled(j: Int) -> tuple[Known, list[Var]]:
-            return held.recall(step.fixed, j), [k.var(total) for (total,) in held.recall(step.reductions, j).values()]
+            return held.recall(step.invariants, j), [
+                k.var(total) for (total,) in held.recall(step.reductions, j).values()
+            ]
 
         def put_back(j: Int, totals: Sequence[Var]) -> None:
             for node, total in zip(step.reductions, totals):
@@ -292,13 +315,13 @@ class AcrossLanes(Reduction):
         for here, number, rows in self._rows(v, block):
             for j, count in self._strip(v, left):
                 slots = [_slots(v, held.end, saved, number * self.width + j * rows + i) for i in range(rows)]
-                if order == 0 and self.ahead is not None and rows > 1:
-                    later = here.moved(self.ahead, 0).refs
-                    self._prefetch(v, later[len(here.values) :] if self.stream else later, rows, j)
+                if order == 0 and self.prefetch_distance is not None and rows > 1:
+                    later = here.moved(self.prefetch_distance, 0).refs
+                    self._prefetch(v, later[len(here.values) :] if self.non_temporal else later, rows, j)
                 if order == 1 and rows > 1:
                     self._prefetch(v, [self._in_next_unit(here, i) for i in sorted(self.far)], rows, j)
-                fixed, totals = in_registers[j] if in_registers else recalled(j)
-                terms = _visit(v, here.moved(j * v.lanes), step, stores, count, fixed, slots)
+                invariants, totals = in_registers[j] if in_registers else recalled(j)
+                terms = _visit(v, here.moved(j * v.lanes), step, stores, count, invariants, slots)
                 for combine, total, column in zip(combines, totals, terms):
                     total.value = combine(total.value, tree(combine, column))
                 if not in_registers:
@@ -306,9 +329,9 @@ class AcrossLanes(Reduction):
         for j, (_, totals) in enumerate(in_registers):
             put_back(j, totals)
 
-    def _in_next_unit(self, here: Formula, number: int) -> Ref:
+    def _in_next_unit(self, here: BoundEpilogue, number: int) -> Ref:
         ref = here.refs[number]
-        return replace(ref, address=ref.address + self.formula.refs[number].strides[len(self.outer) - 1])
+        return replace(ref, address=ref.address + self.epilogue.refs[number].strides[len(self.outer) - 1])
 
     def _prefetch(self, v: Vectors, later: Sequence[Ref], rows: int, j: Int) -> None:
         """Vector j's share of a later run of rows: in the order of memory, where that is one run."""
@@ -327,7 +350,7 @@ class AcrossLanes(Reduction):
         for j, count in self.columns.each(v.k, v.lanes, left, left + self.width):
             yield j - left, count
 
-    def _rows(self, v: Vectors, block: Formula) -> Iterator[tuple[Formula, Int, int]]:
+    def _rows(self, v: Vectors, block: BoundEpilogue) -> Iterator[tuple[BoundEpilogue, Int, int]]:
         """Runs of the reduced axes' rows: the operands, the first one's number, and how many."""
         k, (*above, extent) = v.k, self.inner
         for i in k.loop(prod(above)):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import lcm, prod
 
-from dnnjit.backends.cpu.narrowing import is_exact_in_words
+from dnnjit.backends.cpu.narrowing import is_exact_in_s16
 from dnnjit.backends.cpu.nest.passes import depths, ride_along
 from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
@@ -42,7 +42,7 @@ def map_rows_together(epilogue: Epilogue, compute_type: DType, count: int) -> It
         for i, view in enumerate(views):
             if length == count and view.strides[-1] and not view.strides[-2]:
                 source = view.distinct(view.rank - 2)
-                is_kept = i in integers or view.dtype is S64 or epilogue.is_copy or is_exact_in_words(epilogue)
+                is_kept = i in integers or view.dtype is S64 or epilogue.is_copy or is_exact_in_s16(epilogue)
                 dtype = view.dtype if is_kept else compute_type
                 yield Nest.copy(source, repeated := View.dense(source.shape, dtype))
                 views[i] = repeated.broadcast(view.shape)

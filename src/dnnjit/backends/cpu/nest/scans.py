@@ -6,14 +6,14 @@ A chain of additions is as long as the axis, so a long one is made in f64 whatev
 from dataclasses import dataclass, replace
 from math import prod
 
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.ir.families import Scan
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
 CYCLES_PER_ROW = 4  # the latency of an addition
@@ -26,7 +26,7 @@ class RunningSums(Spec):
 
     compute_type: DType
     x: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     outer: tuple[Int, ...]
     rows: Int
     columns: Run
@@ -34,7 +34,7 @@ class RunningSums(Spec):
     tasks: Int
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, reader = v.k, self.formula.prepared(v), replace(v, whole=not self.x.dtype.is_float)
+        k, epilogue, reader = v.k, self.epilogue.prepared(v), replace(v, whole=not self.x.dtype.is_float)
         for unit in k.loop(*share(task, self.tasks, self.units)):
             *index, vector = k.digits(unit, [*self.outer, self.columns.total])
             for number, count in self.columns.each(k, v.lanes, vector, vector + 1):
@@ -46,7 +46,7 @@ class RunningSums(Spec):
                         for term in self.x.at(*index).moved(row, number * v.lanes).read(reader, height, count):
                             total.value += term
                             sums.append(total.value)
-                        formula.at(*index).moved(row, number * v.lanes).tile(v, height, count, sums)
+                        epilogue.at(*index).moved(row, number * v.lanes).tile(v, height, count, sums)
 
 
 def plan_scan(schedule: Schedule, scan: Scan) -> None:
@@ -55,6 +55,6 @@ def plan_scan(schedule: Schedule, scan: Scan) -> None:
     units = prod(outer) * ceil_div(columns, lanes)
     cycles = units * rows * CYCLES_PER_ROW
     tasks = schedule.tasks(cycles, units)
-    x, formula = Ref.of(scan.x, len(outer)), Formula.of(scan.epilogue, len(outer))
-    sizes = tuple(map(given, outer)), given(rows), Run.of(columns, lanes), given(units), given(tasks)
-    schedule.launch(RunningSums(compute_type, x, formula, *sizes), tasks, cycles)
+    x, epilogue = Ref.of(scan.x, len(outer)), BoundEpilogue.of(scan.epilogue, len(outer))
+    sizes = tuple(map(runtime, outer)), runtime(rows), Run.of(columns, lanes), runtime(units), runtime(tasks)
+    schedule.launch(RunningSums(compute_type, x, epilogue, *sizes), tasks, cycles)

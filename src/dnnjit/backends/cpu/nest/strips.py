@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from dnnjit.backends.cpu.formula import Formula
-from dnnjit.backends.cpu.nest.traffic import streams
+from dnnjit.backends.cpu.epilogues import BoundEpilogue
+from dnnjit.backends.cpu.nest.traffic import prefers_non_temporal
 from dnnjit.backends.cpu.runs import is_, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
@@ -17,13 +17,13 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.epilogue import Epilogue
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE
 
 WIDEST_ROW = 16  # elements
 FEWEST_ROWS = 8
-GATHER_AHEAD = 16  # rows: each index of the middle axis is a stream, and the hardware follows only a few
+PREFETCH_ROWS = 16  # rows: each index of the middle axis is a stream, and the hardware follows only a few
 STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # of a strip across the middle axis: at least so many of both
 
 
@@ -47,7 +47,7 @@ class Strips(Spec):
             length = min(length, round_up(ceil_div(rows, tasks), FEWEST_ROWS))
         units = prod(outer) * ceil_div(rows, length)
         tasks = min(tasks, units)
-        return Strips(tuple(map(given, outer)), *map(given, (middle, rows, length, units, tasks))), tasks
+        return Strips(tuple(map(runtime, outer)), *map(runtime, (middle, rows, length, units, tasks))), tasks
 
     def each_unit(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int, Int]]:
         """Each unit's outer index, its first row, and how many it has."""
@@ -65,35 +65,35 @@ class Strips(Spec):
 @dataclass(frozen=True)
 class ShortRows(Spec):
     compute_type: DType
-    formula: Formula
+    epilogue: BoundEpilogue
     strips: Strips
     columns: int
     height: int  # rows of a tile
-    stream: bool  # whether to write around the caches
+    non_temporal: bool  # whether to write around the caches
     gathers: bool  # whether the middle axis is the innermost loop, so that the result is written in order
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        for writer in v.streaming(self.stream, self.formula.refs[0].address):
+        for writer in v.non_temporal_if(self.non_temporal, self.epilogue.refs[0].address):
             for tile, height in self._tiles(writer, task):
                 for left in range(0, self.columns, v.lanes):
                     tile.moved(left).tile(writer, height, min(v.lanes, self.columns - left))
-        v.finish_streams(self.stream)
+        v.fence(self.non_temporal)
 
-    def _tiles(self, v: Vectors, task: Value) -> Iterator[tuple[Formula, int]]:
-        k, formula = v.k, self.formula.prepared(v)
+    def _tiles(self, v: Vectors, task: Value) -> Iterator[tuple[BoundEpilogue, int]]:
+        k, epilogue = v.k, self.epilogue.prepared(v)
         if not self.gathers:
             for (*index, top), rows in self.strips.each(k, task):
-                yield from self._down(k, formula.at(*index).moved(top, 0), rows)
+                yield from self._down(k, epilogue.at(*index).moved(top, 0), rows)
             return
         for index, top, rows in self.strips.each_unit(k, task):
-            for tiles, height in self._down(k, formula.at(*index).moved(top, 0), rows):
+            for tiles, height in self._down(k, epilogue.at(*index).moved(top, 0), rows):
                 for middle in k.loop(self.strips.middle):
                     tile = tiles.at(middle)
                     for ref in filter(lambda ref: not is_(ref.strides[0], 0), tile.refs[1:]):
-                        k.prefetch(ref.moved(GATHER_AHEAD, 0).address, 2)
+                        k.prefetch(ref.moved(PREFETCH_ROWS, 0).address, 2)
                     yield tile, height
 
-    def _down(self, k: Kernel, strip: Formula, rows: Int) -> Iterator[tuple[Formula, int]]:
+    def _down(self, k: Kernel, strip: BoundEpilogue, rows: Int) -> Iterator[tuple[BoundEpilogue, int]]:
         grouped = rows // self.height * self.height
         for start, stop, height in [(0, grouped, self.height), (grouped, rows, 1)][: 1 + (self.height > 1)]:
             for row in k.loop(start, stop, height):
@@ -123,12 +123,18 @@ def launch_short_rows(schedule: Schedule, epilogue: Epilogue, compute_type: DTyp
     strips, tasks = Strips.of(schedule, epilogue.shape, length, cycles)
     out, columns = epilogue.outputs[0], epilogue.shape[-1]
     # Only a result that is written in order can go around the caches, as where blocks become channels-last.
-    gathers = _crosses(out) and streams(
+    gathers = _crosses(out) and prefers_non_temporal(
         schedule, epilogue, compute_type, [view.move(-2, -3) for view in epilogue.outputs]
     )
-    stream = gathers or streams(schedule, epilogue, compute_type, epilogue.outputs)
+    non_temporal = gathers or prefers_non_temporal(schedule, epilogue, compute_type, epilogue.outputs)
     height = max(1, LINE // (columns * compute_type.size)) if gathers else height
     spec = ShortRows(
-        compute_type, Formula.of(epilogue, len(epilogue.shape) - 2), strips, columns, height, stream, gathers
+        compute_type,
+        BoundEpilogue.of(epilogue, len(epilogue.shape) - 2),
+        strips,
+        columns,
+        height,
+        non_temporal,
+        gathers,
     )
     schedule.launch(spec, tasks, cycles, name="map")

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from dnnjit.backends.cpu.formula import formula_cycles
+from dnnjit.backends.cpu.epilogues import epilogue_cycles
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.vectors import STREAM_ALIGNMENT
+from dnnjit.backends.cpu.vectors import NON_TEMPORAL_ALIGNMENT
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.core.words import Word
+from dnnjit.core.vnni import VnniGroup
 from dnnjit.ir.epilogue import Epilogue
 from dnnjit.machine.target import LINE
 
-FAR_SHARE, AHEAD_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
+FAR_SHARE, PREFETCH_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
 INPUT_WEIGHT = 1.5  # of a byte that is read, in the last cache: a job that only writes gains least by going around it
-STREAMED_CYCLES = 16  # the most for a vector that waits for memory
-STREAMED_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
+NON_TEMPORAL_CYCLES = 16  # the most for a vector that waits for memory
+NON_TEMPORAL_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
 
 
 def _bytes(view: View) -> int:
@@ -38,10 +38,12 @@ def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
 
 def is_ragged(out: View) -> bool:
     """Whether rows start or end where stores around the caches cannot. Both kinds on one line cost a trip to memory."""
-    return any(place % STREAM_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size))
+    return any(
+        place % NON_TEMPORAL_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size)
+    )
 
 
-def streams(
+def prefers_non_temporal(
     schedule: Schedule,
     epilogue: Epilogue,
     compute_type: DType,
@@ -60,12 +62,12 @@ def streams(
     if out.buffer.is_in_place or any(view.buffer is out.buffer for view in epilogue.inputs):
         return False
     size, run = out.dtype.size, run or out.shape[-1]
-    gap = out.dtype.gap if isinstance(out.dtype, Word) else 0  # each part of a word is a store of its own
-    is_aligned = out.strides[-1] == size and lanes * size >= STREAM_ALIGNMENT and not gap % STREAM_ALIGNMENT
+    gap = out.dtype.gap if isinstance(out.dtype, VnniGroup) else 0  # each part of a word is a store of its own
+    is_aligned = out.strides[-1] == size and lanes * size >= NON_TEMPORAL_ALIGNMENT and not gap % NON_TEMPORAL_ALIGNMENT
     if is_ragged(out):
         fills_lines = by_lines and not gap and run * size >= RAGGED_LINES * LINE
     else:
-        fills_lines = run * size >= STREAMED_LINES * LINE or out.strides[-2] == run * size
+        fills_lines = run * size >= NON_TEMPORAL_LINES * LINE or out.strides[-2] == run * size
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
     is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, epilogue.inputs))) >= schedule.target.caches.l3
-    return is_aligned and fills_lines and is_large and formula_cycles(epilogue) < STREAMED_CYCLES
+    return is_aligned and fills_lines and is_large and epilogue_cycles(epilogue) < NON_TEMPORAL_CYCLES

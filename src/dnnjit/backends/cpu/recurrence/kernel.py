@@ -6,8 +6,8 @@ from top to bottom. Tiles multiply a few strips at a time, and the cell's formul
 
 from dataclasses import dataclass, replace
 
-from dnnjit.backends.cpu.contraction.tile import Ahead, Lines, Tile, prefetch_results
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.contraction.tile import Lines, Prefetch, Tile, prefetch_results
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.recurrence.team import Team
 from dnnjit.backends.cpu.runs import RowTiles, is_, share
 from dnnjit.backends.cpu.vectors import Vectors
@@ -18,7 +18,7 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I1, Int, Value
 from dnnjit.machine.target import LINE
 
-STREAM_AHEAD = 2048  # bytes: twice what the third level delivers in the time that it takes to answer
+PANEL_PREFETCH = 2048  # bytes: twice what the third level delivers in the time that it takes to answer
 STATE_LINES = 32  # a state of so few lines is fetched all at once from the cores that wrote it
 FEW_ROWS = 3  # under this, the formula takes its independent chains from a row's vectors and not from the rows
 
@@ -31,7 +31,7 @@ class Factors(Spec):
     a: Ref  # (t, row, k)
     weights: Int  # the address of (panel, gate, k, column)
     dtype: DType
-    depth: int
+    k_size: int
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Product(Spec):
     """One stage."""
 
     terms: tuple[Factors, ...]
-    formula: Formula  # (t, row, unit)
+    epilogue: BoundEpilogue  # (t, row, unit)
     gates: int
     units: int
     panel: int  # columns
@@ -55,7 +55,7 @@ class Product(Spec):
 
     def at(self, t: Int) -> "Product":
         terms = tuple(replace(term, a=term.a.at(t)) for term in self.terms)
-        return replace(self, terms=terms, formula=self.formula.at(t), is_busy=not self.starts_idle or t > 0)
+        return replace(self, terms=terms, epilogue=self.epilogue.at(t), is_busy=not self.starts_idle or t > 0)
 
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
         """A range of blocks, in either order, for a range of row tiles."""
@@ -66,11 +66,11 @@ class Product(Spec):
             for first, count, columns in pieces(self.units, width):
                 with k.when(count == self.blocks or (block >= first if first else block < count)):
                     for number, row, height in rows.each(k, *tiles):
-                        formula = self.formula.moved(row, block * width)
-                        prefetch_results(v, formula, height, columns)
+                        epilogue = self.epilogue.moved(row, block * width)
+                        prefetch_results(v, epilogue, height, columns)
                         visit = None if rows.tall is None else (number - tiles[0], tiles[1] - tiles[0], back)
                         self._multiply(v, row, block, height, columns, sums, visit)
-                        self._finish(v, formula, height, columns, sums)
+                        self._finish(v, epilogue, height, columns, sums)
 
     def _multiply(self, v: Vectors, row: Int, block: Int, height: int, columns: int, sums: Value, visit: Visit) -> None:
         """Leaves `sums` as (strip, row, column). The last panel's padding is multiplied too."""
@@ -90,25 +90,25 @@ class Product(Spec):
         self, tile: Tile, term: Factors, row: Int, block: Int, strip: Int, taken: int, visit: Visit
     ) -> None:
         v, size, block_strips = tile.v, term.dtype.size, self.span * self.gates
-        step, ahead = self.panel * size, []
-        strip_bytes = term.depth * step
+        step, prefetches = self.panel * size, []
+        strip_bytes = term.k_size * step
         origin = term.weights + block * (block_strips * strip_bytes)
         starts = [origin + (strip + i) * strip_bytes for i in range(taken)]
         if self.streams and visit:  # each tile fetches its share of the block that comes next
             number, visits, back = visit
             pace = v.k.min(ceil_div(step * taken, visits), LINE // 2)
             following = origin + v.k.select(back, -1, 1) * (block_strips * strip_bytes)
-            ahead = [Ahead(following + (number * block_strips + strip) // taken * term.depth * pace, pace)]
+            prefetches = [Prefetch(following + (number * block_strips + strip) // taken * term.k_size * pace, pace)]
         elif self.streams and taken <= 2:  # more would crowd the loads, and the hardware follows them
-            ahead = [Ahead(start + STREAM_AHEAD, step, max(1, LINE // step), 1) for start in starts]
+            prefetches = [Prefetch(start + PANEL_PREFETCH, step, max(1, LINE // step), 1) for start in starts]
         rows = Lines([term.a.moved(row + i, 0).address for i in range(tile.rows)], term.a.strides[1], term.a.dtype)
         vectors = [start + j * size for start in starts for j in range(0, self.panel, v.lanes)]
-        tile.multiply(rows, Lines(vectors, step, term.dtype), term.depth, ahead)
+        tile.multiply(rows, Lines(vectors, step, term.dtype), term.k_size, prefetches)
 
-    def _finish(self, v: Vectors, formula: Formula, height: int, columns: int, sums: Value) -> None:
+    def _finish(self, v: Vectors, epilogue: BoundEpilogue, height: int, columns: int, sums: Value) -> None:
         k, (whole, rest) = v.k, divmod(columns, v.lanes)
 
-        def cell(here: Formula, places: list[tuple[Int, Int]], count: int) -> None:
+        def cell(here: BoundEpilogue, places: list[tuple[Int, Int]], count: int) -> None:
             """`places` gives the row and the vector that each row of `here` stands for."""
             results = {}
             for gate in range(self.gates):
@@ -122,15 +122,15 @@ class Product(Spec):
         size = v.compute_type.size
         if height < FEW_ROWS and whole > 1:
             for i in k.loop(height):
-                cell(formula.moved(i, 0).folded(v), [(i, j) for j in range(whole)], v.lanes)
+                cell(epilogue.moved(i, 0).folded(v), [(i, j) for j in range(whole)], v.lanes)
         else:
             for j in k.loop(whole):
-                cell(formula.moved(j * v.lanes), [(i, j) for i in range(height)], v.lanes)
+                cell(epilogue.moved(j * v.lanes), [(i, j) for i in range(height)], v.lanes)
         if rest:
-            cell(formula.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
+            cell(epilogue.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
 
     def fetch_state(self, v: Vectors, rows: RowTiles) -> None:
-        state, offsets = self.terms[-1].a, range(0, self.terms[-1].depth * v.compute_type.size, LINE)
+        state, offsets = self.terms[-1].a, range(0, self.terms[-1].k_size * v.compute_type.size, LINE)
         if rows.tall is None and rows.height * len(offsets) <= STATE_LINES:
             for i in range(rows.height):
                 for offset in offsets:
@@ -150,7 +150,7 @@ class Recurrent(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, team = v.k, self.team
-        stages = [replace(stage, formula=stage.formula.prepared(v)) for stage in self.stages]
+        stages = [replace(stage, epilogue=stage.epilogue.prepared(v)) for stage in self.stages]
         group, me = k.digits(task, (self.groups, team.members)) if team else (task, 0)
         tiles = (0, 1) if is_(self.rows.count, 1) else share(group, self.groups, self.rows.count)
         alone = k.var(k.constant(I1, 0))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_width
-from dnnjit.backends.cpu.formula import Formula, Ref, weight
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, instruction_count
 from dnnjit.backends.cpu.indexed import check_range
 from dnnjit.backends.cpu.recurrence.kernel import Factors, Product, Recurrent
 from dnnjit.backends.cpu.recurrence.team import COUNTER_BYTES, Team
@@ -13,9 +13,9 @@ from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.families import Nest
 from dnnjit.ir.recurrence import Recurrence, Stage, Term
-from dnnjit.jit.specs import Argument, given
+from dnnjit.jit.specs import Argument, runtime
 
-INDEPENDENT_SUMS = 8  # two multipliers, each with a latency of four
+INDEPENDENT_ACCUMULATORS = 8  # two multipliers, each with a latency of four
 MEETING_CYCLES = 1200  # for two threads to tell each other that a stage is done, and to fetch its results
 L2_BYTES_PER_CYCLE = 32
 DECODING_ROWS = 3  # a taller tile keeps the vector units too busy to decode weights as well
@@ -33,7 +33,7 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
         return
     rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
     products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
-    weight_bytes = sum(p.gates * p.units * term.depth * term.dtype.size for p in products for term in p.terms)
+    weight_bytes = sum(p.gates * p.units * term.k_size * term.dtype.size for p in products for term in p.terms)
     cycles = max(sum(_cycles(schedule, form, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
     blocks = max(product.blocks for product in products)
 
@@ -51,18 +51,18 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
         each = max(1, min(TASKS_PER_THREAD, blocks // members, int(cycles / groups / members / CYCLES_PER_TASK)))
         counters = View.dense([groups * (members * each + 1) * COUNTER_BYTES // F32.size], F32)
         schedule.add(Nest.fill(counters, 0.0))
-        team = Team(Argument(0, counters.buffer), given(members), given(each))
+        team = Team(Argument(0, counters.buffer), runtime(members), runtime(each))
     streams = weight_bytes / members > target.caches.l2 * 3 / 4
     stages = tuple(replace(product, streams=streams) for product in products)
-    spec = Recurrent(form.compute_type, stages, given(steps), rows, given(groups), team)
+    spec = Recurrent(form.compute_type, stages, runtime(steps), rows, runtime(groups), team)
     schedule.launch(spec, groups * members, steps * cycles)
 
 
 def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
     """For one step."""
     vectors = round_up(product.units, product.panel) // schedule.lanes(form.compute_type)
-    multiplies = product.gates * sum(term.depth for term in product.terms)
-    return float(batch * vectors * (multiplies + weight(product.formula.values)) / 2)
+    multiplies = product.gates * sum(term.k_size for term in product.terms)
+    return float(batch * vectors * (multiplies + instruction_count(product.epilogue.values)) / 2)
 
 
 def _factors(schedule: Schedule, compute_type: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
@@ -89,7 +89,9 @@ def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, ti
         not target.fused or any(term.dtype is not form.compute_type for term in terms),
     )
     fitting = max(1, (target.registers - 1 - height - spare) // sums)
-    strips = min(ceil_div(INDEPENDENT_SUMS, sums), fitting)
+    strips = min(ceil_div(INDEPENDENT_ACCUMULATORS, sums), fitting)
     strips = gates if strips < gates <= fitting and gates % strips else strips
     span = min(max(1, strips // gates), ceil_div(units, panel))
-    return Product(terms, Formula.of(stage.epilogue, 1), gates, units, panel, span, strips, False, stage.starts_idle)
+    return Product(
+        terms, BoundEpilogue.of(stage.epilogue, 1), gates, units, panel, span, strips, False, stage.starts_idle
+    )

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from dnnjit.backends.cpu.contraction.tile import Lines, Tile
-from dnnjit.backends.cpu.formula import Ref, tree
-from dnnjit.backends.cpu.windows.boxes import Source, is_inside
+from dnnjit.backends.cpu.epilogues import Ref, tree
+from dnnjit.backends.cpu.windows.cache_blocks import Source, is_inside
 from dnnjit.jit.values import I32, Int, Value
 
 
@@ -31,21 +31,21 @@ def _taps(tile: Tile, source: Source, position: Sequence[Int]) -> Iterator[tuple
 
 def convolve_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position: Sequence[Int]) -> None:
     """Replace a tile of neighbouring outputs, the first of which is at `position`. Channels lie in the lanes."""
-    v, depth, row_bytes = tile.v, source.channels, tile.vectors * tile.v.target.vector_bytes
+    v, k_size, row_bytes = tile.v, source.channels, tile.vectors * tile.v.target.vector_bytes
     results = v.k.local(tile.rows * row_bytes)
     for i in v.k.loop(tile.rows):
         one, inputs = Tile(v, 1, tile.vectors, tile.instruction), x.moved(i * source.windows[-1].stride, 0)
         for number, offsets, places in _taps(tile, source, [*position[:-1], position[-1] + i]):
             with v.k.when(is_inside(places, source.extents)):
                 row = Lines([inputs.moved(*offsets, 0).address], x.strides[-1], x.dtype)
-                one.multiply(row, weights.moved(number * depth * weights.step), depth, unroll=1)
+                one.multiply(row, weights.moved(number * k_size * weights.step), k_size, unroll=1)
         one.save(results + i * row_bytes)
     tile.restore(results)
 
 
 def convolve_planes_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position: Sequence[Int]) -> None:
     """As `convolve_inside`, with the outputs in the lanes. `x` has the channel first, and a unit axis last."""
-    v, k, depth, extents = tile.v, tile.v.k, source.windows[0].taps, source.extents[1:]
+    v, k, k_size, extents = tile.v, tile.v.k, source.windows[0].taps, source.extents[1:]
     results = k.local(tile.rows * tile.vectors * v.target.vector_bytes)
     lanes = k.constant(I32.times(v.lanes), range(v.lanes))
     for i, j in k.grid([tile.rows, k.index(tile.vectors)]):
@@ -53,8 +53,8 @@ def convolve_planes_inside(tile: Tile, source: Source, x: Ref, weights: Lines, p
         for number, offsets, places in _taps(tile, source, [*position[:-1], position[-1] + j * v.lanes]):
             low, high = (k.clamp(edge - places[-1], 0, v.lanes).resize(I32) for edge in (0, extents[-1]))
             with k.when(is_inside(places[:-1], extents)):
-                for channel in k.loop(depth):
-                    weight = weights.starts[0] + i * weights.dtype.size + (number * depth + channel) * weights.step
+                for channel in k.loop(k_size):
+                    weight = weights.starts[0] + i * weights.dtype.size + (number * k_size + channel) * weights.step
                     pixels = v.load(x.at(channel).moved(*offsets, 0).moved(j * v.lanes, 0).address)
                     added = v.fma(v.broadcast(weight, weights.dtype), pixels, total.value)
                     total.value = k.select((lanes >= low) & (lanes < high), added, total.value)

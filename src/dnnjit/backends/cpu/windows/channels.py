@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.nest.strips import Strips
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.ir.windows import ChannelSums
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
 STRIP_ROWS = 128  # each block is read for both of its neighbours too, so three strips stay in the first level
@@ -21,7 +21,7 @@ class SumChannels(Spec):
 
     compute_type: DType
     x: Ref
-    formula: Formula
+    epilogue: BoundEpilogue
     strips: Strips
     block: int
     width: int  # channels of a vector
@@ -30,10 +30,10 @@ class SumChannels(Spec):
     squares: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, vectors = v.k, self.formula.prepared(v), ceil_div(self.block, self.width)
+        k, epilogue, vectors = v.k, self.epilogue.prepared(v), ceil_div(self.block, self.width)
         beyond = ceil_div(self.reach, self.width)
         for (*index, block, top), rows in self.strips.each(k, task):
-            out, image = formula.at(*index, block).moved(top, 0), self.x.at(*index).moved(top, 0)
+            out, image = epilogue.at(*index, block).moved(top, 0), self.x.at(*index).moved(top, 0)
             sources = {j: self._source(v, image, block, j) for j in range(-beyond, vectors + beyond)}
             for row in k.loop(rows, hot=True):
                 terms = {j: self._term(v, x.moved(row, 0), count, mask) for j, (x, count, mask) in sources.items()}
@@ -47,9 +47,9 @@ class SumChannels(Spec):
         away, j = divmod(number, vectors)
         lanes = k.constant(I64.times(v.lanes), range(v.lanes))
         channel = lanes + k.index((block * vectors + number) * self.width).splat(v.lanes)
-        is_real = (channel >= 0) & (channel < k.index(self.channels).splat(v.lanes))
+        is_valid = (channel >= 0) & (channel < k.index(self.channels).splat(v.lanes))
         x = image.at(k.clamp(block + away, 0, self.strips.middle - 1)).moved(j * self.width)
-        return x, min(self.width, self.block - j * self.width), is_real.cast("sext", v.type.as_integer)
+        return x, min(self.width, self.block - j * self.width), is_valid.cast("sext", v.type.as_integer)
 
     def _term(self, v: Vectors, x: Ref, count: int, mask: Value) -> Value:
         value = (v.load(x.address, x.dtype, count, x.strides[-1]).bitcast(mask.type) & mask).bitcast(v.type)
@@ -65,16 +65,16 @@ class SumChannels(Spec):
 
 def plan_channel_sums(schedule: Schedule, form: ChannelSums) -> None:
     (*outer, blocks, _, block), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
-    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + formula_cycles(form.epilogue))
+    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + epilogue_cycles(form.epilogue))
     strips, tasks = Strips.of(schedule, form.epilogue.shape, STRIP_ROWS, cycles)
     spec = SumChannels(
         form.compute_type,
         Ref.of(form.x, len(outer) + 1),
-        Formula.of(form.epilogue, len(outer) + 1),
+        BoundEpilogue.of(form.epilogue, len(outer) + 1),
         strips,
         block,
         min(block, lanes) if blocks > 1 else lanes,
-        given(form.channels),
+        runtime(form.channels),
         form.reach,
         form.squares,
     )

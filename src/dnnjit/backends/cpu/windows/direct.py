@@ -7,20 +7,20 @@ from math import prod
 
 from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines, panel_width
-from dnnjit.backends.cpu.contraction.tile import UNROLL, Ahead, Lines, Tile, finish, prefetch_results
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.contraction.tile import UNROLL, Lines, Prefetch, Tile, finish, prefetch_results
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.backends.cpu.schedule import Schedule, varies
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.borders import convolve_inside, when_undefined
-from dnnjit.backends.cpu.windows.boxes import Boxes, Cut, Source, patch_room, patch_view, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, Source, packed_input, packed_size, whole
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
-from dnnjit.core.words import Word, is_as
+from dnnjit.core.vnni import VnniGroup, is_as
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.windows import Convolution
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, fixed, given
+from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE
 
@@ -33,13 +33,13 @@ Ranges = Sequence[tuple[Int, Int]]
 
 
 def unrolled_taps(
-    k: Kernel, taps: Sequence[int], depth: int, needed: Ranges = ()
+    k: Kernel, taps: Sequence[int], k_size: int, needed: Ranges = ()
 ) -> Iterator[tuple[Int, Sequence[Int]]]:
-    """Each tap's number and index. The last axes are written out while their products, `depth` a tap, are few.
+    """Each tap's number and index. The last axes are written out while their products, `k_size` a tap, are few.
 
     Along the first axes, taps outside the `needed` ranges may be left out.
     """
-    looped = next((axis for axis in range(len(taps)) if depth * prod(taps[axis:]) <= SHORT_RUN), len(taps))
+    looped = next((axis for axis in range(len(taps)) if k_size * prod(taps[axis:]) <= SHORT_RUN), len(taps))
     ranges = [*needed, *((0, n) for n in taps[len(needed) :])][:looped]
     for steps in k.grid([stop - start for start, stop in ranges], hot=True):
         outer = [start + step for (start, _), step in zip(ranges, steps)]
@@ -52,26 +52,26 @@ def convolve_row(
     source: Source,
     x: Ref,
     weights: Lines,
-    ahead: Sequence[Ahead] = (),
+    prefetches: Sequence[Prefetch] = (),
     unroll: int = UNROLL,
     needed: Ranges = (),
 ) -> None:
     """Add every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
     k, windows, (*steps, channel) = tile.v.k, source.windows, x.strides
-    taps, depth = [w.taps for w in windows], source.channels
+    taps, k_size = [w.taps for w in windows], source.channels
     rows = Lines([x.address + i * windows[-1].stride * steps[-1] for i in range(tile.rows)], channel, x.dtype)
-    if isinstance(channel, int) and is_(steps[-1] * windows[-1].dilation, depth * channel):
-        depth *= taps.pop()  # a row's taps and their channels are one run
-    for number, index in unrolled_taps(k, taps, depth if unroll > 1 else SHORT_RUN + 1, needed):
+    if isinstance(channel, int) and is_(steps[-1] * windows[-1].dilation, k_size * channel):
+        k_size *= taps.pop()  # a row's taps and their channels are one run
+    for number, index in unrolled_taps(k, taps, k_size if unroll > 1 else SHORT_RUN + 1, needed):
         offset = sum(i * w.dilation * step for i, w, step in zip(index, windows, steps))
-        later = [Ahead(stream.start + number * depth * stream.step, stream.step) for stream in ahead]
-        copies = depth if unroll > 1 and depth <= SHORT_RUN else unroll
-        tile.multiply(rows.moved(offset), weights.moved(number * depth * weights.step), depth, later, copies)
+        later = [Prefetch(stream.start + number * k_size * stream.step, stream.step) for stream in prefetches]
+        copies = k_size if unroll > 1 and k_size <= SHORT_RUN else unroll
+        tile.multiply(rows.moved(offset), weights.moved(number * k_size * weights.step), k_size, later, copies)
 
 
-def flat_panels(laid: View, depth_axes: int) -> Ref:
+def flat_panels(laid: View, k_axes: int) -> Ref:
     """Packed weights with the axes (group, panel, k, column)."""
-    flat = laid.merge(2, 2 + depth_axes)
+    flat = laid.merge(2, 2 + k_axes)
     assert flat is not None
     return Ref.exact(flat.restride(flat.shape, (*flat.strides[:2], flat.shape[-1] * flat.dtype.size, flat.dtype.size)))
 
@@ -83,8 +83,8 @@ class Direct(Spec):
     compute_type: DType
     source: Source
     w: Ref
-    formula: Formula
-    boxes: Boxes
+    epilogue: BoundEpilogue
+    blocks: CacheBlocks
     tiles: RowTiles
     panel: int
     width: int
@@ -97,16 +97,16 @@ class Direct(Spec):
     skips_rows: bool  # of padding, where no weight could turn their zeros into a NaN that the formula has
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
-        depth = self.source.channels * prod(w.taps for w in windows)
-        for box in self.boxes.each(k, task):
-            first, last = (self.tiles.first_row(k, tile) for tile in (box.starts[-1], box.stops[-1]))
-            starts, counts = [*box.starts[:-1], first], [*box.counts[:-1], last - first]
-            x = self.source.fetch(v, box.group, starts, counts, scratch)
-            w, out = self.w.at(box.group), formula.at(box.group).moved(*starts[:-1], 0, 0)
-            left, right = share(box.share, self.boxes.shares, self.groups.total)
+        k, epilogue, windows = v.k, self.epilogue.prepared(v), self.source.windows
+        k_size = self.source.channels * prod(w.taps for w in windows)
+        for block in self.blocks.each(k, task):
+            first, last = (self.tiles.first_row(k, tile) for tile in (block.starts[-1], block.stops[-1]))
+            starts, counts = [*block.starts[:-1], first], [*block.counts[:-1], last - first]
+            x = self.source.fetch(v, block.group, starts, counts, scratch)
+            w, out = self.w.at(block.group), epilogue.at(block.group).moved(*starts[:-1], 0, 0)
+            left, right = share(block.share, self.blocks.shares, self.groups.total)
             step = (
-                k.min(ceil_div(self.panel * v.compute_type.size, prod(box.counts)), LINE // 2) if self.prefetch else 0
+                k.min(ceil_div(self.panel * v.compute_type.size, prod(block.counts)), LINE // 2) if self.prefetch else 0
             )
             for start in k.loop(left, right, self.chunk):
                 visits = k.var(0)
@@ -115,13 +115,13 @@ class Direct(Spec):
                     row = row.moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
                     # A patch's rows are fetched a box ahead. Rows that are read in place, a few tiles ahead.
                     below = [
-                        s + i + (0 if self.source.patch is None else n)
+                        s + i + (0 if self.source.packed is None else n)
                         for s, i, n in zip(starts[1:], index, counts[1:])
                     ]
-                    later = self.source.x.at(box.group, starts[0] + image).moved(*self.source.origin([*below, 0]), 0)
+                    later = self.source.x.at(block.group, starts[0] + image).moved(*self.source.origin([*below, 0]), 0)
                     above = [s + i for s, i in zip(starts[1:], index)]
-                    needed = self.source.real_taps(k, above) if self.skips_rows else ()
-                    for _, pixel, height in self.tiles.each(k, box.starts[-1], box.stops[-1]):
+                    needed = self.source.valid_taps(k, above) if self.skips_rows else ()
+                    for _, pixel, height in self.tiles.each(k, block.starts[-1], block.stops[-1]):
                         inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                         for group, columns in self.groups.each(k, self.width, start, k.min(start + self.chunk, right)):
                             lines = panel_lines(v, w, self.panel, self.width, group, columns)
@@ -130,8 +130,8 @@ class Direct(Spec):
                                 self._prefetch_inputs(v, later.moved(pixel * windows[-1].stride, 0), group, height)
                             if self.prefetch_results:
                                 prefetch_results(v, line.moved(pixel, group * self.width), height, columns)
-                            ahead = Ahead(lines.starts[0] + (lines.step + visits.value * step) * depth, step)
-                            convolve_row(tile, self.source, inputs, lines, [ahead] * self.prefetch, needed=needed)
+                            prefetch = Prefetch(lines.starts[0] + (lines.step + visits.value * step) * k_size, step)
+                            convolve_row(tile, self.source, inputs, lines, [prefetch] * self.prefetch, needed=needed)
                             if self.source.skips:
                                 with when_undefined(tile):
                                     convolve_inside(tile, self.source, inputs, lines, [*above, pixel])
@@ -145,23 +145,23 @@ class Direct(Spec):
         each = round_up(ceil_div(length, self.groups.total), LINE)
         newest = (
             x.moved(*(w.span() - 1 for w in above), 0, 0).address
-            + PREFETCH_TILES * length * (self.source.patch is None)
+            + PREFETCH_TILES * length * (self.source.packed is None)
             + group * each
         )
         for row, offset in product(range(min(above[-1].stride, above[-1].taps) if above else 1), range(0, each, LINE)):
             v.k.prefetch(newest + (offset - row * x.strides[-3] if row else offset), 2)
 
 
-def patch_cycles(form: Convolution) -> float:
+def packing_cycles(form: Convolution) -> float:
     return form.x.size * COPY_CYCLES * (1 if form.x.strides[-1] in (0, form.x.dtype.size) else 2.5)
 
 
 def direct_cycles(schedule: Schedule, form: Convolution) -> float:
     *outputs, channels = form.epilogue.shape
-    vectors, depth = ceil_div(channels, schedule.lanes(form.compute_type)), prod(form.w.shape[1:-1])
-    each = depth * (0.53 if vectors > 1 else 0.62) + 2 + formula_cycles(form.epilogue)
+    vectors, k_size = ceil_div(channels, schedule.lanes(form.compute_type)), prod(form.w.shape[1:-1])
+    each = k_size * (0.53 if vectors > 1 else 0.62) + 2 + epilogue_cycles(form.epilogue)
     each += TRANSPOSE_CYCLES * (form.epilogue.outputs[0].strides[-1] != form.epilogue.outputs[0].dtype.size)
-    return float(max(prod(outputs) * vectors * each + patch_cycles(form), form.w.size * form.compute_type.size / 12))
+    return float(max(prod(outputs) * vectors * each + packing_cycles(form), form.w.size * form.compute_type.size / 12))
 
 
 def reads_in_place(form: Convolution) -> bool:
@@ -172,22 +172,22 @@ def reads_in_place(form: Convolution) -> bool:
 
 def balanced(
     schedule: Schedule,
-    cut: Cut,
+    cut: Partition,
     lengths: Sequence[int],
     cycles: float,
     groups: int,
     columns: int,
     costs: Sequence[float],
-) -> tuple[Cut, int]:
+) -> tuple[Partition, int]:
     """A cut no coarser than `cut`, and the shares of the output channels, with which the team finishes first.
 
     `costs` are the extra cycles of one more box, which reads all weights again, and of one more share, which fetches
     all input again.
     """
-    team, best = schedule.team(cycles), list[tuple[float, int, Cut, int]]()
+    team, best = schedule.team(cycles), list[tuple[float, int, Partition, int]]()
     if team == 1:
         return cut, 1
-    finer: Cut | None = cut
+    finer: Partition | None = cut
     while finer and (not best or finer.count * groups <= 8 * team):
         for shares in {1, *(min(columns, n) for n in (2, 4, team, 2 * team, 4 * team))}:
             total = cycles + finer.count * costs[0] + shares * costs[1]
@@ -204,14 +204,14 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     target, compute_type, windows = schedule.target, form.compute_type, form.windows
     lanes, l2, (groups, *outputs, channels) = schedule.lanes(compute_type), target.caches.l2, form.epilogue.shape
     most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes), dot=form.dot)
-    width, panel, depth = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
+    width, panel, k_size = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
     laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, compute_type))
     tiles, columns = ceil_div(outputs[-1], most), ceil_div(channels, width)
-    height, group_bytes = ceil_div(outputs[-1], tiles), depth * width * compute_type.size
+    height, group_bytes = ceil_div(outputs[-1], tiles), k_size * width * compute_type.size
 
-    def patch(cut: Cut) -> View:
+    def packed(cut: Partition) -> View:
         *sizes, across = cut.sizes
-        return patch_view([*sizes, across * height], windows, form.x.shape[-1], compute_type)
+        return packed_input([*sizes, across * height], windows, form.x.shape[-1], compute_type)
 
     # Weights that fit the second level stay there for a whole box, beside a small patch. Larger ones pass through a
     # group at a time, and then a large box repays each group's fetch.
@@ -223,28 +223,28 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     if resident and reads_in_place(form):  # nothing to fit, so whole rows make the longest streams
         least = prod(outputs)
     cut = whole([*outputs[:-1], tiles]).until(
-        lengths, lambda c: patch(c).buffer.nbytes <= room or prod(c.sizes) <= least
+        lengths, lambda c: packed(c).buffer.nbytes <= room or prod(c.sizes) <= least
     )
     cycles = direct_cycles(schedule, form)
     costs = (
         groups * (200 + (0 if resident else columns * group_bytes / 100)),
-        patch_cycles(form) + prod(outputs) * SHARED_ROW_CYCLES,
+        packing_cycles(form) + prod(outputs) * SHARED_ROW_CYCLES,
     )
     cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
-    boxes, tasks = cut.boxes(schedule, cycles, groups, shares)
-    copy = None if reads_in_place(form) else patch(cut)
-    zero = form.x.dtype.zero if isinstance(form.x.dtype, Word) else 0
+    blocks, tasks = cut.blocks(schedule, cycles, groups, shares)
+    copy = None if reads_in_place(form) else packed(cut)
+    zero = form.x.dtype.zero if isinstance(form.x.dtype, VnniGroup) else 0
     spec = Direct(
         compute_type,
         Source.of(form.x, windows, copy, zero),
         flat_panels(laid, len(windows) + 1),
-        Formula.of(form.epilogue, len(outputs)),
-        boxes,
+        BoundEpilogue.of(form.epilogue, len(outputs)),
+        blocks,
         RowTiles.of(outputs[-1], most),
         panel,
         width,
-        Run.of(channels, width, fixed),
-        given(columns if resident else 1),
+        Run.of(channels, width, constant),
+        runtime(columns if resident else 1),
         not resident and width == panel,
         form.epilogue.outputs[0].size * compute_type.size > 2 * l2,
         resident
@@ -259,6 +259,6 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         spec,
         tasks,
         cycles,
-        patch_room(copy),
+        packed_size(copy),
         general=varies(form.layer, tuple(outputs[1:])),
     )

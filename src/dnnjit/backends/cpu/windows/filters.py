@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from dnnjit.backends.cpu.contraction.tile import lane_counts
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
@@ -14,7 +14,7 @@ from dnnjit.backends.cpu.windows.winograd import transform_axes
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.ir.filters import FilterTransform
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I16, Int, Value
 
 STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
@@ -32,7 +32,7 @@ class TransformFilters(Spec):
     width: int
     panels: Run
     height: int
-    depth: Int
+    k_size: Int
     units: Int  # runs of rows, in all panels of all groups
     tasks: Int
     is_integer: bool
@@ -40,9 +40,9 @@ class TransformFilters(Spec):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, taps = v.k, [len(matrix[0]) for matrix in self.matrices]
         for unit in k.loop(*share(task, self.tasks, self.units)):
-            group, panel, run = k.digits(unit, [0, self.panels.total, ceil_div(self.depth, self.height)])
+            group, panel, run = k.digits(unit, [0, self.panels.total, ceil_div(self.k_size, self.height)])
             top = run * self.height
-            rows = k.min(self.height, self.depth - top)
+            rows = k.min(self.height, self.k_size - top)
             w = self.w.at(group).moved(top, panel * self.width)
             plain, transformed = (ref.at(group, panel).moved(top, 0) for ref in (self.plain, self.transformed))
             for _, columns in self.panels.each(k, self.width, panel, panel + 1):
@@ -66,10 +66,10 @@ class TransformFilters(Spec):
 
 def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
     transformed = form.epilogue.outputs[0]
-    groups, panels, *points, depth, width = transformed.shape
+    groups, panels, *points, k_size, width = transformed.shape
     halfway = prod(points[:-1]) * form.w.shape[-3] * width * form.compute_type.size
-    height = max(1, min(depth, STACK_BYTES // halfway))
-    units = groups * panels * ceil_div(depth, height)
+    height = max(1, min(k_size, STACK_BYTES // halfway))
+    units = groups * panels * ceil_div(k_size, height)
     cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, units)
     spec = TransformFilters(
@@ -81,9 +81,9 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
         width,
         Run.of(form.w.shape[-1], width),
         height,
-        given(depth),
-        given(units),
-        given(tasks),
+        runtime(k_size),
+        runtime(units),
+        runtime(tasks),
         not form.error,
     )
     schedule.launch(spec, tasks, cycles, name="transform_filters")
@@ -92,7 +92,7 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
 
 
 def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
-    groups, panels, *taps, depth, width = form.plain.shape
+    groups, panels, *taps, k_size, width = form.plain.shape
     plain = form.plain.merge(2, 2 + len(taps))
     assert plain is not None
     cycles = 3 * form.plain.size / schedule.lanes(form.compute_type)
@@ -103,10 +103,10 @@ def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
         limits=Ref.exact(form.limits),
         taps=prod(taps),
         width=width,
-        depth=given(depth),
-        panels=given(panels),
-        units=given(groups * panels),
-        tasks=given(tasks),
+        k_size=runtime(k_size),
+        panels=runtime(panels),
+        units=runtime(groups * panels),
+        tasks=runtime(tasks),
         error=form.error,
     )
     schedule.launch(spec, tasks, cycles)

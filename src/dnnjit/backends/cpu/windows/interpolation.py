@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.narrowing import picking_type
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Boxes, overlapped, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, overlapped, whole
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.ir.windows import Interpolation
-from dnnjit.jit.specs import Spec, fixed, given
+from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import I64, Int, Value
 
 Tap = tuple[Int, Value | None]  # an input position and its weight
@@ -41,8 +41,8 @@ class Interpolate(Spec):
     compute_type: DType
     x: Ref
     tables: tuple[tuple[Ref, Ref | None], ...]
-    formula: Formula
-    boxes: Boxes
+    epilogue: BoundEpilogue
+    blocks: CacheBlocks
     tile: int
     tiles: Run
     channels: int
@@ -54,16 +54,16 @@ class Interpolate(Spec):
             yield index, v.broadcast(weights.moved(output, tap).address, weights.dtype) if weights else None
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, vectors = v.k, self.formula.prepared(v), Run.of(self.channels, v.lanes, fixed)
+        k, epilogue, vectors = v.k, self.epilogue.prepared(v), Run.of(self.channels, v.lanes, constant)
         line = Ref(
             scratch, v.compute_type, (round_up(self.channels, v.lanes) * v.compute_type.size, v.compute_type.size)
         )
-        for box in self.boxes.each(k, task):
-            end = k.min(box.stops[-1] * self.tile, self.tiles.steps * self.tile + self.tiles.rest)
-            (low, _), *_ = self._taps(v, -1, box.starts[-1] * self.tile)
+        for block in self.blocks.each(k, task):
+            end = k.min(block.stops[-1] * self.tile, self.tiles.steps * self.tile + self.tiles.rest)
+            (low, _), *_ = self._taps(v, -1, block.starts[-1] * self.tile)
             *_, (high, _) = self._taps(v, -1, end - 1)
-            for index in k.grid(box.counts[:-1]):
-                place = [start + i for start, i in zip(box.starts, index)]
+            for index in k.grid(block.counts[:-1]):
+                place = [start + i for start, i in zip(block.starts, index)]
                 batch = len(place) + 1 - len(self.tables)
                 image, position = place[:batch], place[batch:]
                 rows = []
@@ -78,9 +78,9 @@ class Interpolate(Spec):
                         tiles = [row.moved(pixel, j * v.lanes).read(v, height, count) for row, _ in rows]
                         blended = [_blend(v, [(t, f) for t, (_, f) in zip(terms, rows)]) for terms in zip(*tiles)]
                         line.moved(pixel, j * v.lanes).write(v, blended, v.lanes)
-                for tile, height in self.tiles.each(k, self.tile, box.starts[-1], box.stops[-1]):
+                for tile, height in self.tiles.each(k, self.tile, block.starts[-1], block.stops[-1]):
                     pixels = [list(self._taps(v, -1, tile * self.tile + i)) for i in range(height)]
-                    out = formula.at(*place).moved(tile * self.tile, 0)
+                    out = epilogue.at(*place).moved(tile * self.tile, 0)
                     for j, count in vectors.each(k, v.lanes):
                         lanes = count if in_place else v.lanes
                         results = [_blend_along(v, source, taps, low, j, lanes) for taps in pixels]
@@ -99,18 +99,18 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
-    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + formula_cycles(form.epilogue))
+    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + epilogue_cycles(form.epilogue))
     cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.target.caches.l2 // 4))
     cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
-    boxes, tasks = cut.boxes(schedule, cycles)
+    blocks, tasks = cut.blocks(schedule, cycles)
     spec = Interpolate(
         form.compute_type,
         Ref.of(x, len(outputs) - 1),
         tuple((Ref.exact(taps.indices), Ref.exact(taps.weights) if taps.weights else None) for taps in form.taps),
-        Formula.of(form.epilogue, len(outputs) - 1),
-        boxes,
+        BoundEpilogue.of(form.epilogue, len(outputs) - 1),
+        blocks,
         tile,
-        Run.of(outputs[-1], tile, given),
+        Run.of(outputs[-1], tile, runtime),
         channels,
     )
     schedule.launch(spec, tasks, cycles, line_bytes(cut.sizes[-1]))

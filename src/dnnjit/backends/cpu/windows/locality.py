@@ -12,16 +12,16 @@ from functools import partial
 from math import inf, prod
 
 from dnnjit.backends.cpu.contraction.tile import lane_counts, tiny
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Source
+from dnnjit.backends.cpu.windows.cache_blocks import Source
 from dnnjit.backends.cpu.windows.direct import unrolled_taps
 from dnnjit.backends.cpu.windows.toom_cook import Transform
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.windows import Window
-from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import I32, Int, Value
 from dnnjit.machine.target import LINE
 
@@ -45,33 +45,33 @@ def larger_magnitude(a: Value, b: Value) -> Value:
     return a.k.intrinsic("smax", a.bitcast(a.type.as_integer), b.bitcast(a.type.as_integer)).bitcast(a.type)
 
 
-def map_room(patch: View) -> int:
+def map_room(packed: View) -> int:
     """The scratch for a patch's map of magnitudes, which is written and read in whole vectors."""
-    return int(round_up(prod(patch.shape[:-1]) * patch.dtype.size, LINE)) + 2 * LINE
+    return int(round_up(prod(packed.shape[:-1]) * packed.dtype.size, LINE)) + 2 * LINE
 
 
 def magnitude_map(v: Vectors, source: Source, place: Value) -> Ref:
     """The map has the patch's axes, but for the channels."""
-    assert source.patch is not None
-    *steps, pixel, _ = source.patch
+    assert source.packed is not None
+    *steps, pixel, _ = source.packed
     return Ref(
         place, v.compute_type, (*(step // (pixel // v.compute_type.size) for step in steps), v.compute_type.size)
     )
 
 
-def map_magnitudes(v: Vectors, source: Source, patch: Ref, counts: Sequence[Int], place: Value) -> None:
+def map_magnitudes(v: Vectors, source: Source, packed: Ref, counts: Sequence[Int], place: Value) -> None:
     """Each pixel's largest magnitude, with infinity for NaN, in the patch of so many images and outputs.
 
     It takes a vector's lanes of pixels at a time, so scratch must go on for that many after the patch.
     """
-    k, (*steps, pixel, _) = v.k, patch.strides
+    k, (*steps, pixel, _) = v.k, packed.strides
     shape = [counts[0], *(w.span(n) for w, n in zip(source.windows, counts[1:]))]
     last = sum((n - 1) * step for n, step in zip(shape, steps)) // pixel + shape[-1]
     for first in k.loop(0, last, v.lanes):
         sizes = [k.var(v.constant(0)) for _ in range(v.lanes)]
-        for j, count in Run.of(source.channels, v.lanes, fixed).each(k, v.lanes):
+        for j, count in Run.of(source.channels, v.lanes, constant).each(k, v.lanes):
             for i, size in enumerate(sizes):
-                value = v.load(patch.moved(first, j * v.lanes).address + i * pixel, count=count)
+                value = v.load(packed.moved(first, j * v.lanes).address + i * pixel, count=count)
                 value = value if count == v.lanes else k.select(v.below(count), value, 0)
                 size.value = larger_magnitude(size.value, abs(value))
         each = v.each_across(larger_magnitude, [size.value for size in sizes])
@@ -90,7 +90,7 @@ class FilterLimits(Spec):
     limits: Ref  # (group, panel, limit)
     taps: int
     width: int
-    depth: Int
+    k_size: Int
     panels: Int
     units: Int
     tasks: Int
@@ -135,17 +135,17 @@ class FilterLimits(Spec):
         total, peak, net, repeated = (k.var(v.constant(0)) for _ in range(4))
         for tap in k.loop(self.taps):
             size, signed, previous = (k.var(v.constant(0)) for _ in range(3))
-            for channel in k.loop(self.depth, hot=True):
+            for channel in k.loop(self.k_size, hot=True):
                 weight = v.load(w.at(tap, channel).address)
                 size.value, signed.value = size.value + abs(weight), signed.value + weight
                 repeated.value += k.select(weight.eq(previous.value), abs(weight), 0)
                 peak.value, previous.value = greater(peak.value, abs(weight)), weight
             v.store(size.value, sizes.at(tap).address)
             total.value, net.value = total.value + size.value, net.value + abs(signed.value)
-        root, depth = partial(k.intrinsic, "sqrt"), k.index(self.depth).cast("sitofp", v.type.times(1)).splat(v.lanes)
+        root, k_size = partial(k.intrinsic, "sqrt"), k.index(self.k_size).cast("sitofp", v.type.times(1)).splat(v.lanes)
         random = root(total.value) * root(peak.value) * 5
-        coherent = net.value * (repeated.value / total.value * root(depth) * 0.5 + 0.5)
-        return total.value, (random + coherent) * (self.error / LOCAL_ERROR) + depth * v.compute_type.least_normal
+        coherent = net.value * (repeated.value / total.value * root(k_size) * 0.5 + 0.5)
+        return total.value, (random + coherent) * (self.error / LOCAL_ERROR) + k_size * v.compute_type.least_normal
 
 
 def is_transformed(v: Vectors, limits: Ref) -> Value:

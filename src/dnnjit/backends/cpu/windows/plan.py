@@ -5,17 +5,17 @@ from functools import partial
 from math import prod
 
 from dnnjit.backends.cpu.contraction.seven_bits import plan_both_ways
-from dnnjit.backends.cpu.contraction.words import EXACT_IN_S32, choose_dot, integer_sum, with_integer_sums
+from dnnjit.backends.cpu.contraction.vnni import EXACT_IN_S32, choose_dot, integer_sum, with_integer_sums
 from dnnjit.backends.cpu.schedule import Schedule, slower_by, varies
 from dnnjit.backends.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.backends.cpu.windows.direct import direct_cycles, plan_direct
+from dnnjit.backends.cpu.windows.integers import in_floats, in_vnni_groups, terms, with_window_sums
 from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors
 from dnnjit.backends.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
 from dnnjit.backends.cpu.windows.planar import plan_planar, planar_cycles
-from dnnjit.backends.cpu.windows.words import in_reals, in_words, terms, with_window_sums
 from dnnjit.core.dtypes import F32, S16
 from dnnjit.core.view import View
-from dnnjit.core.words import word
+from dnnjit.core.vnni import vnni_group
 from dnnjit.expr.node import lift, number
 from dnnjit.expr.primitives import as_f64
 from dnnjit.ir.dots import Dot
@@ -38,7 +38,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     dot = choose_dot(schedule, form.x, form.w, terms(form))
     is_integer = is_byte(form.x.dtype) and is_byte(form.w.dtype)
     if is_integer and (dot is None or _as_stencil(schedule, form)):
-        form, dot = replace(in_reals(schedule, form), algorithm="direct"), None
+        form, dot = replace(in_floats(schedule, form), algorithm="direct"), None
     if simpler := _as_stencil(schedule, form) or _as_product(schedule, form, dot):
         reason = "the groups are narrower than a vector" if isinstance(simpler, Stencil) else "there is only one tap"
         for name in ("winograd", "direct"):
@@ -59,7 +59,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     best = schedule.choose(estimates)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
     if dot and form.compute_type is F32 and best in ("direct", "planar"):
-        plan_direct(schedule, in_words(schedule, form, dot))
+        plan_direct(schedule, in_vnni_groups(schedule, form, dot))
     elif best == "direct" or (best == "planar" != schedule.preferred and varies(form.layer, form.epilogue.shape[2:-1])):
         plan_direct(schedule, form)
     elif best == "planar":
@@ -77,12 +77,12 @@ def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
         dot = winograd[0]
 
     def plan(epilogue: Epilogue) -> None:
-        words = partial(in_words, schedule, replace(form, epilogue=epilogue))
+        with_dot = partial(in_vnni_groups, schedule, replace(form, epilogue=epilogue))
         if isinstance(winograd, str):
             products = prod(epilogue.shape) * terms(form)
-            plan_both_ways(schedule, form.x, form.w, products, dot, lambda own: plan_direct(schedule, words(own)))
+            plan_both_ways(schedule, form.x, form.w, products, dot, lambda own: plan_direct(schedule, with_dot(own)))
         else:
-            plan_winograd(schedule, words(dot), winograd[1])
+            plan_winograd(schedule, with_dot(dot), winograd[1])
 
     total = integer_sum(schedule, form.x.dtype, dot, form.w, range(1, form.w.rank - 1))
     with_integer_sums(schedule, with_window_sums(schedule, form, form.epilogue), form.compute_type, total, plan)
@@ -95,10 +95,10 @@ def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple
     if form.algorithm == "direct" or pairs is None or largest > EXACT_IN_S32:
         return "only direct sums were allowed" if form.algorithm == "direct" else "its sums would not be exact"
     trial = replace(schedule, launches=[])
-    if isinstance(choice := best_winograd(schedule, in_words(trial, form, pairs)), str):
+    if isinstance(choice := best_winograd(schedule, in_vnni_groups(trial, form, pairs)), str):
         return choice
     # The estimates take a step for one instruction, as it is with VNNI. Without, pairs take two, and bytes three.
-    ratio = choice.cycles / direct_cycles(schedule, in_words(trial, form, direct)) / (1.5 if direct.limit else 1)
+    ratio = choice.cycles / direct_cycles(schedule, in_vnni_groups(trial, form, direct)) / (1.5 if direct.limit else 1)
     return (pairs, choice) if ratio < 1 or form.algorithm == "winograd" else slower_by(ratio)
 
 
@@ -127,7 +127,7 @@ def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
 def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contraction | None:
     """Where there is one tap, no padding, and the pixels are one axis of rows."""
     x, w, last = form.x, form.w, form.x.rank - 1
-    is_ready = x.dtype is form.compute_type or (dot and word(x.dtype, dot.a).is_ready)
+    is_ready = x.dtype is form.compute_type or (dot and vnni_group(x.dtype, dot.a).is_ready)
     if not is_ready and (dot is None or x.size * form.compute_type.size > schedule.target.caches.l3 // 4):
         # A product would convert the whole image first.
         return None

@@ -5,10 +5,10 @@ from functools import partial
 from math import prod
 
 from dnnjit.backends.cpu.contraction.panels import Panels
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.narrowing import picking_type
 from dnnjit.backends.cpu.schedule import Schedule, varies
-from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
+from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size, whole
 from dnnjit.backends.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, row_segments
 from dnnjit.backends.cpu.windows.stencil import StencilKernel, identity
@@ -16,7 +16,7 @@ from dnnjit.core.view import Shape, View, ceil_div, even_length, pieces
 from dnnjit.ir.epilogue import load, reduced, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import ChannelSums, Stencil, Window
-from dnnjit.jit.specs import given
+from dnnjit.jit.specs import runtime
 from dnnjit.machine.target import LINE
 
 LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
@@ -49,22 +49,22 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
             return view.insert(-2) if form.has_blocks else view.insert(-2).insert(0)
 
         epilogue, windows = form.epilogue.map(with_axes), (*form.windows, Window(1))
-        _launch(schedule, replace(form, x=with_axes(x), w=w, windows=windows, epilogue=epilogue), staged=False)
+        _launch(schedule, replace(form, x=with_axes(x), w=w, windows=windows, epilogue=epilogue), packs_input=False)
         return
     channels, inputs = form.epilogue.shape[-1], form.w.shape[-2] if form.w else 1
     reused = taps >= REUSE_FOR_A_COPY * prod(w.stride for w in form.windows) and channels > 2 * block
-    staged = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
+    packs_input = reused or (x.strides[-1] != x.dtype.size and x.shape[-1] > 1)
     if form.has_blocks:
-        _launch(schedule, form, staged)
+        _launch(schedule, form, packs_input)
         return
-    for number, count, size in pieces(channels, block) if staged else [(0, 1, channels)]:
+    for number, count, size in pieces(channels, block) if packs_input else [(0, 1, channels)]:
         start, w = number * block, form.w
         epilogue = form.epilogue.map(partial(in_blocks, start, count, size))
         source = in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
         _launch(
             schedule,
             replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, epilogue=epilogue),
-            staged,
+            packs_input,
         )
 
 
@@ -125,15 +125,15 @@ def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
 
 def _packed(schedule: Schedule, form: Stencil, w: View) -> Ref:
     """Weights by vectors of channels, with the vectors of all blocks as one axis."""
-    depth = len(form.windows) + 1
-    laid = schedule.lay_out(w, Panels(schedule.lanes(form.compute_type), depth, form.compute_type))
-    return Ref.exact(laid if w.rank == depth + 1 else laid.merge(0, 2) or laid)
+    k_size = len(form.windows) + 1
+    laid = schedule.lay_out(w, Panels(schedule.lanes(form.compute_type), k_size, form.compute_type))
+    return Ref.exact(laid if w.rank == k_size + 1 else laid.merge(0, 2) or laid)
 
 
-def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
+def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
     """The form's views have one more axis in front: the blocks of channels."""
     target, compute_type, x, windows = schedule.target, form.compute_type, form.x, form.windows
-    (blocks, *outputs, channels), lanes, last = form.epilogue.shape, schedule.lanes(compute_type), windows[-1]
+    (channel_blocks, *outputs, channels), lanes, last = form.epilogue.shape, schedule.lanes(compute_type), windows[-1]
     inputs, general = form.w.shape[-2] if form.w else 1, varies(form.layer, tuple(outputs[1:]))
 
     # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole. With a stride,
@@ -142,7 +142,7 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     room -= 3 * (not target.fused)  # for products on their way to the sums
     crowded = x.strides[-2] % (4 * LINE) == 0 and target.vector_bytes < LINE
     vectors = (
-        1 if staged or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
+        1 if packs_input or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
     )
     most = max(3, min(8, room // vectors))
     if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.epilogue.outputs):
@@ -150,37 +150,39 @@ def _launch(schedule: Schedule, form: Stencil, staged: bool) -> None:
     tile = most if general or outputs[-1] >= 4 * most else even_length(outputs[-1], most)
 
     segments, reads_padding = row_segments(last, x.shape[-2], outputs[-1], tile, general)
-    padding, staged = identity(form.kind) if reads_padding else None, staged or reads_padding
+    padding, packs_input = identity(form.kind) if reads_padding else None, packs_input or reads_padding
 
-    def patch(cut: Cut) -> View:
-        return patch_view([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], compute_type)
+    def packed(cut: Partition) -> View:
+        return packed_input([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], compute_type)
 
     terms = prod(w.taps for w in windows) * inputs
-    cycles = blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + formula_cycles(form.epilogue))
+    cycles = (
+        channel_blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + epilogue_cycles(form.epilogue))
+    )
     cycles = max(cycles, (x.size + prod(form.epilogue.shape)) * compute_type.size / BYTES_PER_CYCLE)
     cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
-    lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if staged else 1e-3)]
-    if staged:
-        least = 4 * patch(Cut(cut.units, cut.units)).buffer.nbytes
-        cut = cut.until(lengths, lambda c: patch(c).buffer.nbytes <= max(target.caches.l2 // 4, least))
-    cut = cut.shared(schedule, lengths, cycles, blocks)
-    boxes, tasks = cut.boxes(schedule, cycles, blocks)
-    copy = patch(cut) if staged else None
+    lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if packs_input else 1e-3)]
+    if packs_input:
+        least = 4 * packed(Partition(cut.units, cut.units)).buffer.nbytes
+        cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= max(target.caches.l2 // 4, least))
+    cut = cut.shared(schedule, lengths, cycles, channel_blocks)
+    blocks, tasks = cut.blocks(schedule, cycles, channel_blocks)
+    copy = packed(cut) if packs_input else None
     spec = StencilKernel(
         compute_type,
         Source.of(x, windows, copy, padding),
         _packed(schedule, form, form.w) if form.w else None,
-        Formula.of(form.epilogue, len(outputs)),
-        boxes,
+        BoundEpilogue.of(form.epilogue, len(outputs)),
+        blocks,
         form.kind,
         (inputs, form.group),
         tile,
         tuple(segments),
-        given(outputs[-1]),
+        runtime(outputs[-1]),
         channels,
         vectors * lanes,
-        not staged
+        not packs_input
         and last.stride <= 2
         and (x.size + prod(form.epilogue.shape)) * compute_type.size > target.caches.l3 // 2,
     )
-    schedule.launch(spec, tasks, cycles, patch_room(copy), "stencil", general)
+    schedule.launch(spec, tasks, cycles, packed_size(copy), "stencil", general)

@@ -7,18 +7,18 @@ from math import inf, prod
 
 from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_width
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule, varies
-from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view, whole
-from dnnjit.backends.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, patch_cycles
+from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size, whole
+from dnnjit.backends.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, packing_cycles
 from dnnjit.backends.cpu.windows.locality import map_room
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, MOST_PRODUCTS, Transform, expected_error, transform
 from dnnjit.backends.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.ir.windows import Convolution, Window
-from dnnjit.jit.specs import fixed, given, loose
+from dnnjit.jit.specs import constant, runtime, specialized
 from dnnjit.machine.target import Caches, odd_lines
 
 LONG_AXIS = 32
@@ -59,7 +59,7 @@ def possible_tiles(windows: Sequence[Window], outputs: Sequence[int]) -> list[tu
     ]
 
 
-def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
+def _block_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
     """The tiles of a box. They should fit the second level, yet be enough to repay reading all the weights."""
     cheap = weight_bytes <= (caches.l3 // 2 if tile_bytes > caches.l2 // 8 else 2 * caches.l2)
     least = 12 if cheap else 24 if weight_bytes <= caches.l3 // 2 else 60
@@ -68,15 +68,15 @@ def _box_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
 
 def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> float:
     """For one tile. Pixels of a few channels differ much in magnitude, so that most tiles are checked row by row."""
-    depth, channels, lanes = form.x.shape[-1], form.epilogue.shape[-1], schedule.lanes(form.compute_type)
+    k_size, channels, lanes = form.x.shape[-1], form.epilogue.shape[-1], schedule.lanes(form.compute_type)
     pixels = prod(t.size * w.stride for t, w in zip(transforms, form.windows))
-    rows = prod(t.size for t in transforms[:-1]) * prod(w.taps for w in form.windows) * (depth < FEW_CHANNELS)
+    rows = prod(t.size for t in transforms[:-1]) * prod(w.taps for w in form.windows) * (k_size < FEW_CHANNELS)
     panels = ceil_div(channels, panel_width(schedule.target, lanes, channels))
-    return float(pixels * (ceil_div(depth, lanes) + 1) + panels * rows)
+    return float(pixels * (ceil_div(k_size, lanes) + 1) + panels * rows)
 
 
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
-    (groups, images, *outputs, channels), depth = form.epilogue.shape, form.x.shape[-1]
+    (groups, images, *outputs, channels), k_size = form.epilogue.shape, form.x.shape[-1]
     lanes, caches, size = schedule.lanes(form.compute_type), schedule.target.caches, form.compute_type.size
     # A long axis loses little to its last tile. Leaving that out keeps one choice for all large images.
     tiles = images * prod(ceil_div(n, t.size) if n <= LONG_AXIS else n / t.size for n, t in zip(outputs, transforms))
@@ -92,14 +92,14 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
         lines = prod(u.products for u in before) * prod(u.span for u in after)
         inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
         outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
-    outward += prod(t.size for t in transforms) * (3 + formula_cycles(form.epilogue) + TRANSPOSE_CYCLES * crossed) + 20
-    inward = groups * tiles * ceil_div(depth, lanes) * inward + patch_cycles(form) * 1.3
+    outward += prod(t.size for t in transforms) * (3 + epilogue_cycles(form.epilogue) + TRANSPOSE_CYCLES * crossed) + 20
+    inward = groups * tiles * ceil_div(k_size, lanes) * inward + packing_cycles(form) * 1.3
 
-    weight_bytes = points * depth * vectors * lanes * size
-    boxes = max(1, tiles / _box_tiles(caches, points * depth * size, weight_bytes))
+    weight_bytes = points * k_size * vectors * lanes * size
+    blocks = max(1, tiles / _block_tiles(caches, points * k_size * size, weight_bytes))
     rate = next(rate for share, rate in FETCH_RATES if groups * weight_bytes <= share * caches.l3)
-    multiply = max(tiles, 4) * points * vectors * (depth * (0.54 if vectors > 1 else 0.7) + 2)
-    fetch = boxes * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
+    multiply = max(tiles, 4) * points * vectors * (k_size * (0.54 if vectors > 1 else 0.7) + 2)
+    fetch = blocks * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
     cycles = inward + groups * (max(multiply, fetch) + 0.15 * min(multiply, fetch) + tiles * vectors * outward)
     cycles += 0 if form.dot else groups * tiles * _guard_cycles(schedule, form, transforms)
     if form.w.buffer.constant is None:
@@ -129,7 +129,7 @@ def _is_pixel_run(view: View) -> bool:
 
 def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None:
     target, compute_type, windows, transforms = schedule.target, form.compute_type, form.windows, choice.transforms
-    (groups, images, *outputs, channels), depth, lanes = (
+    (groups, images, *outputs, channels), k_size, lanes = (
         form.epilogue.shape,
         form.x.shape[-1],
         schedule.lanes(compute_type),
@@ -138,48 +138,48 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     layout = Transformed(Panels(panel, len(windows) + 1, compute_type), transforms, form.dot is not None, target.fused)
     plain, transformed, limits = layout.parts(form.w, schedule.lay_out(form.w, layout))
 
-    tile_step = round_up(depth, lanes) * compute_type.size
+    tile_step = round_up(k_size, lanes) * compute_type.size
     tile_step = odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
     weight_bytes, sizes = transformed.size * compute_type.size // groups, [1, *(t.size for t in transforms)]
-    most_tiles = _box_tiles(target.caches, points * tile_step, weight_bytes)
+    most_tiles = _block_tiles(target.caches, points * tile_step, weight_bytes)
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
     cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
     refetch = weight_bytes / L3_BYTES_PER_CYCLE * (0.5 if weight_bytes > target.caches.l2 else 0.15)
     costs = (
-        groups * (refetch + points * depth * channels / 16),
+        groups * (refetch + points * k_size * channels / 16),
         choice.input_cycles + images * prod(outputs) * SHARED_ROW_CYCLES,
     )
     columns = ceil_div(channels, panel)
     cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
-    boxes, tasks = cut.boxes(schedule, choice.cycles, groups, shares)
+    blocks, tasks = cut.blocks(schedule, choice.cycles, groups, shares)
 
     count, most = prod(cut.sizes), most_rows(target, form.dot) if panel > lanes else 8
     general = varies(form.layer, tuple(outputs))
     height = most if general else even_length(count, most)
     room = int(most_tiles * 1.2) + most
-    patch = _patch(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
+    packed = _packed_input(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * compute_type.size)
     out = form.epilogue.outputs[0]
-    sizes_at = patch_room(patch)
-    tiles_at = sizes_at + map_room(patch)
+    sizes_at = packed_size(packed)
+    tiles_at = sizes_at + map_room(packed)
     spec = Winograd(
         compute_type,
-        Source.of(form.x, windows, patch),
+        Source.of(form.x, windows, packed),
         flat_panels(plain, len(windows) + 1),
         flat_panels(transformed, len(windows) + 1),
         None if form.dot else Ref.exact(limits),
-        Formula.of(form.epilogue, len(outputs) + 1),
-        boxes,
+        BoundEpilogue.of(form.epilogue, len(outputs) + 1),
+        blocks,
         transforms,
-        tuple(map(given, outputs)),
-        loose(outputs[-1] % transforms[-1].size),
+        tuple(map(runtime, outputs)),
+        specialized(outputs[-1] % transforms[-1].size),
         height,
         panel,
-        Run.of(channels, panel, fixed),
+        Run.of(channels, panel, constant),
         channels,
-        given(sizes_at),
-        given(tiles_at),
-        given(tiles_at + points * point_step),
+        runtime(sizes_at),
+        runtime(tiles_at),
+        runtime(tiles_at + points * point_step),
         tile_step,
         point_step,
         product_step,
@@ -191,6 +191,6 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 
 
-def _patch(cut: Cut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
+def _packed_input(cut: Partition, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
     outputs = [n * size for n, size in zip(cut.sizes, sizes)]
-    return patch_view(outputs, form.windows, pixel_bytes // form.compute_type.size, form.compute_type)
+    return packed_input(outputs, form.windows, pixel_bytes // form.compute_type.size, form.compute_type)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.ir.windows import Window
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, given
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int
 from dnnjit.machine.target import LINE
 
@@ -89,9 +89,9 @@ def _segments(
         runs = [run for run in runs if run[0] < start] + [(o, o + 1, pattern(o, 1)) for o in range(right, outputs)]
         runs.append((stop, right, (1, 0, window.span())))
     elif start == stop:
-        return [Segment(given(first), given(last), *key) for first, last, key in runs]
+        return [Segment(runtime(first), runtime(last), *key) for first, last, key in runs]
     runs.append((start, stop, (tile, 0, window.span(tile))))
     return [
-        Segment(given(first), given(last), *key)
+        Segment(runtime(first), runtime(last), *key)
         for first, last, key in sorted(runs, key=lambda run: (run[0], -run[2][0]))
     ]

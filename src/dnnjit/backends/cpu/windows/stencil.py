@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu.contraction.tile import finish, lane_counts
-from dnnjit.backends.cpu.formula import REDUCERS, Formula, Ref, tree
+from dnnjit.backends.cpu.epilogues import REDUCERS, BoundEpilogue, Ref, tree
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Boxes, Source
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Source
 from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, Segment, prefetch_tile, tiles_of, uses_of
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
-from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import Int, Value
 
 
@@ -27,8 +27,8 @@ class StencilKernel(Spec):
     compute_type: DType
     source: Source
     w: Ref | None  # (vector, taps..., input of the group, lane)
-    formula: Formula
-    boxes: Boxes
+    epilogue: BoundEpilogue
+    blocks: CacheBlocks
     kind: str
     group: tuple[int, int]  # inputs and outputs that share them
     tile: int
@@ -39,18 +39,23 @@ class StencilKernel(Spec):
     prefetch: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, windows = v.k, self.formula.prepared(v), self.source.windows
-        for box in self.boxes.each(k, task):
-            first, last = box.starts[-1] * self.tile, k.min(box.stops[-1] * self.tile, self.row)
-            x = self.source.fetch(v, box.group, [*box.starts[:-1], first], [*box.counts[:-1], last - first], scratch)
-            w = self.w and replace(self.w, address=self.w.at(box.group * ceil_div(self.channels, v.lanes)).address)
-            for image, *index in k.grid(box.counts[:-1]):
-                position = [start + i for start, i in zip(box.starts[1:], index)]
+        k, epilogue, windows = v.k, self.epilogue.prepared(v), self.source.windows
+        for block in self.blocks.each(k, task):
+            first, last = block.starts[-1] * self.tile, k.min(block.stops[-1] * self.tile, self.row)
+            x = self.source.fetch(
+                v, block.group, [*block.starts[:-1], first], [*block.counts[:-1], last - first], scratch
+            )
+            w = self.w and replace(self.w, address=self.w.at(block.group * ceil_div(self.channels, v.lanes)).address)
+            for image, *index in k.grid(block.counts[:-1]):
+                position = [start + i for start, i in zip(block.starts[1:], index)]
                 row = x.at(image).moved(*(i * window.stride for i, window in zip(index, windows)), 0, 0)
-                out, taps = formula.at(box.group, box.starts[0] + image, *position), self.source.real_taps(k, position)
+                out, taps = (
+                    epilogue.at(block.group, block.starts[0] + image, *position),
+                    self.source.valid_taps(k, position),
+                )
                 for segment, pixel in tiles_of(k, self.segments, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
-                    for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
+                    for j, columns in Run.of(self.channels, self.width, constant).each(k, self.width):
                         if self.prefetch:
                             prefetch_tile(k, windows, inputs, out.refs[0].moved(pixel, 0), self.tile, self.width, j)
                         vector = j * (self.width // v.lanes)
@@ -70,16 +75,16 @@ class StencilKernel(Spec):
         columns: int,
     ) -> list[list[Value]]:
         """Where a patch's zeros may have left a NaN, the tile again without them, as in `borders.py`."""
-        k, sums = v.k, [[v.k.var(value) for value in row] for row in results]
+        k, accumulators = v.k, [[v.k.var(value) for value in row] for row in results]
         total = tree(Value.__add__, [value for row in results for value in row])
         with k.when(v.any(total.ne(total)), rare=True):
-            for o, row in enumerate(sums):
-                taps = self.source.real_taps(k, [*position[:-1], position[-1] + o])
+            for o, row in enumerate(accumulators):
+                taps = self.source.valid_taps(k, [*position[:-1], position[-1] + o])
                 inputs = x.moved(o * self.source.windows[-1].stride, 0)
                 (again,) = self._window(v, inputs, w, taps, Segment(0, 1, 1, 0, 1), first, columns)
                 for each, value in zip(row, again):
                     each.value = value
-        return [[each.value for each in row] for row in sums]
+        return [[each.value for each in row] for row in accumulators]
 
     def _window(
         self,
@@ -93,7 +98,7 @@ class StencilKernel(Spec):
     ) -> list[list[Value]]:
         """For each output of a tile, its vectors from number `first` on. `taps` may lack the last axis."""
         k, windows, (inputs, outputs), counts = v.k, self.source.windows, self.group, lane_counts(v, columns)
-        sums = [[k.var(v.constant(identity(self.kind))) for _ in counts] for _ in range(segment.outputs)]
+        accumulators = [[k.var(v.constant(identity(self.kind))) for _ in counts] for _ in range(segment.outputs)]
         looped = windows[-1].taps > LONGEST_UNROLLED or len(taps) == len(windows)
         ranges = [*taps, (0, windows[-1].taps if looped else 1)][: len(windows)]
         window = windows[-1]._replace(taps=1) if looped else windows[-1]
@@ -113,12 +118,14 @@ class StencilKernel(Spec):
                         )
                         for o, t in uses:
                             factor = factors[t] if factors else value
-                            sums[o][j].value = self._join(v, sums[o][j].value, value.shuffle(picks), factor)
+                            accumulators[o][j].value = self._join(
+                                v, accumulators[o][j].value, value.shuffle(picks), factor
+                            )
                         if not v.target.fused:  # each product needs a register on its way to its sum
-                            v.settle([row[j] for row in sums])
+                            v.settle([row[j] for row in accumulators])
                     if len(counts) > 1:
-                        v.settle([row[j] for row in sums])
-        return [[total.value for total in row] for row in sums]
+                        v.settle([row[j] for row in accumulators])
+        return [[total.value for total in row] for row in accumulators]
 
     def _join(self, v: Vectors, total: Value, value: Value, factor: Value) -> Value:
         return REDUCERS[self.kind][1](total, value) if self.kind in REDUCERS else v.fma(value, factor, total)

@@ -12,13 +12,13 @@ from itertools import accumulate, product
 from math import prod
 
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines
-from dnnjit.backends.cpu.contraction.tile import Ahead, Lines, Tile
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.contraction.tile import Lines, Prefetch, Tile
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows import toom_cook
 from dnnjit.backends.cpu.windows.borders import convolve_inside, when_undefined
-from dnnjit.backends.cpu.windows.boxes import Box, Boxes, Source, Trickle
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlock, CacheBlocks, RowPrefetcher, Source
 from dnnjit.backends.cpu.windows.direct import convolve_row
 from dnnjit.backends.cpu.windows.locality import GAINS, TileGuard, is_transformed, magnitude_map, map_magnitudes
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Matrix, Transform, expected_error
@@ -28,7 +28,7 @@ from dnnjit.ir.dots import Dot
 from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.families import Nest
 from dnnjit.ir.filters import FilterTransform
-from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import I16, I32, I64, Int, Type, Value
 from dnnjit.machine.target import LINE
 
@@ -132,8 +132,8 @@ class Winograd(Spec):
     plain: Ref  # (group, panel, k, column)
     transformed: Ref
     limits: Ref | None  # (group, panel, limit); integers need none
-    formula: Formula
-    boxes: Boxes
+    epilogue: BoundEpilogue
+    blocks: CacheBlocks
     transforms: tuple[Transform, ...]
     outputs: tuple[Int, ...]
     rest: Int  # outputs of a row's last tile, where it is not whole
@@ -151,55 +151,61 @@ class Winograd(Spec):
     instruction: Dot | None  # for pairs of 16-bit integers
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, sizes = v.k, self.formula.prepared(v), [1, *(t.size for t in self.transforms)]
+        k, epilogue, sizes = v.k, self.epilogue.prepared(v), [1, *(t.size for t in self.transforms)]
         tiles, products = scratch + self.tiles_at, scratch + self.products_at
-        for box in self.boxes.each(k, task):
-            starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (box.starts, box.counts))
-            patch = self.source.fetch(v, box.group, starts, counts, scratch)
+        for block in self.blocks.each(k, task):
+            starts, counts = ([n * size for n, size in zip(units, sizes)] for units in (block.starts, block.counts))
+            packed = self.source.fetch(v, block.group, starts, counts, scratch)
             if self.limits:
-                map_magnitudes(v, self.source, patch, counts, scratch + self.sizes_at)
-            for number, corner, _ in self._tiles(v, box):
-                self._transform_input(v, patch.at(corner[0]).moved(*corner[1:], 0), tiles + number * self.tile_step)
-            left, right = share(box.share, self.boxes.shares, self.groups.total)
-            steps = (right - left) * prod(t.products for t in self.transforms) * ceil_div(prod(box.counts), self.height)
-            trickles = self._trickles(v, box, starts, counts, steps) if self.prefetch else []
+                map_magnitudes(v, self.source, packed, counts, scratch + self.sizes_at)
+            for number, corner, _ in self._tiles(v, block):
+                self._transform_input(v, packed.at(corner[0]).moved(*corner[1:], 0), tiles + number * self.tile_step)
+            left, right = share(block.share, self.blocks.shares, self.groups.total)
+            steps = (
+                (right - left) * prod(t.products for t in self.transforms) * ceil_div(prod(block.counts), self.height)
+            )
+            prefetchers = self._prefetchers(v, block, starts, counts, steps) if self.prefetch else []
             for group in k.loop(left, right):
-                limits = self.limits and self.limits.at(box.group, group)
+                limits = self.limits and self.limits.at(block.group, group)
                 with k.when(limits is None or is_transformed(v, limits)):
-                    weights = self.transformed.at(box.group)
-                    self._multiply(v, tiles, weights, group, prod(box.counts), products, trickles)
+                    weights = self.transformed.at(block.group)
+                    self._multiply(v, tiles, weights, group, prod(block.counts), products, prefetchers)
                 first, vectors = group * self.width // v.lanes, self.width // v.lanes
-                for number, corner, (image, *position) in self._tiles(v, box):
+                for number, corner, (image, *position) in self._tiles(v, block):
                     direct = None
                     if limits:
                         magnitudes = magnitude_map(v, self.source, scratch + self.sizes_at).moved(*corner)
                         guard = TileGuard(v, magnitudes, limits, self.transforms, self.source.windows)
-                        plain = panel_lines(v, self.plain.at(box.group), self.width, self.width, group, self.width)
-                        direct = self._direct_rows(v, guard, patch.at(corner[0]).moved(*corner[1:], 0), plain, position)
-                    for j, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes, first, first + vectors):
+                        plain = panel_lines(v, self.plain.at(block.group), self.width, self.width, group, self.width)
+                        direct = self._direct_rows(
+                            v, guard, packed.at(corner[0]).moved(*corner[1:], 0), plain, position
+                        )
+                    for j, count in Run.of(self.channels, v.lanes, constant).each(k, v.lanes, first, first + vectors):
                         offset = (j - first) * v.target.vector_bytes
                         sums = products + number * self.width * v.compute_type.size + offset
-                        out = formula.at(box.group).moved(image, *position, j * v.lanes).at(0)
+                        out = epilogue.at(block.group).moved(image, *position, j * v.lanes).at(0)
                         self._transform_output(v, sums, out, position, count, direct, offset)
 
-    def _trickles(self, v: Vectors, box: Box, starts: list[Int], counts: list[Int], steps: Int) -> list[Trickle]:
+    def _prefetchers(
+        self, v: Vectors, block: CacheBlock, starts: list[Int], counts: list[Int], steps: Int
+    ) -> list[RowPrefetcher]:
         """The first plane of this box's result, and of the next box's input."""
-        later, windows = self.boxes.box(v.k, box.number + 1), self.source.windows
+        later, windows = self.blocks.block(v.k, block.number + 1), self.source.windows
         origin = self.source.origin([n * t.size for n, t in zip(later.starts[1:], self.transforms)])
         spans = [counts[0], *(w.span(n) for w, n in zip(windows, counts[1:]))]
         places = (
             (self.source.x.at(later.group).moved(later.starts[0], *origin, 0), spans),
-            (self.formula.refs[0].at(box.group).moved(*starts, 0), counts),
+            (self.epilogue.refs[0].at(block.group).moved(*starts, 0), counts),
         )
-        return [Trickle(v.k, r.address, r.strides[-3], n[-2], n[-1] * r.strides[-2], steps) for r, n in places]
+        return [RowPrefetcher(v.k, r.address, r.strides[-3], n[-2], n[-1] * r.strides[-2], steps) for r, n in places]
 
-    def _tiles(self, v: Vectors, box: Box) -> Iterator[tuple[Int, list[Int], list[Int]]]:
+    def _tiles(self, v: Vectors, block: CacheBlock) -> Iterator[tuple[Int, list[Int], list[Int]]]:
         """Each tile of a box: its number, its first input's place in the patch, and its first output's position."""
         number = v.k.var(0)
-        for image, *index in v.k.grid(box.counts):
+        for image, *index in v.k.grid(block.counts):
             steps = [i * t.size * w.stride for i, t, w in zip(index, self.transforms, self.source.windows)]
-            position = [(start + i) * t.size for start, i, t in zip(box.starts[1:], index, self.transforms)]
-            yield number.value, [image, *steps], [box.starts[0] + image, *position]
+            position = [(start + i) * t.size for start, i, t in zip(block.starts[1:], index, self.transforms)]
+            yield number.value, [image, *steps], [block.starts[0] + image, *position]
             number.value += 1
 
     def _rows(self, v: Vectors, position: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
@@ -220,28 +226,35 @@ class Winograd(Spec):
             )
 
     def _multiply(
-        self, v: Vectors, tiles: Value, weights: Ref, group: Int, count: Int, products: Value, trickles: list[Trickle]
+        self,
+        v: Vectors,
+        tiles: Value,
+        weights: Ref,
+        group: Int,
+        count: Int,
+        products: Value,
+        prefetchers: list[RowPrefetcher],
     ) -> None:
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
-        k, depth, row_bytes = v.k, self.source.channels, self.width * v.compute_type.size
+        k, k_size, row_bytes = v.k, self.source.channels, self.width * v.compute_type.size
         lines = panel_lines(v, weights, self.width, self.width, group, self.width)
         row_tiles = ceil_div(count, self.height)
         tall = k.max(count - row_tiles * (self.height - 1), 0)
         step = k.min(ceil_div(lines.step, row_tiles), LINE // 2)
         for point in k.loop(prod(t.products for t in self.transforms)):
-            b = lines.moved(point * depth * lines.step)
+            b = lines.moved(point * k_size * lines.step)
             rows = RowTiles(self.height, row_tiles, tall)
             for number, row, height in rows.each(k, 0, row_tiles):
                 start = tiles + point * self.point_step + row * self.tile_step
-                for trickle in trickles:
-                    trickle.step()
+                for prefetcher in prefetchers:
+                    prefetcher.step()
                 tile = Tile(v, height, len(b.starts), self.instruction)
-                ahead = Ahead(b.starts[0] + max(depth, 64) * b.step + number * step * depth, step)
+                prefetch = Prefetch(b.starts[0] + max(k_size, 64) * b.step + number * step * k_size, step)
                 tile.multiply(
                     Lines([start + i * self.tile_step for i in range(height)], v.compute_type.size, v.compute_type),
                     b,
-                    depth,
-                    [ahead],
+                    k_size,
+                    [prefetch],
                 )
                 tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
 
@@ -269,7 +282,7 @@ class Winograd(Spec):
         self,
         v: Vectors,
         sums: Value,
-        out: Formula,
+        out: BoundEpilogue,
         position: Sequence[Int],
         count: int,
         direct: DirectRows | None,
@@ -294,7 +307,7 @@ class Winograd(Spec):
                 with k.when(~is_whole):
                     self._store_rest(v, row, results, count)
 
-    def _store_rest(self, v: Vectors, row: Formula, results: Sequence[Value], count: int) -> None:
+    def _store_rest(self, v: Vectors, row: BoundEpilogue, results: Sequence[Value], count: int) -> None:
         if isinstance(self.rest, int):
             row.tile(v, self.rest, count, results[: self.rest])
             return

@@ -1,4 +1,4 @@
-"""`python -m support.squares LEVEL`: its instructions for squares of sums give the bits that vectors give."""
+"""`python -m support.mma LEVEL`: its instructions for squares of sums give the bits that vectors give."""
 
 import sys
 from dataclasses import replace
@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import dnnjit as dj
-from dnnjit.backends.cpu.contraction import squares
+from dnnjit.backends.cpu.contraction import mma
 from dnnjit.machine.target import TARGETS
 from support.emulators import emulate
 
@@ -33,10 +33,10 @@ def results():
 
 def main(name):
     level = TARGETS[name]
-    with emulate(name), mock.patch.object(squares, "unit_for", wraps=squares.unit_for) as asked:
+    with emulate(name), mock.patch.object(mma, "unit_for", wraps=mma.unit_for) as asked:
         in_squares = list(results())
     assert {dot.swapped for (_, dot), _ in asked.call_args_list if dot and not dot.a.is_float} == {False, True}
-    plain = replace(level, outer="", dots=tuple(replace(dot, square="", outer="") for dot in level.dots))
+    plain = replace(level, outer="", dots=tuple(replace(dot, mmla="", outer="") for dot in level.dots))
     with mock.patch.dict(TARGETS, {name: plain}), emulate(name):
         assert list(results()) == in_squares
 

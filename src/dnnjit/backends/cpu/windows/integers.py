@@ -4,7 +4,15 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from dnnjit.backends.cpu.contraction.words import EXACT_IN_F32, as_words, in_f64, is_raw, summed, sums_type, with_sums
+from dnnjit.backends.cpu.contraction.vnni import (
+    EXACT_IN_F32,
+    in_f64,
+    is_raw,
+    summed,
+    sums_type,
+    vnni_operand,
+    with_sums,
+)
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import Shape, View
@@ -20,7 +28,7 @@ def terms(form: Convolution) -> int:
     return prod(form.w.shape[1:-1])
 
 
-def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
+def in_floats(schedule: Schedule, form: Convolution) -> Convolution:
     """A convolution of integers in a precision that holds all its sums."""
     fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
     epilogue = with_window_sums(schedule, form, form.epilogue)
@@ -29,8 +37,8 @@ def in_reals(schedule: Schedule, form: Convolution) -> Convolution:
     return replace(form, epilogue=epilogue, compute_type=form.compute_type if fits else F64)
 
 
-def in_words(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
-    x, w = as_words(schedule, form.x, -1, dot.a, True), as_words(schedule, form.w, -2, dot.b, False)
+def in_vnni_groups(schedule: Schedule, form: Convolution, dot: Dot) -> Convolution:
+    x, w = vnni_operand(schedule, form.x, -1, dot.a, True), vnni_operand(schedule, form.w, -2, dot.b, False)
     return replace(form, x=x, w=w, compute_type=F32, dot=dot)
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.windows.boxes import Boxes, Cut, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, whole
 from dnnjit.core.view import View
 from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import load, with_result
 from dnnjit.ir.families import Nest
-from dnnjit.jit.specs import given
+from dnnjit.jit.specs import runtime
 
 MOST_SLICES = 64
 PARTIAL_BYTES = 16 << 20  # of all slices' sums together, where there are several
@@ -30,15 +30,19 @@ def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -
     return 1 << max(most, 1).bit_length() - 1
 
 
-def cut_for(units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[Cut], bool]) -> Cut:
+def cut_for(
+    units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[Partition], bool]
+) -> Partition:
     """Boxes that fit, and that give each slice a near-equal share."""
     return whole(units).until(
         lengths, lambda cut: fits(cut) and cut.count >= slices and cut.imbalance(slices) <= SLICE_IMBALANCE
     )
 
 
-def sliced_boxes(cut: Cut, slices: int) -> Boxes:
-    return Boxes(tuple(map(given, cut.units)), tuple(map(given, cut.parts)), 1, 1, given(cut.count), given(slices))
+def sliced_blocks(cut: Partition, slices: int) -> CacheBlocks:
+    return CacheBlocks(
+        tuple(map(runtime, cut.units)), tuple(map(runtime, cut.parts)), 1, 1, runtime(cut.count), runtime(slices)
+    )
 
 
 def join_slices(schedule: Schedule, form: WeightGradient, sums: View, arranged: Callable[[View], View]) -> None:

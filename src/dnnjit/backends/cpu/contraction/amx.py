@@ -7,7 +7,7 @@ from math import prod
 from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_parts
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.backends.cpu.contraction.tile import Lines, finish
-from dnnjit.backends.cpu.formula import Formula, Ref, formula_cycles
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.matrix_unit import REGISTER_BYTES, ROW, ROW_BYTES, SIDE, MatrixUnit
 from dnnjit.backends.cpu.runs import Run, share
 from dnnjit.backends.cpu.schedule import Schedule
@@ -16,7 +16,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.families import Contraction
-from dnnjit.jit.specs import Spec, fixed, given, loose
+from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
 
 BLOCK = 2 * SIDE  # rows and columns of sums
@@ -30,7 +30,7 @@ def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
     if form.ends or form.scales or min(m, n) < BLOCK or out.strides[-1] != out.dtype.size:
         return None
     rows = [dot for dot in schedule.target.matrices if (dot.a, dot.b) == (form.a.dtype, form.b.dtype)]
-    return next((dot for dot in rows if form.a.shape[-1] >= SIDE * dot.depth and schedule.trusts(dot)), None)
+    return next((dot for dot in rows if form.a.shape[-1] >= SIDE * dot.group_size and schedule.trusts(dot)), None)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class MatrixGemm(Spec):
     compute_type: DType
     a: Ref  # (batch..., m, k), in words
     b: Ref  # (batch..., panel, k, column)
-    formula: Formula
+    epilogue: BoundEpilogue
     batch: tuple[Int, ...]
     batches: Int
     rows: Int
@@ -51,26 +51,26 @@ class MatrixGemm(Spec):
     instruction: Dot
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula, (across, along, down) = v.k, self.formula.prepared(v), v.k.digits(task, self.parts)
+        k, epilogue, (across, along, down) = v.k, self.epilogue.prepared(v), v.k.digits(task, self.parts)
         left, right = share(along, self.parts[1], self.groups.total)
-        blocks, sums = share(down, self.parts[2], ceil_div(self.rows, BLOCK)), k.local(4 * REGISTER_BYTES)
+        blocks, accumulators = share(down, self.parts[2], ceil_div(self.rows, BLOCK)), k.local(4 * REGISTER_BYTES)
         with MatrixUnit(k, self.instruction).configured() as unit:
             for number in k.loop(*share(across, self.parts[0], self.batches)) if self.batch else [0]:
                 index = k.digits(number, self.batch)
-                a, b, out = self.a.at(*index), self.b.at(*index), formula.at(*index)
+                a, b, out = self.a.at(*index), self.b.at(*index), epilogue.at(*index)
                 for first in k.loop(left, right, self.chunk):
                     for block in k.loop(*blocks):
                         # The last block moves up to stay inside A, and stores only the rows that are new.
                         top = k.min(block * BLOCK, self.rows - BLOCK)
                         for group, columns in self.groups.each(k, BLOCK, first, k.min(first + self.chunk, right)):
                             lines = panel_lines(v, b, self.panel, BLOCK, group, columns)
-                            self._multiply(v, unit, a.moved(top, 0), lines, sums)
+                            self._multiply(v, unit, a.moved(top, 0), lines, accumulators)
                             for i in k.loop(block * BLOCK - top, BLOCK):
-                                row = [v.load(sums + (2 * i + j) * ROW_BYTES) for j in range(len(lines.starts))]
+                                row = [v.load(accumulators + (2 * i + j) * ROW_BYTES) for j in range(len(lines.starts))]
                                 finish(v, out.moved(top + i, group * BLOCK), [row], columns)
 
-    def _multiply(self, v: Vectors, unit: MatrixUnit, a: Ref, b: Lines, sums: Value) -> None:
-        """One block, into `sums` row by row."""
+    def _multiply(self, v: Vectors, unit: MatrixUnit, a: Ref, b: Lines, accumulators: Value) -> None:
+        """One block, into `accumulators` row by row."""
         k, pairs = v.k, list(product(range(2), range(len(b.starts))))
 
         def step(rows: Value, down: Int, columns: list[Value], along: Int) -> None:
@@ -85,43 +85,46 @@ class MatrixGemm(Spec):
             unit.clear(2 * i + j)
         for p in k.loop(self.steps, hot=True):
             step(a.address + p * ROW_BYTES, a.strides[0], [start + p * SIDE * b.step for start in b.starts], b.step)
-        if self.rest:  # both sides are padded with zeros, in `sums`
+        if self.rest:  # both sides are padded with zeros, in `accumulators`
             for i in k.loop(BLOCK, hot=True):  # no safepoint, while the registers hold sums
-                v.store(v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest), sums + i * ROW_BYTES)
-            padded = [sums + (2 + j) * REGISTER_BYTES for j in range(len(b.starts))]
+                v.store(
+                    v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest),
+                    accumulators + i * ROW_BYTES,
+                )
+            padded = [accumulators + (2 + j) * REGISTER_BYTES for j in range(len(b.starts))]
             for (start, to), p in product(zip(b.starts, padded), range(SIDE)):
                 row = v.load(start + (self.steps * SIDE + p) * b.step) if p < self.rest else k.constant(ROW, 0)
                 v.store(row, to + p * ROW_BYTES)
-            step(sums, ROW_BYTES, padded, ROW_BYTES)
+            step(accumulators, ROW_BYTES, padded, ROW_BYTES)
         for i, j in pairs:
-            unit.store(2 * i + j, sums + 2 * i * REGISTER_BYTES + j * ROW_BYTES, 2 * ROW_BYTES)
+            unit.store(2 * i + j, accumulators + 2 * i * REGISTER_BYTES + j * ROW_BYTES, 2 * ROW_BYTES)
 
 
 def plan_matrices(schedule: Schedule, form: Contraction) -> None:
     """The operands are in words, and A's lie side by side."""
-    (*batch, m, n), depth, target = form.epilogue.shape, form.a.shape[-1], schedule.target
+    (*batch, m, n), k_size, target = form.epilogue.shape, form.a.shape[-1], schedule.target
     assert form.dot is not None
     panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
     laid = schedule.lay_out(form.b.distinct(len(batch)), Panels(panel))
     b = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
-    epilogue = 2 * BLOCK * (1 + formula_cycles(form.epilogue))
-    cycles = prod(extents) * (4 * ceil_div(depth, SIDE) * PRODUCT_CYCLES + epilogue)
-    fetch = depth * BLOCK * 0.1
+    epilogue = 2 * BLOCK * (1 + epilogue_cycles(form.epilogue))
+    cycles = prod(extents) * (4 * ceil_div(k_size, SIDE) * PRODUCT_CYCLES + epilogue)
+    fetch = k_size * BLOCK * 0.1
     parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * SHARED_ROW_CYCLES)
     spec = MatrixGemm(
         form.compute_type,
         Ref.of(form.a, len(batch)),
         replace(b, strides=(*b.strides[: len(batch)], *laid.strides[-3:])),
-        Formula.of(form.epilogue, len(batch)),
-        tuple(map(given, batch)),
-        given(prod(batch)),
-        given(m),
-        Run.of(n, BLOCK, fixed),
-        loose(depth // SIDE),
-        depth % SIDE,
-        given(max(1, target.caches.l2 // 2 // (4 * depth * BLOCK))),  # of B, which stays while A passes over it
+        BoundEpilogue.of(form.epilogue, len(batch)),
+        tuple(map(runtime, batch)),
+        runtime(prod(batch)),
+        runtime(m),
+        Run.of(n, BLOCK, constant),
+        specialized(k_size // SIDE),
+        k_size % SIDE,
+        runtime(max(1, target.caches.l2 // 2 // (4 * k_size * BLOCK))),  # of B, which stays while A passes over it
         panel,
-        (given(parts[0]), given(parts[1]), given(parts[2])),
+        (runtime(parts[0]), runtime(parts[1]), runtime(parts[2])),
         form.dot,
     )
     schedule.launch(spec, prod(parts), cycles, name="gemm_amx")

@@ -2,23 +2,23 @@
 
 from math import prod
 
-from dnnjit.backends.cpu.adjoints.depthwise import DepthwiseWeights
-from dnnjit.backends.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.backward.depthwise import DepthwiseWeights
+from dnnjit.backends.cpu.backward.slices import cut_for, join_slices, slice_count, sliced_blocks
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view
+from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size
 from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
 from dnnjit.backends.cpu.windows.rows import row_segments
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
 from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import merged
 from dnnjit.ir.windows import Window
-from dnnjit.jit.specs import given
+from dnnjit.jit.specs import runtime
 from dnnjit.machine.target import LINE, odd_lines
 
 SLICE_PIXELS = 16  # for each tap: a slice clears and joins as many sums as there are taps
 MOST_OUTPUTS, MOST_HELD = 8, 7  # of a tile, and the taps of a row that it takes together
-STAGED_LINES = 2  # of channels, for each pixel of a patch
+PACKED_LINES = 2  # of channels, for each pixel of a patch
 LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
 
 
@@ -41,52 +41,52 @@ def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
     vectors = 2 if crowded and room // 2 - held >= 3 else 1
     tile = even_length(row, min(MOST_OUTPUTS, room // vectors - held))
     segments, reads_padding = row_segments(windows[-1], x.shape[-2], row, tile, general=False)
-    staged_x, staged_dy = (view.strides[-1] != view.dtype.size for view in (x, dy))
-    staged_x = staged_x or reads_padding
-    block = min(channels, STAGED_LINES * LINE // compute_type.size) if staged_x or staged_dy else channels
+    packs_x, packs_dy = (view.strides[-1] != view.dtype.size for view in (x, dy))
+    packs_x = packs_x or reads_padding
+    channel_block = min(channels, PACKED_LINES * LINE // compute_type.size) if packs_x or packs_dy else channels
 
-    def patches(cut: Cut, size: int) -> tuple[View | None, View | None]:
+    def packed_inputs(cut: Partition, size: int) -> tuple[View | None, View | None]:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * tile]
         return (
-            patch_view(sizes, windows, size * inputs // outputs, compute_type) if staged_x else None,
-            patch_view(sizes, points, size, compute_type) if staged_dy else None,
+            packed_input(sizes, windows, size * inputs // outputs, compute_type) if packs_x else None,
+            packed_input(sizes, points, size, compute_type) if packs_dy else None,
         )
 
-    def fits(cut: Cut) -> bool:
-        return sum(map(patch_room, patches(cut, block))) <= target.caches.l2 // 2
+    def fits(cut: Partition) -> bool:
+        return sum(map(packed_size, packed_inputs(cut, channel_block))) <= target.caches.l2 // 2
 
     pixels, units = prod(dy.shape[:-1]), [*dy.shape[:-2], ceil_div(row, tile)]
     slices = slice_count(form, pixels, SLICE_PIXELS * max(prod(taps) * inputs, 8))
-    cut = cut_for(units, [1] * (len(units) - 1) + [tile if staged_x else 1e-3], slices, fits)
+    cut = cut_for(units, [1] * (len(units) - 1) + [tile if packs_x else 1e-3], slices, fits)
     cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
-    if (team := schedule.team(cycles)) > slices and block == channels:
-        block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
+    if (team := schedule.team(cycles)) > slices and channel_block == channels:
+        channel_block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
 
     is_far = (x.size + dy.size) * compute_type.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], compute_type)
-    for number, count, size in pieces(channels, block):
-        first = number * block
-        x_patch, dy_patch = patches(cut, size)
+    for number, count, size in pieces(channels, channel_block):
+        first = number * channel_block
+        packed_x, packed_dy = packed_inputs(cut, size)
         own = View.dense([*taps, inputs, odd_lines(size * compute_type.size) // compute_type.size], compute_type)
-        own_at = patch_room(x_patch) + patch_room(dy_patch)
+        own_at = packed_size(packed_x) + packed_size(packed_dy)
         source = in_blocks(first // outputs * inputs, count, size // outputs * inputs, x)
         spec = DepthwiseWeights(
             compute_type,
-            Source.of(source, windows, x_patch, 0 if reads_padding else None),
-            Source.of(in_blocks(first, count, size, dy), points, dy_patch, None),
+            Source.of(source, windows, packed_x, 0 if reads_padding else None),
+            Source.of(in_blocks(first, count, size, dy), points, packed_dy, None),
             Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
-            sliced_boxes(cut, slices),
-            given(count),
+            sliced_blocks(cut, slices),
+            runtime(count),
             (inputs, outputs),
             tile,
             tuple(segments),
-            given(row),
+            runtime(row),
             vectors * lanes,
             held,
-            given(patch_room(x_patch)),
-            given(own_at),
+            runtime(packed_size(packed_x)),
+            runtime(own_at),
             own.strides,
-            block == channels and not (staged_x or staged_dy) and is_far,
+            channel_block == channels and not (packs_x or packs_dy) and is_far,
         )
         schedule.launch(spec, slices * count, cycles * count * size / channels, own_at + own.buffer.nbytes)
 

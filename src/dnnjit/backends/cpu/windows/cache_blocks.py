@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import Run, is_, share
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
@@ -15,7 +15,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.windows import Window
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Spec, fixed, given, loose
+from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.target import LINE
 
@@ -23,7 +23,7 @@ ROW_PREFERENCE = 4  # a box is kept this many times longer along the last axis, 
 
 
 @dataclass(frozen=True)
-class Box:
+class CacheBlock:
     number: Int
     share: Int  # which share of the output channels
     group: Int
@@ -36,7 +36,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Boxes(Spec):
+class CacheBlocks(Spec):
     """Each axis has so many `units`, in so many near-equal `parts`. What a unit is, the kernel decides."""
 
     units: tuple[Int, ...]
@@ -46,19 +46,19 @@ class Boxes(Spec):
     count: Int
     tasks: Int
 
-    def each(self, k: Kernel, task: Value) -> Iterator[Box]:
+    def each(self, k: Kernel, task: Value) -> Iterator[CacheBlock]:
         for number in k.loop(*share(task, self.tasks, self.count)):
-            yield self.box(k, number)
+            yield self.block(k, number)
 
-    def box(self, k: Kernel, number: Int) -> Box:
+    def block(self, k: Kernel, number: Int) -> CacheBlock:
         part, *index, group = k.digits(number, [self.shares, *self.parts, self.groups])
         starts, stops = zip(*map(share, index, self.parts, self.units))
-        return Box(number, 0 if is_(self.shares, 1) else part, group, starts, stops)
+        return CacheBlock(number, 0 if is_(self.shares, 1) else part, group, starts, stops)
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A planner's view of `Boxes`."""
+class Partition:
+    """A planner's view of `CacheBlocks`."""
 
     units: tuple[int, ...]
     parts: tuple[int, ...]
@@ -72,12 +72,12 @@ class Cut:
     def count(self) -> int:
         return prod(self.parts)
 
-    def divided(self, axis: int, parts: int) -> "Cut":
+    def divided(self, axis: int, parts: int) -> "Partition":
         changed = list(self.parts)
         changed[axis] = min(parts, self.units[axis])
-        return Cut(self.units, tuple(changed))
+        return Partition(self.units, tuple(changed))
 
-    def finer(self, lengths: Sequence[float]) -> "Cut | None":
+    def finer(self, lengths: Sequence[float]) -> "Partition | None":
         """With smaller boxes: fewer images first, then a shorter longest side. A unit is `lengths` pixels long."""
         sizes, last = self.sizes, len(self.units) - 1
         axes = [axis for axis, size in enumerate(sizes) if size > 1]
@@ -86,7 +86,7 @@ class Cut:
         axis = axes[0] and max(axes, key=lambda a: sizes[a] * lengths[a] / (ROW_PREFERENCE if a == last else 1))
         return self.divided(axis, ceil_div(self.units[axis], max(1, min(sizes[axis] - 1, sizes[axis] * 7 // 8))))
 
-    def until(self, lengths: Sequence[float], done: Callable[["Cut"], bool]) -> "Cut":
+    def until(self, lengths: Sequence[float], done: Callable[["Partition"], bool]) -> "Partition":
         cut = self
         while not done(cut) and (finer := cut.finer(lengths)):
             cut = finer
@@ -98,40 +98,40 @@ class Cut:
         largest = prod(self.sizes) * self.count / prod(self.units)
         return float(team * (ceil_div(count, team) - 1 + largest) / count)
 
-    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Cut":
+    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Partition":
         """Fine enough to keep the team evenly busy."""
         team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
         return self.until(
             lengths, lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < 1.08)
         )
 
-    def boxes(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[Boxes, int]:
+    def blocks(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[CacheBlocks, int]:
         """The spec, and its tasks."""
         count = self.count * groups * shares
         tasks = 1 if schedule.team(cycles) == 1 else count if count < 64 * schedule.threads else 32 * schedule.threads
-        spec = Boxes(
-            tuple(map(given, self.units)),
-            tuple(map(given, self.parts)),
-            given(groups) if groups > 1 else 1,
-            given(shares),
-            given(count),
-            given(tasks),
+        spec = CacheBlocks(
+            tuple(map(runtime, self.units)),
+            tuple(map(runtime, self.parts)),
+            runtime(groups) if groups > 1 else 1,
+            runtime(shares),
+            runtime(count),
+            runtime(tasks),
         )
         return spec, tasks
 
 
-def whole(units: Sequence[int]) -> Cut:
-    return Cut(tuple(units), (1,) * len(units))
+def whole(units: Sequence[int]) -> Partition:
+    return Partition(tuple(units), (1,) * len(units))
 
 
-def patch_view(sizes: Sequence[int], windows: Sequence[Window], channels: int, compute_type: DType) -> View:
+def packed_input(sizes: Sequence[int], windows: Sequence[Window], channels: int, compute_type: DType) -> View:
     """The dense input of a box of so many images and outputs."""
     return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], compute_type)
 
 
-def patch_room(patch: View | None) -> int:
+def packed_size(packed: View | None) -> int:
     """The scratch that a patch takes: whole lines, and one more for the padding that runs past its end."""
-    return int(round_up(patch.buffer.nbytes, LINE)) + LINE if patch else 0
+    return int(round_up(packed.buffer.nbytes, LINE)) + LINE if packed else 0
 
 
 def is_inside(places: Iterable[Int], extents: Sequence[Int]) -> Value | bool:
@@ -151,25 +151,29 @@ class Source(Spec):
     windows: tuple[Window, ...]  # with `before` taken out
     before: tuple[Int, ...]
     channels: int
-    patch: tuple[Int, ...] | None  # the strides of the copy in scratch; None where x is read in place
+    packed: tuple[Int, ...] | None  # the strides of the copy in scratch; None where x is read in place
     padding: float | None  # None where the kernel never reads it
 
     @staticmethod
-    def of(x: View, windows: Sequence[Window], patch: View | None, padding: float | None = 0) -> "Source":
+    def of(x: View, windows: Sequence[Window], packed: View | None, padding: float | None = 0) -> "Source":
         x = x.restride(x.shape, (*x.strides[:-1], x.dtype.size)) if x.shape[-1] == 1 else x
         ref = Ref.of(x, 2)
         if x.strides[-1] == x.dtype.size:  # from pixel to pixel is then a model extent, most likely
             dense = x.strides[-2] == x.shape[-1] * x.dtype.size
             ref = Ref(
-                ref.address, ref.dtype, (*ref.strides[:-2], (fixed if dense else loose)(x.strides[-2]), x.dtype.size)
+                ref.address,
+                ref.dtype,
+                (*ref.strides[:-2], (constant if dense else specialized)(x.strides[-2]), x.dtype.size),
             )
         return Source(
             ref,
-            tuple(map(given, x.shape[2:-1])),
+            tuple(map(runtime, x.shape[2:-1])),
             tuple(w._replace(before=0) for w in windows),
-            tuple(given(w.before) for w in windows),
+            tuple(runtime(w.before) for w in windows),
             x.shape[-1],
-            None if patch is None else (given(patch.strides[0]), *map(loose, patch.strides[1:-2]), *patch.strides[-2:]),
+            None
+            if packed is None
+            else (runtime(packed.strides[0]), *map(specialized, packed.strides[1:-2]), *packed.strides[-2:]),
             padding,
         )
 
@@ -181,7 +185,7 @@ class Source(Spec):
         """The input position of the first tap of an output position."""
         return [start * w.stride - before for start, w, before in zip(starts, self.windows, self.before)]
 
-    def real_taps(self, k: Kernel, position: Sequence[Int]) -> list[tuple[Int, Int]]:
+    def valid_taps(self, k: Kernel, position: Sequence[Int]) -> list[tuple[Int, Int]]:
         """For each axis that an output's `position` has, the range of the taps that are not padding."""
         return [
             (ceil_div(k.max(0 - start, 0), w.dilation), k.min(ceil_div(k.max(extent - start, 0), w.dilation), w.taps))
@@ -192,19 +196,19 @@ class Source(Spec):
         """The input of `counts` images and outputs from `starts` on, with its origin at the first one's first tap."""
         k, origin = v.k, self.origin(starts[1:])
         x = self.x.at(group).moved(starts[0], *origin, 0)
-        if self.patch is None:
+        if self.packed is None:
             return x
-        patch, spans = Ref(scratch, v.compute_type, self.patch), [w.span(n) for w, n in zip(self.windows, counts[1:])]
+        packed, spans = Ref(scratch, v.compute_type, self.packed), [w.span(n) for w, n in zip(self.windows, counts[1:])]
         left = k.clamp(0 - origin[-1], 0, spans[-1])
         right = k.clamp(self.extents[-1] - origin[-1], left, spans[-1])
-        pixel, size = patch.strides[-2], v.compute_type.size
+        pixel, size = packed.strides[-2], v.compute_type.size
         flat = pixel == self.channels * size and is_(x.strides[-2], self.channels * x.dtype.size)
         flat = flat and is_(x.strides[-1], x.dtype.size)
 
         def rows() -> Iterator[tuple[Ref, Ref, Value | bool]]:
             for index in k.grid([counts[0], *spans[:-1]]):
                 inside = is_inside((i + start for i, start in zip(index[1:], origin)), self.extents)
-                yield x.at(*index), patch.at(*index), inside
+                yield x.at(*index), packed.at(*index), inside
 
         def pad(row: Ref, start: Int, stop: Int) -> None:
             """It may run past its end, into what is written later or into the slack after the patch."""
@@ -215,18 +219,18 @@ class Source(Spec):
         for source, row, inside in rows():
             pad(row, 0, k.select(inside, left, spans[-1]))
             with k.when(not transposed and inside):
-                self._copy(v, Formula.copy(source, row).moved(left, 0), right - left, flat)
+                self._copy(v, BoundEpilogue.copy(source, row).moved(left, 0), right - left, flat)
             pad(row, k.select(inside, right, spans[-1]), spans[-1])
         if transposed:  # a few channels at a time, each of which is a stream of its own
-            for block, count in Run.of(self.channels, v.lanes, fixed).each(k, v.lanes):
+            for vector, count in Run.of(self.channels, v.lanes, constant).each(k, v.lanes):
                 for source, row, inside in rows():
                     with k.when(inside):
-                        copy = Formula.copy(source, row).moved(left, block * v.lanes)
+                        copy = BoundEpilogue.copy(source, row).moved(left, vector * v.lanes)
                         for first, height in overlapped(k, right - left, v.lanes):
                             copy.moved(first, 0).tile(v, height, count)
-        return patch
+        return packed
 
-    def _copy(self, v: Vectors, copy: Formula, pixels: Int, flat: bool) -> None:
+    def _copy(self, v: Vectors, copy: BoundEpilogue, pixels: Int, flat: bool) -> None:
         k = v.k
         if flat and self.channels % v.lanes:
             line = copy.map(lambda ref: Ref(ref.address, ref.dtype, (0, ref.dtype.size)))
@@ -244,7 +248,7 @@ class Source(Spec):
                 copy.moved(pixel, self.channels - rest).tile(v, 1, rest)
 
 
-class Trickle:
+class RowPrefetcher:
     """Prefetches rows of memory a few lines at a time, so that they arrive during other work."""
 
     def __init__(self, k: Kernel, start: Value, down: Int, rows: Int, length: Int, steps: Int) -> None:

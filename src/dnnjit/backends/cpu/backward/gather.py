@@ -9,17 +9,17 @@ from functools import partial
 from math import inf, prod
 
 from dnnjit.backends.cpu.contraction.tile import lane_counts
-from dnnjit.backends.cpu.formula import Formula, Ref
+from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Boxes, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, whole
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, even_length, pieces
 from dnnjit.ir.adjoints import WINNER, WindowGather
 from dnnjit.ir.epilogue import RESULT
 from dnnjit.ir.families import Nest
-from dnnjit.jit.specs import Spec, fixed, given
+from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import I1, I64, Int, Value
 
 MOST_VECTORS = 8  # of channels in a tile; half as many where each has a position beside it
@@ -38,7 +38,7 @@ class _Vector:
 
     x: Ref
     routes: Ref | None
-    out: Formula
+    out: BoundEpilogue
     channel: Int
     count: int
 
@@ -47,7 +47,7 @@ class _Vector:
 
 
 @dataclass(frozen=True)
-class Collect(Spec):
+class GatherWindows(Spec):
     """A box's units are images and outputs."""
 
     compute_type: DType
@@ -55,8 +55,8 @@ class Collect(Spec):
     x: Ref
     routes: Ref | None
     lists: tuple[tuple[Ref, Ref, Ref | None], ...]
-    formula: Formula
-    boxes: Boxes
+    epilogue: BoundEpilogue
+    blocks: CacheBlocks
     extents: tuple[Int, ...]  # of the image that positions count through
     channels: int
     width: int
@@ -64,27 +64,32 @@ class Collect(Spec):
     images: int  # of the last batch axis in a tile, and in a unit: they share the work of going through the lists
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
-        k, formula = v.k, self.formula.prepared(v)
-        for box in self.boxes.each(k, task):
-            for index in k.grid(box.counts[:-1]):
-                place = [start + i for start, i in zip(box.starts, index)]
+        k, epilogue = v.k, self.epilogue.prepared(v)
+        for block in self.blocks.each(k, task):
+            for index in k.grid(block.counts[:-1]):
+                place = [start + i for start, i in zip(block.starts, index)]
                 batch = len(place) + 1 - len(self.lists)
                 images = [(*place[: batch - 1], place[batch - 1] * self.images + i) for i in range(self.images)]
-                self._row(v, formula, images, place[batch:], (box.starts[-1], box.stops[-1]))
+                self._row(v, epilogue, images, place[batch:], (block.starts[-1], block.stops[-1]))
 
     def _row(
-        self, v: Vectors, formula: Formula, images: Sequence[Sequence[Int]], above: Sequence[Int], pixels: Sequence[Int]
+        self,
+        v: Vectors,
+        epilogue: BoundEpilogue,
+        images: Sequence[Sequence[Int]],
+        above: Sequence[Int],
+        pixels: Sequence[Int],
     ) -> None:
         k, ranges = v.k, [self._range(v, axis, output) for axis, output in enumerate(above)]
         start, is_empty = _Term((), None), k.constant(I1, 0)
         for low, high in ranges[: self.singles]:
             start, is_empty = self._extended(v, start, low), is_empty | low.eq(high)
         sources = [(self.x.at(*image), self.routes and self.routes.at(*image)) for image in images]
-        rows = [formula.at(*image, *above) for image in images]
+        rows = [epilogue.at(*image, *above) for image in images]
         for pixel in k.loop(*pixels):
             low, high = self._range(v, -1, pixel)
             bounds = [*ranges, [low, k.select(is_empty, low, high)]]
-            for j, columns in Run.of(self.channels, self.width, fixed).each(k, self.width):
+            for j, columns in Run.of(self.channels, self.width, constant).each(k, self.width):
                 vectors = [
                     _Vector(*source, row, j * self.width + n * v.lanes, count)
                     for source, row in zip(sources, rows)
@@ -170,7 +175,7 @@ def _channels_last(schedule: Schedule, view: View) -> View:
     return view
 
 
-def plan_collection(schedule: Schedule, form: WindowGather) -> None:
+def plan_window_gather(schedule: Schedule, form: WindowGather) -> None:
     """Operands whose channels are not neighbours pass through copies, which transpose whole squares."""
     epilogue, axis = form.epilogue, form.x.rank - 2 - len(form.lists)
     x, routes = _channels_last(schedule, form.x), form.routes and _channels_last(schedule, form.routes)
@@ -191,16 +196,16 @@ def _launch(schedule: Schedule, form: WindowGather, vectors: int, images: int) -
     terms = prod(lists.indices.size / n for lists, n in zip(form.lists, units[-rank:]))
     each = images * ceil_div(channels, lanes) * (2 + terms * (1 if form.kind == "sum" else 2))
     cycles = prod(units) * (each + 10 + terms)
-    boxes, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).boxes(schedule, cycles)
-    spec = Collect(
+    blocks, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).blocks(schedule, cycles)
+    spec = GatherWindows(
         form.compute_type,
         form.kind,
         Ref.of(x, x.rank - 2),
         Ref.of(form.routes, x.rank - 2) if form.routes else None,
         tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c, _ in form.lists),
-        Formula.of(form.epilogue, x.rank - 2),
-        boxes,
-        tuple(map(given, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
+        BoundEpilogue.of(form.epilogue, x.rank - 2),
+        blocks,
+        tuple(map(runtime, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
         channels,
         vectors * lanes,
         0 if form.kind == "max" else next((axis for axis, own in enumerate(form.lists) if not own.single), rank),

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from dnnjit.backends.cpu.adjoints.direct import DirectWeights, Operands
-from dnnjit.backends.cpu.adjoints.plan_depthwise import plan_depthwise
-from dnnjit.backends.cpu.adjoints.review import Review
-from dnnjit.backends.cpu.adjoints.slices import cut_for, join_slices, slice_count, sliced_boxes
-from dnnjit.backends.cpu.adjoints.winograd import Points, WinogradWeights, transposed
+from dnnjit.backends.cpu.backward.direct import DirectWeights, Operands
+from dnnjit.backends.cpu.backward.plan_depthwise import plan_depthwise
+from dnnjit.backends.cpu.backward.review import Review
+from dnnjit.backends.cpu.backward.slices import cut_for, join_slices, slice_count, sliced_blocks
+from dnnjit.backends.cpu.backward.winograd import Points, WinogradWeights, transposed
 from dnnjit.backends.cpu.contraction.panels import panel_width
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run
 from dnnjit.backends.cpu.schedule import Schedule, slower_by
-from dnnjit.backends.cpu.windows.boxes import Cut, Source, patch_room, patch_view
+from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size
 from dnnjit.backends.cpu.windows.locality import LOCAL_ERROR, map_room
 from dnnjit.backends.cpu.windows.plan_winograd import NO_TILE, possible_tiles
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Transform, expected_error
@@ -25,12 +25,15 @@ from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import RESULT, merged, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import Window
-from dnnjit.jit.specs import fixed, given
+from dnnjit.jit.specs import constant, runtime
 from dnnjit.machine.target import LINE, odd_lines
 
-BOX_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
+BLOCK_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
 SLICE_PIXELS, SLICE_TILES = 768, 192
-BOX_TILES, LARGE_BOX_TILES = 56, 128  # K of Winograd's tiles: where a block's products are near, and where they are not
+BLOCK_TILES, LARGE_BLOCK_TILES = (
+    56,
+    128,
+)  # K of Winograd's tiles: where a block's products are near, and where they are not
 DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
 LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
 MOST_TAPS = 1024  # that are planned one by one
@@ -39,7 +42,7 @@ TASKS_PER_THREAD = 2
 FMA_LATENCY = 4
 REVIEW_PIXELS = 32  # of a row, that the review takes at a time
 REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest product; at most 0.27 was measured
-STANDBY_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
+FALLBACK_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
 
 
 def plan_weight_gradient(schedule: Schedule, form: WeightGradient) -> None:
@@ -134,29 +137,29 @@ def _pixel_bytes(channels: int, size: int) -> int:
 class _Sharing:
     """Blocks of x's channels, and shares of dy's panels."""
 
-    block: int
+    channel_block: int
     shares: int
     width: int
 
     @staticmethod
-    def of(schedule: Schedule, form: WeightGradient, slices: int, block: int, cycles: float) -> "_Sharing":
+    def of(schedule: Schedule, form: WeightGradient, slices: int, channel_block: int, cycles: float) -> "_Sharing":
         (groups, *_, inputs, outputs), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
         width, team = panel_width(schedule.target, lanes, outputs), schedule.team(cycles)
         panels, shares = ceil_div(outputs, width), 1
-        while team > 1 and slices * groups * (inputs // block) * shares < TASKS_PER_THREAD * team:
-            if block >= 2 * LEAST_BLOCK and (block > 2 * outputs // shares or 2 * shares > panels):
-                block = _even_block(inputs, round_up(ceil_div(block, 2), lanes), lanes)
+        while team > 1 and slices * groups * (inputs // channel_block) * shares < TASKS_PER_THREAD * team:
+            if channel_block >= 2 * LEAST_BLOCK and (channel_block > 2 * outputs // shares or 2 * shares > panels):
+                channel_block = _even_block(inputs, round_up(ceil_div(channel_block, 2), lanes), lanes)
             elif 2 * shares <= panels:
                 shares *= 2
             else:
                 break
-        return _Sharing(block, shares, width)
+        return _Sharing(channel_block, shares, width)
 
     def launches(
         self,
         form: WeightGradient,
         sums: View,
-        cut: Cut,
+        cut: Partition,
         fetched: Sequence[int],
         pixel_bytes: int,
         padding: float | None,
@@ -167,24 +170,24 @@ class _Sharing:
         """
         compute_type, (slices, groups, *_, inputs, _) = form.compute_type, sums.shape
         points = [Window(1)] * len(form.windows)
-        patch = patch_view(fetched, form.windows, pixel_bytes // compute_type.size, compute_type)
-        panel = patch_view(fetched, points, self.width, compute_type)
-        panel_at = patch_room(patch)
-        for number, count, size in pieces(inputs, self.block):
+        packed = packed_input(fetched, form.windows, pixel_bytes // compute_type.size, compute_type)
+        panel = packed_input(fetched, points, self.width, compute_type)
+        panel_at = packed_size(packed)
+        for number, count, size in pieces(inputs, self.channel_block):
             operands = Operands(
-                Source.of(form.x.slice(-1, number * self.block, size), form.windows, patch),
+                Source.of(form.x.slice(-1, number * self.channel_block, size), form.windows, packed),
                 Source.of(form.dy, points, panel, padding),
-                Ref.of(sums.slice(-2, number * self.block, size), 2),
-                sliced_boxes(cut, slices),
-                given(groups),
-                given(count) if size > 1 else 1,
-                given(self.shares),
+                Ref.of(sums.slice(-2, number * self.channel_block, size), 2),
+                sliced_blocks(cut, slices),
+                runtime(groups),
+                runtime(count) if size > 1 else 1,
+                runtime(self.shares),
                 self.width,
-                Run.of(form.dy.shape[-1], self.width, fixed),
-                given(panel_at),
-                given(panel.buffer.nbytes),
+                Run.of(form.dy.shape[-1], self.width, constant),
+                runtime(panel_at),
+                runtime(panel.buffer.nbytes),
             )
-            scratch = panel_at + patch_room(panel)
+            scratch = panel_at + packed_size(panel)
             yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
 
 
@@ -209,23 +212,23 @@ def _plan_direct(schedule: Schedule, form: WeightGradient, sums: View, verdicts:
     )
     half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
 
-    def patch_bytes(cut: Cut, channels: int) -> int:
-        return patch_view(cut.sizes, windows, channels, compute_type).buffer.nbytes
+    def input_bytes(cut: Partition, channels: int) -> int:
+        return packed_input(cut.sizes, windows, channels, compute_type).buffer.nbytes
 
-    def fits(cut: Cut) -> bool:
+    def fits(cut: Partition) -> bool:
         pixels = prod(cut.sizes)
-        return pixels <= BOX_PIXELS and (patch_bytes(cut, min(inputs, lanes)) <= half or pixels == 1)
+        return pixels <= BLOCK_PIXELS and (input_bytes(cut, min(inputs, lanes)) <= half or pixels == 1)
 
     cut = cut_for(units, [1] * len(units), sums.shape[0], fits)
     one_run, cycles = _is_one_run(schedule, form), _direct_cycles(schedule, form)
-    block = _even_block(inputs, min(DIRECT_BLOCK, half // patch_bytes(cut, 1)), lanes)
-    sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else block, cycles)
-    pixel_bytes, taps = _pixel_bytes(sharing.block, compute_type.size), tuple(w.taps for w in windows)
+    channel_block = _even_block(inputs, min(DIRECT_BLOCK, half // input_bytes(cut, 1)), lanes)
+    sharing = _Sharing.of(schedule, form, sums.shape[0], inputs if one_run else channel_block, cycles)
+    pixel_bytes, taps = _pixel_bytes(sharing.channel_block, compute_type.size), tuple(w.taps for w in windows)
     for operands, channels, tasks, scratch, part in sharing.launches(form, sums, cut, cut.sizes, pixel_bytes, None):
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
-        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (STANDBY_SHARE if verdicts else 1)
+        own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (FALLBACK_SHARE if verdicts else 1)
         shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
-        spec = DirectWeights(compute_type, operands, own, rows, given(shares), verdicts)
+        spec = DirectWeights(compute_type, operands, own, rows, runtime(shares), verdicts)
         schedule.launch(spec, tasks * shares, claimed, scratch)
 
 
@@ -235,14 +238,14 @@ class _Choice:
     transforms: tuple[Transform, ...]
     units: tuple[int, ...]
     slices: int
-    block: int
-    box_tiles: int
+    channel_block: int
+    block_tiles: int
 
     @property
     def chain(self) -> float:
         """The length of its sums: a box's tiles are one chain, and a slice's boxes another."""
         tiles = prod(self.units) / self.slices
-        return min(tiles, self.box_tiles) + tiles / self.box_tiles
+        return min(tiles, self.block_tiles) + tiles / self.block_tiles
 
     @property
     def error(self) -> float:
@@ -269,17 +272,21 @@ def _estimate(schedule: Schedule, form: WeightGradient, transforms: tuple[Transf
     )
     sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
     units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
-    tiles, vectors, block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
+    tiles, vectors, channel_block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
     slices = slice_count(form, tiles, SLICE_TILES, groups)
-    near = prod(points) * block * outputs * form.compute_type.size <= 2 * caches.l2
-    box_tiles = BOX_TILES if near else LARGE_BOX_TILES
-    box_tiles = max(16, min(box_tiles, 4 * caches.l2 // (prod(points) * block * form.compute_type.size)))
-    boxes = slices * ceil_div(tiles, slices * box_tiles)
-    multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * boxes)
+    near = prod(points) * channel_block * outputs * form.compute_type.size <= 2 * caches.l2
+    block_tiles = BLOCK_TILES if near else LARGE_BLOCK_TILES
+    block_tiles = max(16, min(block_tiles, 4 * caches.l2 // (prod(points) * channel_block * form.compute_type.size)))
+    blocks = slices * ceil_div(tiles, slices * block_tiles)
+    multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * blocks)
     spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans) + prod(points))
-    spread += ceil_div(inputs, block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes) + prod(points))
+    spread += (
+        ceil_div(inputs, channel_block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes) + prod(points))
+    )
     back = slices * inputs * vectors * (_transform_cycles(points, taps) + 4 * prod(taps))
-    return _Choice(groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, block, box_tiles)
+    return _Choice(
+        groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, channel_block, block_tiles
+    )
 
 
 def _best_winograd(schedule: Schedule, form: WeightGradient) -> _Choice | str:
@@ -296,22 +303,22 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
     """Gives the measure of its rounding noise."""
     compute_type, lanes, transforms = form.compute_type, schedule.lanes(form.compute_type), choice.transforms
     sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
-    cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.box_tiles)
-    sharing = _Sharing.of(schedule, form, choice.slices, choice.block, choice.cycles)
+    cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.block_tiles)
+    sharing = _Sharing.of(schedule, form, choice.slices, choice.channel_block, choice.cycles)
     row_bytes, panels = sharing.width * compute_type.size, ceil_div(form.dy.shape[-1], sharing.width)
-    product_step = odd_lines(sharing.block * row_bytes)
+    product_step = odd_lines(sharing.channel_block * row_bytes)
     kept = cut.count > choice.slices  # whether every panel's products wait for the next box
     if kept:
         least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
-    padded = round_up(sharing.block, lanes)
+    padded = round_up(sharing.channel_block, lanes)
     pixel_bytes, tile_bytes = _pixel_bytes(padded, compute_type.size), padded * compute_type.size
     if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
         tile_bytes = pixel_bytes
-    input_step, gradient_step = (odd_lines(choice.box_tiles * step) for step in (tile_bytes, row_bytes))
+    input_step, gradient_step = (odd_lines(choice.block_tiles * step) for step in (tile_bytes, row_bytes))
 
-    blocks, done = ceil_div(form.x.shape[-1], sharing.block), 0
-    noise = View.dense([*sums.shape[:2], blocks, sums.shape[-1]], compute_type)
+    channel_blocks, done = ceil_div(form.x.shape[-1], sharing.channel_block), 0
+    noise = View.dense([*sums.shape[:2], channel_blocks, sums.shape[-1]], compute_type)
     fetched = [*sizes[:-1], cut.sizes[-1] * sizes[-1]]
     for operands, channels, tasks, start, part in sharing.launches(form, sums, cut, fetched, pixel_bytes, 0):
         products_at = start + points * (input_step + gradient_step)
@@ -320,16 +327,16 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
             operands,
             transforms,
             RowTiles.of(channels, _tile_rows(schedule, form)),
-            Points(given(start), input_step, tile_bytes),
-            Points(given(start + points * input_step), gradient_step, row_bytes),
-            Points(given(products_at), product_step, row_bytes),
-            given(points * product_step * kept),
-            Ref.of(noise.slice(2, done, blocks - done), 3),
+            Points(runtime(start), input_step, tile_bytes),
+            Points(runtime(start + points * input_step), gradient_step, row_bytes),
+            Points(runtime(products_at), product_step, row_bytes),
+            runtime(points * product_step * kept),
+            Ref.of(noise.slice(2, done, channel_blocks - done), 3),
         )
         scratch = products_at + points * product_step * (ceil_div(panels, sharing.shares) if kept else 1)
         name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
         schedule.launch(spec, tasks, choice.cycles * part, scratch, name)
-        done = form.x.shape[-1] // sharing.block
+        done = form.x.shape[-1] // sharing.channel_block
     return noise
 
 
@@ -341,7 +348,7 @@ def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: Vi
         form.compute_type,
     )
     *rows, length = units = form.dy.shape[1:-1]
-    cut = Cut(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
+    cut = Partition(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
     width = panel_width(schedule.target, lanes, outputs)
     verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
     cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes
@@ -355,13 +362,13 @@ def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: Vi
         operands=operands,
         results=Ref.of(sums, 2),
         noise=Ref.of(noise, 3),
-        slices=given(noise.shape[0]),
-        blocks=given(noise.shape[2]),
+        slices=runtime(noise.shape[0]),
+        channel_blocks=runtime(noise.shape[2]),
         scale=expected_error((), choice.chain) * points**0.5 * REVIEW_FACTOR / LOCAL_ERROR,
         needed=Ref.of(View.dense([groups, noise.shape[-1]], compute_type), 1),
         verdicts=Ref.of(verdicts, 2),
-        sizes_at=given(sizes_at),
+        sizes_at=runtime(sizes_at),
     )
-    patch = patch_view(cut.sizes, form.windows, padded, compute_type)
-    schedule.launch(spec, tasks, cycles, sizes_at + map_room(patch) + lanes * padded * compute_type.size)
+    packed = packed_input(cut.sizes, form.windows, padded, compute_type)
+    schedule.launch(spec, tasks, cycles, sizes_at + map_room(packed) + lanes * padded * compute_type.size)
     return spec.verdicts

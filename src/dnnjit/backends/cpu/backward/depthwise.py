@@ -7,17 +7,17 @@ neighbouring outputs. For each row of taps it loads every input once, and adds i
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dnnjit.backends.cpu.adjoints.direct import clear
+from dnnjit.backends.cpu.backward.direct import clear
 from dnnjit.backends.cpu.contraction.tile import lane_counts
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Boxes, Source
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Source
 from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, Segment, prefetch_tile, tiles_of, uses_of
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.ir.windows import Window
-from dnnjit.jit.specs import Spec, fixed
+from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import Int, Value
 
 Gradients = Sequence[tuple[int, Sequence[Value]]]  # for each vector of a tile: its length, and dy at each output
@@ -31,8 +31,8 @@ class DepthwiseWeights(Spec):
     source: Source
     dy: Source
     sums: Ref  # (slice, block, taps..., input of the group, output)
-    boxes: Boxes  # whose tasks are the slices
-    blocks: Int
+    blocks: CacheBlocks  # whose tasks are the slices
+    channel_blocks: Int
     group: tuple[int, int]  # inputs, and the outputs that share them
     tile: int
     segments: tuple[Segment, ...]
@@ -46,21 +46,21 @@ class DepthwiseWeights(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, windows, (inputs, outputs) = v.k, self.source.windows, self.group
-        number, block = k.digits(task, [self.boxes.tasks, self.blocks])
+        number, channel_block = k.digits(task, [self.blocks.tasks, self.channel_blocks])
         sums, every_tap = Ref(scratch + self.own_at, v.compute_type, self.own), [*(w.taps for w in windows), inputs]
         for tap in k.grid(every_tap):
             clear(v, sums.at(*tap).address, self.dy.channels * v.compute_type.size)
-        for box in self.boxes.each(k, number):
-            first, last = box.starts[-1] * self.tile, k.min(box.stops[-1] * self.tile, self.row)
-            starts, counts = [*box.starts[:-1], first], [*box.counts[:-1], last - first]
-            x = self.source.fetch(v, block, starts, counts, scratch)
-            dy = self.dy.fetch(v, block, starts, counts, scratch + self.dy_at)
+        for block in self.blocks.each(k, number):
+            first, last = block.starts[-1] * self.tile, k.min(block.stops[-1] * self.tile, self.row)
+            starts, counts = [*block.starts[:-1], first], [*block.counts[:-1], last - first]
+            x = self.source.fetch(v, channel_block, starts, counts, scratch)
+            dy = self.dy.fetch(v, channel_block, starts, counts, scratch + self.dy_at)
             for image, *index in k.grid(counts[:-1]):
-                taps = self.source.real_taps(k, [start + i for start, i in zip(starts[1:], index)])
+                taps = self.source.valid_taps(k, [start + i for start, i in zip(starts[1:], index)])
                 row = x.at(image).moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
                 for segment, pixel in tiles_of(k, self.segments, first, last):
                     own, flowing = row.moved((pixel - first) * windows[-1].stride, 0), dy.at(image, *index)
-                    for j, columns in Run.of(self.dy.channels, self.width, fixed).each(k, self.width):
+                    for j, columns in Run.of(self.dy.channels, self.width, constant).each(k, self.width):
                         here = flowing.moved(pixel - first, j * self.width)
                         if self.prefetch:
                             prefetch_tile(k, windows, own, flowing.moved(pixel - first, 0), self.tile, self.width, j)
@@ -72,7 +72,7 @@ class DepthwiseWeights(Spec):
                         self._window(v, inside, gradients, sums.moved(j * self.width), taps, segment)
         for *place, j in k.grid([*every_tap, ceil_div(self.dy.channels, v.lanes)]):
             vector = (*place, j * v.lanes)
-            v.store(v.load(sums.at(*vector).address), self.sums.at(number, block, *vector).address)
+            v.store(v.load(sums.at(*vector).address), self.sums.at(number, channel_block, *vector).address)
 
     def _window(
         self, v: Vectors, x: Ref, dy: Gradients, sums: Ref, taps: Sequence[tuple[Int, Int]], segment: Segment
@@ -83,7 +83,9 @@ class DepthwiseWeights(Spec):
             tap = [start + step for (start, _), step in zip(taps, steps)]
             line = x.moved(*(t * w.dilation for t, w in zip(tap, above)), 0, 0)
             if along.taps > LONGEST_UNROLLED:  # then every input is real
-                runs = ((n * self.held, count) for n, count in Run.of(along.taps, self.held, fixed).each(k, self.held))
+                runs = (
+                    (n * self.held, count) for n, count in Run.of(along.taps, self.held, constant).each(k, self.held)
+                )
             else:
                 runs = ((left, min(self.held, along.taps - left)) for left in range(0, along.taps, self.held))
             for left, count in runs:

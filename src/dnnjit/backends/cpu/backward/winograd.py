@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from dnnjit.backends.cpu.adjoints.direct import Operands, accumulate, clear, prefetch_sums
-from dnnjit.backends.cpu.contraction.tile import Ahead, Lines, Tile
-from dnnjit.backends.cpu.formula import Ref, tree
+from dnnjit.backends.cpu.backward.direct import Operands, accumulate, clear, prefetch_sums
+from dnnjit.backends.cpu.contraction.tile import Lines, Prefetch, Tile
+from dnnjit.backends.cpu.epilogues import Ref, tree
 from dnnjit.backends.cpu.runs import RowTiles
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Box
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlock
 from dnnjit.backends.cpu.windows.locality import larger_magnitude
 from dnnjit.backends.cpu.windows.toom_cook import Matrix, Transform
 from dnnjit.backends.cpu.windows.winograd import dense_ref, transform_axes
@@ -59,27 +59,27 @@ class WinogradWeights(Spec):
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
         part = operands.part(k, task)
-        first, last = operands.box_range(part)
+        first, last = operands.block_range(part)
         if part.source.channels % v.lanes:  # the lanes past the last channel are never used, but must not be slow
             clear(v, scratch, operands.panel_at)
         for number in k.loop(first, last):
-            box = operands.boxes.box(k, number)
-            for tile, starts, counts in _rows(k, box, sizes):
+            block = operands.blocks.block(k, number)
+            for tile, starts, counts in _rows(k, block, sizes):
                 x = part.source.fetch(v, part.group, starts, counts, scratch).at(0)
                 step = sizes[-1] * part.source.windows[-1].stride
-                for i in k.loop(box.counts[-1]):
+                for i in k.loop(block.counts[-1]):
                     matrices = [t.inputs for t in self.transforms]
                     _spread(v, matrices, x.moved(i * step, 0), part.source.channels, self.inputs, scratch, tile + i)
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
-                for tile, starts, counts in _rows(k, box, sizes):
+                for tile, starts, counts in _rows(k, block, sizes):
                     dy = operands.fetch_panel(v, part, panel, columns, (starts, counts), scratch).at(0)
-                    for i in k.loop(box.counts[-1]):
+                    for i in k.loop(block.counts[-1]):
                         matrices = [transposed(t.outputs) for t in self.transforms]
                         _spread(v, matrices, dy.moved(i * sizes[-1], 0), columns, self.gradients, scratch, tile + i)
                 own, vectors = scratch + (panel - part.panels[0]) * self.panel_step, ceil_div(columns, v.lanes)
-                noise = self.noise.at(part.slice, part.group, part.block).moved(panel * operands.width)
+                noise = self.noise.at(part.slice, part.group, part.channel_block).moved(panel * operands.width)
                 order = k.index(number) > first, k.index(number + 1).eq(last)
-                self._multiply(v, scratch, own, vectors, prod(box.counts), *order, noise)
+                self._multiply(v, scratch, own, vectors, prod(block.counts), *order, noise)
                 with k.when(order[1]):
                     self._finish(v, own, vectors, part.sums.moved(panel * operands.width))
 
@@ -109,7 +109,7 @@ class WinogradWeights(Spec):
                     Lines(channels, inputs.row_step, v.compute_type),
                     Lines(starts, gradients.row_step, v.compute_type),
                     tiles,
-                    [Ahead(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
+                    [Prefetch(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
                 )
                 accumulate(tile, sums, products.row_step, is_later)
                 with k.when(is_last):
@@ -129,16 +129,16 @@ class WinogradWeights(Spec):
             transform_axes(v, matrices, shape, dense_ref(v, start, shape, self.products.point_step), place)
 
 
-def _rows(k: Kernel, box: Box, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:
+def _rows(k: Kernel, block: CacheBlock, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:
     """Each row of a box's tiles: its first tile's number, and its pixels' starts and counts.
 
     A row is fetched and transformed on its own, so that its patch stays near.
     """
     number = k.var(0)
-    for index in k.grid(box.counts[:-1]):
-        starts = [(start + i) * size for start, i, size in zip(box.starts, (*index, 0), sizes)]
-        yield number.value, starts, [*sizes[:-1], box.counts[-1] * sizes[-1]]
-        number.value += box.counts[-1]
+    for index in k.grid(block.counts[:-1]):
+        starts = [(start + i) * size for start, i, size in zip(block.starts, (*index, 0), sizes)]
+        yield number.value, starts, [*sizes[:-1], block.counts[-1] * sizes[-1]]
+        number.value += block.counts[-1]
 
 
 def _spread(

@@ -8,11 +8,11 @@ import numpy as np
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import View
 
-WORD_BITS = 32
+LANE_BITS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Word(DType):
+class VnniGroup(DType):
     """`count` elements, which a load turns into the bits of one f32 lane, each as an `operand`.
 
     Where `operand` has the element's width and the other sign, the load moves the values by half their range.
@@ -24,7 +24,7 @@ class Word(DType):
 
     @property
     def count(self) -> int:
-        return WORD_BITS // self.operand.bits
+        return LANE_BITS // self.operand.bits
 
     @property
     def parts(self) -> int:
@@ -43,19 +43,19 @@ class Word(DType):
     @property
     def is_ready(self) -> bool:
         """Whether a load leaves its bits as they are."""
-        return self.bits == WORD_BITS and not self.offset and self.element.bits >= 8
+        return self.bits == LANE_BITS and not self.offset and self.element.bits >= 8
 
     @property
-    def compact(self) -> "Word":
-        return word(self.element, self.operand)
+    def compact(self) -> "VnniGroup":
+        return vnni_group(self.element, self.operand)
 
     def __repr__(self) -> str:
         return self.name
 
 
-def is_as(dtype: DType, real: DType) -> bool:
+def is_as(dtype: DType, compute_type: DType) -> bool:
     """Whether elements go into a kernel's lanes unchanged."""
-    return dtype is real or (isinstance(dtype, Word) and dtype.is_ready)
+    return dtype is compute_type or (isinstance(dtype, VnniGroup) and dtype.is_ready)
 
 
 def value_offset(element: DType, operand: DType) -> int:
@@ -65,23 +65,23 @@ def value_offset(element: DType, operand: DType) -> int:
 
 
 @cache
-def word(element: DType, operand: DType, gap: int = 0, together: int = 1) -> Word:
+def vnni_group(element: DType, operand: DType, gap: int = 0, together: int = 1) -> VnniGroup:
     """With a `gap`, so many elements lie `together` in each part."""
-    count = WORD_BITS // operand.bits
+    count = LANE_BITS // operand.bits
     bits = 8 * element.size * (together if gap else count)
-    return Word(f"{element}x{count}", f"uint{bits}", bits, "float", element=element, operand=operand, gap=gap)
+    return VnniGroup(f"{element}x{count}", f"uint{bits}", bits, "float", element=element, operand=operand, gap=gap)
 
 
-def in_words(view: View, axis: int, operand: DType) -> View:
+def in_vnni_groups(view: View, axis: int, operand: DType) -> View:
     """`axis`, whose extent holds whole words, counted in them."""
-    count, step = WORD_BITS // operand.bits, view.strides[axis]
-    dtype = word(view.dtype, operand, 0 if step == view.dtype.size or count == 1 else step)
+    count, step = LANE_BITS // operand.bits, view.strides[axis]
+    dtype = vnni_group(view.dtype, operand, 0 if step == view.dtype.size or count == 1 else step)
     return replace(view.slice(axis, 0, view.shape[axis] // count, count), dtype=dtype)
 
 
 def in_elements(view: View) -> View:
     """A view of words with one more axis, for their elements. Any other is left as it is."""
-    if not isinstance(dtype := view.dtype, Word):
+    if not isinstance(dtype := view.dtype, VnniGroup):
         return view
     step = dtype.gap or dtype.element.size
     return View(view.buffer, dtype.element, (*view.shape, dtype.count), (*view.strides, step), view.offset)

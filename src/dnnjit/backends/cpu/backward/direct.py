@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from dnnjit.backends.cpu.contraction.tile import Lines, Tile
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run, share
 from dnnjit.backends.cpu.vectors import Vectors
-from dnnjit.backends.cpu.windows.boxes import Box, Boxes, Source
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlock, CacheBlocks, Source
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.jit.kernel import Kernel
@@ -29,7 +29,7 @@ class Part:
 
     slice: Int
     group: Int
-    block: Int
+    channel_block: Int
     source: Source
     sums: Ref  # (taps..., input, output)
     panels: tuple[Int, Int]
@@ -42,9 +42,9 @@ class Operands(Spec):
     source: Source  # of the first block of channels
     dy: Source  # of the first panel
     sums: Ref  # (slice, group, taps..., input, output), with room for whole vectors
-    boxes: Boxes  # whose tasks are the slices
+    blocks: CacheBlocks  # whose tasks are the slices
     groups: Int
-    blocks: Int
+    channel_blocks: Int
     shares: Int
     width: int
     panels: Run
@@ -52,23 +52,25 @@ class Operands(Spec):
     panel_bytes: Int
 
     def part(self, k: Kernel, task: Value) -> Part:
-        number, group, block, part = k.digits(task, [self.boxes.tasks, self.groups, self.blocks, self.shares])
-        first = block * self.source.channels
+        number, group, channel_block, part = k.digits(
+            task, [self.blocks.tasks, self.groups, self.channel_blocks, self.shares]
+        )
+        first = channel_block * self.source.channels
         source = replace(self.source, x=self.source.x.moved(first))
         sums = self.sums.at(number, group).moved(first, 0)
-        return Part(number, group, block, source, sums, share(part, self.shares, self.panels.total))
+        return Part(number, group, channel_block, source, sums, share(part, self.shares, self.panels.total))
 
-    def box_range(self, part: Part) -> tuple[Int, Int]:
-        return share(part.slice, self.boxes.tasks, self.boxes.count)
+    def block_range(self, part: Part) -> tuple[Int, Int]:
+        return share(part.slice, self.blocks.tasks, self.blocks.count)
 
     def fetch_panel(
-        self, v: Vectors, part: Part, panel: Int, columns: int, box: Sequence[Sequence[Int]], scratch: Value
+        self, v: Vectors, part: Part, panel: Int, columns: int, block: Sequence[Sequence[Int]], scratch: Value
     ) -> Ref:
         """A panel of dy, for a box's starts and counts. Lanes past its end are zeros."""
         if columns % v.lanes:
             clear(v, scratch + self.panel_at, self.panel_bytes)
         source = replace(self.dy, x=self.dy.x.moved(panel * self.width), channels=columns)
-        return source.fetch(v, part.group, box[0], box[1], scratch + self.panel_at)
+        return source.fetch(v, part.group, block[0], block[1], scratch + self.panel_at)
 
 
 def clear(v: Vectors, address: Value, nbytes: Int) -> None:
@@ -86,7 +88,7 @@ def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
     """Store a box's sums, on top of the earlier boxes'. Each box starts from zero, which keeps chains short."""
     v = tile.v
     with v.k.when(is_later):
-        for i, row in enumerate(tile.sums):
+        for i, row in enumerate(tile.accumulators):
             for j, total in enumerate(row):
                 total.value += v.load(address + i * down + j * v.target.vector_bytes)
     tile.save(address, down)
@@ -113,28 +115,28 @@ class DirectWeights(Spec):
             with k.when(wanted.value.eq(0)):
                 k.ret()
         taps = share(task % self.tap_shares, self.tap_shares, prod(self.taps))
-        first, last = operands.box_range(part)
+        first, last = operands.block_range(part)
         for number in k.loop(first, last):
-            box = operands.boxes.box(k, number)
-            x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
+            block = operands.blocks.block(k, number)
+            x = part.source.fetch(v, part.group, block.starts, block.counts, scratch)
             for panel, columns in operands.panels.each(k, operands.width, *part.panels):
                 with k.when(self.verdicts is None or self.verdicts.at(part.group, panel).integer(k).ne(0)):
-                    dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
+                    dy = operands.fetch_panel(v, part, panel, columns, (block.starts, block.counts), scratch)
                     for _, row, height in self.rows.each(k, 0, self.rows.count):
                         for tap in (k.digits(place, self.taps) for place in k.loop(*taps)):
                             tile = Tile(v, height, ceil_div(columns, v.lanes))
                             sums = part.sums.moved(*tap, row, panel * operands.width)
                             prefetch_sums(tile, sums.address, sums.strides[-2])
                             offsets = (t * w.dilation for t, w in zip(tap, part.source.windows))
-                            self._multiply(tile, x.moved(*offsets, row), dy, self._real_outputs(k, box, tap))
+                            self._multiply(tile, x.moved(*offsets, row), dy, self._valid_outputs(k, block, tap))
                             accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
 
-    def _real_outputs(self, k: Kernel, box: Box, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
+    def _valid_outputs(self, k: Kernel, block: CacheBlock, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
         """Along each axis of a box, the range of the outputs for which a tap lies in the image, and not in padding."""
-        source, ranges = self.operands.source, [(0, count) for count in box.counts]
-        for axis, (window, start) in enumerate(zip(source.windows, source.origin(box.starts[1:]))):
+        source, ranges = self.operands.source, [(0, count) for count in block.counts]
+        for axis, (window, start) in enumerate(zip(source.windows, source.origin(block.starts[1:]))):
             if self.taps[axis] > 1:
-                first, count = start + tap[axis] * window.dilation, box.counts[1 + axis]
+                first, count = start + tap[axis] * window.dilation, block.counts[1 + axis]
                 low, high = (ceil_div(k.max(edge - first, 0), window.stride) for edge in (0, source.extents[axis]))
                 ranges[1 + axis] = k.min(low, count), k.min(high, count)
         return ranges

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from dnnjit.backends.cpu.adjoints.direct import Operands, Part
+from dnnjit.backends.cpu.backward.direct import Operands, Part
 from dnnjit.backends.cpu.contraction.tile import Lines, Tile, is_suspect, tiny
-from dnnjit.backends.cpu.formula import Ref
+from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.locality import greater, larger_magnitude, lesser, magnitude_map, map_magnitudes
 from dnnjit.core.dtypes import DType
@@ -30,7 +30,7 @@ class Review(Spec):
     results: Ref  # (slice, group, taps..., input, column), from Winograd's kernel
     noise: Ref  # (slice, group, block, column), likewise
     slices: Int
-    blocks: Int
+    channel_blocks: Int
     scale: float  # from that noise to the sum that would allow it
     needed: Ref  # (group, column): that sum, until every tap has it, and then 0
     verdicts: Ref  # (group, panel)
@@ -42,19 +42,19 @@ class Review(Spec):
         for panel, columns in operands.panels.each(k, operands.width, *part.panels):
             self._start(v, part, panel, columns)
         with k.forever() as leave:
-            box, is_mapped, still_open = operands.boxes.box(k, number.value), k.var(0), k.var(0)
+            block, is_mapped, still_open = operands.blocks.block(k, number.value), k.var(0), k.var(0)
             for panel, columns, verdict in self._undecided(v, part):
-                dy = operands.fetch_panel(v, part, panel, columns, (box.starts, box.counts), scratch)
-                with k.when(self._to_magnitudes(v, part, panel, columns, dy, box.counts[-1])):
+                dy = operands.fetch_panel(v, part, panel, columns, (block.starts, block.counts), scratch)
+                with k.when(self._to_magnitudes(v, part, panel, columns, dy, block.counts[-1])):
                     with k.when(is_mapped.value.eq(0)):
-                        x = part.source.fetch(v, part.group, box.starts, box.counts, scratch)
-                        map_magnitudes(v, part.source, x, box.counts, scratch + self.sizes_at)
+                        x = part.source.fetch(v, part.group, block.starts, block.counts, scratch)
+                        map_magnitudes(v, part.source, x, block.counts, scratch + self.sizes_at)
                         is_mapped.value = 1
-                    self._add(v, part, panel, columns, dy, box.counts[-1], scratch)
+                    self._add(v, part, panel, columns, dy, block.counts[-1], scratch)
                     k.store(k.select(self._settle(v, part, panel, columns), UNDECIDED, TRUSTED), verdict.address)
                 still_open.value += verdict.integer(k)
             number.value += 1
-            leave(still_open.value.eq(0) | (number.value >= operands.boxes.count))
+            leave(still_open.value.eq(0) | (number.value >= operands.blocks.count))
         for panel, columns, verdict in self._undecided(v, part):
             k.store(k.select(self._finish(v, part, panel, columns), SUSPECT, TRUSTED), verdict.address)
 
@@ -80,8 +80,8 @@ class Review(Spec):
             total = k.var(v.constant(0))
             for number in k.loop(self.slices):
                 noise, own = k.var(v.constant(0)), self.noise.at(number, part.group)
-                for block in k.loop(self.blocks):
-                    noise.value = larger_magnitude(noise.value, v.load(own.at(block, column).address))
+                for channel_block in k.loop(self.channel_blocks):
+                    noise.value = larger_magnitude(noise.value, v.load(own.at(channel_block, column).address))
                 total.value += noise.value
             v.store(total.value * self.scale, needed)
             for _, sums in self._taps(v, part, column):

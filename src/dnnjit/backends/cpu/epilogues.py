@@ -18,7 +18,7 @@ from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, walk
 from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, LEAVES, REDUCTIONS, RESULT, Epilogue
 from dnnjit.jit.kernel import Kernel
-from dnnjit.jit.specs import Argument, Spec, given, loose
+from dnnjit.jit.specs import Argument, Spec, runtime, specialized
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
 
 Combine = Callable[[Value, Value], Value]
@@ -64,7 +64,7 @@ class Ref(Spec):
     def of(view: View, outer: int = 0) -> Ref:
         """A stride of 0 or one element shapes the code. The `outer` first axes are too cold for any stride to."""
         strides = [
-            given(stride) if axis < outer else stride if stride in (0, view.dtype.size) else loose(stride)
+            runtime(stride) if axis < outer else stride if stride in (0, view.dtype.size) else specialized(stride)
             for axis, stride in enumerate(view.strides)
         ]
         return Ref(Argument(view.offset, view.buffer), view.dtype, tuple(strides))
@@ -135,47 +135,47 @@ class Ref(Spec):
 
 
 @lru_cache(maxsize=1024)
-def weight(values: tuple[Expr, ...]) -> int:
+def instruction_count(values: tuple[Expr, ...]) -> int:
     """About how many instructions the formulas take for a vector."""
     return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
 
 
-def formula_cycles(epilogue: Epilogue) -> float:
+def epilogue_cycles(epilogue: Epilogue) -> float:
     """About how long its formulas take for a vector."""
-    return weight(epilogue.values) / INSTRUCTIONS_PER_CYCLE
+    return instruction_count(epilogue.values) / INSTRUCTIONS_PER_CYCLE
 
 
 @dataclass(frozen=True)
-class Formula(Spec):
+class BoundEpilogue(Spec):
     refs: tuple[Ref, ...]
     values: tuple[Expr, ...]
     numbers: tuple[Int, ...] = ()  # the bits of f64s
 
     @staticmethod
-    def of(epilogue: Epilogue, outer: int = 0) -> Formula:
-        numbers = tuple(given(struct.unpack("q", struct.pack("d", number))[0]) for number in epilogue.numbers)
-        return Formula(tuple(Ref.of(view, outer) for view in epilogue.views), epilogue.values, numbers)
+    def of(epilogue: Epilogue, outer: int = 0) -> BoundEpilogue:
+        numbers = tuple(runtime(struct.unpack("q", struct.pack("d", number))[0]) for number in epilogue.numbers)
+        return BoundEpilogue(tuple(Ref.of(view, outer) for view in epilogue.views), epilogue.values, numbers)
 
     @staticmethod
-    def copy(source: Ref, destination: Ref) -> Formula:
-        return Formula((destination, source), (Expr("load", (), 1),))
+    def copy(source: Ref, destination: Ref) -> BoundEpilogue:
+        return BoundEpilogue((destination, source), (Expr("load", (), 1),))
 
-    def prepared(self, v: Vectors) -> Formula:
+    def prepared(self, v: Vectors) -> BoundEpilogue:
         """In primitives, with its numbers in vectors. Call it once, outside every loop."""
         conversion = "fptrunc" if v.compute_type.is_float else "fptosi"
         numbers = tuple(bits.bitcast(DOUBLE).cast(conversion, v.type).splat(v.lanes) for bits in self.numbers)
-        return Formula(self.refs, functions.expand(self.values, v.compute_type.bits, v.target.fused), numbers)
+        return BoundEpilogue(self.refs, functions.expand(self.values, v.compute_type.bits, v.target.fused), numbers)
 
-    def map(self, change: Callable[[Ref], Ref]) -> Formula:
+    def map(self, change: Callable[[Ref], Ref]) -> BoundEpilogue:
         return replace(self, refs=tuple(map(change, self.refs)))
 
-    def moved(self, *index: Int) -> Formula:
+    def moved(self, *index: Int) -> BoundEpilogue:
         return self.map(lambda ref: ref.moved(*index))
 
-    def at(self, *index: Int) -> Formula:
+    def at(self, *index: Int) -> BoundEpilogue:
         return self.map(lambda ref: ref.at(*index))
 
-    def folded(self, v: Vectors) -> Formula:
+    def folded(self, v: Vectors) -> BoundEpilogue:
         """The last axis as a tile whose rows are its successive vectors."""
         return self.map(lambda ref: replace(ref, strides=(ref.strides[-1] * v.lanes, ref.strides[-1])))
 

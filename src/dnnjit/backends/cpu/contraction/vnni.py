@@ -7,7 +7,7 @@ from math import prod
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.view import View, round_up
-from dnnjit.core.words import WORD_BITS, in_words, value_offset
+from dnnjit.core.vnni import LANE_BITS, in_vnni_groups, value_offset
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import as_f64, bits, to_integer, to_real
 from dnnjit.ir.dots import PLAIN, Dot
@@ -20,14 +20,14 @@ _EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
 
 
 def choose_dot(
-    schedule: Schedule, a: View, b: View, depth: int, suits: Callable[[Dot], bool] = lambda dot: True
+    schedule: Schedule, a: View, b: View, k_size: int, suits: Callable[[Dot], bool] = lambda dot: True
 ) -> Dot | None:
-    """The quickest row that `suits` the caller, and is exact for these operands over `depth` terms."""
+    """The quickest row that `suits` the caller, and is exact for these operands over `k_size` terms."""
     dots = list(filter(suits, schedule.target.dots))
     if not (is_byte(a.dtype) and is_byte(b.dtype)):
         fitting = [dot for dot in dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
         return next(filter(schedule.trusts, fitting), None)
-    if depth * 255 * magnitude(b.dtype) > EXACT_IN_S32 or depth * 255 > EXACT_IN_F32:
+    if k_size * 255 * magnitude(b.dtype) > EXACT_IN_S32 or k_size * 255 > EXACT_IN_F32:
         return None
     largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
     exact = [
@@ -36,7 +36,7 @@ def choose_dot(
         if not (dot.a.is_float or value_offset(b.dtype, dot.b)) and (not dot.limit or largest <= dot.limit)
     ]
     # Among equally quick rows, one that takes A as it is needs no correction.
-    exact.sort(key=lambda dot: (-dot.depth, value_offset(a.dtype, dot.a) != 0))
+    exact.sort(key=lambda dot: (-dot.group_size, value_offset(a.dtype, dot.a) != 0))
     return next(filter(schedule.trusts, exact), PLAIN)
 
 
@@ -61,9 +61,9 @@ class Padded:
         return [Nest.copy(laid.slice(self.axis, 0, source.shape[self.axis]), source)]
 
 
-def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
+def vnni_operand(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
     """`axis` in words. It is copied first where it needs padding with zeros, or has gaps and must be `contiguous`."""
-    count, extent, axis = WORD_BITS // operand.bits, view.shape[axis], axis % view.rank
+    count, extent, axis = LANE_BITS // operand.bits, view.shape[axis], axis % view.rank
     has_gaps = view.strides[axis] != view.dtype.size and count > 1
     if extent % count or (has_gaps and (contiguous or not view.strides[axis])):
         shape = [n if other == axis or view.strides[other] else 1 for other, n in enumerate(view.shape)]
@@ -71,7 +71,7 @@ def as_words(schedule: Schedule, view: View, axis: int, operand: DType, contiguo
         order = [*(other for other in view.order if other != axis), axis] if contiguous else view.order
         copy = schedule.lay_out(source, Padded(axis, round_up(extent, count), tuple(order)))
         view = copy.broadcast([*view.shape[:axis], copy.shape[axis], *view.shape[axis + 1 :]])
-    return in_words(view, axis, operand)
+    return in_vnni_groups(view, axis, operand)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) ->
     """
     if not (offset := value_offset(a, dot.a)):
         return bits(RESULT)
-    return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, WORD_BITS)
+    return bits(RESULT) - to_integer(load(summed(schedule, b, axes)) * offset, LANE_BITS)
 
 
 def is_raw(epilogue: Epilogue) -> bool:
