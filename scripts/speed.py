@@ -11,7 +11,7 @@ from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import Status
 from dnnjit.bench.peers import PEERS, implementation
 from dnnjit.bench.reports import markdown
-from dnnjit.bench.reports.records import Results
+from dnnjit.bench.reports.records import RunResults
 from dnnjit.bench.reports.terminal import race_rows, status_line, verdicts, with_progress
 from dnnjit.bench.syntax.cases import parse
 from dnnjit.bench.trial import Trial
@@ -74,7 +74,7 @@ def main() -> int:
     sections = [HEAD.format(peers=",".join(options.vs), machine=machine, gflops=limits.flops / 1e9).rstrip()]
     for race in races:
         cases = parse(word.replace("--batch=", f"--batch={options.inputs}/") for word in race.split())
-        results = Results(list(with_progress(run_cases(cases, trial), len(cases), race)), trial.peers, limits)
+        results = RunResults(list(with_progress(run_cases(cases, trial), len(cases), race)), trial.peers, limits)
         for index, outcome in enumerate(results.outcomes):
             if outcome.status in (Status.FAILED, Status.INVALID_ARGUMENTS):
                 print(status_line(index, outcome))

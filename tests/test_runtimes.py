@@ -18,7 +18,7 @@ from dnnjit.core import settings, system
 from dnnjit.jit import llvm
 from dnnjit.machine import host
 from dnnjit.machine.target import AVX2, NEON
-from dnnjit.runtime import guests, native
+from dnnjit.runtime import external, native
 
 UPWARD = 0x800 if host.levels()[0].is_x86 else 0x400000  # C's FE_UPWARD
 LONG = 1 << 20
@@ -45,7 +45,7 @@ class Threads:
 
 def available(name):
     try:
-        guests.library(name)
+        external.library(name)
     except dj.Unimplemented as error:
         pytest.skip(str(error))
     return name
@@ -119,7 +119,7 @@ def test_what_is_no_pool_of_threads_is_refused(monkeypatch):
         for given in (3, processes, ThreadPoolExecutor):
             with pytest.raises(dj.InvalidArguments, match=r"config: runtime is .*; use 'pool'"):
                 dj.config(runtime=given)
-    monkeypatch.setattr(guests, "library", guests.library.__wrapped__)
+    monkeypatch.setattr(external, "library", external.library.__wrapped__)
     monkeypatch.setattr(system, "load_library", lambda names: None)
     with pytest.raises(dj.Unimplemented, match="config: runtime is 'tbb', but its library cannot be loaded"):
         dj.config(runtime="tbb")

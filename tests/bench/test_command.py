@@ -11,7 +11,7 @@ import pytest
 import dnnjit
 from dnnjit import cli
 from dnnjit.bench import command, timing
-from dnnjit.bench.outcome import Entry, Measurement, Status
+from dnnjit.bench.outcome import Fastest, Measurement, Status
 from dnnjit.bench.reports.roofline import share
 from dnnjit.bench.syntax.cases import Case, parse
 from dnnjit.bench.timing import Budget, Timing, race
@@ -141,7 +141,7 @@ def test_rivals_alternate():
     ("flops", "read", "written", "least"), [(1e6, 400, 400, 1e-3), (0, 600, 200, 3e-7), (0, 6000, 2000, 6e-5)]
 )
 def test_roofline_takes_the_binding_limit(flops, read, written, least):
-    measured = Measurement(flops, read, written, 0, Entry("", Timing(best=2 * least)))
+    measured = Measurement(flops, read, written, 0, Fastest("", Timing(best=2 * least)))
     assert share(measured, LIMITS) == pytest.approx(0.5)
 
 

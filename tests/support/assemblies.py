@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 import dnnjit as dj
 from dnnjit.backends.gpu.triton import building, device
-from dnnjit.backends.gpu.triton.source import Target
+from dnnjit.backends.gpu.triton.source import TritonTarget
 
 GPUS = {
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -49,7 +49,7 @@ def kernels(call, name, every_choice=False):
     """The call's compiled kernels, those of its heaviest launch first."""
     gpu, found = GPUS[name], []
     for launch in sorted(launches(call), key=lambda launch: -launch.work):
-        choices = building.choices(launch, replace(Target(gpu.backend, gpu.arch), relaxed=launch.relaxed))
+        choices = building.choices(launch, replace(TritonTarget(gpu.backend, gpu.arch), relaxed=launch.relaxed))
         for source in (source for sources in choices[: None if every_choice else 1] for source in sources):
             addresses = [0] * (len(launch.buffers) + bool(source.workspace))
             found.append(building.Compiler(gpu)(source, addresses, launch.sizes))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, place, true_bytes
+from dnnjit.bench.call import PADDING, STOCHASTIC, Argument, Call, place, true_bytes
 from dnnjit.bench.dtypes import NAMES, is_integer
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.oracles.bounds import Bounds
@@ -28,7 +28,7 @@ class BackwardCall(Call):
 
     forward: Call
     names: Sequence[str]  # of the operands whose gradients it gives
-    others: Sequence[Operand] = field(default_factory=tuple)
+    others: Sequence[Argument] = field(default_factory=tuple)
     oracle: Callable[[BackwardCall], dict[str, Bounds]]  # for each of `names`; it may give more
 
     @property
@@ -36,7 +36,7 @@ class BackwardCall(Call):
         return tuple(f"diff_{name}" for name in self.names[1:])
 
     @property
-    def gradients(self) -> dict[str, Operand]:
+    def gradients(self) -> dict[str, Argument]:
         return dict(zip(self.names, (self.dst, *self.others), strict=True))
 
     def fresh(self) -> Any:
@@ -54,19 +54,19 @@ class BackwardCall(Call):
         return {label: found[name] for label, name in zip(("dst", *self.statistics), self.names)} | padding
 
 
-def laid_like(builder: Builder, model: Operand, values: np.ndarray) -> np.ndarray:
+def laid_like(builder: Builder, model: Argument, values: np.ndarray) -> np.ndarray:
     """`values` in the layout of a forward operand."""
     array = place(values, [stride // model.values.itemsize * values.itemsize for stride in model.values.strides])
     builder.blocked += [(array, tag) for known, tag in builder.blocked if known is model.values]
     return array
 
 
-def alike(builder: Builder, model: Operand, values: np.ndarray) -> Operand:
+def alike(builder: Builder, model: Argument, values: np.ndarray) -> Argument:
     """In its type too."""
-    return Operand(laid_like(builder, model, values.astype(model.values.dtype, copy=False)), free=model.free)
+    return Argument(laid_like(builder, model, values.astype(model.values.dtype, copy=False)), free=model.free)
 
 
-def incoming(builder: Builder, forward: Call, reach: int = 4) -> Operand:
+def incoming(builder: Builder, forward: Call, reach: int = 4) -> Argument:
     """dy, in quarters."""
     return alike(builder, forward.dst, builder.numbers(forward.dst.values.shape, forward.dst.values.dtype, reach))
 
@@ -81,9 +81,9 @@ def stochastic_role(case: Case) -> str:
 def backward_call(
     builder: Builder,
     forward: Call,
-    operands: Sequence[Operand | None],
+    operands: Sequence[Argument | None],
     options: dict[str, Any],
-    wanted: dict[str, Operand],
+    wanted: dict[str, Argument],
     oracle: Callable[[BackwardCall], dict[str, Bounds]],
 ) -> BackwardCall:
     """`wanted` has the forward operand of each gradient. Where `options` has `wrt`, that must name the same."""
@@ -114,7 +114,7 @@ def backward_call(
     )
 
 
-def weighted_gradients(builder: Builder, forward: Call) -> tuple[Operand | None, dict[str, Operand]]:
+def weighted_gradients(builder: Builder, forward: Call) -> tuple[Argument | None, dict[str, Argument]]:
     """For a layer of x, w and a bias: the bias, and the operands whose gradients the case's direction asks for."""
     case, (x, w, bias) = builder.case, forward.operands
     assert x is not None
@@ -124,5 +124,5 @@ def weighted_gradients(builder: Builder, forward: Call) -> tuple[Operand | None,
     if case["dir"] == "bwd_dw":
         raise InvalidCase("this primitive has one backward pass for the data and another for the weights")
     if bias is None and case["dir"] == "bwd_wb":
-        bias = Operand(place(np.zeros(forward.dst.values.shape[1], "f8" if case["dt"][0] == "f64" else "f4")))
+        bias = Argument(place(np.zeros(forward.dst.values.shape[1], "f8" if case["dt"][0] == "f64" else "f4")))
     return bias, {"w": w} | ({} if bias is None else {"bias": bias})

@@ -52,13 +52,13 @@ class BlockedCopy:
         return int(np.count_nonzero(padded) - np.count_nonzero(padded[self._inside]))
 
 
-class Staging:
+class BlockedCopies:
     """The blocked copies that stand in for a call's arrays while it runs."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.copies = {id(values): BlockedCopy(values, tag) for values, tag in call.blocked}
-        self.outputs = [copy for array in call.written().values() if (copy := self.copies.get(id(array)))]
+        self.by_id = {id(values): BlockedCopy(values, tag) for values, tag in call.blocked}
+        self.outputs = [copy for array in call.written().values() if (copy := self.by_id.get(id(array)))]
 
     def soil_outputs(self) -> None:
         """An output that is also an operand keeps its zeros, on which an implementation may rely."""

@@ -42,7 +42,7 @@ def true_bytes(array: np.ndarray) -> int:
 
 
 @dataclass(frozen=True)
-class Operand:
+class Argument:
     """Stands for `(values - zero_point) * scale`. Each of the two is 0-d, or has the rank of `values`."""
 
     values: np.ndarray
@@ -58,7 +58,7 @@ class Operand:
     def is_quantized(self) -> bool:
         return self.scale is not None or self.zero_point is not None
 
-    def real(self) -> np.ndarray:
+    def as_f64(self) -> np.ndarray:
         values = self.values.astype(np.float64)
         for apply, factors in ((np.subtract, self.zero_point), (np.multiply, self.scale)):
             if factors is not None and values.size:
@@ -71,7 +71,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Dropout:
+class DropoutData:
     probability: float
     seed: int
     offset: int
@@ -84,17 +84,17 @@ class Call:
     """`dnnjit.<op>(*operands, **options, post_ops=post_ops, dropout=dropout, out=dst)`."""
 
     op: str
-    operands: Sequence[Operand | None]
-    dst: Operand
+    operands: Sequence[Argument | None]
+    dst: Argument
     options: dict[str, Any] = field(default_factory=dict)
     post_ops: Sequence[tuple[Any, ...]] = ()
-    dropout: Dropout | None = None
+    dropout: DropoutData | None = None
     flops: float = 0
     blocked: Sequence[tuple[np.ndarray, Tag]] = ()  # those of the arrays above to hand over in a blocked layout
     peer_error: float = 0  # of the largest value, where a peer's formula is rougher than its result's type
 
     @property
-    def given(self) -> list[Operand]:
+    def given(self) -> list[Argument]:
         return [operand for operand in self.operands if operand]
 
     @property

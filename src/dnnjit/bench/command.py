@@ -12,7 +12,7 @@ from dnnjit.bench.errors import UsageError
 from dnnjit.bench.outcome import FAILURES, Outcome, Status, summary
 from dnnjit.bench.peers import PEERS, implementation
 from dnnjit.bench.reports import template, terminal
-from dnnjit.bench.reports.records import Results, printable, write_csv, write_json
+from dnnjit.bench.reports.records import RunResults, printable, write_csv, write_json
 from dnnjit.bench.syntax import values
 from dnnjit.bench.syntax.cases import Case, parse
 from dnnjit.bench.timing import Budget
@@ -120,7 +120,7 @@ def run(options: argparse.Namespace, words: Sequence[str]) -> int:
     for library in (trial.subject, *trial.peers):
         implementation(library)  # a missing peer stops the run before it starts
     limits = measure_limits() if trial.timed else None
-    results = Results(_outcomes(cases, trial, options), trial.peers, limits)
+    results = RunResults(_outcomes(cases, trial, options), trial.peers, limits)
     if limits and results.timed():
         if not options.perf_template:
             terminal.print_race(results)

@@ -8,8 +8,8 @@ import numpy as np
 
 import dnnjit
 from dnnjit.bench.backward import BackwardCall
-from dnnjit.bench.blocking import BlockedCopy, Staging
-from dnnjit.bench.call import TAKE_A_LIST, Call, Contender, Operand
+from dnnjit.bench.blocking import BlockedCopies, BlockedCopy
+from dnnjit.bench.call import TAKE_A_LIST, Argument, Call, Contender
 from dnnjit.bench.drivers import brgemm, recurrent
 from dnnjit.bench.graphs import driver as graphs
 
@@ -41,7 +41,7 @@ def _sparse(dense: np.ndarray, encoding: str) -> Any:
 
 def _argument(memories: dict[int, Any], item: Any) -> Any:
     """`memories` holds the stand-in of each blocked array, by the array's id."""
-    if not isinstance(item, Operand):
+    if not isinstance(item, Argument):
         return memories.get(id(item), item)
     value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
     if item.is_quantized:
@@ -77,12 +77,12 @@ def prepare(call: Call) -> list[Contender]:
     call = call.fresh()
     if isinstance(call, recurrent.RecurrentCall):
         return recurrent.prepare(call, partial(_argument, {}))
-    staging = Staging(call)
-    run = _bind(call, {key: _memory(copy) for key, copy in staging.copies.items()})
-    staging.soil_outputs()
+    copies = BlockedCopies(call)
+    run = _bind(call, {key: _memory(copy) for key, copy in copies.by_id.items()})
+    copies.soil_outputs()
 
     def results() -> dict[str, np.ndarray]:
         returned = run()
-        return staging.written() | (dict(zip(call.statistics, returned[1:], strict=True)) if call.statistics else {})
+        return copies.written() | (dict(zip(call.statistics, returned[1:], strict=True)) if call.statistics else {})
 
     return [Contender("dnnjit", run, results)]

@@ -22,7 +22,7 @@ FAILURES = (Status.UNIMPLEMENTED, Status.INVALID_ARGUMENTS, Status.FAILED)
 
 
 @dataclass(frozen=True)
-class Entry:
+class Fastest:
     """One library's fastest form in a race."""
 
     form: str
@@ -35,8 +35,8 @@ class Measurement:
     bytes_read: int
     bytes_written: int
     first_call: float  # seconds, with packing and compilation
-    ours: Entry
-    peers: dict[str, Entry] = field(default_factory=dict)  # those that can run the case
+    ours: Fastest
+    peers: dict[str, Fastest] = field(default_factory=dict)  # those that can run the case
     busy: bool = False  # other processes used the same cores meanwhile
 
     @property

@@ -16,7 +16,7 @@ from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.graphs.driver import GraphCall
 from dnnjit.bench.oracles import expect
 from dnnjit.bench.oracles.bounds import Bounds, compare
-from dnnjit.bench.outcome import Entry, Measurement, Outcome, Status
+from dnnjit.bench.outcome import Fastest, Measurement, Outcome, Status
 from dnnjit.bench.peers import implementation
 from dnnjit.bench.slicing import slices
 from dnnjit.bench.syntax.cases import Case
@@ -110,8 +110,8 @@ def _attempt(case: Case, trial: Trial) -> Measurement | None:
     watch = LoadWatch()
     our_timing, *timings = race([(name, rival.run) for name, rival in [(trial.subject, ours), *rivals]], trial.budget)
     slowest_first = sorted(zip(rivals, timings), key=lambda pair: -pair[1].best)
-    fastest = {peer: Entry(contender.name, timing) for (peer, contender), timing in slowest_first}
-    entry = Entry(ours.name, our_timing)
+    fastest = {peer: Fastest(contender.name, timing) for (peer, contender), timing in slowest_first}
+    entry = Fastest(ours.name, our_timing)
     return Measurement(call.flops, *call.traffic(), first_call, entry, fastest, watch.was_busy())
 
 

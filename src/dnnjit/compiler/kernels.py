@@ -27,7 +27,7 @@ Baked = tuple[int | None, ...]  # for each argument, the value that is compiled 
 class Loaded:
     library: llvm.Library
     baked: Baked
-    compiled: disk.Compiled
+    compiled: disk.ObjectCode
     on_eviction: dict[Hashable, Callable[[], Any]] = field(default_factory=dict)
 
 
@@ -83,7 +83,7 @@ def kernel_for(
 
 def _object_code(
     spec: KernelSpec, target: Target, key: Hashable, baked: Baked, safepoints: bool, by_name: bool
-) -> disk.Compiled:
+) -> disk.ObjectCode:
     def ir() -> str:
         return str(trace(spec, target, baked, safepoints))
 

@@ -18,7 +18,7 @@ from dnnjit.jit.specs import Argument
 from dnnjit.machine.control import flush_bits
 from dnnjit.machine.target import LINE
 from dnnjit.runtime import pool, signals
-from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, Step
+from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, StepHeader
 from dnnjit.runtime.native import runtime
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
@@ -94,7 +94,9 @@ class Bound:
             if len(arguments) > pool.MAX_ARGUMENTS or launch.tasks > pool.MAX_TASKS:
                 raise InvalidArguments("too many operands for one kernel; split the operation in two")
             cycles = int(min(launch.task_cycles, signals.LONG_TASK_CYCLES))  # which is more than any rule asks for
-            body += Step(kernel.library["kernel"], launch.tasks, launch.threads, cycles, launch.checks, len(arguments))
+            body += StepHeader(
+                kernel.library["kernel"], launch.tasks, launch.threads, cycles, launch.checks, len(arguments)
+            )
             for argument in arguments:
                 slot, offset = places[argument.buffer]
                 body += slot, offset + argument.value

@@ -33,7 +33,7 @@ from dnnjit.storage.memory import Memory
 from dnnjit.storage.sparse import Sparse
 
 if TYPE_CHECKING:
-    from dnnjit.backends.gpu.program import Program
+    from dnnjit.backends.gpu.program import DeviceProgram
 
 # What a run-time dimension is tried as, so that every kernel that it can need is compiled at once.
 MIDDLE_SIZES = range(65, 256)
@@ -159,7 +159,7 @@ def _with_holes(kind: type[Op], operands: Sequence[Array], options: dict[str, Ar
     return op.replace(**dict.fromkeys(filter(None, ("out", kind.written)))), holes, count
 
 
-def _on_device(pipeline: Pipeline, operands: Arguments) -> "Program | None":
+def _on_device(pipeline: Pipeline, operands: Arguments) -> "DeviceProgram | None":
     """The kernels for the device that the call would run on, if there is one."""
     if not current_device() and all(isinstance(array, np.ndarray) for array in operands.memory):
         return None

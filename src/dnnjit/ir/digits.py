@@ -140,7 +140,7 @@ class Split:
     def through_padding(self, epilogue: Epilogue, axes: Collection[int]) -> "Split":
         """With those of `axes` in whole blocks that can be. The views start with the body's."""
         is_copy = epilogue.values == (Expr("load", (), 1),) and epilogue.outputs[0].dtype is epilogue.inputs[0].dtype
-        if is_copy and not is_exact_in_reals(epilogue.outputs[0].dtype):
+        if is_copy and not is_exact_in_f32(epilogue.outputs[0].dtype):
             return self
         if any(node.op == "load_integer" for node in walk(epilogue.values)):  # the padding could hold a divisor
             return self
@@ -232,12 +232,12 @@ class Split:
         shape = [self.widened.get(axis, n) for axis, n in enumerate(epilogue.shape)]
         masks, values = list[View](), epilogue.values
         for axis, extent in self.widened.items():
-            is_real = not_equal(Expr("load", (), len(epilogue.views) + len(masks)), 0)
+            is_element = not_equal(Expr("load", (), len(epilogue.views) + len(masks)), 0)
             table = (np.arange(extent) < epilogue.shape[axis]).astype(np.float32)
             masks.append(constant(table.reshape(-1, *[1] * (len(shape) - 1 - axis))).broadcast(shape))
-            values = _leaving_out(values, is_real) if axis in reduced else values
+            values = _leaving_out(values, is_element) if axis in reduced else values
             values = tuple(
-                select(is_real, value, 0.0) if view.strides[axis] else value
+                select(is_element, value, 0.0) if view.strides[axis] else value
                 for view, value in zip(epilogue.outputs, values)
             )
         return masks, values
@@ -247,15 +247,15 @@ def _with(shape: Shape, axis: int, extent: int) -> Shape:
     return *shape[:axis], extent, *shape[axis + 1 :]
 
 
-def is_exact_in_reals(dtype: DType) -> bool:
+def is_exact_in_f32(dtype: DType) -> bool:
     """Whether every bit of an element survives the way through f32."""
     return dtype is F32 or (not dtype.is_float and dtype.size <= 2)
 
 
-def _leaving_out(values: Sequence[Expr], is_real: Expr) -> tuple[Expr, ...]:
+def _leaving_out(values: Sequence[Expr], is_element: Expr) -> tuple[Expr, ...]:
     def masked(node: Expr) -> Expr | None:
         if node.op != "reduce":
             return None
-        return Expr("reduce", (select(is_real, node.args[0], REDUCTIONS[node.payload]),), node.payload)
+        return Expr("reduce", (select(is_element, node.args[0], REDUCTIONS[node.payload]),), node.payload)
 
     return rewrite(values, masked)

@@ -40,11 +40,11 @@ def _pairs(buffer: Buffer) -> View:
 
 
 def without_nibbles(forms: Sequence[Form]) -> list[Form]:
-    def stand_ins(views: Sequence[View]) -> list[Buffer]:
+    def logical_buffers(views: Sequence[View]) -> list[Buffer]:
         return list(dict.fromkeys(view.buffer for view in views if isinstance(view.buffer.blocked, Nibbles)))
 
-    read = stand_ins([view for form in forms for view in inputs_of(form)])
-    written = stand_ins([view for form in forms for view in form.epilogue.outputs])
+    read = logical_buffers([view for form in forms for view in inputs_of(form)])
+    written = logical_buffers([view for form in forms for view in form.epilogue.outputs])
     before = [
         _convert(buffer.blocked.physical, _pairs(buffer), lambda byte: byte & 15 | (byte & 240) << 4)
         for buffer in dict.fromkeys(read + [buffer for buffer in written if buffer.blocked.has_gaps])

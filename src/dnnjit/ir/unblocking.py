@@ -16,7 +16,7 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.expr.node import substitute
 from dnnjit.ir.adjoints import WindowGather
 from dnnjit.ir.blocked import is_logical_view
-from dnnjit.ir.digits import Constant, Placed, Split, is_exact_in_reals
+from dnnjit.ir.digits import Constant, Placed, Split, is_exact_in_f32
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Form, Nest, inputs_of
 from dnnjit.ir.indexed import Indexed
@@ -109,7 +109,7 @@ def _gather(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewri
     epilogue = replace(epilogue, views=tuple(views))
     if (split := Split.of([*views, source, indices], direct)) is None:
         return None
-    split = split.through_padding(epilogue, range(len(epilogue.shape))) if is_exact_in_reals(view.dtype) else split
+    split = split.through_padding(epilogue, range(len(epilogue.shape))) if is_exact_in_f32(view.dtype) else split
     extent = 1 + sum((n - 1) * stride for n, stride in zip(physical.shape, physical.strides)) // view.dtype.size
     forms: list[Form] = [
         Indexed(source, indices, (view.dtype.size, *[0] * len(box.views)), extent, box, nest.compute_type, False)
@@ -204,13 +204,13 @@ def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Re
     return _windowed(form, direct, constant) if isinstance(form, Stencil | Interpolation | WindowGather) else None
 
 
-def _stand_ins(views: Sequence[View]) -> list[Buffer]:
+def _logical_buffers(views: Sequence[View]) -> list[Buffer]:
     return list(dict.fromkeys(view.buffer for view in views if is_logical_view(view)))
 
 
 def _most_direct(form: Form, copied: Collection[Buffer], constant: Constant) -> tuple[Rewritten, list[Buffer]]:
     """The form without as many stand-ins as it can do without, and those that it still uses."""
-    used = _stand_ins([*form.epilogue.views, *form.operands])
+    used = _logical_buffers([*form.epilogue.views, *form.operands])
     direct: list[Buffer] = [buffer for buffer in used if buffer not in copied]
     if direct and (best := _rewritten(form, direct, constant)):
         return best, [buffer for buffer in used if buffer in copied]
@@ -231,7 +231,7 @@ def _exchange(buffer: Buffer, inward: bool, constant: Constant) -> list[Form]:
 
 def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[Form]:
     forms = [form for form in forms if form.epilogue.outputs[0].size]
-    written = _stand_ins([view for form in forms for view in form.epilogue.outputs])
+    written = _logical_buffers([view for form in forms for view in form.epilogue.outputs])
     copied: set[Buffer] = set()  # a stand-in that is written is real for all of the forms, or for none
     while True:
         plans = [_most_direct(form, copied, constant) for form in forms]
@@ -240,7 +240,7 @@ def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[For
         copied |= more
     current: set[Buffer] = set()
     for form, (rewritten, used) in zip(forms, plans):
-        for buffer in _stand_ins(inputs_of(form)):
+        for buffer in _logical_buffers(inputs_of(form)):
             if buffer in used and buffer not in current:
                 yield from _exchange(buffer, True, constant)
         current.update(used)

@@ -25,7 +25,7 @@ hits = 0
 _offered: dict[bytes, bytes] = {}
 
 
-class Compiled(NamedTuple):
+class ObjectCode(NamedTuple):
     key: bytes
     code: bytes
 
@@ -37,19 +37,19 @@ def folder() -> Path | None:
     return (platformdirs.user_cache_path("dnnjit") if chosen is True else chosen) / "kernels"
 
 
-def object_code(ir: str, machine: llvm.Machine) -> Compiled:
+def object_code(ir: str, machine: llvm.Machine) -> ObjectCode:
     """The compiled `ir`. The key is the IR itself with the machine and LLVM's version: all that shapes the code."""
     ir = f"{ir}\n{llvm.WRITABLE_BYTE}"
     return cached(f"{llvm.VERSION} {machine}\n{ir}", lambda: llvm.compile_object(ir, machine))
 
 
-def cached(recipe: str, build: Callable[[], bytes]) -> Compiled:
+def cached(recipe: str, build: Callable[[], bytes]) -> ObjectCode:
     """What `build` gives, where `recipe` says all that shapes it."""
     global compiles, hits
     key, where = hashlib.sha256(recipe.encode()).digest(), folder()
     if code := _offered.get(key) or (where and _read(where / key.hex(), key)):
         hits += 1
-        return Compiled(key, code)
+        return ObjectCode(key, code)
     code = build()
     compiles += 1
     if where:
@@ -59,7 +59,7 @@ def cached(recipe: str, build: Callable[[], bytes]) -> Compiled:
                 sweep(where, MAX_BYTES)
         except OSError as error:
             notices.tell("warn", f"the disk cache cannot keep a kernel: {error}")
-    return Compiled(key, code)
+    return ObjectCode(key, code)
 
 
 def kept(name: str, data: bytes) -> Path | None:
@@ -72,13 +72,13 @@ def kept(name: str, data: bytes) -> Path | None:
     return None
 
 
-def named_code(name: bytes, ir: Callable[[], str], machine: llvm.Machine) -> Compiled:
+def named_code(name: bytes, ir: Callable[[], str], machine: llvm.Machine) -> ObjectCode:
     """`object_code`, where `name` stands for the IR. Its entry holds the IR's key, so the IR need not be made."""
     global hits
     where = folder()
     if where and (key := _read(where / name.hex(), name)) and (code := _read(where / key.hex(), key)):
         hits += 1
-        return Compiled(key, code)
+        return ObjectCode(key, code)
     compiled = object_code(ir(), machine)
     if where:
         with suppress(OSError):
@@ -86,7 +86,7 @@ def named_code(name: bytes, ir: Callable[[], str], machine: llvm.Machine) -> Com
     return compiled
 
 
-def to_blob(objects: Iterable[Compiled]) -> bytes:
+def to_blob(objects: Iterable[ObjectCode]) -> bytes:
     return b"".join(_RECORD.pack(key, _checksum(key, code), len(code)) + code for key, code in objects)
 
 

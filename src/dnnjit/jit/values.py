@@ -76,19 +76,19 @@ def literal(type: Type, value: float | Sequence[float]) -> str:
     return str((int(value) + half) % (2 * half) - half)
 
 
-def _binary(integer: str, real: str = "", reflected: bool = False) -> Callable[[Value, Any], Value]:
+def _binary(integer: str, floating: str = "", reflected: bool = False) -> Callable[[Value, Any], Value]:
     def emit(self: Value, other: Any) -> Value:
         a, b = self, self.like(other)
         if reflected:
             a, b = b, a
-        return self.k.pure(self.type, f"{real if self.type.is_float else integer} {a}, {b.text}")
+        return self.k.pure(self.type, f"{floating if self.type.is_float else integer} {a}, {b.text}")
 
     return emit
 
 
-def _comparison(integer: str, real: str) -> Callable[[Value, Any], Value]:
+def _comparison(integer: str, floating: str) -> Callable[[Value, Any], Value]:
     def emit(self: Value, other: Any) -> Value:
-        test = f"fcmp {real}" if self.type.is_float else f"icmp {integer}"
+        test = f"fcmp {floating}" if self.type.is_float else f"icmp {integer}"
         return self.k.pure(self.type.of(I1), f"{test} {self}, {self.like(other).text}")
 
     return emit

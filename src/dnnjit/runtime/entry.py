@@ -23,7 +23,7 @@ _MAX_RANK = 64  # NumPy's
 _HAS_STRONG_GETTERS = sys.version_info >= (3, 13)  # every earlier Python has a GIL
 
 
-class Context(NamedTuple):
+class Environment(NamedTuple):
     """The addresses in the builtins' `self`. None is compiled in, so that the code can be cached."""
 
     settings: Any  # a number that stands for the settings in force
@@ -43,7 +43,7 @@ class Context(NamedTuple):
     true: Any
 
 
-class Entry(NamedTuple):
+class MemoEntry(NamedTuple):
     """A value of the memo, whose key is the signature's hash."""
 
     signature: Any
@@ -72,11 +72,11 @@ _WALK_BYTES = _WORDS + 8 * (MAX_WORDS + 2 * _MAX_RANK + 8)
 @dataclass
 class _Walk:
     k: Kernel
-    context: Value
+    environment: Value
     state: Value
 
     def get(self, name: str) -> Value:
-        return self.k.load(PTR, self.context + 8 * Context._fields.index(name))
+        return self.k.load(PTR, self.environment + 8 * Environment._fields.index(name))
 
     def count(self, counter: int) -> Value:
         return self.k.load(I64, self.state + counter)
@@ -150,7 +150,7 @@ class _Walk:
 
     def visit(self, item: Value, depth: Int) -> Value:
         """Whether `item` could be read."""
-        return self.k.call("visit", I64, self.context, self.state, item, depth).ne(0)
+        return self.k.call("visit", I64, self.environment, self.state, item, depth).ne(0)
 
 
 def define(module: Module) -> None:
@@ -169,8 +169,8 @@ def define(module: Module) -> None:
 
 def _define_visit(module: Module) -> None:
     k = module.function("visit", I64, PTR, PTR, PTR, I64)
-    context, state, item, depth = k.parameters
-    walk, kind = _Walk(k, context, state), k.load(PTR, item + _TYPE)
+    environment, state, item, depth = k.parameters
+    walk, kind = _Walk(k, environment, state), k.load(PTR, item + _TYPE)
 
     def done() -> None:
         k.ret(k.index(1))
@@ -253,8 +253,8 @@ def _define_visit(module: Module) -> None:
 def _define_describe(module: Module) -> None:
     """The hash of a call's signature, or 0 where it has none."""
     k = module.function("describe", I64, PTR, PTR, PTR, I64)
-    context, state, arguments, count = k.parameters
-    walk, outputs = _Walk(k, context, state), k.var(0)
+    environment, state, arguments, count = k.parameters
+    walk, outputs = _Walk(k, environment, state), k.var(0)
     for counter in (_WORD_COUNT, _ARRAY_COUNT, _KEPT_COUNT):
         k.store(0, state + counter)
     walk.write(walk.get("settings"), k.load(PTR, arguments))
@@ -279,7 +279,7 @@ def _define_describe(module: Module) -> None:
 def _described(k: Kernel) -> tuple[_Walk, Value]:
     builtin_self, arguments, count = k.parameters
     walk = _Walk(k, k.call("PyByteArray_AsString", PTR, builtin_self), k.local(_WALK_BYTES))
-    return walk, k.call("describe", I64, walk.context, walk.state, arguments, count)
+    return walk, k.call("describe", I64, walk.environment, walk.state, arguments, count)
 
 
 def _define_call(module: Module) -> None:
@@ -299,7 +299,7 @@ def _define_call(module: Module) -> None:
     entry = walk.entry_of("memo", number)
     k.call("Py_DecRef", VOID, number)
     plan_if(entry.eq(0))
-    fields = Entry(*(k.load(PTR, entry + _ITEMS + 8 * i) for i in range(len(Entry._fields))))
+    fields = MemoEntry(*(k.load(PTR, entry + _ITEMS + 8 * i) for i in range(len(MemoEntry._fields))))
     signature, program = fields.signature, fields.program
     length = 8 * walk.count(_WORD_COUNT)
     plan_if(k.load(I64, signature + _HEAD).ne(length))
@@ -315,7 +315,7 @@ def _define_call(module: Module) -> None:
     k.ret(result)
 
 
-def _result(walk: _Walk, entry: Entry, outputs: Value, plan_if: Callable[[Value], None]) -> Value:
+def _result(walk: _Walk, entry: MemoEntry, outputs: Value, plan_if: Callable[[Value], None]) -> Value:
     """What the call will return. Its new arrays join the walk's."""
     k, result = walk.k, walk.k.var(outputs)
     with k.when(entry.take_out.ne(walk.get("none"))):

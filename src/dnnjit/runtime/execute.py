@@ -1,8 +1,8 @@
 """The native loop that runs a program.
 
 A program is data, so a new shape that finds its kernels compiles nothing. It is a list of 64-bit words: a `Header`,
-then for each launch a `Step` and its arguments. An argument is two words, a slot and a number to add to that slot's
-address. Slot 0 holds zero, slot 1 the workspace, and the rest the call's arrays.
+then for each launch a `StepHeader` and its arguments. An argument is two words, a slot and a number to add to that
+slot's address. Slot 0 holds zero, slot 1 the workspace, and the rest the call's arrays.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Value
 from dnnjit.machine.control import get_mode, set_mode, system_call
 from dnnjit.machine.target import Target
-from dnnjit.runtime import guests, pool, signals
+from dnnjit.runtime import external, pool, signals
 
 ZERO_SLOT, WORKSPACE_SLOT, FIRST_SLOT = range(3)
 
@@ -36,7 +36,7 @@ class Header(NamedTuple):
     is_long: int  # whether to release the GIL
 
 
-class Step(NamedTuple):
+class StepHeader(NamedTuple):
     kernel: int
     tasks: int
     threads: int
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 def fields(k: Kernel, record: Any, address: Value) -> Any:
-    """A `Header` or a `Step` of run-time values."""
+    """A `Header` or a `StepHeader` of run-time values."""
     return record(*(k.load(I64, address + 8 * i) for i in range(len(record._fields))))
 
 
@@ -65,9 +65,9 @@ def run_steps(
     meter = signals.Meter(k) if watch is not None else None
     k.store(0, refusal)
     for _ in k.loop(header.steps):
-        step = fields(k, Step, cursor.value)
+        step = fields(k, StepHeader, cursor.value)
         with k.when(status.value.eq(0)):
-            write = partial(_write_arguments, k, cursor.value + 8 * len(Step._fields), step.arguments, slots)
+            write = partial(_write_arguments, k, cursor.value + 8 * len(StepHeader._fields), step.arguments, slots)
             shared = k.var(step.threads > 1)
             with k.when(shared.value):
                 with k.when(meter is None or meter.allows(own_arguments, step.cycles * step.tasks)):
@@ -81,7 +81,7 @@ def run_steps(
             status.value = k.load(I64, refusal) * REFUSED
             if watch is not None:
                 status.value = k.select(signals.has_stopped(k, watch), INTERRUPTED, status.value)
-        cursor.value += 8 * len(Step._fields) + 16 * step.arguments
+        cursor.value += 8 * len(StepHeader._fields) + 16 * step.arguments
     return status.value
 
 
@@ -104,7 +104,7 @@ def define(module: Module, target: Target) -> None:
     """
     signals.define(module, target)
     pool.define(module, target)
-    guests.define(module)
+    external.define(module)
     _define_run(module, target)
     k = module.function("execute", I64, PTR, PTR, PTR)
     state, program, slots = k.parameters

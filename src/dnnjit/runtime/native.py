@@ -17,7 +17,7 @@ from dnnjit.jit import disk, llvm
 from dnnjit.jit.kernel import Module
 from dnnjit.machine import host
 from dnnjit.machine.target import Target
-from dnnjit.runtime import entry, execute, guests, pool, results
+from dnnjit.runtime import entry, execute, external, pool, results
 
 _METH_FASTCALL = 0x80
 _EXPORTS = ("execute", "call", "signature", "empty")
@@ -49,15 +49,15 @@ class Runtime:
             if name.startswith("Py") and name not in python:
                 python[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         self.compiled = disk.object_code(str(module), target.machine)
-        self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *guests.EXPORTS), python)
+        self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *external.EXPORTS), python)
         self._states: dict[str, mmap.mmap] = {}  # the pool's, and one for each guest
         self._main_thread = threading.main_thread().ident or 0
         self._cpus = affinity.workers_mask()
         self._state_address = self._state("pool")
-        self._launcher: guests.Launcher | None = None
+        self._launcher: external.PythonLauncher | None = None
         self._inherited: list[Any] = []  # the user's pools that a fork left without threads
         self._execute = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
-        self._context = bytearray(8 * len(entry.Context._fields))
+        self._environment = bytearray(8 * len(entry.Environment._fields))
         self._keep: list[Any] = []
         self.empty = self._builtin("empty")
         # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
@@ -83,28 +83,30 @@ class Runtime:
         if self._launcher:
             self._inherited.append(self._launcher.pool)
         self._state_address = self._state("pool")
-        struct.pack_into("Q", self._context, 8, self._state_address)
+        struct.pack_into("Q", self._environment, 8, self._state_address)
 
     def _state_for(self, chosen: Any) -> int:
         """A guest's threads do not survive a fork, and libgomp would wait for them for ever: a child uses our pool."""
         functions: list[Any]
         if isinstance(chosen, str):
-            if chosen not in guests.FUNCTIONS or system.is_forked():
+            if chosen not in external.FUNCTIONS or system.is_forked():
                 return self._state("pool")
-            name, functions = chosen, [guests.library(chosen)[f] for f in guests.FUNCTIONS[chosen].values()]
+            name, functions = chosen, [external.library(chosen)[f] for f in external.FUNCTIONS[chosen].values()]
         elif any(chosen is dead for dead in self._inherited):
             return self._state("pool")
         else:
             if self._launcher is None:
                 join = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library["join"])
-                self._launcher = guests.Launcher(partial(join, self._state("python")))
+                self._launcher = external.PythonLauncher(partial(join, self._state("python")))
             self._launcher.use(chosen)
             name, functions = "python", [self._launcher.callback]
-        return self._lent(self._state(name), name, functions, thread_count())
+        return self._with_launcher(self._state(name), name, functions, thread_count())
 
-    def _lent(self, state: int, name: str, functions: Sequence[Any], threads: int) -> int:
-        words = {guests.ADDRESSES + 8 * i: ctypes.cast(f, ctypes.c_void_p).value or 0 for i, f in enumerate(functions)}
-        words |= {guests.THREADS: threads, pool.LAUNCHER: self._library[f"launch_{name}"]}
+    def _with_launcher(self, state: int, name: str, functions: Sequence[Any], threads: int) -> int:
+        words = {
+            external.ADDRESSES + 8 * i: ctypes.cast(f, ctypes.c_void_p).value or 0 for i, f in enumerate(functions)
+        }
+        words |= {external.THREADS: threads, pool.LAUNCHER: self._library[f"launch_{name}"]}
         for offset, word in words.items():
             ctypes.c_uint64.from_address(state + offset).value = word
         return state
@@ -114,8 +116,8 @@ class Runtime:
         state = self._state(f"openmp of {threads}")
         if system.is_forked():
             return state
-        functions = [guests.library("openmp")[name] for name in guests.FUNCTIONS["openmp"].values()]
-        return self._lent(state, "openmp", functions, threads)
+        functions = [external.library("openmp")[name] for name in external.FUNCTIONS["openmp"].values()]
+        return self._with_launcher(state, "openmp", functions, threads)
 
     def execute(self, program: bytes, addresses: Sequence[int], message: str, state: int = 0) -> None:
         """Run a program on the arrays at these addresses. `message` explains a refusal."""
@@ -124,11 +126,11 @@ class Runtime:
             raise InvalidArguments(message) if status == execute.REFUSED else out_of_memory()
 
     def builtins(
-        self, memo: dict[int, entry.Entry], handlers: dict[type, Any], miss: Callable[..., Any]
+        self, memo: dict[int, entry.MemoEntry], handlers: dict[type, Any], miss: Callable[..., Any]
     ) -> tuple[Callable[..., Any], Callable[..., bytes]]:
         """`call` and `signature`."""
         objects = (memo, handlers, miss, Error, np.ndarray, int, float, str, list, tuple, bool, None, True)
-        struct.pack_into(f"{1 + len(objects)}Q", self._context, 8, self._state_address, *map(id, objects))
+        struct.pack_into(f"{1 + len(objects)}Q", self._environment, 8, self._state_address, *map(id, objects))
         self._keep.append(objects)
         return self._builtin("call"), self._builtin("signature")
 
@@ -137,21 +139,21 @@ class Runtime:
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )
         self._keep.append(method := _MethodDef(name.encode(), self._library[name], _METH_FASTCALL, None))
-        return new(ctypes.addressof(method), self._context, None)
+        return new(ctypes.addressof(method), self._environment, None)
 
     def mark_settings(self, number: int) -> None:
         """Every later signature starts with `number`, and every later program runs on the settings' runtime."""
         self._state_address = self._state_for(settings.current().runtime)
-        struct.pack_into("2Q", self._context, 0, number, self._state_address)
+        struct.pack_into("2Q", self._environment, 0, number, self._state_address)
 
 
 def thread_count(now: settings.Settings | None = None) -> int:
     """The setting, or else what the runtime itself would use."""
     now = now or settings.current()
     if not isinstance(now.runtime, str):
-        return now.threads or guests.size_of(now.runtime) or host.usable_cpus()
-    if now.runtime in guests.FUNCTIONS:
-        library = guests.library(now.runtime)
+        return now.threads or external.size_of(now.runtime) or host.usable_cpus()
+    if now.runtime in external.FUNCTIONS:
+        library = external.library(now.runtime)
         if now.runtime == "openmp" and not now.threads:
             return max(1, min(int(library.omp_get_max_threads()), host.usable_cpus()))
     return 1 if now.runtime == "sequential" else now.threads or host.usable_cpus()

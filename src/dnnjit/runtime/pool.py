@@ -5,7 +5,7 @@ compare-and-swap, and the caller waits for tasks and not for threads: a worker t
 nobody up unless it is inside a task. A job is read only after a claim, when it cannot end, so no epoch is needed.
 
 The state is plain memory that starts as zeros, and a forked child resets it by zeroing it again. A state with a
-LAUNCHER has no workers of its own, and borrows threads instead (`guests.py`). A worker inherits the affinity of the
+LAUNCHER has no workers of its own, and borrows threads instead (`external.py`). A worker inherits the affinity of the
 thread that starts it, unless the state has a mask of CPUS.
 """
 
@@ -30,10 +30,10 @@ BUSY, STARTED, LAST_JOB, LAUNCHER, CALLERS_MODE, MAIN_THREAD, CPUS, CPUS_BYTES =
 DONE, TASKS = _APART, _APART + 8
 WORKSPACE = 2 * _APART
 KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, TASK_CYCLES, _WATCH, ARGUMENTS = (3 * _APART + 8 * i for i in range(7))
-GUEST = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
-_WORKERS = GUEST + 4 * _APART
+EXTERNAL = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
+_WORKERS = EXTERNAL + 4 * _APART
 _RANGE, _ASLEEP, _NUMBER, _HANDLE, _MUTEX, _CONDITION = 0, _APART, _APART + 8, _APART + 16, 2 * _APART, 3 * _APART
-_TAKEN, SEAT_ROOM = _ASLEEP, _MUTEX  # what a borrowed thread has in their place
+_TAKEN, SLOT_DATA = _ASLEEP, _MUTEX  # what a borrowed thread has in their place
 _WORKER_BYTES = 4 * _APART
 STATE_BYTES = _WORKERS + MAX_THREADS * _WORKER_BYTES
 
@@ -42,7 +42,7 @@ def worker(state: Value, number: Int) -> Value:
     return state + _WORKERS + number * _WORKER_BYTES
 
 
-def _bed(own: Value) -> dict[str, Value]:
+def _condition_variable(own: Value) -> dict[str, Value]:
     return {"lock": own + _MUTEX, "condition": own + _CONDITION}
 
 
@@ -107,12 +107,12 @@ def _define_worker(module: Module, target: Target) -> None:
                 with k.when(now - since.value > SPIN_NS // 8):
                     system_call(k, "give_way")  # whoever shares this core has more use for it
                 with k.when(now - since.value > SPIN_NS):
-                    system_call(k, "lock", **_bed(own))
+                    system_call(k, "lock", **_condition_variable(own))
                     k.atomic("xchg", own + _ASLEEP, 1)
                     with k.when(~_has_tasks(k.atomic_load(own + _RANGE))):
-                        system_call(k, "sleep", **_bed(own))
+                        system_call(k, "sleep", **_condition_variable(own))
                     k.atomic("xchg", own + _ASLEEP, 0)
-                    system_call(k, "unlock", **_bed(own))
+                    system_call(k, "unlock", **_condition_variable(own))
                     since.value = 0
         for line in range(5):
             k.prefetch(state + KERNEL + line * LINE)
@@ -122,13 +122,13 @@ def _define_worker(module: Module, target: Target) -> None:
 def _define_join(module: Module, target: Target) -> None:
     """Works in a seat, with its range and its scratch. Gives 0 where another thread has that seat."""
     k = module.function("join", I64, PTR, I64)
-    state, seat = k.parameters
-    own = worker(state, seat)
+    state, slot = k.parameters
+    own = worker(state, slot)
     with k.when(~k.compare_exchange(own + _TAKEN, 0, 1)):
         k.ret(k.index(0))
     team = k.atomic_load(own + _RANGE) >> _TEAM
-    with k.when(seat < team), keeping_mode(k, target):
-        k.call("work", VOID, state, seat, team)
+    with k.when(slot < team), keeping_mode(k, target):
+        k.call("work", VOID, state, slot, team)
     k.atomic_store(0, own + _TAKEN)
     k.ret(k.index(1))
 
@@ -168,8 +168,8 @@ def _start_workers(k: Kernel, state: Value, team: Value) -> None:
         own = worker(state, number)
         k.store(number, own + _NUMBER)
         k.store(number, state + STARTED)
-        system_call(k, "make_lock", **_bed(own))
-        system_call(k, "make_condition", **_bed(own))
+        system_call(k, "make_lock", **_condition_variable(own))
+        system_call(k, "make_condition", **_condition_variable(own))
         system_call(k, "start", handle=own + _HANDLE, function=Value(k, PTR, "@worker"), data=own)
 
 
@@ -184,7 +184,7 @@ def _wake_workers(k: Kernel, state: Value, team: Value, cycles: Value) -> None:
                 worthwhile.value |= now - k.load(I64, state + LAST_JOB) < SPIN_NS
                 k.store(now, state + LAST_JOB)
             with k.when(worthwhile.value):
-                system_call(k, "lock", **_bed(own))
+                system_call(k, "lock", **_condition_variable(own))
                 k.atomic_store(0, own + _ASLEEP)
-                system_call(k, "unlock", **_bed(own))
-                system_call(k, "wake", **_bed(own))
+                system_call(k, "unlock", **_condition_variable(own))
+                system_call(k, "wake", **_condition_variable(own))

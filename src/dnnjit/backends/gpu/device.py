@@ -46,7 +46,7 @@ class Device(ABC):
     queue: Any  # the driver's own object
     context: Hashable  # equal for queues that can reach each other's memory
     rules: Mapping[type, Rule] = RULES
-    splits_sums = False  # whether its `Product` takes a few rows, and cuts a deep sum into pieces, by itself
+    splits_k = False  # whether its `GemmKernel` takes a few rows, and cuts a deep sum into pieces, by itself
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while a program is queued, since programs share the arena

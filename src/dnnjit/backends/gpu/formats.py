@@ -11,7 +11,7 @@ from dnnjit.expr.primitives import bits, equal, from_bits, narrow, not_equal, ri
 from dnnjit.expr.short_floats import Arithmetic, shortened, widened
 
 
-def _on_formulas(compute_type: DType) -> Arithmetic:
+def _on_expressions(compute_type: DType) -> Arithmetic:
     """Numbers stay Python's, so their bits are found here, as those of a `compute_type`."""
     return Arithmetic(
         select=select,
@@ -49,7 +49,7 @@ def decode(code: Expr, dtype: DType) -> Expr:
         return to_real(_small_integer(code, dtype))
     if dtype in (F32, F64):
         return narrow(code)
-    return narrow(from_bits(widened(_on_formulas(F32), code, dtype)))
+    return narrow(from_bits(widened(_on_expressions(F32), code, dtype)))
 
 
 def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
@@ -62,7 +62,7 @@ def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
     if not kind.is_float:  # an integer formula leaves its low bits
         return to_integer(value & 15 if dtype.bits == 4 else value, width)
     if dtype.is_float:
-        return to_integer(shortened(_on_formulas(kind), value, kind, dtype), 32)
+        return to_integer(shortened(_on_expressions(kind), value, kind, dtype), 32)
     # Integers saturate, and NaN gives 0. `high + 1` is a power of two, so every precision holds it exactly.
     low, high = dtype.limits
     whole = rint(select(not_equal(value, value), 0, select(value < low, low, value)))

@@ -31,7 +31,7 @@ class Size:
     value: int
 
 
-class Place(NamedTuple):
+class Addressing(NamedTuple):
     """What an offset counts: `unit` bytes of a buffer, which is one element wherever the view allows."""
 
     buffer: Buffer
@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 
 class Write(NamedTuple):
-    place: Place
+    place: Addressing
     offset: Expr
     value: Expr
 
@@ -58,7 +58,7 @@ def size(value: int) -> Expr:
     return ZERO if value == 0 else ONE if value == 1 else argument(value)
 
 
-def real_argument(value: float, compute_type: DType) -> Expr:
+def float_argument(value: float, compute_type: DType) -> Expr:
     with np.errstate(over="ignore"):
         code = argument(int(np.array(value, compute_type.numpy).view(f"i{compute_type.size}")))
     return from_bits(code if compute_type is F64 else to_integer(code, 32))
@@ -115,17 +115,17 @@ def _offset(view: View, index: Index, unit: int) -> Expr:
     return plus(size(view.offset // unit), *steps)
 
 
-def _located(view: View, index: Index) -> tuple[Place, Expr]:
+def _located(view: View, index: Index) -> tuple[Addressing, Expr]:
     unit = 1 if any(step % view.dtype.size for step in (view.offset, *view.strides)) else view.dtype.size
-    return Place(view.buffer, view.dtype, unit), _offset(view, index, unit)
+    return Addressing(view.buffer, view.dtype, unit), _offset(view, index, unit)
 
 
-def read(view: View, index: Index, mask: Expr = ALWAYS, whole: bool = False) -> Expr:
-    """An element as a real, or with `whole` as a 64-bit integer. Where the mask fails it is 0, and nothing is read."""
+def read(view: View, index: Index, mask: Expr = ALWAYS, integer: bool = False) -> Expr:
+    """An element as a float, or as a 64-bit `integer`. Where the mask fails it is 0, and nothing is read."""
     if not view.size:
-        return ZERO if whole else apply("to_real", ZERO)
+        return ZERO if integer else apply("to_real", ZERO)
     place, offset = _located(view, index)
-    return Expr("whole_element" if whole else "element", (offset, mask), place)
+    return Expr("whole_element" if integer else "element", (offset, mask), place)
 
 
 def write(view: View, index: Index, value: Expr) -> Write:
@@ -163,13 +163,13 @@ def evaluated(
 
     def resolve(node: Expr) -> Expr | None:
         if node.op == "number":
-            return real_argument(epilogue.numbers[node.payload], compute_type)
+            return float_argument(epilogue.numbers[node.payload], compute_type)
         if node.op not in LEAVES:
             return known[node] if known and node in known else other(node)
         view, own = epilogue.views[node.payload], index
         if view.rank and 0 < view.shape[-1] < epilogue.shape[-1]:
             own = [*index[:-1], divided(index[-1], epilogue.shape[-1] // view.shape[-1], epilogue.shape[-1])]
-        return _offset(view, own, 1) if node.op == "position" else read(view, own, whole=node.op == "load_integer")
+        return _offset(view, own, 1) if node.op == "position" else read(view, own, integer=node.op == "load_integer")
 
     return rewrite(epilogue.values, resolve)
 

@@ -7,7 +7,7 @@ Their expressions hold `Expr`'s primitives (but not `rarely`) and these nodes:
     size                 the launch's `sizes[payload]`
     read(offset, mask)   the element at an offset from the payload, a `Pointer`. Where the mask fails: 0, and no access
     fold(start, stop, x) the payload is (one of REDUCTIONS, a variable): x reduced for the variable in that range
-    sum                  a `Product`'s sum, of the payload's kind
+    sum                  a `GemmKernel`'s sum, of the payload's kind
     as_f32(x), widen(i)  x as an f32; a 32-bit integer sign-extended to 64 bits
 
 `kinds.kinds_of` gives their types. u8 and u16 are read as 32-bit integers, zero-extended, and cut when stored.
@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dnnjit.backends.gpu import formats
-from dnnjit.backends.gpu.indexing import Place, Size, Write, variable
+from dnnjit.backends.gpu.indexing import Addressing, Size, Write, variable
 from dnnjit.backends.gpu.kinds import kinds_of
 from dnnjit.core.dtypes import U8, DType
 from dnnjit.core.view import Buffer
@@ -26,7 +26,7 @@ from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import OPERANDS, select, to_integer
 
-BATCH, ROW, COLUMN, DEPTH = map(variable, ("batch", "row", "column", "depth"))
+BATCH, ROW, COLUMN, K = map(variable, ("batch", "row", "column", "depth"))
 
 
 class Pointer(NamedTuple):
@@ -41,7 +41,7 @@ class Store(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Map:
+class MapKernel:
     """For each ROW and COLUMN, the stores. Every load of an index comes before its stores.
 
     A store that does not depend on COLUMN is made once for its row, after the others. `lanes` is one of:
@@ -58,7 +58,7 @@ class Map:
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmKernel:
     """For each BATCH, ROW and COLUMN, the stores. Their `sum` is that of a b, for DEPTH from `start` up to `stop`.
 
     `a` does not depend on COLUMN, nor `b` on ROW, and neither may be evaluated outside the ranges. The bounds depend on
@@ -75,12 +75,12 @@ class Product:
     b: Expr
     accumulator: DType  # the kind of a, b and the sum: the real, S32 or S64
     types: tuple[DType, DType]  # that hold every value of a and of b exactly, for matrix instructions
-    along_depth: tuple[bool, bool]  # whether it is DEPTH that steps through a's memory, and b's
+    along_k: tuple[bool, bool]  # whether it is DEPTH that steps through a's memory, and b's
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Map | Product
+    kernel: MapKernel | GemmKernel
     grid: tuple[int, int, int]  # batches, the most rows of any, and columns
     buffers: tuple[Buffer, ...]
     outputs: frozenset[Buffer]
@@ -91,7 +91,7 @@ class Launch:
     relaxed: bool = False  # whether `fpmath` allows its products less precision
 
 
-def formulas_of(kernel: Map | Product) -> list[Expr]:
+def expressions_of(kernel: MapKernel | GemmKernel) -> list[Expr]:
     own = [value for value in vars(kernel).values() if isinstance(value, Expr)]
     return [*(part for store in kernel.stores for part in store[1:]), *own]
 
@@ -116,7 +116,7 @@ class Numbering:
         self.buffers: dict[Buffer, int] = {}
         self.sizes: dict[Size, int] = {}
 
-    def kernel(self, outline: Map | Product, writes: Sequence[Write]) -> Map | Product:
+    def kernel(self, outline: MapKernel | GemmKernel, writes: Sequence[Write]) -> MapKernel | GemmKernel:
         """`outline` with the writes as its stores."""
         kinds = kinds_of([write.value for write in writes], self.compute_type)
         stores = [store for write in writes for store in self._stores(write, kinds[write.value])]
@@ -126,7 +126,7 @@ class Numbering:
         stores = [Store(store.pointer, next(done), next(done)) for store in stores]
         return replace(outline, stores=tuple(stores), **dict(zip(fields, done)))  # type: ignore[arg-type]
 
-    def _parts(self, place: Place, offset: Expr) -> list[tuple[Pointer, Expr]]:
+    def _parts(self, place: Addressing, offset: Expr) -> list[tuple[Pointer, Expr]]:
         """Where an element lies: in one piece, or byte by byte if it may be unaligned."""
         number = self.buffers.setdefault(place.buffer, len(self.buffers))
         if place.dtype.size == 1 or (place.unit > 1 and place.buffer not in self.misaligned):
@@ -160,6 +160,6 @@ class Numbering:
             return formats.rounded(x, kinds_of([x], self.compute_type)[x], node.payload.dtype)
         if node.op == "rarely":
             condition, usual, *operands = node.args
-            (formula,) = rewrite(rewrite([node.payload], self._lowered), dict(zip(OPERANDS, operands)).get)
-            return select(condition, formula, usual)
+            (expression,) = rewrite(rewrite([node.payload], self._lowered), dict(zip(OPERANDS, operands)).get)
+            return select(condition, expression, usual)
         return node.args[0] if node.op == "keep" else None

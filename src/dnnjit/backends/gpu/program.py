@@ -64,7 +64,7 @@ def _checks_first(launches: Sequence[Launch], aliases: Mapping[Buffer, Buffer]) 
     return sorted(launches, key=lambda x: not x.message or any(aliases.get(b, b) in written for b in x.buffers))
 
 
-class Program:
+class DeviceProgram:
     """A call gives the `external` buffers. Those that are not `constants` either are temporaries."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Program:
         aliases: Mapping[Buffer, Buffer] | None = None,
         relaxed: bool = False,
     ) -> None:
-        schedule = Schedule(device.rules, misaligned, device.splits_sums)
+        schedule = Schedule(device.rules, misaligned, device.splits_k)
         schedule.add(*forms)
         self.device, self.external = device, tuple(external)
         self.launches = _checks_first(schedule.launches, aliases or {})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dnnjit.backends.gpu.indexing import ZERO, Write, argument, fold, size, write
-from dnnjit.backends.gpu.kernels import COLUMN, Launch, Map, Numbering, Product
+from dnnjit.backends.gpu.kernels import COLUMN, GemmKernel, Launch, MapKernel, Numbering
 from dnnjit.core.dtypes import F32, S32, DType
 from dnnjit.core.errors import Unimplemented
 from dnnjit.core.view import Buffer, View
@@ -22,7 +22,7 @@ Rule = Callable[["Schedule", Any], None]
 class Schedule:
     rules: Mapping[type, Rule]
     misaligned: Collection[Buffer] = ()  # those that do not start on a multiple of their elements' size
-    splits_sums: bool = False  # as the device says
+    splits_k: bool = False  # as the device says
     launches: list[Launch] = field(default_factory=list)
 
     def add(self, *forms: Form) -> None:
@@ -33,7 +33,7 @@ class Schedule:
                 self.rules[type(form)](self, form)
 
     def launch(
-        self, name: str, outline: Map | Product, writes: Sequence[Write], grid: tuple[int, int, int], work: int
+        self, name: str, outline: MapKernel | GemmKernel, writes: Sequence[Write], grid: tuple[int, int, int], work: int
     ) -> None:
         if all(grid):
             numbering = Numbering(outline.compute_type, self.misaligned)
@@ -51,7 +51,7 @@ class Schedule:
         lanes: str = "rows",
         terms: int = 1,
     ) -> None:
-        outline = Map(compute_type, (), argument(rows), size(columns), lanes)
+        outline = MapKernel(compute_type, (), argument(rows), size(columns), lanes)
         self.launch(name, outline, writes, (1, rows, columns), rows * columns * terms)
 
     def check(self, count: int, is_wrong: Expr, message: str) -> None:

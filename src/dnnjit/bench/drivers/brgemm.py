@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Call, Contender, Operand, place
+from dnnjit.bench.call import Argument, Call, Contender, place
 from dnnjit.bench.drivers import contractions
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.dtypes import DTYPES, F32, F64, is_integer
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.attributes import DYNAMIC_POLICIES
-from dnnjit.bench.syntax.cases import Case, Choice
+from dnnjit.bench.syntax.cases import Case, FlagValue
 from dnnjit.ukernel import Brgemm
 
 UNREAD = 7  # fills the gaps between rows, so that reading one changes the result
@@ -31,7 +31,7 @@ class BatchCall(Call):
     a_scale: np.ndarray | None = None
 
 
-def _sum_type(a: Operand, b: Operand) -> np.dtype:
+def _sum_type(a: Argument, b: Argument) -> np.dtype:
     types = a.values.dtype, b.values.dtype
     return DTYPES["s32"] if all(map(is_integer, types)) else F64 if F64 in types else F32
 
@@ -46,7 +46,7 @@ def brgemm(builder: Builder) -> Call:
     leading = tuple(given[0] if given else least for given, least in zip(case["ld"], (k, n, n)))
     if 0 in (m, n, k) or any(given < least for given, least in zip(leading, (k, n, n))):
         raise InvalidCase("an empty matrix, or a leading dimension shorter than a row")
-    depth, strides = case["bs"] * k, Choice("", ((), (), (leading[2], 1)))
+    depth, strides = case["bs"] * k, FlagValue("", ((), (), (leading[2], 1)))
     problem = replace(case.problem, shapes=((m, depth), (depth, n), (m, n)))
     builder.case = Case("matmul", case.chosen | {"strides": strides}, problem)
     call = contractions.matmul(builder)
@@ -59,8 +59,8 @@ def brgemm(builder: Builder) -> Call:
     bias = [operand.values for operand in others]
     terms = [array.astype(F64) for array in bias]
     if initial is not None:
-        terms.append(beta * Operand(Operand(initial, a.scale).real(), b.scale).real())
-    addend = Operand(place(np.asarray(sum(terms)).astype(F32))) if terms else None
+        terms.append(beta * Argument(Argument(initial, a.scale).as_f64(), b.scale).as_f64())
+    addend = Argument(place(np.asarray(sum(terms)).astype(F32))) if terms else None
     scaled = a if alpha == 1 else replace(a, scale=np.asarray(alpha * (1 if a.scale is None else a.scale), F32))
     call = replace(call, operands=[scaled, b, addend])
     return BatchCall(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.blocks import filled
-from dnnjit.bench.call import STOCHASTIC, Call, Dropout, Operand, place
+from dnnjit.bench.call import STOCHASTIC, Argument, Call, DropoutData, place
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, limits, store, whole_range
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.attributes import DYNAMIC_POLICIES, ELTWISE, Broadcast, Policy, PostOp, Quantization
@@ -149,7 +149,7 @@ class Builder:
                 counts[axis] //= group
         return store(self.random.choice(choices, counts), dtype)
 
-    def quantized(self, role: str, values: np.ndarray, free: bool = False) -> Operand:
+    def quantized(self, role: str, values: np.ndarray, free: bool = False) -> Argument:
         """Attaches the argument's scales and zero points. Varying scales are powers of two, which round nothing."""
         scale = self._factors("attr-scales", role, values.shape, (0.5, 1.0, 2.0))
         zero_point = self._factors("attr-zero-points", role, values.shape, (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0))
@@ -158,7 +158,7 @@ class Builder:
         dynamic = scale is not None and self.case["attr-scales"][role].policy in DYNAMIC_POLICIES
         if dynamic and (zero_point is not None or is_integer(values.dtype) or values.itemsize > 1):
             raise InvalidCase("dynamic scales need an f8 or f4 destination without a zero point")
-        return Operand(values, scale, zero_point, free, dynamic=dynamic, reductions=self._reductions(role, values))
+        return Argument(values, scale, zero_point, free, dynamic=dynamic, reductions=self._reductions(role, values))
 
     def _reductions(self, role: str, values: np.ndarray) -> np.ndarray | None:
         if (spec := self.case["attr-precomputed-reductions"].get(role)) is None:
@@ -179,7 +179,7 @@ class Builder:
     def _layout(self, array: np.ndarray) -> tuple[object, ...]:
         return array.dtype, array.shape, array.strides, [tag.blocks for known, tag in self.blocked if known is array]
 
-    def operand(self, role: str, values: np.ndarray, tag: Tag, usual: Tag = ROW_MAJOR, strides: Shape = ()) -> Operand:
+    def operand(self, role: str, values: np.ndarray, tag: Tag, usual: Tag = ROW_MAJOR, strides: Shape = ()) -> Argument:
         """An argument in the layout of its strides or tag, where `any` gives the `usual` one."""
         free = tag.free and not strides
         return self.quantized(role, self.array(values, tag.or_else(usual), strides), free)
@@ -221,7 +221,7 @@ class Builder:
         unwritten = min(UNWRITTEN, limits(dtype)[1]) if is_integer(dtype) else np.nan
         return np.broadcast_to(np.array(unwritten).astype(dtype), shape)
 
-    def _dropout(self, op: str, shape: Shape, usual: Tag) -> Dropout | None:
+    def _dropout(self, op: str, shape: Shape, usual: Tag) -> DropoutData | None:
         if not (spec := self.case["attr-dropout"]):
             return None
         if op not in ("matmul", "eltwise", "softmax", "log_softmax", "attention"):
@@ -229,12 +229,12 @@ class Builder:
         mask = None
         if spec.mask.text != "undef":
             mask = self.array(np.full(shape, UNWRITTEN, np.uint8), spec.mask.or_else(usual))
-        return Dropout(float(np.float32(spec.probability)), spec.seed, spec.offset, mask)
+        return DropoutData(float(np.float32(spec.probability)), spec.seed, spec.offset, mask)
 
     def finish(
         self,
         op: str,
-        operands: Sequence[Operand | None],
+        operands: Sequence[Argument | None],
         options: dict[str, Any],
         shape: Shape,
         dtype: np.dtype,

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dnnjit.bench.call import Call, Operand, place
+from dnnjit.bench.call import Argument, Call, place
 from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
 from dnnjit.bench.dtypes import DTYPES, limits
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -19,19 +19,19 @@ MODES = ("fpmath", "accumulation")
 USUAL_SPARSITY = 0.9  # the share of zeros, where an encoding names none
 
 
-def _factors(builder: Builder, source: Shape, weights: Shape, depth: int, usual: Tag) -> tuple[Operand, Operand]:
-    """Both operands, as large as keeps a sum of `depth` products exact, and mostly within the result's range."""
-    case, depth = builder.case, max(depth, 1)
+def _factors(builder: Builder, source: Shape, weights: Shape, k: int, usual: Tag) -> tuple[Argument, Argument]:
+    """Both operands, as large as keeps a sum of `k` products exact, and mostly within the result's range."""
+    case, k = builder.case, max(k, 1)
     source_type, weights_type, result_type = (DTYPES[name] for name in case["dt"])
     typical_sum = limits(result_type)[1] / 4
-    square = min(EXACT_SUM / depth, 3 * typical_sum / math.sqrt(depth))  # terms have an rms of reach^2 / 3
+    square = min(EXACT_SUM / k, 3 * typical_sum / math.sqrt(k))  # terms have an rms of reach^2 / 3
     reach = min(max(int(math.sqrt(square)), 2), 127)
-    density = (3 * min(typical_sum, EXACT_SUM) / reach**2) ** 2 / depth
+    density = (3 * min(typical_sum, EXACT_SUM) / reach**2) ** 2 / k
 
     def make(block: Shape) -> np.ndarray:
         w = builder.integers(block, weights_type, reach)
         if density < 1:
-            w *= builder.random.random(block, np.float32) < max(density, 2 / depth)
+            w *= builder.random.random(block, np.float32) < max(density, 2 / k)
         # Without VNNI, oneDNN halves these weights or saturates.
         if builder.gentle and case["dt"][:2] == ("s8", "s8"):
             w = w // 4 * 2 if reach > 4 else w * 2
@@ -44,12 +44,12 @@ def _factors(builder: Builder, source: Shape, weights: Shape, depth: int, usual:
     return src, replace(wei, packed=wei.free)
 
 
-def _bias(builder: Builder, shape: Shape) -> Operand | None:
+def _bias(builder: Builder, shape: Shape) -> Argument | None:
     case = builder.case
     name = case["bia-dt"]
     if name == "undef" and case.get("dir") == "fwd_b":
         name = "f64" if case["dt"][0] == "f64" else "f32"
-    return None if name == "undef" else Operand(place(builder.numbers(shape, DTYPES[name])))
+    return None if name == "undef" else Argument(place(builder.numbers(shape, DTYPES[name])))
 
 
 def _finish(builder: Builder, op: str, operands: list, options: dict, shape: Shape, usual: Tag, flops: float) -> Call:
@@ -97,7 +97,7 @@ def _grouped_matmul(builder: Builder) -> Call:
     return replace(call, post_ops=post_ops)
 
 
-def _thin_out(builder: Builder, operand: Operand, spec: str) -> tuple[Operand, float]:
+def _thin_out(builder: Builder, operand: Argument, spec: str) -> tuple[Argument, float]:
     """Zeroes values as ENCODING[+SPARSITY] asks, and also gives the share that is left."""
     if not spec:
         return operand, 1
@@ -129,12 +129,12 @@ def matmul(builder: Builder) -> Call:
 
 def inner_product(builder: Builder) -> Call:
     source, (batch, channels, *_) = builder.image_shapes()
-    depth = math.prod(source[1:])
-    operands = [*_factors(builder, source, (channels, *source[1:]), depth, CHANNELS_LAST), _bias(builder, (channels,))]
-    return _finish(builder, "inner_product", operands, {}, (batch, channels), ROW_MAJOR, 2 * batch * channels * depth)
+    k = math.prod(source[1:])
+    operands = [*_factors(builder, source, (channels, *source[1:]), k, CHANNELS_LAST), _bias(builder, (channels,))]
+    return _finish(builder, "inner_product", operands, {}, (batch, channels), ROW_MAJOR, 2 * batch * channels * k)
 
 
-def _library_filters(builder: Builder, weights: Operand, grouped: bool, transposed: bool) -> Operand:
+def _library_filters(builder: Builder, weights: Argument, grouped: bool, transposed: bool) -> Argument:
     """From oneDNN's ([G,] OC/G, IC/G, ...) to (OC, IC/G, ...), or to (IC, OC/G, ...) for deconvolution."""
 
     def convert(array: np.ndarray) -> np.ndarray:
@@ -163,12 +163,12 @@ def convolution(builder: Builder) -> Call:
     source, result = builder.image_shapes()
     groups = case.problem.sizes["g"] or 1
     filters = (result[1] // groups, source[1] // groups, *(axis.kernel for axis in axes))
-    depth = math.prod(filters[1:])
-    src, wei = _factors(builder, source, (groups, *filters) if grouped else filters, depth, CHANNELS_LAST)
+    k = math.prod(filters[1:])
+    src, wei = _factors(builder, source, (groups, *filters) if grouped else filters, k, CHANNELS_LAST)
     options = window_options(axes, "stride", "padding", "dilation")
     options["groups"] = groups
     options["algorithm"] = {"wino": "winograd"}.get(case["alg"], case["alg"])
     positions = math.prod((source if transposed else result)[2:])
     operands = [src, _library_filters(builder, wei, grouped, transposed), _bias(builder, result[1:2])]
-    flops = 2 * result[0] * result[1] * positions * depth
+    flops = 2 * result[0] * result[1] * positions * k
     return _finish(builder, case.driver, operands, options, result, CHANNELS_LAST, flops)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dnnjit.bench import oracles
 from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming, laid_like, weighted_gradients
-from dnnjit.bench.call import Call, Operand, place
+from dnnjit.bench.call import Argument, Call, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.errors import InvalidCase
 from dnnjit.bench.oracles import gradients
@@ -29,7 +29,7 @@ def _expected(forward: Call, results: dict[str, np.ndarray], choose: Callable[[B
             array[...] = (choose if name == "dst" else _middle)(found[name]).astype(array.dtype)
 
 
-def _result(builder: Builder, forward: Call) -> Operand:
+def _result(builder: Builder, forward: Call) -> Argument:
     result = alike(builder, forward.dst, forward.dst.values)
     _expected(forward, {"dst": result.values})
     return result
@@ -70,7 +70,7 @@ def inner_product(builder: Builder, forward: Call) -> BackwardCall:
 def normalization(builder: Builder, forward: Call) -> BackwardCall:
     case, given, (x, scale, *rest) = builder.case, forward.options, forward.operands
     assert x is not None
-    shift = rest[0] if rest else Operand(given["shift"]) if "shift" in given else None
+    shift = rest[0] if rest else Argument(given["shift"]) if "shift" in given else None
     options: dict[str, Any] = {name: given[name] for name in ("eps", "groups", "mean", "variance") if name in given}
     shape = x.values.shape
     rows = {"batch_norm": shape[1:2], "group_norm": (shape[0], given.get("groups", 1))}.get(forward.op, shape[:-1])

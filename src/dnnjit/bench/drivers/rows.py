@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Call, Operand, place
+from dnnjit.bench.call import Argument, Call, place
 from dnnjit.bench.drivers.builder import Builder, Shape, check_axis
 from dnnjit.bench.dtypes import DTYPES, F32
 from dnnjit.bench.errors import InvalidCase
@@ -56,9 +56,9 @@ def _balanced(builder: Builder, rows: Shape, length: int, dtype: np.dtype) -> np
     return builder.drawn((*rows, length), dtype, make, [len(rows)])
 
 
-def _scale_and_shift(builder: Builder, count: int) -> list[Operand | None]:
+def _scale_and_shift(builder: Builder, count: int) -> list[Argument | None]:
     flags, dtype = builder.case["flags"], DTYPES[builder.case.get("ss_dt", "f32")]
-    return [Operand(place(builder.numbers((count,), dtype, 2))) if letter in flags else None for letter in "CH"]
+    return [Argument(place(builder.numbers((count,), dtype, 2))) if letter in flags else None for letter in "CH"]
 
 
 def _statistics(builder: Builder, rows: Shape, eps: float) -> dict[str, Any]:

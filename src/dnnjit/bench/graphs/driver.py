@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import dnnjit
-from dnnjit.bench.call import Call, Contender, Operand, true_bytes
+from dnnjit.bench.call import Argument, Call, Contender, true_bytes
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.graphs import filling
 from dnnjit.bench.graphs.rewriting import Record, rewrite, tensors
@@ -78,7 +78,7 @@ def graph(builder: Builder) -> GraphCall:
     return GraphCall(
         "graph",
         (),
-        Operand(next(iter(outputs.values()))),
+        Argument(next(iter(outputs.values()))),
         flops=flops,
         graph=record,
         partitions=partitions,

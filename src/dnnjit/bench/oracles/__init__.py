@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, STOCHASTIC, Call, Operand, spread
+from dnnjit.bench.call import PADDING, STOCHASTIC, Argument, Call, spread
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
 from dnnjit.bench.oracles import attention, dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
@@ -20,8 +20,8 @@ def _is_power_of_two(values: np.ndarray | None) -> bool:
     return values is None or bool((np.frexp(values.astype(np.float64))[0] == 0.5).all())
 
 
-def _real(value: Operand | np.ndarray | None) -> Any:
-    return None if value is None else value.real() if isinstance(value, Operand) else value.astype(np.float64)
+def _as_f64(value: Argument | np.ndarray | None) -> Any:
+    return None if value is None else value.as_f64() if isinstance(value, Argument) else value.astype(np.float64)
 
 
 def _grouped_matmul(x: np.ndarray, w: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def _product(call: Call) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
 
 def _contraction(call: Call, in_f64: bool) -> Bounds:
     """Exact, unless a scale, a narrow accumulator or Winograd's algorithm rounds."""
-    x, w, bias = map(_real, call.operands)
+    x, w, bias = map(_as_f64, call.operands)
     product = _product(call)
     result = Bounds.exact(product(x, w))
     term_error = 0.0
@@ -66,9 +66,9 @@ def _contraction(call: Call, in_f64: bool) -> Bounds:
 
 def _normalization(call: Call) -> dict[str, Bounds]:
     options = call.options
-    x, scale, shift = map(_real, (*call.operands, options.get("shift"))[:3])
-    mean = np.zeros(x.shape[:-1]) if call.op == "rms_norm" else _real(options.get("mean"))
-    statistics = options["eps"], mean, _real(options.get("variance"))
+    x, scale, shift = map(_as_f64, (*call.operands, options.get("shift"))[:3])
+    mean = np.zeros(x.shape[:-1]) if call.op == "rms_norm" else _as_f64(options.get("mean"))
+    statistics = options["eps"], mean, _as_f64(options.get("variance"))
     if call.op in ("layer_norm", "rms_norm"):
         return rows.normalize(x, scale, shift, *statistics)
     # Batch normalization is one group for each channel, whose statistics also span the batch.
@@ -95,11 +95,11 @@ def _primitive(call: Call, in_f64: bool) -> dict[str, Bounds]:
     if op == "attention":
         return attention.expect(call)
     if op == "zero_padding":
-        return {"dst": Bounds.exact(call.dst.real())}
+        return {"dst": Bounds.exact(call.dst.as_f64())}
     if op == "reduce":
         source = call.given[0]
-        return {"dst": reductions.reduce(source.real() if source.is_quantized else source.values, **options)}
-    x, *others = (operand.real() for operand in call.given)
+        return {"dst": reductions.reduce(source.as_f64() if source.is_quantized else source.values, **options)}
+    x, *others = (operand.as_f64() for operand in call.given)
     first, *rest = (Bounds.exact(values).rounded(in_f64) for values in (x, *others))
     match op:
         case "eltwise":
@@ -136,14 +136,14 @@ def _depthwise(x: Bounds, w: np.ndarray, bias: np.ndarray | None, stride: int, p
     def convolve(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return windows.conv(values, weights, [stride] * 2, [(padding, padding)] * 2, [1, 1], len(w))
 
-    w, middle = _real(w), (x.low + x.high) / 2
+    w, middle = _as_f64(w), (x.low + x.high) / 2
     radius = (x.high - x.low) / 2 + 4 * EPS * abs(middle)
     result = Bounds.exact(convolve(middle, w)).widened(absolute=convolve(radius, abs(w)))
     return result if bias is None else pointwise.with_constant(result, bias[:, None, None], "add", in_f64)
 
 
 def _sum(x: Bounds, old: np.ndarray, in_f64: bool, scale: float, zero_point: int = 0, dtype: Any = None) -> Bounds:
-    addend = Bounds.exact(scale * (_real(old if dtype is None else old.view(dtype)) - zero_point))
+    addend = Bounds.exact(scale * (_as_f64(old if dtype is None else old.view(dtype)) - zero_point))
     return pointwise.binary(x, addend.rounded(in_f64), "add", in_f64)
 
 
@@ -155,13 +155,13 @@ def _post_op(x: Bounds, post_op: tuple[Any, ...], old: np.ndarray, in_f64: bool)
         weights, bias, stride, padding = arguments
         return _depthwise(x, weights, bias, stride, padding, in_f64)
     if name == "select":
-        return pointwise.select(arguments[1], x, Bounds.exact(_real(arguments[0])))
+        return pointwise.select(arguments[1], x, Bounds.exact(_as_f64(arguments[0])))
     if name in pointwise.BINARY:
         return pointwise.with_constant(x, arguments[0], name, in_f64)
     return pointwise.eltwise(x, name, tuple(arguments), in_f64)
 
 
-def _quantize(x: Bounds, dst: Operand, in_f64: bool) -> Bounds:
+def _quantize(x: Bounds, dst: Argument, in_f64: bool) -> Bounds:
     if dst.scale is not None:
         x = pointwise.with_constant(x, spread(dst.scale, dst.values.shape), "div", in_f64)
         x = x if _is_power_of_two(dst.scale) else x.widened(2 * EPS)  # it may be applied as a reciprocal
@@ -194,7 +194,7 @@ def expect(call: Call) -> dict[str, Bounds]:
         result = outputs["dst"].rounded(in_f64)
         if (drop := call.dropout) and call.op != "attention":
             kept = dropout.kept(result.low.shape, drop.probability, drop.seed, drop.offset, drop.first)
-            scaled = _quantize(result, Operand(call.dst.values, np.array(1 - drop.probability)), in_f64)
+            scaled = _quantize(result, Argument(call.dst.values, np.array(1 - drop.probability)), in_f64)
             result = pointwise.select(kept, scaled, Bounds.exact(np.zeros(())))
             outputs["mask"] = Bounds.exact(kept.astype(np.float64))
         for post_op in call.post_ops:

@@ -13,7 +13,7 @@ from dnnjit.bench.oracles.bounds import Bounds
 ROUNDINGS = 8  # in epsilons: the exponentials, the two sums and the division
 
 
-class Softmax(NamedTuple):
+class SoftmaxTerms(NamedTuple):
     q: np.ndarray
     k: np.ndarray  # this and v are repeated for each query head
     v: np.ndarray
@@ -23,8 +23,8 @@ class Softmax(NamedTuple):
     log_sum: np.ndarray
 
 
-def softmax(call: Call) -> Softmax:
-    q, k, v, *mask = (operand.real() for operand in call.given)
+def softmax(call: Call) -> SoftmaxTerms:
+    q, k, v, *mask = (operand.as_f64() for operand in call.given)
     k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scale = float(call.options.get("scale", 1 / math.sqrt(q.shape[-1] or 1)))
     scores, terms = scale * q @ k.swapaxes(-1, -2) + sum(mask), scale * abs(q) @ abs(k).swapaxes(-1, -2)
@@ -35,7 +35,7 @@ def softmax(call: Call) -> Softmax:
     weights = np.exp(scores - most)
     total = weights.sum(-1, keepdims=True)
     weights /= np.maximum(total, 1)  # the greatest weight is 1, unless all are 0
-    return Softmax(q, k, v, scale, weights, EPS * weights * (ROUNDINGS + terms), (most + np.log(total))[..., 0])
+    return SoftmaxTerms(q, k, v, scale, weights, EPS * weights * (ROUNDINGS + terms), (most + np.log(total))[..., 0])
 
 
 def expect(call: Call) -> dict[str, Bounds]:
@@ -49,7 +49,7 @@ def expect(call: Call) -> dict[str, Bounds]:
 
 def gradients(forward: Call, call: Call) -> dict[str, Bounds]:
     """From the rounded y that the call is given."""
-    found, (dy, _, k, v, y, *_) = softmax(forward), (operand.real() for operand in call.given)
+    found, (dy, _, k, v, y, *_) = softmax(forward), (operand.as_f64() for operand in call.given)
 
     def through_softmax(weights: np.ndarray, dy: np.ndarray, v: np.ndarray, y: np.ndarray) -> np.ndarray:
         return found.scale * weights * (dy @ v.swapaxes(-1, -2) - (dy * y).sum(-1, keepdims=True))

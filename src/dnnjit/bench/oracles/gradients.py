@@ -75,7 +75,7 @@ SLOPES_FROM_RESULT: dict[str, Callable[..., np.ndarray]] = SLOPES | {
 
 
 def _arrays(call: BackwardCall) -> list[np.ndarray]:
-    return [operand.real() for operand in call.given]
+    return [operand.as_f64() for operand in call.given]
 
 
 def eltwise(call: BackwardCall) -> dict[str, Bounds]:

@@ -65,7 +65,7 @@ class _Network:
 
     def __init__(self, call: RecurrentCall, edge: float) -> None:
         self.options, self.edge, self.tape = call.options, edge, list[_Node]()
-        self.arrays = {name: operand.real() for name, operand in call.named.items()}
+        self.arrays = {name: operand.as_f64() for name, operand in call.named.items()}
         self.leaves: dict[tuple[str, tuple[Any, ...]], _Node] = {}
         self.results: list[tuple[str, tuple[Any, ...], _Node]] = []
 

@@ -29,7 +29,7 @@ def weight_gradient(wide: np.ndarray, narrow: np.ndarray, kernel: Sizes, options
 
 def convolution(call: BackwardCall) -> dict[str, Bounds]:
     """The data is whole numbers and quarters, so direct sums are exact."""
-    (dy, x, w), options = (operand.real() for operand in call.given[:3]), call.options
+    (dy, x, w), options = (operand.as_f64() for operand in call.given[:3]), call.options
     stride, padding, dilation, groups = (options[name] for name in ("stride", "padding", "dilation", "groups"))
     transposed = call.forward.op == "deconv"
     if "w" in call.names:
@@ -57,7 +57,7 @@ def winners(x: np.ndarray, kernel: Sizes, stride: Sizes, padding: Padding, dilat
 
 
 def pool(call: BackwardCall) -> dict[str, Bounds]:
-    (dy, x), options = (operand.real() for operand in call.given[:2]), call.options
+    (dy, x), options = (operand.as_f64() for operand in call.given[:2]), call.options
     padding, window = options["padding"], [options[name] for name in ("kernel", "stride", "dilation")]
     if options["algorithm"] == "max":
         found, flat = winners(x, window[0], window[1], padding, window[2]), np.zeros((*x.shape[:2], x[0, 0].size + 1))
@@ -77,7 +77,7 @@ def pool(call: BackwardCall) -> dict[str, Bounds]:
 
 def resample(call: BackwardCall) -> dict[str, Bounds]:
     """As in the forward pass, the coordinates may be exact or in f32."""
-    dy, shape, algorithm = call.given[0].real(), call.dst.values.shape, call.options["algorithm"]
+    dy, shape, algorithm = call.given[0].as_f64(), call.dst.values.shape, call.options["algorithm"]
 
     def spread(values: np.ndarray, coordinates: type[np.floating]) -> np.ndarray:
         for axis, (n, m) in enumerate(zip(shape[2:], dy.shape[2:]), 2):
@@ -97,7 +97,7 @@ def resample(call: BackwardCall) -> dict[str, Bounds]:
 
 
 def lrn(call: BackwardCall) -> dict[str, Bounds]:
-    (dy, x), options = (operand.real() for operand in call.given), call.options
+    (dy, x), options = (operand.as_f64() for operand in call.given), call.options
     size, algorithm, beta = options["size"], options["algorithm"], options["beta"]
     squares, summands = windows.neighbours(x * x, size, algorithm)
     base = options["k"] + options["alpha"] * squares / summands

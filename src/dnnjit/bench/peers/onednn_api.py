@@ -143,7 +143,7 @@ def _wanted(descriptor: Handle, number: int) -> ctypes.c_void_p:
     return ctypes.c_void_p(library.dnnl_primitive_desc_query_md(descriptor, _QUERY_ARGUMENT, number))
 
 
-class Primitive:
+class DnnlPrimitive:
     """A primitive whose arrays have been brought, once, into the layouts that it asked for."""
 
     def __init__(
@@ -151,7 +151,7 @@ class Primitive:
         descriptor: Handle,
         arrays: dict[int, Any],
         free: set[int],
-        forward: "Primitive | None" = None,
+        forward: "DnnlPrimitive | None" = None,
         written: Collection[int] = (DST,),
     ) -> None:
         """A backward primitive reads the workspace of its `forward` one."""

@@ -15,7 +15,7 @@ from dnnjit.bench.peers.frameworks import lookup
 from dnnjit.bench.peers.onednn_api import Handle, dims, type_code
 from dnnjit.bench.peers.with_onednn import (
     Creation,
-    Plan,
+    Setup,
     descriptor_of,
     filters,
     forward_creation,
@@ -29,17 +29,17 @@ GRADIENTS = {"x": 129, "addend": 130, "w": 161, "bias": 169, "scale": 255, "shif
 FROM_DST = {name: 0x100 + i for i, name in enumerate(("relu", "tanh", "elu", "sqrt", "logistic", "exp", "clip_v2"))}
 
 
-def dy(plan: Plan) -> Handle | None:
+def dy(plan: Setup) -> Handle | None:
     return plan.operand(DIFF_DST, plan.call.operands[0])
 
 
-def gradient(plan: Plan, call: BackwardCall, name: str) -> Handle | None:
+def gradient(plan: Setup, call: BackwardCall, name: str) -> Handle | None:
     """The descriptor of a gradient, if the call gives it. That of free weights is free too."""
     operand = call.gradients.get(name)
     return plan.operand(GRADIENTS[name], operand and replace(operand, packed=name == "w" and operand.free))
 
 
-def _eltwise(plan: Plan, call: BackwardCall) -> Creation:
+def _eltwise(plan: Setup, call: BackwardCall) -> Creation:
     options = call.options
     algorithm = (FROM_DST if options["use_dst"] else api.ELTWISE)[options["algorithm"]]
     data = plan.operand(api.DST if options["use_dst"] else api.SRC, call.operands[1])
@@ -47,24 +47,24 @@ def _eltwise(plan: Plan, call: BackwardCall) -> Creation:
     return "eltwise_backward", algorithm, gradient(plan, call, "x"), dy(plan), data, *parameters
 
 
-def _prelu(plan: Plan, call: BackwardCall) -> Creation:
+def _prelu(plan: Setup, call: BackwardCall) -> Creation:
     saved = plan.operand(api.SRC, call.operands[1]), plan.operand(api.WEIGHTS, call.operands[2])
     slopes = plan.operand(GRADIENTS["w"], call.gradients["w"])
     return "prelu_backward", *saved, gradient(plan, call, "x"), slopes, dy(plan)
 
 
-def _softmax(plan: Plan, call: BackwardCall) -> Creation:
+def _softmax(plan: Setup, call: BackwardCall) -> Creation:
     descs = gradient(plan, call, "x"), dy(plan), plan.operand(api.DST, call.operands[1])
     return "softmax_backward", api.SOFTMAX[call.forward.op], *descs, call.options["axis"]
 
 
-def _shuffle(plan: Plan, call: BackwardCall) -> Creation:
+def _shuffle(plan: Setup, call: BackwardCall) -> Creation:
     axis = call.options["axis"]
     size = ctypes.c_int64(call.dst.values.shape[axis] // call.options["groups"])
     return "shuffle_backward", gradient(plan, call, "x"), dy(plan), axis, size
 
 
-def _inner_product(plan: Plan, call: BackwardCall) -> Creation:
+def _inner_product(plan: Setup, call: BackwardCall) -> Creation:
     _, x, w, _ = call.operands
     if "x" in call.names:
         return "inner_product_backward_data", gradient(plan, call, "x"), plan.operand(api.WEIGHTS, w), dy(plan)
@@ -72,7 +72,7 @@ def _inner_product(plan: Plan, call: BackwardCall) -> Creation:
     return "inner_product_backward_weights", plan.operand(api.SRC, x), *gradients, dy(plan)
 
 
-def _convolution(plan: Plan, call: BackwardCall) -> Creation:
+def _convolution(plan: Setup, call: BackwardCall) -> Creation:
     options, transposed = call.options, call.forward.op == "deconv"
     name = "deconvolution" if transposed else "convolution"
     algorithm = (api.DECONVOLUTION if transposed else api.CONVOLUTION)[options["algorithm"]]
@@ -80,31 +80,31 @@ def _convolution(plan: Plan, call: BackwardCall) -> Creation:
     if "x" in call.names:
         weights = plan.operand(api.WEIGHTS, filters(plan, call.given[2], options["groups"], transposed))
         return f"{name}_backward_data", algorithm, gradient(plan, call, "x"), weights, *tail
-    if id(call.dst.values) in plan.staging.copies:
+    if id(call.dst.values) in plan.copies.by_id:
         raise Unsupported("a gradient of blocked weights")
     dw = filters(plan, call.dst, options["groups"], transposed)
     gradients = plan.operand(GRADIENTS["w"], replace(dw, packed=dw.free)), gradient(plan, call, "bias")
     return f"{name}_backward_weights", algorithm, plan.operand(api.SRC, call.operands[1]), *gradients, *tail
 
 
-def _pool(plan: Plan, call: BackwardCall) -> Creation:
+def _pool(plan: Setup, call: BackwardCall) -> Creation:
     options = call.options
     geometry = dims(options["stride"]), dims(options["kernel"]), *window(options)
     return "pooling_backward", api.POOLING[options["algorithm"]], gradient(plan, call, "x"), dy(plan), *geometry
 
 
-def _resample(plan: Plan, call: BackwardCall) -> Creation:
+def _resample(plan: Setup, call: BackwardCall) -> Creation:
     return "resampling_backward", api.RESAMPLING[call.options["algorithm"]], None, gradient(plan, call, "x"), dy(plan)
 
 
-def _lrn(plan: Plan, call: BackwardCall) -> Creation:
+def _lrn(plan: Setup, call: BackwardCall) -> Creation:
     options = call.options
     descs = gradient(plan, call, "x"), dy(plan), plan.operand(api.SRC, call.operands[1])
     parameters = ctypes.c_int64(options["size"]), options["alpha"], options["beta"], options["k"]
     return "lrn_backward", api.LRN[options["algorithm"]], *descs, *parameters
 
 
-def _normalization(plan: Plan, call: BackwardCall) -> Creation:
+def _normalization(plan: Setup, call: BackwardCall) -> Creation:
     op, options = call.forward.op, call.options
     flags = api.RMS_NORM * (op == "rms_norm") | api.GLOBAL_STATS * options["global_stats"]
     flags |= api.FUSE_ADD_RELU if "addend" in call.names else api.FUSE_RELU * ("relu" in options)
@@ -126,7 +126,7 @@ def _normalization(plan: Plan, call: BackwardCall) -> Creation:
 
 
 # By the forward operation's name. The hint and the attributes follow what each gives.
-PRIMITIVES: dict[str, Callable[[Plan, BackwardCall], Creation]] = {
+PRIMITIVES: dict[str, Callable[[Setup, BackwardCall], Creation]] = {
     "eltwise": _eltwise,
     "prelu": _prelu,
     "softmax": _softmax,
@@ -143,18 +143,18 @@ PRIMITIVES: dict[str, Callable[[Plan, BackwardCall], Creation]] = {
 
 
 def _contender(call: BackwardCall, free_activations: bool) -> Contender:
-    ahead = Plan(call.forward.fresh(), free_activations)
+    ahead = Setup(call.forward.fresh(), free_activations)
     name, _, *arguments = forward_creation(ahead)
     hint = descriptor_of(ahead, (name, api.TRAINING, *arguments))
-    forward = api.Primitive(hint, ahead.arrays, ahead.free)
+    forward = api.DnnlPrimitive(hint, ahead.arrays, ahead.free)
     forward.compute()
-    plan = Plan(call, free_activations)
+    plan = Setup(call, free_activations)
     descriptor = descriptor_of(plan, (*lookup(PRIMITIVES, call.forward.op)(plan, call), hint))
-    primitive = api.Primitive(descriptor, plan.arrays, plan.free, forward, GRADIENTS.values())
+    primitive = api.DnnlPrimitive(descriptor, plan.arrays, plan.free, forward, GRADIENTS.values())
 
     def results() -> dict[str, Any]:
         primitive.compute()
-        return plan.staging.written() | dict(zip(call.statistics, (x.values for x in call.others)))
+        return plan.copies.written() | dict(zip(call.statistics, (x.values for x in call.others)))
 
     return Contender(primitive.name, primitive.run, results)
 

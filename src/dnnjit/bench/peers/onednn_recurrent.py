@@ -61,13 +61,13 @@ def prepare(call: RecurrentCall) -> list[Contender]:
     arrays["h"] = place(np.zeros((*arrays["h0"].shape[:3], width), arrays["h0"].dtype))
     arrays |= {"c": place(arrays["c0"].copy())} if "c0" in arrays else {}
     descriptor, numbered, free = _create(call, api.TRAINING if call.trains else api.INFERENCE, [arrays])
-    primitive, dst = api.Primitive(descriptor, numbered, free), call.dst.values
+    primitive, dst = api.DnnlPrimitive(descriptor, numbered, free), call.dst.values
     if call.seeds:
         primitive.compute()
         gradients = {name: place(np.zeros(array.shape, F32)) for name, array in arrays.items()}
         gradients |= {name: place(seed.astype(F32)) for name, seed in call.seeds.items()}
         backward, numbered, free = _create(call, BACKWARD, [arrays, gradients], descriptor)
-        primitive, dst = api.Primitive(backward, numbered, free, primitive), gradients["x"]
+        primitive, dst = api.DnnlPrimitive(backward, numbered, free, primitive), gradients["x"]
 
     def results() -> dict[str, np.ndarray]:
         primitive.compute()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.backward import BackwardCall
-from dnnjit.bench.blocking import BlockedCopy, Staging
-from dnnjit.bench.call import Call, Contender, Operand
+from dnnjit.bench.blocking import BlockedCopies, BlockedCopy
+from dnnjit.bench.call import Argument, Call, Contender
 from dnnjit.bench.drivers.recurrent import RecurrentCall
 from dnnjit.bench.dtypes import is_integer, is_nibble
 from dnnjit.bench.errors import Unsupported
@@ -29,12 +29,12 @@ def _mask(array: np.ndarray, shape: tuple[int, ...]) -> int:
     return sum(1 << axis for axis, count in enumerate(array.shape) if count > 1 or shape[axis] == 1)
 
 
-class Plan:
+class Setup:
     """Collects the arrays and attributes of one primitive."""
 
     def __init__(self, call: Call, free_activations: bool) -> None:
         self.call, self.free_activations = call, free_activations
-        self.staging, self.post_ops = Staging(call), list(call.post_ops)
+        self.copies, self.post_ops = BlockedCopies(call), list(call.post_ops)
         self.arrays: dict[int, np.ndarray | BlockedCopy] = {}
         self.descs: list[Handle | None] = []  # keeps alive those that only a C array points to
         self.free: set[int] = set()
@@ -42,7 +42,7 @@ class Plan:
         self.attributes = Handle("primitive_attr")
 
     def array(self, number: int, values: np.ndarray) -> Handle:
-        self.arrays[number] = self.staging.copies.get(id(values), values)
+        self.arrays[number] = self.copies.by_id.get(id(values), values)
         return describe(self.arrays[number], number in self.free)
 
     def _factors(self, kind: str, number: int, factors: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -53,7 +53,7 @@ class Plan:
         invoke(f"primitive_attr_set_{kind}", self.attributes, number, *layout)
         self.arrays[number | (api.SCALES if kind == "scales" else api.ZERO_POINTS)] = factors.ravel()
 
-    def operand(self, number: int, operand: Operand | None) -> Handle | None:
+    def operand(self, number: int, operand: Argument | None) -> Handle | None:
         if operand is None:
             return None
         for kind, factors in (("scales", operand.scale), ("zero_points", operand.zero_point)):
@@ -73,7 +73,7 @@ class Plan:
     def dst(self) -> Handle | None:
         return self.operand(api.DST, self.call.dst)
 
-    def weighted(self, weights: Operand | None) -> Creation:
+    def weighted(self, weights: Argument | None) -> Creation:
         return self.src(), self.operand(api.WEIGHTS, weights), self.operand(api.BIAS, self.call.operands[2]), self.dst()
 
     def _post_op(self, chain: Handle, base: int, name: str, *arguments: Any) -> None:
@@ -116,7 +116,7 @@ def window(options: dict[str, Any]) -> Creation:
     return dims(step - 1 for step in options["dilation"]), dims(before), dims(after)
 
 
-def filters(plan: Plan, weights: Operand, groups: int, transposed: bool) -> Operand:
+def filters(plan: Setup, weights: Argument, groups: int, transposed: bool) -> Argument:
     """In oneDNN's shape: a view of the same memory, unless they are packed."""
 
     def regroup(array: Any) -> Any:
@@ -128,13 +128,13 @@ def filters(plan: Plan, weights: Operand, groups: int, transposed: bool) -> Oper
 
     values = regroup(weights.values)
     values = np.ascontiguousarray(values) if weights.packed else values
-    if copy := plan.staging.copies.get(id(weights.values)):
+    if copy := plan.copies.by_id.get(id(weights.values)):
         swapped = tag(copy.tag.spelled(values.ndim, "ba" + ABSTRACT[2:])) if transposed else copy.tag
-        plan.staging.copies[id(values)] = BlockedCopy(values, swapped)
+        plan.copies.by_id[id(values)] = BlockedCopy(values, swapped)
     return replace(weights, values=values, scale=regroup(weights.scale), zero_point=regroup(weights.zero_point))
 
 
-def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
+def _convolution(plan: Setup, options: dict[str, Any]) -> Creation:
     transposed = plan.call.op == "deconv"
     weights = filters(plan, plan.call.given[1], options["groups"], transposed)
     name = "deconvolution_forward" if transposed else "convolution_forward"
@@ -142,24 +142,24 @@ def _convolution(plan: Plan, options: dict[str, Any]) -> Creation:
     return name, api.INFERENCE, algorithm, *plan.weighted(weights), dims(options["stride"]), *window(options)
 
 
-def _eltwise(plan: Plan, options: dict[str, Any]) -> Creation:
+def _eltwise(plan: Setup, options: dict[str, Any]) -> Creation:
     parameters = options.get("alpha", 0.0), options.get("beta", 0.0)
     direction = api.TRAINING if plan.call.dropout else api.INFERENCE
     return "eltwise_forward", direction, api.ELTWISE[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-def _binary(plan: Plan, options: dict[str, Any]) -> Creation:
+def _binary(plan: Setup, options: dict[str, Any]) -> Creation:
     *condition, a, b = plan.call.operands
     sources = [plan.operand(*pair) for pair in zip((api.SRC, api.SRC_1, api.SRC_2), (a, b, *condition, None))]
     return "binary_v2", api.BINARY[options.get("algorithm", "select")], *sources, plan.dst()
 
 
-def _softmax(plan: Plan, options: dict[str, Any]) -> Creation:
+def _softmax(plan: Setup, options: dict[str, Any]) -> Creation:
     direction = api.TRAINING if plan.call.dropout else api.INFERENCE
     return "softmax_forward", direction, api.SOFTMAX[plan.call.op], plan.src(), plan.dst(), options["axis"]
 
 
-def _normalization(plan: Plan, options: dict[str, Any]) -> Creation:
+def _normalization(plan: Setup, options: dict[str, Any]) -> Creation:
     call = plan.call
     scale, shift = [*(x.values if x else None for x in call.operands[1:]), options.get("shift")][:2]
     flags = api.RMS_NORM * (call.op == "rms_norm") | api.GLOBAL_STATS * ("variance" in options)
@@ -183,7 +183,7 @@ def _normalization(plan: Plan, options: dict[str, Any]) -> Creation:
     return "layer_normalization_forward_v2", *head, statistics_desc, type_code(affine_type), options["eps"], flags
 
 
-def _fuse_relu(plan: Plan) -> int:
+def _fuse_relu(plan: Setup) -> int:
     """Turns the leading post-ops into a flag of batch normalization, where there is one for them."""
     match plan.post_ops:
         case [("add", other), ("relu", 0.0), *rest]:
@@ -196,40 +196,40 @@ def _fuse_relu(plan: Plan) -> int:
     return 0
 
 
-def _sum(plan: Plan, options: dict[str, Any]) -> Creation:
+def _sum(plan: Setup, options: dict[str, Any]) -> Creation:
     scales = options["scales"]
     return "sum", plan.dst(), len(scales), (ctypes.c_float * len(scales))(*scales), plan.sources()
 
 
-def _shuffle(plan: Plan, options: dict[str, Any]) -> Creation:
+def _shuffle(plan: Setup, options: dict[str, Any]) -> Creation:
     size = ctypes.c_int64(plan.call.dst.values.shape[options["axis"]] // options["groups"])
     return "shuffle_forward", api.TRAINING, plan.src(), plan.dst(), options["axis"], size
 
 
-def _reduce(plan: Plan, options: dict[str, Any]) -> Creation:
+def _reduce(plan: Setup, options: dict[str, Any]) -> Creation:
     parameters = options.get("p", 0.0), options.get("eps", 0.0)
     return "reduction", api.REDUCTION[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-def _prelu(plan: Plan, _: dict[str, Any]) -> Creation:
+def _prelu(plan: Setup, _: dict[str, Any]) -> Creation:
     return "prelu_forward", api.INFERENCE, plan.src(), plan.operand(api.WEIGHTS, plan.call.operands[1]), plan.dst()
 
 
-def _pool(plan: Plan, options: dict[str, Any]) -> Creation:
+def _pool(plan: Setup, options: dict[str, Any]) -> Creation:
     geometry = dims(options["stride"]), dims(options["kernel"]), *window(options)
     return "pooling_forward", api.INFERENCE, api.POOLING[options["algorithm"]], plan.src(), plan.dst(), *geometry
 
 
-def _resample(plan: Plan, options: dict[str, Any]) -> Creation:
+def _resample(plan: Setup, options: dict[str, Any]) -> Creation:
     return "resampling_forward", api.INFERENCE, api.RESAMPLING[options["algorithm"]], None, plan.src(), plan.dst()
 
 
-def _lrn(plan: Plan, options: dict[str, Any]) -> Creation:
+def _lrn(plan: Setup, options: dict[str, Any]) -> Creation:
     parameters = ctypes.c_int64(options["size"]), options["alpha"], options["beta"], options["k"]
     return "lrn_forward", api.INFERENCE, api.LRN[options["algorithm"]], plan.src(), plan.dst(), *parameters
 
 
-PRIMITIVES: dict[str, Callable[[Plan, dict[str, Any]], Creation]] = {
+PRIMITIVES: dict[str, Callable[[Setup, dict[str, Any]], Creation]] = {
     "matmul": lambda plan, _: ("matmul", *plan.weighted(plan.call.operands[1])),
     "inner_product": lambda plan, _: ("inner_product_forward", api.INFERENCE, *plan.weighted(plan.call.operands[1])),
     "conv": _convolution,
@@ -255,11 +255,11 @@ PRIMITIVES: dict[str, Callable[[Plan, dict[str, Any]], Creation]] = {
 }
 
 
-def forward_creation(plan: Plan) -> Creation:
+def forward_creation(plan: Setup) -> Creation:
     return lookup(PRIMITIVES, plan.call.op)(plan, plan.call.options)
 
 
-def descriptor_of(plan: Plan, creation: Creation) -> Handle:
+def descriptor_of(plan: Setup, creation: Creation) -> Handle:
     name, *arguments = creation
     plan.set_attributes()
     stem, marker, version = name.partition("_v")
@@ -269,25 +269,25 @@ def descriptor_of(plan: Plan, creation: Creation) -> Handle:
 
 
 def _contender(call: Call, free_activations: bool) -> Contender:
-    plan = Plan(call, free_activations)
-    primitive = api.Primitive(descriptor_of(plan, forward_creation(plan)), plan.arrays, plan.free)
+    plan = Setup(call, free_activations)
+    primitive = api.DnnlPrimitive(descriptor_of(plan, forward_creation(plan)), plan.arrays, plan.free)
 
     def results() -> dict[str, np.ndarray]:
         primitive.compute()
-        return plan.staging.written() | plan.statistics
+        return plan.copies.written() | plan.statistics
 
     return Contender(primitive.name, primitive.run, results)
 
 
 def _zero_padding(call: Call) -> Contender:
     """oneDNN has no primitive for this, only a function that it exports for its own tests."""
-    staging = Staging(call)
-    run = partial(invoke, "impl_zero_pad", api.memory(staging.outputs[0]), api.STREAM)
-    staging.soil_outputs()
+    copies = BlockedCopies(call)
+    run = partial(invoke, "impl_zero_pad", api.memory(copies.outputs[0]), api.STREAM)
+    copies.soil_outputs()
 
     def results() -> dict[str, np.ndarray]:
         run()
-        return staging.written()
+        return copies.written()
 
     return Contender("zero_pad", run, results)
 

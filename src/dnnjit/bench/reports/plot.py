@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dnnjit.bench.outcome import Measurement
-from dnnjit.bench.reports.records import Results
+from dnnjit.bench.reports.records import RunResults
 from dnnjit.bench.reports.terminal import labels
 from dnnjit.frontends.limits import Limits
 
@@ -51,7 +51,7 @@ def _speed_ups(axes: Any, measured: list[Measurement], peers: list[str], names: 
     axes.legend(fontsize="small")
 
 
-def draw(results: Results, limits: Limits, path: Path) -> None:
+def draw(results: RunResults, limits: Limits, path: Path) -> None:
     measured = [outcome.measurement for outcome in results.outcomes if outcome.measurement]
     peers = [peer for peer in results.peers if results.speed_ups(peer)]
     height = max(4.5, 0.2 * min(len(measured), MAX_LABELLED_CASES))

@@ -21,7 +21,7 @@ def printable(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Results:
+class RunResults:
     outcomes: Sequence[Outcome]
     peers: Sequence[str] = ()
     limits: Limits | None = None  # measured where the run was timed
@@ -65,7 +65,7 @@ def _cell(value: Any) -> Any:
     return "'" * value.startswith(FORMULA_STARTS) + printable(value)
 
 
-def write_csv(results: Results, path: Path) -> None:
+def write_csv(results: RunResults, path: Path) -> None:
     records = [results.record(outcome) for outcome in results.outcomes]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(key for record in records for key in record)))
@@ -73,7 +73,7 @@ def write_csv(results: Results, path: Path) -> None:
         writer.writerows({key: _cell(value) for key, value in record.items()} for record in records)
 
 
-def write_json(results: Results, path: Path) -> None:
+def write_json(results: RunResults, path: Path) -> None:
     document = {
         "machine": describe(),
         "limits": asdict(results.limits) if results.limits else None,

@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from dnnjit.bench.outcome import Outcome
-from dnnjit.bench.reports.records import Results, printable
+from dnnjit.bench.reports.records import RunResults, printable
 from dnnjit.frontends.limits import Limits
 
 UNLIMITED_WIDTH = 10_000
@@ -43,12 +43,12 @@ def status_line(index: int, outcome: Outcome) -> str:
     return printable(f"{index}:{outcome.status.name}{reason} __REPRO: {outcome.case}")
 
 
-def _shared_flags(results: Results) -> list[str]:
+def _shared_flags(results: RunResults) -> list[str]:
     first, *others = (outcome.case.words()[:-1] for outcome in results.outcomes if outcome.measurement)
     return [word for word in first if all(word in other for other in others)]
 
 
-def labels(results: Results) -> list[str]:
+def labels(results: RunResults) -> list[str]:
     """For each timed case, its problem and the flags that set it apart from the others."""
     shared = _shared_flags(results)
     words = [outcome.case.words() for outcome in results.outcomes if outcome.measurement]
@@ -59,7 +59,7 @@ def _figure(record: dict[str, Any], key: str, form: str) -> str:
     return form.format(record[key]) if record.get(key) else "-"
 
 
-def race_rows(results: Results) -> list[list[str]]:
+def race_rows(results: RunResults) -> list[list[str]]:
     """The headings, and then a row for each timed case."""
     columns = [("ms", "ms", "{:.4g}"), ("GFLOP/s", "gflops", "{:.1f}"), ("GB/s", "gbytes_per_s", "{:.1f}")]
     columns.append(("roofline", "roofline_share", "{:.0%}"))
@@ -71,7 +71,7 @@ def race_rows(results: Results) -> list[list[str]]:
     return rows
 
 
-def verdicts(results: Results) -> Iterator[str]:
+def verdicts(results: RunResults) -> Iterator[str]:
     for peer in results.peers:
         if ratios := results.speed_ups(peer):
             yield "speed-up over {}: geometric mean {:.2f}x, worst {:.2f}x".format(peer, *ratios)
@@ -91,7 +91,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return table
 
 
-def print_race(results: Results) -> None:
+def print_race(results: RunResults) -> None:
     headings, *rows = race_rows(results)
     _print(_table(headings, rows))
     for line in verdicts(results):

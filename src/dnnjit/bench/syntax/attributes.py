@@ -136,7 +136,7 @@ def quantization(number: Parser, default_dtype: str) -> Parser:
 
 
 @dataclass(frozen=True)
-class Dropout:
+class DropoutSpec:
     probability: float
     seed: int = 0
     mask: Tag = ANY  # `undef` asks for no mask
@@ -144,10 +144,10 @@ class Dropout:
     on_host: bool = False
 
 
-def dropout(text: str) -> Dropout | None:
+def dropout(text: str) -> DropoutSpec | None:
     if not text:
         return None
-    parsed = Dropout(*fields(text, real, integer, tag, natural, boolean))
+    parsed = DropoutSpec(*fields(text, real, integer, tag, natural, boolean))
     if not 0 <= parsed.probability <= 1:
         raise ValueError(f"the probability {parsed.probability} is not between 0 and 1")
     return parsed

@@ -16,7 +16,7 @@ from dnnjit.bench.syntax.words import Word, expand
 MAX_CASES = 1_000_000
 
 
-class Choice(NamedTuple):
+class FlagValue(NamedTuple):
     text: str
     value: Any
 
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Case:
     driver: str
-    chosen: dict[str, Choice]  # the flags that were given
+    chosen: dict[str, FlagValue]  # the flags that were given
     problem: Problem
 
     def __getitem__(self, flag: str) -> Any:
@@ -52,7 +52,7 @@ class Case:
         return shlex.join(self.words())
 
 
-def _alternatives(driver: str, word: Word) -> tuple[str, list[Choice | None]]:
+def _alternatives(driver: str, word: Word) -> tuple[str, list[FlagValue | None]]:
     """A flag's name and its values. An empty value, here None, asks for the default."""
     written, equals, value = word.text.removeprefix("--").partition("=")
     name, flags = SYNONYMS.get(written, written), GRAMMARS[driver].flags
@@ -64,12 +64,12 @@ def _alternatives(driver: str, word: Word) -> tuple[str, list[Choice | None]]:
         raise word.error(f"--{name} needs a value, as in --{name}={flags[name].default_text or 'VALUE'}")
     texts = value.split(",") if flags[name].listed else [value]
     try:
-        return name, [Choice(text, flags[name].parse(text)) if text else None for text in texts]
+        return name, [FlagValue(text, flags[name].parse(text)) if text else None for text in texts]
     except ValueError as error:
         raise word.error(f"--{name}: {error}") from None
 
 
-def _combinations(driver: str, settings: dict[str, list[Choice | None]], word: Word) -> Iterator[Case]:
+def _combinations(driver: str, settings: dict[str, list[FlagValue | None]], word: Word) -> Iterator[Case]:
     try:
         problem = GRAMMARS[driver].problem(word.text)
     except ValueError as error:
@@ -85,8 +85,8 @@ def _combinations(driver: str, settings: dict[str, list[Choice | None]], word: W
 def parse(arguments: Iterable[str]) -> list[Case]:
     """All cases of a command, in order. A flag holds until it is given again, `--reset` or the next driver."""
     driver, expanded = "", 0
-    settings: dict[str, list[Choice | None]] = {}
-    engine: dict[str, list[Choice | None]] = {}  # belongs to the run, so it outlives `--reset`
+    settings: dict[str, list[FlagValue | None]] = {}
+    engine: dict[str, list[FlagValue | None]] = {}  # belongs to the run, so it outlives `--reset`
     cases: list[Case] = []
     for word in expand(arguments):
         if word.text.startswith("--") and word.text[2:] in GRAMMARS:

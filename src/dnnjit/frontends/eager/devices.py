@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.backends.gpu.device import Device, DeviceArray
-from dnnjit.backends.gpu.program import Program, uploaded
+from dnnjit.backends.gpu.program import DeviceProgram, uploaded
 from dnnjit.compiler.constants import Packed, Use
 from dnnjit.compiler.context import Context
 from dnnjit.compiler.graph import OpGraph, Overlaps
@@ -33,7 +33,7 @@ _resident: dict[int, dict[Hashable, DeviceArray]] = {}  # by a constant's id, it
 
 @dataclass(frozen=True)
 class _Compiled:
-    program: Program
+    program: DeviceProgram
     fresh: Sequence[View]
     several: bool
     keep: object  # what the signature names by its id
@@ -142,7 +142,7 @@ def _host_memory(result: Any) -> np.ndarray:
 
 def program_for(
     device: Device, pipeline: Pipeline, overlaps: Overlaps, passed: Sequence[Buffer], misaligned: Collection[int] = ()
-) -> Program:
+) -> DeviceProgram:
     """A call gives the `passed` buffers, and then the fresh results. The other constants stay on the device."""
     graph, (steps, embedded, folded) = pipeline.graph, pipeline.optimized(overlaps, Context.current())
     used = {buffer for step in steps for buffer in step.reads} - set(passed)
@@ -151,7 +151,7 @@ def program_for(
     constants |= {use.view.buffer: _packed(device, use.packed) for use in uses}
     external, unaligned = [*passed, *graph.external[len(graph.slots) :]], {passed[number] for number in misaligned}
     forms = [step.form for step in steps]
-    return Program(device, forms, external, constants, unaligned, graph.aliases(overlaps), _is_relaxed(graph))
+    return DeviceProgram(device, forms, external, constants, unaligned, graph.aliases(overlaps), _is_relaxed(graph))
 
 
 def plan(callee: Callee, call: Invocation, walk: Arguments) -> Plan:

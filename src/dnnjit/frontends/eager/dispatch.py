@@ -27,7 +27,7 @@ from dnnjit.ir.blocked import physical
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.base import Op, Outputs, router, written_arrays
 from dnnjit.ops.operands import Array
-from dnnjit.runtime.entry import Entry
+from dnnjit.runtime.entry import MemoEntry
 from dnnjit.runtime.native import runtime, thread_count
 from dnnjit.storage import arrays, engine
 from dnnjit.storage.arguments import HANDLERS, Arguments
@@ -51,7 +51,7 @@ class Kept(NamedTuple):
     others: object
 
 
-_memo: dict[int, Entry] = {}
+_memo: dict[int, MemoEntry] = {}
 _settings_numbers: dict[tuple[object, ...], int] = {}
 _native: tuple[Callable[..., Array], Callable[..., bytes]] | None = None  # the entry point's `call` and `signature`
 _recorders: dict[int, Recorder] = {}  # by the thread whose function is being traced
@@ -204,7 +204,7 @@ def _plan(callee: Callee, outputs: Array, arguments: Sequence[Array]) -> Plan:
         kept = Kept(program, callee, (walk.by_identity, lowered.folded if weights else (), watchers))
         is_new, taker = key not in _memo, _taker_of(outputs)
         if key:
-            _remember(key, Entry(words[8:], program.words, (*allocators,), call.several, taker, kept, refuse))
+            _remember(key, MemoEntry(words[8:], program.words, (*allocators,), call.several, taker, kept, refuse))
         _trim()
     report = Report(lowered.bound.schedule.impl, is_new, lowered.bound.schedule.refused)
     return _HostPlan(program, [array for _, array in passed], allocators, call.several, report)
@@ -223,7 +223,7 @@ def _refuse(message: str) -> None:
     raise InvalidArguments(message)
 
 
-def _remember(key: int, entry: Entry) -> None:
+def _remember(key: int, entry: MemoEntry) -> None:
     _forget(key)
     for kernel in entry.keep.program.kernels:
         kernel.on_eviction[key] = partial(_forget, key)

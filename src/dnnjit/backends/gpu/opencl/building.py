@@ -39,7 +39,7 @@ class SourceDevice(Device):
     def listing(self, launch: Launch) -> str:
         return source.source_of(launch.kernel, len(launch.buffers), self.most_threads).text
 
-    def _built(self, written: source.Source) -> Any:
+    def _built(self, written: source.CSource) -> Any:
         if written.needs_f64 and not self.has_f64:
             raise Unimplemented(f"it needs f64 arithmetic, which {self} lacks; use other types, or the CPU")
         kernel = self._kernels.pop(written.text, None) or self.build(written.text)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dnnjit.backends.gpu.kernels import BATCH, COLUMN, DEPTH, ROW, Launch, Map, Product, formulas_of
-from dnnjit.backends.gpu.opencl.spelling import BARRIER, TYPES, Writer
+from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, GemmKernel, K, Launch, MapKernel, expressions_of
+from dnnjit.backends.gpu.opencl.spelling import BARRIER, TYPES, CWriter
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.expr.node import Expr
 
@@ -16,7 +16,7 @@ STEP = 16  # of the depth, whose factors are in local memory at a time
 
 
 @dataclass(frozen=True)
-class Source:
+class CSource:
     """Its arguments are the sizes, and then each buffer with an offset in bytes."""
 
     text: str
@@ -31,9 +31,9 @@ def _side(most_threads: int) -> int:
     return min(SIDE, 1 << (most_threads.bit_length() - 1) // 2)
 
 
-def work_items(launch: Launch, source: Source) -> int:
+def work_items(launch: Launch, source: CSource) -> int:
     (batches, rows, columns), kernel = launch.grid, launch.kernel
-    if isinstance(kernel, Product):
+    if isinstance(kernel, GemmKernel):
         tile = _side(source.threads) * EACH
         return batches * ceil_div(rows, tile) * ceil_div(columns, tile) * source.threads
     return rows * source.threads if kernel.lanes == "columns" else round_up(rows, source.threads)
@@ -45,13 +45,13 @@ def arguments(launch: Launch) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1024)
-def source_of(kernel: Map | Product, buffers: int, most_threads: int) -> Source:
-    if isinstance(kernel, Product):
-        threads, writer = _side(most_threads) ** 2, Writer(formulas_of(kernel), kernel.compute_type)
+def source_of(kernel: MapKernel | GemmKernel, buffers: int, most_threads: int) -> CSource:
+    if isinstance(kernel, GemmKernel):
+        threads, writer = _side(most_threads) ** 2, CWriter(expressions_of(kernel), kernel.compute_type)
         _product(writer, kernel, _side(most_threads))
     else:
         threads = min(GROUP, 1 << most_threads.bit_length() - 1)
-        writer = Writer(formulas_of(kernel), kernel.compute_type, threads if kernel.lanes == "columns" else 1)
+        writer = CWriter(expressions_of(kernel), kernel.compute_type, threads if kernel.lanes == "columns" else 1)
         _map(writer, kernel)
     parameters = "".join(f", __global uchar* p{n}, long offset{n}" for n in range(buffers))
     lines = [
@@ -63,10 +63,10 @@ def source_of(kernel: Map | Product, buffers: int, most_threads: int) -> Source:
     body = "".join(f"  {line}\n" for line in lines)
     head = "#pragma OPENCL FP_CONTRACT OFF\n" + "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in body)
     head += f"__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\n"
-    return Source(f"{head}void {ENTRY}(__global const long* restrict sizes{parameters}) {{\n{body}}}\n", threads)
+    return CSource(f"{head}void {ENTRY}(__global const long* restrict sizes{parameters}) {{\n{body}}}\n", threads)
 
 
-def _map(w: Writer, kernel: Map) -> None:
+def _map(w: CWriter, kernel: MapKernel) -> None:
     is_shared = w.lanes > 1
     w.line(f"const long row = {'get_group_id' if is_shared else 'get_global_id'}(0);")
     w.line(*([] if is_shared else ["if (row >= most_rows) return;"]))
@@ -83,7 +83,7 @@ def _map(w: Writer, kernel: Map) -> None:
         w.line(*once)
 
 
-def _product(w: Writer, kernel: Product, side: int) -> None:
+def _product(w: CWriter, kernel: GemmKernel, side: int) -> None:
     """A work-group takes a square tile. At each step of the depth, it fills local memory and then multiplies."""
     tile, kind = side * EACH, TYPES[kernel.accumulator]
     columns = w.value(kernel.columns)
@@ -99,15 +99,15 @@ def _product(w: Writer, kernel: Product, side: int) -> None:
     w.bind({BATCH: "batch"})
     rows, start, stop = (w.value(bound) for bound in (kernel.rows, kernel.start, kernel.stop))
     with w.block(f"for (long step = {start}; top < {rows} && step < {stop}; step += {STEP})"):
-        for name, factor, index, origin, extent, along_depth in (
-            ("a", kernel.a, ROW, "top", rows, kernel.along_depth[0]),
-            ("b", kernel.b, COLUMN, "left", columns, kernel.along_depth[1]),
+        for name, factor, index, origin, extent, along_k in (
+            ("a", kernel.a, ROW, "top", rows, kernel.along_k[0]),
+            ("b", kernel.b, COLUMN, "left", columns, kernel.along_k[1]),
         ):
             with w.block(f"for (int turn = 0; turn < {STEP * tile // side**2}; turn++)"):
-                k, i = (f"n % {STEP}", f"n / {STEP}") if along_depth else (f"n / {tile}", f"n % {tile}")
+                k, i = (f"n % {STEP}", f"n / {STEP}") if along_k else (f"n / {tile}", f"n % {tile}")
                 w.line(f"const int n = turn * {side**2} + lane, k = {k}, i = {i};", f"{kind} value = 0;")
                 w.line(f"const long depth = step + k, place = {origin} + i;")
-                with w.block(f"if (depth < {stop} && place < {extent})", {DEPTH: "depth", index: "place"}):
+                with w.block(f"if (depth < {stop} && place < {extent})", {K: "depth", index: "place"}):
                     w.line(f"value = {w.value(factor)};")
                 w.line(f"{name}[k][i] = value;")
         w.line(BARRIER)

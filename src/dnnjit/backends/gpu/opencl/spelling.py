@@ -74,7 +74,7 @@ class _Block:
     lines: list[str] = field(default_factory=list)
 
 
-class Writer:
+class CWriter:
     """The body of one kernel."""
 
     def __init__(self, roots: Sequence[Expr], compute_type: DType, lanes: int = 1) -> None:

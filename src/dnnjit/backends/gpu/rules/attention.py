@@ -19,7 +19,7 @@ from dnnjit.backends.gpu.indexing import (
     written,
 )
 from dnnjit.backends.gpu.kernels import COLUMN, ROW
-from dnnjit.backends.gpu.rules.contracting import Factor, Loader, Sums, launch
+from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, Loader, launch
 from dnnjit.backends.gpu.rules.nests import check_range, lanes_for
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.dtypes import DType
@@ -46,19 +46,19 @@ class _Band:
     first: Expr
     shape: Shape  # of its scores
 
-    def whole(self, index: Index) -> list[Expr]:
+    def absolute(self, index: Index) -> list[Expr]:
         """With the query counted from the very first."""
         return [*index[:-2], self.first + index[-2], index[-1]]
 
     def value(self, epilogue: Epilogue, index: Index, result: Expr = RESULT) -> Expr:
-        return evaluated(epilogue, self.compute_type, self.whole(index), {RESULT: result})[0]
+        return evaluated(epilogue, self.compute_type, self.absolute(index), {RESULT: result})[0]
 
     def length(self, index: Index) -> Expr:
         lengths = self.scores.length
-        return read(lengths, index[: lengths.rank], whole=True) if lengths else argument(self.shape[-1])
+        return read(lengths, index[: lengths.rank], integer=True) if lengths else argument(self.shape[-1])
 
     def sees(self, index: Index) -> Expr:
-        (query, key), length, causal = self.whole(index)[-2:], self.length(index), self.scores.causal
+        (query, key), length, causal = self.absolute(index)[-2:], self.length(index), self.scores.causal
         last = query + length - argument(self.scores.q.shape[-2]) if causal == "bottom_right" else query
         return both(*([key < length] if self.scores.length else []), *([key <= last] if causal else []))
 
@@ -68,21 +68,23 @@ class _Band:
 
     def against_keys(self, queries: Epilogue, keys: Epilogue, finish: Finish) -> None:
         """queries @ keys.T"""
-        a = Factor(lambda i, t: self.value(queries, [*i[:-1], *t]), self.compute_type, True)
-        b = Factor(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], i[-1], *t])[0], self.compute_type, True)
+        a = GemmInput(lambda i, t: self.value(queries, [*i[:-1], *t]), self.compute_type, True)
+        b = GemmInput(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], i[-1], *t])[0], self.compute_type, True)
         self._launch(self.shape, 2, queries.shape[-1:], a, b, finish)
 
     def over_keys(self, weights: View, keys: Epilogue, finish: Finish) -> None:
         """weights @ keys"""
-        a = Factor(lambda i, t: read(weights, [*i[:-1], *t]), self.compute_type, True)
-        b = Factor(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], *t, i[-1]])[0], self.compute_type, False)
+        a = GemmInput(lambda i, t: read(weights, [*i[:-1], *t]), self.compute_type, True)
+        b = GemmInput(
+            lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], *t, i[-1]])[0], self.compute_type, False
+        )
         shape = (*self.shape[:-1], keys.shape[-1])
         self._launch(shape, 2, self.shape[-1:], a, b, finish, lambda i, t: self.sees([*i[:-1], *t]))
 
     def over_queries(self, weights: View, queries: Epilogue, total: View) -> None:
         """total += weights.T @ queries"""
-        a = Factor(lambda i, t: read(weights, [*i[:-2], *t, i[-2]]), self.compute_type, False)
-        b = Factor(lambda i, t: self.value(queries, [*i[:-2], *t, i[-1]]), self.compute_type, False)
+        a = GemmInput(lambda i, t: read(weights, [*i[:-2], *t, i[-2]]), self.compute_type, False)
+        b = GemmInput(lambda i, t: self.value(queries, [*i[:-2], *t, i[-1]]), self.compute_type, False)
 
         def finish(index: Index, part: Expr) -> list[Write]:
             return [write(total, index, read(total, index) + part)]
@@ -90,13 +92,20 @@ class _Band:
         self._launch(total.shape, 1, self.shape[-3:-1], a, b, finish, lambda i, t: self.sees([*i[:-2], *t, i[-2]]))
 
     def _launch(
-        self, shape: Shape, rows: int, terms: Shape, a: Factor, b: Factor, finish: Finish, sees: Loader | None = None
+        self,
+        shape: Shape,
+        rows: int,
+        terms: Shape,
+        a: GemmInput,
+        b: GemmInput,
+        finish: Finish,
+        sees: Loader | None = None,
     ) -> None:
         last, present = len(shape) - 1, sees if self.hides else None
-        sums = Sums(
+        gemm = ImplicitGemm(
             "attention", shape, range(last - rows, last), [last], terms, a, b, self.compute_type, present=present
         )
-        launch(self.schedule, sums, finish, range(len(shape)))
+        launch(self.schedule, gemm, finish, range(len(shape)))
 
 
 def check_length(schedule: Schedule, scores: Scores) -> None:
@@ -146,7 +155,7 @@ def _attend(band: _Band, form: Attention) -> None:
     def finish(index: Index, weighted: Expr) -> list[Write]:
         top, divisor = read(most, index[:-1]), read(total, index[:-1])
         result, log_sum = normalized(form, weighted, top, divisor), top + functions.log(divisor)
-        return written(form.epilogue, form.compute_type, band.whole(index), {RESULT: result, LOG_SUM: log_sum})
+        return written(form.epilogue, form.compute_type, band.absolute(index), {RESULT: result, LOG_SUM: log_sum})
 
     band.over_keys(weights, scores.v, finish)
 
@@ -165,7 +174,7 @@ def _differentiate(band: _Band, form: AttentionGradients) -> None:
     band.against_keys(scores.q, scores.k, lambda index, product: [write(products, index, product)])
 
     def weighed(index: Index, d_weight: Expr) -> list[Write]:
-        product, query = read(products, index), band.whole(index)[:-1]
+        product, query = read(products, index), band.absolute(index)[:-1]
         score = band.value(scores.modify, index, product)
         counts = both(band.sees(index), ~equal(score, -inf))
         weight = functions.exp(score - read(form.log_sum, query))
@@ -173,10 +182,10 @@ def _differentiate(band: _Band, form: AttentionGradients) -> None:
         return [
             write(weights, index, where(counts, band.value(scores.dropout, index, weight), 0)),
             write(slopes, index, where(counts, d_score * band.value(form.slope, index, product), 0)),
-            *(write(view, band.whole(index), where(counts, d_score, 0)) for view in d_scores),
+            *(write(view, band.absolute(index), where(counts, d_score, 0)) for view in d_scores),
         ]
 
     band.against_keys(form.dy, scores.v, weighed)
     band.over_queries(weights, form.dy, dv)
     band.over_queries(slopes, scores.q, dk)
-    band.over_keys(slopes, scores.k, lambda index, total: [write(dq, band.whole(index), total)])
+    band.over_keys(slopes, scores.k, lambda index, total: [write(dq, band.absolute(index), total)])

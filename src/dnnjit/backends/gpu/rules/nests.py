@@ -69,7 +69,7 @@ def pointwise(
 
 def check_range(schedule: Schedule, integers: View, least: int, most: int, message: str) -> None:
     integers = integers.distinct()
-    value = read(integers, digits(COLUMN, integers.shape), whole=True)
+    value = read(integers, digits(COLUMN, integers.shape), integer=True)
     schedule.check(integers.size, (value < argument(least)) | (value > argument(most)), message)
 
 
@@ -118,10 +118,10 @@ def _in_pieces(schedule: Schedule, epilogue: Epilogue, outer: int, compute_type:
 
     def values(roots: Sequence[Expr], row: Expr, column: Expr) -> tuple[Expr, ...]:
         marks = {node: Expr("total", (), number) for number, node in enumerate(totals)}
-        formulas = _replaced(roots, marks)
-        known = {marks[node]: read(view, [row], whole=view.dtype is S64) for node, view in totals.items()}
+        expressions = _replaced(roots, marks)
+        known = {marks[node]: read(view, [row], integer=view.dtype is S64) for node, view in totals.items()}
         index = [*digits(row, kept), *digits(column, summed)]
-        return evaluated(Epilogue(epilogue.views, formulas, epilogue.numbers), compute_type, index, known)
+        return evaluated(Epilogue(epilogue.views, expressions, epilogue.numbers), compute_type, index, known)
 
     for node in (node for node in walk(epilogue.values) if node.op == "reduce"):
         row, piece = digits(ROW, (rows, pieces))
@@ -130,7 +130,9 @@ def _in_pieces(schedule: Schedule, epilogue: Epilogue, outer: int, compute_type:
         parts, total = (View.dense(shape, kind if kind.is_float else S64) for shape in ((rows, pieces), (rows,)))
         partial = fold(node.payload, COLUMN, start, at_most(start + PIECE, argument(columns)), term)
         schedule.map("reduce", compute_type, [write(parts, [row, piece], partial)], rows * pieces, 1, "columns", PIECE)
-        joined = fold(node.payload, COLUMN, ZERO, argument(pieces), read(parts, [ROW, COLUMN], whole=not kind.is_float))
+        joined = fold(
+            node.payload, COLUMN, ZERO, argument(pieces), read(parts, [ROW, COLUMN], integer=not kind.is_float)
+        )
         schedule.map("reduce", compute_type, [write(total, [ROW], joined)], rows, lanes="columns")
         totals[node] = total
     is_spread = any(any(view.strides[outer:]) for view in epilogue.outputs)
@@ -151,17 +153,17 @@ def _replaced(roots: Sequence[Expr], marks: dict[Expr, Expr]) -> tuple[Expr, ...
 
 def scan_rule(schedule: Schedule, form: Scan) -> None:
     """After each pass, an element holds the sum of RADIX times as many of those up to it."""
-    whole, source, step = not form.x.dtype.is_float, form.x, 1
+    integer, source, step = not form.x.dtype.is_float, form.x, 1
 
     def total(index: Index) -> Expr:
         earlier = index[-2] - times(TERM, step)
         return fold(
-            "sum", TERM, ZERO, argument(RADIX), read(source, [*index[:-2], earlier, index[-1]], earlier >= 0, whole)
+            "sum", TERM, ZERO, argument(RADIX), read(source, [*index[:-2], earlier, index[-1]], earlier >= 0, integer)
         )
 
     while True:
         is_last = step * RADIX >= source.shape[-2]
-        target = View.dense(source.shape, S64 if whole else form.compute_type, source.order)
+        target = View.dense(source.shape, S64 if integer else form.compute_type, source.order)
         epilogue = form.epilogue if is_last else Epilogue((target,), (RESULT,))
         pointwise(schedule, "scan", epilogue, form.compute_type, total, RADIX)
         if epilogue is form.epilogue:
@@ -176,11 +178,11 @@ def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     serial = [axis for axis in range(out.rank) if form.scatters and not out.strides[axis]]
     parallel = [axis for axis in out.order if axis not in serial]
     index = spread(shape, (ROW, parallel), (COLUMN, serial))
-    chosen = read(form.indices, index, whole=True)
+    chosen = read(form.indices, index, integer=True)
     index = [select(chosen < 0, chosen + argument(extent), chosen), *index]
     source, *views = (with_axis(view, step) for view, step in zip((form.source, *form.epilogue.views), form.steps))
     epilogue = Epilogue(tuple(views), form.epilogue.values, form.epilogue.numbers)
-    writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, whole=form.is_whole)})
+    writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, integer=form.is_whole)})
     rows, columns = (prod(shape[axis] for axis in axes) for axes in (parallel, serial))
     schedule.map(
         "scatter" if form.scatters else "gather",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dnnjit.backends.gpu.indexing import Index, argument, divided, fold, read
 from dnnjit.backends.gpu.kernels import COLUMN
-from dnnjit.backends.gpu.rules.contracting import Factor, Sums, are_whole, contract, steps_along
+from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, are_bytes, contract, steps_along
 from dnnjit.backends.gpu.rules.nests import TERM, check_range, pointwise
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.view import View
@@ -16,7 +16,7 @@ from dnnjit.ir.segments import SegmentProduct
 
 
 def _group(ends: View, group: Expr) -> tuple[Expr, Expr]:
-    return read(ends, [group - 1], group > 0, whole=True), read(ends, [group], whole=True)
+    return read(ends, [group - 1], group > 0, integer=True), read(ends, [group], integer=True)
 
 
 def check_ends(schedule: Schedule, ends: View, rows: int) -> None:
@@ -26,53 +26,53 @@ def check_ends(schedule: Schedule, ends: View, rows: int) -> None:
 
 
 def contraction_rule(schedule: Schedule, form: Contraction) -> None:
-    (*batch, height, width), depth = form.epilogue.shape, form.a.shape[-1]
-    a, b = form.a.broadcast((*batch, height, depth)), form.b.broadcast((*batch, depth, width))
+    (*batch, height, width), k = form.epilogue.shape, form.a.shape[-1]
+    a, b = form.a.broadcast((*batch, height, k)), form.b.broadcast((*batch, k, width))
     scales = [view.broadcast((*batch, view.shape[-2], width)) for view in form.scales]
-    whole = not scales and are_whole(a, b)
+    integer = not scales and are_bytes(a, b)
 
     def weight(index: Index, term: Index) -> Expr:
-        value = read(b, [*index[:-2], *term, index[-1]], whole=whole)
+        value = read(b, [*index[:-2], *term, index[-1]], integer=integer)
         if not scales:
             return value
-        run = divided(term[0], form.run or depth // max(scales[0].shape[-2], 1), depth)
+        run = divided(term[0], form.run or k // max(scales[0].shape[-2], 1), k)
         scale, *zero_point = (read(view, [*index[:-2], run, index[-1]]) for view in scales)
         return (value - zero_point[0] if zero_point else value) * scale
 
-    left = Factor(lambda index, term: read(a, [*index[:-1], *term], whole=whole), a.dtype, steps_along(a, -1))
-    right = Factor(weight, form.compute_type if scales else b.dtype, steps_along(b, -2))
+    left = GemmInput(lambda index, term: read(a, [*index[:-1], *term], integer=integer), a.dtype, steps_along(a, -1))
+    right = GemmInput(weight, form.compute_type if scales else b.dtype, steps_along(b, -2))
     shared = [axis for axis in range(len(batch)) if not form.ends and not any(v.strides[axis] for v in (b, *scales))]
-    sums = Sums(
+    gemm = ImplicitGemm(
         "gemm",
         form.epilogue.shape,
         [*shared, len(batch)],
         [len(batch) + 1],
-        (depth,),
+        (k,),
         left,
         right,
         form.compute_type,
-        whole,
+        integer,
     )
     if ends := form.ends:
         check_ends(schedule, ends, height)
-        sums = replace(sums, heights=lambda index: _group(ends, index[0]))
-    contract(schedule, sums, form.epilogue)
+        gemm = replace(gemm, m_range=lambda index: _group(ends, index[0]))
+    contract(schedule, gemm, form.epilogue)
 
 
 def segments_rule(schedule: Schedule, form: SegmentProduct) -> None:
     check_ends(schedule, form.ends, form.a.shape[0])
-    a = Factor(lambda index, term: read(form.a, [*term, index[1]]), form.a.dtype, steps_along(form.a, 0))
-    b = Factor(lambda index, term: read(form.b, [*term, index[2]]), form.b.dtype, steps_along(form.b, 0))
-    sums = Sums("segments", form.epilogue.shape, [1], [2], form.a.shape[:1], a, b, form.compute_type)
-    contract(schedule, replace(sums, depths=lambda index: _group(form.ends, index[0])), form.epilogue)
+    a = GemmInput(lambda index, term: read(form.a, [*term, index[1]]), form.a.dtype, steps_along(form.a, 0))
+    b = GemmInput(lambda index, term: read(form.b, [*term, index[2]]), form.b.dtype, steps_along(form.b, 0))
+    gemm = ImplicitGemm("segments", form.epilogue.shape, [1], [2], form.a.shape[:1], a, b, form.compute_type)
+    contract(schedule, replace(gemm, k_range=lambda index: _group(form.ends, index[0])), form.epilogue)
 
 
 def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
     starts, columns, values = form.a
 
     def total(index: Index) -> Expr:
-        term = read(values, [TERM]) * read(form.b, [read(columns, [TERM], whole=True), index[1]])
-        start, stop = (read(starts, [index[0] + side], whole=True) for side in (0, 1))
+        term = read(values, [TERM]) * read(form.b, [read(columns, [TERM], integer=True), index[1]])
+        start, stop = (read(starts, [index[0] + side], integer=True) for side in (0, 1))
         return fold("sum", TERM, start, stop, term)
 
     pointwise(schedule, "sparse", form.epilogue, form.compute_type, total, values.size // form.epilogue.shape[0] + 1)

@@ -19,11 +19,11 @@ RULES: dict[type, Rule] = {
     SparseProduct: products.sparse_rule,
     Recurrence: products.recurrence_rule,
     Convolution: windows.convolution_rule,
-    WeightGradient: windows.correlation_rule,
+    WeightGradient: windows.weight_gradient_rule,
     Stencil: windows.stencil_rule,
     ChannelSums: windows.channel_sums_rule,
     Interpolation: windows.interpolation_rule,
-    WindowGather: windows.collection_rule,
+    WindowGather: windows.window_gather_rule,
     Attention: attention.attention_rule,
     AttentionGradients: attention.attention_gradients_rule,
 }

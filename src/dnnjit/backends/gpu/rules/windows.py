@@ -21,7 +21,7 @@ from dnnjit.backends.gpu.indexing import (
     written,
 )
 from dnnjit.backends.gpu.kernels import ROW
-from dnnjit.backends.gpu.rules.contracting import Factor, Sums, are_whole, contract, steps_along
+from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, are_bytes, contract, steps_along
 from dnnjit.backends.gpu.rules.nests import TERM, pointwise, spread
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.view import View
@@ -44,23 +44,25 @@ def _slid(
 
 
 def convolution_rule(schedule: Schedule, form: Convolution) -> None:
-    x, w, shape, whole = form.x, form.w, form.epilogue.shape, are_whole(form.x, form.w)
+    x, w, shape, integer = form.x, form.w, form.epilogue.shape, are_bytes(form.x, form.w)
 
     def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
         return _slid(form.windows, x.shape[2:-1], shape[2:-1], index[2:-1], term[:-1])
 
     def pixel(index: Index, term: Index) -> Expr:
         place, inside = slid(index, term)
-        return read(x, [*index[:2], *place, term[-1]], both(*inside), whole)
+        return read(x, [*index[:2], *place, term[-1]], both(*inside), integer)
 
     def present(index: Index, term: Index) -> Expr:
-        return both(*(ok for ok, window in zip(slid(index, term)[1], form.windows) if window.skips or whole))
+        return both(*(ok for ok, window in zip(slid(index, term)[1], form.windows) if window.skips or integer))
 
-    a = Factor(pixel, x.dtype, steps_along(x, -1))
-    b = Factor(lambda index, term: read(w, [index[0], *term, index[-1]], whole=whole), w.dtype, steps_along(w, -2))
+    a = GemmInput(pixel, x.dtype, steps_along(x, -1))
+    b = GemmInput(
+        lambda index, term: read(w, [index[0], *term, index[-1]], integer=integer), w.dtype, steps_along(w, -2)
+    )
     origin = [ZERO] * len(shape), [ZERO] * (w.rank - 2)
     masks = present if present(*origin) is not both() else None
-    sums = Sums(
+    gemm = ImplicitGemm(
         "conv",
         shape,
         range(1, len(shape) - 1),
@@ -69,13 +71,13 @@ def convolution_rule(schedule: Schedule, form: Convolution) -> None:
         a,
         b,
         form.compute_type,
-        whole,
+        integer,
         present=masks,
     )
-    contract(schedule, sums, form.epilogue)
+    contract(schedule, gemm, form.epilogue)
 
 
-def correlation_rule(schedule: Schedule, form: WeightGradient) -> None:
+def weight_gradient_rule(schedule: Schedule, form: WeightGradient) -> None:
     x, dy, shape = form.x, form.dy, form.epilogue.shape
 
     def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
@@ -88,13 +90,13 @@ def correlation_rule(schedule: Schedule, form: WeightGradient) -> None:
     def present(index: Index, term: Index) -> Expr:
         return both(*(ok for ok, window in zip(slid(index, term)[1], form.windows) if window.skips))
 
-    a = Factor(pixel, x.dtype, steps_along(x, -2))
-    b = Factor(lambda index, term: read(dy, [index[0], *term, index[-1]]), dy.dtype, steps_along(dy, -2))
+    a = GemmInput(pixel, x.dtype, steps_along(x, -2))
+    b = GemmInput(lambda index, term: read(dy, [index[0], *term, index[-1]]), dy.dtype, steps_along(dy, -2))
     masks = present if any(window.skips for window in form.windows) else None
     rows, columns = range(1, len(shape) - 1), [len(shape) - 1]
     contract(
         schedule,
-        Sums("conv_weights", shape, rows, columns, dy.shape[1:-1], a, b, form.compute_type, present=masks),
+        ImplicitGemm("conv_weights", shape, rows, columns, dy.shape[1:-1], a, b, form.compute_type, present=masks),
         form.epilogue,
     )
 
@@ -139,7 +141,7 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
         (indices, weights), o = form.taps[len(place)], index[batch + len(place)]
         total = None
         for t in map(size, range(indices.shape[1])):
-            value = blended(index, [*place, read(indices, [o, t], whole=True)])
+            value = blended(index, [*place, read(indices, [o, t], integer=True)])
             value = value if weights is None else value * read(weights, [o, t])
             total = value if total is None else total + value
         return to_real(ZERO) if total is None else total
@@ -147,16 +149,16 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
     pointwise(schedule, "interpolate", form.epilogue, form.compute_type, blended)
 
 
-def collection_rule(schedule: Schedule, form: WindowGather) -> None:
+def window_gather_rule(schedule: Schedule, form: WindowGather) -> None:
     epilogue, x, spatial = form.epilogue, form.x, slice(-1 - len(form.lists), -1)
     index = spread(epilogue.shape, (ROW, epilogue.outputs[0].order))
     entries = [variable(f"entry{axis}") for axis in range(len(form.lists))]
-    place = [read(each.indices, [j], whole=True) for each, j in zip(form.lists, entries)]
+    place = [read(each.indices, [j], integer=True) for each, j in zip(form.lists, entries)]
     source = [*index[: spatial.start], *place, index[-1]]
 
     def over(kind: str, term: Expr) -> Expr:
         for each, o, j in reversed(list(zip(form.lists, index[spatial], entries))):
-            start, stop = (read(each.starts, [o + side], whole=True) for side in (0, 1))
+            start, stop = (read(each.starts, [o + side], integer=True) for side in (0, 1))
             term = fold(kind, j, start, stop, term)
         return term
 
@@ -170,7 +172,7 @@ def collection_rule(schedule: Schedule, form: WindowGather) -> None:
             WINNER: to_real(select(last_nan >= 0, last_nan, select(first < argument(none), first, -1))),
         }
     elif form.routes is not None:
-        is_mine = equal(read(form.routes, source, whole=True), numbered(index[spatial], epilogue.shape[spatial]))
+        is_mine = equal(read(form.routes, source, integer=True), numbered(index[spatial], epilogue.shape[spatial]))
         known = {RESULT: over("sum", select(is_mine, value, 0))}
     else:
         weights = [read(each.weights, [j]) for each, j in zip(form.lists, entries) if isinstance(each.weights, View)]

@@ -5,13 +5,13 @@ from math import inf, prod
 from typing import Any
 
 from dnnjit.backends.gpu.indexing import ONE, ZERO, argument, digits, evaluated, read, variable, written
-from dnnjit.backends.gpu.kernels import BATCH, COLUMN, DEPTH, ROW, Launch, Store
+from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, K, Launch, Store
 from dnnjit.backends.gpu.rules.attention import attention_rule, check_length, normalized
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.backends.gpu.triton import dots, patterns
-from dnnjit.backends.gpu.triton.dots import LEAST_EXTENT, Factor
-from dnnjit.backends.gpu.triton.source import Source, Target, Tile, power_of_two
-from dnnjit.backends.gpu.triton.writer import Value, Writer
+from dnnjit.backends.gpu.triton.dots import LEAST_EXTENT, DotOperand
+from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
+from dnnjit.backends.gpu.triton.writer import Symbol, Writer
 from dnnjit.core.dtypes import BOOL, F16, F32, S32, S64, DType
 from dnnjit.core.view import ceil_div
 from dnnjit.expr import functions
@@ -23,7 +23,7 @@ from dnnjit.ir.epilogue import RESULT
 WIDEST = 256  # of a head whose tiles fit in shared memory
 KEY_ELEMENTS = 8192  # of a tile of k or v in 16 bits
 MOST_KEYS = 64  # of a tile
-QUERY_TILES = (Tile(64, 0, 4, 2), Tile(128, 0, 8, 3), Tile(64, 0, 4, 3), Tile(64, 0, 4, 1))
+QUERY_TILES = (TileConfig(64, 0, 4, 2), TileConfig(128, 0, 8, 3), TileConfig(64, 0, 4, 3), TileConfig(64, 0, 4, 1))
 
 KEY = variable("key")
 SUM, LARGEST, TOTAL = (Expr("sum", marks, F32) for marks in ((), (ZERO,), (ONE,)))
@@ -58,27 +58,27 @@ def flash_rule(schedule: Schedule, form: Attention) -> None:
     check_length(schedule, scores)
     batch, (query, head) = digits(BATCH, outer), digits(ROW, (queries, group))
     row = [*batch, head, query]
-    seen = length = read(scores.length, batch, whole=True) if scores.length else argument(keys)
+    seen = length = read(scores.length, batch, integer=True) if scores.length else argument(keys)
     if scores.causal:
         last = query + length - argument(queries) if scores.causal == "bottom_right" else query
         seen = at_least(at_most(last + 1, length), ZERO)
-    places = [*row, DEPTH], [*batch, KEY, DEPTH], [*batch, KEY, COLUMN], [*row, KEY], [*row, KEY]
+    places = [*row, K], [*batch, KEY, K], [*batch, KEY, COLUMN], [*row, KEY], [*row, KEY]
     epilogues = scores.q, scores.k, scores.v, scores.modify, scores.dropout
-    formulas = [evaluated(epilogue, F32, index, {RESULT: SUM})[0] for epilogue, index in zip(epilogues, places)]
+    expressions = [evaluated(epilogue, F32, index, {RESULT: SUM})[0] for epilogue, index in zip(epilogues, places)]
     result = normalized(form, SUM, LARGEST, TOTAL)
     writes = written(form.epilogue, F32, [*row, COLUMN], {RESULT: result, LOG_SUM: LARGEST + functions.log(TOTAL)})
     grid = prod(outer), queries * group, columns
-    outline: Any = Flash(F32, (), argument(grid[1]), argument(columns), argument(depth), seen, *formulas)
+    outline: Any = Flash(F32, (), argument(grid[1]), argument(columns), argument(depth), seen, *expressions)
     schedule.launch("flash_attention", outline, writes, grid, prod(grid[:2]) * keys * (depth + columns))
 
 
-def flash_choices(launch: Launch, target: Target) -> list[list[Source]]:
+def flash_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
     """Every choice takes the keys in the same steps."""
     tiles = [tile._replace(rows=power_of_two(launch.grid[1], LEAST_EXTENT, tile.rows)) for tile in QUERY_TILES]
     return [[_source(launch, target, target.fitted(tile))] for tile in dict.fromkeys(tiles)]
 
 
-def _source(launch: Launch, target: Target, tile: Tile) -> Source:
+def _source(launch: Launch, target: TritonTarget, tile: TileConfig) -> Source:
     kernel, (batches, rows, columns), w = launch.kernel, launch.grid, Writer(launch, target)
     assert isinstance(kernel, Flash)
     depth, width = (power_of_two(n, LEAST_EXTENT, WIDEST) for n in (launch.sizes[kernel.depth.payload], columns))
@@ -90,18 +90,18 @@ def _source(launch: Launch, target: Target, tile: Tile) -> Source:
     row, column = w.indices(top, w(kernel.rows), tile.rows, 0), w.indices(zero, w(kernel.columns), width, 1)
     along, across = (w.indices(zero, w(kernel.depth), depth, axis) for axis in (1, 0))
     with w.bound({BATCH: w.let("(tl.program_id(0) // down).to(tl.int64)", kind=S64), ROW: row}):
-        with w.bound({DEPTH: along}):
+        with w.bound({K: along}):
             q = dots.factor(w, kernel.q, along, 1)
         seen = w(kernel.keys)
         stop = w.let("tl.max({})", w.guarded(seen, 0, seen.guards), shape=()) if seen.shape else seen
         stop = replace(stop, guards=())
 
-        def swept(is_careful: bool) -> tuple[Value, Value, Value]:
+        def swept(is_careful: bool) -> tuple[Symbol, Symbol, Symbol]:
             largest, total = (w.filled(start, F32, (tile.rows, 1)) for start in (-inf, 0))
             sums = w.filled(0, F32, (tile.rows, width))
             with w.loop(zero, stop, step) as first:
                 with w.bound({KEY: (key := w.indices(first, stop, step, 1))}):
-                    with w.bound({DEPTH: across}):
+                    with w.bound({K: across}):
                         k = dots.factor(w, kernel.k, across, 0)
                     product = dots.product(w, q, k, tile.rows, depth, step)
                     with w.bound({SUM: product}):
@@ -127,12 +127,12 @@ def _source(launch: Launch, target: Target, tile: Tile) -> Source:
     return Source(w.text(["down"]), batches * down, (down,), tile)
 
 
-def _shift(w: Writer, largest: Value) -> Value:
+def _shift(w: Writer, largest: Symbol) -> Symbol:
     """While every score is -inf, nothing is taken off, so that the weights are 0 and not NaN."""
     return w.let("tl.where({0} == {1}, {2}, {0})", largest, w.constant(-inf, F32), w.constant(0, F32))
 
 
-def _advance(w: Writer, score: Value, largest: Value, total: Value) -> tuple[Value, Value]:
+def _advance(w: Writer, score: Symbol, largest: Symbol, total: Symbol) -> tuple[Symbol, Symbol]:
     """The weights of a tile of scores, and the factor by which the earlier weights fade."""
     new = w.let("tl.maximum({}, tl.max({}, 1, keep_dims=True))", largest, score, shape=largest.shape)
     shift = _shift(w, new)
@@ -142,7 +142,7 @@ def _advance(w: Writer, score: Value, largest: Value, total: Value) -> tuple[Val
     return weight, fade
 
 
-def _finite_part(w: Writer, v: Factor) -> Factor:
+def _finite_part(w: Writer, v: DotOperand) -> DotOperand:
     """With 0 in place of each NaN and infinity."""
     values, *scales = (
         w.guarded(each, 0, [w.let("tl.abs({}) < {}", each, w.constant(inf, F32), kind=BOOL)])
@@ -151,7 +151,7 @@ def _finite_part(w: Writer, v: Factor) -> Factor:
     return v._replace(values=values, scales=tuple(scales))
 
 
-def _add_infinite_part(w: Writer, sums: Value, weight: Value, sees: Value, v: Factor) -> None:
+def _add_infinite_part(w: Writer, sums: Symbol, weight: Symbol, sees: Symbol, v: DotOperand) -> None:
     """The terms that `_finite_part` left out, of the keys that each row sees.
 
     Two products count them, and add up the signs of those that are infinite. They sum to an infinity only if all of
@@ -160,7 +160,7 @@ def _add_infinite_part(w: Writer, sums: Value, weight: Value, sees: Value, v: Fa
     zero, one, infinity, nan = (w.constant(number, F32) for number in (0, 1, inf, float("nan")))
     values = w.guarded(dots.scaled(w, v.values, v.scales), 0, v.inside)
 
-    def product(left: Value, right: Value) -> Value:
+    def product(left: Symbol, right: Symbol) -> Symbol:
         shapes = weight.shape, (weight.shape[1], sums.shape[1])
         return dots.dot(w, *(w.broadcast(w.cast(each, F16), shape) for each, shape in zip((left, right), shapes)))
 
@@ -172,7 +172,7 @@ def _add_infinite_part(w: Writer, sums: Value, weight: Value, sees: Value, v: Fa
     w.assign(sums, "tl.where({0} > {1}, {2} + {3}, {2})", count, zero, sums, part)
 
 
-def _add_weighted(w: Writer, sums: Value, fade: Value, weight: Value, v: Factor) -> None:
+def _add_weighted(w: Writer, sums: Symbol, fade: Symbol, weight: Symbol, v: DotOperand) -> None:
     """Against a 16-bit v, a weight goes in as two 16-bit parts, unless `fpmath` allows one."""
     dtype = v.halves[0] if v.halves else F32
     values, parts = dots.operand(w, v, dtype, (weight.shape[1], sums.shape[1])), [dots.rounded(w, weight, dtype)]

@@ -10,25 +10,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dnnjit.backends.gpu.kernels import Launch, Map, Product
+from dnnjit.backends.gpu.kernels import GemmKernel, Launch, MapKernel
 from dnnjit.backends.gpu.triton.attention import Flash, flash_choices
 from dnnjit.backends.gpu.triton.maps import map_choices
 from dnnjit.backends.gpu.triton.products import product_choices
-from dnnjit.backends.gpu.triton.source import Source, Target, Tile
+from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget
 from dnnjit.jit import disk
 
 ALIGNMENT = 16  # a kernel is told which of its addresses and sizes are multiples of this
 MOST_KERNELS = 1024
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 
-_GENERATORS: dict[type, Callable[[Launch, Target], list[list[Source]]]] = {
-    Map: map_choices,
-    Product: product_choices,
+_GENERATORS: dict[type, Callable[[Launch, TritonTarget], list[list[Source]]]] = {
+    MapKernel: map_choices,
+    GemmKernel: product_choices,
     Flash: flash_choices,
 }
 
 
-def choices(launch: Launch, target: Target) -> list[list[Source]]:
+def choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
     """Ways to run a launch, each as sources to run in turn. The first is the default."""
     return _GENERATORS[type(launch.kernel)](launch, target)
 
@@ -55,7 +55,7 @@ class Compiler:
         aligned = tuple(not number % ALIGNMENT for number in (*addresses, *sizes))
         return self._cached(source.text, source.tile, len(addresses), aligned)
 
-    def _compile(self, text: str, tile: Tile, pointers: int, aligned: tuple[bool, ...]) -> Any:
+    def _compile(self, text: str, tile: TileConfig, pointers: int, aligned: tuple[bool, ...]) -> Any:
         kernel = function(text)
         kinds = ["*u8" if i < pointers else "i64" if i < len(aligned) else "i32" for i in range(len(kernel.arg_names))]
         hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, is_aligned in enumerate(aligned) if is_aligned}

@@ -21,7 +21,7 @@ from dnnjit.backends.gpu.rules.table import RULES
 from dnnjit.backends.gpu.triton.attention import flash_rule
 from dnnjit.backends.gpu.triton.building import Compiler, choices
 from dnnjit.backends.gpu.triton.launching import Launcher, Replayer, as_bytes
-from dnnjit.backends.gpu.triton.source import Target
+from dnnjit.backends.gpu.triton.source import TritonTarget
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
@@ -36,21 +36,21 @@ TUNING_MILLISECONDS = 20  # for each choice
 class TritonDevice(Device):
     kind = "cuda"
     rules = RULES | {Attention: flash_rule}
-    splits_sums = True
+    splits_k = True
 
     def __init__(self, stream: Any = None) -> None:
         """Without a stream, it is the interpreter."""
         super().__init__()
         self.queue, self.place = stream, torch.device("cpu") if stream is None else stream.device
         self.index, self.context = self.place.index or 0, (self.kind, self.place)
-        self.name, self.target = "Triton's interpreter", Target("interpreter")
+        self.name, self.target = "Triton's interpreter", TritonTarget("interpreter")
         self.compiler: Compiler | None = None
         if stream is not None:
             self.library = getattr(torch, self.place.type)  # torch.cuda, which serves AMD too, or torch.xpu
             with self.current():
                 self.name, self.compiler = self.library.get_device_name(self.index), _compiler_of(self.place)
             gpu = self.compiler.gpu
-            self.target = Target(gpu.backend, gpu.arch if isinstance(gpu.arch, int | str) else 0)
+            self.target = TritonTarget(gpu.backend, gpu.arch if isinstance(gpu.arch, int | str) else 0)
 
     def current(self) -> AbstractContextManager[Any]:
         """Torch allocates, and Triton launches, on the current stream of the current device."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dnnjit.backends.gpu import formats
 from dnnjit.backends.gpu.triton import patterns
-from dnnjit.backends.gpu.triton.writer import Value, Writer
+from dnnjit.backends.gpu.triton.writer import Symbol, Writer
 from dnnjit.core.dtypes import F32, S8, S32, U8, DType
 from dnnjit.core.view import Shape
 from dnnjit.expr.node import Expr, X
@@ -14,41 +14,41 @@ LEAST_EXTENT = 16  # of every axis of `tl.dot`
 BYTE_SHIFT = 128  # a u8 less this is an s8
 
 
-class Factor(NamedTuple):
+class DotOperand(NamedTuple):
     """values * scales, where no scale varies along the tile's depth."""
 
-    values: Value
-    scales: tuple[Value, ...]
+    values: Symbol
+    scales: tuple[Symbol, ...]
     halves: tuple[DType, ...]  # that hold the values
-    inside: tuple[Value, ...]  # any guard on the depth that the values have yet to obey
+    inside: tuple[Symbol, ...]  # any guard on the depth that the values have yet to obey
 
 
-def factor(w: Writer, node: Expr, depth: Value, axis: int, holder: DType = F32) -> Factor:
-    """An operand whose `depth` runs along `axis` of its tile. All its values are known to fit `holder`."""
+def factor(w: Writer, node: Expr, k: Symbol, axis: int, holder: DType = F32) -> DotOperand:
+    """An operand whose `k` runs along `axis` of its tile. All its values are known to fit `holder`."""
     core, scales = node, []
     while core.op == "mul" and w(core.args[1]).extent(axis) == 1:
         scales.append(w(core.args[1]))
         core = core.args[0]
     if not (halves := patterns.halves_holding(core, w.elements)):
         core, scales, halves = node, [], patterns.halves_of(holder)
-    values, inside = w(core), depth.guards[-1]
+    values, inside = w(core), k.guards[-1]
     is_masked = (core in w.elements or core.op == "read") and inside in values.guards
-    return Factor(values, tuple(scales), halves, () if is_masked else (inside,))
+    return DotOperand(values, tuple(scales), halves, () if is_masked else (inside,))
 
 
-def rounded(w: Writer, value: Value, dtype: DType) -> Value:
+def rounded(w: Writer, value: Symbol, dtype: DType) -> Symbol:
     """Where Triton cannot be trusted with the type, the same numbers stay in f32."""
     if dtype is F32 or dtype in w.target.native:
         return w.cast(value, dtype)
     return w.applied(formats.decode(formats.encode(X, F32, dtype), dtype), value)
 
 
-def operand(w: Writer, given: Factor, dtype: DType, shape: Shape) -> Value:
+def operand(w: Writer, given: DotOperand, dtype: DType, shape: Shape) -> Symbol:
     values = w.guarded(given.values, 0, given.inside)
     return w.broadcast(rounded(w, values, dtype), shape)
 
 
-def dot(w: Writer, a: Value, b: Value, sums: Value | None = None) -> Value:
+def dot(w: Writer, a: Symbol, b: Symbol, sums: Symbol | None = None) -> Symbol:
     precision = f", input_precision={w.target.f32_precision!r}" if a.kind is F32 else ""
     kind, option = (S32, ", out_dtype=tl.int32") if a.kind is S8 else (F32, precision)
     args = [a, b, sums] if sums else [a, b]
@@ -56,26 +56,28 @@ def dot(w: Writer, a: Value, b: Value, sums: Value | None = None) -> Value:
     return replace(found, guards=())
 
 
-def scaled(w: Writer, value: Value, scales: tuple[Value, ...]) -> Value:
+def scaled(w: Writer, value: Symbol, scales: tuple[Symbol, ...]) -> Symbol:
     for scale in reversed(scales):
         value = w.let("{} * {}", value, scale)
     return value
 
 
-def product(w: Writer, a: Factor, b: Factor, rows: int, depth: int, columns: int, sums: Value | None = None) -> Value:
+def product(
+    w: Writer, a: DotOperand, b: DotOperand, rows: int, k: int, columns: int, sums: Symbol | None = None
+) -> Symbol:
     """a @ b, or that plus `sums`."""
     dtype = next((dtype for dtype in a.halves if dtype in b.halves), F32)
-    left, right = operand(w, a, dtype, (rows, depth)), operand(w, b, dtype, (depth, columns))
+    left, right = operand(w, a, dtype, (rows, k)), operand(w, b, dtype, (k, columns))
     if not (scales := a.scales + b.scales):
         return dot(w, left, right, sums)
     found = scaled(w, dot(w, left, right), scales)
     return w.let("{} + {}", sums, found) if sums else found
 
 
-def add_bytes(w: Writer, sums: Value, a: Factor, b: Factor, types: tuple[DType, DType], depth: int) -> None:
+def add_bytes(w: Writer, sums: Symbol, a: DotOperand, b: DotOperand, types: tuple[DType, DType], k: int) -> None:
     """Only signed bytes are multiplied. With a = a' + 128 and b = b' + 128:  a b = a' b' + 128 a' + 128 b."""
     (rows, columns), shift = sums.shape, w.constant(BYTE_SHIFT, S32)
-    shapes, signed = ((rows, depth), (depth, columns)), []
+    shapes, signed = ((rows, k), (k, columns)), []
     for given, dtype, shape in zip((a, b), types, shapes):
         values = w.guarded(given.values, 0, given.inside)
         signed.append(w.broadcast(w.cast(w.let("{} - {}", values, shift) if dtype is U8 else values, S8), shape))
@@ -86,4 +88,4 @@ def add_bytes(w: Writer, sums: Value, a: Factor, b: Factor, types: tuple[DType, 
                 sums, f"{{}} + tl.sum({{}}.to(tl.int32), {axis}, keep_dims=True) * {{}}", sums, signed[1 - axis], shift
             )
     if types == (U8, U8):
-        w.assign(sums, f"{{}} + {BYTE_SHIFT**2 * depth}", sums)
+        w.assign(sums, f"{{}} + {BYTE_SHIFT**2 * k}", sums)

@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 from dnnjit.backends.gpu.device import Address, Runner
 from dnnjit.backends.gpu.kernels import Launch
 from dnnjit.backends.gpu.triton import building
-from dnnjit.backends.gpu.triton.source import Source, Target, power_of_two
+from dnnjit.backends.gpu.triton.source import Source, TritonTarget, power_of_two
 from dnnjit.core.errors import Unimplemented
 from dnnjit.jit import disk
 
@@ -43,7 +43,7 @@ def _numbers(addresses: Sequence[Address]) -> list[int]:
 class Launcher:
     """A `Runner`. It builds on first use, since that is when the addresses' alignment is known."""
 
-    def __init__(self, device: TritonDevice, launch: Launch, target: Target) -> None:
+    def __init__(self, device: TritonDevice, launch: Launch, target: TritonTarget) -> None:
         self.device, self.launch, self.choices = device, launch, building.choices(launch, target)
         self._chosen: Sequence[Source] | None = None
         self._kernels: dict[Hashable, Callable[..., None]] = {}

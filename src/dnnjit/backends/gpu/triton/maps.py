@@ -1,7 +1,7 @@
-"""A `Map` as tiles of rows by columns."""
+"""A `MapKernel` as tiles of rows by columns."""
 
-from dnnjit.backends.gpu.kernels import COLUMN, ROW, Launch, Map, formulas_of, free_variables
-from dnnjit.backends.gpu.triton.source import Source, Target, Tile, power_of_two
+from dnnjit.backends.gpu.kernels import COLUMN, ROW, Launch, MapKernel, expressions_of, free_variables
+from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
 from dnnjit.backends.gpu.triton.writer import Writer
 from dnnjit.core.dtypes import S64
 from dnnjit.core.view import ceil_div
@@ -15,24 +15,24 @@ ELEMENTS_PER_WARP = 512
 BARRIER = "tl.debug_barrier()"
 
 
-def _tile(launch: Launch, kernel: Map, folds: list[Expr]) -> Tile:
+def _tile(launch: Launch, kernel: MapKernel, folds: list[Expr]) -> TileConfig:
     """A row's reductions are ordered by their lengths alone, and never by the number of rows."""
     _, rows, columns = launch.grid
     if kernel.lanes == "columns":
         ends = [fold.args[1] for fold in folds]
         lengths = [launch.sizes[end.payload] if end.op == "size" else UNKNOWN_LENGTH for end in ends]
         width = power_of_two(max([columns, *lengths]), 2, LONGEST_ROW if folds else ELEMENTS)
-        return Tile(max(1, ELEMENTS // width), width, max(4, width // ELEMENTS_PER_WARP))
+        return TileConfig(max(1, ELEMENTS // width), width, max(4, width // ELEMENTS_PER_WARP))
     elements = SERIAL_ELEMENTS if folds or kernel.lanes == "ordered" else ELEMENTS
     width = 1 if kernel.lanes == "ordered" else power_of_two(columns, 1, elements // power_of_two(rows, 1, elements))
-    return Tile(elements // width, width)
+    return TileConfig(elements // width, width)
 
 
-def map_choices(launch: Launch, target: Target) -> list[list[Source]]:
+def map_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
     kernel, (_, rows, columns) = launch.kernel, launch.grid
-    assert isinstance(kernel, Map)
-    free = free_variables(formulas_of(kernel))
-    folds = [node for node in walk(formulas_of(kernel)) if node.op == "fold"]
+    assert isinstance(kernel, MapKernel)
+    free = free_variables(expressions_of(kernel))
+    folds = [node for node in walk(expressions_of(kernel)) if node.op == "fold"]
     tile = _tile(launch, kernel, folds)
     each = [store for store in kernel.stores if COLUMN in free[store.offset] | free[store.value]]
     once = [store for store in kernel.stores if store not in each]

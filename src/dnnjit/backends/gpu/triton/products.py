@@ -1,4 +1,4 @@
-"""A `Product` as tiles of `tl.dot`. A long sum with few tiles is split, and a second kernel adds up its pieces.
+"""A `GemmKernel` as tiles of `tl.dot`. A long sum with few tiles is split, and a second kernel adds up its pieces.
 
 The step along the depth and the number of pieces follow from the shape alone. So every tile that the tuner may choose
 adds the same terms in the same order.
@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from dnnjit.backends.gpu.indexing import ZERO
-from dnnjit.backends.gpu.kernels import BATCH, COLUMN, DEPTH, ROW, Launch, Product
+from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, GemmKernel, K, Launch
 from dnnjit.backends.gpu.triton import dots, patterns
 from dnnjit.backends.gpu.triton.dots import LEAST_EXTENT
-from dnnjit.backends.gpu.triton.source import Source, Target, Tile, power_of_two
+from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
 from dnnjit.backends.gpu.triton.spelling import TYPES
-from dnnjit.backends.gpu.triton.writer import Value, Writer
+from dnnjit.backends.gpu.triton.writer import Symbol, Writer
 from dnnjit.core.dtypes import F32, S32, S64
 from dnnjit.core.view import ceil_div
 from dnnjit.expr.node import walk
@@ -31,46 +31,46 @@ SIDE = 128  # of the usual tile
 
 # The first of each list is taken where there is no tuning. All of a list use the same matrix instruction.
 HALF_TILES = (
-    Tile(128, 128, 4, 3),
-    Tile(128, 256, 8, 3),
-    Tile(256, 128, 8, 3),
-    Tile(128, 128, 8, 4),
-    Tile(64, 128, 4, 4),
+    TileConfig(128, 128, 4, 3),
+    TileConfig(128, 256, 8, 3),
+    TileConfig(256, 128, 8, 3),
+    TileConfig(128, 128, 8, 4),
+    TileConfig(64, 128, 4, 4),
 )
-WIDE_TILES = (Tile(64, 64, 4, 3), Tile(128, 64, 4, 3), Tile(128, 128, 8, 3))
-THIN_TILES = (Tile(FEW_ROWS, 64, 4, 4), Tile(FEW_ROWS, 128, 4, 4), Tile(FEW_ROWS, 32, 2, 5))
-PLAIN_TILES = (Tile(64, 64, 8, 1),)
+WIDE_TILES = (TileConfig(64, 64, 4, 3), TileConfig(128, 64, 4, 3), TileConfig(128, 128, 8, 3))
+THIN_TILES = (TileConfig(FEW_ROWS, 64, 4, 4), TileConfig(FEW_ROWS, 128, 4, 4), TileConfig(FEW_ROWS, 32, 2, 5))
+PLAIN_TILES = (TileConfig(64, 64, 8, 1),)
 
 
 @dataclass(frozen=True)
-class Blocking:
+class GemmTiling:
     launch: Launch
-    kernel: Product
+    kernel: GemmKernel
     step: int  # along the depth; 1 where no matrix instruction takes the types
     pieces: int
 
     @staticmethod
-    def of(launch: Launch) -> "Blocking":
+    def of(launch: Launch) -> "GemmTiling":
         kernel, (batches, rows, columns) = launch.kernel, launch.grid
-        assert isinstance(kernel, Product)
+        assert isinstance(kernel, GemmKernel)
         depth = launch.work // (batches * rows * columns)
         tiles = batches * ceil_div(rows, SIDE) * ceil_div(columns, THIN_TILES[0].columns if rows <= FEW_ROWS else SIDE)
         wanted = PROGRAMS_TO_FILL // tiles if rows <= FEW_ROWS else 2 * FEW_TILES // tiles
-        return Blocking(launch, kernel, _step(launch, kernel), max(1, min(wanted, depth // LEAST_PIECE, MOST_PIECES)))
+        return GemmTiling(launch, kernel, _step(launch, kernel), max(1, min(wanted, depth // LEAST_PIECE, MOST_PIECES)))
 
-    def tiles(self, target: Target) -> list[Tile]:
+    def tiles(self, target: TritonTarget) -> list[TileConfig]:
         _, rows, columns = self.launch.grid
         if self.step == 1:
-            listed: tuple[Tile, ...] = PLAIN_TILES
+            listed: tuple[TileConfig, ...] = PLAIN_TILES
         else:
             listed = THIN_TILES if rows <= FEW_ROWS else HALF_TILES if _is_narrow(self.kernel) else WIDE_TILES
         fitted = [
-            Tile(power_of_two(rows, LEAST_EXTENT, height), power_of_two(columns, LEAST_EXTENT, width), *rest)
+            TileConfig(power_of_two(rows, LEAST_EXTENT, height), power_of_two(columns, LEAST_EXTENT, width), *rest)
             for height, width, *rest in listed
         ]
         return list(dict.fromkeys(map(target.fitted, fitted)))
 
-    def sources(self, target: Target, tile: Tile) -> list[Source]:
+    def sources(self, target: TritonTarget, tile: TileConfig) -> list[Source]:
         batches, rows, columns = self.launch.grid
         counts = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns), self.pieces
         programs, names = batches * counts[0] * counts[1], ("down", "across", "pieces")
@@ -96,7 +96,7 @@ class Blocking:
         ]
 
     @contextmanager
-    def _tile(self, w: Writer, tile: Tile, is_split: bool = True) -> Iterator[tuple[Value, Value]]:
+    def _tile(self, w: Writer, tile: TileConfig, is_split: bool = True) -> Iterator[tuple[Symbol, Symbol]]:
         """Binds the batch, the rows and the columns of this program's tile."""
         is_split = is_split and self.pieces > 1
         w.line("number = tl.program_id(0)" + " // pieces" * is_split)
@@ -113,12 +113,12 @@ class Blocking:
             with w.bound({ROW: row, COLUMN: column}, f"if {top} < {rows}:" if w.free[self.kernel.rows] else ""):
                 yield row, column
 
-    def _partial(self, tile: Tile, piece: str) -> str:
+    def _partial(self, tile: TileConfig, piece: str) -> str:
         start = f"(number.to(tl.int64) * pieces + {piece}) * {tile.rows * tile.columns}"
         steps = f"tl.arange(0, {tile.rows})[:, None] * {tile.columns} + tl.arange(0, {tile.columns})[None, :]"
         return f"workspace.to(tl.pointer_type({TYPES[self.kernel.accumulator]})) + {start} + ({steps})"
 
-    def _sums(self, w: Writer, tile: Tile) -> Value:
+    def _sums(self, w: Writer, tile: TileConfig) -> Symbol:
         kernel, step = self.kernel, self.step
         start, stop = w(kernel.start), w(kernel.stop)
         end = stop
@@ -129,14 +129,14 @@ class Blocking:
         sums = w.filled(0, kernel.accumulator, (tile.rows, tile.columns))
         with w.loop(start, end, step) as first:
             if step == 1:
-                with w.bound({DEPTH: first}):
-                    is_real = kernel.accumulator.is_float
+                with w.bound({K: first}):
+                    is_float = kernel.accumulator.is_float
                     a, b = (w.broadcast(w(each), sums.shape) for each in (kernel.a, kernel.b))
-                    w.assign(sums, "tl.fma({}, {}, {})" if is_real else "{} * {} + {}", a, b, sums)
+                    w.assign(sums, "tl.fma({}, {}, {})" if is_float else "{} * {} + {}", a, b, sums)
                 return sums
             factors = []
             for node, holder, axis in zip((kernel.a, kernel.b), kernel.types, (1, 0)):
-                with w.bound({DEPTH: (depth := w.indices(first, stop, step, axis, kernel.start is ZERO))}):
+                with w.bound({K: (depth := w.indices(first, stop, step, axis, kernel.start is ZERO))}):
                     factors.append(dots.factor(w, node, depth, axis, holder))
             if kernel.accumulator is S32:
                 dots.add_bytes(w, sums, factors[0], factors[1], kernel.types, step)
@@ -144,22 +144,22 @@ class Blocking:
                 w.assign(sums, "{}", dots.product(w, factors[0], factors[1], tile.rows, step, tile.columns, sums))
         return sums
 
-    def _finish(self, w: Writer, sums: Value, row: Value, column: Value) -> None:
+    def _finish(self, w: Writer, sums: Symbol, row: Symbol, column: Symbol) -> None:
         leaves = [node for node in w.free if node.op == "sum"]
         with w.bound(dict.fromkeys(leaves, replace(sums, guards=row.guards + column.guards))):
             w.store(self.kernel.stores)
 
 
-def product_choices(launch: Launch, target: Target) -> list[list[Source]]:
-    blocking = Blocking.of(launch)
+def product_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
+    blocking = GemmTiling.of(launch)
     return [blocking.sources(target, tile) for tile in blocking.tiles(target)]
 
 
-def _is_narrow(kernel: Product) -> bool:
+def _is_narrow(kernel: GemmKernel) -> bool:
     return all(patterns.halves_of(dtype) for dtype in kernel.types)
 
 
-def _step(launch: Launch, kernel: Product) -> int:
+def _step(launch: Launch, kernel: GemmKernel) -> int:
     """It stays within one tap of a window, or one run of scales, wherever a matrix instruction is short enough."""
     if kernel.accumulator is S32 and all(map(is_byte, kernel.types)):
         step, least = STEP_BYTES, 2 * LEAST_EXTENT
@@ -168,6 +168,6 @@ def _step(launch: Launch, kernel: Product) -> int:
     else:
         return 1
     for node in walk([kernel.a, kernel.b]):
-        if (found := patterns.division(node, launch.sizes)) and found[0] is DEPTH and not found[1] % least:
+        if (found := patterns.division(node, launch.sizes)) and found[0] is K and not found[1] % least:
             step = gcd(step, found[1])
     return step

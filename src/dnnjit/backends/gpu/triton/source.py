@@ -10,7 +10,7 @@ AMD_WITH_TF32 = "gfx942"
 AMD_STAGES = 2  # its 64 KB of shared memory hold no more
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class TritonTarget:
     backend: str  # Triton's name for it: "cuda", "hip" or "xpu"; or "interpreter"
     architecture: int | str = 0
     relaxed: bool = False  # whether `fpmath` allows tf32 products, and attention's weights in 16 bits
@@ -43,7 +43,7 @@ class Target:
         """Of AMD's GPUs only one has tf32, and Triton refuses it for the others."""
         return "tf32" if self.relaxed and (self.backend != "hip" or self.architecture == AMD_WITH_TF32) else "ieee"
 
-    def fitted(self, tile: Tile) -> Tile:
+    def fitted(self, tile: TileConfig) -> TileConfig:
         return tile._replace(stages=min(tile.stages, AMD_STAGES)) if self.backend == "hip" else tile
 
 
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     text: str
     programs: int
     counts: tuple[int, ...]
-    tile: Tile
+    tile: TileConfig
     workspace: int = 0  # bytes, which the sources of one launch share
 
 

@@ -14,9 +14,9 @@ from math import gcd
 
 from dnnjit.backends.gpu import formats
 from dnnjit.backends.gpu.indexing import ALWAYS, ZERO
-from dnnjit.backends.gpu.kernels import Launch, Store, formulas_of, free_variables
+from dnnjit.backends.gpu.kernels import Launch, Store, expressions_of, free_variables
 from dnnjit.backends.gpu.triton import patterns, spelling
-from dnnjit.backends.gpu.triton.source import Target
+from dnnjit.backends.gpu.triton.source import TritonTarget
 from dnnjit.backends.gpu.triton.spelling import TWINS, TYPES
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType
 from dnnjit.core.view import Shape
@@ -26,14 +26,14 @@ INDENT = "    "
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Symbol:
     text: str
     kind: DType
     shape: Shape = ()
-    guards: tuple[Value, ...] = ()
-    first: Value | None = None  # of an index that counts up from a multiple of its tile's length
-    stop: Value | None = None  # and where that ends
-    narrow: Value | None = None  # the same numbers, as they were loaded
+    guards: tuple[Symbol, ...] = ()
+    first: Symbol | None = None  # of an index that counts up from a multiple of its tile's length
+    stop: Symbol | None = None  # and where that ends
+    narrow: Symbol | None = None  # the same numbers, as they were loaded
 
     def __str__(self) -> str:
         return self.text
@@ -43,29 +43,29 @@ class Value:
 
 
 @dataclass
-class Scope:
-    variables: Mapping[Expr, Value]
-    values: dict[Expr, Value] = field(default_factory=dict)
+class _Scope:
+    variables: Mapping[Expr, Symbol]
+    values: dict[Expr, Symbol] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
 
-def joint_shape(*values: Value) -> Shape:
+def joint_shape(*values: Symbol) -> Shape:
     return tuple(map(max, zip(*(value.shape for value in values if value.shape))))
 
 
-def joint_guards(*values: Value) -> tuple[Value, ...]:
+def joint_guards(*values: Symbol) -> tuple[Symbol, ...]:
     return tuple(dict.fromkeys(guard for value in values for guard in value.guards))
 
 
 class Writer:
-    def __init__(self, launch: Launch, target: Target, fold_lanes: int = 1) -> None:
+    def __init__(self, launch: Launch, target: TritonTarget, fold_lanes: int = 1) -> None:
         """A fold is shared among `fold_lanes` columns of the tile, unless it depends on something that has them."""
         self.launch, self.target, self.fold_lanes = launch, target, fold_lanes
         self.compute_type = launch.kernel.compute_type
-        roots = formulas_of(launch.kernel)
+        roots = expressions_of(launch.kernel)
         self.elements, self.free = patterns.decoded(roots), free_variables(roots)
-        self._scopes, self._names = [Scope({})], count()
-        self._constants: dict[str, Value] = {}
+        self._scopes, self._names = [_Scope({})], count()
+        self._constants: dict[str, Symbol] = {}
 
     def text(self, counts: Sequence[str], has_workspace: bool = False) -> str:
         pointers = [f"p{i}" for i in range(len(self.launch.buffers))] + ["workspace"] * has_workspace
@@ -79,61 +79,61 @@ class Writer:
     def name(self) -> str:
         return f"v{next(self._names)}"
 
-    def let(self, template: str, *args: Value, kind: DType | None = None, shape: Shape | None = None) -> Value:
+    def let(self, template: str, *args: Symbol, kind: DType | None = None, shape: Shape | None = None) -> Symbol:
         """A new value, by default of its last argument's kind and of their joint shape."""
         name = self.name()
         self.line(f"{name} = {template.format(*args)}")
-        return Value(name, kind or args[-1].kind, joint_shape(*args) if shape is None else shape, joint_guards(*args))
+        return Symbol(name, kind or args[-1].kind, joint_shape(*args) if shape is None else shape, joint_guards(*args))
 
-    def assign(self, carried: Value, template: str, *args: Value) -> None:
+    def assign(self, carried: Symbol, template: str, *args: Symbol) -> None:
         self.line(f"{carried} = {template.format(*args)}")
 
-    def constant(self, number: float, kind: DType) -> Value:
+    def constant(self, number: float, kind: DType) -> Symbol:
         if (text := spelling.literal(number, kind)) not in self._constants:
             with self._at(0):
                 self._constants[text] = self.let(text, kind=kind)
         return self._constants[text]
 
-    def filled(self, number: float, kind: DType, shape: Shape) -> Value:
+    def filled(self, number: float, kind: DType, shape: Shape) -> Symbol:
         """A value of its own, that a loop may carry."""
         template = f"tl.broadcast_to({{}}, {shape})" if shape else "{}"
         return self.let(template, self.constant(number, kind), shape=shape)
 
-    def cast(self, value: Value, kind: DType) -> Value:
+    def cast(self, value: Symbol, kind: DType) -> Symbol:
         if value.kind is kind:
             return value
         if value.narrow and value.narrow.kind is kind:
             return value.narrow
         return replace(self.let(f"{{}}.to({TYPES[kind]})", value, kind=kind), narrow=value.narrow)
 
-    def broadcast(self, value: Value, shape: Shape) -> Value:
+    def broadcast(self, value: Symbol, shape: Shape) -> Symbol:
         return value if value.shape == shape else self.let(f"tl.broadcast_to({{}}, {shape})", value, shape=shape)
 
-    def guarded(self, value: Value, otherwise: float, guards: Sequence[Value]) -> Value:
+    def guarded(self, value: Symbol, otherwise: float, guards: Sequence[Symbol]) -> Symbol:
         for guard in guards:
             value = self.let("tl.where({}, {}, {})", guard, value, self.constant(otherwise, value.kind))
         return value
 
-    def indices(self, first: Value, stop: Value, length: int, axis: int, is_aligned: bool = True) -> Value:
+    def indices(self, first: Symbol, stop: Symbol, length: int, axis: int, is_aligned: bool = True) -> Symbol:
         """`length` indices along an axis of the tile, guarded below `stop`."""
         shape, placed = ((length, 1), "[:, None]") if axis == 0 else ((1, length), "[None, :]")
-        steps = Value(f"tl.arange(0, {length}).to(tl.int64){placed}", S64, shape)
+        steps = Symbol(f"tl.arange(0, {length}).to(tl.int64){placed}", S64, shape)
         index = self.let("{} + {}", first, steps)
         inside = self.let("{} < {}", index, stop, kind=BOOL)
         return replace(index, guards=(*inside.guards, inside), first=first if is_aligned else None, stop=stop)
 
     @contextmanager
-    def bound(self, variables: Mapping[Expr, Value], header: str = "") -> Iterator[None]:
+    def bound(self, variables: Mapping[Expr, Symbol], header: str = "") -> Iterator[None]:
         """With a header, the lines are a block."""
-        self._scopes.append(scope := Scope(variables))
+        self._scopes.append(scope := _Scope(variables))
         yield
         self._scopes.pop()
         self._scopes[-1].lines += [header, *(INDENT + line for line in scope.lines)] if header else scope.lines
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Symbol, stop: Symbol, step: int = 1) -> Iterator[Symbol]:
         """Only a `for` is pipelined. In the interpreter it counts in plain integers, or in older ones fails."""
-        counter = Value(self.name(), S64)
+        counter = Symbol(self.name(), S64)
         if not self.target.is_interpreter:
             with self.bound({}, f"for {counter} in range({start}, {stop}, {step}):"):
                 yield counter
@@ -155,11 +155,11 @@ class Writer:
     def _level(self, node: Expr) -> int:
         return max(map(self._binder, self.free[node]), default=0)
 
-    def _known(self, node: Expr) -> Value | None:
+    def _known(self, node: Expr) -> Symbol | None:
         scope = self._scopes[self._level(node)]
         return scope.variables.get(node) or scope.values.get(node)
 
-    def __call__(self, root: Expr) -> Value:
+    def __call__(self, root: Expr) -> Symbol:
         if root not in self.free:
             self.free |= free_variables([root])
         if root.op == "const":
@@ -177,18 +177,18 @@ class Writer:
         assert found
         return found
 
-    def applied(self, formula: Expr, x: Value) -> Value:
+    def applied(self, expression: Expr, x: Symbol) -> Symbol:
         """A formula of X alone."""
         values = {X: x}
-        for node in walk([formula]):
+        for node in walk([expression]):
             if node.args:
                 values[node] = self._spelled(node, [values.get(arg) for arg in node.args])
-        return values[formula]
+        return values[expression]
 
     def _is_native(self, node: Expr) -> bool:
         return node in self.elements and self.elements[node][1] in self.target.native
 
-    def _computed(self, node: Expr) -> Value:
+    def _computed(self, node: Expr) -> Symbol:
         if node.op in ("integer", "true"):
             return self.constant(1, BOOL) if node is ALWAYS else self.constant(node.payload, S64)
         if node.op == "size":
@@ -207,7 +207,7 @@ class Writer:
             return self._nibbles(*pairs)
         return self._spelled(node, [None if arg.op == "const" else self._known(arg) for arg in node.args])
 
-    def _spelled(self, node: Expr, given: Sequence[Value | None]) -> Value:
+    def _spelled(self, node: Expr, given: Sequence[Symbol | None]) -> Symbol:
         """A number takes the kind of the operands beside it."""
         kind = next((value.kind for value in given[node.op == "select" :] if value), self.compute_type)
         args = [value or self.constant(arg.payload, kind) for value, arg in zip(given, node.args)]
@@ -230,7 +230,7 @@ class Writer:
             template = f"tl.where({template}, 1, 0) != 0"  # it would broadcast the result as a float, which has no &
         return self.let(template, *args, kind=BOOL if node.op in spelling.COMPARISONS else kind)
 
-    def _divided(self, node: Expr, dividend: Expr, divisor: int) -> Value:
+    def _divided(self, node: Expr, dividend: Expr, divisor: int) -> Symbol:
         """Triton makes wide loads only if it knows over how many lanes a quotient stays the same."""
         index, factor, shift = self(dividend), self(node.args[0].args[1]), self(node.args[1])
         run = gcd(divisor, max(index.shape)) if index.first else 1
@@ -241,13 +241,13 @@ class Writer:
         return self.let(template, index, factor, shift)
 
     def _access(
-        self, number: int, dtype: DType, offset: Value, masks: Sequence[Value], shape: Shape
+        self, number: int, dtype: DType, offset: Symbol, masks: Sequence[Symbol], shape: Shape
     ) -> tuple[str, str]:
         """The text of an address, and of its mask."""
         address = f"p{number}.to(tl.pointer_type({TYPES[dtype]})) + {self.broadcast(offset, shape)}"
         return address, f", mask={' & '.join(map(str, masks))}" if masks else ""
 
-    def _load(self, read: Expr, dtype: DType) -> Value:
+    def _load(self, read: Expr, dtype: DType) -> Symbol:
         parts = [self(arg) for arg in read.args if arg is not ALWAYS]
         masks = [*parts[1:], *joint_guards(*parts)]
         shape = joint_shape(*parts, *masks)
@@ -256,7 +256,7 @@ class Writer:
         loaded = self.let(f"tl.load({address}{mask}{other})", kind=dtype, shape=shape)
         return replace(loaded, guards=joint_guards(*parts))
 
-    def _pairs(self, node: Expr) -> tuple[int, Value, list[Expr]] | None:
+    def _pairs(self, node: Expr) -> tuple[int, Symbol, list[Expr]] | None:
         """For 4-bit values that share their bytes with neighbouring lanes: the buffer, those lanes, and other terms."""
         found = patterns.nibble(node)
         pairs = found and found[0].args[1] is ALWAYS and patterns.in_pairs(found[1], self.launch.sizes)
@@ -267,7 +267,7 @@ class Writer:
         is_apart = lanes.first and lanes.extent(axis) > 1 and all(self(term).extent(axis) == 1 for term in pairs[1])
         return (found[0].payload.number, lanes, pairs[1]) if is_apart else None
 
-    def _nibbles(self, number: int, lanes: Value, terms: Sequence[Expr]) -> Value:
+    def _nibbles(self, number: int, lanes: Symbol, terms: Sequence[Expr]) -> Symbol:
         """Each byte is loaded once, by wide loads, and its halves are interleaved."""
         assert lanes.first and lanes.stop
         axis, zero, start = int(lanes.extent(1) > 1), self.constant(0, S64), lanes.first
@@ -283,7 +283,7 @@ class Writer:
         codes = codes if is_even else self.guarded(codes, 0, lanes.guards)
         return replace(codes, guards=joint_guards(start, lanes))
 
-    def _is_even(self, value: Value) -> bool:
+    def _is_even(self, value: Symbol) -> bool:
         sizes = [node for node, known in self._scopes[0].values.items() if known is value and node.op == "size"]
         return any(not self.launch.sizes[node.payload] % 2 for node in sizes)
 
@@ -305,7 +305,7 @@ class Writer:
         for line in self.stores(stores):
             self.line(line)
 
-    def _fold(self, node: Expr) -> Value:
+    def _fold(self, node: Expr) -> Symbol:
         (reduction, variable), (start, stop) = node.payload, map(self, node.args[:2])
         outer = [self(each) for each in self.free[node]]
         lanes = self.fold_lanes if all(each.extent(1) == 1 for each in outer) else 1
@@ -329,7 +329,7 @@ class Writer:
         total = replace(total, guards=tuple(guard for guard in joint_guards(term, span) if guard not in own))
         return self.across(reduction, total) if lanes > 1 else total
 
-    def across(self, reduction: str, partial: Value) -> Value:
+    def across(self, reduction: str, partial: Symbol) -> Symbol:
         """The reduction of each row of a tile."""
         shape = (partial.shape[0], 1)
         whole = self.let(spelling.REDUCERS[reduction][1], partial, shape=shape)

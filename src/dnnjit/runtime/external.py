@@ -15,7 +15,7 @@ from dnnjit.core import system
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.jit.kernel import Kernel, Module
-from dnnjit.jit.values import I8, I32, I64, PTR, VOID, Value
+from dnnjit.jit.values import I8, I32, I64, PTR, VOID, Int, Value
 from dnnjit.runtime import pool
 
 # The functions of each library, whose addresses the state holds. LLVM's and Intel's OpenMP have GNU's interface too.
@@ -32,13 +32,13 @@ FUNCTIONS = {
 EXPORTS = ("join", "launch_openmp", "launch_tbb", "launch_python")
 
 # In the state's room for a guest: the team's size, the functions, and TBB's structures.
-THREADS, ADDRESSES, _VTABLE, _WAIT, _GROUP = (pool.GUEST + offset for offset in (0, 8, 64, 128, 256))
+THREADS, ADDRESSES, _VTABLE, _WAIT, _GROUP = (pool.EXTERNAL + offset for offset in (0, 8, 64, 128, 256))
 _GROUP_BYTES, _GROUP_VERSION, _GROUP_TRAITS, _ISOLATED = 128, 12, 13, 0
 _TASK_BYTES = 64  # of TBB's own fields. The state and the seat follow
 
 
-def _call(k: Kernel, state: Value, guest: str, name: str, *arguments: Any) -> Value:
-    return k.call(k.load(PTR, state + ADDRESSES + 8 * list(FUNCTIONS[guest]).index(name)), I32, *arguments)
+def _call(k: Kernel, state: Value, name: str, function: str, *arguments: Int) -> Value:
+    return k.call(k.load(PTR, state + ADDRESSES + 8 * list(FUNCTIONS[name]).index(function)), I32, *arguments)
 
 
 def _clear(k: Kernel, address: Value, nbytes: int) -> None:
@@ -85,27 +85,27 @@ def _define_tbb(module: Module) -> None:
     k.store(k.constant(I8, 1), group + _GROUP_VERSION)
     k.store(k.constant(I8, _ISOLATED), group + _GROUP_TRAITS)
     _call(k, state, "tbb", "initialize", group)
-    for seat in k.loop(team):
-        task = pool.worker(state, seat) + pool.SEAT_ROOM
+    for slot in k.loop(team):
+        task = pool.worker(state, slot) + pool.SLOT_DATA
         _clear(k, task, _TASK_BYTES)
-        for offset, word in ((0, state + _VTABLE), (_TASK_BYTES, state), (_TASK_BYTES + 8, seat)):
+        for offset, word in ((0, state + _VTABLE), (_TASK_BYTES, state), (_TASK_BYTES + 8, slot)):
             k.store(word, task + offset)
-        with k.when(seat > 0):
+        with k.when(slot > 0):
             _call(k, state, "tbb", "spawn", task, group)
-    _call(k, state, "tbb", "wait", pool.worker(state, 0) + pool.SEAT_ROOM, group, wait, group)
+    _call(k, state, "tbb", "wait", pool.worker(state, 0) + pool.SLOT_DATA, group, wait, group)
     _call(k, state, "tbb", "destroy", group)
 
 
 @cache
-def library(guest: str) -> ctypes.CDLL:
+def library(name: str) -> ctypes.CDLL:
     """The guest's shared library. A second OpenMP would fight PyTorch's for the cores, so that one comes first."""
-    names = system.LIBRARIES[guest][system.NAME]
+    names = system.LIBRARIES[name][system.NAME]
     torch = getattr(sys.modules.get("torch"), "__file__", None)
-    bundled = tuple(f"{torch.removesuffix('__init__.py')}lib/{name}" for name in names) if torch else ()
+    bundled = tuple(f"{torch.removesuffix('__init__.py')}lib/{file}" for file in names) if torch else ()
     found = system.load_library(bundled + names)
-    if found is None or not all(hasattr(found, name) for name in FUNCTIONS[guest].values()):
+    if found is None or not all(hasattr(found, function) for function in FUNCTIONS[name].values()):
         remedy = f"install {names[0]}, or use 'pool'" if names else "use 'pool'"
-        raise Unimplemented(f"runtime is {guest!r}, but its library cannot be loaded; {remedy}")
+        raise Unimplemented(f"runtime is {name!r}, but its library cannot be loaded; {remedy}")
     return found
 
 
@@ -118,7 +118,7 @@ def size_of(users_pool: Any) -> int:
     return min(int(size), MAX_THREADS)
 
 
-class Launcher:
+class PythonLauncher:
     """Hands seats to the user's pool: an executor with `submit(f)`, or an object with `parallel_for(n, f)`."""
 
     def __init__(self, join: Callable[[int], Any]) -> None:
@@ -131,20 +131,20 @@ class Launcher:
         if users_pool is not self.pool:
             self.pool, self._queued = users_pool, set()
 
-    def _sit(self, seats: range, seat: int, *_: Any) -> None:
-        self._queued.discard(seat)
-        if seat in seats:
-            self._join(int(seat))
+    def _work_in(self, slots: range, slot: int, *_: Any) -> None:
+        self._queued.discard(slot)
+        if slot in slots:
+            self._join(int(slot))
 
     def _launch(self, team: int) -> bool:
         """Whether the user interrupted it. Where the pool fails, or has been shut down, the caller works alone."""
         try:
             if hasattr(self.pool, "parallel_for"):
-                self.pool.parallel_for(team, partial(self._sit, range(team)))
+                self.pool.parallel_for(team, partial(self._work_in, range(team)))
                 return False
-            for seat in set(range(1, team)) - self._queued:  # a busy pool's queue must not grow with every call
-                self._queued.add(seat)
-                self.pool.submit(partial(self._sit, range(team), seat))
+            for slot in set(range(1, team)) - self._queued:  # a busy pool's queue must not grow with every call
+                self._queued.add(slot)
+                self.pool.submit(partial(self._work_in, range(team), slot))
         except (Exception, KeyboardInterrupt) as error:
             self._queued.clear()
             return isinstance(error, KeyboardInterrupt)
