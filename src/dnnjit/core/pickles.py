@@ -25,6 +25,12 @@ _PRIVATE = {
     "Exported": "frontends.export.objects",
     "Session": "frontends.onnx.session",
     **dict.fromkeys(("Model", "Port", "Node", "Body"), "frontends.onnx.model"),
+    "Prepared": "frontends.onnx.backend",
+    "Network": "frontends.graph_api.network",
+    "CompiledPartition": "frontends.graph_api.partitions",
+    "ConstantCacheInfo": "frontends.graph_api.constants",
+    **dict.fromkeys(("_Function", "_FunctionPartition"), "frontends.graph_api.functions"),
+    **dict.fromkeys(("Fallback", "GraphReport", "Report"), "frontends.pytorch.reports"),
     **dict.fromkeys(("Brgemm", "Transform"), "ukernel"),
 }
 
@@ -78,8 +84,9 @@ def _moved(module: str, name: str) -> object:
     """What a pickle of version 0 means by a name."""
     if name.startswith("__"):
         raise AttributeError(name)
-    if module.startswith("dnnjit.interop."):
-        return getattr(import_module(module.replace("interop", "frontends", 1)), name)
+    for old, new in (("dnnjit.interop.", "dnnjit.frontends."), ("dnnjit.api.opset.", "dnnjit.frontends.graph_api.")):
+        if module.startswith(old):
+            return getattr(import_module(module.replace(old, new, 1)), name)
     if name in ("plan", "through_epilogue"):
         return _old_plan if name == "plan" else None
     return _maker(f"backward.{name}" if module.startswith("dnnjit.api.backward.") else name)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
     from dnnjit.frontends.graph_api.tensors import LogicalTensor
 
 
-def _opset(module: str) -> Any:
+def _graph_api() -> ModuleType:
     """On first need: `compile` has no use for oneDNN's operations, or for the backward passes that they import."""
-    return imported(f"dnnjit.frontends.graph_api.{module}")
+    return imported("dnnjit.frontends.graph_api")
 
 
 class Graph(Compiled):
@@ -80,7 +81,7 @@ class Graph(Compiled):
     def add_op(self, op: Op) -> Op:
         """In any order. Gives the op, with an id if it had none."""
         ops = self._made_of_ops()
-        if not isinstance(op, _opset("network").Op):
+        if not isinstance(op, _graph_api().network.Op):
             raise InvalidArguments(f"add_op: op is {shown(op)}; use an Op")
         if self._network is not None:
             raise InvalidArguments("add_op: the graph is finalized; make another, as in Graph([*graph.ops, op])")
@@ -100,8 +101,8 @@ class Graph(Compiled):
     def _finalized(self) -> Network:
         if self._network is None:
             with named_errors("finalize"):
-                network = _opset("network").Network(self.ops, self.fpmath)
-            self.function, self._network = partial(_opset("partitions").run_whole, network), network
+                network = _graph_api().network.Network(self.ops, self.fpmath)
+            self.function, self._network = partial(_graph_api().partitions.run_whole, network), network
         return self._network
 
     @property
@@ -131,15 +132,15 @@ class Graph(Compiled):
         """
         with named_errors("partitions"):
             if self._ops is None:
-                return [_opset("functions").whole(self, policy)]
-            found: list[Partition] = _opset("partitions").split(self._finalized(), policy)
+                return [_graph_api().functions.whole(self, policy)]
+            found: list[Partition] = _graph_api().partitions.split(self._finalized(), policy)
         return found
 
     @staticmethod
     def from_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Graph:
         """A finalized graph from oneDNN's JSON form: a path, the text, or its dict. Declared shapes are checked."""
         with named_errors("from_json"):
-            ops, fpmath = _opset("serial").read(source)
+            ops, fpmath = _graph_api().serial.read(source)
             graph = Graph(ops, fpmath=fpmath)
             for partition in graph.partitions():
                 if partition.is_supported and all(tensor.is_known for tensor in partition.inputs):
@@ -149,7 +150,7 @@ class Graph(Compiled):
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The text that `from_json`, benchdnn and Netron read. It is also written to `path`."""
-        text: str = _opset("serial").written(self.ops, self._finalized())
+        text: str = _graph_api().serial.written(self.ops, self._finalized())
         if path is not None:
             if not isinstance(path, str | os.PathLike):
                 raise InvalidArguments(f"to_json: path is {shown(path)}; use a file's path")
@@ -160,7 +161,7 @@ class Graph(Compiled):
     def constant_cache(capacity: float | None = None) -> ConstantCacheInfo:
         """What compiled partitions hold of constant tensors. A `capacity`, in megabytes, empties and bounds it."""
         with named_errors("constant_cache"):
-            info: ConstantCacheInfo = _opset("constants").configure(capacity)
+            info: ConstantCacheInfo = _graph_api().constants.configure(capacity)
         return info
 
 

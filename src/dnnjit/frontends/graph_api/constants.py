@@ -13,6 +13,7 @@ from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.program import address_of
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments, shown
+from dnnjit.core.pickles import ByState
 from dnnjit.jit.llvm import LOCK
 from dnnjit.storage import arrays
 from dnnjit.storage.packing import pack
@@ -22,7 +23,7 @@ _VARIABLE = "GRAPH_CONSTANT_TENSOR_CACHE_CAPACITY"
 
 
 @dataclass(frozen=True)
-class ConstantCacheInfo:
+class ConstantCacheInfo(ByState):
     entries: int
     megabytes: float
     capacity: float  # in megabytes

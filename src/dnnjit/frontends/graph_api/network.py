@@ -124,7 +124,7 @@ def _in_order(ops: Sequence[Op], producers: Mapping[int, Op]) -> list[Op]:
     return ordered
 
 
-class Network:
+class Network(ByState):
     """`inputs` are in the order of their first use, and `outputs` in that of their making."""
 
     def __init__(

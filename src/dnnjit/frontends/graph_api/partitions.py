@@ -13,6 +13,7 @@ from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
 from dnnjit.core.memory import ALIGNMENT, allocate, check_addressable, check_size
+from dnnjit.core.pickles import ByState
 from dnnjit.core.view import View
 from dnnjit.frontends.graph_api import constants
 from dnnjit.frontends.graph_api.network import KINDS, Network, Op
@@ -23,6 +24,8 @@ from dnnjit.frontends.tracing.recording import Recording, is_plain_array, traced
 from dnnjit.ops.functions import reorder
 from dnnjit.storage import arrays
 from dnnjit.storage.packing import pack
+
+_STORED = ("_network", "inputs", "outputs", "_allocator")  # what a pickle keeps of a `CompiledPartition`
 
 
 def split(network: Network, policy: Any) -> list["Partition"]:
@@ -82,7 +85,7 @@ def recorded(network: Network, inputs: Sequence[LogicalTensor], check: bool = Fa
     return recording, [View.dense(view.shape, view.dtype, view.order) for view in found]
 
 
-class Partition:
+class Partition(ByState):
     """Ops that run as one native call, or one op that the caller must run. `Partition(op)` makes one of a single op."""
 
     def __init__(self, op: Op | Network, id: int = 0) -> None:
@@ -199,7 +202,7 @@ def _run(
         reorder(result, out=place)
 
 
-class CompiledPartition:
+class CompiledPartition(ByState):
     """Call it with the arrays of `inputs`, in order or as a dict by id. Many threads may do so at once."""
 
     def __init__(
@@ -212,6 +215,13 @@ class CompiledPartition:
         self._live = self._program([], [])
         if not self._constant or not constants.capacity():  # else the kernels depend on the first call's constants
             self._live.scratchpad_size(*self._examples())
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A pickle of version 0 also holds what is derived from these, which is made afresh."""
+        CompiledPartition.__init__(self, *(state[name] for name in _STORED))
 
     def _program(self, positions: Sequence[int], packed: Sequence[Any]) -> Compiled:
         program = Compiled(partial(_run, self._network, self.inputs + self.outputs, dict(zip(positions, packed))))

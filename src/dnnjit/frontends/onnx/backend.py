@@ -9,10 +9,11 @@ from onnx import helper
 from onnx.backend import base
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.core.pickles import ByState
 from dnnjit.frontends.onnx.session import Session
 
 
-class Prepared(base.BackendRep):
+class Prepared(ByState, base.BackendRep):
     def __init__(self, session: Session) -> None:
         self.session = session
 
@@ -30,6 +31,8 @@ class Prepared(base.BackendRep):
 
 class Backend(base.Backend):
     """`onnx.backend.base.Backend`, on `Session`."""
+
+    __module__ = "dnnjit.onnx"  # the name that a pickle stores
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -5,6 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dnnjit.core.pickles import ByState, Reduced, as_call
+
 MOST_GRAPHS = 4096
 LOG = logging.getLogger("dnnjit.torch")
 
@@ -16,9 +18,12 @@ class Fallback(NamedTuple):
     reason: str
     is_floating: bool  # whether it reads or writes floating-point tensors
 
+    def __reduce__(self) -> Reduced:
+        return as_call("Fallback", *self)
+
 
 @dataclass
-class GraphReport:
+class GraphReport(ByState):
     kind: str  # "inference", "forward" or "backward"
     operators: int = 0  # without views
     regions: int = 0  # native calls
@@ -38,7 +43,7 @@ class GraphReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(ByState):
     graphs: tuple[GraphReport, ...]
 
     @property
