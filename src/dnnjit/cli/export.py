@@ -4,14 +4,18 @@ import argparse
 import re
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import dnnjit
 from dnnjit.bench.errors import UsageError
 from dnnjit.bench.reports.records import printable
 from dnnjit.cli.run import add_model_options, session_and_feed
 from dnnjit.machine.target import SYSTEMS, TARGETS
+
+if TYPE_CHECKING:
+    from dnnjit.frontends.export.objects import Exported
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
 
 
-def _model(given: str) -> tuple[str, Any]:
+def _model(given: str) -> tuple[str, Callable[..., object]]:
     path, _, name = given.rpartition(":")
     if not path.endswith(".py") or not Path(path).is_file():
         raise UsageError(f"'{given}' names no Python file; use FILE.py:NAME or FILE.onnx")
@@ -47,7 +51,7 @@ def _operand(given: str) -> dnnjit.Desc:
     return dnnjit.Desc([int(n) for n in found[1].split("x")] if found[1] else [], found[2] or "f32", found[3])
 
 
-def _exported(options: argparse.Namespace) -> Any:
+def _exported(options: argparse.Namespace) -> "Exported":
     choices = {key: getattr(options, key) for key in ("target", "system", "threads")}
     if options.model.lower().endswith(".onnx"):
         if options.operands:

@@ -9,7 +9,8 @@ from importlib import import_module
 from math import prod
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from dnnjit.bench.reports.records import printable
 from dnnjit.core import settings
 from dnnjit.core.memory import check_size
 from dnnjit.machine import host
+
+if TYPE_CHECKING:
+    from dnnjit.frontends.onnx.model import Port
+    from dnnjit.frontends.onnx.session import Session
 
 Feed = dict[str, np.ndarray]
 
@@ -42,7 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--vs", choices=["onnxruntime"], help="compare the outputs and the time")
 
 
-def _imported(name: str) -> Any:
+def _imported(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ImportError as error:
@@ -68,7 +73,7 @@ def _loaded(path: str) -> np.ndarray:
         raise UsageError(f"{path} is no .npy file of numbers: {error}") from None
 
 
-def _converted(port: Any, x: np.ndarray) -> np.ndarray:
+def _converted(port: "Port", x: np.ndarray) -> np.ndarray:
     """NumPy saves float64 and int64 unless told otherwise. Floats are rounded, and all else must fit exactly."""
     if x.dtype == port.dtype or x.dtype.kind not in "biuf":
         return x
@@ -80,7 +85,7 @@ def _converted(port: Any, x: np.ndarray) -> np.ndarray:
     return y
 
 
-def _random(port: Any, sizes: dict[Any, int], random: np.random.Generator) -> np.ndarray:
+def _random(port: "Port", sizes: dict[int | str | None, int], random: np.random.Generator) -> np.ndarray:
     """Integers are 0 or 1, which any table can be indexed by, and a mask is all ones."""
     if port.shape is None:
         raise UsageError(f"the model gives no shape for '{port.name}'; use --input")
@@ -91,7 +96,7 @@ def _random(port: Any, sizes: dict[Any, int], random: np.random.Generator) -> np
     return np.asarray(random.integers("mask" in port.name, 2, shape), port.dtype)
 
 
-def session_and_feed(options: argparse.Namespace, seed: int = 0) -> tuple[Any, Feed]:
+def session_and_feed(options: argparse.Namespace, seed: int = 0) -> tuple["Session", Feed]:
     session = _imported("dnnjit.onnx").Session(options.model, weights=options.weights)
     ports, random = session.get_inputs(), np.random.default_rng(seed)
     feed = {name: _loaded(path) for name, path in _pairs("--input", options.input, [p.name for p in ports]).items()}
@@ -107,7 +112,7 @@ def session_and_feed(options: argparse.Namespace, seed: int = 0) -> tuple[Any, F
     }
 
 
-def _milliseconds(call: Callable[[], Any], repeats: int) -> float:
+def _milliseconds(call: Callable[[], object], repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

@@ -10,8 +10,9 @@ from dnnjit.compiler.constants import Use
 from dnnjit.compiler.passes import Flow, Step, drop_dead
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
-from dnnjit.ir.blocked import logical_view, physical, without_logical_views
+from dnnjit.ir.blocked import logical_view, physical
 from dnnjit.ir.families import Form, Nest
+from dnnjit.ir.unblocking import without_logical_views
 from dnnjit.ops.arguments import WRAPPERS, as_tuple, leaves, rebuilt
 from dnnjit.ops.base import Op, Results, written_arrays
 from dnnjit.ops.operands import Array, Trace

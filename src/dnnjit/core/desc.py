@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from copy import copy
 from math import prod
 from numbers import Integral
@@ -17,14 +17,15 @@ from dnnjit.core.tags import Blocks, format_tag, parse_tag
 from dnnjit.core.view import MAX_RANK, Buffer, Shape, View, round_up
 
 
-def _whole_numbers(name: str, given: Any, rank: int | None = None, optional: bool = False) -> tuple[Any, ...]:
-    fits = isinstance(given, list | tuple) and (len(given) <= MAX_RANK if rank is None else len(given) == rank)
-    if not fits or not all(
-        (optional and n is None) or (isinstance(n, Integral) and 0 <= int(n) < 2**62) for n in given
+def _whole_numbers(name: str, given: object, rank: int | None = None, optional: bool = False) -> tuple[Any, ...]:
+    if (
+        isinstance(given, list | tuple)
+        and (len(given) <= MAX_RANK if rank is None else len(given) == rank)
+        and all((optional and n is None) or (isinstance(n, Integral) and 0 <= int(n) < 2**62) for n in given)
     ):
-        count = f"up to {MAX_RANK}" if rank is None else rank
-        raise InvalidArguments(f"Desc: {name} is {shown(given)}; use {count} whole numbers, none negative")
-    return tuple(None if n is None else int(n) for n in given)
+        return tuple(None if n is None else int(n) for n in given)
+    count = f"up to {MAX_RANK}" if rank is None else rank
+    raise InvalidArguments(f"Desc: {name} is {shown(given)}; use {count} whole numbers, none negative")
 
 
 class Desc:
@@ -39,7 +40,7 @@ class Desc:
     shape: tuple[Any, ...]
     offset: int  # elements before the first
 
-    def __init__(self, shape: Sequence[int | None], dtype: Any, layout: str | Sequence[int] | None = None) -> None:
+    def __init__(self, shape: Sequence[int | None], dtype: object, layout: str | Sequence[int] | None = None) -> None:
         self.shape, self.offset = _whole_numbers("shape", shape, optional=True), 0
         self._type, rank = as_dtype(dtype), len(self.shape)
         self._order: Shape = tuple(range(rank))
@@ -118,7 +119,7 @@ class Desc:
         nbytes = self.physical().buffer.nbytes
         return (nbytes + 1) // 2 if self._type.bits == 4 else nbytes
 
-    def _with(self, **changes: Any) -> Desc:
+    def _with(self, **changes: object) -> Desc:
         changed = copy(self)
         vars(changed).update(changes)
         return changed
@@ -131,16 +132,15 @@ class Desc:
         return self._with(shape=tuple(shape))
 
     def sub_memory(self, shape: Sequence[int], offsets: Sequence[int]) -> Desc:
-        """A box of this layout, for a `Memory` over the same buffer. It must not cut through a block."""
+        """A sub-array of this layout, for a `Memory` over the same buffer. It must not cut through a block."""
         strides = self._outer_strides()
         shape, offsets = _whole_numbers("shape", shape, self.ndim), _whole_numbers("offsets", offsets, self.ndim)
         for axis, (n, start, whole) in enumerate(zip(shape, offsets, self.shape)):
             block = self._block(axis)
             if start + n > whole or start % block or (n % block and start + n < whole):
                 where = f"on blocks of {block} " * (block > 1)
-                raise InvalidArguments(
-                    f"sub_memory: axis {axis} runs {start} to {start + n}; keep it {where}within {whole}"
-                )
+                span = f"axis {axis} runs {start} to {start + n}"
+                raise InvalidArguments(f"sub_memory: {span}; keep it {where}within {whole}")
         shift = sum(start // self._block(axis) * strides[axis] for axis, start in enumerate(offsets))
         return self._with(shape=shape, offset=self.offset + shift, _strides=strides)
 
@@ -183,7 +183,7 @@ class Desc:
         return Desc(shape, self._type, strides)._with(offset=self.offset, _blocks=blocks)
 
     @property
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> Hashable:
         if not self.is_complete:
             return self.shape, self._type.name, self.tag, self._strides
         view = self.physical()

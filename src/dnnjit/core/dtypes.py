@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +30,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype:
         if self.numpy_name not in np.sctypeDict:
-            import_module("ml_dtypes")  # it registers its types, and takes longer to load than all the rest
+            import ml_dtypes  # noqa: F401  (it registers its types, and takes longer to load than all the rest)
         return np.dtype(self.numpy_name)
 
     @property
@@ -93,8 +92,8 @@ U8 = DType("u8", "uint8", 8, "unsigned")
 S4 = DType("s4", "int4", 4, "signed")
 U4 = DType("u4", "uint4", 4, "unsigned")
 BOOL = DType("bool", "bool", 1, "bool")
-U16 = DType("u16", "uint16", 16, "unsigned")  # no operand has it: it moves two bytes as one, the first lowest
-S16 = DType("s16", "int16", 16, "signed")  # nor has any this: kernels compute small whole numbers in it
+U16 = DType("u16", "uint16", 16, "unsigned")  # internal: it moves two bytes as one, the first lowest
+S16 = DType("s16", "int16", 16, "signed")  # internal: kernels compute small integers in it
 
 ALL = (F64, F32, BF16, F16, E5M2, E4M3, E2M1, E8M0, S64, S32, S8, U8, S4, U4, BOOL)
 _NUMPY_SPELLING = re.compile(r"(?!f8$|[<=|]?a)[<=|]?[\w?]+", re.ASCII)

@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 class Error(Exception):
@@ -22,7 +21,7 @@ class Unimplemented(Error, NotImplementedError):
     """The operation is valid, but dnnjit cannot run it."""
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A user's value for a message: short, and safe where Python refuses to print an integer."""
     try:
         return reprlib.repr(value)
@@ -30,7 +29,7 @@ def shown(value: Any) -> str:
         return "a huge number"
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """`value`, which must be one of the named choices."""
     if not isinstance(value, str) or value not in choices:
         raise InvalidArguments(f"{name} is {shown(value)}; use one of {', '.join(choices)}")

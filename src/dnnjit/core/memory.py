@@ -1,7 +1,6 @@
 """NumPy arrays as the storage behind views."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ SURELY_FITS = 16 << 20  # bytes, for which the process's limits are not looked u
 
 
 def check_size(nbytes: int, what: str = "an array", is_local: bool = True) -> None:
-    """The process's own limits count only for what `is_local`, as against perhaps on a device."""
+    """Refuses a size that cannot fit. The process's own limits do not apply to memory that may lie on a device."""
     if nbytes <= SURELY_FITS:
         return
     limit = min(MACHINE_BYTES, system.memory_quota(), system.address_space()) if is_local else MACHINE_BYTES
@@ -25,7 +24,7 @@ def check_size(nbytes: int, what: str = "an array", is_local: bool = True) -> No
         raise OutOfMemory(f"{what} needs {nbytes / 1e9:,.1f} GB, and {holder} {limit / 1e9:,.1f} GB")
 
 
-def check_list(given: Any, what: str = "a list", with_arrays: bool = False) -> None:
+def check_list(given: object, what: str = "a list", with_arrays: bool = False) -> None:
     """A list that repeats one list or view can stand for any number of elements. Its first entries say how many."""
     count = 1
     for _ in range(MAX_RANK):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -43,7 +43,7 @@ ISA_CAPS = {name: level for level, names in _LEVELS.items() for name in (level, 
 class Settings:
     threads: int = 0  # 0: as many as the affinity mask and the cgroup quota allow
     max_isa: str = "all"
-    runtime: Any = "pool"  # one of RUNTIMES, or the user's own pool
+    runtime: object = "pool"  # one of RUNTIMES, or the user's own pool
     fpmath: str = "strict"
     verbose: str = "none"
     cache_dir: Path | bool = True  # True: the user's cache folder; False: no disk cache
@@ -63,7 +63,7 @@ class Tolerated(str):
     """The text of one of oneDNN's variables, in which what is not understood is no error."""
 
 
-def _count(name: str, value: Any, most: int) -> int:
+def _count(name: str, value: object, most: int) -> int:
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= most:
@@ -71,22 +71,22 @@ def _count(name: str, value: Any, most: int) -> int:
     return int(value)
 
 
-def _word(name: str, value: Any, choices: Any) -> str:
+def _word(name: str, value: object, choices: Collection[str]) -> str:
     return one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, value: object) -> str:
     try:
         return str(value)
     except (ValueError, RecursionError):
         raise InvalidArguments(f"{name} is {shown(value)}; use a word or a small number") from None
 
 
-def _switch(name: str, value: Any) -> bool:
+def _switch(name: str, value: object) -> bool:
     return _word(name, _text(name, value), ("0", "1", "false", "true")) in ("1", "true")
 
 
-def _runtime(name: str, value: Any) -> Any:
+def _runtime(name: str, value: object) -> object:
     if isinstance(value, str):
         return _word(name, value, RUNTIMES)
     is_pool = any(callable(getattr(value, method, None)) for method in ("submit", "parallel_for"))
@@ -97,7 +97,7 @@ def _runtime(name: str, value: Any) -> Any:
     return value
 
 
-def _folder(name: str, value: Any) -> Path | bool:
+def _folder(name: str, value: object) -> Path | bool:
     if isinstance(value, bool):
         return value
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
@@ -117,9 +117,9 @@ def _team_size(text: str) -> int | None:
 
 
 class _Field(NamedTuple):
-    check: Callable[[str, Any], Any]
+    check: Callable[[str, object], object]
     variable: str  # without its prefix
-    tolerate: Callable[[str], Any] | None = None  # reads oneDNN's twins, if it has any. It gives None for the default
+    tolerate: Callable[[str], object] | None = None  # parses oneDNN's variable, and gives None for the default
 
 
 def _choice(variable: str, meanings: dict[str, str]) -> _Field:
@@ -174,7 +174,7 @@ _current: Settings | None = None
 
 
 def variable(name: str) -> str | None:
-    """The text of `DNNJIT_` and this name, or else as `Tolerated` that of its first twin which is set."""
+    """The text of `DNNJIT_` and this name, or else as `Tolerated` that of oneDNN's or OpenMP's equivalent."""
     twin = "PRIMITIVE_CACHE_CAPACITY" if name == "CACHE_CAPACITY" else name
     twins = f"ONEDNN_{twin}", f"DNNL_{twin}", *(["OMP_NUM_THREADS"] if name == "NUM_THREADS" else [])
     theirs = (Tolerated(text) for text in map(os.environ.get, twins) if text)
@@ -195,12 +195,12 @@ def current() -> Settings:
     return _current
 
 
-def checked(values: dict[str, Any]) -> dict[str, Any]:
+def checked(values: Mapping[str, object]) -> dict[str, Any]:
     """The keywords of `config`, as values of `Settings`."""
     return {name: _FIELDS[name].check(name, value) for name, value in values.items()}
 
 
-def changed(**values: Any) -> Settings:
+def changed(**values: object) -> Settings:
     """The current settings with `values` checked and put in."""
     return replace(current(), **checked(values))
 

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 NAME = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -19,23 +18,27 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Threads and memory, for generated code
 
 
+# A C function's name, then its arguments: each a number, or the name of a value that the caller supplies.
+CCall = tuple[str | int, ...]
+
+
 @dataclass(frozen=True)
 class Calls:
-    """C functions. Each is a name and its arguments: a number, or the name of a value that the caller supplies."""
+    """The C functions that generated code calls."""
 
-    make_lock: tuple[Any, ...] = ("pthread_mutex_init", "lock", 0)
-    make_condition: tuple[Any, ...] = ("pthread_cond_init", "condition", 0)
-    lock: tuple[Any, ...] = ("pthread_mutex_lock", "lock")
-    unlock: tuple[Any, ...] = ("pthread_mutex_unlock", "lock")
-    sleep: tuple[Any, ...] = ("pthread_cond_wait", "condition", "lock")
-    wake: tuple[Any, ...] = ("pthread_cond_signal", "condition")
-    start: tuple[Any, ...] = ("pthread_create", "handle", 0, "function", "data")
-    give_way: tuple[Any, ...] = ("sched_yield",)
-    clock: tuple[Any, ...] = ("clock_gettime", getattr(time, "CLOCK_MONOTONIC", 0), "place")
-    allocate: tuple[Any, ...] = ("aligned_alloc", "alignment", "size")
-    free: tuple[Any, ...] = ("free", "block")
-    advise: tuple[Any, ...] = ()  # asks for huge pages
-    set_affinity: tuple[Any, ...] = ()  # of the calling thread
+    make_lock: CCall = ("pthread_mutex_init", "lock", 0)
+    make_condition: CCall = ("pthread_cond_init", "condition", 0)
+    lock: CCall = ("pthread_mutex_lock", "lock")
+    unlock: CCall = ("pthread_mutex_unlock", "lock")
+    sleep: CCall = ("pthread_cond_wait", "condition", "lock")
+    wake: CCall = ("pthread_cond_signal", "condition")
+    start: CCall = ("pthread_create", "handle", 0, "function", "data")
+    give_way: CCall = ("sched_yield",)
+    clock: CCall = ("clock_gettime", getattr(time, "CLOCK_MONOTONIC", 0), "place")
+    allocate: CCall = ("aligned_alloc", "alignment", "size")
+    free: CCall = ("free", "block")
+    advise: CCall = ()  # asks for huge pages
+    set_affinity: CCall = ()  # of the calling thread
     long_bits: int = 64  # of C's long
 
 
@@ -98,7 +101,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a task
 _first_process = os.getpid()
 
 
-def at_fork(**hooks: Callable[[], Any]) -> None:
+def at_fork(**hooks: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 

@@ -24,9 +24,7 @@ def parse_tag(tag: str, rank: int) -> tuple[Shape, Blocks]:
         raise InvalidArguments(problem)
     outer, abstract = match[1].lower(), ascii_lowercase[:rank]
     if "x" in outer:
-        outer = "".join(
-            letter for letter in outer if letter in abstract or letter not in "ab"
-        )  # `abx` has one axis too
+        outer = "".join(c for c in outer if c in abstract or c not in "ab")  # `abx` also names a single axis
         outer = outer.replace("x", "".join(letter for letter in abstract if letter not in outer), 1)
     vocabulary = next((v for v in (abstract, *_VOCABULARIES) if set(outer) <= set(v)), "")
     letters = [letter for letter in vocabulary if letter in outer]

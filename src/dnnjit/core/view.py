@@ -21,8 +21,8 @@ class Buffer:
     """Memory that a program names: an argument, a result, a temporary or a constant."""
 
     nbytes: int = 0
-    constant: Any = None  # the `Packed` that this buffer stands for
-    blocked: Any = None  # the `Blocked` memory that this buffer stands in for
+    constant: Any = None  # the `Packed` constant that this buffer holds
+    blocked: Any = None  # for a logical view: the `Blocked` or `Nibbles` memory behind it
     is_in_place: bool = False  # whether this result lies on an input, under another buffer's name
     is_storage_only: bool = False  # whether a front end chose this temporary's type, and asks for no conversion to it
 
@@ -123,9 +123,12 @@ class View:
     def insert(self, axis: int) -> View:
         """With a new axis of size 1 at position `axis`."""
         axis %= self.rank + 1
-        return self.restride(
-            (*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:])
-        )
+        return self._spliced(axis, axis, [1], [0])
+
+    def _spliced(self, start: int, stop: int, shape: Sequence[int], strides: Sequence[int]) -> View:
+        """With other axes in place of those from `start` up to `stop`."""
+        shape = (*self.shape[:start], *shape, *self.shape[stop:])
+        return self.restride(shape, (*self.strides[:start], *strides, *self.strides[stop:]))
 
     def extended(self, count: int) -> View:
         """With so many new axes of size 1 after its own."""
@@ -149,20 +152,14 @@ class View:
         """With `axis` written as digits of the given extents, the most significant first."""
         axis %= self.rank
         digits = [self.strides[axis] * prod(extents[i + 1 :]) for i in range(len(extents))]
-        return self.restride(
-            (*self.shape[:axis], *extents, *self.shape[axis + 1 :]),
-            (*self.strides[:axis], *digits, *self.strides[axis + 1 :]),
-        )
+        return self._spliced(axis, axis + 1, extents, digits)
 
     def merge(self, start: int, stop: int) -> View | None:
         """With axes `start` to `stop` as one, or None where no single stride steps through them."""
         digits = [(n, s) for n, s in zip(self.shape[start:stop], self.strides[start:stop]) if n != 1]
         if self.size and any(outer != n * inner for (_, outer), (n, inner) in pairwise(digits)):
             return None
-        return self.restride(
-            (*self.shape[:start], prod(self.shape[start:stop]), *self.shape[stop:]),
-            (*self.strides[:start], digits[-1][1] if digits else 0, *self.strides[stop:]),
-        )
+        return self._spliced(start, stop, [prod(self.shape[start:stop])], [digits[-1][1] if digits else 0])
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.expr import functions
 from dnnjit.expr.exponentials import SHORT_POWERS
 from dnnjit.expr.node import Expr, number
-from dnnjit.expr.primitives import at_least, at_most, ceil, floor, fma, not_equal, rint, select, sqrt, trunc
+from dnnjit.expr.primitives import at_least, at_most, ceil, clamp, floor, fma, not_equal, rint, select, sqrt, trunc
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Activation:
     defaults: Mapping[str, float | None] = field(default_factory=dict)  # its parameters; None where one must be given
 
 
-def _times(factor: float, x: Expr) -> Expr:
+def scaled(factor: float, x: Expr) -> Expr:
     return x if factor == 1 else number(factor) * x
 
 
@@ -30,26 +30,26 @@ def _linear(x: Expr, alpha: float, beta: float) -> Expr:
     if alpha == 0:  # beta at an infinity too
         return select(not_equal(x, x), x, number(beta))
     if beta == 0:
-        return _times(alpha, x)
+        return scaled(alpha, x)
     return x + number(beta) if alpha == 1 else fma(number(alpha), x, number(beta))
 
 
 def _relu(x: Expr, alpha: float) -> Expr:
-    return at_least(x, 0.0) if alpha == 0 else select(x > 0, x, _times(alpha, x))
+    return at_least(x, 0.0) if alpha == 0 else select(x > 0, x, scaled(alpha, x))
 
 
 def _elu(x: Expr, alpha: float) -> Expr:
-    return select(x > 0, x, _times(alpha, functions.expm1(x)))
+    return select(x > 0, x, scaled(alpha, functions.expm1(x)))
 
 
 def _clip(x: Expr, alpha: float, beta: float) -> Expr:
     if alpha > beta:
         raise InvalidArguments(f"clip: the lower bound alpha={alpha} is above the upper bound beta={beta}; swap them")
-    return at_most(at_least(x, number(alpha)), number(beta))
+    return clamp(x, number(alpha), number(beta))
 
 
 def _hardsigmoid(x: Expr, alpha: float, beta: float) -> Expr:
-    return at_most(at_least(_linear(x, alpha, beta), 0.0), 1.0)
+    return clamp(_linear(x, alpha, beta), 0.0, 1.0)
 
 
 def _hardswish(x: Expr, alpha: float, beta: float) -> Expr:
@@ -72,7 +72,7 @@ def _soft_relu(x: Expr, alpha: float) -> Expr:
 
 
 def _pow(x: Expr, alpha: float, beta: float) -> Expr:
-    return _times(alpha, functions.power(x, beta if beta in SHORT_POWERS else number(beta)))
+    return scaled(alpha, functions.power(x, beta if beta in SHORT_POWERS else number(beta)))
 
 
 _CLIP = Activation("min(max(x, alpha), beta)", _clip, {"alpha": None, "beta": None})

@@ -7,22 +7,10 @@ import math
 from fractions import Fraction
 from functools import cache
 
+from dnnjit.expr import primitives
 from dnnjit.expr.node import Expr, X, lift
 from dnnjit.expr.precision import Precision, polynomial
-from dnnjit.expr.primitives import (
-    OPERANDS,
-    as_f64,
-    at_least,
-    bits,
-    equal,
-    fma,
-    from_bits,
-    narrow,
-    rarely,
-    rint,
-    select,
-    trunc,
-)
+from dnnjit.expr.primitives import OPERANDS, as_f64, at_least, bits, equal, fma, from_bits, narrow, rarely, rint, select
 
 _PI_BITS = 1300  # past the greatest f64's exponent, by more than its nearest approach to a multiple of pi / 2
 _LIMB_BITS = 45  # 128 limbs of this many bits add up exactly in f64
@@ -70,7 +58,7 @@ def _reduce_far(p: Precision, a: Expr) -> tuple[Expr, Expr]:
     width = 53 if p.fused else 26  # so that each product is exactly two words
     for word in _words(1 / _half_pi(), [width] * math.ceil((p.bias + 2 * p.mantissa + 35) / width)):
         scale = 2**512 if abs(word) < 2.0**-512 else 1  # the last words are under the least f64
-        factor = fma(a, 0.0, float(word * scale))  # a number alone would have the kernel's precision
+        factor = fma(a, 0.0, float(word * scale))  # a number alone would have the compute type
         for term in wide.product(a * (1 / scale), factor):
             term = term - 4 * rint(term * 0.25)
             for i in range(2):
@@ -85,30 +73,30 @@ def _reduce_far(p: Precision, a: Expr) -> tuple[Expr, Expr]:
     return narrow(n) + p.rounder, narrow(fma(high, head, fma(high, rest, low * head)))
 
 
-def _from_quadrant(p: Precision, rounded: Expr, r: Expr, turns: int) -> Expr:
-    """sin((n + turns) pi / 2 + r). On so short an interval, Taylor's series need no more terms than fitted ones."""
-    z, terms, quadrant = r * r, range(1, 5 if p.width == 32 else 9), bits(rounded) + turns
+def _from_quadrant(p: Precision, rounded: Expr, r: Expr, quarters: int) -> Expr:
+    """sin((n + quarters) pi / 2 + r). On so short an interval, Taylor's series need no more terms than fitted ones."""
+    z, terms, quadrant = r * r, range(1, 5 if p.width == 32 else 9), bits(rounded) + quarters
     sine = fma(r * z, polynomial(z, [(-1) ** i / math.factorial(2 * i + 1) for i in terms]), r)
     cosine = polynomial(z, [1, *((-1) ** i / math.factorial(2 * i) for i in terms)])
     return from_bits(bits(select(equal(quadrant & 1, 0), sine, cosine)) ^ (quadrant & 2) << p.width - 2)
 
 
-def _turned(p: Precision, a: Expr, turns: int) -> Expr:
-    near, far = _from_quadrant(p, *_reduce_near(p, a), turns), _from_quadrant(p, *_reduce_far(p, X), turns)
+def _shifted_sine(p: Precision, a: Expr, quarters: int) -> Expr:
+    near, far = _from_quadrant(p, *_reduce_near(p, a), quarters), _from_quadrant(p, *_reduce_far(p, X), quarters)
     return rarely(a >= 2.0 ** _near_bits(p), far, near, a)
 
 
 def sin(p: Precision, x: Expr) -> Expr:
-    return from_bits(bits(_turned(p, abs(x), 0)) ^ bits(x) & 1 << p.width - 1)
+    return from_bits(bits(_shifted_sine(p, abs(x), 0)) ^ bits(x) & 1 << p.width - 1)
 
 
 def cos(p: Precision, x: Expr) -> Expr:
-    return _turned(p, abs(x), 1)
+    return _shifted_sine(p, abs(x), 1)
 
 
 def _less_multiples(p: Precision, x: Expr, y: Expr) -> Expr:
-    """x - trunc(x / y) y. What a rounded quotient leaves is always a real of the format, so this is exact."""
-    high, low = p.product(trunc(x / y), y)
+    """x - trunc(x / y) y. What a rounded quotient leaves is always a float of the format, so this is exact."""
+    high, low = p.product(primitives.trunc(x / y), y)
     return x - high - low
 
 

@@ -9,23 +9,15 @@ from collections.abc import Callable
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.expr import functions
-from dnnjit.expr.activations import activation, parameters
+from dnnjit.expr.activations import activation, parameters, scaled
 from dnnjit.expr.functions import exp, exp_nonpositive, log, logistic
 from dnnjit.expr.node import Expr, Like, X, apply, lift, number, substitute, walk
-from dnnjit.expr.primitives import at_least, at_most, equal, fma, rint, select, sqrt
+from dnnjit.expr.primitives import at_most, clamp, equal, fma, rint, select, sqrt
 
 FLAT = 800.0  # e^-this is 0 in f64
 GAUSSIAN_FLAT = 40.0  # and so is e^(-this^2 / 2)
 MISH_FLAT = 20.0  # from here mish's slope is 1 in f64, and e^(4 this) is still finite in f32
 ONE = lift(1.0)
-
-
-def _within(x: Expr, reach: float) -> Expr:
-    return at_most(at_least(x, -reach), reach)
-
-
-def _scaled(factor: float, x: Expr) -> Expr:
-    return x if factor == 1 else number(factor) * x
 
 
 def _logistic_pair(x: Expr) -> tuple[Expr, Expr]:
@@ -39,18 +31,18 @@ def _logistic_pair(x: Expr) -> tuple[Expr, Expr]:
 def _swish_slope(y: Expr) -> Expr:
     """Of x logistic(alpha x), for y = alpha x."""
     gate, slope = _logistic_pair(y)
-    return fma(_within(y, FLAT), slope, gate)
+    return fma(clamp(y, -FLAT, FLAT), slope, gate)
 
 
 def _gelu_tanh_slope(x: Expr) -> Expr:
-    x, gain = _within(x, GAUSSIAN_FLAT), 2 * math.sqrt(2 / math.pi)
+    x, gain = clamp(x, -GAUSSIAN_FLAT, GAUSSIAN_FLAT), 2 * math.sqrt(2 / math.pi)
     gate, slope = _logistic_pair(x * fma(x * x, 0.044715 * gain, gain))
     return fma(x * fma(x * x, 3 * 0.044715 * gain, gain), slope, gate)
 
 
 def _mish_slope(x: Expr) -> Expr:
     """With e = e^x and n = e (e + 2), tanh(log(1 + e)) is n / (n + 2), whose slope is 4 e (e + 1) / (n + 2)^2."""
-    x = at_most(at_least(x, -FLAT), MISH_FLAT)
+    x = clamp(x, -FLAT, MISH_FLAT)
     e = exp(x)
     n = e * (e + 2)
     inverse = 1 / (n + 2)
@@ -58,7 +50,7 @@ def _mish_slope(x: Expr) -> Expr:
 
 
 def _relu(dy: Expr, x: Expr, alpha: float) -> Expr:
-    return select(x <= 0, 0.0, dy) if alpha == 0 else select(x > 0, dy, _scaled(alpha, dy))
+    return select(x <= 0, 0.0, dy) if alpha == 0 else select(x > 0, dy, scaled(alpha, dy))
 
 
 def _abs(dy: Expr, x: Expr) -> Expr:
@@ -67,7 +59,7 @@ def _abs(dy: Expr, x: Expr) -> Expr:
 
 def _hardsigmoid(dy: Expr, x: Expr, alpha: float, beta: float) -> Expr:
     gate = activation("linear", x, alpha, beta)
-    return select((gate > 0) & (gate < 1), _scaled(alpha, dy), 0.0)
+    return select((gate > 0) & (gate < 1), scaled(alpha, dy), 0.0)
 
 
 def _hardswish(dy: Expr, x: Expr, alpha: float, beta: float) -> Expr:
@@ -93,24 +85,24 @@ _FROM_INPUT: dict[str, Callable[..., Expr]] = {
     "abs": _abs,
     "clip": _clip,
     "clip_v2": _clip_v2,
-    "elu": lambda dy, x, alpha: select(x > 0, dy, dy * _scaled(alpha, exp_nonpositive(at_most(x, 0.0)))),
+    "elu": lambda dy, x, alpha: select(x > 0, dy, dy * scaled(alpha, exp_nonpositive(at_most(x, 0.0)))),
     "exp": lambda dy, x: dy * exp(x),
     "gelu_erf": lambda dy, x: dy * functions.gelu_slope(x),
     "gelu_tanh": lambda dy, x: dy * _gelu_tanh_slope(x),
     "hardsigmoid": _hardsigmoid,
     "hardswish": _hardswish,
-    "linear": lambda dy, x, alpha, beta: _scaled(alpha, dy),
+    "linear": lambda dy, x, alpha, beta: scaled(alpha, dy),
     "log": lambda dy, x: dy / x,
     "logistic": lambda dy, x: dy * _logistic_pair(x)[1],
     "mish": lambda dy, x: dy * _mish_slope(x),
     "pow": _pow,
     "relu": _relu,
     "round": lambda dy, x: lift(0.0),
-    "soft_relu": lambda dy, x, alpha: dy * logistic(_scaled(alpha, x)),
+    "soft_relu": lambda dy, x, alpha: dy * logistic(scaled(alpha, x)),
     "sqrt": lambda dy, x: dy * 0.5 / sqrt(x),
     "sign": lambda dy, x: lift(0.0),
     "square": lambda dy, x: dy * (x + x),
-    "swish": lambda dy, x, alpha: dy * (_swish_slope(_scaled(alpha, x)) if alpha else 0.5),
+    "swish": lambda dy, x, alpha: dy * (_swish_slope(scaled(alpha, x)) if alpha else 0.5),
     "tanh": lambda dy, x: dy * (4 * _logistic_pair(x + x)[1]),
 }
 # The same from the activation's result, where that says enough.
@@ -178,22 +170,8 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     "silu": lambda f, x: (_swish_slope(x),),
     **{name: lambda f, x: (slope(f.op, x),) for name in ("abs", "tanh", "logistic", "mish", "gelu_erf", "gelu_tanh")},
 }
-_STEPS = (
-    "rint",
-    "floor",
-    "ceil",
-    "trunc",
-    "to_real",
-    "bits",
-    "lt",
-    "le",
-    "eq",
-    "ne",
-    "and",
-    "or",
-    "xor",
-    "not",
-)  # flat between their jumps
+# These are flat between their jumps.
+_STEPS = ("rint", "floor", "ceil", "trunc", "to_real", "bits", "lt", "le", "eq", "ne", "and", "or", "xor", "not")
 
 
 def derivative(formula: Expr, variable: Expr) -> Expr:

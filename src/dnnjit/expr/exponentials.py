@@ -12,7 +12,7 @@ from dnnjit.expr.coefficients import COTH, EXP, EXPM1
 from dnnjit.expr.logarithms import LN2, ln2_parts, log1p_of_fraction, log_in_two_words
 from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.precision import Precision, polynomial
-from dnnjit.expr.primitives import at_least, at_most, bits, equal, fma, from_bits, not_equal, rint, select, sqrt
+from dnnjit.expr.primitives import at_least, at_most, bits, clamp, equal, fma, from_bits, not_equal, rint, select, sqrt
 
 
 def _vanishing(p: Precision) -> float:
@@ -23,10 +23,6 @@ def _vanishing(p: Precision) -> float:
 def _saturating(p: Precision) -> float:
     """Above this, 1 + e^-x rounds to 1."""
     return math.ceil((p.mantissa + 3) * LN2)
-
-
-def _clamp(x: Expr, low: float, high: float) -> Expr:
-    return at_most(at_least(x, low), high)
 
 
 def _reduce(p: Precision, x: Expr, offset: int, low: Expr | None = None) -> tuple[Expr, Expr]:
@@ -48,7 +44,7 @@ def _expm1_reduced(p: Precision, r: Expr) -> Expr:
 
 
 def _exp_factors(p: Precision, x: Expr, low: Expr | None = None, precise: bool = True) -> tuple[Expr, Expr]:
-    """Two normal reals whose product is e^(x + low), for a clamped x. The second is a power of two.
+    """Two normal floats whose product is e^(x + low), for a clamped x. The second is a power of two.
 
     `precise` pays two more operations for 1 ulp in place of 2.5, where further roundings follow.
     """
@@ -59,7 +55,7 @@ def _exp_factors(p: Precision, x: Expr, low: Expr | None = None, precise: bool =
 
 
 def _clamp_exponent(p: Precision, x: Expr) -> Expr:
-    return _clamp(x, _vanishing(p), (p.bias + 1.25) * LN2)
+    return clamp(x, _vanishing(p), (p.bias + 1.25) * LN2)
 
 
 def _exponent_product(p: Precision, a: Expr, b: Expr, b_low: Expr | None = None) -> tuple[Expr, Expr]:
@@ -81,7 +77,7 @@ def exp_nonpositive(p: Precision, x: Expr) -> Expr:
 
 def expm1(p: Precision, x: Expr) -> Expr:
     """2 (h (e^r - 1) + h - 1/2) with h = 2^(n - 1), which is finite wherever the result is."""
-    rounded, r = _reduce(p, _clamp(x, -_saturating(p), (p.bias + 1.25) * LN2), p.bias - 1)
+    rounded, r = _reduce(p, clamp(x, -_saturating(p), (p.bias + 1.25) * LN2), p.bias - 1)
     h = from_bits(p.exponent_field(rounded))
     half = fma(h, _expm1_reduced(p, r), h - 0.5)
     return select(abs(x) < 2.0 ** -(p.mantissa + 2), x, half + half)
@@ -101,7 +97,7 @@ def tanh(p: Precision, x: Expr) -> Expr:
 
 
 def _lift(p: Precision) -> int:
-    """2^this times e^x is a normal real from `_vanishing` to `_saturating`."""
+    """2^this times e^x is a normal float from `_vanishing` to `_saturating`."""
     return p.mantissa + 45
 
 
@@ -113,7 +109,7 @@ def _logistic_fraction(p: Precision, rounded: Expr, r: Expr, unit: float = 1.0) 
 
 
 def logistic(p: Precision, x: Expr) -> Expr:
-    numerator, denominator = _logistic_fraction(p, *_reduce(p, _clamp(x, _vanishing(p), _saturating(p)), _lift(p)))
+    numerator, denominator = _logistic_fraction(p, *_reduce(p, clamp(x, _vanishing(p), _saturating(p)), _lift(p)))
     return numerator / denominator
 
 
@@ -128,7 +124,7 @@ def silu(p: Precision, x: Expr) -> Expr:
 def swish(p: Precision, x: Expr, alpha: Expr) -> Expr:
     """x logistic(alpha x). Far down the tail, the quotient stays lifted until x has multiplied it."""
     y, low = _exponent_product(p, alpha, x)
-    numerator, denominator = _logistic_fraction(p, *_reduce(p, _clamp(y, _vanishing(p), _saturating(p)), _lift(p), low))
+    numerator, denominator = _logistic_fraction(p, *_reduce(p, clamp(y, _vanishing(p), _saturating(p)), _lift(p), low))
     drop = select(y < -p.bias / 2, 2.0 ** -_lift(p), 1.0)
     return select(y < _vanishing(p), 0.0, x) * (numerator / (denominator * drop)) * drop
 
@@ -147,7 +143,7 @@ def gelu_tanh(p: Precision, x: Expr) -> Expr:
 
 def mish(p: Precision, x: Expr) -> Expr:
     """x tanh(log(1 + e)) = x n / (n + 2) with n = e (e + 2) and e = e^x."""
-    clamped = _clamp(x, _vanishing(p), _saturating(p))
+    clamped = clamp(x, _vanishing(p), _saturating(p))
     value, scale = _exp_factors(p, clamped)
     e = value * scale
     numerator = fma(value, e, value + value)
@@ -162,9 +158,8 @@ def soft_relu(p: Precision, x: Expr, alpha: Expr) -> Expr:
     y, low = _exponent_product(p, alpha, x)
     value, scale = _exp_factors(p, at_least(-abs(y), _vanishing(p)), select(y > 0, -low, low))
     far = abs(y) > _saturating(p)
-    return fma(
-        select(far, value, log1p_of_fraction(p, value * scale)) / alpha, select(far, scale, 1.0), select(y > 0, x, 0.0)
-    )
+    tail = select(far, value, log1p_of_fraction(p, value * scale))
+    return fma(tail / alpha, select(far, scale, 1.0), select(y > 0, x, 0.0))
 
 
 def _root(x: Expr) -> Expr:

@@ -4,9 +4,8 @@ Every one is within 4 ulp over all of f32 and f64, keeps a NaN, and gives its li
 """
 
 from collections.abc import Callable, Iterable
-from importlib import import_module
 
-from dnnjit.expr import exponentials, gaussian, logarithms
+from dnnjit.expr import circular, exponentials, gaussian, logarithms
 from dnnjit.expr.node import Expr, Like, apply, rewrite
 from dnnjit.expr.precision import Precision
 
@@ -17,7 +16,7 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_nonpositive(x: Expr) -> Expr:
-    """e^x for x <= 0 or NaN: exactly 1 at 0 and 0 at -inf. A result under the least normal real may be 0."""
+    """e^x for x <= 0 or NaN: exactly 1 at 0 and 0 at -inf. A result under the least normal float may be 0."""
     return apply("exp_nonpositive", x)
 
 
@@ -37,7 +36,7 @@ def log2(x: Expr) -> Expr:
 
 
 def log10(x: Expr) -> Expr:
-    """The logarithm to base 10, which is whole at the normal real that is nearest to any power of ten."""
+    """The logarithm to base 10, which is whole at the normal float that is nearest to any power of ten."""
     return apply("log10", x)
 
 
@@ -121,11 +120,6 @@ def binade(x: Expr) -> Expr:
     return apply("binade", x)
 
 
-def _circular(name: str) -> Callable[..., Expr]:
-    """Few programs have these, so their module is imported on first need."""
-    return lambda *arguments: getattr(import_module("dnnjit.expr.circular"), name)(*arguments)
-
-
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "binade": Precision.binade,
     "exp": exponentials.exp,
@@ -137,9 +131,9 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log1p": logarithms.log1p,
     "pow": exponentials.power,
     "tanh": exponentials.tanh,
-    "sin": _circular("sin"),
-    "cos": _circular("cos"),
-    "fmod": _circular("fmod"),
+    "sin": circular.sin,
+    "cos": circular.cos,
+    "fmod": circular.fmod,
     "erf": gaussian.erf,
     "logistic": exponentials.logistic,
     "silu": exponentials.silu,
@@ -154,6 +148,6 @@ FUNCTIONS = frozenset(_EXPANSIONS)
 
 
 def expand(roots: Iterable[Expr], bits: int, fused: bool) -> tuple[Expr, ...]:
-    """`roots` in primitives alone, for reals of `bits` bits on a target with or without a fused multiply-add."""
+    """`roots` in primitives alone, for floats of `bits` bits on a target with or without a fused multiply-add."""
     precision = Precision(bits, fused)
     return rewrite(roots, lambda node: _EXPANSIONS[node.op](precision, *node.args) if node.op in FUNCTIONS else None)

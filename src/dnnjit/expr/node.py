@@ -1,12 +1,12 @@
 """The expression graph.
 
 Nodes are interned, so equal expressions are one object and hash in constant time. They carry no type: a back end
-evaluates reals in the kernel's precision, and a Python number takes the type of the operand that it meets.
+evaluates floats in the compute type, and a Python number takes the type of the operand that it meets.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Rational, Real
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -16,7 +16,7 @@ from dnnjit.core.pickles import Reduced, as_call
 
 Like: TypeAlias = "Expr | float"
 
-_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Like], Expr]:
@@ -32,7 +32,7 @@ class Expr:
     args: tuple[Expr, ...]
     payload: Any
 
-    def __new__(cls, op: str, args: tuple[Expr, ...] = (), payload: Any = None) -> Expr:
+    def __new__(cls, op: str, args: tuple[Expr, ...] = (), payload: object = None) -> Expr:
         key = (op, args, repr(payload) if isinstance(payload, int | float) else payload)  # repr tells 0, 0.0 and -0.0
         node = _interned.get(key)
         if node is None:
@@ -80,12 +80,12 @@ def lift(value: Like) -> Expr:
     return Expr("const", (), int(value) if isinstance(value, Integral) else float(value))
 
 
-def apply(op: str, *args: Like, payload: Any = None) -> Expr:
+def apply(op: str, *args: Like, payload: object = None) -> Expr:
     return Expr(op, tuple(map(lift, args)), payload)
 
 
 def number(value: float) -> Expr:
-    """A real that reaches the kernel as an argument, so that a new value compiles nothing."""
+    """A float that reaches the kernel as an argument, so that a new value compiles nothing."""
     return Expr("number", (), float(value))
 
 

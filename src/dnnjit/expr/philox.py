@@ -22,7 +22,7 @@ def philox(counter: tuple[Expr, ...], key: tuple[Expr, ...]) -> tuple[Expr, ...]
 
 
 def uniform(index: Expr, seed: Expr) -> Expr:
-    """A real from 0 up to 1, in steps of 2^-24, for each pair of 64-bit integers."""
+    """A float from 0 up to 1, in steps of 2^-24, for each pair of 64-bit integers."""
     word = philox((*_halves(index), *_halves(seed)), _halves(seed))[0]
     return to_real(to_integer(word >> 8, 32)) * 2.0**-24
 

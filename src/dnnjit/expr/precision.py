@@ -1,4 +1,4 @@
-"""A format of reals, and arithmetic in it that is exact: powers of two, and sums and products in two words."""
+"""A format of floats, and arithmetic in it that is exact: powers of two, and sums and products in two words."""
 
 import math
 from collections.abc import Sequence
@@ -24,17 +24,17 @@ class Precision:
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds a small real to a whole number, and leaves that number in the sum's low bits."""
+        """Adding this rounds a small float to a whole number, and leaves that number in the sum's low bits."""
         return 1.5 * 2.0**self.mantissa
 
     def split(self, high: float, low: float = 0.0, spare: int = 0) -> tuple[float, float]:
-        """The constant high + low as a real of this format whose last `spare` bits are 0, and the remainder."""
+        """The constant high + low as a float of this format whose last `spare` bits are 0, and the remainder."""
         step = 2.0 ** (math.frexp(high)[1] - 1 - self.mantissa + spare)
         head = round(high / step) * step
         return head, high - head + low
 
     def exponent_field(self, rounded: Expr) -> Expr:
-        """n in the place of a real's exponent, for rounded = rounder + n."""
+        """n in the place of a float's exponent, for rounded = rounder + n."""
         return bits(rounded) << self.mantissa
 
     def binade(self, x: Expr) -> Expr:

@@ -69,6 +69,11 @@ def at_most(x: Like, bound: Like) -> Expr:
     return select(apply("lt", bound, x), bound, x)
 
 
+def clamp(x: Like, low: Like, high: Like) -> Expr:
+    """min(max(x, low), high), where a NaN in `x` stays."""
+    return at_most(at_least(x, low), high)
+
+
 def maximum(a: Expr, b: Expr) -> Expr:
     """NaN where either side is NaN."""
     return select(not_equal(b, b), b, at_least(a, b))
@@ -80,7 +85,7 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 
 def bits(x: Expr) -> Expr:
-    """The integer, of the same width, that has a real's bits."""
+    """The integer, of the same width, that has a float's bits."""
     return apply("bits", x)
 
 
@@ -89,22 +94,22 @@ def from_bits(i: Expr) -> Expr:
 
 
 def to_real(i: Expr) -> Expr:
-    """A signed integer's value, or a condition as 1 and 0, in the kernel's precision."""
+    """A signed integer's value, or a condition as 1 and 0, in the compute type."""
     return apply("to_real", i)
 
 
 def to_integer(x: Expr, width: int) -> Expr:
-    """An integer of `width` bits: a real that is in range truncated, or another integer cut or zero-extended."""
+    """An integer of `width` bits: a float that is in range truncated, or another integer cut or zero-extended."""
     return apply("to_integer", x, payload=width)
 
 
 def as_f64(x: Expr) -> Expr:
-    """A real widened to f64, whatever the kernel's precision. Arithmetic on it stays in f64 until `narrow`."""
+    """A float widened to f64, whatever the compute type. Arithmetic on it stays in f64 until `narrow`."""
     return apply("as_f64", x)
 
 
 def narrow(x: Expr) -> Expr:
-    """A real rounded to the kernel's precision."""
+    """A float rounded to the compute type."""
     return apply("narrow", x)
 
 

@@ -1,18 +1,18 @@
-"""Rounding to the values of a narrower type, while staying in the kernel's own precision."""
+"""Rounding to the values of a narrower type, while staying in the compute type."""
 
 from collections.abc import Callable
 
 from dnnjit.core.dtypes import DType
 from dnnjit.expr.functions import binade
 from dnnjit.expr.node import Expr
-from dnnjit.expr.primitives import at_least, at_most, floor, rint, select
+from dnnjit.expr.primitives import at_least, clamp, floor, rint, select
 
 INFINITY = float("inf")
 
 
 def saturated(x: Expr, dtype: DType) -> Expr:
-    """A finite real brought within a float type's range. NaN and infinity stay."""
-    return select(abs(x) < INFINITY, at_most(at_least(x, -dtype.largest), dtype.largest), x)
+    """A finite float brought within a float type's range. NaN and infinity stay."""
+    return select(abs(x) < INFINITY, clamp(x, -dtype.largest, dtype.largest), x)
 
 
 def _on_grid(x: Expr, dtype: DType, whole: Callable[[Expr], Expr]) -> Expr:

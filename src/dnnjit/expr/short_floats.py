@@ -4,26 +4,31 @@ The CPU runs these on a kernel's vectors and a device on `Expr`, so the two agre
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from dnnjit.core.dtypes import BF16, E8M0, F32, F64, DType
+from dnnjit.expr.node import Expr
 
+if TYPE_CHECKING:
+    from dnnjit.jit.values import Value
+
+V = TypeVar("V", Expr, "Value")
 F32_INFINITY, F32_NAN = 0x7F800000, 0x7FC00000
 
 
-class Arithmetic(NamedTuple):
+class Arithmetic(NamedTuple, Generic[V]):
     """What the conversions need of their values, beside Python's operators."""
 
-    select: Callable[[Any, Any, Any], Any]
-    equal: Callable[[Any, Any], Any]
-    is_nan: Callable[[Any], Any]
-    like: Callable[[Any, float], Any]  # a number, as a real of the same type as the first
-    bits: Callable[[Any], Any]  # of a real, as a signed integer of its width
-    as_f32: Callable[[Any], Any]  # an integer's value
-    shift_down: Callable[[Any, int], Any]  # the bits that come in may be anything
+    select: Callable[[V, V | int, V | int], V]
+    equal: Callable[[V, int], V]
+    is_nan: Callable[[V], V]
+    like: Callable[[V, float], V | float]  # a number, as a float of the same type as the first
+    bits: Callable[[Any], Any]  # of a float, as a signed integer of its width
+    as_f32: Callable[[V], V]  # an integer's value
+    shift_down: Callable[[V, int], V]  # the bits that come in may be anything
 
 
-def widened(a: Arithmetic, code: Any, dtype: DType) -> Any:
+def widened(a: Arithmetic[V], code: V, dtype: DType) -> V:
     """The bits of the f32 that a 32-bit code stands for. No step meets an f32 subnormal, which is slow, or flushed."""
     if dtype is BF16:
         return code << 16
@@ -39,8 +44,8 @@ def widened(a: Arithmetic, code: Any, dtype: DType) -> Any:
     return result | (code & top + 1) << 32 - dtype.bits
 
 
-def shortened(a: Arithmetic, value: Any, wide: DType, dtype: DType) -> Any:
-    """The code nearest to a real of type `wide`. Overflow gives infinity, else NaN, else the largest value."""
+def shortened(a: Arithmetic[V], value: V, wide: DType, dtype: DType) -> V:
+    """The code nearest to a float of type `wide`. Overflow gives infinity, else NaN, else the largest value."""
     if dtype is E8M0:
         return _exponent(a, value, wide)
     shift, top = wide.mantissa - dtype.mantissa, (1 << dtype.bits - 1) - 1
@@ -62,7 +67,7 @@ def _first_special(dtype: DType) -> int:
     return top >> dtype.mantissa << dtype.mantissa if dtype.specials == "ieee" else top
 
 
-def _exponent(a: Arithmetic, value: Any, wide: DType) -> Any:
+def _exponent(a: Arithmetic[V], value: V, wide: DType) -> V:
     """e8m0's code, as ml_dtypes rounds: ties go up, and zero, negative values and overflow give NaN."""
     bits = a.bits(value)
     code = ((bits >> wide.mantissa - 1) + 1 >> 1) - (wide.bias - F32.bias)

@@ -7,13 +7,14 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.expr.node import Expr
 from dnnjit.ir.epilogue import Epilogue
+from dnnjit.ir.families import ReadsItsViews
 from dnnjit.ir.windows import Window
 
-WINNER = Expr("winner")  # in the epilogue of a "max" collection: the position of RESULT
+WINNER = Expr("winner")  # in the epilogue of a "max" `WindowGather`: the position of RESULT
 
 
 @dataclass(frozen=True)
-class WeightGradient:
+class WeightGradient(ReadsItsViews):
     """RESULT[g, t..., i, c] = sum over images n and outputs o of x[g, n, window(o, t)..., i] * dy[g, n, o..., c]."""
 
     x: View
@@ -22,10 +23,6 @@ class WeightGradient:
     epilogue: Epilogue
     compute_type: DType
     algorithm: str = "auto"
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.x, self.dy
 
 
 class Lists(NamedTuple):
@@ -38,7 +35,7 @@ class Lists(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WindowGather:
+class WindowGather(ReadsItsViews):
     """RESULT[n..., o..., c] joins x[n..., i..., c] over every i that each axis lists for o, in row-major order.
 
     A position is a row-major number of the spatial indices. `kind` is one of:
@@ -53,7 +50,3 @@ class WindowGather:
     compute_type: DType
     kind: str
     routes: View | None = None
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (self.x,) if self.routes is None else (self.x, self.routes)

@@ -7,17 +7,17 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
 from dnnjit.ir.epilogue import NOWHERE, RESULT, Epilogue
 
-LOG_SUM = Expr("log_sum")  # as the value of a body's last output: the logarithm of the softmax's denominator
-RUN_UNIT = 16  # no vector of reals is longer, so none spans two runs of columns
+LOG_SUM = Expr("log_sum")  # as the value of an epilogue's last output: the logarithm of the softmax's denominator
+RUN_UNIT = 16  # no vector of floats is longer, so none spans two runs of columns
 
 
 def formula(shape: Shape, value: Expr) -> Epilogue:
-    """A body that is only evaluated: its output lies nowhere."""
+    """An epilogue that is only evaluated: its output lies nowhere."""
     return Epilogue.of(shape, [(View(NOWHERE, F32, (), ()), value)])
 
 
 def changes(epilogue: Epilogue) -> bool:
-    """Whether a formula of RESULT is anything but RESULT."""
+    """Whether an expression of RESULT is anything but RESULT."""
     return epilogue.values != (RESULT,)
 
 
@@ -25,9 +25,9 @@ def changes(epilogue: Epilogue) -> bool:
 class Scores:
     """The weights that each query gives the keys: dropout(softmax(modify(q @ k.T))), over the keys that it sees.
 
-    The outer axes end with the heads of k and v, and each of those serves a `group` of query heads. Every body is a
-    `formula`. Query i sees key j if j < length and, where it is causal, j <= i + shift. The shift is 0 for "top_left"
-    and length - queries for "bottom_right".
+    The outer axes end with the heads of k and v, and each of those serves a `group` of query heads. Every field that is
+    an `Epilogue` is only evaluated. Query i sees key j if j < length and, where it is causal, j <= i + shift. The shift
+    is 0 for "top_left" and length - queries for "bottom_right".
 
     An input of k or v may have fewer columns than they do. Each then serves a run of a multiple of RUN_UNIT columns.
     """
@@ -54,7 +54,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Attention:
-    """RESULT = weights @ v, or 0 for a query whose scores are all -inf, then the body."""
+    """RESULT = weights @ v, or 0 for a query whose scores are all -inf, then the epilogue."""
 
     scores: Scores
     epilogue: Epilogue  # (*outer, group, queries, value width)
@@ -75,7 +75,7 @@ class AttentionGradients:
     """
 
     scores: Scores
-    slope: Epilogue  # of `modify`, as a formula of RESULT, wherever a key is not hidden
+    slope: Epilogue  # of `modify`, as an expression of RESULT, wherever a key is not hidden
     dy: Epilogue  # (*outer, group, queries, value width)
     log_sum: View  # (*outer, group, queries)
     offset: View  # likewise: the sum of y dy

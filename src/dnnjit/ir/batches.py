@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.ir.epilogue import Epilogue
+from dnnjit.ir.families import ReadsItsViews
 
 
 @dataclass(frozen=True)
-class BatchReduce:
-    """RESULT = sum over i of (a moved by offsets[i, 0] bytes) @ (b moved by offsets[i, 1] bytes), then the body.
+class BatchReduce(ReadsItsViews):
+    """RESULT = sum over i of (a moved by offsets[i, 0] bytes) @ (b moved by offsets[i, 1] bytes), then the epilogue.
 
     An offset must be a whole number of elements from 0 to its `limits` entry. Otherwise the call is refused.
     """
@@ -20,13 +21,8 @@ class BatchReduce:
     limits: tuple[int, int]
     epilogue: Epilogue
     compute_type: DType
-    pack32: bool = (
-        False  # whether b's neighbours along k share 32 bits. Its strides then hold only for the first of them
-    )
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.a, self.b, self.offsets
+    # Whether b's neighbours along K share 32 bits, as a VNNI group. Its strides then hold only for the first of them.
+    pack32: bool = False
 
     @property
     def message(self) -> str:

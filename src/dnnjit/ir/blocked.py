@@ -1,23 +1,18 @@
 """Operands in blocked layouts.
 
-An operation sees a plain stand-in. Afterwards, `unblocking.py` moves its forms onto the blocked memory.
+An operation sees a strided logical view. Afterwards, `unblocking.py` moves its forms onto the blocked memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from dnnjit.core.desc import Desc
-from dnnjit.core.dtypes import F32, U8
+from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Shape, View, channels_last_order
-from dnnjit.expr.node import lift
-from dnnjit.ir.epilogue import Epilogue
-from dnnjit.ir.families import Form, Nest
-from dnnjit.ir.nibbles import Nibbles, without_nibbles
+from dnnjit.ir.families import Nest
+from dnnjit.ir.nibbles import Nibbles
 
 Span = tuple[int, Shape]  # the first index, and how far each digit runs
 
@@ -58,7 +53,7 @@ class Blocked:
         for axis in range(len(shape)):
             for span in cover(shape[axis], padded[axis], digits[axis]):
                 box = self.box([span if a == axis else (0, d) for a, d in enumerate(digits)])
-                yield Nest(Epilogue.of(box.shape, [(box, lift(0.0))]), F32)
+                yield Nest.fill(box, 0.0)
 
 
 def memory_of(desc: Desc) -> View:
@@ -79,21 +74,13 @@ def is_logical_view(view: View) -> bool:
 def cover(start: int, stop: int, digits: Shape) -> Iterator[Span]:
     """Indices `start` to `stop` as boxes of digits, each the largest that fits."""
     while start < stop:
-        level = next(
-            i for i in range(len(digits)) if not start % (unit := prod(digits[i + 1 :])) and start + unit <= stop
-        )
+        units = (prod(digits[i + 1 :]) for i in range(len(digits)))
+        level, unit = next((i, unit) for i, unit in enumerate(units) if not start % unit and start + unit <= stop)
         count = min((stop - start) // unit, digits[level] - start // unit % digits[level])
         yield start, (*[1] * level, count, *digits[level + 1 :])
         start += count * unit
 
 
-def without_logical_views(forms: Sequence[Form], constant: Callable[[np.ndarray], View]) -> list[Form]:
-    """`constant` gives the view of a table that the program carries."""
-    if any(is_logical_view(view) for form in forms for view in (*form.operands, *form.epilogue.views)):
-        forms = list(import_module("dnnjit.ir.unblocking").on_blocked_memory(forms, constant))
-    return without_nibbles(forms)
-
-
 def physical(view: View) -> View:
-    """The memory behind a view, which may be a stand-in."""
+    """The memory behind a view, which may be a logical one."""
     return physical(view.buffer.blocked.physical) if view.buffer.blocked else view

@@ -14,7 +14,7 @@ import numpy as np
 
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import Buffer, Shape, View, round_up
-from dnnjit.expr.node import Expr, lift, rewrite, walk
+from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import not_equal, select
 from dnnjit.ir.blocked import Blocked, Span, cover
 from dnnjit.ir.epilogue import NOWHERE, REDUCTIONS, Epilogue
@@ -27,7 +27,7 @@ TABLE_READS = 64  # of each element of a small operand: from so many on, a padde
 
 @dataclass(frozen=True)
 class Placed:
-    """A view of a stand-in, by the indices of the tensor that it stands for."""
+    """A part of a logical view, in terms of the blocked tensor's indices."""
 
     view: View
     origin: Shape
@@ -125,7 +125,7 @@ class Split:
 
     @staticmethod
     def of(views: Sequence[View], direct: Collection[Buffer]) -> "Split | None":
-        """None where no digits make the views of the `direct` stand-ins strided."""
+        """None where no digits make the views of the `direct` logical buffers strided."""
         placed = [Placed.of(view) if view.buffer in direct else None for view in views]
         if any(view.buffer in direct and not (place and place.is_aligned) for view, place in zip(views, placed)):
             return None
@@ -138,9 +138,8 @@ class Split:
         return Split(tuple(views), tuple(placed), tuple(units), {})
 
     def through_padding(self, epilogue: Epilogue, axes: Collection[int]) -> "Split":
-        """With those of `axes` in whole blocks that can be. The views start with the body's."""
-        is_copy = epilogue.values == (Expr("load", (), 1),) and epilogue.outputs[0].dtype is epilogue.inputs[0].dtype
-        if is_copy and not is_exact_in_f32(epilogue.outputs[0].dtype):
+        """With those of `axes` in whole blocks that can be. The views start with the epilogue's."""
+        if epilogue.is_copy and not is_exact_in_f32(epilogue.outputs[0].dtype):
             return self
         if any(node.op == "load_integer" for node in walk(epilogue.values)):  # the padding could hold a divisor
             return self
@@ -178,14 +177,14 @@ class Split:
                 padded = View.dense(_with(table.shape, axis, extent), view.dtype)
                 rest = padded.slice(axis, table.shape[axis], extent - table.shape[axis])
                 preparations.append(Nest.copy(table, padded.slice(axis, 0, table.shape[axis])))
-                preparations.append(Nest(Epilogue.of(rest.shape, [(rest, lift(0.0))]), F32))
+                preparations.append(Nest.fill(rest, 0.0))
                 views[i] = padded.broadcast(_with(view.shape, axis, extent))
             elif not place:
                 views[i] = view.restride(_with(view.shape, axis, extent), view.strides)
         return Split(tuple(views), self.placed, self.units, self.widened | {axis: extent}, tuple(preparations))
 
     def bare(self, outputs: int) -> set[Buffer]:
-        """The stand-ins among the first views that have padding next to what is written, which stays as it was."""
+        """The logical buffers among the outputs whose padding lies next to what is written, and is left as it was."""
         return {
             place.view.buffer
             for place in self.placed[:outputs]
@@ -209,7 +208,7 @@ class Split:
     def boxes(
         self, epilogue: Epilogue, constant: Constant, reduced: Collection[int] = ()
     ) -> Iterator[tuple[Epilogue, list[View]]]:
-        """For each box, the body and the views after the body's own. Those have their own extents on uncut axes."""
+        """For each box, the epilogue and the views after its own. Those keep their extents on uncut axes."""
         digits, count = [self._digits(axis) for axis in range(len(self.units))], len(epilogue.views)
         masks, values = self._masked(epilogue, constant, reduced)
         for spans in product(*map(self.spans, range(len(digits)))):
@@ -220,15 +219,13 @@ class Split:
                     for axis, span in enumerate(spans)
                 ]
                 views.append(place.box(own, digits) if place else _box(view, own))
-            yield (
-                Epilogue((*views[:count], *(_box(mask, spans) for mask in masks)), values, epilogue.numbers),
-                views[count:],
-            )
+            boxed = (*views[:count], *(_box(mask, spans) for mask in masks))
+            yield Epilogue(boxed, values, epilogue.numbers), views[count:]
 
     def _masked(
         self, epilogue: Epilogue, constant: Constant, reduced: Collection[int]
     ) -> tuple[list[View], tuple[Expr, ...]]:
-        """The masks to add to the body's views, and its values with zeros in the padding, which no reduction sees."""
+        """The masks to add to the epilogue's views, and its values with zeros in the padding. Reductions skip that."""
         shape = [self.widened.get(axis, n) for axis, n in enumerate(epilogue.shape)]
         masks, values = list[View](), epilogue.values
         for axis, extent in self.widened.items():

@@ -1,4 +1,4 @@
-"""What a kernel writes: formulas over views, in a canonical form that names no buffer."""
+"""What a kernel writes: expressions over views, in a canonical form that names no buffer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Store = tuple[View, Expr]
 
 RESULT = Expr("result")  # in an epilogue: what the kernel itself has computed for this element
 NOWHERE = Buffer()  # lies at address 0, so that an address in it is a position
-# These take and give 64-bit integers, which wrap around. Each is listed with its counterpart for reals.
+# These take and give 64-bit integers, which wrap around. Each is listed with its counterpart for floats.
 INTEGER_REDUCTIONS = {f"integer_{kind}": kind for kind in ("sum", "product", "max", "min")}
 # Each reduction, with its value for no terms.
 REDUCTIONS: dict[str, float] = {
@@ -24,7 +24,7 @@ REDUCTIONS: dict[str, float] = {
 
 
 def load(view: View) -> Expr:
-    """The view's element, as a real."""
+    """The view's element, as a float."""
     return Expr("load", (), view)
 
 
@@ -122,5 +122,5 @@ def stores_with(epilogue: Epilogue, value: Expr) -> list[Store]:
 
 
 def with_result(epilogue: Epilogue, value: Expr) -> Epilogue:
-    """An epilogue as a whole formula."""
+    """An epilogue that computes `value` itself in place of RESULT."""
     return Epilogue.of(epilogue.shape, stores_with(epilogue, value))

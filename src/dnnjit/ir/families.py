@@ -16,7 +16,15 @@ class Form(Protocol):
 
     @property
     def operands(self) -> tuple[View, ...]:
-        """What it reads beside its body's inputs, at positions other than the one being written."""
+        """What it reads beside its epilogue's inputs, at positions other than the one being written."""
+
+
+class ReadsItsViews:
+    """For a form whose operands are those of its fields that hold a view."""
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return tuple(value for value in vars(self).values() if isinstance(value, View))
 
 
 def inputs_of(form: Form) -> tuple[View, ...]:
@@ -26,7 +34,7 @@ def inputs_of(form: Form) -> tuple[View, ...]:
 
 @dataclass(frozen=True)
 class Nest:
-    """The body at every index. Its `reduce` nodes run over the `reduced` axes."""
+    """The epilogue at every index. Its `reduce` nodes run over the `reduced` axes."""
 
     epilogue: Epilogue
     compute_type: DType
@@ -50,7 +58,7 @@ class Nest:
 
 @dataclass(frozen=True)
 class Contraction:
-    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the body.
+    """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the epilogue.
 
     With `scales`, b stands for (b - zero point) * scale, where each of their rows serves an equal run
     of k. With `ends`, the one batch axis counts groups, and group g takes only the rows from ends[g - 1] to ends[g].
@@ -62,7 +70,7 @@ class Contraction:
     compute_type: DType
     scales: tuple[View, ...] = ()  # the scale, and perhaps the zero point
     ends: View | None = None
-    dot: Dot | None = None  # set by a planner, once a and b are words for it
+    dot: Dot | None = None  # set by a planner, once a and b are packed in VNNI groups for it
     run: int = 0  # the values of k that share a scale, where the last run is shorter
 
     @property
@@ -76,16 +84,12 @@ def ends_message(rows: int) -> str:
 
 
 @dataclass(frozen=True)
-class Scan:
-    """RESULT[..., i, j] = x[..., 0, j] + ... + x[..., i, j], then the body. Integers are summed as 64-bit ones."""
+class Scan(ReadsItsViews):
+    """RESULT[..., i, j] = x[..., 0, j] + ... + x[..., i, j], then the epilogue. Integers are summed as 64-bit ones."""
 
     x: View
     epilogue: Epilogue
     compute_type: DType
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (self.x,)
 
 
 class Compressed(NamedTuple):
@@ -107,7 +111,7 @@ class SparseViews:
 
 @dataclass(frozen=True)
 class SparseProduct:
-    """RESULT[m, n] = sum over a's stored elements of a[m, k] * b[k, n], then the body."""
+    """RESULT[m, n] = sum over a's stored elements of a[m, k] * b[k, n], then the epilogue."""
 
     a: Compressed
     b: View

@@ -12,8 +12,8 @@ from dnnjit.ir.epilogue import Epilogue
 class FilterTransform:
     """w[g, t..., i, c] is copied to `plain`[g, panel, t..., i, column], whose spare columns become zeros.
 
-    The body's one output is `plain` with a matrix applied along each axis of taps. `limits`[g, panel, :] tell
-    which inputs those transforms suit, where their expected `error` is not 0. It is 0 for words of 16-bit integers.
+    The epilogue's one output is `plain` with a matrix applied along each axis of taps. `limits`[g, panel, :] tell
+    which inputs those transforms suit, where their expected `error` is not 0. It is 0 for pairs of 16-bit integers.
     """
 
     w: View

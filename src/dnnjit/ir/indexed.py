@@ -9,9 +9,9 @@ from dnnjit.ir.epilogue import Epilogue
 
 @dataclass(frozen=True)
 class Indexed:
-    """RESULT = source, then the body, at every position of `indices`. All three have one shape.
+    """RESULT = source, then the epilogue, at every position of `indices`. All three have one shape.
 
-    View i of (source, *body.views) lies `steps[i]` bytes further on for each unit of the index there. An index runs
+    View i of (source, *epilogue.views) lies `steps[i]` bytes further on for each unit of the index there. An index runs
     from -extent to extent - 1, and a negative one counts from the end. Where two positions write one element, the
     later does so last.
     """
@@ -22,8 +22,8 @@ class Indexed:
     extent: int
     epilogue: Epilogue
     compute_type: DType
-    scatters: bool  # whether it is the body that is indexed, so that some of its output is left as it was
-    is_whole: bool = False  # whether RESULT is a 64-bit integer, not a real
+    scatters: bool  # whether it is the epilogue that is indexed, so that some of its output is left as it was
+    is_whole: bool = False  # whether RESULT is a 64-bit integer, not a float
     message: str = ""  # where the form is there only to check its indices, the error message for a bad one
 
     @property

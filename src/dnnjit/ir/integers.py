@@ -1,7 +1,7 @@
 """Products of 8-bit and 4-bit integers, whose sums are exact.
 
-In the body of such a `Contraction` or `Convolution`, `EXACT` is the sum before any rounding. Zero points need two more
-sums over the same terms, which the body names and the planner supplies:
+In the epilogue of such a `Contraction` or `Convolution`, `EXACT` is the sum before any rounding. Zero points need two
+more sums over the same terms, which the epilogue names and the planner supplies:
 
     sum (a - za)(b - zb) = sum ab - za sum b - zb sum a + K za zb
 """
@@ -36,7 +36,7 @@ def with_leaf(epilogue: Epilogue, leaf: Expr, value: Expr) -> Epilogue:
 
 
 def with_sum(epilogue: Epilogue, exact: Expr, rounded: Expr | None = None) -> Epilogue:
-    """With `exact`, an f64, in place of the sum. `rounded` is a cheaper way to its nearest real."""
+    """With `exact`, an f64, in place of the sum. `rounded` is a cheaper way to its nearest float."""
     nearest = narrow(exact) if rounded is None else rounded
     epilogue, widened = with_leaf(epilogue, RESULT, nearest), as_f64(nearest)
     return with_leaf(epilogue, widened, exact)

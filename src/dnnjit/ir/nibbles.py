@@ -1,6 +1,6 @@
 """Memory that holds two 4-bit values a byte, the first in the low half.
 
-Operations see a stand-in with one value a byte. It is filled before them and emptied after.
+Operations see a logical view with one value a byte. It is unpacked before them and packed after.
 """
 
 from collections.abc import Callable, Sequence

@@ -12,12 +12,12 @@ from dnnjit.ir.families import Contraction, Form, Nest
 
 
 def gate_result(gate: int) -> Expr:
-    """In a stage's body: the product for one gate."""
+    """In a stage's epilogue: the product for one gate."""
     return Expr("result", (), gate)
 
 
 class Term(NamedTuple):
-    """The sum over k of a[t, n, k] * b[g, k, j]. `a` is of the recurrence's real type."""
+    """The sum over k of a[t, n, k] * b[g, k, j]. `a` is of the recurrence's compute type."""
 
     a: View
     b: View
@@ -25,7 +25,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage:
-    """gate_result(g)[t, n, j] is the sum of the terms. Then comes the body, whose shape is (T, N, units)."""
+    """gate_result(g)[t, n, j] is the sum of the terms. Then comes the epilogue, whose shape is (T, N, units)."""
 
     terms: tuple[Term, ...]
     epilogue: Epilogue
@@ -69,12 +69,10 @@ class Recurrence:
                 parts = [load(sums.at(1, gate)) for gate in range(gates)]
                 totals = [total + part for total, part in zip(totals, parts)] or parts
             results = {gate_result(gate): total for gate, total in enumerate(totals or [lift(0.0)] * gates)}
-            views, values = zip(
-                *replace(stage.epilogue, views=tuple(view.at(0, t) for view in stage.epilogue.views)).stores()
-            )
-            forms.append(
-                Nest(Epilogue.of(views[0].shape, list(zip(views, rewrite(values, results.get)))), self.compute_type)
-            )
+            now = replace(stage.epilogue, views=tuple(view.at(0, t) for view in stage.epilogue.views))
+            views, values = zip(*now.stores())
+            stores = list(zip(views, rewrite(values, results.get)))
+            forms.append(Nest(Epilogue.of(views[0].shape, stores), self.compute_type))
         return forms
 
     @property

@@ -1,8 +1,8 @@
-"""Forms over stand-ins as forms over the blocked memory itself.
+"""Rewrites forms over logical views as forms over the blocked memory itself.
 
 A nest is cut into boxes of digits. In a windowed form, a block of channels is a channels-last image, and the blocks
 become one more batch axis. An input whose blocks do not line up with the result's is gathered through a table. Only
-where none of that applies is a stand-in real: it is filled before the form, and emptied after.
+where none of that applies is a logical view materialized: it is copied in before the form, and copied out after.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -20,6 +20,7 @@ from dnnjit.ir.digits import Constant, Placed, Split, is_exact_in_f32
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Form, Nest, inputs_of
 from dnnjit.ir.indexed import Indexed
+from dnnjit.ir.nibbles import without_nibbles
 from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
 
 LONGEST_REACH = 16  # of a window across the channels, whose every tap is written out
@@ -57,10 +58,8 @@ def _at_block(nest: Nest, direct: Collection[Buffer]) -> list[Nest]:
         for axis, (own, *others) in place.across_blocks().items():
             head, extent = -place.origin[axis] % place.blocked.units(axis)[0], nest.epilogue.shape[own]
             if 0 < head < extent and not others and place.moves[own][1] == 1:
-                parts = [
-                    [view.slice(own, *run) for view in nest.epilogue.views]
-                    for run in ((0, head), (head, extent - head))
-                ]
+                runs = (0, head), (head, extent - head)
+                parts = [[view.slice(own, *run) for view in nest.epilogue.views] for run in runs]
                 return [Nest(replace(nest.epilogue, views=tuple(views)), nest.compute_type) for views in parts]
     return [nest]
 
@@ -83,11 +82,8 @@ def _table(place: Placed, constant: Constant) -> tuple[View, View]:
     for axis, axes in crossed.items():
         index = place.origin[axis] + sum(grid[own] * place.moves[own][1] for own in axes)
         offsets = offsets + blocked.offset(axis, index)
-    rest = Placed(
-        view,
-        tuple(0 if axis in crossed else index for axis, index in enumerate(place.origin)),
-        {own: move for own, move in place.moves.items() if move[0] not in crossed},
-    )
+    origin = tuple(0 if axis in crossed else index for axis, index in enumerate(place.origin))
+    rest = Placed(view, origin, {own: move for own, move in place.moves.items() if move[0] not in crossed})
     source = rest.box([(0, (n,)) for n in view.shape], [(n,) for n in view.shape])
     return source, constant(offsets // view.dtype.size).broadcast(view.shape)
 
@@ -98,14 +94,12 @@ def _gather(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewri
     if nest.reduced or len(astray) != 1:
         return None
     view, physical = astray[0].view, astray[0].blocked.physical
-    epilogue = Epilogue.of(
-        view.shape, [(out, substitute(value, load(view), RESULT)) for out, value in nest.epilogue.stores()]
-    )
+    stores = [(out, substitute(value, load(view), RESULT)) for out, value in nest.epilogue.stores()]
+    epilogue = Epilogue.of(view.shape, stores)
     if any(other.buffer is view.buffer for other in epilogue.views):
         return None
-    *views, source, indices = _joined(
-        Nest(replace(epilogue, views=(*epilogue.views, *_table(astray[0], constant))), nest.compute_type), direct
-    ).epilogue.views
+    with_table = replace(epilogue, views=(*epilogue.views, *_table(astray[0], constant)))
+    *views, source, indices = _joined(Nest(with_table, nest.compute_type), direct).epilogue.views
     epilogue = replace(epilogue, views=tuple(views))
     if (split := Split.of([*views, source, indices], direct)) is None:
         return None
@@ -129,7 +123,7 @@ def _nests(nest: Nest, direct: Collection[Buffer], constant: Constant) -> Rewrit
 
 
 def _depthwise(form: Convolution) -> Stencil | None:
-    """One filter for each channel, on reals."""
+    """One filter for each channel, on floats."""
     if form.w.shape[-2:] != (1, 1) or not form.w.size or not (form.x.dtype.is_float and form.w.dtype.is_float):
         return None
 
@@ -195,7 +189,7 @@ def _across_channels(form: Stencil, direct: Collection[Buffer], constant: Consta
 
 
 def _rewritten(form: Form, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
-    """The form on the memory of the `direct` stand-ins, if it can be."""
+    """The form on the memory of the `direct` logical views, if it can be."""
     form = _depthwise(form) or form if isinstance(form, Convolution) else form
     if isinstance(form, Nest):
         return _nests(form, direct, constant)
@@ -209,7 +203,7 @@ def _logical_buffers(views: Sequence[View]) -> list[Buffer]:
 
 
 def _most_direct(form: Form, copied: Collection[Buffer], constant: Constant) -> tuple[Rewritten, list[Buffer]]:
-    """The form without as many stand-ins as it can do without, and those that it still uses."""
+    """The form on as much blocked memory as it can use directly, and the logical views that it still needs."""
     used = _logical_buffers([*form.epilogue.views, *form.operands])
     direct: list[Buffer] = [buffer for buffer in used if buffer not in copied]
     if direct and (best := _rewritten(form, direct, constant)):
@@ -222,17 +216,17 @@ def _most_direct(form: Form, copied: Collection[Buffer], constant: Constant) -> 
 
 
 def _exchange(buffer: Buffer, inward: bool, constant: Constant) -> list[Form]:
-    """Copies between a stand-in and its blocked memory."""
+    """Copies between a materialized logical view and its blocked memory."""
     blocked = buffer.blocked.logical_view()
     pair = blocked, replace(blocked, buffer=buffer)
     copy = _nest(Nest.copy(*(pair if inward else pair[::-1])), [blocked.buffer], constant)
     return copy.forms if copy else []  # an empty tensor has none
 
 
-def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[Form]:
+def _on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[Form]:
     forms = [form for form in forms if form.epilogue.outputs[0].size]
     written = _logical_buffers([view for form in forms for view in form.epilogue.outputs])
-    copied: set[Buffer] = set()  # a stand-in that is written is real for all of the forms, or for none
+    copied: set[Buffer] = set()  # a logical view that is written is materialized for all of the forms, or for none
     while True:
         plans = [_most_direct(form, copied, constant) for form in forms]
         if not (more := {buffer for _, used in plans for buffer in used if buffer in written} - copied):
@@ -249,3 +243,10 @@ def on_blocked_memory(forms: Sequence[Form], constant: Constant) -> Iterator[For
     for buffer in written:
         yield from _exchange(buffer, False, constant) if buffer in copied else ()
         yield from buffer.blocked.zero_padding() if buffer in bare else ()
+
+
+def without_logical_views(forms: Sequence[Form], constant: Constant) -> list[Form]:
+    """The forms on physical memory. `constant` gives the view of a table that the program carries."""
+    if any(is_logical_view(view) for form in forms for view in (*form.operands, *form.epilogue.views)):
+        forms = list(_on_blocked_memory(forms, constant))
+    return without_nibbles(forms)

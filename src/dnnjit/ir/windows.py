@@ -8,6 +8,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.epilogue import Epilogue
+from dnnjit.ir.families import ReadsItsViews
 
 
 class Window(NamedTuple):
@@ -28,7 +29,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convolution:
+class Convolution(ReadsItsViews):
     """RESULT[g, n, o..., c] = sum over taps t and channels i of x[g, n, window(o, t)..., i] * w[g, t..., i, c]."""
 
     x: View
@@ -37,11 +38,7 @@ class Convolution:
     epilogue: Epilogue
     compute_type: DType
     algorithm: str = "auto"
-    dot: Dot | None = None  # set by a planner, once x and w are words for it
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.x, self.w
+    dot: Dot | None = None  # set by a planner, once x and w are packed in VNNI groups for it
 
     @property
     def layer(self) -> Hashable:
@@ -50,7 +47,7 @@ class Convolution:
 
 
 @dataclass(frozen=True)
-class Stencil:
+class Stencil(ReadsItsViews):
     """RESULT[n, o..., c] joins x[n, window(o, t)..., c] over the taps t that are not padding.
 
     `kind` is "max", "max_skipping_nan", "sum", "squares", or "weighted" by w[t..., i, c]. A weighted result runs over
@@ -68,10 +65,6 @@ class Stencil:
     group: int = 1
 
     @property
-    def operands(self) -> tuple[View, ...]:
-        return (self.x,) if self.w is None else (self.x, self.w)
-
-    @property
     def reduction(self) -> str:
         return "sum" if self.kind in ("squares", "weighted") else self.kind
 
@@ -85,7 +78,7 @@ class Stencil:
 
 
 @dataclass(frozen=True)
-class ChannelSums:
+class ChannelSums(ReadsItsViews):
     """RESULT[..., b, p, i] sums pixel p of x, or its squares, over the channels up to `reach` away.
 
     Element i of block b is channel b * (the block's length) + i. Those from `channels` on are padding, and no terms.
@@ -99,10 +92,6 @@ class ChannelSums:
     epilogue: Epilogue
     compute_type: DType
 
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (self.x,)
-
 
 class Taps(NamedTuple):
     """Along one axis, output o is the sum over t of `weights[o, t]` times input `indices[o, t]`. Indices never fall."""
@@ -112,14 +101,10 @@ class Taps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Interpolation:
+class Interpolation(ReadsItsViews):
     """RESULT[n..., o..., c] from x[n..., i..., c], with taps of its own for each output position."""
 
     x: View
     taps: tuple[Taps, ...]
     epilogue: Epilogue
     compute_type: DType
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return (self.x,)

@@ -30,7 +30,7 @@ class Var:
         return self._value
 
     @value.setter
-    def value(self, new: Any) -> None:
+    def value(self, new: Value | float) -> None:
         self._value = self._value.like(new)
 
 
@@ -166,7 +166,7 @@ class Kernel:
         callee = f"@{function}" if isinstance(function, str) else function.text
         return f"call {result} {callee}({', '.join(map(str, values))})"
 
-    def intrinsic(self, name: str, first: Value, *rest: Any) -> Value:
+    def intrinsic(self, name: str, first: Value, *rest: Value | float) -> Value:
         """A lane-wise `llvm.*` function whose operands and result share one type."""
         return self.pure_call(f"llvm.{name}.{first.type.suffix}", first.type, first, *map(first.like, rest))
 

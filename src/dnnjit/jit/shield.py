@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,16 +24,16 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
             return function(*arguments, **keywords)
-        outcome: list[Any] = []
+        outcome: list[tuple[T] | BaseException] = []
         running = threading.Lock()
 
         def work() -> None:
             collects = gc.isenabled()
             gc.disable()  # a finalizer could wait here for a lock that the caller holds
             try:
-                outcome.extend((function(*arguments, **keywords), None))
+                outcome.append((function(*arguments, **keywords),))
             except BaseException as error:
-                outcome.extend((None, error))
+                outcome.append(error)
             if collects:
                 gc.enable()
             running.release()
@@ -46,10 +46,10 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
         try:
             running.acquire()
         finally:
-            if not outcome:  # the process must not exit under LLVM's feet
+            if not outcome:  # the process must not exit while LLVM is still at work
                 running.acquire()
-        if outcome[1]:
-            raise outcome[1]
-        return outcome[0]
+        if isinstance(outcome[0], BaseException):
+            raise outcome[0]
+        return outcome[0][0]
 
     return call

@@ -77,7 +77,7 @@ def literal(type: Type, value: float | Sequence[float]) -> str:
 
 
 def _binary(integer: str, floating: str = "", reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def emit(self: Value, other: Any) -> Value:
+    def emit(self: Value, other: Value | float) -> Value:
         a, b = self, self.like(other)
         if reflected:
             a, b = b, a
@@ -87,7 +87,7 @@ def _binary(integer: str, floating: str = "", reflected: bool = False) -> Callab
 
 
 def _comparison(integer: str, floating: str) -> Callable[[Value, Any], Value]:
-    def emit(self: Value, other: Any) -> Value:
+    def emit(self: Value, other: Value | float) -> Value:
         test = f"fcmp {floating}" if self.type.is_float else f"icmp {integer}"
         return self.k.pure(self.type.of(I1), f"{test} {self}, {self.like(other).text}")
 
@@ -113,7 +113,7 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while generating: use k.when()")
 
-    def like(self, other: Any) -> Value:
+    def like(self, other: Value | float | Sequence[float]) -> Value:
         """`other` as an operand beside this value: a number becomes a constant, a scalar is broadcast."""
         if not isinstance(other, Value):
             return self.k.constant(self.type, other)
@@ -132,13 +132,13 @@ class Value:
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
     eq, ne = _comparison("eq", "oeq"), _comparison("ne", "une")
 
-    def _plus(self, other: Any) -> Value:
+    def _plus(self, other: Value | float) -> Value:
         if self.type == PTR:
             step = other if isinstance(other, Value) else f"i64 {other}"
             return self.k.pure(PTR, f"getelementptr i8, {self}, {step}")
         return self._add(other)
 
-    def __add__(self, other: Any) -> Value:
+    def __add__(self, other: Value | float) -> Value:
         if self.type not in (I64, PTR):
             return self._add(other)
         base, constant = self.parts or (self, 0)
@@ -146,7 +146,7 @@ class Value:
             rest, more = other.parts or (other, 0)
             base, constant = base._plus(rest), constant + more
         else:
-            constant += other
+            constant += int(other)
         if constant == 0:
             return base
         total = Value(self.k, self.type, base._plus(constant).text)
@@ -155,7 +155,7 @@ class Value:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Value:
+    def __sub__(self, other: Value | float) -> Value:
         return self + -other if self.type == PTR or (self.type == I64 and isinstance(other, int)) else self._sub(other)
 
     def known_distance(self, origin: Value) -> int | None:
@@ -167,7 +167,7 @@ class Value:
         known = self.known_distance(origin)
         return self.cast("ptrtoint", I64) - origin.cast("ptrtoint", I64) if known is None else known
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Value | float) -> Int:
         if self.type == I64 and isinstance(other, int) and other in (0, 1):
             return self if other else 0
         if self.parts:
@@ -177,10 +177,10 @@ class Value:
 
     __rmul__ = __mul__
 
-    def __floordiv__(self, other: Any) -> Value:
+    def __floordiv__(self, other: Int) -> Value:
         return self if isinstance(other, int) and other == 1 else self._div(other)
 
-    def __mod__(self, other: Any) -> Any:
+    def __mod__(self, other: Int) -> Int:
         return 0 if isinstance(other, int) and other == 1 else self._mod(other)
 
     def __neg__(self) -> Value:
@@ -231,9 +231,8 @@ class Value:
         assert first is not None
         mask = ", ".join(f"i32 {'poison' if p is None else p}" for p in picks)
         second_text = second or f"{first.rsplit(' ', 1)[0] if self.type.lanes == 1 else self.type} poison"
-        return self.k.pure(
-            self.type.times(len(picks)), f"shufflevector {first}, {second_text}, <{len(picks)} x i32> <{mask}>"
-        )
+        instruction = f"shufflevector {first}, {second_text}, <{len(picks)} x i32> <{mask}>"
+        return self.k.pure(self.type.times(len(picks)), instruction)
 
     def _as_vector(self) -> str:
         if self.type.lanes > 1:

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import DOUBLE, I8, I32, I64, PTR, VOID, Int, Type, Value
 from dnnjit.runtime.execute import FIRST_SLOT, REFUSED
@@ -23,36 +25,24 @@ _MAX_RANK = 64  # NumPy's
 _HAS_STRONG_GETTERS = sys.version_info >= (3, 13)  # every earlier Python has a GIL
 
 
-class Environment(NamedTuple):
-    """The addresses in the builtins' `self`. None is compiled in, so that the code can be cached."""
-
-    settings: Any  # a number that stands for the settings in force
-    state: Any
-    memo: Any
-    handlers: Any
-    miss: Any
-    error: Any  # `dnnjit.Error`
-    ndarray: Any
-    int: Any
-    float: Any
-    str: Any
-    list: Any
-    tuple: Any
-    bool: Any
-    none: Any
-    true: Any
+# The words in the builtins' `self`. No address is compiled in, so that the code can be cached. "settings" is a number
+# that identifies the settings in force, "state" is the thread pool's, and "error" is `dnnjit.Error`.
+ENVIRONMENT = ("settings", "state", "memo", "handlers", "miss", "error")
+# These objects' addresses follow them.
+KNOWN: dict[str, object] = {kind.__name__: kind for kind in (np.ndarray, int, float, str, list, tuple, bool)}
+KNOWN |= {"none": None, "true": True}
 
 
 class MemoEntry(NamedTuple):
     """A value of the memo, whose key is the signature's hash."""
 
-    signature: Any
-    program: Any
-    allocators: Any  # a tuple of functions, each of which makes an array of the result
-    several: Any  # whether the result is a tuple: `out`, if there is one, and then the new arrays
-    take_out: Any  # is called with `outputs`, and gives `out`; None where they are the same and need no care
-    keep: Any
-    refuse: Any  # raises the error of a program that a check has ended
+    signature: bytes
+    program: bytes
+    allocators: tuple[Callable[[], object], ...]  # each makes an array of the result
+    several: bool  # whether the result is a tuple: `out`, if there is one, and then the new arrays
+    take_out: Callable[..., object] | None  # gives `out` from `outputs`; None where they are the same
+    keep: Any  # the front end's plan, which must live as long as the program
+    refuse: Callable[[], object]  # raises the error of a program that a check has ended
 
 
 # CPython's and NumPy's structures
@@ -76,7 +66,7 @@ class _Walk:
     state: Value
 
     def get(self, name: str) -> Value:
-        return self.k.load(PTR, self.environment + 8 * Environment._fields.index(name))
+        return self.k.load(PTR, self.environment + 8 * (*ENVIRONMENT, *KNOWN).index(name))
 
     def count(self, counter: int) -> Value:
         return self.k.load(I64, self.state + counter)
@@ -299,8 +289,8 @@ def _define_call(module: Module) -> None:
     entry = walk.entry_of("memo", number)
     k.call("Py_DecRef", VOID, number)
     plan_if(entry.eq(0))
-    fields = MemoEntry(*(k.load(PTR, entry + _ITEMS + 8 * i) for i in range(len(MemoEntry._fields))))
-    signature, program = fields.signature, fields.program
+    fields = {name: k.load(PTR, entry + _ITEMS + 8 * i) for i, name in enumerate(MemoEntry._fields)}
+    signature, program = fields["signature"], fields["program"]
     length = 8 * walk.count(_WORD_COUNT)
     plan_if(k.load(I64, signature + _HEAD).ne(length))
     plan_if(k.call("memcmp", I32, signature + BYTES, walk.state + _WORDS, length).ne(0))
@@ -308,20 +298,20 @@ def _define_call(module: Module) -> None:
     result = _result(walk, fields, k.load(PTR, arguments + 8), plan_if)
     status = k.call("execute", I64, walk.get("state"), program + BYTES, walk.state + _SLOTS)
     with k.when(status.eq(REFUSED)):
-        k.call("PyObject_CallNoArgs", PTR, fields.refuse)
+        k.call("PyObject_CallNoArgs", PTR, fields["refuse"])
     plan_if(status.ne(0))  # without an exception, nothing was written: Python meets the trouble and explains it
     k.call("Py_IncRef", VOID, result)
     walk.release()
     k.ret(result)
 
 
-def _result(walk: _Walk, entry: MemoEntry, outputs: Value, plan_if: Callable[[Value], None]) -> Value:
+def _result(walk: _Walk, entry: dict[str, Value], outputs: Value, plan_if: Callable[[Value], None]) -> Value:
     """What the call will return. Its new arrays join the walk's."""
     k, result = walk.k, walk.k.var(outputs)
-    with k.when(entry.take_out.ne(walk.get("none"))):
-        result.value = walk.made("PyObject_CallOneArg", entry.take_out, outputs)
-    out, count = result.value, k.load(I64, entry.allocators + _HEAD)
-    first, several = out.ne(walk.get("none")).resize(I64), entry.several.eq(walk.get("true"))
+    with k.when(entry["take_out"].ne(walk.get("none"))):
+        result.value = walk.made("PyObject_CallOneArg", entry["take_out"], outputs)
+    out, count = result.value, k.load(I64, entry["allocators"] + _HEAD)
+    first, several = out.ne(walk.get("none")).resize(I64), entry["several"].eq(walk.get("true"))
 
     def put(place: Int, item: Value) -> None:
         k.call("Py_IncRef", VOID, item)
@@ -332,7 +322,7 @@ def _result(walk: _Walk, entry: MemoEntry, outputs: Value, plan_if: Callable[[Va
         with k.when(first.ne(0)):
             put(0, out)
     for i in k.loop(count):
-        array = walk.made("PyObject_CallNoArgs", k.load(PTR, entry.allocators + _ITEMS + 8 * i))
+        array = walk.made("PyObject_CallNoArgs", k.load(PTR, entry["allocators"] + _ITEMS + 8 * i))
         plan_if(~walk.visit(array, 0))
         with k.when(several):
             put(first + i, array)

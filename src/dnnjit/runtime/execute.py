@@ -7,12 +7,12 @@ slot's address. Slot 0 holds zero, slot 1 the workspace, and the rest the call's
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dnnjit.core import system
 from dnnjit.core.memory import HUGE_PAGE
 from dnnjit.jit.kernel import Kernel, Module
-from dnnjit.jit.values import I64, PTR, VOID, Value
+from dnnjit.jit.values import I64, PTR, VOID, Int, Value
 from dnnjit.machine.control import get_mode, set_mode, system_call
 from dnnjit.machine.target import Target
 from dnnjit.runtime import external, pool, signals
@@ -27,30 +27,31 @@ _PREFIX = 128  # of a workspace, holding its size and its number of idle calls
 
 
 class Header(NamedTuple):
-    steps: int
-    workspace: int  # bytes: the temporaries, then every thread's scratch
-    scratch_slot: int  # the workspace's, or that of the user's scratchpad
-    scratch: int  # where scratch starts in it
-    scratch_stride: int
-    mode: int  # bits to set in the floating-point mode
-    is_long: int  # whether to release the GIL
+    steps: Int
+    workspace: Int  # bytes: the temporaries, then every thread's scratch
+    scratch_slot: Int  # the workspace's, or that of the user's scratchpad
+    scratch: Int  # where scratch starts in it
+    scratch_stride: Int
+    mode: Int  # bits to set in the floating-point mode
+    is_long: Int  # whether to release the GIL
 
 
 class StepHeader(NamedTuple):
-    kernel: int
-    tasks: int
-    threads: int
-    cycles: int  # estimated, of one task
-    checks: int  # whether the kernel only inspects operands, and writes 1 to its scratch to refuse them
-    arguments: int
+    kernel: Int
+    tasks: Int
+    threads: Int
+    cycles: Int  # estimated, of one task
+    checks: Int  # whether the kernel only inspects operands, and writes 1 to its scratch to refuse them
+    arguments: Int
 
 
-def fields(k: Kernel, record: Any, address: Value) -> Any:
-    """A `Header` or a `StepHeader` of run-time values."""
+Record = TypeVar("Record", Header, StepHeader)
+Share = Callable[[StepHeader, Callable[[Value], None]], Value]
+
+
+def fields(k: Kernel, record: type[Record], address: Value) -> Record:
+    """Loads a `Header` or a `StepHeader` as run-time values."""
     return record(*(k.load(I64, address + 8 * i) for i in range(len(record._fields))))
-
-
-Share = Callable[[Any, Callable[[Value], None]], Value]
 
 
 def run_steps(
@@ -92,7 +93,7 @@ def _write_arguments(k: Kernel, pairs: Value, count: Value, slots: Value, argume
 
 
 def scratch_of(k: Kernel, program: Value, slots: Value) -> Value:
-    """The first thread's."""
+    """The address of the first thread's scratch."""
     header = fields(k, Header, program)
     return k.load(PTR, slots + 8 * header.scratch_slot) + header.scratch
 
@@ -130,10 +131,9 @@ def _define_run(module: Module, target: Target) -> None:
         callers_mode.value = get_mode(k, target)
         set_mode(k, target, callers_mode.value | header.mode)
 
-    def share(step: Any, write_arguments: Callable[[Value], None]) -> Value:
-        is_ours = k.compare_exchange(
-            state + pool.BUSY, 0, 1
-        )  # while another Python thread has the pool, this one works alone
+    def share(step: StepHeader, write_arguments: Callable[[Value], None]) -> Value:
+        # While another Python thread has the pool, this one works alone.
+        is_ours = k.compare_exchange(state + pool.BUSY, 0, 1)
         with k.when(is_ours):
             write_arguments(state + pool.ARGUMENTS)
             mode = get_mode(k, target)

@@ -1,7 +1,8 @@
-"""Runs jobs on threads that belong to OpenMP, TBB or the user.
+"""Runs jobs on external pools: threads that belong to OpenMP, TBB or the user.
 
-Each has a launcher, `launch(state, team)`, that gets threads to call `join(state, seat)`. The job is shared out as on
-our own pool, and the caller finishes whatever is left, so a seat may be taken late, twice or never.
+Each has a launcher, `launch(state, team)`, that gets threads to call `join(state, slot)`. A worker slot is a range of
+tasks and its scratch. The job is shared out as on our own pool, and the caller finishes whatever is left, so a slot may
+be taken late, twice or never.
 """
 
 import ctypes
@@ -31,10 +32,10 @@ FUNCTIONS = {
 }
 EXPORTS = ("join", "launch_openmp", "launch_tbb", "launch_python")
 
-# In the state's room for a guest: the team's size, the functions, and TBB's structures.
+# Offsets in the state, for an external pool: the team's size, the functions, and TBB's structures.
 THREADS, ADDRESSES, _VTABLE, _WAIT, _GROUP = (pool.EXTERNAL + offset for offset in (0, 8, 64, 128, 256))
 _GROUP_BYTES, _GROUP_VERSION, _GROUP_TRAITS, _ISOLATED = 128, 12, 13, 0
-_TASK_BYTES = 64  # of TBB's own fields. The state and the seat follow
+_TASK_BYTES = 64  # of TBB's own fields. The state and the worker slot follow them
 
 
 def _call(k: Kernel, state: Value, name: str, function: str, *arguments: Int) -> Value:
@@ -98,7 +99,7 @@ def _define_tbb(module: Module) -> None:
 
 @cache
 def library(name: str) -> ctypes.CDLL:
-    """The guest's shared library. A second OpenMP would fight PyTorch's for the cores, so that one comes first."""
+    """OpenMP's or TBB's library. A second OpenMP would fight PyTorch's for the cores, so that one comes first."""
     names = system.LIBRARIES[name][system.NAME]
     torch = getattr(sys.modules.get("torch"), "__file__", None)
     bundled = tuple(f"{torch.removesuffix('__init__.py')}lib/{file}" for file in names) if torch else ()
@@ -109,7 +110,7 @@ def library(name: str) -> ctypes.CDLL:
     return found
 
 
-def size_of(users_pool: Any) -> int:
+def size_of(users_pool: object) -> int:
     """Its threads, by oneDNN's name for them or in an executor. 0 where it does not tell."""
     ask = getattr(users_pool, "get_num_threads", None)
     size = ask() if callable(ask) else getattr(users_pool, "_max_workers", 0)
@@ -119,19 +120,19 @@ def size_of(users_pool: Any) -> int:
 
 
 class PythonLauncher:
-    """Hands seats to the user's pool: an executor with `submit(f)`, or an object with `parallel_for(n, f)`."""
+    """Hands worker slots to the user's pool: an executor with `submit(f)`, or an object with `parallel_for(n, f)`."""
 
-    def __init__(self, join: Callable[[int], Any]) -> None:
+    def __init__(self, join: Callable[[int], object]) -> None:
         self.pool: Any = None
         self._join = join
         self._queued: set[int] = set()
         self.callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._launch)
 
-    def use(self, users_pool: Any) -> None:
+    def use(self, users_pool: object) -> None:
         if users_pool is not self.pool:
             self.pool, self._queued = users_pool, set()
 
-    def _work_in(self, slots: range, slot: int, *_: Any) -> None:
+    def _work_in(self, slots: range, slot: int, *_: object) -> None:
         self._queued.discard(slot)
         if slot in slots:
             self._join(int(slot))

@@ -5,11 +5,9 @@ import mmap
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
-
-import numpy as np
 
 from dnnjit.core import affinity, settings, system
 from dnnjit.core.errors import Error, InvalidArguments, out_of_memory
@@ -50,15 +48,15 @@ class Runtime:
                 python[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         self.compiled = disk.object_code(str(module), target.machine)
         self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *external.EXPORTS), python)
-        self._states: dict[str, mmap.mmap] = {}  # the pool's, and one for each guest
+        self._states: dict[str, mmap.mmap] = {}  # the pool's, and one for each external pool
         self._main_thread = threading.main_thread().ident or 0
         self._cpus = affinity.workers_mask()
         self._state_address = self._state("pool")
         self._launcher: external.PythonLauncher | None = None
-        self._inherited: list[Any] = []  # the user's pools that a fork left without threads
+        self._inherited: list[object] = []  # the user's pools that a fork left without threads
         self._execute = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._library["execute"])
-        self._environment = bytearray(8 * len(entry.Environment._fields))
-        self._keep: list[Any] = []
+        self._environment = bytearray(8 * (len(entry.ENVIRONMENT) + len(entry.KNOWN)))
+        self._keep: list[object] = []
         self.empty = self._builtin("empty")
         # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -85,8 +83,8 @@ class Runtime:
         self._state_address = self._state("pool")
         struct.pack_into("Q", self._environment, 8, self._state_address)
 
-    def _state_for(self, chosen: Any) -> int:
-        """A guest's threads do not survive a fork, and libgomp would wait for them for ever: a child uses our pool."""
+    def _state_for(self, chosen: object) -> int:
+        """External threads do not survive a fork, and libgomp would wait for them for ever: a child uses our pool."""
         functions: list[Any]
         if isinstance(chosen, str):
             if chosen not in external.FUNCTIONS or system.is_forked():
@@ -126,18 +124,17 @@ class Runtime:
             raise InvalidArguments(message) if status == execute.REFUSED else out_of_memory()
 
     def builtins(
-        self, memo: dict[int, entry.MemoEntry], handlers: dict[type, Any], miss: Callable[..., Any]
+        self, memo: dict[int, entry.MemoEntry], handlers: Mapping[type, object], miss: Callable[..., object]
     ) -> tuple[Callable[..., Any], Callable[..., bytes]]:
         """`call` and `signature`."""
-        objects = (memo, handlers, miss, Error, np.ndarray, int, float, str, list, tuple, bool, None, True)
+        objects = (memo, handlers, miss, Error, *entry.KNOWN.values())
         struct.pack_into(f"{1 + len(objects)}Q", self._environment, 8, self._state_address, *map(id, objects))
         self._keep.append(objects)
         return self._builtin("call"), self._builtin("signature")
 
-    def _builtin(self, name: str) -> Any:
-        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-            ("PyCFunction_NewEx", ctypes.pythonapi)
-        )
+    def _builtin(self, name: str) -> Callable[..., Any]:
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        new = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
         self._keep.append(method := _MethodDef(name.encode(), self._library[name], _METH_FASTCALL, None))
         return new(ctypes.addressof(method), self._environment, None)
 

@@ -5,7 +5,7 @@ compare-and-swap, and the caller waits for tasks and not for threads: a worker t
 nobody up unless it is inside a task. A job is read only after a claim, when it cannot end, so no epoch is needed.
 
 The state is plain memory that starts as zeros, and a forked child resets it by zeroing it again. A state with a
-LAUNCHER has no workers of its own, and borrows threads instead (`external.py`). A worker inherits the affinity of the
+LAUNCHER has no workers of its own, and uses an external pool (`external.py`). A worker inherits the affinity of the
 thread that starts it, unless the state has a mask of CPUS.
 """
 
@@ -21,7 +21,7 @@ MAX_ARGUMENTS = 2048
 _NEXT, _TEAM = 26, 52  # a range is one word: its end, then from these bits up its next task and the team's size
 MAX_TASKS = (1 << _NEXT) - 1
 SPIN_NS = 100_000  # how long an idle worker stays awake
-LOOK_EVERY = 8  # ranges: a thief in a large team stops searching once every task is done
+LOOK_EVERY = 8  # a thread that steals work checks after so many ranges whether every task is done
 WAKE_CYCLES = 60_000  # a lone job shorter than this is done before a sleeper could join it
 
 # Offsets in the state. What different threads write lies two lines apart, beyond the adjacent-line prefetcher.
@@ -33,7 +33,7 @@ KERNEL, SCRATCH, SCRATCH_STRIDE, MODE, TASK_CYCLES, _WATCH, ARGUMENTS = (3 * _AP
 EXTERNAL = 4 * _APART + 8 * MAX_ARGUMENTS  # room for a launcher's own data
 _WORKERS = EXTERNAL + 4 * _APART
 _RANGE, _ASLEEP, _NUMBER, _HANDLE, _MUTEX, _CONDITION = 0, _APART, _APART + 8, _APART + 16, 2 * _APART, 3 * _APART
-_TAKEN, SLOT_DATA = _ASLEEP, _MUTEX  # what a borrowed thread has in their place
+_TAKEN, SLOT_DATA = _ASLEEP, _MUTEX  # an external thread never sleeps here, so its slot reuses these
 _WORKER_BYTES = 4 * _APART
 STATE_BYTES = _WORKERS + MAX_THREADS * _WORKER_BYTES
 
@@ -120,7 +120,7 @@ def _define_worker(module: Module, target: Target) -> None:
 
 
 def _define_join(module: Module, target: Target) -> None:
-    """Works in a seat, with its range and its scratch. Gives 0 where another thread has that seat."""
+    """Works in a worker slot, with its range and its scratch. Gives 0 where another thread holds that slot."""
     k = module.function("join", I64, PTR, I64)
     state, slot = k.parameters
     own = worker(state, slot)

@@ -2,9 +2,9 @@
 
 import ctypes
 import struct
-from importlib import import_module
 
 import numpy as np
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from dnnjit.core.memory import ALIGNMENT
 from dnnjit.core.view import View
@@ -21,7 +21,7 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 
 
 def numpy_functions() -> dict[str, int]:
-    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    capsule = _multiarray_umath._ARRAY_API
     table = ctypes.cast(capsule_pointer(capsule, None), ctypes.POINTER(ctypes.c_size_t))
     return {name: table[place] for name, place in _PLACES.items()}
 
