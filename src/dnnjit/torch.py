@@ -1,7 +1,8 @@
 """The back end of `torch.compile(model, backend="dnnjit")`, and its report. Importing this module loads PyTorch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+
+from torch.fx import GraphModule
 
 from dnnjit.core.errors import InvalidArguments, named_errors, shown
 from dnnjit.frontends.pytorch.backend import Options, compiled
@@ -11,8 +12,12 @@ __all__ = ["Fallback", "GraphReport", "Report", "backend", "report"]
 
 
 def backend(
-    module: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> Any:
+    module: GraphModule,
+    examples: Sequence[object],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+) -> Callable[..., object]:
     """What the name "dnnjit" stands for. The options are "freeze", "weights" and "patience".
 
     >>> import torch

@@ -16,6 +16,7 @@ from dnnjit.core.pickles import Reduced, as_call
 from dnnjit.core.settings import FPMATH_MODES
 from dnnjit.frontends.tracing.compiled import Compiled
 from dnnjit.jit.llvm import imported
+from dnnjit.ops.operands import Array
 from dnnjit.ops.options import describe
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Graph(Compiled):
     """
 
     def __init__(
-        self, source: Callable[..., Any] | Iterable[Op] = (), fuse: bool = True, *, fpmath: str | None = None
+        self, source: Callable[..., object] | Iterable[Op] = (), fuse: bool = True, *, fpmath: str | None = None
     ) -> None:
         super().__init__(source if callable(source) else self._unfinished, fuse)
         self.fpmath = None if fpmath is None else one_of("Graph: fpmath", fpmath, FPMATH_MODES)
@@ -115,12 +116,12 @@ class Graph(Compiled):
         """The tensors that no op reads, or that an End marks."""
         return self._finalized().outputs
 
-    def __call__(self, *arguments: Any, scratchpad: Any = None, **keywords: Any) -> Any:
+    def __call__(self, *arguments: Array, scratchpad: Array = None, **keywords: object) -> Array:
         if self._ops is not None:
             self._finalized()
         return super().__call__(*arguments, scratchpad=scratchpad, **keywords)
 
-    def _traced(self, arguments: Any, keywords: dict[str, Any]) -> Any:
+    def _traced(self, arguments: Array, keywords: dict[str, object]) -> Any:
         if self._ops is not None and keywords:
             raise InvalidArguments(f"graph: {min(keywords)}= is no input; give arrays in order, or a dict by id")
         return super()._traced(arguments if self._ops is None else self._finalized().bound(arguments), keywords)
@@ -133,8 +134,7 @@ class Graph(Compiled):
         with named_errors("partitions"):
             if self._ops is None:
                 return [_graph_api().functions.whole(self, policy)]
-            found: list[Partition] = _graph_api().partitions.split(self._finalized(), policy)
-        return found
+            return _graph_api().partitions.split(self._finalized(), policy)
 
     @staticmethod
     def from_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Graph:
@@ -161,11 +161,10 @@ class Graph(Compiled):
     def constant_cache(capacity: float | None = None) -> ConstantCacheInfo:
         """What compiled partitions hold of constant tensors. A `capacity`, in megabytes, empties and bounds it."""
         with named_errors("constant_cache"):
-            info: ConstantCacheInfo = _graph_api().constants.configure(capacity)
-        return info
+            return _graph_api().constants.configure(capacity)
 
 
-def compile(fn: Callable[..., Any], *, fuse: bool = True) -> Graph:
+def compile(fn: Callable[..., object], *, fuse: bool = True) -> Graph:
     """`fn` as a `Graph`. It is traced for each new shape, layout and type of its arguments, and then only run.
 
     `fn` may use dnnjit's operations, Python's operators, and NumPy's views. Arrays that it captures are read afresh on

@@ -1,1 +1,1 @@
-"""What PyTorch's and ONNX's front ends share."""
+"""What the front ends for PyTorch, ONNX and the Graph API share."""

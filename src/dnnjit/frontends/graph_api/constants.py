@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,9 @@ from dnnjit.compiler.program import address_of
 from dnnjit.core import settings
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.pickles import ByState
+from dnnjit.frontends.tracing.compiled import Compiled
 from dnnjit.jit.llvm import LOCK
+from dnnjit.ops.operands import Array
 from dnnjit.storage import arrays
 from dnnjit.storage.packing import pack
 
@@ -31,9 +32,9 @@ class ConstantCacheInfo(ByState):
 
 @dataclass(frozen=True)
 class _Entry:
-    program: Any
+    program: Compiled
     packed: Sequence[Packed]
-    watchers: Sequence[weakref.ref[Any]]
+    watchers: Sequence[weakref.ref[object]]
 
 
 _entries: dict[Hashable, _Entry] = {}
@@ -55,7 +56,7 @@ def _held() -> int:
     return sum(packed.nbytes for entry in list(_entries.values()) for packed in entry.packed)
 
 
-def configure(megabytes: Any) -> ConstantCacheInfo:
+def configure(megabytes: object) -> ConstantCacheInfo:
     """Any new capacity empties the cache."""
     global _capacity
     if megabytes is not None:
@@ -67,14 +68,14 @@ def configure(megabytes: Any) -> ConstantCacheInfo:
     return ConstantCacheInfo(len(_entries), _held() / MEGABYTE, capacity())
 
 
-def _owner(given: Any) -> Any:
+def _owner(given: Array) -> object:
     """What keeps an array's memory alive. Slicing an array anew for each call gives other objects of one owner."""
     if arrays.is_tensor(given):
         return given.untyped_storage()
     return arrays.base_of(given) if isinstance(given, np.ndarray) else given
 
 
-def cached(user: object, constants: Sequence[Any], build: Callable[[Sequence[Packed]], Any]) -> Any:
+def cached(user: object, constants: Sequence[Array], build: Callable[[Sequence[Packed]], Compiled]) -> Compiled | None:
     """What `build` made of packed copies of these very arrays, or None where the cache has no room for them.
 
     An entry ends with its user or with any of its arrays, so no later array at the same address meets it.

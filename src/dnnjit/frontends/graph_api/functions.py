@@ -13,12 +13,13 @@ from dnnjit.frontends.tracing import trees
 from dnnjit.frontends.tracing.compiled import Compiled
 from dnnjit.frontends.tracing.recording import is_slot, traced
 from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Array
 
 
 class _Function(Network):
     """Its ops and outputs are known once its inputs are. The outputs' ids follow those of the inputs."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[LogicalTensor]) -> None:
+    def __init__(self, function: Callable[..., object], inputs: Sequence[LogicalTensor]) -> None:
         super().__init__([], None)
         self.function, self.inputs = function, tuple(inputs)
         if all(tensor.is_known for tensor in inputs):
@@ -26,8 +27,8 @@ class _Function(Network):
             self.outputs = tuple(laid_out(LogicalTensor(id), view) for id, view in enumerate(views, len(inputs)))
             self.ops = [_op(id, node.op.label) for id, node in enumerate(recording.nodes)]
 
-    def trace(self, inputs: Sequence[Any], check: bool = False) -> list[Any]:
-        results: list[Any] = []
+    def trace(self, inputs: Sequence[Array], check: bool = False) -> list[Tracer]:
+        results: list[object] = []
         trees.flatten(self.function(*inputs), lambda given: isinstance(given, Tracer) or is_slot(given), results)
         return [traced(result) for result in results]
 
@@ -49,7 +50,7 @@ class _FunctionPartition(Partition):
         return self._for(inputs).compile(inputs, *arguments, **options)
 
 
-def whole(graph: Compiled, policy: Any) -> Partition:
+def whole(graph: Compiled, policy: str) -> Partition:
     """With the shapes of the latest call, if it passed only arrays, and else with an open input for each parameter."""
     one_of("policy", policy, ("fusion", "debug"))
     if (views := graph._latest_arguments()) is not None:

@@ -1,9 +1,10 @@
 """Operations, and a checked set of them in the order of their dependencies."""
 
+from graphlib import CycleError, TopologicalSorter
 import difflib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -13,11 +14,12 @@ from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, shown
 from dnnjit.core.pickles import ByState
 from dnnjit.frontends.graph_api import gradients, layers, pointwise  # noqa: F401 (they enter their kinds)
-from dnnjit.frontends.graph_api.schema import REQUIRED, SCHEMAS, Context, Schema
+from dnnjit.frontends.graph_api.schema import REQUIRED, SCHEMAS, OpInfo, Schema
 from dnnjit.frontends.graph_api.tensors import LogicalTensor, as_id
 from dnnjit.frontends.tracing.recording import traced
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import reorder
-from dnnjit.ops.operands import Quantized
+from dnnjit.ops.operands import Array, Quantized
 from dnnjit.ops.options import as_real
 
 MOST_PORTS = 1024
@@ -27,9 +29,10 @@ _MARKERS = {
     "Wildcard": Schema(lambda *_: (), {}, range(MOST_PORTS), range(MOST_PORTS)),
 }
 KINDS = SCHEMAS | _MARKERS
+Ports = LogicalTensor | Sequence[LogicalTensor]
 
 
-def _ports(name: str, given: Any, counts: Any) -> tuple[LogicalTensor, ...]:
+def _ports(name: str, given: object, counts: Collection[int]) -> tuple[LogicalTensor, ...]:
     tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not all(isinstance(tensor, LogicalTensor) for tensor in tensors):
         raise InvalidArguments(f"{name} is {shown(given)}; use a list of LogicalTensor")
@@ -51,7 +54,15 @@ class Op(ByState):
     KINDS = tuple(sorted(KINDS))
 
     def __init__(
-        self, kind: str, inputs: Any, outputs: Any = (), /, *, id: int | None = None, name: str = "", **attributes: Any
+        self,
+        kind: str,
+        inputs: Ports,
+        outputs: Ports = (),
+        /,
+        *,
+        id: int | None = None,
+        name: str = "",
+        **attributes: object,
     ) -> None:
         if not isinstance(kind, str) or kind not in KINDS:
             close = difflib.get_close_matches(kind[:64], KINDS, 1) if isinstance(kind, str) else []
@@ -60,10 +71,8 @@ class Op(ByState):
         self.kind, self.id, self.name = kind, None if id is None else as_id("an op's id", id), str(name)
         schema = KINDS[kind]
         with named_errors(self.label):
-            self.inputs, self.outputs = (
-                _ports("inputs", inputs, schema.inputs),
-                _ports("outputs", outputs, schema.outputs),
-            )
+            self.inputs = _ports("inputs", inputs, schema.inputs)
+            self.outputs = _ports("outputs", outputs, schema.outputs)
             if kind != "Wildcard" and (unknown := attributes.keys() - schema.attributes.keys()):
                 known = ", ".join(schema.attributes) or "none"
                 raise InvalidArguments(f"it has no attribute {shown(min(unknown))}; its attributes are {known}")
@@ -75,7 +84,7 @@ class Op(ByState):
                     raise InvalidArguments(f"the attribute {key} has no default; give it")
 
     @property
-    def attributes(self) -> Mapping[str, Any]:
+    def attributes(self) -> Mapping[str, object]:
         """Those that were given."""
         return MappingProxyType(self._attributes)
 
@@ -103,24 +112,18 @@ class Op(ByState):
 def _in_order(ops: Sequence[Op], producers: Mapping[int, Op]) -> list[Op]:
     """Each after those that it reads from, and otherwise as given."""
     numbers = {op: number for number, op in enumerate(ops)}
-    waiting = {op: {producers[tensor.id] for tensor in op.inputs if tensor.id in producers} for op in ops}
-    readers = defaultdict(list)
-    for op, sources in waiting.items():
-        for source in sources:
-            readers[source].append(op)
-    ready, ordered = [numbers[op] for op in ops if not waiting[op]], []
-    while ready:
-        ordered.append(op := ops[heapq.heappop(ready)])
-        for reader in readers[op]:
-            waiting[reader].remove(op)
-            if not waiting[reader]:
-                heapq.heappush(ready, numbers[reader])
-    if stuck := next((op for op in ops if waiting[op]), None):
-        seen = set()
-        while stuck not in seen:
-            seen.add(stuck)
-            stuck = min(waiting[stuck], key=numbers.__getitem__)
-        raise InvalidArguments(f"the graph has a cycle: {stuck.label} depends on its own result")
+    sources = ([numbers[producers[tensor.id]] for tensor in op.inputs if tensor.id in producers] for op in ops)
+    sorter, ready, ordered = TopologicalSorter(dict(enumerate(sources))), list[int](), []
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        first = ops[min(error.args[1])]
+        raise InvalidArguments(f"the graph has a cycle: {first.label} depends on its own result") from None
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        ordered.append(ops[number := heapq.heappop(ready)])
+        sorter.done(number)
     return ordered
 
 
@@ -149,7 +152,7 @@ class Network(ByState):
         self.inputs = tuple(self.tensors[id] for id in dict.fromkeys(read) if id not in self.producers)
         self.outputs = tuple(self.tensors[id] for id in made if id in marked or id not in self.readers)
 
-    def bound(self, arguments: Sequence[Any]) -> list[Any]:
+    def bound(self, arguments: Sequence[Array]) -> list[Array]:
         """A call's arrays in the order of `inputs`. It gives them so, or as one dict by id."""
         ids = [tensor.id for tensor in self.inputs]
         if len(arguments) == 1 and isinstance(by_id := arguments[0], dict):
@@ -160,7 +163,7 @@ class Network(ByState):
             raise InvalidArguments(f"there are {len(arguments)} inputs; give the {len(ids)} tensors {ids}")
         return [_as_array(given, tensor) for given, tensor in zip(arguments, self.inputs)]
 
-    def trace(self, inputs: Sequence[Any], check: bool = False) -> list[Any]:
+    def trace(self, inputs: Sequence[Array], check: bool = False) -> list[Tracer]:
         """The results, inside a traced function. With `check`, every tensor must have the shape that it declares."""
         values = {tensor.id: traced(given) for tensor, given in zip(self.inputs, inputs)}
         for tensor in self.inputs:
@@ -175,7 +178,7 @@ class Network(ByState):
                     values[tensor.id] = value if isinstance(value, Quantized) else _typed(value, declared)
         return [_typed(values[tensor.id], tensor) for tensor in self.outputs]
 
-    def _results(self, op: Op, values: Mapping[int, Any]) -> tuple[Any, ...]:
+    def _results(self, op: Op, values: Mapping[int, Tracer | Quantized]) -> tuple[Any, ...]:
         if op.refusal:
             raise Unimplemented(op.refusal)
         schema, inputs = KINDS[op.kind], [values[tensor.id] for tensor in op.inputs]
@@ -183,25 +186,25 @@ class Network(ByState):
             inputs = [_typed(value, self.tensors[tensor.id]) for value, tensor in zip(inputs, op.inputs)]
         defaults = {name: attribute.default for name, attribute in schema.attributes.items()}
         dtype = self.tensors[op.outputs[0].id].dtype
-        results = schema.lower(Context(defaults | dict(op.attributes), dtype, len(op.outputs), self.fpmath), *inputs)
+        results = schema.lower(OpInfo(defaults | dict(op.attributes), dtype, len(op.outputs), self.fpmath), *inputs)
         return results if isinstance(results, tuple) else (results,)
 
 
-def _typed(value: Any, tensor: LogicalTensor) -> Any:
+def _typed(value: Tracer | Quantized, tensor: LogicalTensor) -> Tracer:
     """In memory, and of the tensor's type."""
     if isinstance(value, Quantized) or tensor.dtype not in (None, as_dtype(value.dtype).name):
         return reorder(value, out_dtype=tensor.dtype)
     return value
 
 
-def _as_array(given: Any, tensor: LogicalTensor) -> Any:
+def _as_array(given: Array, tensor: LogicalTensor) -> Array:
     """A number becomes an array, so that another value needs no other program."""
     if not isinstance(given, int | float | np.generic):
         return given
     dtype, name = as_dtype(tensor.dtype or "f32"), f"input {tensor.id}"
     value: Any = given.item() if isinstance(given, np.generic) else given
-    real = as_real(name, value)
-    if not dtype.is_float and not (real.is_integer() and dtype.limits[0] <= value <= dtype.limits[1]):
+    number = as_real(name, value)
+    if not dtype.is_float and not (number.is_integer() and dtype.limits[0] <= value <= dtype.limits[1]):
         raise InvalidArguments(f"{name} is {shown(given)}, which {dtype} cannot hold")
     with np.errstate(over="ignore"):
-        return np.full([1] * len(tensor.shape or ()), real if dtype.is_float else int(value), dtype.numpy)
+        return np.full([1] * len(tensor.shape or ()), number if dtype.is_float else int(value), dtype.numpy)

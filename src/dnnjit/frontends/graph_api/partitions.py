@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from dnnjit.compiler.constants import Packed
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, one_of, shown
@@ -21,14 +22,16 @@ from dnnjit.frontends.graph_api.tensors import LogicalTensor
 from dnnjit.frontends.tracing import trees
 from dnnjit.frontends.tracing.compiled import Compiled
 from dnnjit.frontends.tracing.recording import Recording, is_plain_array, traced
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import reorder
+from dnnjit.ops.operands import Array
 from dnnjit.storage import arrays
 from dnnjit.storage.packing import pack
 
 _STORED = ("_network", "inputs", "outputs", "_allocator")  # what a pickle keeps of a `CompiledPartition`
 
 
-def split(network: Network, policy: Any) -> list["Partition"]:
+def split(network: Network, policy: str) -> list["Partition"]:
     """Under "fusion", the largest connected groups that no path leaves and enters again.
 
     A stage ends before and after each refused op. Neighbours of one stage share a partition.
@@ -69,19 +72,15 @@ def _view(tensor: LogicalTensor) -> View:
 
 
 def laid_out(tensor: LogicalTensor, view: View) -> LogicalTensor:
-    strides = view.element_strides
-    return replace(tensor, dtype=view.dtype, shape=view.shape, layout=strides)
+    return replace(tensor, dtype=view.dtype, shape=view.shape, layout=view.element_strides)
 
 
 def recorded(network: Network, inputs: Sequence[LogicalTensor], check: bool = False) -> tuple[Recording, list[View]]:
-    """With each result as the operations would lay it out. Nothing is compiled, and the stand-ins are never read."""
+    """Also each result's layout, as the operations choose it. Nothing is compiled, and the proxies are never read."""
     views, found = [_view(tensor) for tensor in inputs], list[View]()
-    stand_ins = [as_strided(np.zeros(1, f"V{v.dtype.size}"), v.shape, v.strides).view(v.dtype.numpy) for v in views]
-    leaves: list[Any] = []
-    outline = trees.flatten((tuple(stand_ins), {}), is_plain_array, leaves)
-    recording = Recording(
-        lambda *values: found.extend(value.view for value in network.trace(values, check)), outline, leaves
-    )
+    proxies = [as_strided(np.zeros(1, f"V{v.dtype.size}"), v.shape, v.strides).view(v.dtype.numpy) for v in views]
+    outline = trees.flatten((tuple(proxies), {}), is_plain_array, [])
+    recording = Recording(lambda *values: found.extend(y.view for y in network.trace(values, check)), outline, proxies)
     return recording, [View.dense(view.shape, view.dtype, view.order) for view in found]
 
 
@@ -102,7 +101,7 @@ class Partition(ByState):
     def __repr__(self) -> str:
         return f"Partition({', '.join(op.label for op in self.ops)})"
 
-    def _sources(self, inputs: Any) -> list[LogicalTensor]:
+    def _sources(self, inputs: Sequence[LogicalTensor]) -> list[LogicalTensor]:
         given = _by_id("inputs", inputs, self.inputs)
         return [laid_out(each, _view(each)) for each in (given.get(tensor.id, tensor) for tensor in self.inputs)]
 
@@ -112,12 +111,9 @@ class Partition(ByState):
         return [_result(tensor, None, view) for tensor, view in zip(self.outputs, views)]
 
     def compile(
-        self,
-        inputs: Sequence[LogicalTensor] = (),
-        outputs: Sequence[LogicalTensor] = (),
-        *,
-        allocator: Callable[[int, int], Any] | None = None,
-    ) -> "CompiledPartition":
+        self, inputs: Sequence[LogicalTensor] = (), outputs: Sequence[LogicalTensor] = (),
+        *, allocator: Callable[[int, int], object] | None = None,
+    ) -> "CompiledPartition":  # fmt: skip
         """For the given tensors, and the declared ones where none is given. The results' shapes are inferred.
 
         `allocator(nbytes, alignment)` gives a writeable buffer for the temporaries of a call that has no `scratchpad=`.
@@ -133,12 +129,12 @@ class Partition(ByState):
             return CompiledPartition(self._network, sources, results, allocator)
 
 
-def _by_id(name: str, given: Any, ports: Sequence[LogicalTensor]) -> dict[int, LogicalTensor]:
+def _by_id(name: str, given: Sequence[LogicalTensor], ports: Sequence[LogicalTensor]) -> dict[int, LogicalTensor]:
     declared = {tensor.id: tensor for tensor in ports}
     if not isinstance(given, list | tuple) or not all(isinstance(tensor, LogicalTensor) for tensor in given):
         raise InvalidArguments(f"{name} is {shown(given)}; use a list of LogicalTensor")
-    if stranger := next((tensor for tensor in given if tensor.id not in declared), None):
-        raise InvalidArguments(f"{name} has tensor {stranger.id}, but the partition's are {list(declared)}")
+    if unknown := next((tensor for tensor in given if tensor.id not in declared), None):
+        raise InvalidArguments(f"{name} has tensor {unknown.id}, but the partition's are {list(declared)}")
     return {tensor.id: tensor.merged(replace(declared[tensor.id], shape=None, layout=None)) for tensor in given}
 
 
@@ -155,40 +151,32 @@ def _in_declared_order(tensor: LogicalTensor, view: View) -> View:
 def _result(declared: LogicalTensor, asked: LogicalTensor | None, view: View) -> LogicalTensor:
     if asked is not None and not asked.admits(view.shape):
         raise InvalidArguments(f"output {asked.id} has shape {asked.shape}, but the inputs make it {view.shape}")
-    tensor = asked or declared
-    if asked is not None:
-        tensor = replace(asked, shape=view.shape)
-    view = _in_declared_order(
-        tensor, replace(view, dtype=view.dtype if tensor.dtype is None else as_dtype(tensor.dtype))
-    )
+    tensor = declared if asked is None else replace(asked, shape=view.shape)
+    view = _in_declared_order(tensor, replace(view, dtype=as_dtype(tensor.dtype or view.dtype)))
     if view.overlaps_itself:
         raise InvalidArguments(f"output {tensor.id} has the strides {tensor.layout}, so its elements share memory")
     return laid_out(tensor, view)
 
 
-def run_whole(network: Network, *inputs: Any) -> Any:
+def run_whole(network: Network, *inputs: Tracer) -> Tracer | tuple[Tracer, ...]:
     """The traced function of a graph that is called as it is."""
     results = network.trace(network.bound(inputs))
     for i, (tensor, value) in enumerate(zip(network.outputs, results)):
         if tensor.layout != "any":
             order = _in_declared_order(tensor, value.view).order
-            results[i] = (
-                value if value.view.is_dense and value.view.order == order else value.recording.copied(value, order)
-            )
+            if not value.view.is_dense or value.view.order != order:
+                results[i] = value.recording.copied(value, order)
     return results[0] if len(results) == 1 else tuple(results)
 
 
 def _run(
-    network: Network,
-    ports: Sequence[LogicalTensor],
-    fixed: Mapping[int, Any],
-    inputs: Sequence[Any],
-    out: Sequence[Any],
-) -> None:
+    network: Network, ports: Sequence[LogicalTensor], packed: Mapping[int, Packed], inputs: Sequence[Tracer],
+    out: Sequence[Tracer | int],
+) -> None:  # fmt: skip
     """The traced function. Its checks run once for each signature, and so cost a call nothing."""
-    given, out = iter(inputs), [inputs[place] if isinstance(place, int) else place for place in out]
-    values = [traced(fixed[i] if i in fixed else next(given)) for i in range(len(network.inputs))]
-    for value, tensor in zip([*values, *map(traced, out)], ports):
+    given, places = iter(inputs), [inputs[place] if isinstance(place, int) else place for place in out]
+    values = [traced(packed[i] if i in packed else next(given)) for i in range(len(network.inputs))]
+    for value, tensor in zip([*values, *map(traced, places)], ports):
         if (value.shape, as_dtype(value.dtype).name) != (tensor.shape, tensor.dtype):
             raise InvalidArguments(
                 f"tensor {tensor.id} is {as_dtype(value.dtype)} {value.shape}, but the partition was compiled for "
@@ -198,7 +186,7 @@ def _run(
     if len(results) > 1:  # a view of an input must be read before another result is written over that
         shared = {value.view.buffer for value in values}
         results = [result.copy() if result.view.buffer in shared else result for result in results]
-    for result, place in zip(results, out):
+    for result, place in zip(results, places):
         reorder(result, out=place)
 
 
@@ -206,7 +194,11 @@ class CompiledPartition(ByState):
     """Call it with the arrays of `inputs`, in order or as a dict by id. Many threads may do so at once."""
 
     def __init__(
-        self, network: Network, inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor], allocator: Any
+        self,
+        network: Network,
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor],
+        allocator: Callable[[int, int], object] | None,
     ) -> None:
         self._network, self._allocator = network, allocator
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
@@ -223,12 +215,12 @@ class CompiledPartition(ByState):
         """A pickle of version 0 also holds what is derived from these, which is made afresh."""
         CompiledPartition.__init__(self, *(state[name] for name in _STORED))
 
-    def _program(self, positions: Sequence[int], packed: Sequence[Any]) -> Compiled:
+    def _program(self, positions: Sequence[int], packed: Sequence[Packed]) -> Compiled:
         program = Compiled(partial(_run, self._network, self.inputs + self.outputs, dict(zip(positions, packed))))
         program.name = "partition"
         return program
 
-    def _examples(self) -> tuple[list[Any], list[Any]]:
+    def _examples(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Arrays whose pages are never touched."""
         return [allocate(_view(tensor)) for tensor in self.inputs], [allocate(view) for view in self._views]
 
@@ -265,12 +257,11 @@ class CompiledPartition(ByState):
         size = self._live.scratchpad_size(inputs, outputs)
         if self._constant and constants.capacity():
             program = self._program(self._constant, [pack(np.zeros_like(inputs[i])) for i in self._constant])
-            size = max(
-                size, program.scratchpad_size([x for i, x in enumerate(inputs) if i not in self._constant], outputs)
-            )
+            live = [x for i, x in enumerate(inputs) if i not in self._constant]
+            size = max(size, program.scratchpad_size(live, outputs))
         return size
 
-    def __call__(self, *arguments: Any, out: Any = None, scratchpad: Any = None) -> Any:
+    def __call__(self, *arguments: Array, out: Array = None, scratchpad: Array = None) -> Array:
         """Gives the output, or a tuple of several. `out` is arrays for them: one, a list, or a dict by id."""
         inputs, program = self._network.bound(arguments), self._live
         results = self._results(out, inputs)
@@ -286,7 +277,7 @@ class CompiledPartition(ByState):
         program(inputs, places, scratchpad=scratchpad)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _results(self, out: Any, inputs: Sequence[Any]) -> list[Any]:
+    def _results(self, out: Array, inputs: Sequence[Array]) -> list[Array]:
         ids = [tensor.id for tensor in self.outputs]
         if isinstance(out, dict) and out.keys() <= set(ids):
             out = [out.get(id) for id in ids]
@@ -294,9 +285,7 @@ class CompiledPartition(ByState):
         if len(places) != len(ids) or not all(place is None or is_plain_array(place) for place in places):
             raise InvalidArguments(f"out must hold an array for each of the tensors {ids}")
         is_torch = bool(inputs) and arrays.is_tensor(inputs[0])
-        return [
-            arrays.allocator(view, is_torch)() if place is None else place for place, view in zip(places, self._views)
-        ]
+        return [arrays.allocator(view, is_torch)() if x is None else x for x, view in zip(places, self._views)]
 
     def __repr__(self) -> str:
         return f"CompiledPartition({', '.join(op.label for op in self._network.ops)})"

@@ -3,28 +3,30 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dnnjit.core.errors import InvalidArguments, one_of, shown
 from dnnjit.core.memory import check_size
 from dnnjit.core.view import channels_last_order
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import Quantized
 from dnnjit.ops.options import as_axis, as_flag, as_real
 
-REQUIRED: Any = object()
+REQUIRED = object()
 LISTED_BYTES = 48  # of a Python number and its places in a list and a tuple
-Lower = Callable[..., Any]
+Lower = TypeVar("Lower", bound=Callable[..., object])
+Factor = TypeVar("Factor", Tracer, Quantized)  # an operand of a product
 
 
 @dataclass(frozen=True)
 class Attribute:
     type: str  # as the JSON form names it
-    default: Any = REQUIRED
+    default: object = REQUIRED
     choices: Collection[str] = ()
 
-    def checked(self, name: str, given: Any) -> Any:
+    def checked(self, name: str, given: object) -> object:
         if self.type.endswith("[]"):
             check_size(LISTED_BYTES * given.size if isinstance(given, np.ndarray) else 0, name)
             is_flat = getattr(given, "ndim", 1) == 1
@@ -49,7 +51,7 @@ def choice(*choices: str) -> Attribute:
     return Attribute("string", choices[0], choices)
 
 
-REAL, INTEGER, FLAG, INTEGERS = (Attribute(name) for name in ("f32", "s64", "bool", "s64[]"))
+FLOAT, INTEGER, FLAG, INTEGERS = (Attribute(name) for name in ("f32", "s64", "bool", "s64[]"))
 SOME_INTEGERS, ON, OFF = Attribute("s64[]", ()), Attribute("bool", True), Attribute("bool", False)
 DATA_FORMAT = {"data_format": choice("NXC", "NCX")}
 
@@ -58,7 +60,7 @@ DATA_FORMAT = {"data_format": choice("NXC", "NCX")}
 class Schema:
     """`lower(context, *inputs)` calls dnnjit's operations on traced values, and gives the result or a tuple."""
 
-    lower: Lower
+    lower: Callable[..., object]
     attributes: Mapping[str, Attribute]
     inputs: Collection[int] = (1,)  # how many there may be
     outputs: Collection[int] = (1,)
@@ -79,38 +81,31 @@ def kind(name: str, attributes: Mapping[str, Attribute] | None = None, **traits:
 
 
 @dataclass(frozen=True)
-class Context:
+class OpInfo:
     """One operation as its lowering sees it. Indexing gives an attribute, or its default."""
 
     attributes: Mapping[str, Any]
-    dtype: Any  # of the first result; None where the graph leaves it open
+    dtype: str | None  # of the first result; None where the graph leaves it open
     results: int
     fpmath: str | None
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes[name]
 
-    def channels_first(self, x: Any) -> Any:
+    def channels_first(self, x: Factor) -> Factor:
         """An image in its `data_format`, as (N, C, *spatial)."""
-        rank = len(x.shape)
+        rank: int = len(x.shape)
         return permuted(x, (0, rank - 1, *range(1, rank - 1))) if self["data_format"] == "NXC" and rank > 2 else x
 
-    def in_data_format(self, y: Any) -> Any:
+    def in_data_format(self, y: Tracer) -> Tracer:
         return permuted(y, channels_last_order(y.ndim)) if self["data_format"] == "NXC" and y.ndim > 2 else y
 
     def channel_axis(self, rank: int) -> int:
         return as_axis(1 if self["data_format"] == "NCX" else -1, rank)
 
 
-def permuted(x: Any, axes: tuple[int, ...]) -> Any:
+def permuted(x: Factor, axes: tuple[int, ...]) -> Factor:
     """A traced value, or a `Quantized` of them, with its axes in another order."""
     if not isinstance(x, Quantized):
         return x.transpose(axes) if getattr(x, "ndim", 0) else x
     return replace(x, **{part: permuted(getattr(x, part), axes) for part in ("values", "scale", "zero_point")})
-
-
-def along(vector: Any, axis: int, rank: int) -> Any:
-    """A vector shaped to broadcast along one axis of an array."""
-    if vector.ndim != 1:
-        raise InvalidArguments(f"an input for each channel has shape {vector.shape}; use one dimension")
-    return vector.reshape([vector.size if each == axis else 1 for each in range(rank)])

@@ -16,7 +16,7 @@ VERSION = "3.13.0"  # of oneDNN, whose form this is
 UNKNOWN = -(2**63)  # a size; as a shape's only entry, the whole shape
 
 
-def _text(source: Any) -> str | bytes:
+def _text(source: object) -> str | bytes:
     if isinstance(source, bytes) or (isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in ("{", "[", "")):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -45,7 +45,7 @@ def document(source: Any) -> dict[str, Any]:
     return dict(source)
 
 
-def _field(record: Any, name: str, kind: type, default: Any = None) -> Any:
+def _field(record: object, name: str, kind: type, default: object = None) -> Any:
     if not isinstance(record, dict):
         raise InvalidArguments(f"found {shown(record)} where an object with {name!r} belongs")
     if name not in record and default is None:
@@ -55,14 +55,14 @@ def _field(record: Any, name: str, kind: type, default: Any = None) -> Any:
     return value
 
 
-def _sizes(record: Any, name: str) -> list[Any] | None:
+def _sizes(record: object, name: str) -> list[Any] | None:
     sizes = _field(record, name, list, [UNKNOWN])
     if not all(n is None or isinstance(n, Integral) for n in sizes):
         raise InvalidArguments(f"{name!r} is {shown(sizes)}; use a list of whole numbers")
     return None if sizes == [UNKNOWN] else [None if n == UNKNOWN else n for n in sizes]
 
 
-def _tensor(record: Any) -> LogicalTensor:
+def _tensor(record: object) -> LogicalTensor:
     id, dtype, shape = _field(record, "id", int), _field(record, "dtype", str), _sizes(record, "shape")
     layout = one_of("layout_type", _field(record, "layout_type", str, "strided"), ("strided", "undef", "any", "opaque"))
     strides = _sizes(record, "stride") if layout == "strided" else None if layout == "undef" else "any"
@@ -70,7 +70,7 @@ def _tensor(record: Any) -> LogicalTensor:
     return LogicalTensor(id, None if dtype == "undef" else dtype, shape, strides, role)
 
 
-def _op(record: Any) -> Op:
+def _op(record: object) -> Op:
     ports = ([_tensor(each) for each in _field(record, side, list)] for side in ("inputs", "outputs"))
     attributes = {name: _field(each, "value", object) for name, each in _field(record, "attrs", dict, {}).items()}
     if reserved := [name for name in attributes if name in ("id", "name") or not isinstance(name, str)]:
@@ -79,7 +79,7 @@ def _op(record: Any) -> Op:
     return Op(_field(record, "kind", str), *ports, **names, **attributes)
 
 
-def read(source: Any) -> tuple[list[Op], str]:
+def read(source: object) -> tuple[list[Op], str]:
     """The ops and the fpmath mode."""
     found, ops = document(source), []
     if (engine := _field(found, "engine_kind", str, "cpu")) not in ("cpu", "gpu", "any"):
@@ -90,7 +90,7 @@ def read(source: Any) -> tuple[list[Op], str]:
     return ops, _field(found, "fpmath_mode", str, "strict")
 
 
-def _tensor_record(tensor: LogicalTensor) -> dict[str, Any]:
+def _tensor_record(tensor: LogicalTensor) -> dict[str, object]:
     strides = tensor.desc.strides if tensor.is_known else tensor.layout
     if isinstance(strides, str) and strides != "any":
         raise Unimplemented(f"tensor {tensor.id} has the tag {strides!r} but no sizes, and the form has only strides")
@@ -104,7 +104,7 @@ def _tensor_record(tensor: LogicalTensor) -> dict[str, Any]:
     }
 
 
-def _attribute_records(op: Op) -> Mapping[str, Any]:
+def _attribute_records(op: Op) -> Mapping[str, object]:
     known = KINDS[op.kind].attributes
     return {
         name: {"type": known[name].type, "value": int(value) if isinstance(value, bool) else value}

@@ -15,7 +15,7 @@ from dnnjit.core.view import MAX_RANK
 PROPERTIES = ("undef", "variable", "constant", "host_scalar")
 
 
-def as_id(name: str, given: Any) -> int:
+def as_id(name: str, given: object) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) < 2**64:
         raise InvalidArguments(f"{name} is {shown(given)}; use a whole number from 0 to 2**64 - 1")
     return int(given)
@@ -48,7 +48,7 @@ class LogicalTensor(ByState):
     property: str = "variable"
 
     def __post_init__(self) -> None:
-        name, checked = f"tensor {as_id('a tensor id', self.id)}", dict[str, Any]()
+        name, checked = f"tensor {as_id('a tensor id', self.id)}", dict[str, object]()
         one_of(f"{name}'s property", self.property, PROPERTIES)
         if self.dtype is not None:
             is_boolean = isinstance(self.dtype, str) and self.dtype == "boolean"
@@ -76,11 +76,8 @@ class LogicalTensor(ByState):
         return self.dtype is not None and self.shape is not None and None not in self.shape
 
     def admits(self, shape: Sequence[int | None]) -> bool:
-        if self.shape is None:
-            return True
-        return len(shape) == len(self.shape) and all(
-            None in pair or pair[0] == pair[1] for pair in zip(shape, self.shape)
-        )
+        own = shape if self.shape is None else self.shape
+        return len(shape) == len(own) and all(None in (m, n) or m == n for m, n in zip(shape, own))
 
     def merged(self, other: "LogicalTensor") -> "LogicalTensor":
         """All that two mentions of one tensor say."""
@@ -91,10 +88,6 @@ class LogicalTensor(ByState):
             )
         shapes = [shape for shape in (self.shape, other.shape) if shape is not None]
         shape = [sizes[-1] if sizes[0] is None else sizes[0] for sizes in zip(*shapes)] if shapes else None
-        return replace(
-            self,
-            dtype=self.dtype or other.dtype,
-            shape=shape,
-            layout=other.layout if self.layout is None else self.layout,
-            property=other.property if self.property in ("undef", "variable") else self.property,
-        )
+        layout = other.layout if self.layout is None else self.layout
+        role = other.property if self.property in ("undef", "variable") else self.property
+        return replace(self, dtype=self.dtype or other.dtype, shape=shape, layout=layout, property=role)

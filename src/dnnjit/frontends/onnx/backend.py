@@ -11,13 +11,14 @@ from onnx.backend import base
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.pickles import ByState
 from dnnjit.frontends.onnx.session import Session
+from dnnjit.ops.operands import Array
 
 
 class Prepared(ByState, base.BackendRep):
     def __init__(self, session: Session) -> None:
         self.session = session
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Array, **kwargs: object) -> tuple[np.ndarray, ...]:
         """`inputs` is a dict, a list in the model's order, or one array."""
         if not isinstance(inputs, Mapping):
             names = [port.name for port in self.session.get_inputs()]
@@ -54,8 +55,8 @@ class Backend(base.Backend):
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
-    ) -> tuple[Any, ...]:
+        cls, node: onnx.NodeProto, inputs: Array, device: str = "CPU", outputs_info: object = None, **kwargs: Any
+    ) -> tuple[np.ndarray, ...]:
         feed = inputs if isinstance(inputs, Mapping) else dict(zip(filter(None, node.input), inputs))
         types = {name: helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype) for name, x in feed.items()}
         sources = [helper.make_tensor_value_info(name, code, None) for name, code in types.items()]

@@ -85,8 +85,8 @@ class Model(ByState):
 class Body(ByState):
     """What a Loop or Scan repeats. Its inputs match the node's, and end with the outer values that it reads.
 
-    Its first outputs replace the `carried` inputs for the next turn, and the others are stacked. A Scan takes a slice
-    of each `scanned` input. A Loop carries its condition too.
+    Its first outputs replace the `carried` inputs for the next iteration, and the others are stacked. A Scan takes a
+    slice of each `scanned` input. A Loop carries its condition too.
     """
 
     model: Model

@@ -7,7 +7,6 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from math import prod
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 import onnx
@@ -27,7 +26,7 @@ LARGEST_FILE = 2**31  # protobuf's limit
 MOST_INLINED = 1 << 20  # nodes: functions that call functions can stand for any number
 
 
-def read_model(source: Any) -> Model:
+def read_model(source: object) -> Model:
     proto, folder = _parsed(source)
     versions = [entry.version for entry in proto.opset_import if entry.domain in OWN_DOMAINS]
     if not proto.graph.output or not proto.opset_import:
@@ -56,13 +55,9 @@ def _model(graph: onnx.GraphProto, folder: Path | None, opset: int, is_body: boo
 
 
 def _flattened(
-    graph: onnx.GraphProto,
-    folder: Path | None,
-    opset: int,
-    tensors: list[tuple[str, TensorProto]],
-    names: dict[str, str],
-    guards: tuple[tuple[str, bool], ...],
-) -> Iterator[Node]:
+    graph: onnx.GraphProto, folder: Path | None, opset: int, tensors: list[tuple[str, TensorProto]],
+    names: dict[str, str], guards: tuple[tuple[str, bool], ...],
+) -> Iterator[Node]:  # fmt: skip
     """The nodes, with those of an If's branches before it. Its inputs become the condition and both branches' results.
 
     `names` keeps a branch's own values apart from all others. The initializers are appended to `tensors`.
@@ -88,9 +83,8 @@ def _flattened(
                 raise InvalidArguments(f"{node} needs one condition, and a {name} with {len(proto.output)} outputs")
             own = [*(tensor.name for tensor in branch.initializer), *(o for n in branch.node for o in n.output if o)]
             inner = names | {each: f"{each} in {name} of {''.join(node.outputs)}" for each in own}
-            yield from _flattened(
-                branch, folder, opset, tensors, inner, (*guards, (node.inputs[0], name == "then_branch"))
-            )
+            guard = node.inputs[0], name == "then_branch"
+            yield from _flattened(branch, folder, opset, tensors, inner, (*guards, guard))
             results = renamed((value.name for value in branch.output[: len(node.outputs)]), inner)
             node = replace(node, inputs=(*node.inputs, *results), attributes={})
         yield node
@@ -116,12 +110,11 @@ def _with_body(node: Node, proto: onnx.NodeProto, folder: Path | None, opset: in
 
 def _has_changed(operator: str, opset: int) -> bool:
     """Whether the operator meant something else in so old an opset."""
-    return (
-        not onnx.defs.has(operator, OLDEST_OPSET) or onnx.defs.get_schema(operator, OLDEST_OPSET).since_version > opset
-    )
+    schemas = onnx.defs
+    return not schemas.has(operator, OLDEST_OPSET) or schemas.get_schema(operator, OLDEST_OPSET).since_version > opset
 
 
-def _parsed(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+def _parsed(source: object) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
         return source, None
     folder = None
@@ -170,17 +163,15 @@ def _port(value: onnx.ValueInfoProto, is_input: bool) -> Port:
     tensor = value.type.tensor_type
     if is_input or tensor.elem_type:
         element_type(tensor.elem_type, repr(value.name))
-    shape = [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
-    ]
+    dims = tensor.shape.dim
+    shape = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims]
     return Port(value.name, shape if tensor.HasField("shape") else None, tensor.elem_type)
 
 
 def _node(proto: onnx.NodeProto, folder: Path | None) -> Node:
     operator = proto.op_type if proto.domain in OWN_DOMAINS else f"{proto.domain}.{proto.op_type}"
-    if not all(
-        isinstance(name, str) for name in (operator, *proto.input, *proto.output, *(a.name for a in proto.attribute))
-    ):
+    names = operator, *proto.input, *proto.output, *(attribute.name for attribute in proto.attribute)
+    if not all(isinstance(name, str) for name in names):
         raise InvalidArguments("a node has a name that is not UTF-8")
     if not any(proto.output):
         raise InvalidArguments(f"a {operator} node has no outputs")
@@ -192,7 +183,7 @@ def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
 
 
-def _attribute(proto: AttributeProto, folder: Path | None) -> Any:
+def _attribute(proto: AttributeProto, folder: Path | None) -> object:
     match proto.type:
         case AttributeProto.TENSOR:
             return _tensor(proto.t, folder)
@@ -221,12 +212,9 @@ def _tensor(proto: TensorProto, folder: Path | None) -> np.ndarray:
         raise InvalidArguments(f"{name} has the shape {shown(shape)}; use up to {MAX_RANK} sizes, none negative")
     is_nibbles = TYPES[proto.data_type].bits == 4
     needed = (prod(shape) + 1) // 2 if is_nibbles else prod(shape) * dtype.itemsize
+    raw = proto.raw_data if proto.HasField("raw_data") else None
     if proto.data_location == TensorProto.EXTERNAL:
         raw = _external_bytes(name, {entry.key: entry.value for entry in proto.external_data}, folder, needed)
-    elif proto.HasField("raw_data"):
-        raw = proto.raw_data
-    else:
-        raw = None
     try:
         if raw is None:
             count = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
@@ -272,18 +260,18 @@ def _external_bytes(name: str, entries: dict[str, str], folder: Path | None, nee
 
 def _ordered(nodes: list[Node], given: list[str], outputs: list[Port]) -> list[Node]:
     """In the file's own order, where that can run."""
-    makers: dict[str, int] = {}
-    for name, number in (
-        *((name, -1) for name in given),
-        *((o, i) for i, n in enumerate(nodes) for o in n.outputs if o),
-    ):
-        if name in makers:
+    producers: dict[str, int] = {}
+    made = ((name, number) for number, node in enumerate(nodes) for name in node.outputs if name)
+    for name, number in (*((name, -1) for name in given), *made):
+        if name in producers:
             raise InvalidArguments(f"the model defines {name!r} twice")
-        makers[name] = number
+        producers[name] = number
     for name in (*(name for node in nodes for name in node.inputs if name), *(port.name for port in outputs)):
-        if name not in makers:
+        if name not in producers:
             raise InvalidArguments(f"the model uses {name!r}, which nothing defines")
-    before = {i: [makers[name] for name in (*node.inputs, *dict(node.guards)) if name] for i, node in enumerate(nodes)}
+    before = {
+        i: [producers[name] for name in (*node.inputs, *dict(node.guards)) if name] for i, node in enumerate(nodes)
+    }
     if all(j < i for i, needed in before.items() for j in needed):
         return nodes
     try:

@@ -1,9 +1,9 @@
 """What is done to a model once, as it is loaded."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections import defaultdict
 from dataclasses import replace
 from math import prod, sqrt
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -23,12 +23,12 @@ from dnnjit.storage.packing import pack
 def rewritten(model: Model, weights: str | None) -> Model:
     constants = dict(model.constants)
     patterns = _Patterns(model)
-    tries = patterns.gelu, patterns.real_product, patterns.masked_softmax, patterns.softmax_shift
+    tries = patterns.gelu, patterns.float_product, patterns.masked_softmax, patterns.softmax_shift
     nodes = [next(filter(None, (each(node) for each in tries)), node) for node in model.nodes]
     for number, node in enumerate(nodes):
         with blamed_on(node):
             if node.operator == "com.microsoft.MatMulNBits":
-                nodes[number] = _narrow_product(node, constants)
+                nodes[number] = _n_bit_product(node, constants)
             elif node.body:
                 nodes[number] = replace(node, body=replace(node.body, model=rewritten(node.body.model, weights)))
             elif weights and node.operator in ("MatMul", "Gemm"):
@@ -46,7 +46,7 @@ class _Patterns:
 
     def __init__(self, model: Model) -> None:
         self._constants = model.constants
-        self._makers = {node.outputs[0]: node for node in model.nodes}
+        self._producers = {node.outputs[0]: node for node in model.nodes}
         self._readers: defaultdict[str, list[Node]] = defaultdict(list)
         for node in (*model.nodes, Node("", "", tuple(port.name for port in model.outputs), (), {})):  # and the caller
             for name in node.inputs:
@@ -57,7 +57,7 @@ class _Patterns:
         return readers[0] if len(readers) == 1 and readers[0].operator == operator else None
 
     def _operands(self, name: str, operator: str) -> tuple[str, ...]:
-        node = self._makers.get(name)
+        node = self._producers.get(name)
         return node.inputs if node and node.operator == operator else ()
 
     def _is(self, name: str, value: float) -> bool:
@@ -81,7 +81,7 @@ class _Patterns:
         return False
 
     def gelu(self, node: Node) -> Node | None:
-        """x * (1 + erf(x / sqrt(2))) * 0.5 in any order. The activation's own formula does not cancel."""
+        """x * (1 + erf(x / sqrt(2))) * 0.5 in any order. The activation's own expression does not cancel."""
         if node.operator != "Mul" or len(node.inputs) != 2:
             return None
         for inner, outer in (node.inputs, node.inputs[::-1]):
@@ -104,7 +104,7 @@ class _Patterns:
         is_masked_product = any(self._operands(term, "MatMul") for term in self._operands(scores[0], "Add"))
         if not is_masked_product or len(self._readers[weights]) != 2:
             return None
-        attributes = self._makers[weights].attributes
+        attributes = self._producers[weights].attributes
         return replace(node, operator=f"{INTERNAL}SafeSoftmax", inputs=scores, attributes=attributes)
 
     def _is_zero(self, name: str) -> bool:
@@ -125,35 +125,32 @@ class _Patterns:
             return None
         return replace(node, operator=f"{INTERNAL}ShiftOfSoftmax")
 
-    def _kept_axes(self, reduction: Node) -> Any:
+    def _kept_axes(self, reduction: Node) -> object:
         """What it reduces to size 1, where that is known."""
         given = self._constants.get(reduction.inputs[-1]) if len(reduction.inputs) > 1 else None
         axes = reduction.attributes.get("axes") if given is None else np.asarray(given).tolist()
         return reduction.attributes.get("keepdims", 1) and axes
 
-    def real_product(self, node: Node) -> Node | None:
+    def float_product(self, node: Node) -> Node | None:
         """An integer product that is only cast to f32 is stored as that, so its epilogue needs no f64."""
         if node.operator != "Cast" or node.attributes.get("to") != TensorProto.FLOAT:
             return None
-        product = self._makers.get(node.inputs[0])
-        if (
-            product
-            and product.operator in ("MatMulInteger", "ConvInteger")
-            and self._only_reader(node.inputs[0], "Cast")
-        ):
+        product = self._producers.get(node.inputs[0])
+        is_integer = product and product.operator in ("MatMulInteger", "ConvInteger")
+        if product and is_integer and self._only_reader(node.inputs[0], "Cast"):
             return replace(product, outputs=node.outputs, attributes=product.attributes | {"out_dtype": F32})
         return None
 
 
-def _narrow_product(node: Node, constants: dict[str, Any]) -> Node:
+def _n_bit_product(node: Node, constants: dict[str, Packed | Quantized]) -> Node:
     """MatMulNBits with its weights as one `Quantized` constant of shape (K, N)."""
     x, *parts, order, bias = (*node.inputs, "", "", "")[:6]
-    depth, columns, block = (node.attributes[name] for name in ("k", "n", "block_size"))
+    k, columns, block = (node.attributes[name] for name in ("k", "n", "block_size"))
     bits, name = node.attributes.get("bits", 4), f"{node.outputs[0]}\0weights"
     if order or bits not in (2, 4, 8) or not all(part in constants for part in parts if part):
         raise Unimplemented("use constant weights, scales and zero points, of 2, 4 or 8 bits, without g_idx")
     codes, scale, zero_point = (np.asarray(constants[part]) if part else None for part in parts)
-    blocks, dtype = ceil_div(depth, block), np.uint8 if bits == 8 else U4.numpy
+    blocks, dtype = ceil_div(k, block), np.uint8 if bits == 8 else U4.numpy
     assert codes is not None and scale is not None
     if codes.dtype != np.uint8 or codes.size * 8 != prod((columns, blocks, block, bits)):
         raise ValueError(f"B is {codes.dtype} of shape {codes.shape}, which does not fit K, N and block_size")
@@ -161,14 +158,14 @@ def _narrow_product(node: Node, constants: dict[str, Any]) -> Node:
     def fields(packed: np.ndarray, count: int) -> np.ndarray:
         return unpacked_bits(packed.reshape(columns, -1), bits)[:, :count].view(dtype).T
 
-    zero: Any = 1 << bits - 1
+    zero: int | np.ndarray = 1 << bits - 1
     if zero_point is not None:
         zero = fields(zero_point, blocks) if zero_point.dtype == np.uint8 else zero_point.reshape(columns, blocks).T
-    constants[name] = pack(Quantized(fields(codes, depth), scale.reshape(columns, blocks).T, zero, group=(block, 1)))
+    constants[name] = pack(Quantized(fields(codes, k), scale.reshape(columns, blocks).T, zero, group=(block, 1)))
     return replace(node, inputs=(x, name, "", "", "", bias))
 
 
-def _quantized_product(node: Node, constants: dict[str, Any], scheme: str) -> Node:
+def _quantized_product(node: Node, constants: dict[str, Packed | Quantized], scheme: str) -> Node:
     x, w, *rest = node.inputs
     packed, is_transposed = constants.get(w), bool(node.attributes.get("transb"))
     if not isinstance(packed, Packed) or packed.ndim != 2 or not as_dtype(packed.dtype).is_float:

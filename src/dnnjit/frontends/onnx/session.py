@@ -13,7 +13,9 @@ from dnnjit.frontends.common.weights import as_weight_scheme
 from dnnjit.frontends.onnx.model import Model, Port
 from dnnjit.frontends.onnx.reading import read_model
 from dnnjit.frontends.onnx.rewriting import rewritten
-from dnnjit.frontends.onnx.tracing import LARGEST_PLANNED, Fixed, planned_names, traced_model
+from dnnjit.frontends.onnx.tracing import LARGEST_PLANNED, StaticInput, planned_names, traced_model
+from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Array
 from dnnjit.ops.options import describe
 from dnnjit.storage import arrays
 
@@ -31,7 +33,12 @@ class Session(ByState):
     """
 
     def __init__(
-        self, path_or_bytes: Any, sess_options: Any = None, providers: Any = None, *, weights: str | None = None
+        self,
+        path_or_bytes: object,
+        sess_options: object = None,
+        providers: object = None,
+        *,
+        weights: str | None = None,
     ) -> None:
         with named_errors("Session"):
             scheme = as_weight_scheme(weights)
@@ -41,13 +48,13 @@ class Session(ByState):
         return self._model
 
     def __setstate__(self, state: Model) -> None:
-        planned = planned_names(state)
+        planned, names = planned_names(state), [port.name for port in state.outputs]
 
-        def model(*inputs: Any, outputs: Sequence[str] | None = None) -> list[Any]:
-            return traced_model(state, planned, outputs or [port.name for port in state.outputs], inputs)
+        def model(*inputs: Tracer | StaticInput, outputs: Sequence[str] | None = None) -> list[Tracer]:
+            return traced_model(state, planned, outputs or names, inputs)
 
         self._model, self._planned, self._graph = state, planned, dj.compile(model)
-        self._dtypes = {port.name: port.dtype for port in state.inputs}
+        self._dtypes, self._output_names = {port.name: port.dtype for port in state.inputs}, names
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape` and a `type`. Initializers are not among them."""
@@ -57,39 +64,34 @@ class Session(ByState):
         return list(self._model.outputs)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array], run_options: object = None
     ) -> list[np.ndarray]:
         """The named outputs, or with None all of them, as fresh row-major arrays."""
         inputs = self._arguments(input_feed)
-        results: list[np.ndarray]
-        if output_names is None or (isinstance(output_names, list | tuple) and not output_names):
-            results = self._graph(*inputs)
-            return results
-        names = [port.name for port in self._model.outputs]
-        if not isinstance(output_names, list | tuple) or not all(
-            isinstance(name, str) and name in names for name in output_names
-        ):
+        is_list, names = isinstance(output_names, list | tuple), self._output_names
+        if output_names is None or (is_list and not output_names):
+            return self._graph(*inputs)
+        if not is_list or not all(isinstance(name, str) and name in names for name in output_names):
             raise InvalidArguments(f"run: output_names is {shown(output_names)}; use None, or a list from {names}")
-        results = self._graph(*inputs, outputs=tuple(output_names))
-        return results
+        return self._graph(*inputs, outputs=tuple(output_names))
 
-    def explain(self, input_feed: Mapping[str, Any]) -> str:
+    def explain(self, input_feed: Mapping[str, Array]) -> str:
         """The steps that these inputs run, after fusion."""
         return self._graph.explain(*self._arguments(input_feed))
 
-    def profile(self, input_feed: Mapping[str, Any], repeats: int = 10) -> str:
+    def profile(self, input_feed: Mapping[str, Array], repeats: int = 10) -> str:
         """`explain`, with each step's median time."""
         return self._graph.profile(*self._arguments(input_feed), repeats=repeats)
 
-    def export(self, input_feed: Mapping[str, Any], **options: Any) -> Any:
+    def export(self, input_feed: Mapping[str, Array], **options: Any) -> Any:
         """`dnnjit.export` for inputs of these shapes. An input that decides shapes is fixed at its value."""
         return dj.export(self._graph, *self._arguments(input_feed), **options)
 
-    def _arguments(self, feed: Mapping[str, Any]) -> list[Any]:
+    def _arguments(self, feed: Mapping[str, Array]) -> list[object]:
         if not isinstance(feed, Mapping) or feed.keys() != self._dtypes.keys():
             given = f"has {shown(list(feed))}" if isinstance(feed, Mapping) else f"is {describe(feed)}"
             raise InvalidArguments(f"run: the feed {given}; use a dict with the inputs {list(self._dtypes)}")
-        arguments: list[Any] = []
+        arguments: list[object] = []
         for port in self._model.inputs:
             x, dtype = feed[port.name], self._dtypes[port.name]
             if type(x) is not np.ndarray:
@@ -100,11 +102,11 @@ class Session(ByState):
                 )
             if port.name in self._planned and x.size > LARGEST_PLANNED:
                 raise InvalidArguments(f"run: {port.name!r} decides a shape, but has over {LARGEST_PLANNED} elements")
-            arguments.append(Fixed(dtype, x.shape, x.tobytes()) if port.name in self._planned else x)
+            arguments.append(StaticInput(dtype, x.shape, x.tobytes()) if port.name in self._planned else x)
         return arguments
 
 
-def _as_array(port: Port, given: Any) -> np.ndarray:
+def _as_array(port: Port, given: object) -> np.ndarray:
     if isinstance(given, np.generic):
         return np.asarray(given)
     if arrays.is_array(given):

@@ -1,5 +1,6 @@
 """A model as a function of operations. What decides a shape is worked out here, and all else is left to the graph."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -12,16 +13,17 @@ import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.onnx.model import Body, Model, Node, Port
-from dnnjit.frontends.onnx.rules import RULES, Call, Value, blamed_on, constant
+from dnnjit.frontends.onnx.rules import RULES, NodeInfo, blamed_on, constant
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.options import as_axis
 
 SMALL = 1 << 12  # elements: rules may look at a constant of up to so many
 LARGEST_PLANNED = 1 << 22  # elements of a value that decides a shape
-MOST_UNROLLED = 1 << 13  # nodes of all the turns of a model's loops
+MOST_UNROLLED = 1 << 13  # nodes of all the iterations of a model's loops
 MEASURES = ("Shape", "Size")  # they read no values
 
 # Short cuts for planning with short lists of s64, where a kernel would cost more to find than to run.
-_ON_SHAPES: dict[str, Callable[..., Any]] = {
+_ON_SHAPES: dict[str, Callable[..., np.ndarray]] = {
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Add": lambda a, b: a + b,
@@ -60,7 +62,7 @@ def planned_names(model: Model, wanted: Iterable[str] = ()) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Fixed:
+class StaticInput:
     """An input that decides shapes, and so is part of the signature."""
 
     dtype: np.dtype
@@ -77,13 +79,13 @@ class _Scope:
 
     model: Model
     arrays: dict[str, np.ndarray]
-    traced: dict[str, Value] = field(default_factory=dict)
-    known: dict[Value, np.ndarray] = field(default_factory=dict)
-    quantized: dict[Value, dj.Quantized] = field(default_factory=dict)
+    traced: dict[str, Tracer] = field(default_factory=dict)
+    known: dict[Tracer, np.ndarray] = field(default_factory=dict)
+    quantized: dict[Tracer, dj.Quantized] = field(default_factory=dict)
     unrolled_nodes: list[int] = field(default_factory=lambda: [0])  # one count, which the scopes of bodies share
 
-    def call(self, outputs: int, dtypes: Sequence[np.dtype] = ()) -> Call:
-        return Call(self.model.opset, outputs, dtypes, self.known, self.quantized)
+    def call(self, outputs: int, dtypes: Sequence[np.dtype] = ()) -> NodeInfo:
+        return NodeInfo(self.model.opset, outputs, dtypes, self.known, self.quantized)
 
     def array(self, name: str) -> np.ndarray:
         if name not in self.arrays:
@@ -93,7 +95,7 @@ class _Scope:
     def holds(self, condition: str) -> bool:
         return bool(self.array(condition).item())
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> Tracer:
         if name not in self.traced:
             given = self.model.constants.get(name)
             if isinstance(given, dj.Quantized):
@@ -104,7 +106,7 @@ class _Scope:
                 self.known[x] = self.array(name)
         return self.traced[name]
 
-    def applied(self, node: Node, operand: Callable[[str], Any]) -> Sequence[Any]:
+    def applied(self, node: Node, operand: Callable[[str], Tracer | np.ndarray]) -> Sequence[Any]:
         if node.body:
             return self.unrolled(node, node.body)
         rule = RULES[node.operator]
@@ -127,7 +129,7 @@ class _Scope:
             if all(array.dtype == np.int64 and array.ndim < 2 for array in arrays):
                 return [np.asarray(_ON_SHAPES[node.operator](*arrays, **node.attributes))]
 
-        def alone() -> Sequence[Value]:
+        def alone() -> Sequence[Tracer]:
             inner = _Scope(self.model, self.arrays, unrolled_nodes=self.unrolled_nodes)
             results = inner.applied(node, inner.value)
             if any(y is not None and y.size > LARGEST_PLANNED for y in results):
@@ -135,8 +137,7 @@ class _Scope:
             return results
 
         with dispatch.unrecorded():
-            results: Sequence[np.ndarray] = dj.compile(alone)()
-        return results
+            return dj.compile(alone)()
 
     def run(self, planned: set[str]) -> None:
         for node in self.model.nodes:
@@ -156,12 +157,12 @@ class _Scope:
                 else:
                     self.traced.update(zip(node.outputs, self.applied(node, self.value)))
 
-    def unrolled(self, node: Node, body: Body) -> list[Value]:
-        """A Loop's or Scan's results. Its body is traced once for each turn."""
+    def unrolled(self, node: Node, body: Body) -> list[Tracer]:
+        """A Loop's or Scan's results. Its body is traced once for each iteration."""
         planned, ports = _planned_in(node, body), [port.name for port in body.model.inputs]
         is_loop, outputs, count = node.operator == "Loop", body.model.outputs, len(body.carried)
-        unset = np.array(True)  # a Loop may leave out its condition, and the turn's number replaces its first input
-        inputs = [
+        unset = np.array(True)  # a Loop may omit its condition, and the iteration number replaces its first input
+        inputs: list[Any] = [
             unset if not name else self.array(name) if port in planned else self.value(name)
             for name, port in zip(node.inputs, ports)
         ]
@@ -169,13 +170,13 @@ class _Scope:
         if len(lengths := {len(x) for x in scanned}) > 1:
             raise InvalidArguments(f"its scanned inputs have the lengths {sorted(lengths)}; use one length")
         most = max(lengths) if scanned else self.array(node.inputs[0]).item() if node.inputs[0] else inf
-        turn, stacks = 0, [list[Value]() for _ in outputs[count:]]
-        while turn < most and (not is_loop or inputs[1].item()):
+        iteration, stacks = 0, [list[Tracer]() for _ in outputs[count:]]
+        while iteration < most and (not is_loop or inputs[1].item()):
             self.unrolled_nodes[0] += len(body.model.nodes) + len(outputs)
             if self.unrolled_nodes[0] > MOST_UNROLLED:
                 raise Unimplemented(f"loops are unrolled, to at most {MOST_UNROLLED} nodes; take fewer turns in a run")
-            given = dict(zip(ports, inputs)) | {ports[i]: x[turn, ...] for i, x in zip(body.scanned, scanned)}
-            given |= {ports[0]: np.array(turn, np.int64)} if is_loop else {}
+            given = dict(zip(ports, inputs)) | {ports[i]: x[iteration, ...] for i, x in zip(body.scanned, scanned)}
+            given |= {ports[0]: np.array(iteration, np.int64)} if is_loop else {}
             arrays = {name: x for name, x in given.items() if isinstance(x, np.ndarray)}
             traced = {name: x for name, x in given.items() if name not in arrays}
             (inner := replace(self, model=body.model, arrays=arrays, traced=traced)).run(planned)
@@ -183,39 +184,38 @@ class _Scope:
                 inputs[i] = inner.array(port.name) if ports[i] in planned else inner.value(port.name)
             for stack, port in zip(stacks, outputs[count:]):
                 stack.append(inner.value(port.name)[None])
-            turn += 1
+            iteration += 1
         last = [constant(x) if isinstance(x, np.ndarray) else x for x in inputs[2 * is_loop : body.carried.stop]]
-        stacked = [dj.concat(stack) if stack else _no_turns(port) for stack, port in zip(stacks, outputs[count:])]
+        stacked = [dj.concat(stack) if stack else _empty_stack(port) for stack, port in zip(stacks, outputs[count:])]
         return [*last, *_oriented(node, "output", stacked)]
 
 
-def _no_turns(port: Port) -> Value:
+def _empty_stack(port: Port) -> Tracer:
     return constant(np.empty([0, *(n if isinstance(n, int) else 0 for n in port.shape or ())], port.dtype))
 
 
-def _oriented(node: Node, side: str, values: Sequence[Value]) -> list[Value]:
-    """A Scan's inputs with their turns along the first axis, or its outputs from that order."""
-    axes, directions = (
-        node.attributes.get(f"scan_{side}_{name}", [0] * len(values)) for name in ("axes", "directions")
-    )
+def _oriented(node: Node, side: str, values: Sequence[Tracer]) -> list[Tracer]:
+    """A Scan's inputs with their iterations along the first axis, or its outputs from that order."""
+    axes, directions = (node.attributes.get(f"scan_{side}_{key}", [0] * len(values)) for key in ("axes", "directions"))
     results = []
     for x, axis, is_reversed in zip(values, axes, directions, strict=True):
         first, step = as_axis(axis, x.ndim), -1 if is_reversed else 1
         order = [first, *(other for other in range(x.ndim) if other != first)]
-        results.append(
-            x.transpose(order)[::step] if side == "input" else x[::step].transpose(np.argsort(order).tolist())
-        )
+        inverse = np.argsort(order).tolist()
+        results.append(x.transpose(order)[::step] if side == "input" else x[::step].transpose(inverse))
     return results
 
 
-def traced_model(model: Model, planned: set[str], outputs: Sequence[str], inputs: Sequence[Any]) -> list[Value]:
-    """`inputs` are in the model's order, each a traced value or `Fixed`."""
+def traced_model(
+    model: Model, planned: set[str], outputs: Sequence[str], inputs: Sequence[Tracer | StaticInput]
+) -> list[Tracer]:
+    """`inputs` are in the model's order, each a traced value or `StaticInput`."""
     named = {port.name: given for port, given in zip(model.inputs, inputs)}
-    arrays = {name: given.array() for name, given in named.items() if isinstance(given, Fixed)}
-    scope = _Scope(model, arrays, {name: given for name, given in named.items() if name not in arrays})
+    arrays = {name: given.array() for name, given in named.items() if isinstance(given, StaticInput)}
+    traced = {name: given for name, given in named.items() if not isinstance(given, StaticInput)}
+    scope = _Scope(model, arrays, traced.copy())
     scope.run(planned)
-    taken = {given.view for given in named.values() if not isinstance(given, Fixed)}
-    results = []
+    taken, results = {given.view for given in traced.values()}, []
     for y in map(scope.value, outputs):
         results.append(y if y.view.lies_in_order() and y.view not in taken else y.copy())
         taken.add(y.view)

@@ -4,12 +4,12 @@ AOTAutograd's graph computes each written input's new value in fresh memory, and
 guards neither their storage offsets nor their overlap.
 """
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from itertools import chain, repeat
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput, PlainAOTOutput
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dnnjit.frontends.pytorch import nodes as kinds
-from dnnjit.frontends.pytorch.nodes import Node, example
+from dnnjit.frontends.pytorch.nodes import example
 from dnnjit.frontends.pytorch.table import name_of
 
 MOST_PLACEMENTS = 64  # sets of addresses whose overlap is remembered
@@ -80,14 +81,14 @@ def with_visible_gaps(graph: torch.fx.Graph) -> list[Node]:
 
     @cache
     def is_visible(node: Node) -> bool:
-        heirs = [user for user in node.users if user.args and user.args[0] is node]
+        consumers = [user for user in node.users if user.args and user.args[0] is node]
         return node in returned or any(
             _calls(user, _STRIDED) or ((kinds.is_view(user) or name_of(user) in _KEEP_STRIDES) and is_visible(user))
-            for user in heirs
+            for user in consumers
         )
 
-    carriers = [node for node in reversed(graph.nodes) if name_of(node) in _KEEP_STRIDES]
-    return [node for node in carriers if is_visible(node) and not kinds.is_dense(example(node))]
+    candidates = [node for node in reversed(graph.nodes) if name_of(node) in _KEEP_STRIDES]
+    return [node for node in candidates if is_visible(node) and not kinds.is_dense(example(node))]
 
 
 def _calls(node: Node, names: Collection[str]) -> bool:
@@ -95,18 +96,18 @@ def _calls(node: Node, names: Collection[str]) -> bool:
     return node.op.startswith("call") and getattr(target, "__name__", target) in names
 
 
-def _value(node: Any) -> Any:
+def _value(node: object) -> Any:
     """The example of a node in Dynamo's graph."""
     return getattr(node, "meta", {}).get("example_value")
 
 
-def allocates_gaps(module: Any) -> bool:
+def allocates_gaps(module: GraphModule) -> bool:
     """Whether Dynamo's graph makes a tensor with gaps. A functional graph would close them at the first write."""
     made = [_value(node) for node in module.graph.nodes if _calls(node, ("empty_strided", "new_empty_strided"))]
     return any(torch.is_tensor(x) and not kinds.is_dense(x) for x in made)
 
 
-def restrides_written_memory(module: Any) -> bool:
+def restrides_written_memory(module: GraphModule) -> bool:
     """Whether Dynamo's graph has `as_strided` on memory that it writes, and that no fresh dense tensor stands for."""
     bases = [_value(node.args[0]) for node in module.graph.nodes if node.args and _calls(node, _STRIDED)]
     inputs = [x for x in map(_value, module.graph.find_nodes(op="placeholder")) if torch.is_tensor(x)]
@@ -117,19 +118,19 @@ def restrides_written_memory(module: Any) -> bool:
     )
 
 
-def inputs_kept_apart() -> AbstractContextManager[Any]:
+def inputs_kept_apart() -> AbstractContextManager[object]:
     """While AOTAutograd traces. It would merge the examples that overlap, and build their offsets into the graph."""
     return mock.patch.object(runtime_wrappers, "compute_overlapping_inputs", lambda *_: set())
 
 
-def _memory(x: Any) -> np.ndarray:
+def _memory(x: torch.Tensor) -> np.ndarray:
     """An array with a tensor's addresses, on any device. It is never read."""
     size = x.element_size()
-    layout = {"shape": tuple(x.shape), "strides": tuple(stride * size for stride in x.stride()), "typestr": f"|V{size}"}
-    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (x.data_ptr(), True), "version": 3}))
+    strides = tuple(stride * size for stride in x.stride())
+    return kinds.array_at(x.data_ptr(), shape=tuple(x.shape), strides=strides, typestr=f"|V{size}")
 
 
-def _share_elements(a: Any, b: Any) -> bool:
+def _share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     try:
         return a.device == b.device and np.shares_memory(_memory(a), _memory(b), max_work=MOST_OVERLAP_WORK)
     except np.exceptions.TooHardError:
@@ -139,17 +140,17 @@ def _share_elements(a: Any, b: Any) -> bool:
 class OverlapGuard:
     """Tells whether a call's written arguments share an element with any other. Neighbours and interleavings do not."""
 
-    def __init__(self, module: Any, examples: Sequence[Any], written: Collection[int]) -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[object], written: Collection[int]) -> None:
         places = [i for i, x in enumerate(examples) if _has_address(x)]
         traced = list(map(_value, module.graph.find_nodes(op="placeholder")))
         self.is_needed = len(places) > 1 and any(i in written for i in places)
-        self._tensors: Callable[[Sequence[Any]], Sequence[Any]] = itemgetter(*places) if self.is_needed else tuple
+        self._tensors: Callable[..., Sequence[torch.Tensor]] = itemgetter(*places) if self.is_needed else tuple
         self._written = [i in written for i in places]
         self._dynamic = [n for n, i in enumerate(places) if traced[i] is None or has_free_symbols(traced[i])]
         self._spans: list[int] = []  # those of the tensors that are not dynamic never change
-        self._known: dict[tuple[Any, ...], bool] = {}
+        self._known: dict[tuple[object, ...], bool] = {}
 
-    def __call__(self, arguments: Sequence[Any]) -> bool:
+    def __call__(self, arguments: Sequence[object]) -> bool:
         tensors = self._tensors(arguments)
         starts = list(map(kinds.address, tensors))
         key = (*starts, *[(tensors[i].shape, tensors[i].stride()) for i in self._dynamic])
@@ -159,23 +160,23 @@ class OverlapGuard:
             found = self._known[key] = self._sweep(tensors, starts)
         return found
 
-    def _sweep(self, tensors: Sequence[Any], starts: Sequence[int]) -> bool:
+    def _sweep(self, tensors: Sequence[torch.Tensor], starts: Sequence[int]) -> bool:
         """In order of address, each tensor meets those before it whose bytes have not ended yet."""
         self._spans = self._spans or list(map(kinds.span, tensors))
         spans, written = self._spans.copy(), self._written
         for i in self._dynamic:
             spans[i] = kinds.span(tensors[i])
-        reaching, end = list[int](), 0
+        active, end = list[int](), 0
         for i in sorted(range(len(starts)), key=starts.__getitem__):
             if starts[i] >= end:
-                reaching, end = [i], starts[i] + spans[i]
+                active, end = [i], starts[i] + spans[i]
             elif spans[i]:
-                reaching = [j for j in reaching if starts[i] < starts[j] + spans[j]]
-                if any((written[i] or written[j]) and _share_elements(tensors[i], tensors[j]) for j in reaching):
+                active = [j for j in active if starts[i] < starts[j] + spans[j]]
+                if any((written[i] or written[j]) and _share_elements(tensors[i], tensors[j]) for j in active):
                     return True
-                reaching, end = [*reaching, i], max(end, starts[i] + spans[i])
+                active, end = [*active, i], max(end, starts[i] + spans[i])
         return False
 
 
-def _has_address(x: Any) -> bool:
+def _has_address(x: torch.Tensor) -> bool:
     return torch.is_tensor(x) and x.layout == torch.strided and not (x.is_nested or is_traceable_wrapper_subclass(x))

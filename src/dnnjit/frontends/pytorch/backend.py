@@ -1,5 +1,6 @@
 """From Dynamo's graph, through AOTAutograd, to regions."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 import time
 import warnings
@@ -13,14 +14,15 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule, Node
 
-from dnnjit.core.errors import InvalidArguments, one_of, shown
+from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.frontends.common.weights import as_weight_scheme
 from dnnjit.frontends.pytorch import aliasing, seeds
 from dnnjit.frontends.pytorch import nodes as kinds
 from dnnjit.frontends.pytorch.freezing import Snapshot, Snapshots
-from dnnjit.frontends.pytorch.nodes import Node, example
-from dnnjit.frontends.pytorch.regions import Context, assembled
+from dnnjit.frontends.pytorch.nodes import example
+from dnnjit.frontends.pytorch.regions import GraphState, assembled
 from dnnjit.frontends.pytorch.reports import GRAPHS, Fallback, GraphReport
 from dnnjit.frontends.pytorch.table import RULES, name_of
 from dnnjit.ops.options import as_flag, as_integer
@@ -37,6 +39,8 @@ DECOMPOSED = """
 """
 _CHECKS = ("aten::_assert_tensor_metadata.default",)  # of what was settled while tracing
 _IMAGE_RANK = 4
+Runner = Callable[..., object]
+Boxed = Callable[[list[object]], object]  # AOTAutograd's calling convention: the arguments in one list
 
 
 @dataclass(frozen=True)
@@ -46,31 +50,29 @@ class Options:
     patience: int = 16
 
     @staticmethod
-    def of(given: Mapping[str, Any]) -> "Options":
+    def of(given: Mapping[str, object]) -> "Options":
         for name in given:
             one_of("an option", name, Options.__dataclass_fields__)
         weights = as_weight_scheme(given.get("weights"))
         freeze = as_flag("freeze", given.get("freeze", weights is not None))
         if weights and not freeze:
-            raise InvalidArguments(
-                f"weights is {shown(weights)}, which is a snapshot, but freeze is False; leave it out"
-            )
+            raise InvalidArguments(f"weights is {weights!r}, which is a snapshot, but freeze is False; leave it out")
         return Options(freeze, weights, as_integer("patience", given.get("patience", Options.patience), 0))
 
 
-def _for_floats(rewrite: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _for_floats(rewrite: Callable[..., object], *arguments: object, **options: Any) -> object:
     """PyTorch's rewriting of `linspace` counts in f32 where its kernel counts in f64, which changes some integers."""
     return rewrite(*arguments, **options) if (options.get("dtype") or torch.float).is_floating_point else NotImplemented
 
 
 @cache
-def _decompositions() -> dict[Any, Any]:
+def _decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
     found = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
     found |= {op: partial(_for_floats, found[op]) for op in found if op.overloadpacket is torch.ops.aten.linspace}
     return {op: rewrite for op, rewrite in found.items() if f"aten::{op.__name__}" not in RULES}
 
 
-def _is_constant(node: Node, given: Any) -> bool:
+def _is_constant(node: Node, given: torch.Tensor) -> bool:
     """Parameters, and the statistics of batch norms that do not update them. Other buffers may be state.
 
     A table that is only looked up gains nothing from a snapshot, and its rows are often written one at a time.
@@ -83,11 +85,11 @@ def _is_constant(node: Node, given: Any) -> bool:
     return isinstance(given, torch.nn.Parameter) or (is_statistic and given.ndim == 1)
 
 
-def _is_image(node: Any) -> bool:
+def _is_image(node: Node) -> bool:
     return isinstance(node, torch.fx.Node) and torch.is_tensor(example(node)) and example(node).ndim >= _IMAGE_RANK
 
 
-def _loose(kind: str, inputs: Sequence[Node], saved: Sequence[Any], refused: Collection[Node]) -> set[Node]:
+def _in_any_layout(kind: str, inputs: Sequence[Node], saved: Sequence[Node], refused: Collection[Node]) -> set[Node]:
     """Saved images stay channels-last from one pass to the other, unless PyTorch looks at them on the way."""
     if kind == "backward":
         return set(filter(_is_image, inputs))
@@ -95,14 +97,13 @@ def _loose(kind: str, inputs: Sequence[Node], saved: Sequence[Any], refused: Col
     def is_hidden(node: Node) -> bool:
         """Whether no view of it, and no operator of PyTorch's, depends on its layout."""
         users = [user for user in node.users if user.op != "output"]
-        return all(
-            user not in saved and is_hidden(user) if kinds.is_free(user) else user not in refused for user in users
-        )
+        views = [user for user in users if kinds.is_free(user)]
+        return all(user not in saved and is_hidden(user) if user in views else user not in refused for user in users)
 
     return {node for node in saved if _is_image(node) and node.op != "placeholder" and is_hidden(node)}
 
 
-def _prepare(module: Any) -> None:
+def _prepare(module: GraphModule) -> None:
     """Rewrites the graph so that every node has an example, and nothing reads a write."""
     graph = module.graph
     for node in list(graph.nodes):
@@ -119,21 +120,19 @@ def _prepare(module: Any) -> None:
     seeds.seed_dropouts(graph, graph.nodes)
 
 
-def _lowered(
-    kind: str, graph: torch.fx.Graph, options: Options, visible: int, arguments: Sequence[Any]
-) -> Callable[[list[Any]], Any]:
+def _lowered(kind: str, graph: torch.fx.Graph, options: Options, visible: int, arguments: Sequence[object]) -> Boxed:
     start, report = time.perf_counter(), GraphReport(kind)
     inputs, (outputs,) = graph.find_nodes(op="placeholder"), graph.output_node().args
     draws = [node for node in graph.nodes if name_of(node) == seeds.DRAW]
-    work = [
-        node for node in graph.nodes if node.op == "call_function" and not kinds.is_free(node) and node not in draws
-    ]
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    work = [node for node in calls if not kinds.is_free(node) and node not in draws]
     operators = [node for node in work if node.target is not operator.getitem]
     refused = dict.fromkeys(aliasing.with_visible_gaps(graph), "its result has gaps or an offset")
     refused |= {node: reason for node in operators if (reason := kinds.refusal(node))}
-    context = Context(report, options.patience, options.weights)
+    context = GraphState(report, options.patience, options.weights)
     if kind != "inference":
-        context.loose = _loose(kind, inputs, outputs if kind == "forward" else (), refused) - set(outputs[:visible])
+        saved = outputs if kind == "forward" else ()
+        context.any_layout = _in_any_layout(kind, inputs, saved, refused) - set(outputs[:visible])
     elif options.freeze:
         context.frozen = {node for node, given in zip(inputs, arguments) if _is_constant(node, given)}
     run, report.regions = assembled(work, [*inputs, *draws], outputs, refused, context)
@@ -142,14 +141,14 @@ def _lowered(
     is_frozen, snapshots, constants = [node in context.frozen for node in inputs], Snapshots(), Snapshot()
     drawers = [partial(seeds.draw, *node.args) for node in draws]
 
-    def call(arguments: list[Any]) -> Any:
+    def call(arguments: list[object]) -> object:
         snapshot = snapshots.of(list(compress(arguments, is_frozen))) if context.frozen else constants
         return run(snapshot, *arguments, *[draw() for draw in drawers])
 
     return call
 
 
-def _in_eager(module: Any, reason: str) -> Callable[..., Any]:
+def _in_eager(module: GraphModule, reason: str) -> Runner:
     """Dynamo's graph as it is, with a report at its first call."""
 
     @cache
@@ -157,14 +156,14 @@ def _in_eager(module: Any, reason: str) -> Callable[..., Any]:
         GRAPHS.append(report := GraphReport("eager"))
         report.note(Fallback("a whole graph", reason, True))
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> object:
         note()
         return module(*arguments)
 
     return run
 
 
-def compiled(module: Any, examples: Sequence[Any], options: Options) -> Any:
+def compiled(module: GraphModule, examples: Sequence[object], options: Options) -> Runner:
     if aliasing.restrides_written_memory(module):
         return _in_eager(module, "as_strided reaches into the storage of a tensor that the graph writes")
     if aliasing.allocates_gaps(module):
@@ -179,11 +178,13 @@ def compiled(module: Any, examples: Sequence[Any], options: Options) -> Any:
     return lambda *arguments: (eager if overlaps(arguments) else run)(*arguments)
 
 
-def _through_autograd(module: Any, examples: Sequence[Any], options: Options, written: set[int]) -> Any:
+def _through_autograd(
+    module: GraphModule, examples: Sequence[object], options: Options, written: set[int]
+) -> Runner:
     """Adds to `written` the positions of the arguments that the graph writes."""
     visible = 0  # how many of the forward graph's outputs are not merely saved
 
-    def partition(joint: Any, *arguments: Any, num_fwd_outputs: int, **rest: Any) -> Any:
+    def partition(joint: GraphModule, *arguments: object, num_fwd_outputs: int, **rest: object) -> object:
         nonlocal visible
         visible = num_fwd_outputs
         if options.freeze:
@@ -195,13 +196,13 @@ def _through_autograd(module: Any, examples: Sequence[Any], options: Options, wr
         halves[0].graph.output_node().meta.setdefault("desc", roles)  # lost where it saves a generator's state
         return halves
 
-    def compiler(kind: str, traced: Any, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    def compiler(kind: str, traced: GraphModule, _: Sequence[object]) -> Boxed:
         """The graph is cut at its first call, when real tensors tell which inputs are parameters."""
         run = None
         _prepare(traced)
         written.update(aliasing.written_arguments(traced.graph) if kind != "backward" else ())
 
-        def boxed(arguments: list[Any]) -> Any:
+        def boxed(arguments: list[object]) -> object:
             nonlocal run
             run = run or _lowered(kind, traced.graph, options, visible, arguments)
             return run(arguments)

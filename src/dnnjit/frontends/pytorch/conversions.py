@@ -1,7 +1,8 @@
 """Values and numbers in another type, as PyTorch converts them."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import platform
-from typing import Any
+from typing import overload
 
 import torch
 
@@ -9,14 +10,18 @@ from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType, as_dtype
 from dnnjit.core.errors import Unimplemented
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import binary, cast, select
-from dnnjit.ops.operands import float_precision, precision
+from dnnjit.ops.operands import DTypeLike, float_precision, precision
 
 # A float that no integer holds becomes the least one on x86. Other processors saturate, as `cast` does.
 _SATURATES = platform.machine().lower() not in ("x86_64", "amd64")
 
 
-def typed(x: Any, dtype: Any) -> Any:
-    """A traced value or a number. A narrow integer keeps the low bits, and a short float is rounded from an f32."""
+@overload
+def typed(x: Tracer, dtype: DTypeLike) -> Tracer: ...
+@overload
+def typed(x: float, dtype: DTypeLike) -> float: ...
+def typed(x: Value, dtype: DTypeLike) -> Value:
+    """A traced value or a number. A narrow integer keeps the low bits, and a 16-bit float is rounded from an f32."""
     dtype = as_dtype(dtype)
     if not isinstance(x, Tracer):
         return _typed_number(x, dtype)
@@ -25,11 +30,11 @@ def typed(x: Any, dtype: Any) -> Any:
     if source.is_float and not dtype.is_float and dtype is not BOOL:
         x = _truncated(x, S64 if dtype in (S64, U8) else S32)
     elif dtype.is_float and dtype.bits == 16 and precision(source) is F64:
-        x = cast(x, F32)
+        return cast(cast(x, F32), dtype)
     return x if x.view.dtype is dtype else cast(x, dtype)
 
 
-def fitted(x: Any, dtype: DType) -> Any:
+def fitted(x: Value, dtype: DType) -> Value:
     """As `typed`, for an operator that checks its number's range. One that does not fit is left to PyTorch."""
     if not isinstance(x, Tracer):
         try:
@@ -39,22 +44,21 @@ def fitted(x: Any, dtype: DType) -> Any:
     return typed(x, dtype)
 
 
-def widened(x: Any) -> Any:
-    """In the type that an operator's own steps work in, so that its result is rounded only once."""
+def widened(x: Tracer) -> Tracer:
+    """In the compute type of an operator's steps, so that its result is rounded only once."""
     return typed(x, float_precision(x.view.dtype))
 
 
-def _truncated(x: Tracer, dtype: DType) -> Any:
+def _truncated(x: Tracer, dtype: DType) -> Tracer:
     if _SATURATES:
         return cast(x, dtype)
     least = dtype.limits[0]
     return select(binary(x, -float(least), "lt", out_dtype=BOOL), cast(x, dtype), least, out_dtype=dtype)
 
 
-def _typed_number(number: float, dtype: DType) -> Any:
+def _typed_number(number: float, dtype: DType) -> float:
     is_whole = isinstance(number, int) and S64.limits[0] <= number <= S64.limits[1]
-    exact = torch.tensor(
-        number if is_whole else float(number), dtype=torch.int64 if is_whole else torch.float64, device="cpu"
-    )
+    number, wide = (number, torch.int64) if is_whole else (float(number), torch.float64)
+    exact = torch.tensor(number, dtype=wide, device="cpu")
     converted = exact.to(getattr(torch, dtype.numpy_name)).item()
     return converted if dtype.is_float else int(converted)

@@ -9,16 +9,16 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import compress
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
+from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.passes import Folded
 from dnnjit.frontends.common.weights import quantized_weights
-from dnnjit.frontends.pytorch.nodes import address, span
+from dnnjit.frontends.pytorch.nodes import address, array_at, guard, span
+from dnnjit.ops.operands import Quantized
 from dnnjit.storage import arrays
 from dnnjit.storage.packing import pack
 
@@ -27,6 +27,7 @@ LEAST_SAMPLES = 8  # of one weight. Each may miss the caches, since the program 
 _PIECE = 1024  # words that share one sum in a digest
 _GOLDEN_RATIO = 0.6180339887498949
 _version = attrgetter("_version")
+_Copy = TypeVar("_Copy", Packed, Quantized)
 
 
 @cache
@@ -37,13 +38,13 @@ def _sampled(size: int, count: int) -> np.ndarray:
     return np.append((np.arange(count - 1) * _GOLDEN_RATIO % 1 * size).astype(np.int64), size - 1)
 
 
-def _offsets(w: Any, count: int) -> np.ndarray:
-    """Of the sampled elements, in elements from the first."""
+def _offsets(w: torch.Tensor, count: int) -> np.ndarray:
+    """The offsets of the sampled elements, counted in elements."""
     indices = np.unravel_index(_sampled(w.numel(), count), w.shape or (1,))
     return sum((index * stride for index, stride in zip(indices, w.stride())), np.zeros_like(indices[0]))
 
 
-def _host_sampler(weights: Sequence[Any], count: int) -> Callable[[Sequence[Any]], bytes]:
+def _host_sampler(weights: Sequence[torch.Tensor], count: int) -> Callable[[Sequence[torch.Tensor]], bytes]:
     """One gather from the whole address space, of the aligned words that hold the samples.
 
     Such a word lies in its element's page, so reading it is safe. A mask hides the bytes that are not the weight's.
@@ -60,16 +61,15 @@ def _host_sampler(weights: Sequence[Any], count: int) -> Callable[[Sequence[Any]
     indices, mask = np.concatenate(places), np.concatenate(masks)
     first = int(indices.min())
     indices -= first
-    layout = {"shape": (int(indices.max()) + 1,), "typestr": "=u8", "data": (first * 8, True), "version": 3}
-    take = np.asarray(SimpleNamespace(__array_interface__=layout)).take
+    take = array_at(first * 8, shape=(int(indices.max()) + 1,), typestr="=u8").take
     return lambda _: (take(indices) & mask).tobytes()
 
 
-def _device_sampler(weights: Sequence[Any], count: int) -> Callable[[Sequence[Any]], bytes]:
+def _device_sampler(weights: Sequence[torch.Tensor], count: int) -> Callable[[Sequence[torch.Tensor]], bytes]:
     """The host cannot read this memory, so it waits for a copy of the samples."""
     indices = [torch.from_numpy(_sampled(w.numel(), count)).to(w.device) for w in weights]
 
-    def sample(now: Sequence[Any]) -> bytes:
+    def sample(now: Sequence[torch.Tensor]) -> bytes:
         parts = [w.detach().take(index).view(torch.uint8).to(now[0].device) for w, index in zip(now, indices)]
         return bytes(torch.cat(parts).cpu().numpy())
 
@@ -77,7 +77,7 @@ def _device_sampler(weights: Sequence[Any], count: int) -> Callable[[Sequence[An
 
 
 def _digest(array: np.ndarray) -> int:
-    """Of all of a weight's bits, at the speed of memory."""
+    """A hash of all of a weight's bits, which runs at the speed of memory."""
     data = array.ravel("K").view(np.uint8)
     whole = data.size - data.size % (8 * _PIECE)
     return hash((data[:whole].view(np.uint64).reshape(-1, _PIECE).sum(1).tobytes(), data[whole:].tobytes()))
@@ -86,34 +86,34 @@ def _digest(array: np.ndarray) -> int:
 class Snapshot:
     """The packed copies of some weights and of the graph's own constants, and all that is folded from them."""
 
-    def __init__(self, weights: Sequence[Any] = (), on_free: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor] = (), on_free: Callable[[object], object] | None = None) -> None:
         self.folded = Folded()
         self._packed: dict[Hashable, Any] = {}
         self._digests: dict[Hashable, int] = {}
         self._is_outdated = False
         self._storages = [weakref.ref(w.untyped_storage(), on_free) for w in weights]
         if weights:
-            self._fits = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            self._fits = guard(weights)
             self._has_versions = [not w.is_inference() for w in weights]
             sampler = _host_sampler if all(w.is_cpu for w in weights) else _device_sampler
             self._sample = sampler(weights, max(SAMPLES // len(weights), LEAST_SAMPLES))
             self._state = self._state_of(weights)
             _LIVE.add(self)
 
-    def _state_of(self, weights: Sequence[Any]) -> tuple[list[int], bytes]:
+    def _state_of(self, weights: Sequence[torch.Tensor]) -> tuple[list[int], bytes]:
         return list(map(_version, compress(weights, self._has_versions))), self._sample(weights)
 
-    def stands_for(self, weights: Sequence[Any]) -> bool:
+    def stands_for(self, weights: Sequence[torch.Tensor]) -> bool:
         """For weights at the addresses that it was taken from. Their shapes come first: the samples must lie inside."""
         return not self._is_outdated and self._fits(*weights) and self._state_of(weights) == self._state
 
-    def plain(self, tensor: Any) -> Any:
+    def plain(self, tensor: torch.Tensor) -> Packed:
         return self._copy(tensor, None, pack)
 
-    def quantized(self, tensor: Any, is_transposed: bool, scheme: str) -> Any:
+    def quantized(self, tensor: torch.Tensor, is_transposed: bool, scheme: str) -> Quantized:
         return self._copy(tensor, is_transposed, lambda w: quantized_weights(w.T if is_transposed else w, scheme))
 
-    def _copy(self, tensor: Any, use: Hashable, make: Callable[[np.ndarray], Any]) -> Any:
+    def _copy(self, tensor: torch.Tensor, use: Hashable, make: Callable[[np.ndarray], _Copy]) -> _Copy:
         place = address(tensor), tensor.shape, tensor.stride(), tensor.dtype
         if (place, use) not in self._packed:
             array = arrays.as_numpy(tensor.detach().cpu())
@@ -138,13 +138,13 @@ class Snapshots:
     def __init__(self) -> None:
         self._by_address: dict[tuple[int, ...], Snapshot] = {}
 
-    def of(self, weights: Sequence[Any]) -> Snapshot:
+    def of(self, weights: Sequence[torch.Tensor]) -> Snapshot:
         addresses, known = tuple(map(address, weights)), self._by_address
         snapshot = known.get(addresses)
         if snapshot is None or not snapshot.stands_for(weights):
             owner = weakref.ref(self)
 
-            def forget(_: Any) -> None:
+            def forget(_: object) -> None:
                 """Once a weight's memory is freed, its address may come to mean other weights."""
                 if alive := owner():
                     alive._by_address.pop(addresses, None)

@@ -5,15 +5,16 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from dnnjit.frontends.pytorch.nodes import Node, example, is_free
+from dnnjit.frontends.pytorch.nodes import example, is_free
 
-Symbols = frozenset[Any]
+Symbols = frozenset[object]  # SymPy's
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _symbols(given: Any) -> Symbols:
+def _symbols(given: object) -> Symbols:
     if isinstance(given, list | tuple):
         return frozenset().union(*map(_symbols, given))
     return frozenset(free_symbols(given) if isinstance(given, (torch.Tensor, *_SYMBOLIC)) else ())
@@ -37,9 +38,9 @@ class Growth:
         self._places: list[tuple[int, int | None, Symbols]] = []  # an argument, its axis, and what that size is made of
         for number, node in enumerate(inputs):
             given: Any = () if node in ignored else example(node)
-            sizes: Any = enumerate(given.shape) if torch.is_tensor(given) else [(None, given)]
-            self._places += [(number, axis, symbols) for axis, size in sizes if (symbols := _symbols(size))]
-        self._sizes: list[Any] | None = None
+            sizes = dict[int | None, object](enumerate(given.shape) if torch.is_tensor(given) else [(None, given)])
+            self._places += [(number, axis, symbols) for axis, size in sizes.items() if (symbols := _symbols(size))]
+        self._sizes: list[int] | None = None
         self.changed: Symbols = frozenset()  # by the latest call that changed any
         self.repeats = 0  # calls in a row with the latest sizes
 

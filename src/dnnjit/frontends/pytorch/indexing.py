@@ -1,5 +1,7 @@
 """Rules that read and write at indices."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -7,28 +9,30 @@ from typing import Any
 from dnnjit import backward
 from dnnjit.core.dtypes import S8, S32, S64, U8
 from dnnjit.core.errors import Unimplemented
-from dnnjit.frontends.common.indexing import reached
+from dnnjit.frontends.common.indexing import cropped
 from dnnjit.frontends.pytorch.arithmetic import scaled
 from dnnjit.frontends.pytorch.conversions import typed
-from dnnjit.frontends.pytorch.table import Call, rule, scalars_as_vectors
+from dnnjit.frontends.pytorch.table import AtenCall, rule, scalars_as_vectors
 from dnnjit.frontends.pytorch.views import filled
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import arange, full, gather, scatter, select
 
 
-def _from_zero(index: Any, extent: int) -> Any:
+def _from_zero(index: Tracer, extent: int) -> Tracer:
     """Where PyTorch refuses a negative index, it must not count from the end. It is moved past the end instead."""
     return select(index < 0, extent, index)
 
 
 @rule("embedding")
-def _embedding(c: Call, table: Any, index: Any, *_: Any) -> Any:
+def _embedding(c: AtenCall, table: Tracer, index: Tracer, *_: object) -> Tracer:
     return gather(table, _from_zero(index, len(table)))
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(c: Call, dy: Any, index: Any, rows: int, padding: int, scale_by_frequency: bool) -> Any:
-    if scale_by_frequency:
+def _embedding_backward(
+    c: AtenCall, dy: Tracer, index: Tracer, rows: int, padding: int, by_frequency: bool
+) -> Tracer:
+    if by_frequency:
         raise Unimplemented("scale_grad_by_freq is set")
     dy = dy if padding < 0 else select((index == padding)[..., None], 0.0, dy)
     return backward.gather(dy, index, (rows, dy.shape[-1]))
@@ -36,30 +40,30 @@ def _embedding_backward(c: Call, dy: Any, index: Any, rows: int, padding: int, s
 
 @rule("index_select")
 @scalars_as_vectors
-def _index_select(c: Call, x: Any, dim: int, index: Any) -> Any:
+def _index_select(c: AtenCall, x: Tracer, dim: int, index: Tracer) -> Tracer:
     return gather(x, _from_zero(index, x.shape[dim]), dim)
 
 
 @rule("gather")
 @scalars_as_vectors
-def _gather(c: Call, x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
+def _gather(c: AtenCall, x: Tracer, dim: int, index: Tracer, *, sparse_grad: bool = False) -> Tracer:
     if not index.size:  # it may then have any rank
         return full(index.shape, 0, out_dtype=c.dtype)
-    return gather(reached(x, index, dim), _from_zero(index, x.shape[dim]), dim, along=True)
+    return gather(cropped(x, index, dim), _from_zero(index, x.shape[dim]), dim, along=True)
 
 
-def _table(c: Call, x: Any, accumulate: bool) -> Any:
-    """What a scatter writes to. Sums of integers are made in s64 and cut afterwards, so that they wrap around."""
+def _target(c: AtenCall, x: Tracer, accumulate: bool) -> Tracer:
+    """What a scatter writes to. Sums of integers are made in s64 and narrowed later, so that they wrap around."""
     return typed(x, S64) if accumulate and c.dtype in (S8, U8, S32) else c.writable(x)
 
 
 @scalars_as_vectors
-def _scattered(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
+def _scattered(c: AtenCall, x: Tracer, dim: int, index: Tracer, source: Value, accumulate: bool = False) -> Tracer:
     if not index.size:
         return x
-    is_tensor, x = isinstance(source, Tracer), _table(c, x, accumulate)
-    source = source[tuple(map(slice, index.shape))] if is_tensor else filled(c, (), source)
-    scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=reached(x, index, dim))
+    x = _target(c, x, accumulate)
+    source = source[tuple(map(slice, index.shape))] if isinstance(source, Tracer) else filled(c, (), source)
+    scatter(source, _from_zero(index, x.shape[dim]), dim, along=True, accumulate=accumulate, out=cropped(x, index, dim))
     return x
 
 
@@ -69,22 +73,22 @@ rule("scatter_add")(partial(_scattered, accumulate=True))
 
 @rule("index_copy")
 @scalars_as_vectors
-def _rows_written(c: Call, x: Any, dim: int, index: Any, source: Any, accumulate: bool = False) -> Any:
-    return scatter(source, _from_zero(index, x.shape[dim]), dim, accumulate=accumulate, out=_table(c, x, accumulate))
+def _rows_written(c: AtenCall, x: Tracer, dim: int, index: Tracer, source: Value, accumulate: bool = False) -> Tracer:
+    return scatter(source, _from_zero(index, x.shape[dim]), dim, accumulate=accumulate, out=_target(c, x, accumulate))
 
 
 @rule("index_fill.int_Scalar index_fill.int_Tensor")
 @scalars_as_vectors
-def _index_fill(c: Call, x: Any, dim: int, index: Any, value: Any) -> Any:
+def _index_fill(c: AtenCall, x: Tracer, dim: int, index: Tracer, value: Value) -> Tracer:
     return scatter(filled(c, (), value), index, dim, out=c.writable(x))
 
 
 @rule("index_add")
-def _index_add(c: Call, x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+def _index_add(c: AtenCall, x: Tracer, dim: int, index: Tracer, source: Tracer, *, alpha: float = 1) -> Tracer:
     return _rows_written(c, x, dim, index, scaled(c, source, alpha), accumulate=True)
 
 
-def _joined(x: Any, indices: Any) -> tuple[list[int], list[int], int, Any]:
+def _flat_index(x: Tracer, indices: Sequence[Any]) -> tuple[list[int], list[int], int, Tracer]:
     """NumPy's advanced indexing along one axis: an order of x's axes, the shape in that order, the axis, the index."""
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if any(indices[axis].view.dtype not in (S32, S64) for axis in used):
@@ -101,19 +105,19 @@ def _joined(x: Any, indices: Any) -> tuple[list[int], list[int], int, Any]:
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
-def _index(c: Call, x: Any, indices: Any) -> Any:
-    order, shape, axis, joint = _joined(x, indices)
+def _index(c: AtenCall, x: Tracer, indices: Sequence[Any]) -> Tracer:
+    order, shape, axis, joint = _flat_index(x, indices)
     return gather(x.transpose(order).reshape(shape), joint, axis)
 
 
 @rule("index_put _unsafe_index_put")
-def _index_put(c: Call, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+def _index_put(c: AtenCall, x: Tracer, indices: Sequence[Any], values: Tracer, accumulate: bool = False) -> Tracer:
     values, mask = typed(values, c.dtype), indices[0]
     if len(indices) == 1 and mask.dtype == bool and values.size == 1 and not accumulate:
         return select(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), values.reshape(()), x)
-    order, shape, axis, joint = _joined(x, indices)
+    order, shape, axis, joint = _flat_index(x, indices)
     if len(shape) == x.ndim:
-        return scatter(values, joint, axis, accumulate=accumulate, out=_table(c, x, accumulate))
-    turned = (_table(c, x, True) if accumulate else x).transpose(order).copy()
-    scatter(values, joint, axis, accumulate=accumulate, out=turned.reshape(shape))
-    return turned.transpose([order.index(axis) for axis in range(x.ndim)])
+        return scatter(values, joint, axis, accumulate=accumulate, out=_target(c, x, accumulate))
+    permuted = (_target(c, x, True) if accumulate else x).transpose(order).copy()
+    scatter(values, joint, axis, accumulate=accumulate, out=permuted.reshape(shape))
+    return permuted.transpose([order.index(axis) for axis in range(x.ndim)])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -34,17 +33,17 @@ def _torch_threads(threads: int) -> int:
 @dataclass(frozen=True)
 class Native:
     program: Program
-    allocators: list[Callable[[], Any]]
+    allocators: list[Callable[[], torch.Tensor]]
     state: int
 
-    def __call__(self, tensors: Sequence[Any]) -> list[Any]:
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         results = [allocate() for allocate in self.allocators]
         addresses = [*map(address, tensors), *map(address, results)]
         runtime().execute(self.program.words, addresses, self.program.message, self.state)
         return results
 
 
-def planned(recording: Recording, tensors: Sequence[Any], folded: Folded, general: bool) -> Native:
+def planned(recording: Recording, tensors: Sequence[torch.Tensor], folded: Folded, general: bool) -> Native:
     """`tensors` are the recording's arguments. Its results must all be fresh. What it captured is built in."""
     assert len(recording.fresh) == len(recording.results)
     threads = min(torch.get_num_threads(), settings.MAX_THREADS)

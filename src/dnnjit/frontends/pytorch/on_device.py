@@ -1,7 +1,6 @@
 """A recording as a program for a GPU's tensors, or for the stream that the thread has entered."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from dnnjit.frontends.tracing.recording import Recording
 from dnnjit.storage.engine import current_device
 
 
-def place_of(live: Sequence[Any], places: Collection[Any]) -> Any:
+def place_of(live: Sequence[torch.Tensor], places: Collection[torch.device]) -> torch.device:
     """The one torch device of a region, whose tensors are in those `places`."""
     if len(places) > 1:
         raise Unimplemented(f"its tensors are on {' and '.join(sorted(map(str, places)))}")
@@ -26,15 +25,15 @@ def place_of(live: Sequence[Any], places: Collection[Any]) -> Any:
 
 
 def planned_on_device(
-    recording: Recording, tensors: Sequence[Any], folded: Folded, place: Any
-) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    recording: Recording, tensors: Sequence[torch.Tensor], folded: Folded, place: torch.device
+) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
     """As `native.planned`."""
     callee = recording.callee("torch", folded, general=True)
     device = current_device() or back_end("cuda").open_device(place.index)
     memory = callee.checked([*tensors, *recording.captured])[len(tensors) :]
     captured = [uploaded(device, [array])[0] if isinstance(array, np.ndarray) else array for array in memory]
 
-    def run(live: Sequence[Any]) -> Sequence[Any]:
+    def run(live: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.no_grad():
             fresh = dispatch.plan_and_run(callee, None, [*live, *captured])
         return [fresh] if len(recording.fresh) == 1 else fresh

@@ -1,29 +1,35 @@
 """Rules for sums, extremes, moments and norms."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from dnnjit.core.dtypes import F32, F64, S64
 from dnnjit.frontends.pytorch.conversions import typed, widened
-from dnnjit.frontends.pytorch.table import Call, rule, scalars_as_vectors
+from dnnjit.frontends.pytorch.table import AtenCall, Dims, rule, scalars_as_vectors
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops import functions
 from dnnjit.ops.functions import binary, eltwise, gather, reduce
 from dnnjit.ops.options import as_axes
 
+Search = Callable[..., Tracer]  # argmax or argmin
 
-def _axes(x: Any, dim: Any) -> Any:
+
+def _axes(x: Tracer, dim: Dims) -> Dims:
     """To PyTorch, an empty list means every axis, and a scalar has an axis 0."""
     return None if dim is None or dim == [] or not x.ndim else dim if isinstance(dim, int) else list(dim)
 
 
-def _reduce(algorithm: str, c: Call, x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _reduce(
+    algorithm: str, c: AtenCall, x: Tracer, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Tracer:
     x = x if dtype is None else typed(x, dtype)
     result = c.dtype if c.dtype.is_float else S64 if algorithm in ("sum", "mul") else None
     return reduce(x, algorithm, _axes(x, dim), keepdims=keepdim, out_dtype=result)
 
 
-def _test(algorithm: str, c: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _test(algorithm: str, c: AtenCall, x: Tracer, dim: Dims = None, keepdim: bool = False) -> Tracer:
     """Here alone, an empty list means no axis."""
     return typed(x, bool) if dim == [] else _reduce(algorithm, c, x, dim, keepdim)
 
@@ -39,15 +45,15 @@ rule("all all.dim all.dims")(partial(_test, "all"))
 
 @rule("cumsum")
 @scalars_as_vectors
-def _cumsum(c: Call, x: Any, dim: int, dtype: Any = None) -> Any:
+def _cumsum(c: AtenCall, x: Tracer, dim: int, dtype: object = None) -> Tracer:
     return functions.cumsum(typed(x, c.dtype), dim, out_dtype=F64 if c.dtype is F32 else None)
 
 
-def _position(find: Any, c: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _position(find: Search, c: AtenCall, x: Tracer, dim: int | None = None, keepdim: bool = False) -> Tracer:
     return find(x, dim, keepdims=keepdim)
 
 
-def _extreme(find: Any, c: Call, x: Any, dim: int, keepdim: bool = False) -> Any:
+def _extreme(find: Search, c: AtenCall, x: Tracer, dim: int, keepdim: bool = False) -> Results:
     where = find(x, dim, keepdims=True)
     return tuple(each if keepdim else each.squeeze(dim) for each in (gather(x, where, dim, along=True), where))
 
@@ -57,17 +63,17 @@ for _name, _find in (("max", functions.argmax), ("min", functions.argmin)):
     rule(f"{_name}.dim")(scalars_as_vectors(partial(_extreme, _find)))
 
 
-def _moments(name: str, c: Call, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    """In f64 as in eager, where no f32's square overflows. An f64 is measured from the first, so that no sum does."""
-    axes, origin = as_axes(_axes(x, dim), x.ndim), None
+def _moments(
+    name: str, c: AtenCall, x: Tracer, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tracer | Results:
+    """In f64 as in eager, where no f32's square overflows. An f64 is shifted by its first element instead."""
+    dims, axes, origin = _axes(x, dim), as_axes(_axes(x, dim), x.ndim), None
     if x.view.dtype is F64 and x.size:
         origin = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
     x, count = typed(x, F64) if origin is None else x - origin, math.prod(x.shape[axis] for axis in axes)
-    mean = (
-        x.mean(_axes(x, dim), keepdims=True) if origin is None else (x * (1 / count)).sum(_axes(x, dim), keepdims=True)
-    )
+    mean = x.mean(dims, keepdims=True) if origin is None else (x * (1 / count)).sum(dims, keepdims=True)
     freedom = max(count - (1 if correction is None else correction), 0)
-    variance = reduce(eltwise(x - mean, "square"), "sum", _axes(x, dim), keepdims=keepdim) / float(freedom)
+    variance = reduce(eltwise(x - mean, "square"), "sum", dims, keepdims=keepdim) / float(freedom)
     spread = eltwise(variance, "sqrt") if name.startswith("std") else variance
     if not name.endswith("mean"):
         return spread
@@ -79,7 +85,9 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 
 @rule("linalg_vector_norm norm.ScalarOpt_dim")
-def _norm(c: Call, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _norm(
+    c: AtenCall, x: Tracer, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Tracer:
     x, ord, axes = typed(x, c.dtype), 2 if ord is None else ord, _axes(x, dim)
     if ord == 0:
         return _reduce("sum", c, binary(x, 0, "ne"), dim, keepdim)

@@ -1,5 +1,6 @@
-"""An ATen graph as stages that take turns: regions, each of which is one native call, and PyTorch's operators."""
+"""An ATen graph as alternating stages: regions, each of which is one native call, and PyTorch's operators."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dnnjit.core import settings
@@ -19,32 +20,35 @@ from dnnjit.frontends.pytorch import nodes as kinds
 from dnnjit.frontends.pytorch.freezing import Snapshot
 from dnnjit.frontends.pytorch.growth import Growth, Symbols, dependents
 from dnnjit.frontends.pytorch.native import planned
-from dnnjit.frontends.pytorch.nodes import Node, example, is_free
+from dnnjit.frontends.pytorch.nodes import example, is_free
 from dnnjit.frontends.pytorch.on_device import place_of, planned_on_device
 from dnnjit.frontends.pytorch.reports import Fallback, GraphReport
 from dnnjit.frontends.pytorch.table import name_of
 from dnnjit.frontends.pytorch.translation import Refused, Translation, weight_source
 from dnnjit.frontends.tracing import trees
 from dnnjit.frontends.tracing.recording import Recording
+from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Quantized
 from dnnjit.storage.engine import current_device
 
 MOST_PLANS = 128  # of one region; the oldest makes room
-PROMPT_PLANS = 8  # so many sets of sizes are planned when first met. Later ones wait for `patience` calls
-MOST_SIGHTINGS = 4096
+IMMEDIATE_PLANS = 8  # so many sets of sizes are planned when first met. Later ones wait for `patience` calls
+MOST_MISSES = 4096  # sets of sizes without a plan whose calls are counted
 _WEIGHTS = {"aten::mm.default": 1, "aten::addmm.default": 2}  # each product's argument that may be quantized
 
-Plan = tuple[Callable[..., bool], Callable[..., Any], bool]  # a guard, a function, and whether that is one native call
+Runner = Callable[..., Sequence[object]]
+Plan = tuple[Callable[..., bool], Runner, bool]  # a guard, a function, and whether that is one native call
 
 
 @dataclass
-class Context:
+class GraphState:
     """What the regions of one graph share."""
 
     report: GraphReport
     patience: int
     weights: str | None = None
     frozen: Collection[Node] = ()
-    loose: Collection[Node] = ()  # saved for the backward pass, which takes them in any layout
+    any_layout: Collection[Node] = ()  # saved for the backward pass, which takes them in any layout
     noted: set[Node] = field(default_factory=set)
 
     def note(self, node: Node, reason: str) -> None:
@@ -55,7 +59,7 @@ class Context:
 
 
 def _sources(nodes: Iterable[Node]) -> list[Node]:
-    """What these stand for, once views and arithmetic on sizes are seen through."""
+    """The nodes that produce these, looking through views and arithmetic on sizes."""
     found: dict[Node, None] = {}
     for node in nodes:
         found |= dict.fromkeys(_sources(node.all_input_nodes) if is_free(node) else [node])
@@ -83,8 +87,8 @@ def _stages(nodes: Sequence[Node], refused: Collection[Node]) -> list[list[Node]
 
 
 def assembled(
-    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Any, refused: Mapping[Node, str], context: Context
-) -> tuple[Callable[..., Any], int]:
+    nodes: Sequence[Node], inputs: Sequence[Node], outputs: object, refused: Mapping[Node, str], context: GraphState
+) -> tuple[Runner, int]:
     """A function from a `Snapshot` and the inputs to the outputs, and its number of regions. No node is free."""
     graph, root, regions = torch.fx.Graph(), torch.nn.Module(), 0
     snapshot = graph.placeholder("snapshot")
@@ -99,10 +103,9 @@ def assembled(
             return read.setdefault(node, graph.get_attr(node.name))
         if node not in given:
             return read.setdefault(node, graph.node_copy(node, for_torch))
-        if node in context.loose:
-            return read.setdefault(
-                node, graph.call_function(kinds.in_order, (given[node], kinds.expected_order(example(node))))
-            )
+        if node in context.any_layout:
+            order = kinds.expected_order(example(node))
+            return read.setdefault(node, graph.call_function(kinds.in_order, (given[node], order)))
         return given[node]
 
     stages, returned = _stages(nodes, refused), list[Node]()
@@ -120,24 +123,24 @@ def assembled(
             call = graph.call_function(_as_function(region), (snapshot, *(given[node] for node in region.inputs)))
             given |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(region.exports)}
             regions += 1
-    made = set(nodes)  # those that are loose may leave as they are
+    made = set(nodes)  # a result in `any_layout` is returned without a copy
     graph.output(map_arg(outputs, lambda node: given[node] if node in made else for_torch(node)))
     return torch.fx.GraphModule(root, graph).forward, regions
 
 
-def _as_function(region: "Region") -> Callable[..., Any]:
+def _as_function(region: "Region") -> Callable[..., object]:
     """FX names what it calls by module and function."""
 
-    def native_region(snapshot: Snapshot, *arguments: Any) -> Any:
+    def native_region(snapshot: Snapshot, *arguments: object) -> Sequence[object]:
         return region.call(snapshot, arguments)
 
     return native_region
 
 
-def _likeness(node: Node) -> Hashable:
-    """Nodes that share this are taken to be refused alike."""
+def _signature(node: Node) -> Hashable:
+    """When one node is refused, so are all that have its signature."""
 
-    def kind(each: Node) -> Any:
+    def kind(each: Node) -> object:
         return getattr(example(each), "dtype", None), str(getattr(example(each), "shape", ""))
 
     return node.target, repr(map_arg((node.args, node.kwargs), kind))
@@ -146,7 +149,7 @@ def _likeness(node: Node) -> Hashable:
 class Region:
     """Nodes that run as one native call. Its inputs are the tensors that it reads live, frozen ones, and numbers."""
 
-    def __init__(self, nodes: list[Node], inputs: list[Node], exports: list[Node], context: Context) -> None:
+    def __init__(self, nodes: list[Node], inputs: list[Node], exports: list[Node], context: GraphState) -> None:
         self.nodes, self.exports, self.context = nodes, exports, context
         tensors = [node for node in inputs if torch.is_tensor(example(node))]
         live = [node for node in tensors if node not in context.frozen]
@@ -154,12 +157,12 @@ class Region:
         self.inputs = [*live, *frozen, *(node for node in inputs if not torch.is_tensor(example(node)))]
         self._live, self._tensors = len(live), len(tensors)
         self._plans: WeakKeyDictionary[Snapshot, dict[Hashable, list[Plan]]] = WeakKeyDictionary()
-        self._sightings: Counter[Hashable] = Counter()
+        self._misses: Counter[Hashable] = Counter()
         self._planned = 0
         self._growth = Growth(self.inputs, context.frozen)
-        self._cuts: dict[Symbols, Callable[..., Any] | None] = {}
+        self._cuts: dict[Symbols, Runner | None] = {}
 
-    def call(self, snapshot: Snapshot, arguments: tuple[Any, ...]) -> Any:
+    def call(self, snapshot: Snapshot, arguments: tuple[object, ...]) -> Sequence[object]:
         """A program has its frozen weights built in, so it ends with their snapshot."""
         live, now = arguments[: self._live], settings.current()
         machine = torch.get_num_threads(), now.max_isa, now.flush_subnormals, current_device()
@@ -171,7 +174,7 @@ class Region:
             return cut(snapshot, *arguments)
         if self._must_wait(key, live):
             return self._in_torch(snapshot, *arguments)
-        fits = TensorGuards(*live, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        fits = kinds.guard(live)
         start = time.perf_counter()
         with torch.no_grad():
             run, is_native = self._plan(snapshot, arguments, general=bool(plans))
@@ -182,7 +185,7 @@ class Region:
         self._planned += 1
         return run(live) if is_native else run(snapshot, *arguments)
 
-    def _around_growth(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    def _around_growth(self, arguments: Sequence[Any]) -> Runner | None:
         """While some sizes keep changing, a function that leaves to PyTorch only the nodes that depend on them."""
         growth = self._growth
         growth.note(arguments)
@@ -192,7 +195,7 @@ class Region:
             self._cuts[growth.changed] = self._cut(dependents(self.nodes, growth.changed))
         return self._cuts[growth.changed]
 
-    def _cut(self, changing: Sequence[Node]) -> Callable[..., Any] | None:
+    def _cut(self, changing: Sequence[Node]) -> Runner | None:
         """None unless all the linear layers stay native, and so do all readers of a snapshot, which PyTorch lacks."""
         read = _sources(each for node in changing for each in node.all_input_nodes)
         layers = {node for node in self.nodes if name_of(node) in _WEIGHTS}
@@ -202,27 +205,27 @@ class Region:
         self.context.report.regions += 0 if any(self._cuts.values()) else regions - 1
         return run
 
-    def _must_wait(self, key: Hashable, tensors: Sequence[Any]) -> bool:
+    def _must_wait(self, key: Hashable, tensors: Sequence[torch.Tensor]) -> bool:
         """Planning costs as much as many calls, which is lost on sizes that never return."""
-        if self._planned < PROMPT_PLANS or self._live < self._tensors:
+        if self._planned < IMMEDIATE_PLANS or self._live < self._tensors:
             return False
-        if len(self._sightings) > MOST_SIGHTINGS:
-            self._sightings.clear()
+        if len(self._misses) > MOST_MISSES:
+            self._misses.clear()
         key = key, *(x.shape for x in tensors)
-        self._sightings[key] += 1
-        return self._sightings[key] <= self.context.patience
+        self._misses[key] += 1
+        return self._misses[key] <= self.context.patience
 
     @cached_property
-    def _in_torch(self) -> Callable[..., Any]:
+    def _in_torch(self) -> Runner:
         reason = f"its sizes keep changing, so new ones are planned only after {self.context.patience} calls"
         self.context.report.note(Fallback("a whole region", reason, True))
         self.context.noted.update(self.nodes)
         return self._without(dict.fromkeys(self.nodes, reason))[0]
 
-    def _without(self, refused: Mapping[Node, str]) -> tuple[Callable[..., Any], int]:
+    def _without(self, refused: Mapping[Node, str]) -> tuple[Runner, int]:
         return assembled(self.nodes, self.inputs, self.exports, refused, self.context)
 
-    def _quantized(self, snapshot: Snapshot, frozen: Mapping[Node, Any]) -> dict[Node, Any]:
+    def _quantized(self, snapshot: Snapshot, frozen: Mapping[Node, torch.Tensor]) -> dict[Node, Quantized]:
         found, scheme = {}, self.context.weights
         for factor in [node.args[_WEIGHTS[name_of(node)]] for node in self.nodes if name_of(node) in _WEIGHTS]:
             source, is_transposed = weight_source(factor)
@@ -230,28 +233,28 @@ class Region:
                 found[factor] = snapshot.quantized(frozen[source], is_transposed, scheme)
         return found
 
-    def _plan(self, snapshot: Snapshot, arguments: Sequence[Any], general: bool) -> tuple[Callable[..., Any], bool]:
+    def _plan(self, snapshot: Snapshot, arguments: Sequence[object], general: bool) -> tuple[Runner, bool]:
         """The function for arguments like these, and whether it is one native call."""
         context, values = self.context, dict(zip(self.inputs, arguments))
         frozen = {node: values.pop(node) for node in self.inputs[self._live : self._tensors]}
         places = {x.device for node in self.nodes for x in kinds.tensors_of(node)}
 
-        def traced(*slots: Any) -> Any:
+        def traced(*slots: Tracer) -> list[Tracer]:
             translation = Translation(values | dict(zip(self.inputs, slots)), frozen, quantized, snapshot)
-            return translation.run(self.nodes, self.exports, context.loose)
+            return translation.run(self.nodes, self.exports, context.any_layout)
 
         try:
             place = place_of(live := arguments[: self._live], places)
             quantized = self._quantized(snapshot, frozen)
             recording = Recording(traced, trees.flatten((tuple(live), {}), torch.is_tensor, []), live)
-            native: Callable[..., Any]
+            native: Runner
             if place.type != "cpu" or (live and current_device()):
                 native = planned_on_device(recording, live, snapshot.folded, place)
             else:
                 native = planned(recording, live, snapshot.folded, general)
         except Refused as error:
             alike = [node for node in self.nodes if node.target is error.node.target]
-            alike = [node for node in alike if _likeness(node) == _likeness(error.node)]
+            alike = [node for node in alike if _signature(node) == _signature(error.node)]
             refused = dict.fromkeys(alike or self.nodes, error.reason)
         except Error as error:
             refused = dict.fromkeys(self.nodes, str(error))

@@ -1,25 +1,29 @@
-"""The table from ATen operators to rules. A rule takes a `Call` and the operator's own arguments, as traced values."""
+"""The table from ATen operators to rules. A rule takes an `AtenCall` and the operator's arguments, traced."""
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
+from torch.fx import Node
 from torch.utils._pytree import tree_map
 
 from dnnjit.core.dtypes import DType
 from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Quantized
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Dims: TypeAlias = Ints | int | None
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
-RULES: dict[str, Callable[..., Any]] = {}
+RULES: dict[str, Callable[..., object]] = {}
 VIEWS: set[str] = set()  # they cost nothing, so each side of a region's border repeats those that it needs
 DEFERRED: dict[str, tuple[int, ...]] = {}  # the arguments that a rule gets as nodes, to look at how they were made
 
 
-class Call(Protocol):
+class AtenCall(Protocol):
     """What a rule may ask about the node that it translates."""
 
-    node: Any
+    node: Node
 
     @property
     def dtype(self) -> DType:
@@ -28,12 +32,12 @@ class Call(Protocol):
     def needs(self, *results: int) -> bool:
         """Whether anything reads one of these results."""
 
-    def value(self, node: Any) -> Any: ...
+    def value(self, node: Node) -> Tracer: ...
 
-    def weights(self, node: Any) -> Any:
+    def weights(self, node: Node) -> Tracer | Quantized:
         """The second factor of a product: quantized, if it is frozen and that was asked for."""
 
-    def writable(self, x: Any) -> Any:
+    def writable(self, x: Tracer) -> Tracer:
         """The first argument, to be updated: the input itself if the result would be copied back to it, or a copy."""
 
 
@@ -42,7 +46,7 @@ def full_name(name: str) -> str:
     return ("" if "::" in name else "aten::") + name + ("" if "." in name else ".default")
 
 
-def name_of(node: Any) -> str:
+def name_of(node: object) -> str:
     target = getattr(node, "target", None)
     if isinstance(target, torch._ops.OpOverload):
         return f"{target.namespace}::{target.__name__}"
@@ -60,10 +64,10 @@ def rule(names: str, group: set[str] | None = None, deferred: tuple[int, ...] = 
     return register
 
 
-def scalars_as_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
+def scalars_as_vectors(function: Callable[..., object]) -> Callable[..., Any]:
     """For a rule that names an axis. To PyTorch, a tensor with no dimensions has an axis 0."""
 
-    def lifted(c: Call, *arguments: Any, **options: Any) -> Any:
+    def lifted(c: AtenCall, *arguments: object, **options: object) -> Any:
         found = function(c, *(x[None] if isinstance(x, Tracer) and not x.ndim else x for x in arguments), **options)
         return tree_map(lambda y, like: y if like.ndim else y.reshape(()), found, c.node.meta["val"])
 

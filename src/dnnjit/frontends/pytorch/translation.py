@@ -1,22 +1,25 @@
 """One run of a region's nodes on traced values."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dnnjit.core.dtypes import DType, as_dtype
 from dnnjit.core.errors import Error
-from dnnjit.core.view import View
+from dnnjit.core.view import Buffer, View
 from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.pytorch.conversions import typed
 from dnnjit.frontends.pytorch.freezing import Snapshot
-from dnnjit.frontends.pytorch.nodes import WRITE, Node, example, expected_order
+from dnnjit.frontends.pytorch.nodes import WRITE, example, expected_order
 from dnnjit.frontends.pytorch.table import DEFERRED, RULES, name_of
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import reorder
+from dnnjit.ops.operands import Quantized
 
 
 class Refused(Exception):
@@ -38,11 +41,12 @@ def weight_source(node: Node) -> tuple[Node, bool]:
 
 
 class Translation:
-    """The `Call` that every rule gets."""
+    """The `AtenCall` that every rule gets."""
 
     def __init__(
-        self, values: dict[Node, Any], frozen: Mapping[Node, Any], quantized: Mapping[Node, Any], snapshot: Snapshot
-    ) -> None:
+        self, values: dict[Node, Any], frozen: Mapping[Node, torch.Tensor],
+        quantized: Mapping[Node, Quantized], snapshot: Snapshot
+    ) -> None:  # fmt: skip
         self.node: Node = None
         self._values, self._frozen, self._quantized, self._snapshot = values, frozen, quantized, snapshot
         self._recording = dispatch.recorder()
@@ -56,10 +60,10 @@ class Translation:
     def needs(self, *results: int) -> bool:
         return any(user.args[1] in results and user.users for user in self.node.users)
 
-    def weights(self, node: Node) -> Any:
+    def weights(self, node: Node) -> Tracer | Quantized:
         return self._quantized[node] if node in self._quantized else self.value(node)
 
-    def writable(self, x: Any) -> Any:
+    def writable(self, x: Tracer) -> Tracer:
         others = [user for user in self.node.args[0].users if user is not self.node]
         if len(others) == 1 and others[0] in self._writes and others[0].args[:2] == (self.node.args[0], self.node):
             return x
@@ -88,7 +92,7 @@ class Translation:
         except Error as error:
             raise Refused(node.args[0] if node.target is operator.getitem else node, str(error)) from error
 
-    def run(self, nodes: Sequence[Node], exports: Sequence[Node], loose: Collection[Node]) -> list[Tracer]:
+    def run(self, nodes: Sequence[Node], exports: Sequence[Node], any_layout: Collection[Node]) -> list[Tracer]:
         """The exports, each in memory of its own. Inputs are written last, when nothing else reads their old values."""
         self._writes = [node for node in nodes if name_of(node) == WRITE]
         for node in nodes:
@@ -98,7 +102,7 @@ class Translation:
         taken, results = set(inputs), []
         for node in exports:
             x = self.value(node)
-            order = x.view.order if node in loose else expected_order(example(node))
+            order = x.view.order if node in any_layout else expected_order(example(node))
             results.append(x := self._owned(x, order, taken))
             taken.add(x.view.buffer)
         pairs = [(self.value(node.args[0]), self.value(node.args[1])) for node in self._writes]
@@ -108,7 +112,7 @@ class Translation:
         self._recording.turned.clear()  # the layouts are settled
         return results
 
-    def _owned(self, x: Tracer, order: Sequence[int], taken: Collection[Any]) -> Tracer:
+    def _owned(self, x: Tracer, order: Sequence[int], taken: Collection[Buffer]) -> Tracer:
         view, dense = x.view, View.dense(x.shape, x.view.dtype, order)
         is_whole = not view.offset and view.buffer.nbytes == dense.buffer.nbytes and not view.buffer.constant
         if not view.lies_in_order(order) or not is_whole or view.buffer in taken:

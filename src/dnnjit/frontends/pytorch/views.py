@@ -1,15 +1,16 @@
 """Rules that only look at memory in another way, and those that create, join and copy tensors."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import math
+from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
-from typing import Any
 
 from dnnjit import backward
 from dnnjit.core.dtypes import S64
-from dnnjit.frontends.common.indexing import diagonals, on_axis
+from dnnjit.frontends.common.indexing import diagonals, on_axis, sliced, split
 from dnnjit.frontends.pytorch.conversions import fitted, typed, widened
-from dnnjit.frontends.pytorch.table import VIEWS, Call, rule
+from dnnjit.frontends.pytorch.table import VIEWS, AtenCall, Dims, rule
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops import functions
 from dnnjit.ops.functions import concat, select
 
@@ -18,35 +19,27 @@ rule("view _unsafe_view reshape", VIEWS)(lambda c, x, shape: x.reshape(list(shap
 rule("permute", VIEWS)(lambda c, x, dims: x.transpose(list(dims)))
 rule("t", VIEWS)(lambda c, x: x.T)
 rule("transpose.int", VIEWS)(lambda c, x, first, second: x.swapaxes(first, second) if x.ndim else x)
-rule("select.int", VIEWS)(lambda c, x, dim, index: x[on_axis(dim, x.ndim, index)])
-rule("unbind.int", VIEWS)(lambda c, x, dim=0: [x[on_axis(dim, x.ndim, i)] for i in range(x.shape[dim])])
+rule("select.int", VIEWS)(lambda c, x, dim, index: sliced(x, dim, index))
+rule("unbind.int", VIEWS)(lambda c, x, dim=0: [sliced(x, dim, i) for i in range(x.shape[dim])])
 rule("unsqueeze", VIEWS)(lambda c, x, dim: x[on_axis(dim, x.ndim + 1, None)])
-
-
-@rule("slice.Tensor", VIEWS)
-def _slice(c: Call, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return x[on_axis(dim, x.ndim, slice(start, end, step))]
+rule("slice.Tensor", VIEWS)(lambda c, x, dim=0, start=None, end=None, step=1: sliced(x, dim, slice(start, end, step)))
+rule("split_with_sizes", VIEWS)(lambda c, x, sizes, dim=0: split(x, sizes, dim))
 
 
 @rule("squeeze squeeze.dim squeeze.dims", VIEWS)
-def _squeeze(c: Call, x: Any, dim: Any = None) -> Any:
+def _squeeze(c: AtenCall, x: Tracer, dim: Dims = None) -> Tracer:
     named = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     return x.reshape([n for i, n in enumerate(x.shape) if n != 1 or not (i in named or i - x.ndim in named)])
 
 
 @rule("expand", VIEWS)
-def _expand(c: Call, x: Any, shape: Any, implicit: bool = False) -> Any:
+def _expand(c: AtenCall, x: Tracer, shape: Ints, implicit: bool = False) -> Tracer:
     return x.broadcast_to([x.shape[i - len(shape)] if n == -1 else n for i, n in enumerate(shape)])
 
 
-@rule("split_with_sizes", VIEWS)
-def _split_with_sizes(c: Call, x: Any, sizes: Any, dim: int = 0) -> Any:
-    return [_slice(c, x, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
-
-
 @rule("split.Tensor", VIEWS)
-def _split(c: Call, x: Any, size: int, dim: int = 0) -> Any:
-    return [_slice(c, x, dim, start, start + size) for start in range(0, max(x.shape[dim], 1), max(size, 1))]
+def _split(c: AtenCall, x: Tracer, size: int, dim: int = 0) -> Results:
+    return [sliced(x, dim, slice(start, start + size)) for start in range(0, max(x.shape[dim], 1), max(size, 1))]
 
 
 rule("sym_size.int", VIEWS)(lambda c, x, dim: x.shape[dim])
@@ -57,7 +50,7 @@ rule("clone lift_fresh_copy _to_copy prims::convert_element_type")(lambda c, x, 
 rule("copy")(lambda c, x, source, non_blocking=False: source.broadcast_to(x.shape))
 
 
-def filled(c: Call, shape: Any, value: Any) -> Any:
+def filled(c: AtenCall, shape: Ints, value: Value) -> Tracer:
     return functions.full(list(shape), fitted(value, c.dtype), out_dtype=c.dtype)
 
 
@@ -74,66 +67,66 @@ rule("new_ones")(lambda c, x, shape, **_: filled(c, shape, 1))
 
 
 @rule("arange.start arange.start_step")
-def _arange(c: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
+def _arange(c: AtenCall, start: float, end: float, step: float = 1, **_: object) -> Tracer:
     """For integers, the start and the step are truncated, and the values wrap."""
     if c.dtype.is_float:
         return functions.arange(start, end, step, out_dtype=c.dtype)
     length = len(range(int(start), int(end), int(step))) if c.dtype is S64 else math.ceil((end - start) / step)
-    return _iota(c, length, start=start, step=step)
+    return _iota(c, length, start=int(start), step=int(step))
 
 
 rule("arange")(lambda c, end, **_: _arange(c, 0, end))
 
 
 @rule("prims::iota")
-def _iota(c: Call, length: int, *, start: int, step: int, **_: Any) -> Any:
+def _iota(c: AtenCall, length: int, *, start: int, step: int, **_: object) -> Tracer:
     return functions.arange(length) * int(step) + int(start)
 
 
 @rule("cat")
-def _cat(c: Call, parts: Any, dim: int = 0) -> Any:
+def _cat(c: AtenCall, parts: Sequence[Tracer], dim: int = 0) -> Tracer:
     """PyTorch ignores a part of shape (0,), whatever the others' rank."""
     kept = [typed(part, c.dtype) for part in parts if part.shape != (0,)] or parts[:1]
     return kept[0] if len(kept) == 1 else concat(kept, dim)
 
 
 @rule("stack")
-def _stack(c: Call, parts: Any, dim: int = 0) -> Any:
+def _stack(c: AtenCall, parts: Sequence[Tracer], dim: int = 0) -> Tracer:
     place = on_axis(dim, parts[0].ndim + 1, None)
     return _cat(c, [part[place] for part in parts], dim)
 
 
 @rule("repeat")
-def _repeat(c: Call, x: Any, repeats: Any) -> Any:
+def _repeat(c: AtenCall, x: Tracer, repeats: Ints) -> Tracer:
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape))
     spread = x.reshape([each for _, n in pairs for each in (1, n)]).broadcast_to([n for pair in pairs for n in pair])
     return spread.reshape([times * n for times, n in pairs])
 
 
 @rule("flip")
-def _flip(c: Call, x: Any, dims: Any) -> Any:
+def _flip(c: AtenCall, x: Tracer, dims: Ints) -> Tracer:
     for dim in dims if x.ndim else ():
-        x = x[on_axis(dim, x.ndim, slice(None, None, -1))]
+        x = sliced(x, dim, slice(None, None, -1))
     return x.copy()
 
 
-def _pairs(rank: int, padding: Any) -> list[tuple[int, int]]:
-    """For each axis. PyTorch lists them from the last."""
+def _pairs(rank: int, padding: Ints) -> list[tuple[int, int]]:
+    """The padding before and after each axis. PyTorch lists it from the last axis."""
     pairs = list(zip(padding[::2], padding[1::2]))[::-1]
     return [(0, 0)] * (rank - len(pairs)) + pairs
 
 
-def _extended(x: Any, pairs: list[tuple[int, int]], mode: str) -> Any:
+def _extended(x: Tracer, pairs: list[tuple[int, int]], mode: str) -> Tracer:
     """Negative padding cuts afterwards, so the other end may still mirror or repeat what it cuts."""
     y = functions.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode)
     return y[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(y.shape, pairs))]
 
 
-def _pad(mode: str, c: Call, x: Any, padding: Any) -> Any:
+def _pad(mode: str, c: AtenCall, x: Tracer, padding: Ints) -> Tracer:
     return _extended(x, _pairs(x.ndim, padding), mode)
 
 
-def _pad_backward(mode: str, c: Call, dy: Any, x: Any, padding: Any) -> Any:
+def _pad_backward(mode: str, c: AtenCall, dy: Tracer, x: Tracer, padding: Ints) -> Tracer:
     """Along each axis, padding is a gather at padded indices."""
     dx = widened(dy)
     for axis, pair in enumerate(_pairs(x.ndim, padding)):
@@ -144,7 +137,7 @@ def _pad_backward(mode: str, c: Call, dy: Any, x: Any, padding: Any) -> Any:
 
 
 @rule("constant_pad_nd")
-def _constant_pad(c: Call, x: Any, padding: Any, value: Any = 0) -> Any:
+def _constant_pad(c: AtenCall, x: Tracer, padding: Ints, value: Value = 0) -> Tracer:
     return functions.pad(x, _pairs(x.ndim, padding), "constant", fitted(value, c.dtype))
 
 
@@ -158,16 +151,16 @@ rule("tril")(lambda c, x, diagonal=0: select(diagonals(x.shape) <= diagonal, x, 
 rule("triu")(lambda c, x, diagonal=0: select(diagonals(x.shape) >= diagonal, x, 0))
 
 
-def _updated(x: Any, dim: int, index: Any, source: Any) -> Any:
+def _updated(x: Tracer, dim: int, index: int | slice, source: Tracer) -> Tracer:
     x[on_axis(dim, x.ndim, index)] = typed(source, x.dtype)
     return x
 
 
 @rule("slice_scatter")
 def _slice_scatter(
-    c: Call, x: Any, source: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    return _updated(c.writable(x), dim, slice(start, end, step), source)
+    c: AtenCall, x: Tracer, part: Tracer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tracer:
+    return _updated(c.writable(x), dim, slice(start, end, step), part)
 
 
 rule("select_scatter")(lambda c, x, source, dim, index: _updated(c.writable(x), dim, index, source))

@@ -1,8 +1,9 @@
 """Attention and rotary embedding, as ONNX and ONNX Runtime define them."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from functools import reduce
 from math import inf
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
@@ -10,55 +11,47 @@ import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import Unimplemented
 from dnnjit.frontends.onnx.conversions import compute_type, widened
-from dnnjit.frontends.onnx.rules import Call, Ints, Only, Value, as_type, rule, scalar
+from dnnjit.frontends.onnx.rules import NodeInfo, Only, Static, as_type, rule, scalar
+from dnnjit.frontends.tracing.values import Tracer
 
 
-def _heads(x: Value, count: int) -> Value:
+def _heads(x: Tracer, count: int) -> Tracer:
     """(batch, tokens, heads * width) as (batch, heads, tokens, width)."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count).swapaxes(1, 2)
 
 
-def _joined(x: Value) -> Value:
+def _joined(x: Tracer) -> Tracer:
     batch, heads, tokens, width = x.shape
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * width)
 
 
-def _appended(past: Value, new: Value) -> Value:
+def _appended(past: Maybe, new: Tracer) -> Tracer:
     return new if past is None else dj.concat([past, new], 2)
 
 
-def _masked(mask: Value, is_seen: Value) -> Value:
+def _masked(mask: Maybe, is_seen: Tracer) -> Tracer:
     if mask is None:
         return is_seen
     return mask & is_seen if mask.dtype == bool else dj.select(is_seen, mask, -inf)
 
 
-def _rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
+def _rotated(x: Tracer, cos: Tracer, sin: Tracer, interleaved: int) -> Tracer:
     """`x` has heads, and the angles are (batch, tokens, pairs). What lies past the pairs stays as it is."""
     pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
-    halves = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
-    )
+    halves = [slice(i, 2 * pairs, 2) if interleaved else slice(i * pairs, (i + 1) * pairs) for i in range(2)]
     a, b = (widened(x[..., half]) for half in halves)
-    turned = [as_type(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
+    rotated = [as_type(part, x.dtype) for part in (a * cos - b * sin, a * sin + b * cos)]
     if interleaved:
-        turned = [dj.concat([part[..., None] for part in turned], -1).reshape(*x.shape[:-1], 2 * pairs)]
-    parts = turned if 2 * pairs == x.shape[-1] else [*turned, x[..., 2 * pairs :]]
+        rotated = [dj.concat([part[..., None] for part in rotated], -1).reshape(*x.shape[:-1], 2 * pairs)]
+    parts = rotated if 2 * pairs == x.shape[-1] else [*rotated, x[..., 2 * pairs :]]
     return parts[0] if len(parts) == 1 else dj.concat(parts, -1)
 
 
 @rule("RotaryEmbedding")
 def rotary_embedding(
-    node: Call,
-    x: Value,
-    cos: Value,
-    sin: Value,
-    positions: Value = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Value:
+    node: NodeInfo, x: Tracer, cos: Tracer, sin: Tracer, positions: Maybe = None,
+    *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0,
+) -> Tracer:  # fmt: skip
     if positions is not None:
         cos, sin = dj.gather(cos, positions), dj.gather(sin, positions)
     heads = _heads(x, num_heads)
@@ -69,18 +62,10 @@ def rotary_embedding(
 
 @rule("com.microsoft.RotaryEmbedding")
 def runtime_rotary_embedding(
-    node: Call,
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: Annotated[float, Only(1.0)] = 1.0,
-    is_packed_batching: Annotated[int, Only(0)] = 0,
-) -> Value:
+    node: NodeInfo, x: Tracer, positions: Tracer, cos: Tracer, sin: Tracer,
+    *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0,
+    scale: Annotated[float, Only(1.0)] = 1.0, is_packed_batching: Annotated[int, Only(0)] = 0,
+) -> Tracer:  # fmt: skip
     if positions.ndim < 2:  # the first token's
         positions = (positions + dj.arange(x.shape[-2]))[None]
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
@@ -90,25 +75,12 @@ def runtime_rotary_embedding(
 
 @rule("Attention")
 def attention(
-    node: Call,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value = None,
-    past_k: Value = None,
-    past_v: Value = None,
-    lengths: Value = None,
-    *,
-    is_causal: int = 0,
-    q_num_heads: int = 0,
-    kv_num_heads: int = 0,
-    scale: Any = None,
-    softcap: float = 0.0,
-    softmax_precision: int = 0,
-    qk_matmul_output_mode: int = 0,
-    left_window_size: int = -1,
+    node: NodeInfo, q: Tracer, k: Tracer, v: Tracer, mask: Maybe = None, past_k: Maybe = None, past_v: Maybe = None,
+    lengths: Maybe = None,
+    *, is_causal: int = 0, q_num_heads: int = 0, kv_num_heads: int = 0, scale: float | None = None,
+    softcap: float = 0.0, softmax_precision: int = 0, qk_matmul_output_mode: int = 0, left_window_size: int = -1,
     right_window_size: int = -1,
-) -> list[Value]:
+) -> list[Tracer]:  # fmt: skip
     queries = _heads(q, q_num_heads)
     k, v = _appended(past_k, _heads(k, kv_num_heads)), _appended(past_v, _heads(v, kv_num_heads))
     tokens, keys = queries.shape[2], k.shape[2]
@@ -116,15 +88,15 @@ def attention(
         padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
         mask = dj.pad(mask, padding, value=False if mask.dtype == bool else -inf)
     first = lengths.reshape(-1, 1, 1, 1) - tokens if lengths is not None else 0 if past_k is None else past_k.shape[2]
-    ahead = dj.arange(keys) - (dj.arange(tokens)[:, None] + first)  # of the query, for each key
+    distance = dj.arange(keys) - (dj.arange(tokens)[:, None] + first)  # from the query to each key
     # ONNX Runtime's kernel lets one step of a decoder see all keys, and gives a hidden score as the least number.
     has_kernel = node.opset < 25 and q.dtype != np.float64
     if has_kernel and tokens == 1 and past_k is not None and past_k.shape[2]:
         is_causal = 0
     causal = bool(is_causal) and past_k is None and lengths is None and node.outputs < 4
-    limits = [ahead <= 0] if is_causal and not causal else []
-    limits += [ahead >= -left_window_size] if left_window_size >= 0 else []
-    limits += [ahead <= right_window_size] if right_window_size >= 0 else []
+    limits = [distance <= 0] if is_causal and not causal else []
+    limits += [distance >= -left_window_size] if left_window_size >= 0 else []
+    limits += [distance <= right_window_size] if right_window_size >= 0 else []
     limited = reduce(_masked, limits, mask)
     y = dj.attention(queries, k, v, limited, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
     results = [y if q.ndim == 4 else _joined(y), k, v]
@@ -136,13 +108,12 @@ def attention(
 
 
 def _scores(
-    q: Value, k: Value, mask: Value, limits: list[Value], scale: float | None, softcap: float, hidden: float
-) -> list[Value]:
+    q: Tracer, k: Tracer, mask: Maybe, limits: list[Tracer], scale: float | None, softcap: float, hidden: float
+) -> list[Tracer]:
     """What attention never holds whole: the product, then capped, then masked, and then its softmax."""
     (batch, heads, tokens, width), (_, shared, keys, _) = q.shape, k.shape
-    grouped = dj.matmul(
-        q.reshape(batch, shared, heads // shared, tokens, width), k[:, :, None].mT, out_dtype=compute_type(q)
-    )
+    queries = q.reshape(batch, shared, heads // shared, tokens, width)
+    grouped = dj.matmul(queries, k[:, :, None].mT, out_dtype=compute_type(q))
     raw = grouped.reshape(batch, heads, tokens, keys) * (width**-0.5 if scale is None else scale)
     capped = biased = np.tanh(raw / softcap) * softcap if softcap else raw
     if mask is not None:
@@ -153,23 +124,19 @@ def _scores(
 
 
 def _padded_attention(
-    q: Value, k: Value, v: Value, padding: Value, bias: Value, past: int | None, scale: float, penalty: float
-) -> Value:
+    q: Tracer, k: Tracer, v: Tracer, padding: Maybe, bias: Maybe, past: int | None, scale: float, penalty: float
+) -> Tracer:
     """`padding` is each batch's number of keys, or 0 for each key that gets the `penalty`.
 
     It is causal where `past`, the number of keys before the first query's own, is given. As in ONNX Runtime, the
     last query then sees all keys, however many there are.
     """
     if padding is not None:
-        if padding.shape == q.shape[:1]:
-            padding = dj.arange(k.shape[2]) < padding[:, None]
-        if padding.ndim not in (2, 3):
-            raise Unimplemented(
-                f"the mask has shape {padding.shape}; use (batch,), (batch, keys) or (batch, tokens, keys)"
-            )
-        hidden = dj.select(
-            padding[:, None, None] if padding.ndim == 2 else padding[:, None], 0.0, penalty, out_dtype="f32"
-        )
+        mask = dj.arange(k.shape[2]) < padding[:, None] if padding.shape == q.shape[:1] else padding
+        if mask.ndim not in (2, 3):
+            allowed = "(batch,), (batch, keys) or (batch, tokens, keys)"
+            raise Unimplemented(f"the mask has shape {mask.shape}; use {allowed}")
+        hidden = dj.select(mask[:, None, None] if mask.ndim == 2 else mask[:, None], 0.0, penalty, out_dtype="f32")
         bias = hidden if bias is None else hidden + bias
     tokens, keys = q.shape[2], k.shape[2]
     causal: bool | str = past == keys - tokens and "bottom_right"
@@ -179,56 +146,34 @@ def _padded_attention(
     return _joined(dj.attention(q, k, v, bias, causal=causal, scale=scale or None))
 
 
-def _thirds(x: Value, first: int, second: int) -> tuple[Value, Value, Value]:
+def _thirds(x: Tracer, first: int, second: int) -> tuple[Tracer, Tracer, Tracer]:
     return x[..., :first], x[..., first : first + second], x[..., first + second :]
 
 
 @rule("com.microsoft.Attention")
 def projected_attention(
-    node: Call,
-    x: Value,
-    w: Value,
-    shift: Value = None,
-    padding: Value = None,
-    past: Value = None,
-    bias: Value = None,
-    *,
-    num_heads: int,
-    unidirectional: int = 0,
-    qkv_hidden_sizes: Ints = None,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    do_rotary: Annotated[int, Only(0)] = 0,
+    node: NodeInfo, x: Tracer, w: Tracer, shift: Maybe = None, padding: Maybe = None, past: Maybe = None,
+    bias: Maybe = None,
+    *, num_heads: int, unidirectional: int = 0, qkv_hidden_sizes: Ints | None = None, scale: float = 0.0,
+    mask_filter_value: float = -10000.0, do_rotary: Annotated[int, Only(0)] = 0,
     past_present_share_buffer: Annotated[int, Only(0)] = 0,
-) -> list[Value]:
+) -> Results:  # fmt: skip
     sizes = qkv_hidden_sizes or [w.shape[1] // 3] * 3
-    q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.narrow(w), shift), *sizes[:2]))
+    q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.as_quantized(w), shift), *sizes[:2]))
     if past is not None:
         k, v = _appended(past[0], k), _appended(past[1], v)
-    y = _padded_attention(
-        q, k, v, padding, bias, k.shape[2] - q.shape[2] if unidirectional else None, scale, mask_filter_value
-    )
+    earlier = k.shape[2] - q.shape[2] if unidirectional else None
+    y = _padded_attention(q, k, v, padding, bias, earlier, scale, mask_filter_value)
     return [y, dj.concat([k[None], v[None]]) if node.outputs > 1 else None]
 
 
 @rule("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
-    node: Call,
-    q: Value,
-    k: Value = None,
-    v: Value = None,
-    shift: Value = None,
-    padding: Value = None,
-    bias: Value = None,
-    past_k: Value = None,
-    past_v: Value = None,
-    *,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-) -> list[Value]:
-    if v is None:
+    node: NodeInfo, q: Tracer, k: Maybe = None, v: Maybe = None, shift: Maybe = None, padding: Maybe = None,
+    bias: Maybe = None, past_k: Maybe = None, past_v: Maybe = None,
+    *, num_heads: int, unidirectional: int = 0, scale: float = 0.0, mask_filter_value: float = -10000.0,
+) -> list[Tracer]:  # fmt: skip
+    if k is None or v is None:
         raise Unimplemented("the keys and values are packed; give them apart")
     if shift is not None:  # keys and values that already have heads have had theirs
         shifts = _thirds(shift, q.shape[-1], q.shape[-1])
@@ -239,7 +184,7 @@ def multi_head_attention(
     return [y, k, v]
 
 
-def _cached(past: Value, new: Value, positions: Value, capacity: int) -> Value:
+def _cached(past: Maybe, new: Tracer, positions: Tracer, capacity: int) -> Tracer:
     if past is None:
         return new
     present = dj.pad(past, [(0, 0), (0, 0), (0, max(capacity - past.shape[2], 0)), (0, 0)])
@@ -248,27 +193,11 @@ def _cached(past: Value, new: Value, positions: Value, capacity: int) -> Value:
 
 @rule("com.microsoft.GroupQueryAttention", static=["total"])
 def group_query_attention(
-    node: Call,
-    q: Value,
-    k: Value,
-    v: Value,
-    past_k: Value,
-    past_v: Value,
-    last: Value,
-    total: Any,
-    cos: Value = None,
-    sin: Value = None,
-    position_ids: Value = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    local_window_size: int = -1,
-    smooth_softmax: Annotated[int, Only(0, -1)] = 0,
-) -> list[Value]:
+    node: NodeInfo, q: Tracer, k: Maybe, v: Tracer, past_k: Maybe, past_v: Maybe, last: Tracer, total: Static,
+    cos: Maybe = None, sin: Maybe = None, position_ids: Maybe = None,
+    *, num_heads: int, kv_num_heads: int, scale: float = 0.0, softcap: float = 0.0, do_rotary: int = 0,
+    rotary_interleaved: int = 0, local_window_size: int = -1, smooth_softmax: Annotated[int, Only(0, -1)] = 0,
+) -> list[Tracer]:  # fmt: skip
     """`last` is each batch's last key, and `total` the most keys of any. A first prompt is padded on the right."""
     if k is None:
         width = q.shape[-1] // (num_heads + 2 * kv_num_heads)
@@ -278,12 +207,11 @@ def group_query_attention(
     is_first = tokens == scalar(total)
     positions = dj.arange(tokens)[None] if is_first else dj.arange(tokens) + (lengths[:, None] - tokens)
     if do_rotary:
-        cos, sin = (dj.gather(table, positions if position_ids is None else position_ids) for table in (cos, sin))
-        q, k = _rotated(q, cos, sin, rotary_interleaved), _rotated(k, cos, sin, rotary_interleaved)
+        cosines, sines = (dj.gather(table, positions if position_ids is None else position_ids) for table in (cos, sin))
+        q, k = (_rotated(x, cosines, sines, rotary_interleaved) for x in (q, k))
     k, v = _cached(past_k, k, positions, scalar(total)), _cached(past_v, v, positions, scalar(total))
-    mask = None
-    if local_window_size > 0:
-        mask = positions[:, None, :, None] - dj.arange(k.shape[2]) < local_window_size
+    window = local_window_size
+    mask = positions[:, None, :, None] - dj.arange(k.shape[2]) < window if window > 0 else None
     causal: bool | str = is_first or "bottom_right"
     y = dj.attention(q, k, v, mask, causal=causal, scale=scale or None, softcap=softcap or None, key_length=lengths)
     return [_joined(y), k, v]

@@ -1,5 +1,7 @@
 """Convolution and pooling."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Annotated, Any
@@ -12,12 +14,16 @@ from dnnjit.core.view import ceil_div
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import select
 from dnnjit.frontends.onnx.conversions import compute_type, in_f32
-from dnnjit.frontends.onnx.rules import RULES, Call, Ints, Only, Value, as_type, is_real, only, rule
+from dnnjit.frontends.onnx.rules import RULES, Factor, NodeInfo, Only, as_type, is_float, only, rule
+from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Array, DTypeLike, PostOps
 from dnnjit.ops.pooling import Pool
 from dnnjit.ops.windows import slide
 
+_FUSED = ("Identity", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid", "HardSwish")
 
-class _PoolOfNumbers(Pool):
+
+class _PoolSkippingNan(Pool):
     maximum = "max_skipping_nan"
 
 
@@ -25,14 +31,18 @@ class _PoolOfNumbers(Pool):
 class Window:
     """The attributes that convolutions and poolings share."""
 
-    kernel_shape: Ints = None
-    strides: Ints = None
-    dilations: Ints = None
-    pads: Ints = None
+    kernel_shape: Ints
+    strides: Ints | None = None
+    dilations: Ints | None = None
+    pads: Ints | None = None
     auto_pad: str = "NOTSET"
 
-    def axes(self, x: Value) -> list[tuple[int, int, int]]:
-        """For each spatial axis: its size, the stride, and the kernel's reach."""
+    @staticmethod
+    def of_filters(w: Factor, attributes: dict[str, Any]) -> "Window":
+        return Window(w.shape[2:], **{name: value for name, value in attributes.items() if name != "kernel_shape"})
+
+    def axes(self, x: Factor) -> list[tuple[int, int, int]]:
+        """For each spatial axis: its size, the stride, and the kernel's span."""
         ones = [1] * (len(x.shape) - 2)
         listed = zip(x.shape[2:], self.strides or ones, self.kernel_shape, self.dilations or ones, strict=True)
         return [(n, stride, (taps - 1) * dilation + 1) for n, stride, taps, dilation in listed]
@@ -42,44 +52,36 @@ class Window:
         before = int((total + (self.auto_pad != "SAME_UPPER")) / 2)
         return before, total - before
 
-    def options(self, x: Value, is_pooling: bool = False) -> dict[str, Any]:
+    def options(self, x: Factor, is_pooling: bool = False) -> dict[str, Any]:
         """Where SAME crops, ONNX Runtime crops one element less for a convolution than for a pooling."""
         only("auto_pad", self.auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
         axes = self.axes(x)
         pads = self.pads if self.pads and self.auto_pad == "NOTSET" else [0] * 2 * len(axes)
         padding = list(zip(pads[: len(axes)], pads[len(axes) :], strict=True))
         if self.auto_pad.startswith("SAME"):
-            totals = [(ceil_div(n, step) - 1) * step + reach - n for n, step, reach in axes]
+            totals = [(ceil_div(n, step) - 1) * step + span - n for n, step, span in axes]
             padding = [self.halves(total + (total < 0 and not is_pooling)) for total in totals]
         return {"stride": self.strides or 1, "dilation": self.dilations or 1, "padding": padding}
 
 
-def convolved(x: Any, w: Any, bias: Any, dtype: Any, group: int = 1, **window: Any) -> Value:
-    """`x` and `w` may be `Quantized`."""
-    options = Window(**window | {"kernel_shape": w.shape[2:]}).options(x)
+def convolved(x: Factor, w: Factor, bias: Maybe, dtype: DTypeLike, group: int = 1, **window: Any) -> Tracer:
+    options = Window.of_filters(w, window).options(x)
     return dj.conv(x, w, bias, groups=group, out_dtype=dtype, **options)
 
 
 @rule("Conv")
-def conv(node: Call, x: Value, w: Value, bias: Value = None, **attributes: Any) -> Value:
-    # Under a real image, constant filters are best dequantized once and packed.
-    return convolved(node.narrow(x), w if node.narrow(x) is x else node.narrow(w), bias, x.dtype, **attributes)
+def conv(node: NodeInfo, x: Tracer, w: Tracer, bias: Maybe = None, **attributes: Any) -> Tracer:
+    # For a float image, constant filters are best dequantized once and packed.
+    image = node.as_quantized(x)
+    return convolved(image, w if image is x else node.as_quantized(w), bias, x.dtype, **attributes)
 
 
 @rule("com.microsoft.FusedConv")
 def fused_conv(
-    node: Call,
-    x: Value,
-    w: Value,
-    bias: Value = None,
-    residual: Value = None,
-    *,
-    activation: Annotated[
-        str, Only("Identity", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid", "HardSwish")
-    ] = "Identity",
-    activation_params: Any = (),
+    node: NodeInfo, x: Tracer, w: Tracer, bias: Maybe = None, residual: Maybe = None,
+    *, activation: Annotated[str, Only(*_FUSED)] = "Identity", activation_params: Sequence[float] = (),
     **attributes: Any,
-) -> Value:
+) -> Tracer:  # fmt: skip
     y = convolved(x, w, bias, compute_type(x), **attributes)
     parameters = dict(zip(("min", "max") if activation == "Clip" else ("alpha", "beta"), activation_params))
     return as_type(RULES[activation].function(node, y if residual is None else y + residual, **parameters), x.dtype)
@@ -87,80 +89,73 @@ def fused_conv(
 
 @rule("ConvTranspose")
 def conv_transpose(
-    node: Call,
-    x: Value,
-    w: Value,
-    bias: Value = None,
-    *,
-    group: int = 1,
-    output_padding: Ints = None,
-    output_shape: Ints = None,
-    **attributes: Any,
-) -> Value:
-    window = Window(**attributes | {"kernel_shape": w.shape[2:]})
+    node: NodeInfo, x: Tracer, w: Tracer, bias: Maybe = None,
+    *, group: int = 1, output_padding: Ints | None = None, output_shape: Ints | None = None, **attributes: Any,
+) -> Tracer:  # fmt: skip
+    window = Window.of_filters(w, attributes)
     options, axes = window.options(x), window.axes(x)
     extra, padding = output_padding or [0] * len(axes), options.pop("padding")
     if output_shape or window.auto_pad.startswith("SAME"):
         sizes = output_shape[-len(axes) :] if output_shape else [n * stride for n, stride, _ in axes]
-        totals = [(n - 1) * step + reach + more - size for (n, step, reach), more, size in zip(axes, extra, sizes)]
+        totals = [(n - 1) * step + span + more - size for (n, step, span), more, size in zip(axes, extra, sizes)]
         padding = [window.halves(max(total, 0)) for total in totals]
         extra = [more - min(total, 0) for more, total in zip(extra, totals)] if output_shape else extra
     return dj.deconv(x, w, bias, padding=padding, output_padding=extra, groups=group, **options)
 
 
-def _pooling_options(x: Value, ceil_mode: int, window: Window) -> dict[str, Any]:
+def _pooling_options(x: Tracer, ceil_mode: int, window: Window) -> dict[str, Any]:
     """ONNX Runtime pads for SAME as if there were no dilation, and lets an axis's only window overhang it."""
     padding, axes = replace(window, dilations=None).options(x, is_pooling=True)["padding"], window.axes(x)
-    rooms = [n + sum(pair) - reach for (n, _, reach), pair in zip(axes, padding)]
+    rooms = [n + sum(pair) - span for (n, _, span), pair in zip(axes, padding)]
     if not ceil_mode and min(rooms) < 0:  # the other axes lose what no window reaches, so that they keep their counts
         unused = [max(room, 0) % stride for room, (_, stride, _) in zip(rooms, axes)]
         ceil_mode, padding = 1, [(before, after - n) for (before, after), n in zip(padding, unused)]
     return window.options(x) | {"kernel": window.kernel_shape, "padding": padding, "ceil_mode": bool(ceil_mode)}
 
 
-def whole_window_means(x: Value, ceil_mode: int, window: Window) -> Value:
+def whole_window_means(x: Tracer, ceil_mode: int, window: Window) -> Tracer:
     """Each sum over the kernel's size, also where `ceil_mode` lets a window overhang the padding."""
     options = _pooling_options(x, ceil_mode, window)
     slid = (options[name] for name in ("stride", "padding", "dilation", "ceil_mode"))
-    windows, extents, pads = slide(x.shape[2:], window.kernel_shape, *slid)
+    windows, extents, pads = slide(x.shape[2:], tuple(window.kernel_shape), *slid)
     padding = [(before, w.span(m) - n - before) for w, m, n, (before, _) in zip(windows, extents, x.shape[2:], pads)]
     options.update(padding=padding, ceil_mode=False)
     return dj.pool(x, "avg_include_padding", **options)
 
 
-def _pooled(x: Value, algorithm: str, ceil_mode: int, window: Window, **options: Any) -> Value:
-    return dj.pool(x, algorithm, **_pooling_options(x, ceil_mode, window), **options)
+def _max_pooled(x: Tracer, ceil_mode: int, window: Window, indices: bool = False) -> Array:
+    return dj.pool(x, "max", **_pooling_options(x, ceil_mode, window), return_indices=indices)
 
 
-def _greatest_numbers(x: Value, ceil_mode: int, window: Window, post_ops: Any = None) -> Value:
-    options = _pooling_options(x, ceil_mode, window)
-    return _PoolOfNumbers(x, "max", post_ops=post_ops, **options)()
+def _max_skipping_nan(x: Tracer, ceil_mode: int, window: Window, post_ops: PostOps = None) -> Tracer:
+    return _PoolSkippingNan(x, "max", post_ops=post_ops, **_pooling_options(x, ceil_mode, window))()
 
 
-def _first_taps(x: Value, ceil_mode: int, window: Window) -> tuple[Value, Value]:
+def _first_taps(x: Tracer, ceil_mode: int, window: Window) -> tuple[Tracer, Tracer]:
     """Each window's first element, and its position in the image."""
     (batch, channels, *image), equals = x.shape, dj.full((1, 1, *x.shape[2:]), 0.0, out_dtype="f32")
-    places = _pooled(equals, "max", ceil_mode, window, return_indices=True)[1]
+    places = _max_pooled(equals, ceil_mode, window, indices=True)[1]
     return dj.gather(x.reshape(batch, channels, prod(image)), places[0, 0], 2), places
 
 
 @rule("MaxPool")
-def max_pool(node: Call, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any) -> Value:
+def max_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any) -> Array:
     """ONNX Runtime's usual kernel starts from the least finite f32, and so passes over NaNs.
 
     Its other one starts from a window's first element, so that a NaN wins there, and only there.
     """
     window = Window(**attributes)
-    if node.outputs == 1 and not is_real(x):
-        return _pooled(x, "max", ceil_mode, window)
+    if node.outputs == 1 and not is_float(x):
+        return _max_pooled(x, ceil_mode, window)
     if node.outputs == 1 and x.dtype != np.float64 and not storage_order and max(window.dilations or [1]) == 1:
-        return _greatest_numbers(x, ceil_mode, window, [select(-inf < X, X, -F32.largest)])
-    numbers = dj.eltwise(x, select(-inf < X, X, -inf)) if is_real(x) else x
+        return _max_skipping_nan(x, ceil_mode, window, [select(-inf < X, X, -F32.largest)])
+    numbers = dj.eltwise(x, select(-inf < X, X, -inf)) if is_float(x) else x
+    places: Array = 0
     if node.outputs == 1:
-        y, places = _greatest_numbers(x, ceil_mode, window), 0
+        y = _max_skipping_nan(x, ceil_mode, window)
     else:
-        y, places = _pooled(numbers, "max", ceil_mode, window, return_indices=True)
-    if is_real(x):
+        y, places = _max_pooled(numbers, ceil_mode, window, indices=True)
+    if is_float(x):
         first, start = _first_taps(x, ceil_mode, window)
         y, places = dj.select(first == first, y, first), dj.select(first == first, places, start)
     places, image = as_type(places, np.int64), x.shape[2:]
@@ -170,7 +165,7 @@ def max_pool(node: Call, x: Value, *, ceil_mode: int = 0, storage_order: int = 0
 
 
 @rule("AveragePool")
-def average_pool(node: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Value:
+def average_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Tracer:
     """What a negative padding crops is no term, even of a window that overhangs it."""
     options = _pooling_options(x, ceil_mode, Window(**window))
     kept = [slice(n + min(after, 0)) for n, (_, after) in zip(x.shape[2:], options["padding"])]
@@ -180,7 +175,7 @@ def average_pool(node: Call, x: Value, *, ceil_mode: int = 0, count_include_pad:
 
 @rule("LpPool")
 @in_f32
-def lp_pool(node: Call, x: Value, *, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Value:
+def lp_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Tracer:
     window = Window(**attributes)
     return (whole_window_means(abs(x) ** p, ceil_mode, window) * prod(window.kernel_shape)) ** (1 / p)
 
@@ -189,7 +184,7 @@ rule("GlobalAveragePool")(lambda node, x: x.mean(list(range(2, x.ndim)), keepdim
 
 
 @rule("GlobalMaxPool")
-def global_max_pool(node: Call, x: Value) -> Value:
+def global_max_pool(node: NodeInfo, x: Tracer) -> Tracer:
     """ONNX Runtime starts from the least finite f32, and passes over NaNs."""
     least = -as_dtype(compute_type(x)).largest
     numbers = dj.eltwise(x, select(least < X, X, least), out_dtype=compute_type(x))
@@ -198,7 +193,7 @@ def global_max_pool(node: Call, x: Value) -> Value:
 
 @rule("LRN")
 @in_f32
-def lrn(node: Call, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+def lrn(node: NodeInfo, x: Tracer, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tracer:
     if size % 2 or not x.size:
         return dj.lrn(x, size | 1, alpha=alpha, beta=beta, k=bias)
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], prod(x.shape[2:]))  # an even window reaches further up

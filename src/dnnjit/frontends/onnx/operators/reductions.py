@@ -1,8 +1,8 @@
 """Reductions, and softmax."""
 
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from math import inf, prod
-from typing import Any
 
 import numpy as np
 
@@ -11,86 +11,77 @@ from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import equal, select
+from dnnjit.frontends.common.indexing import along, sliced
 from dnnjit.frontends.onnx.conversions import widened
-from dnnjit.frontends.onnx.rules import (
-    INTERNAL,
-    Call,
-    Ints,
-    Value,
-    along,
-    as_matrix,
-    as_type,
-    constant,
-    is_real,
-    rule,
-    scalar,
-    sliced,
-)
+from dnnjit.frontends.onnx.rules import INTERNAL, NodeInfo, Static, as_matrix, as_type, constant, is_float, rule, scalar
+from dnnjit.frontends.tracing.values import Tracer
+from dnnjit.ops.operands import Array
 from dnnjit.ops.options import as_axis
 
 MOST_TOP = 512  # each result of TopK is a few steps of the program
 
 
-def _limits(x: Value) -> tuple[float, float]:
-    return (-inf, inf) if is_real(x) else as_dtype(x.dtype).limits
+def _limits(x: Tracer) -> tuple[float, float]:
+    return (-inf, inf) if is_float(x) else as_dtype(x.dtype).limits
 
 
-def _worst(x: Value, algorithm: str) -> Value:
-    """What no element loses to."""
+def _worst(x: Tracer, algorithm: str) -> Tracer:
+    """The identity of max or min: no element loses to it."""
     return constant(_limits(x)[algorithm == "min"], x.dtype)
 
 
-def _as_scanned(x: Value, axes: Ints, algorithm: str) -> Value:
+def _as_scanned(x: Tracer, axes: Ints, algorithm: str) -> Tracer:
     """ONNX Runtime starts with the first element, and takes any that beats it. So a NaN wins there, and only there."""
-    if not is_real(x):
+    if not is_float(x):
         return x
     shape = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
     is_first = (dj.arange(prod(shape)) == 0).reshape(shape)
     return dj.select(is_first | (x == x), x, _worst(x, algorithm))
 
 
-def _extreme(x: Value, axes: Ints, algorithm: str) -> Value:
+def _extreme(x: Tracer, axes: Ints, algorithm: str) -> Tracer:
     if all(x.shape[axis] for axis in axes):
         return dj.reduce(x, algorithm, axes, keepdims=True)
     return _worst(x, algorithm).broadcast_to([1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
-def _total(x: Value, axes: Ints) -> Value:
+def _total(x: Array, axes: Ints) -> Array:
+    """NumPy's stubs take a ufunc of a traced value for an ndarray, so `x` is duck-typed."""
     return x.sum(axes, keepdims=True)
 
 
-def _mean(x: Value, axes: Ints) -> Value:
+def _mean(x: Tracer, axes: Ints) -> Tracer:
     """Of no elements it is 0."""
     return x.mean(axes, keepdims=True) if x.size else _total(x, axes)
 
 
-def _log_sum_exp(x: Value, axes: Ints) -> Value:
+def _log_sum_exp(x: Tracer, axes: Ints) -> Tracer:
     top = _extreme(x, axes, "max")
     shift = dj.select(abs(top) < inf, top, 0)
     return np.log(_total(np.exp(x - shift), axes)) + shift
 
 
-def _truncated_log_sum_exp(x: Value, axes: Ints) -> Value:
+def _truncated_log_sum_exp(x: Tracer, axes: Ints) -> Tracer:
     """For integers ONNX Runtime truncates every step, so that only the terms of the maxima count."""
     top = _extreme(x, axes, "max")
     return top + np.floor(np.log(_total(as_type(x == top, x.dtype), axes)))
 
 
-Reduction = Callable[[Value, Ints], Value]
+Reduction = Callable[[Tracer, Ints], Tracer]
 
 
-def _in_reals(reduced: Reduction, is_whole: bool = False) -> Reduction:
+def _in_floats(reduced: Reduction, is_whole: bool = False) -> Reduction:
     """ONNX Runtime reduces integers in f64, and saturates. Where the result `is_whole`, an s64 that fits is exact."""
 
-    def apply(x: Value, axes: Ints) -> Value:
-        if is_real(x):
+    def apply(x: Tracer, axes: Ints) -> Tracer:
+        if is_float(x):
             return reduced(widened(x), axes)
-        real = reduced(as_type(x, np.float64), axes)
-        bounded = dj.cast(dj.eltwise(real, select(equal(X, X), X, -inf)), x.dtype)
+        wide = reduced(as_type(x, np.float64), axes)
+        bounded = dj.cast(dj.eltwise(wide, select(equal(X, X), X, -inf)), x.dtype)
         if not is_whole or x.dtype != np.int64:
             return bounded
         wrapped = reduced(x, axes)
-        return dj.select(abs(real - as_type(wrapped, np.float64)) > 2.0**62, bounded, wrapped)
+        return dj.select(abs(wide - as_type(wrapped, np.float64)) > 2.0**62, bounded, wrapped)
 
     return apply
 
@@ -98,19 +89,21 @@ def _in_reals(reduced: Reduction, is_whole: bool = False) -> Reduction:
 _REDUCTIONS: dict[str, Reduction] = {
     "Max": lambda x, axes: _extreme(_as_scanned(x, axes, "max"), axes, "max"),
     "Min": lambda x, axes: _extreme(_as_scanned(x, axes, "min"), axes, "min"),
-    "Sum": _in_reals(_total, is_whole=True),
-    "Prod": _in_reals(lambda x, axes: x.prod(axes, keepdims=True), is_whole=True),
-    "L1": _in_reals(lambda x, axes: _total(abs(x), axes), is_whole=True),
-    "SumSquare": _in_reals(lambda x, axes: _total(np.square(x), axes), is_whole=True),
-    "Mean": _in_reals(_mean),
-    "L2": _in_reals(lambda x, axes: np.sqrt(_total(np.square(x), axes))),
-    "LogSum": _in_reals(lambda x, axes: np.log(_total(x, axes))),
-    "LogSumExp": lambda x, axes: _in_reals(_log_sum_exp if is_real(x) else _truncated_log_sum_exp)(x, axes),
+    "Sum": _in_floats(_total, is_whole=True),
+    "Prod": _in_floats(lambda x, axes: x.prod(axes, keepdims=True), is_whole=True),
+    "L1": _in_floats(lambda x, axes: _total(abs(x), axes), is_whole=True),
+    "SumSquare": _in_floats(lambda x, axes: _total(np.square(x), axes), is_whole=True),
+    "Mean": _in_floats(_mean),
+    "L2": _in_floats(lambda x, axes: np.sqrt(_total(np.square(x), axes))),
+    "LogSum": _in_floats(lambda x, axes: np.log(_total(x, axes))),
+    "LogSumExp": lambda x, axes: _in_floats(_log_sum_exp if is_float(x) else _truncated_log_sum_exp)(x, axes),
 }
 
 
-def _reduction(reduced: Reduction) -> Callable[..., Value]:
-    def apply(node: Call, x: Value, axes: Ints = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+def _reduction(reduced: Reduction) -> Callable[..., Tracer]:
+    def apply(
+        node: NodeInfo, x: Tracer, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tracer:
         axes = sorted({as_axis(axis, x.ndim) for axis in axes or (() if noop_with_empty_axes else range(x.ndim))})
         y = as_type(reduced(x, axes), x.dtype)
         return y if keepdims else y.squeeze(tuple(axes))
@@ -118,13 +111,13 @@ def _reduction(reduced: Reduction) -> Callable[..., Value]:
     return apply
 
 
-def _position(algorithm: str) -> Callable[..., Value]:
-    def apply(node: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+def _position(algorithm: str) -> Callable[..., Tracer]:
+    def apply(node: NodeInfo, x: Tracer, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tracer:
         axis = as_axis(axis, x.ndim)
         if not prod(others := [n for a, n in enumerate(x.shape) if a != axis]):
             return dj.full([*others[:axis], *[1] * keepdims, *others[axis:]], 0, out_dtype="s64")
         scanned, find = _as_scanned(x, [axis], algorithm), dj.argmax if algorithm == "max" else dj.argmin
-        if select_last_index and is_real(x):  # a later NaN must not tie with an infinity
+        if select_last_index and is_float(x):  # a later NaN must not tie with an infinity
             best = _extreme(scanned, [axis], algorithm)
             scanned, find = (x == best) | (scanned != scanned), dj.argmax
         return find(scanned, axis, keepdims=bool(keepdims), last=bool(select_last_index))
@@ -132,8 +125,8 @@ def _position(algorithm: str) -> Callable[..., Value]:
     return apply
 
 
-def _rowwise(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
-    def apply(node: Call, x: Value, *, axis: int | None = None) -> Value:
+def _rowwise(function: Callable[[Tracer, int], Tracer]) -> Callable[..., Tracer]:
+    def apply(node: NodeInfo, x: Tracer, *, axis: int | None = None) -> Tracer:
         if node.opset >= 13 or axis in (-1, x.ndim - 1):
             return function(x, -1 if axis is None else axis)
         return function(as_matrix(x, 1 if axis is None else axis), -1).reshape(x.shape)
@@ -141,7 +134,7 @@ def _rowwise(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
     return apply
 
 
-def _hardmax(x: Value, axis: int) -> Value:
+def _hardmax(x: Tracer, axis: int) -> Tracer:
     """A row that starts with a NaN has no maximum."""
     if not x.size:
         return x
@@ -161,22 +154,22 @@ rule("Hardmax")(_rowwise(_hardmax))
 
 
 @rule("TopK", static=["k"])
-def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+def top_k(node: NodeInfo, x: Tracer, k: Static, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tracer]:
     """One pass for each result, which takes the first extreme of those that are left. A NaN is the largest."""
-    axis, k = as_axis(axis, x.ndim), scalar(k)
-    if not 0 <= k <= x.shape[axis]:
-        raise InvalidArguments(f"k is {k}; use 0 to {x.shape[axis]}")
-    if k > MOST_TOP:
-        raise Unimplemented(f"k is {k}; use up to {MOST_TOP}")
-    if not k or not x.size:
-        nothing = sliced(x, axis, slice(k))
+    axis, count = as_axis(axis, x.ndim), scalar(k)
+    if not 0 <= count <= x.shape[axis]:
+        raise InvalidArguments(f"k is {count}; use 0 to {x.shape[axis]}")
+    if count > MOST_TOP:
+        raise Unimplemented(f"k is {count}; use up to {MOST_TOP}")
+    if not count or not x.size:
+        nothing = sliced(x, axis, slice(count))
         return [nothing, as_type(nothing, np.int64)]
     algorithm = "max" if largest else "min"
     places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True).broadcast_to(x.shape), []
-    for _ in range(k):
-        rivals = left if largest else left & (x == x)
-        best = _extreme(dj.select(rivals, x, _worst(x, algorithm)), [axis], algorithm)
-        is_best = (x == best) | (x != x) & (True if largest else ~rivals.any(axis, keepdims=True))
+    for _ in range(count):
+        candidates = left if largest else left & (x == x)
+        best = _extreme(dj.select(candidates, x, _worst(x, algorithm)), [axis], algorithm)
+        is_best = (x == best) | (x != x) & (True if largest else ~candidates.any(axis, keepdims=True))
         found.append(dj.argmax(left & is_best, axis, keepdims=True))
         left = left & (places != found[-1])
     indices = dj.concat(found, axis)
@@ -184,7 +177,7 @@ def top_k(node: Call, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sor
 
 
 @rule("CumSum", static=["axis"])
-def cumulative_sum(node: Call, x: Value, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Value:
+def cumulative_sum(node: NodeInfo, x: Tracer, axis: Static, *, exclusive: int = 0, reverse: int = 0) -> Tracer:
     axis = as_axis(scalar(axis), x.ndim)
     if exclusive and x.size:
         shift = (-1, 1) if reverse else (1, -1)

@@ -1,6 +1,7 @@
 """Resize and Upsample. Coordinates are worked out in f32, step by step as in ONNX Runtime, since that decides ties."""
 
-from collections.abc import Callable
+from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
+from collections.abc import Callable, Sequence
 from math import floor, isfinite
 from typing import Annotated, Any
 
@@ -8,8 +9,10 @@ import numpy as np
 
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
+from dnnjit.frontends.common.indexing import along
 from dnnjit.frontends.onnx.conversions import compute_type
-from dnnjit.frontends.onnx.rules import Call, Ints, Only, Value, along, as_type, constant, is_real, rule
+from dnnjit.frontends.onnx.rules import NodeInfo, Only, as_type, constant, is_float, rule
+from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.options import as_axis
 
 LONGEST_RESIZED = 1 << 22  # an axis's taps are tabulated
@@ -57,7 +60,7 @@ def _linear_taps(places: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _cubic_taps(places: np.ndarray, extent: int, a: float, exclude_outside: int) -> tuple[np.ndarray, np.ndarray]:
-    """Likewise. The cubic has the slope `a` at a distance of 1."""
+    """As `_linear_taps`. The cubic has the slope `a` at a distance of 1."""
     indices = np.floor(places) + np.arange(-1, 3)[:, None]
     d = abs(indices - places)
     weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
@@ -67,7 +70,9 @@ def _cubic_taps(places: np.ndarray, extent: int, a: float, exclude_outside: int)
     return indices.clip(0, extent - 1), weights
 
 
-def _resized_axes(x: Value, scales: Any, sizes: Ints, axes: Ints, policy: str) -> dict[int, tuple[int, np.float32]]:
+def _resized_axes(
+    x: Tracer, scales: Any, sizes: Ints | None, axes: Ints | None, policy: str
+) -> dict[int, tuple[int, np.float32]]:
     """The new size and the scale of each axis that changes. Where no size does, x is only copied."""
     axes = [as_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     extents = [x.shape[axis] for axis in axes]
@@ -96,25 +101,17 @@ def _is_centred(places: np.ndarray, extent: int, mode: str) -> bool:
 
 @rule("Resize", static=["roi", "scales", "sizes"])
 def resize(
-    node: Call,
-    x: Value,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Ints = None,
-    *,
-    mode: Annotated[str, Only("nearest", "linear", "cubic")] = "nearest",
+    node: NodeInfo, x: Tracer, roi: Sequence[float] | None = None, scales: Sequence[float] | None = None,
+    sizes: Ints | None = None,
+    *, mode: Annotated[str, Only("nearest", "linear", "cubic")] = "nearest",
     coordinate_transformation_mode: Annotated[str, Only(*_COORDINATES)] = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    axes: Ints = None,
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    antialias: Annotated[int, Only(0)] = 0,
+    nearest_mode: str = "round_prefer_floor", axes: Ints | None = None, cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0, extrapolation_value: float = 0.0, antialias: Annotated[int, Only(0)] = 0,
     keep_aspect_ratio_policy: str = "stretch",
-) -> Value:
+) -> Tracer:  # fmt: skip
     if node.opset < 11:
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
-    if mode != "nearest" and not is_real(x):
+    if mode != "nearest" and not is_float(x):
         raise Unimplemented(f"x is {x.dtype}; use a float type, or the mode 'nearest'")
     if not isfinite(cubic_coeff_a):
         raise InvalidArguments(f"cubic_coeff_a is {cubic_coeff_a}; use a finite number")
@@ -128,27 +125,23 @@ def resize(
         if mode == "nearest":
             rounding = "ceil" if node.opset < 11 and scale < 1 else nearest_mode  # as in ONNX Runtime
             places[axis] = _ROUNDINGS[rounding](places[axis]).clip(0, x.shape[axis] - 1)
-    is_image = 2 < x.ndim < 6 and is_real(x) and min(changes, default=0) > 1 and mode != "cubic"
+    is_image = 2 < x.ndim < 6 and is_float(x) and min(changes, default=0) > 1 and mode != "cubic"
     if is_image and all(_is_centred(found, x.shape[axis], mode) for axis, found in places.items()):
         return dj.resample(x, shape[2:], mode)
-    y, real = x, compute_type(x)
+    y, wide = x, compute_type(x)
     for axis, found in places.items():
         if mode == "nearest":
             y = dj.gather(y, constant(found, np.int64), axis)
             continue
         n, found = x.shape[axis], found.astype(np.float64)
         taps = _linear_taps(found, n) if mode == "linear" else _cubic_taps(found, n, cubic_coeff_a, exclude_outside)
-        terms = [
-            dj.gather(y, constant(indices, np.int64), axis, out_dtype=real)
-            * along(constant(weights, real), axis, x.ndim)
-            for indices, weights in zip(*taps)
-        ]
-        y = dj.sum(terms)
+        rows = (dj.gather(y, constant(indices, np.int64), axis, out_dtype=wide) for indices in taps[0])
+        y = dj.sum([row * along(constant(weights, wide), axis, x.ndim) for row, weights in zip(rows, taps[1])])
     return as_type(y, x.dtype)
 
 
 @rule("Upsample", static=["scales"])
 def upsample(
-    node: Call, x: Value, scales: Any, *, mode: Annotated[str, Only("nearest", "linear")] = "nearest"
-) -> Value:
+    node: NodeInfo, x: Tracer, scales: Sequence[float], *, mode: Annotated[str, Only("nearest", "linear")] = "nearest"
+) -> Tracer:
     return resize(node, x, scales, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
