@@ -1,8 +1,8 @@
 """The backward kinds."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from dnnjit import backward
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.frontends.common.types import Maybe, Results
 from dnnjit.frontends.graph_api import layers
 from dnnjit.frontends.graph_api.pointwise import ACTIVATIONS, activation, slopes
 from dnnjit.frontends.graph_api.schema import DATA_FORMAT, ON, SOME_INTEGERS, Attribute, OpInfo, kind
@@ -65,9 +65,7 @@ def _affine(op: OpInfo, gamma: Maybe, length: int) -> tuple[Maybe, Maybe]:
 
 
 @kind("BatchNormTrainingBackward", layers.BATCH_NORM, inputs=(4, 5), outputs=(1, 2, 3))
-def _batch_norm(
-    op: OpInfo, x: Tracer, dy: Tracer, mean: Tracer, variance: Tracer, gamma: Maybe = None
-) -> Results:
+def _batch_norm(op: OpInfo, x: Tracer, dy: Tracer, mean: Tracer, variance: Tracer, gamma: Maybe = None) -> Results:
     operands = op.channels_first(dy), op.channels_first(x), *_affine(op, gamma, mean.size), mean, variance
     dx, *others = backward.batch_norm(*operands, eps=op["epsilon"], wrt=_NORM_GRADIENTS[: op.results])
     return op.in_data_format(dx), *others

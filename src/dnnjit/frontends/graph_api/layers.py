@@ -1,8 +1,7 @@
 """The kinds that combine many elements: products, windows, norms and reductions."""
 
-from functools import partial
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import isfinite, prod
 from typing import Any
 
@@ -10,6 +9,7 @@ import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape
 from dnnjit.frontends.common.indexing import flattened
+from dnnjit.frontends.common.types import Maybe, Results
 from dnnjit.frontends.graph_api import schema
 from dnnjit.frontends.graph_api.schema import DATA_FORMAT, OFF, ON, SOME_INTEGERS, Attribute, OpInfo, choice, kind
 from dnnjit.frontends.tracing.values import Tracer

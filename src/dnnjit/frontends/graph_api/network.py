@@ -1,10 +1,9 @@
 """Operations, and a checked set of them in the order of their dependencies."""
 
-from graphlib import CycleError, TopologicalSorter
 import difflib
 import heapq
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from types import MappingProxyType
 from typing import Any
 

@@ -1,6 +1,5 @@
 """The kinds that work element by element, and those that only move or convert."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.frontends.common.indexing import along
+from dnnjit.frontends.common.types import Maybe, Results, Value
 from dnnjit.frontends.graph_api import schema
 from dnnjit.frontends.graph_api.schema import DATA_FORMAT, FLOAT, SOME_INTEGERS, Attribute, OpInfo, choice, kind
 from dnnjit.frontends.tracing.recording import traced

@@ -1,6 +1,5 @@
 """Changes of type, with ONNX Runtime's results."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from functools import wraps
 from math import inf
@@ -12,6 +11,7 @@ import dnnjit as dj
 from dnnjit.core.dtypes import BOOL, E4M3, E5M2, F32, F64, S32, S64, DType, as_dtype
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import floor, select
+from dnnjit.frontends.common.types import Maybe, Results
 from dnnjit.frontends.onnx.rules import NodeInfo, as_type, is_float
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import DTypeLike

@@ -1,6 +1,5 @@
 """What is done to a model once, as it is loaded."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections import defaultdict
 from dataclasses import replace
 from math import prod, sqrt

@@ -4,7 +4,6 @@ A rule takes a `NodeInfo`, then the node's inputs by position and its attributes
 what was an attribute in an old opset and is an input in a new one, and the signature says what is supported.
 """
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from numpy import typing as npt
 import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
+from dnnjit.frontends.common.types import Maybe
 from dnnjit.frontends.onnx.model import Node
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import DTypeLike

@@ -1,6 +1,5 @@
 """A model as a function of operations. What decides a shape is worked out here, and all else is left to the graph."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf

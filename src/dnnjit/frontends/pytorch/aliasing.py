@@ -4,7 +4,6 @@ AOTAutograd's graph computes each written input's new value in fresh memory, and
 guards neither their storage offsets nor their overlap.
 """
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache

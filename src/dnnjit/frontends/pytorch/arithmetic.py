@@ -1,9 +1,8 @@
 """Rules for element-wise operators, with PyTorch's promotion of types."""
 
-from typing import Any
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import math
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from dnnjit.core.view import View
 from dnnjit.expr import functions
 from dnnjit.expr.node import Expr, X
 from dnnjit.expr.primitives import fma
+from dnnjit.frontends.common.types import Value
 from dnnjit.frontends.pytorch.conversions import fitted, typed, widened
 from dnnjit.frontends.pytorch.table import AtenCall, rule
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """From Dynamo's graph, through AOTAutograd, to regions."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 import time
 import warnings
@@ -178,9 +177,7 @@ def compiled(module: GraphModule, examples: Sequence[object], options: Options) 
     return lambda *arguments: (eager if overlaps(arguments) else run)(*arguments)
 
 
-def _through_autograd(
-    module: GraphModule, examples: Sequence[object], options: Options, written: set[int]
-) -> Runner:
+def _through_autograd(module: GraphModule, examples: Sequence[object], options: Options, written: set[int]) -> Runner:
     """Adds to `written` the positions of the arguments that the graph writes."""
     visible = 0  # how many of the forward graph's outputs are not merely saved
 

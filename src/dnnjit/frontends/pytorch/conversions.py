@@ -1,6 +1,5 @@
 """Values and numbers in another type, as PyTorch converts them."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import platform
 from typing import overload
 
@@ -8,6 +7,7 @@ import torch
 
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType, as_dtype
 from dnnjit.core.errors import Unimplemented
+from dnnjit.frontends.common.types import Value
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.functions import binary, cast, select
 from dnnjit.ops.operands import DTypeLike, float_precision, precision

@@ -1,6 +1,5 @@
 """Rules that read and write at indices."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Sequence
 from functools import partial
 from math import prod
@@ -10,6 +9,7 @@ from dnnjit import backward
 from dnnjit.core.dtypes import S8, S32, S64, U8
 from dnnjit.core.errors import Unimplemented
 from dnnjit.frontends.common.indexing import cropped
+from dnnjit.frontends.common.types import Value
 from dnnjit.frontends.pytorch.arithmetic import scaled
 from dnnjit.frontends.pytorch.conversions import typed
 from dnnjit.frontends.pytorch.table import AtenCall, rule, scalars_as_vectors
@@ -29,9 +29,7 @@ def _embedding(c: AtenCall, table: Tracer, index: Tracer, *_: object) -> Tracer:
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(
-    c: AtenCall, dy: Tracer, index: Tracer, rows: int, padding: int, by_frequency: bool
-) -> Tracer:
+def _embedding_backward(c: AtenCall, dy: Tracer, index: Tracer, rows: int, padding: int, by_frequency: bool) -> Tracer:
     if by_frequency:
         raise Unimplemented("scale_grad_by_freq is set")
     dy = dy if padding < 0 else select((index == padding)[..., None], 0.0, dy)

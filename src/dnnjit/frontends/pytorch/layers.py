@@ -1,6 +1,5 @@
 """Rules for products, attention, convolution, pooling and the norms, and for their gradients."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import Unimplemented
 from dnnjit.frontends.common.indexing import flattened
 from dnnjit.frontends.common.norms import fixed_batch_norm
+from dnnjit.frontends.common.types import Ints, Maybe, Results
 from dnnjit.frontends.pytorch.arithmetic import scaled
 from dnnjit.frontends.pytorch.conversions import typed, widened
 from dnnjit.frontends.pytorch.table import AtenCall, name_of, rule, scalars_as_vectors

@@ -1,10 +1,10 @@
 """Rules for the losses whose decompositions would skip eager's checks, or misplace a NaN."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import numpy as np
 
 from dnnjit.expr import functions
 from dnnjit.expr.node import X
+from dnnjit.frontends.common.types import Maybe
 from dnnjit.frontends.pytorch.conversions import typed, widened
 from dnnjit.frontends.pytorch.table import AtenCall, rule
 from dnnjit.frontends.tracing.values import Tracer

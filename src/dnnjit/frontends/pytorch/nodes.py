@@ -1,6 +1,5 @@
 """What an ATen graph's nodes are: views, native work, or work for PyTorch, and the layouts expected of them."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace

@@ -1,11 +1,11 @@
 """Rules for sums, extremes, moments and norms."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import math
 from collections.abc import Callable
 from functools import partial
 
 from dnnjit.core.dtypes import F32, F64, S64
+from dnnjit.frontends.common.types import Results
 from dnnjit.frontends.pytorch.conversions import typed, widened
 from dnnjit.frontends.pytorch.table import AtenCall, Dims, rule, scalars_as_vectors
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """An ATen graph as alternating stages: regions, each of which is one native call, and PyTorch's operators."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 import time
 from collections import Counter

@@ -4,9 +4,7 @@ A graph draws one seed for each dropout from PyTorch's generator, before anythin
 generator, and every mask, are the same however the graph is cut, and whether or not it records gradients.
 """
 
-from collections.abc import Sequence
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Node
@@ -43,9 +41,7 @@ def _dropout(x: Array, p: float, seeds: Array, index: int) -> tuple[Array, Array
     return _masked(x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
 
 
-def _dropout_between_regions(
-    x: torch.Tensor, p: float, seeds: torch.Tensor, index: int
-) -> Sequence[torch.Tensor]:
+def _dropout_between_regions(x: torch.Tensor, p: float, seeds: torch.Tensor, index: int) -> Sequence[torch.Tensor]:
     y, mask = _dropout(x.detach(), p, seeds, index)
     return y, mask.view(torch.bool)
 

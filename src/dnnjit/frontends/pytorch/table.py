@@ -1,7 +1,6 @@
 """The table from ATen operators to rules. A rule takes an `AtenCall` and the operator's arguments, traced."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map
 
 from dnnjit.core.dtypes import DType
+from dnnjit.frontends.common.types import Ints
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import Quantized
 

@@ -1,6 +1,5 @@
 """One run of a region's nodes on traced values."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -1,6 +1,5 @@
 """Rules that only look at memory in another way, and those that create, join and copy tensors."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +7,7 @@ from functools import partial
 from dnnjit import backward
 from dnnjit.core.dtypes import S64
 from dnnjit.frontends.common.indexing import diagonals, on_axis, sliced, split
+from dnnjit.frontends.common.types import Ints, Results, Value
 from dnnjit.frontends.pytorch.conversions import fitted, typed, widened
 from dnnjit.frontends.pytorch.table import VIEWS, AtenCall, Dims, rule
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """The rules, by kind. Importing a module puts its rules in the table."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Sequence
 
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown

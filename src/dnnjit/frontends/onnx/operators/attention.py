@@ -1,6 +1,5 @@
 """Attention and rotary embedding, as ONNX and ONNX Runtime define them."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from functools import reduce
 from math import inf
 from typing import Annotated
@@ -10,6 +9,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import Unimplemented
+from dnnjit.frontends.common.types import Ints, Maybe, Results
 from dnnjit.frontends.onnx.conversions import compute_type, widened
 from dnnjit.frontends.onnx.rules import NodeInfo, Only, Static, as_type, rule, scalar
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """Element-wise operators."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from functools import reduce
 from math import inf, isnan, log, nan
@@ -13,6 +12,7 @@ from dnnjit import formulas as f
 from dnnjit.core.dtypes import BF16, F16, F32, as_dtype
 from dnnjit.expr.activations import ACTIVATIONS, parameters
 from dnnjit.formulas import X
+from dnnjit.frontends.common.types import Maybe, Value
 from dnnjit.frontends.onnx.conversions import converted, in_f32
 from dnnjit.frontends.onnx.model import element_type
 from dnnjit.frontends.onnx.rules import INTERNAL, NodeInfo, Static, as_type, is_float, only, rule, scalar

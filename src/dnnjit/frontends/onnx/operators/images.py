@@ -1,6 +1,5 @@
 """Convolution and pooling."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf, prod
@@ -13,6 +12,7 @@ from dnnjit.core.dtypes import F32, as_dtype
 from dnnjit.core.view import ceil_div
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import select
+from dnnjit.frontends.common.types import Ints, Maybe
 from dnnjit.frontends.onnx.conversions import compute_type, in_f32
 from dnnjit.frontends.onnx.rules import RULES, Factor, NodeInfo, Only, as_type, is_float, only, rule
 from dnnjit.frontends.tracing.values import Tracer

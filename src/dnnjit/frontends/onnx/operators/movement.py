@@ -1,6 +1,5 @@
 """Operators that make, view, move and index tensors."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from math import prod
 from typing import Annotated
@@ -12,6 +11,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import ceil_div
 from dnnjit.frontends.common import indexing
 from dnnjit.frontends.common.indexing import cropped, diagonals, sliced
+from dnnjit.frontends.common.types import Ints, Maybe, Value
 from dnnjit.frontends.onnx.conversions import widened
 from dnnjit.frontends.onnx.model import element_type
 from dnnjit.frontends.onnx.rules import NodeInfo, Only, Static, as_matrix, as_type, constant, is_float, rule, scalar

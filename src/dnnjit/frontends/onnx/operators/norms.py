@@ -1,6 +1,5 @@
 """The norms."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from math import prod
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.frontends.common.indexing import along, flattened
 from dnnjit.frontends.common.norms import fixed_batch_norm
+from dnnjit.frontends.common.types import Ints, Maybe, Results
 from dnnjit.frontends.onnx.conversions import compute_type, in_f32, widened
 from dnnjit.frontends.onnx.rules import NodeInfo, Only, as_type, rule
 from dnnjit.frontends.tracing.values import Tracer

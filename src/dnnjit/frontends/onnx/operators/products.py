@@ -1,11 +1,11 @@
 """Matrix products."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from functools import partial, reduce
 from math import prod
 
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments
+from dnnjit.frontends.common.types import Maybe
 from dnnjit.frontends.onnx.conversions import compute_type, converted, widened
 from dnnjit.frontends.onnx.operators.elementwise import arithmetic
 from dnnjit.frontends.onnx.rules import INTERNAL, NodeInfo, as_type, is_float, rule

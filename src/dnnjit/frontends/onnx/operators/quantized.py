@@ -1,6 +1,5 @@
 """Quantized operators. Products and convolutions take what was dequantized as it is, and so sum integers exactly."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from dnnjit.core.dtypes import S32, as_dtype
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import select
 from dnnjit.frontends.common.indexing import along
+from dnnjit.frontends.common.types import Maybe
 from dnnjit.frontends.onnx.conversions import saturated
 from dnnjit.frontends.onnx.model import element_type
 from dnnjit.frontends.onnx.operators import images, products

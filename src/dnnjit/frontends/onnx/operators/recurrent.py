@@ -1,10 +1,10 @@
 """RNN, GRU and LSTM."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import dnnjit as dj
+from dnnjit.frontends.common.types import Maybe
 from dnnjit.frontends.onnx.conversions import widened
 from dnnjit.frontends.onnx.rules import NodeInfo, Only, only, rule
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """Reductions, and softmax."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable
 from math import inf, prod
 
@@ -12,6 +11,7 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.expr.node import X
 from dnnjit.expr.primitives import equal, select
 from dnnjit.frontends.common.indexing import along, sliced
+from dnnjit.frontends.common.types import Ints
 from dnnjit.frontends.onnx.conversions import widened
 from dnnjit.frontends.onnx.rules import INTERNAL, NodeInfo, Static, as_matrix, as_type, constant, is_float, rule, scalar
 from dnnjit.frontends.tracing.values import Tracer

@@ -1,6 +1,5 @@
 """Resize and Upsample. Coordinates are worked out in f32, step by step as in ONNX Runtime, since that decides ties."""
 
-from dnnjit.frontends.common.types import Ints, Maybe, Results, Value
 from collections.abc import Callable, Sequence
 from math import floor, isfinite
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import numpy as np
 import dnnjit as dj
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.frontends.common.indexing import along
+from dnnjit.frontends.common.types import Ints
 from dnnjit.frontends.onnx.conversions import compute_type
 from dnnjit.frontends.onnx.rules import NodeInfo, Only, as_type, constant, is_float, rule
 from dnnjit.frontends.tracing.values import Tracer
