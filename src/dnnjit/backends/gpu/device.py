@@ -10,18 +10,21 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from math import prod
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dnnjit.backends.gpu.kernels import Launch
 from dnnjit.backends.gpu.rules.table import RULES
 from dnnjit.backends.gpu.schedule import Rule
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import Shape, View, reach
+from dnnjit.ops.operands import Array
 
 Address = tuple[Any, int]  # an allocation, and bytes into it
 Runner = Callable[[Sequence[Address]], None]
@@ -30,11 +33,16 @@ Batch = Callable[[Sequence[Sequence[Address]]], None]  # takes the addresses of 
 BACK_ENDS = {"opencl": "opencl.device", "sycl": "opencl.sycl", "cuda": "triton.device"}
 
 
-def back_end(kind: str) -> Any:
+def back_end(kind: str) -> ModuleType:
     try:
         return import_module(f"dnnjit.backends.gpu.{BACK_ENDS[kind]}")
     except (ImportError, OSError) as error:
         raise Unimplemented(f"the {kind} engine needs `pip install 'dnnjit[{kind}]'` ({error})") from None
+
+
+def run_in_turn(runners: Sequence[Runner], addresses: Sequence[Sequence[Address]]) -> None:
+    for runner, own in zip(runners, addresses):
+        runner(own)
 
 
 class Device(ABC):
@@ -46,14 +54,14 @@ class Device(ABC):
     queue: Any  # the driver's own object
     context: Hashable  # equal for queues that can reach each other's memory
     rules: Mapping[type, Rule] = RULES
-    splits_k = False  # whether its `GemmKernel` takes a few rows, and cuts a deep sum into pieces, by itself
+    splits_k = False  # whether its `GemmKernel` handles few rows, and splits a long K, by itself
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held while a program is queued, since programs share the arena
-        self._arena: tuple[Any, int] = None, 0
+        self._arena: tuple[object, int] = None, 0
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> object:
         """At least one byte, aligned for every type. It must outlive any queued work that uses it."""
 
     @abstractmethod
@@ -72,17 +80,13 @@ class Device(ABC):
     def wait(self) -> None: ...
 
     @abstractmethod
-    def wrap(self, array: DeviceArray) -> Any:
+    def wrap(self, array: DeviceArray) -> Array:
         """As the kind of array that this engine's users hold."""
 
     def batch(self, runners: Sequence[Runner]) -> Batch:
         """Queues them in turn, with nothing read back in between."""
 
-        def run(addresses: Sequence[Sequence[Address]]) -> None:
-            for runner, own in zip(runners, addresses):
-                runner(own)
-
-        return run
+        return partial(run_in_turn, runners)
 
     def listing(self, launch: Launch) -> str:
         """A kernel's source."""
@@ -96,12 +100,12 @@ class Device(ABC):
     def after(self, arrays: Sequence[DeviceArray]) -> None:  # noqa: B027
         """Tell the owners of arrays that the work just queued writes them."""
 
-    def arena(self, nbytes: int) -> Any:
+    def arena(self, nbytes: int) -> object:
         if nbytes > self._arena[1]:
             self._arena = self.allocate(nbytes), nbytes
         return self._arena[0]
 
-    def filled(self, data: np.ndarray) -> Any:
+    def filled(self, data: np.ndarray) -> object:
         """A new allocation that holds contiguous bytes."""
         allocation = self.allocate(max(data.size, 1))
         if data.size:
@@ -117,7 +121,7 @@ class Device(ABC):
         return f"{self.kind}:{self.index} ({self.name})"
 
 
-def byte_span(array: Any) -> tuple[int, int]:
+def byte_span(array: np.ndarray | DeviceArray) -> tuple[int, int]:
     """An array's bytes, counted from its first element."""
     low, high = reach(array.shape, array.strides)
     return (low, high + array.dtype.itemsize) if array.size else (0, 0)
@@ -134,7 +138,7 @@ class DeviceArray:
     shape: Shape
     strides: Shape  # in bytes
     origin: int = field(repr=False)  # a number for the allocation's first byte, by which overlaps are found
-    owner: Any = field(default=None, repr=False)  # the user's object
+    owner: object = field(default=None, repr=False)  # the user's object
     writeable: bool = True
 
     @property
@@ -150,7 +154,7 @@ class DeviceArray:
         return self.size * self.dtype.itemsize
 
     @property
-    def flags(self) -> Any:
+    def flags(self) -> SimpleNamespace:
         return SimpleNamespace(writeable=self.writeable, forc=View.of(self).is_dense)  # type: ignore[arg-type]
 
     @property
@@ -169,10 +173,10 @@ class DeviceArray:
             raise InvalidArguments(f"an array's shape and strides reach outside its buffer of {nbytes} bytes")
         return self
 
-    def viewed(self, dtype: Any, shape: Shape, strides: Shape, shift: int = 0) -> DeviceArray:
+    def viewed(self, dtype: DTypeLike, shape: Shape, strides: Shape, shift: int = 0) -> DeviceArray:
         return replace(self, offset=self.offset + shift, dtype=np.dtype(dtype), shape=shape, strides=strides)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an array on a device can only be read through a copy")
         if not self.size:

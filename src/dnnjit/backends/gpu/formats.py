@@ -1,4 +1,4 @@
-"""Every element type to and from reals, as `Expr`: devices need only 8-, 16-, 32- and 64-bit loads and stores.
+"""Every element type to and from floats, as `Expr`: devices need only 8-, 16-, 32- and 64-bit loads and stores.
 
 A narrow code is a 32-bit integer. Each conversion rounds once, to nearest even, and agrees with the CPU's bit for bit.
 """
@@ -11,16 +11,18 @@ from dnnjit.expr.primitives import bits, equal, from_bits, narrow, not_equal, ri
 from dnnjit.expr.short_floats import Arithmetic, shortened, widened
 
 
-def _on_expressions(compute_type: DType) -> Arithmetic:
+def _on_expressions(compute_type: DType) -> Arithmetic[Expr]:
     """Numbers stay Python's, so their bits are found here, as those of a `compute_type`."""
+
+    def bits_of(x: Expr | float) -> Expr | int:
+        return bits(x) if isinstance(x, Expr) else int(np.array(x, compute_type.numpy).view(f"i{compute_type.size}"))
+
     return Arithmetic(
         select=select,
         equal=equal,
         is_nan=lambda x: not_equal(x, x),
         like=lambda x, number: number,
-        bits=lambda x: (
-            bits(x) if isinstance(x, Expr) else int(np.array(x, compute_type.numpy).view(f"i{compute_type.size}"))
-        ),
+        bits=bits_of,
         as_f32=lambda i: apply("as_f32", i),
         shift_down=lambda i, count: i >> count,
     )
@@ -44,7 +46,7 @@ def decode_integer(code: Expr, dtype: DType) -> Expr:
 
 
 def decode(code: Expr, dtype: DType) -> Expr:
-    """In the kernel's precision."""
+    """In the compute type."""
     if not dtype.is_float:
         return to_real(_small_integer(code, dtype))
     if dtype in (F32, F64):
@@ -59,7 +61,7 @@ def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
         return apply(f"as_{dtype.name}", value)
     if dtype is BOOL:
         return to_integer(value if kind is BOOL else not_equal(value, 0), 32)
-    if not kind.is_float:  # an integer formula leaves its low bits
+    if not kind.is_float:  # an integer expression leaves its low bits
         return to_integer(value & 15 if dtype.bits == 4 else value, width)
     if dtype.is_float:
         return to_integer(shortened(_on_expressions(kind), value, kind, dtype), 32)
@@ -72,7 +74,7 @@ def encode(value: Expr, kind: DType, dtype: DType) -> Expr:
 
 
 def rounded(value: Expr, kind: DType, dtype: DType) -> Expr:
-    """What a store of a real of `kind` and a load of it would give."""
+    """What a store of a float of `kind` and a load of it would give."""
     return decode(encode(narrow(value) if value.op == "const" else value, kind, dtype), dtype)
 
 

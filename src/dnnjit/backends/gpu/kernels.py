@@ -18,7 +18,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dnnjit.backends.gpu import formats
-from dnnjit.backends.gpu.indexing import Addressing, Size, Write, variable
+from dnnjit.backends.gpu.elements import Addressing, Write
+from dnnjit.backends.gpu.indexing import Size, variable
 from dnnjit.backends.gpu.kinds import kinds_of
 from dnnjit.core.dtypes import U8, DType
 from dnnjit.core.view import Buffer
@@ -59,7 +60,7 @@ class MapKernel:
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """For each BATCH, ROW and COLUMN, the stores. Their `sum` is that of a b, for DEPTH from `start` up to `stop`.
+    """For each BATCH, ROW and COLUMN, the stores. Their `sum` is that of a b, for K from `start` up to `stop`.
 
     `a` does not depend on COLUMN, nor `b` on ROW, and neither may be evaluated outside the ranges. The bounds depend on
     BATCH at most.
@@ -73,9 +74,9 @@ class GemmKernel:
     stop: Expr
     a: Expr
     b: Expr
-    accumulator: DType  # the kind of a, b and the sum: the real, S32 or S64
+    accumulator: DType  # the kind of a, b and the sum: the compute type, S32 or S64
     types: tuple[DType, DType]  # that hold every value of a and of b exactly, for matrix instructions
-    along_k: tuple[bool, bool]  # whether it is DEPTH that steps through a's memory, and b's
+    along_k: tuple[bool, bool]  # whether it is K that steps through a's memory, and b's
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def free_variables(roots: Sequence[Expr]) -> dict[Expr, frozenset[Expr]]:
 
 
 class Numbering:
-    """Turns formulas over views into a kernel's, and collects the arguments that they need."""
+    """Turns expressions over views into a kernel's, and collects the arguments that they need."""
 
     def __init__(self, compute_type: DType, misaligned: Collection[Buffer]) -> None:
         self.compute_type, self.misaligned = compute_type, misaligned

@@ -1,5 +1,6 @@
 """The type of every node, which a back end's language needs and `Expr` leaves open."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
@@ -7,6 +8,7 @@ from dnnjit.expr.node import Expr, walk
 
 Kinds = Mapping[Expr, DType]  # BOOL, S32, S64, F32 or F64
 
+SAME_WIDTH = {F32: S32, F64: S64, S32: F32, S64: F64}  # the type that has the same bits
 _FIXED = {
     **dict.fromkeys(("lt", "le", "eq", "ne", "true"), BOOL),
     **dict.fromkeys(("index", "size", "integer", "widen", "whole_element"), S64),
@@ -21,6 +23,12 @@ def operand_kind(node: Expr, kinds: Kinds, compute_type: DType) -> DType:
     return next((kinds[arg] for arg in operands if arg.op != "const"), compute_type)
 
 
+def identity(reduction: str, kind: DType) -> float:
+    """The value of a reduction over no terms."""
+    low, high = (-math.inf, math.inf) if kind.is_float else kind.limits
+    return {"sum": 0, "product": 1, "min": high}.get(reduction, low)
+
+
 def kinds_of(roots: Iterable[Expr], compute_type: DType) -> dict[Expr, DType]:
     kinds: dict[Expr, DType] = {}
     for node in walk(roots):
@@ -33,7 +41,7 @@ def kinds_of(roots: Iterable[Expr], compute_type: DType) -> dict[Expr, DType]:
         elif node.op == "to_integer":
             kinds[node] = S64 if node.payload == S64.bits else S32
         elif node.op in ("bits", "from_bits"):
-            kinds[node] = {F32: S32, F64: S64, S32: F32, S64: F64}[operand_kind(node, kinds, compute_type)]
+            kinds[node] = SAME_WIDTH[operand_kind(node, kinds, compute_type)]
         elif node.op in ("to_real", "narrow", "rounded", "element"):
             kinds[node] = compute_type
         else:

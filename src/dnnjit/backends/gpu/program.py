@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -36,15 +35,11 @@ def mapped(held: DeviceArray, nbytes: int) -> Iterator[np.ndarray]:
 def uploaded(device: Device, arrays: Sequence[np.ndarray]) -> list[DeviceArray]:
     """Copies of host arrays, with their strides. Those that overlap on the host share memory on the device too."""
     starts = [array.__array_interface__["data"][0] for array in arrays]
-    spans = sorted(
-        (start + byte_span(a)[0], start + byte_span(a)[1], i) for i, (a, start) in enumerate(zip(arrays, starts))
-    )
-    groups: list[list[Any]] = []  # first byte, end, members
-    for low, high, number in spans:
-        if groups and low < groups[-1][1]:
-            groups[-1][1:] = max(high, groups[-1][1]), [*groups[-1][2], number]
-        else:
-            groups.append([low, high, [number]])
+    groups: list[tuple[int, int, list[int]]] = []  # first byte, end, members
+    spans = ((start + byte_span(a)[0], start + byte_span(a)[1], i) for i, (a, start) in enumerate(zip(arrays, starts)))
+    for low, high, number in sorted(spans):
+        first, end, members = groups.pop() if groups and low < groups[-1][1] else (low, high, [])
+        groups.append((first, max(end, high), [*members, number]))
     copies: dict[int, DeviceArray] = {}
     for low, high, members in groups:
         allocation = device.allocate(max(high - low, 1))
@@ -87,10 +82,8 @@ class DeviceProgram:
         self.offsets, self.workspace = placed(lifetimes, ALIGNMENT)
         ends = {len(self.launches), *(step + 1 for step, launch in enumerate(self.launches) if launch.message)}
         parts = [self.launches[start:stop] for start, stop in pairwise(sorted({0, *ends}))]  # a check ends its part
-        self.batches = [
-            (part, device.batch([device.prepare(replace(launch, relaxed=relaxed)) for launch in part]))
-            for part in parts
-        ]
+        runners = ([device.prepare(replace(launch, relaxed=relaxed)) for launch in part] for part in parts)
+        self.batches = list(zip(parts, map(device.batch, runners)))
 
     @property
     def impl(self) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dnnjit.backends.gpu.indexing import ZERO, Write, argument, fold, size, write
+from dnnjit.backends.gpu.elements import Write, fold, write
+from dnnjit.backends.gpu.indexing import ZERO, argument, size
 from dnnjit.backends.gpu.kernels import COLUMN, GemmKernel, Launch, MapKernel, Numbering
 from dnnjit.core.dtypes import F32, S32, DType
 from dnnjit.core.errors import Unimplemented

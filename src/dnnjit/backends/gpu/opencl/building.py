@@ -1,7 +1,7 @@
 """What the OpenCL and the SYCL device have in common: they run the same source."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,31 +15,34 @@ EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 MOST_QUEUES = 16  # of the user's, whose kernels and arenas are kept
 
 
-class SourceDevice(Device):
+Built = TypeVar("Built")  # the driver's kernel object
+
+
+class SourceDevice(Device, Generic[Built]):
     most_threads: int  # in a work-group
     has_f64: bool
 
     def __init__(self) -> None:
         super().__init__()
-        self._kernels: dict[str, Any] = {}
+        self._kernels: dict[str, Built] = {}
 
     @abstractmethod
-    def build(self, text: str) -> Any: ...
+    def build(self, text: str) -> Built: ...
 
     @abstractmethod
-    def threads_for(self, kernel: Any) -> int:
+    def threads_for(self, kernel: Built) -> int:
         """The most in a work-group. A kernel that needs many registers may be allowed fewer than the device's."""
 
     def refusal(self, error: Exception | str) -> Unimplemented:
         return Unimplemented(f"the driver of {self} could not build a kernel; use the CPU ({error})")
 
     @abstractmethod
-    def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner: ...
+    def runner(self, kernel: Built, items: int, threads: int, sizes: object) -> Runner: ...
 
     def listing(self, launch: Launch) -> str:
         return source.source_of(launch.kernel, len(launch.buffers), self.most_threads).text
 
-    def _built(self, written: source.CSource) -> Any:
+    def _built(self, written: source.CSource) -> Built:
         if written.needs_f64 and not self.has_f64:
             raise Unimplemented(f"it needs f64 arithmetic, which {self} lacks; use other types, or the CPU")
         kernel = self._kernels.pop(written.text, None) or self.build(written.text)

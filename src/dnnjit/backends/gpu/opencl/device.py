@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -25,7 +24,7 @@ def _driver_errors() -> Iterator[None]:
 
 
 @cache
-def _devices() -> list[Any]:
+def _devices() -> list[cl.Device]:
     """Those of every platform, the GPUs first."""
     found = []
     with suppress(cl.Error):
@@ -35,10 +34,10 @@ def _devices() -> list[Any]:
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 
 
-class OpenCLDevice(SourceDevice):
+class OpenCLDevice(SourceDevice[cl.Kernel]):
     kind = "opencl"
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: cl.CommandQueue) -> None:
         super().__init__()
         device = queue.device
         self.queue, self.context, self.name = queue, (self.kind, queue.context.int_ptr), device.name
@@ -52,7 +51,7 @@ class OpenCLDevice(SourceDevice):
         if self._is_unordered:
             cl.enqueue_barrier(self.queue)
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> cl.Buffer:
         if nbytes > (most := self.queue.device.max_mem_alloc_size):
             raise InvalidArguments(f"it needs a buffer of {nbytes:,} bytes, and {self} allows {most:,}")
         with _driver_errors():
@@ -70,10 +69,10 @@ class OpenCLDevice(SourceDevice):
             cl.enqueue_copy(self.queue, data := np.empty(nbytes, np.uint8), address[0], src_offset=address[1])
         return data
 
-    def build(self, text: str) -> Any:
+    def build(self, text: str) -> cl.Kernel:
         context, device = self.queue.context, self.queue.device
 
-        def built(*source: Any) -> Any:
+        def built(*source: object) -> cl._cl._Program:
             program = cl._cl._Program(context, *source)  # `cl.Program` would keep a second cache of its own
             try:
                 program._build(self._options.encode(), [device])
@@ -95,10 +94,10 @@ class OpenCLDevice(SourceDevice):
                 made.append(built([device], [code]))
         return cl.Kernel(made[0] if made else built(text), ENTRY)
 
-    def threads_for(self, kernel: Any) -> int:
+    def threads_for(self, kernel: cl.Kernel) -> int:
         return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
 
-    def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner:
+    def runner(self, kernel: cl.Kernel, items: int, threads: int, sizes: cl.Buffer) -> Runner:
         def run(addresses: Sequence[Address]) -> None:
             kernel.set_arg(0, sizes)
             for number, (buffer, offset) in enumerate(addresses):
@@ -113,7 +112,7 @@ class OpenCLDevice(SourceDevice):
     def wait(self) -> None:
         self.queue.finish()
 
-    def wrap(self, array: DeviceArray) -> Any:
+    def wrap(self, array: DeviceArray) -> cl.array.Array:
         layout = {"data": array.allocation, "offset": array.offset, "strides": array.strides}
         return cl.array.Array(self.queue, array.shape, array.dtype, **layout)
 
@@ -132,18 +131,18 @@ class OpenCLDevice(SourceDevice):
 
 
 @lru_cache(maxsize=MOST_QUEUES)
-def _device_of(queue: Any) -> OpenCLDevice:
+def _device_of(queue: cl.CommandQueue) -> OpenCLDevice:
     return OpenCLDevice(queue)
 
 
-def adopt(queue: Any) -> OpenCLDevice:
+def adopt(queue: object) -> OpenCLDevice:
     if not isinstance(queue, cl.CommandQueue):
         raise InvalidArguments(f"queue is a {type(queue).__name__}; use a pyopencl.CommandQueue")
     return _device_of(queue)
 
 
 @cache
-def _default_queue(index: int) -> Any:
+def _default_queue(index: int) -> cl.CommandQueue:
     return cl.CommandQueue(cl.Context([_devices()[index]]))
 
 
@@ -155,7 +154,7 @@ def open_device(index: int) -> OpenCLDevice:
     return _device_of(_default_queue(index))
 
 
-def locate(array: Any) -> DeviceArray:
+def locate(array: cl.array.Array) -> DeviceArray:
     if array.queue is None:
         raise InvalidArguments("a pyopencl array has no queue; use its with_queue()")
     device, buffer, layout = _device_of(array.queue), array.base_data, (array.dtype, array.shape, tuple(array.strides))

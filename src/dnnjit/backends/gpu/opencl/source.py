@@ -11,8 +11,8 @@ from dnnjit.expr.node import Expr
 ENTRY = "run"
 GROUP = 128  # threads in a work-group of a map
 SIDE = 16  # a product's work-group is a square of threads, smaller where the device cannot hold so many
-EACH = 4  # and each thread holds so many rows and columns of sums
-STEP = 16  # of the depth, whose factors are in local memory at a time
+EACH = 4  # and each thread holds so many rows and columns of accumulators
+STEP = 16  # of K: so much of a and b is in local memory at a time
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _map(w: CWriter, kernel: MapKernel) -> None:
 
 
 def _product(w: CWriter, kernel: GemmKernel, side: int) -> None:
-    """A work-group takes a square tile. At each step of the depth, it fills local memory and then multiplies."""
+    """A work-group takes a square tile. At each step along K, it fills local memory and then multiplies."""
     tile, kind = side * EACH, TYPES[kernel.accumulator]
     columns = w.value(kernel.columns)
     w.line(
@@ -116,7 +116,7 @@ def _product(w: CWriter, kernel: GemmKernel, side: int) -> None:
         w.line(f"for (int k = 0; k < {STEP}; k++)")
         w.line(*(text for i in "ij" for text in ("  #pragma unroll", f"  for (int {i} = 0; {i} < {EACH}; {i}++)")))
         w.line(f"    sums[i][j] = {added};", BARRIER)
-    # The epilogue is written once, as a loop. It indexes a copy, so that the sums themselves can stay in registers.
+    # The epilogue is written once, as a loop. It indexes a copy, so that the accumulators can stay in registers.
     copies = ", ".join(f"sums[{i}][{j}]" for i in range(EACH) for j in range(EACH))
     w.line(f"const {kind} totals[] = {{{copies}}};")
     with w.block(f"#pragma unroll 1\n  for (int n = 0; n < {EACH * EACH}; n++)"):

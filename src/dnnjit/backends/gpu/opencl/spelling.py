@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from dnnjit.backends.gpu.kernels import Pointer, Store, free_variables
-from dnnjit.backends.gpu.kinds import kinds_of, operand_kind
+from dnnjit.backends.gpu.kinds import identity, kinds_of, operand_kind
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, U16, DType
 from dnnjit.expr.node import Expr, walk
 
@@ -38,11 +38,6 @@ def literal(value: float, kind: DType) -> str:
         value = float(kind.numpy.type(value))
     text = "NAN" if math.isnan(value) else f"{value}".replace("inf", "INFINITY") if math.isinf(value) else ""
     return f"({TYPES[kind]})({text})" if text else f"({value.hex()}{'f' * (kind is F32)})"
-
-
-def _identity(reduction: str, kind: DType) -> str:
-    low, high = (-math.inf, math.inf) if kind.is_float else kind.limits
-    return literal({"sum": 0, "product": 1, "min": high}.get(reduction, low), kind)
 
 
 def _operation(node: Expr, args: Sequence[str], operand: DType, kind: DType) -> str:
@@ -78,10 +73,8 @@ class CWriter:
     """The body of one kernel."""
 
     def __init__(self, roots: Sequence[Expr], compute_type: DType, lanes: int = 1) -> None:
-        self.compute_type, self.lanes = (
-            compute_type,
-            lanes,
-        )  # so many threads, numbered by `lane`, share each outermost fold
+        """`lanes` threads, numbered by `lane`, share each outermost fold."""
+        self.compute_type, self.lanes = compute_type, lanes
         self.kinds, self.free = kinds_of(roots, compute_type), free_variables(roots)
         self.blocks, self._numbers = [_Block(frozenset(), {})], count()
 
@@ -144,7 +137,7 @@ class CWriter:
         total, i, join = f"t{number}", f"i{number}", _JOINS[reduction]
         start, stop = (self.value(bound) for bound in node.args[:2])
         is_shared = self.lanes > 1 and len(self.blocks) == 1
-        self.line(f"{TYPES[kind]} {total} = {_identity(reduction, kind)};")
+        self.line(f"{TYPES[kind]} {total} = {literal(identity(reduction, kind), kind)};")
         first, step = (f"{start} + lane", self.lanes) if is_shared else (start, 1)
         with self.block(f"for (long {i} = {first}; {i} < {stop}; {i} += {step})", {index: i}):
             self.line(f"{total} = {join.format(a=total, b=self.value(node.args[2]))};")
@@ -159,9 +152,8 @@ class CWriter:
         self.line(f"{shared}[lane] = {total};", BARRIER)
         with self.block(f"if (lane < {run})"):
             self.line(f"for (int j = lane + {run}; j < {self.lanes}; j += {run})")
-            self.line(
-                f"  {total} = {join.format(a=total, b=f'{shared}[j]')};", f"{shared}[{self.lanes} + lane] = {total};"
-            )
+            self.line(f"  {total} = {join.format(a=total, b=f'{shared}[j]')};")
+            self.line(f"{shared}[{self.lanes} + lane] = {total};")
         self.line(BARRIER, f"{total} = {shared}[{self.lanes}];", f"for (int j = 1; j < {run}; j++)")
         self.line(f"  {total} = {join.format(a=total, b=f'{shared}[{self.lanes} + j]')};")
 

@@ -3,6 +3,8 @@
 The kernels are the OpenCL engine's, which dpctl can build for queues of SYCL's OpenCL back end.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys
@@ -13,12 +15,13 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import dpctl
 import dpctl.memory
 import dpctl.program
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dnnjit.backends.gpu.device import Address, DeviceArray, Runner, byte_span
 from dnnjit.backends.gpu.opencl.building import EXACT_DIVISION, MOST_QUEUES, SourceDevice
@@ -27,11 +30,16 @@ from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
 from dnnjit.jit import disk
+from dnnjit.ops.operands import Array
+
+if TYPE_CHECKING:
+    from dpctl.memory._memory import _Memory as UsmMemory
+    from dpctl.program import SyclKernel
 
 USM_ORIGIN = 1 << 64  # added to an address, so that it equals none of the host's
 
 
-def _bytes_at(pointer: int, nbytes: int, queue: Any, owner: Any) -> Any:
+def _bytes_at(pointer: int, nbytes: int, queue: dpctl.SyclQueue, owner: object) -> UsmMemory:
     interface = {"data": (pointer, True), "shape": (nbytes,), "strides": None, "typestr": "|u1", "version": 1}
     holder = SimpleNamespace(owner=owner, __sycl_usm_array_interface__=interface | {"syclobj": queue})
     return dpctl.memory.as_usm_memory(holder)
@@ -56,7 +64,7 @@ class UsmArray:
         return self._array.dtype
 
     @property
-    def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+    def __sycl_usm_array_interface__(self) -> dict[str, object]:
         """Its reader cannot know of the queued work, so that is finished first."""
         array = self._array
         array.device.wait()
@@ -70,14 +78,14 @@ class UsmArray:
             "syclobj": array.device.queue,
         }
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return self._array.__array__(dtype, copy)
 
 
-class SyclDevice(SourceDevice):
+class SyclDevice(SourceDevice["SyclKernel"]):
     kind = "sycl"
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: dpctl.SyclQueue) -> None:
         super().__init__()
         device = queue.sycl_device
         if device.backend != dpctl.backend_type.opencl:
@@ -85,15 +93,15 @@ class SyclDevice(SourceDevice):
         self.queue, self.context, self.name = queue, queue.sycl_context, device.name
         self.index = _devices().index(device) if device in _devices() else 0
         self.most_threads, self.has_f64 = device.max_work_group_size, device.has_aspect_fp64
-        self._queued: deque[tuple[Any, Any]] = deque()  # each launch's event, with the memory that it keeps alive
+        self._queued: deque[tuple[dpctl.SyclEvent, object]] = deque()  # each launch's event, and the memory it needs
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> UsmMemory:
         try:
             return dpctl.memory.MemoryUSMDevice(nbytes, queue=self.queue)
         except dpctl.memory.USMAllocationError:
             raise InvalidArguments(f"{self} could not allocate {nbytes:,} bytes; use smaller operands") from None
 
-    def _part(self, address: Address, nbytes: int) -> Any:
+    def _part(self, address: Address, nbytes: int) -> UsmMemory:
         self.wait()
         return _bytes_at(address[0]._pointer + address[1], nbytes, self.queue, address[0])
 
@@ -104,7 +112,7 @@ class SyclDevice(SourceDevice):
         self._part(address, nbytes).copy_to_host(data := np.empty(nbytes, np.uint8))
         return data
 
-    def build(self, text: str) -> Any:
+    def build(self, text: str) -> SyclKernel:
         disk.compiles += 1
         build = partial(dpctl.program.create_program_from_source, self.queue, text)
         # dpctl does not say whether the device divides exactly. One that cannot must refuse the option.
@@ -115,10 +123,10 @@ class SyclDevice(SourceDevice):
         except dpctl.program.SyclProgramCompilationError as error:
             raise self.refusal(error) from None
 
-    def threads_for(self, kernel: Any) -> int:
+    def threads_for(self, kernel: SyclKernel) -> int:
         return kernel.work_group_size
 
-    def runner(self, kernel: Any, items: int, threads: int, sizes: Any) -> Runner:
+    def runner(self, kernel: SyclKernel, items: int, threads: int, sizes: UsmMemory) -> Runner:
         def run(addresses: Sequence[Address]) -> None:
             arguments = [sizes, *(part for memory, offset in addresses for part in (memory, ctypes.c_int64(offset)))]
             earlier = [self._queued[-1][0]] if self._queued else []  # a SYCL queue need not keep its order
@@ -133,7 +141,7 @@ class SyclDevice(SourceDevice):
             self.queue.wait()
             self._queued.clear()
 
-    def wrap(self, array: DeviceArray) -> Any:
+    def wrap(self, array: DeviceArray) -> UsmArray:
         return UsmArray(replace(array, origin=USM_ORIGIN + array.allocation._pointer))
 
     def before(self, arrays: Sequence[DeviceArray]) -> None:
@@ -151,39 +159,38 @@ class SyclDevice(SourceDevice):
 
 
 @cache
-def _devices() -> list[Any]:
+def _devices() -> list[dpctl.SyclDevice]:
     return sorted(dpctl.get_devices(backend="opencl"), key=lambda device: not device.is_gpu)
 
 
 @lru_cache(maxsize=MOST_QUEUES)
-def _device_of(queue: Any) -> SyclDevice:
+def _device_of(queue: dpctl.SyclQueue) -> SyclDevice:
     return SyclDevice(queue)
 
 
-def adopt(queue: Any) -> SyclDevice:
+def adopt(queue: object) -> SyclDevice:
     if not isinstance(queue, dpctl.SyclQueue):
         raise InvalidArguments(f"queue is a {type(queue).__name__}; use a dpctl.SyclQueue")
     return _device_of(queue)
 
 
 @cache
-def _default_queue(index: int) -> Any:
+def _default_queue(index: int) -> dpctl.SyclQueue:
     return dpctl.SyclQueue(_devices()[index], property="in_order")
 
 
 def open_device(index: int) -> SyclDevice:
     if not (devices := _devices()):
         library = Path(sys.prefix, "lib", "libintelocl.so")
-        hint = (
-            f"; set OCL_ICD_FILENAMES={library}" if library.exists() and "OCL_ICD_FILENAMES" not in os.environ else ""
-        )
+        is_unlisted = library.exists() and "OCL_ICD_FILENAMES" not in os.environ
+        hint = f"; set OCL_ICD_FILENAMES={library}" if is_unlisted else ""
         raise Unimplemented(f"there is no SYCL device; install your GPU's driver, or intel-opencl-rt{hint}")
     if index >= len(devices):
         raise InvalidArguments(f"index is {index}, but the SYCL devices are {[device.name for device in devices]}")
     return _device_of(_default_queue(index))
 
 
-def locate(given: Any) -> DeviceArray:
+def locate(given: Array) -> DeviceArray:
     if isinstance(given, UsmArray):
         return replace(given._array, owner=given)
     interface = given.__sycl_usm_array_interface__

@@ -1,25 +1,13 @@
 """Attention and its gradients, a band of queries at a time, so that memory grows only in proportion to the keys."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from math import inf, prod
 
-from dnnjit.backends.gpu.indexing import (
-    ZERO,
-    Index,
-    Write,
-    argument,
-    both,
-    digits,
-    evaluated,
-    fold,
-    read,
-    where,
-    write,
-    written,
-)
+from dnnjit.backends.gpu.elements import Write, evaluated, fold, read, write, written
+from dnnjit.backends.gpu.indexing import ZERO, Index, argument, both, digits, where
 from dnnjit.backends.gpu.kernels import COLUMN, ROW
-from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, Loader, launch
+from dnnjit.backends.gpu.rules.contracting import Finish, GemmInput, ImplicitGemm, Loader, launch
 from dnnjit.backends.gpu.rules.nests import check_range, lanes_for
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.dtypes import DType
@@ -32,8 +20,6 @@ from dnnjit.ir.epilogue import RESULT, Epilogue
 from dnnjit.ir.families import Nest
 
 BAND = 256  # queries of each head whose scores are held at once
-
-Finish = Callable[[Index, Expr], list[Write]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +39,10 @@ class _Band:
     def value(self, epilogue: Epilogue, index: Index, result: Expr = RESULT) -> Expr:
         return evaluated(epilogue, self.compute_type, self.absolute(index), {RESULT: result})[0]
 
+    def element(self, keys: Epilogue, index: Index) -> Expr:
+        """Of k or v, which have no axis of queries."""
+        return evaluated(keys, self.compute_type, index, {})[0]
+
     def length(self, index: Index) -> Expr:
         lengths = self.scores.length
         return read(lengths, index[: lengths.rank], integer=True) if lengths else argument(self.shape[-1])
@@ -69,15 +59,13 @@ class _Band:
     def against_keys(self, queries: Epilogue, keys: Epilogue, finish: Finish) -> None:
         """queries @ keys.T"""
         a = GemmInput(lambda i, t: self.value(queries, [*i[:-1], *t]), self.compute_type, True)
-        b = GemmInput(lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], i[-1], *t])[0], self.compute_type, True)
+        b = GemmInput(lambda i, t: self.element(keys, [*i[:-3], i[-1], *t]), self.compute_type, True)
         self._launch(self.shape, 2, queries.shape[-1:], a, b, finish)
 
     def over_keys(self, weights: View, keys: Epilogue, finish: Finish) -> None:
         """weights @ keys"""
         a = GemmInput(lambda i, t: read(weights, [*i[:-1], *t]), self.compute_type, True)
-        b = GemmInput(
-            lambda i, t: evaluated(keys, self.compute_type, [*i[:-3], *t, i[-1]])[0], self.compute_type, False
-        )
+        b = GemmInput(lambda i, t: self.element(keys, [*i[:-3], *t, i[-1]]), self.compute_type, False)
         shape = (*self.shape[:-1], keys.shape[-1])
         self._launch(shape, 2, self.shape[-1:], a, b, finish, lambda i, t: self.sees([*i[:-1], *t]))
 
@@ -101,11 +89,8 @@ class _Band:
         finish: Finish,
         sees: Loader | None = None,
     ) -> None:
-        last, present = len(shape) - 1, sees if self.hides else None
-        gemm = ImplicitGemm(
-            "attention", shape, range(last - rows, last), [last], terms, a, b, self.compute_type, present=present
-        )
-        launch(self.schedule, gemm, finish, range(len(shape)))
+        gemm = ImplicitGemm.of("attention", shape, rows, terms, a, b, self.compute_type)
+        launch(self.schedule, replace(gemm, present=sees if self.hides else None), finish, range(len(shape)))
 
 
 def check_length(schedule: Schedule, scores: Scores) -> None:
@@ -148,9 +133,8 @@ def _attend(band: _Band, form: Attention) -> None:
     writes = [write(most, row, shift), write(total, row, fold("sum", COLUMN, ZERO, argument(keys), weight))]
     if keys:
         writes.append(write(weights, [*row, COLUMN], band.value(scores.dropout, [*row, COLUMN], weight)))
-    band.schedule.map(
-        "softmax", form.compute_type, writes, prod(heads), max(keys, 1), lanes_for(prod(heads), keys, True)
-    )
+    lanes = lanes_for(prod(heads), keys, True)
+    band.schedule.map("softmax", form.compute_type, writes, prod(heads), max(keys, 1), lanes)
 
     def finish(index: Index, weighted: Expr) -> list[Write]:
         top, divisor = read(most, index[:-1]), read(total, index[:-1])

@@ -1,26 +1,11 @@
-"""A sum of products whose factors are formulas of the indices: tiled where that pays, else one sum to a thread."""
+"""Implicit GEMM, whose inputs are expressions of the indices: tiled where that pays, else one sum to a thread."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from dnnjit.backends.gpu.indexing import (
-    ALWAYS,
-    ONE,
-    ZERO,
-    Index,
-    Write,
-    argument,
-    digits,
-    fold,
-    plus,
-    read,
-    size,
-    times,
-    where,
-    write,
-    written,
-)
+from dnnjit.backends.gpu.elements import Write, fold, read, write, written
+from dnnjit.backends.gpu.indexing import ALWAYS, ONE, ZERO, Index, argument, digits, plus, size, times, where
 from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, GemmKernel, K
 from dnnjit.backends.gpu.rules.nests import TERM, lanes_for, spread
 from dnnjit.backends.gpu.schedule import Schedule
@@ -33,11 +18,12 @@ from dnnjit.ir.integers import EXACT, SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnit
 
 THIN = 4  # with fewer rows or columns, a tile would be nearly empty
 WIDE = 16  # columns that make even one row worth a tile, where a back end has one for that
-FEW_RESULTS = 1 << 16  # too few to fill a device, so that a deep sum is cut into slices
-SLICE = 2048  # the least depth of one
+FEW_RESULTS = 1 << 16  # too few to fill a device, so that a long K is split into slices
+SLICE = 2048  # the least K of a slice
 MOST_SLICES = 256
 
 Bounds = Callable[[Index], tuple[Expr, Expr]]
+Finish = Callable[[Index, Expr], list[Write]]  # gives what is written for an index and its sum
 Loader = Callable[[Index, Index], Expr]  # of the result's index and the term's
 
 
@@ -64,6 +50,12 @@ class ImplicitGemm:
     k_range: Bounds | None = None  # for a batch, the numbers of the terms that count
     m_range: Bounds | None = None  # and of the rows that exist
     present: Loader | None = None  # where this fails, a is 0 and the term does not count even if b is infinite
+
+    @staticmethod
+    def of(name: str, shape: Shape, rows: int, terms: Shape, a: GemmInput, b: GemmInput, kind: DType) -> "ImplicitGemm":
+        """Where the last axis is the columns, and the `rows` axes before it are the rows."""
+        last = len(shape) - 1
+        return ImplicitGemm(name, shape, range(last - rows, last), [last], terms, a, b, kind)
 
     @property
     def accumulator(self) -> DType:
@@ -94,7 +86,7 @@ def steps_along(view: View, axis: int) -> bool:
 
 
 def contract(schedule: Schedule, gemm: ImplicitGemm, epilogue: Epilogue) -> None:
-    """The body, with RESULT and the sums that zero points need."""
+    """Computes the product and its epilogue, with the sums of a and b that zero points need."""
     extra: dict[Expr, View] = {}
     ones = GemmInput(lambda index, term: ONE, gemm.a.dtype, True)
     if mentions(epilogue, SUM_OF_A):
@@ -130,10 +122,8 @@ def _stored(schedule: Schedule, gemm: ImplicitGemm, constant: Sequence[int]) -> 
     return target.broadcast(gemm.shape)
 
 
-def launch(
-    schedule: Schedule, gemm: ImplicitGemm, finish: Callable[[Index, Expr], list[Write]], order: Sequence[int]
-) -> None:
-    """`finish` gives what is written for an index and its sum. `order` is that of the output's memory."""
+def launch(schedule: Schedule, gemm: ImplicitGemm, finish: Finish, order: Sequence[int]) -> None:
+    """`order` lists the output's axes as they lie in memory."""
     k, results = prod(gemm.terms), prod(gemm.shape)
     height, width = (prod(gemm.shape[axis] for axis in axes) for axes in (gemm.rows, gemm.columns))
     is_thin = width < THIN or (height < THIN and not (schedule.splits_k and width >= WIDE))
@@ -162,9 +152,7 @@ def launch(
     schedule.launch(gemm.name, outline, finish(index, total), grid, results * k)
 
 
-def _in_slices(
-    schedule: Schedule, gemm: ImplicitGemm, finish: Callable[[Index, Expr], list[Write]], order: Sequence[int]
-) -> None:
+def _in_slices(schedule: Schedule, gemm: ImplicitGemm, finish: Finish, order: Sequence[int]) -> None:
     k, kind = prod(gemm.terms), gemm.accumulator
     length = max(SLICE, ceil_div(k, MOST_SLICES))
     parts = View.dense((ceil_div(k, length), *gemm.shape), kind)

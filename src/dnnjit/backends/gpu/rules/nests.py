@@ -1,24 +1,11 @@
 """Maps, reductions, scans, gathers and scatters."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 
-from dnnjit.backends.gpu.indexing import (
-    ZERO,
-    Index,
-    argument,
-    digits,
-    evaluated,
-    fold,
-    read,
-    serial_fold,
-    size,
-    times,
-    variable,
-    with_axis,
-    write,
-    written,
-)
+from dnnjit.backends.gpu.elements import evaluated, fold, read, serial_fold, with_axis, write, written
+from dnnjit.backends.gpu.indexing import ZERO, Index, argument, digits, size, times, variable
 from dnnjit.backends.gpu.kernels import COLUMN, ROW
 from dnnjit.backends.gpu.kinds import kinds_of
 from dnnjit.backends.gpu.schedule import Schedule
@@ -27,8 +14,9 @@ from dnnjit.core.view import View, ceil_div
 from dnnjit.expr.node import Expr, walk
 from dnnjit.expr.primitives import at_most, select
 from dnnjit.ir.epilogue import RESULT, Epilogue, merged
-from dnnjit.ir.families import Nest, Scan
+from dnnjit.ir.families import Nest, Scan, SparseProduct
 from dnnjit.ir.indexed import Indexed
+from dnnjit.ir.windows import ChannelSums, Interpolation, Stencil
 
 SHARED_FROM = 64  # a row so long is worth sharing among threads
 MANY_ROWS = 4096  # so many fill a device even at one thread each
@@ -37,6 +25,7 @@ FEW_ROWS = 64
 RADIX = 32  # terms that one pass of a scan adds
 
 TERM = variable("term")
+Pointwise = Scan | SparseProduct | Stencil | ChannelSums | Interpolation
 
 
 def spread(shape: Sequence[int], *parts: tuple[Expr, Sequence[int]]) -> list[Expr]:
@@ -48,23 +37,11 @@ def spread(shape: Sequence[int], *parts: tuple[Expr, Sequence[int]]) -> list[Exp
     return index
 
 
-def pointwise(
-    schedule: Schedule,
-    name: str,
-    epilogue: Epilogue,
-    compute_type: DType,
-    result: Callable[[Index], Expr],
-    terms: int = 1,
-) -> None:
-    """The body, one thread an element in the order of its output's memory."""
-    index = spread(epilogue.shape, (ROW, epilogue.outputs[0].order))
-    schedule.map(
-        name,
-        compute_type,
-        written(epilogue, compute_type, index, {RESULT: result(index)}),
-        prod(epilogue.shape),
-        terms=terms,
-    )
+def pointwise(schedule: Schedule, name: str, form: Pointwise, result: Callable[[Index], Expr], terms: int = 1) -> None:
+    """A form's epilogue, with one thread for each element, in the order of its output's memory."""
+    index = spread(form.epilogue.shape, (ROW, form.epilogue.outputs[0].order))
+    writes = written(form.epilogue, form.compute_type, index, {RESULT: result(index)})
+    schedule.map(name, form.compute_type, writes, prod(form.epilogue.shape), terms=terms)
 
 
 def check_range(schedule: Schedule, integers: View, least: int, most: int, message: str) -> None:
@@ -105,9 +82,8 @@ def nest_rule(schedule: Schedule, nest: Nest) -> None:
     index = [*digits(ROW, epilogue.shape[:outer]), *digits(COLUMN, epilogue.shape[outer:])]
     is_contiguous = columns > 1 and any(view.strides[-1] == view.dtype.size for view in epilogue.views)
     name, lanes = "reduce" if nest.reduced else "map", lanes_for(rows, columns, is_contiguous)
-    schedule.map(
-        name, nest.compute_type, written(epilogue, nest.compute_type, index, other=folded), rows, columns, lanes
-    )
+    writes = written(epilogue, nest.compute_type, index, {}, folded)
+    schedule.map(name, nest.compute_type, writes, rows, columns, lanes)
 
 
 def _in_pieces(schedule: Schedule, epilogue: Epilogue, outer: int, compute_type: DType) -> None:
@@ -157,16 +133,15 @@ def scan_rule(schedule: Schedule, form: Scan) -> None:
 
     def total(index: Index) -> Expr:
         earlier = index[-2] - times(TERM, step)
-        return fold(
-            "sum", TERM, ZERO, argument(RADIX), read(source, [*index[:-2], earlier, index[-1]], earlier >= 0, integer)
-        )
+        term = read(source, [*index[:-2], earlier, index[-1]], earlier >= 0, integer)
+        return fold("sum", TERM, ZERO, argument(RADIX), term)
 
     while True:
         is_last = step * RADIX >= source.shape[-2]
         target = View.dense(source.shape, S64 if integer else form.compute_type, source.order)
         epilogue = form.epilogue if is_last else Epilogue((target,), (RESULT,))
-        pointwise(schedule, "scan", epilogue, form.compute_type, total, RADIX)
-        if epilogue is form.epilogue:
+        pointwise(schedule, "scan", replace(form, epilogue=epilogue), total, RADIX)
+        if is_last:
             return
         source, step = target, step * RADIX
 
@@ -184,11 +159,5 @@ def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     epilogue = Epilogue(tuple(views), form.epilogue.values, form.epilogue.numbers)
     writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, integer=form.is_whole)})
     rows, columns = (prod(shape[axis] for axis in axes) for axes in (parallel, serial))
-    schedule.map(
-        "scatter" if form.scatters else "gather",
-        form.compute_type,
-        writes,
-        rows,
-        columns,
-        "ordered" if columns > 1 else "rows",
-    )
+    name, lanes = "scatter" if form.scatters else "gather", "ordered" if columns > 1 else "rows"
+    schedule.map(name, form.compute_type, writes, rows, columns, lanes)

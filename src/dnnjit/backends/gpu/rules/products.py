@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from dnnjit.backends.gpu.indexing import Index, argument, divided, fold, read
+from dnnjit.backends.gpu.elements import fold, read
+from dnnjit.backends.gpu.indexing import Index, argument, divided
 from dnnjit.backends.gpu.kernels import COLUMN
 from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, are_bytes, contract, steps_along
 from dnnjit.backends.gpu.rules.nests import TERM, check_range, pointwise
@@ -42,17 +43,8 @@ def contraction_rule(schedule: Schedule, form: Contraction) -> None:
     left = GemmInput(lambda index, term: read(a, [*index[:-1], *term], integer=integer), a.dtype, steps_along(a, -1))
     right = GemmInput(weight, form.compute_type if scales else b.dtype, steps_along(b, -2))
     shared = [axis for axis in range(len(batch)) if not form.ends and not any(v.strides[axis] for v in (b, *scales))]
-    gemm = ImplicitGemm(
-        "gemm",
-        form.epilogue.shape,
-        [*shared, len(batch)],
-        [len(batch) + 1],
-        (k,),
-        left,
-        right,
-        form.compute_type,
-        integer,
-    )
+    gemm = ImplicitGemm.of("gemm", form.epilogue.shape, 1, (k,), left, right, form.compute_type)
+    gemm = replace(gemm, rows=[*shared, len(batch)], integer=integer)
     if ends := form.ends:
         check_ends(schedule, ends, height)
         gemm = replace(gemm, m_range=lambda index: _group(ends, index[0]))
@@ -63,7 +55,7 @@ def segments_rule(schedule: Schedule, form: SegmentProduct) -> None:
     check_ends(schedule, form.ends, form.a.shape[0])
     a = GemmInput(lambda index, term: read(form.a, [*term, index[1]]), form.a.dtype, steps_along(form.a, 0))
     b = GemmInput(lambda index, term: read(form.b, [*term, index[2]]), form.b.dtype, steps_along(form.b, 0))
-    gemm = ImplicitGemm("segments", form.epilogue.shape, [1], [2], form.a.shape[:1], a, b, form.compute_type)
+    gemm = ImplicitGemm.of("segments", form.epilogue.shape, 1, form.a.shape[:1], a, b, form.compute_type)
     contract(schedule, replace(gemm, k_range=lambda index: _group(form.ends, index[0])), form.epilogue)
 
 
@@ -75,7 +67,7 @@ def sparse_rule(schedule: Schedule, form: SparseProduct) -> None:
         start, stop = (read(starts, [index[0] + side], integer=True) for side in (0, 1))
         return fold("sum", TERM, start, stop, term)
 
-    pointwise(schedule, "sparse", form.epilogue, form.compute_type, total, values.size // form.epilogue.shape[0] + 1)
+    pointwise(schedule, "sparse", form, total, values.size // form.epilogue.shape[0] + 1)
 
 
 def recurrence_rule(schedule: Schedule, form: Recurrence) -> None:

@@ -1,24 +1,22 @@
 """Convolution, pooling, resampling and their gradients. A window is arithmetic on indices, and padding is a mask."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
+from dnnjit.backends.gpu.elements import fold, read, serial_fold, written
 from dnnjit.backends.gpu.indexing import (
     ZERO,
     Index,
     argument,
     both,
     digits,
-    fold,
     numbered,
     plus,
-    read,
-    serial_fold,
     size,
     times,
     variable,
     where,
-    written,
 )
 from dnnjit.backends.gpu.kernels import ROW
 from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, are_bytes, contract, steps_along
@@ -62,19 +60,8 @@ def convolution_rule(schedule: Schedule, form: Convolution) -> None:
     )
     origin = [ZERO] * len(shape), [ZERO] * (w.rank - 2)
     masks = present if present(*origin) is not both() else None
-    gemm = ImplicitGemm(
-        "conv",
-        shape,
-        range(1, len(shape) - 1),
-        [len(shape) - 1],
-        w.shape[1:-1],
-        a,
-        b,
-        form.compute_type,
-        integer,
-        present=masks,
-    )
-    contract(schedule, gemm, form.epilogue)
+    gemm = ImplicitGemm.of("conv", shape, len(shape) - 2, w.shape[1:-1], a, b, form.compute_type)
+    contract(schedule, replace(gemm, integer=integer, present=masks), form.epilogue)
 
 
 def weight_gradient_rule(schedule: Schedule, form: WeightGradient) -> None:
@@ -93,12 +80,8 @@ def weight_gradient_rule(schedule: Schedule, form: WeightGradient) -> None:
     a = GemmInput(pixel, x.dtype, steps_along(x, -2))
     b = GemmInput(lambda index, term: read(dy, [index[0], *term, index[-1]]), dy.dtype, steps_along(dy, -2))
     masks = present if any(window.skips for window in form.windows) else None
-    rows, columns = range(1, len(shape) - 1), [len(shape) - 1]
-    contract(
-        schedule,
-        ImplicitGemm("conv_weights", shape, rows, columns, dy.shape[1:-1], a, b, form.compute_type, present=masks),
-        form.epilogue,
-    )
+    gemm = ImplicitGemm.of("conv_weights", shape, len(shape) - 2, dy.shape[1:-1], a, b, form.compute_type)
+    contract(schedule, replace(gemm, present=masks), form.epilogue)
 
 
 def stencil_rule(schedule: Schedule, form: Stencil) -> None:
@@ -115,7 +98,7 @@ def stencil_rule(schedule: Schedule, form: Stencil) -> None:
             term = {"sum": value, "squares": value * value}.get(form.kind, where(both(*inside), value, float("-inf")))
         return serial_fold(form.reduction, TERM, prod(taps), term)
 
-    pointwise(schedule, "stencil", form.epilogue, form.compute_type, joined, prod(taps))
+    pointwise(schedule, "stencil", form, joined, prod(taps))
 
 
 def channel_sums_rule(schedule: Schedule, form: ChannelSums) -> None:
@@ -129,7 +112,7 @@ def channel_sums_rule(schedule: Schedule, form: ChannelSums) -> None:
         value = read(form.x, [*outer, block, pixel, lane], inside)
         return fold("sum", TERM, ZERO, argument(2 * form.reach + 1), value * value if form.squares else value)
 
-    pointwise(schedule, "channel_sums", form.epilogue, form.compute_type, joined, 2 * form.reach + 1)
+    pointwise(schedule, "channel_sums", form, joined, 2 * form.reach + 1)
 
 
 def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
@@ -146,7 +129,7 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
             total = value if total is None else total + value
         return to_real(ZERO) if total is None else total
 
-    pointwise(schedule, "interpolate", form.epilogue, form.compute_type, blended)
+    pointwise(schedule, "interpolate", form, blended)
 
 
 def window_gather_rule(schedule: Schedule, form: WindowGather) -> None:
@@ -167,10 +150,8 @@ def window_gather_rule(schedule: Schedule, form: WindowGather) -> None:
         position, largest, none = numbered(place, x.shape[spatial]), over("max", value), prod(x.shape[spatial])
         last_nan = over("max", select(not_equal(value, value), position, -1))
         first = over("min", select(equal(value, largest), position, argument(none)))
-        known = {
-            RESULT: largest,
-            WINNER: to_real(select(last_nan >= 0, last_nan, select(first < argument(none), first, -1))),
-        }
+        winner = select(last_nan >= 0, last_nan, select(first < argument(none), first, -1))
+        known = {RESULT: largest, WINNER: to_real(winner)}
     elif form.routes is not None:
         is_mine = equal(read(form.routes, source, integer=True), numbered(index[spatial], epilogue.shape[spatial]))
         known = {RESULT: over("sum", select(is_mine, value, 0))}

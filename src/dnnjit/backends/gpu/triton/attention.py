@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any
 
-from dnnjit.backends.gpu.indexing import ONE, ZERO, argument, digits, evaluated, read, variable, written
+from dnnjit.backends.gpu.elements import evaluated, read, written
+from dnnjit.backends.gpu.indexing import ONE, ZERO, argument, digits, variable
 from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, K, Launch, Store
 from dnnjit.backends.gpu.rules.attention import attention_rule, check_length, normalized
 from dnnjit.backends.gpu.schedule import Schedule
@@ -42,8 +43,8 @@ class Flash:
     columns: Expr
     depth: Expr
     keys: Expr
-    q: Expr  # of ROW and DEPTH
-    k: Expr  # of KEY and DEPTH
+    q: Expr  # of ROW and K, which runs along a head
+    k: Expr  # of KEY and K
     v: Expr  # of KEY and COLUMN
     score: Expr  # of SUM, here the product of q and k
     weight: Expr  # of SUM, here e^(score - LARGEST)

@@ -4,11 +4,10 @@ import hashlib
 import linecache
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 
 from dnnjit.backends.gpu.kernels import GemmKernel, Launch, MapKernel
 from dnnjit.backends.gpu.triton.attention import Flash, flash_choices
@@ -34,12 +33,12 @@ def choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
 
 
 @lru_cache(maxsize=MOST_KERNELS)
-def function(text: str) -> Any:
+def function(text: str) -> triton.JITFunction:
     """Triton reads a function back from its file. That is kept for profilers, but what is read is the text itself."""
     digest = hashlib.sha256(text.encode()).hexdigest()
     path = str(disk.kept(f"{digest}.py", text.encode()) or f"<dnnjit {digest}>")
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-    namespace: dict[str, Any] = {"__name__": f"dnnjit_{digest}"}
+    namespace: dict[str, object] = {"__name__": f"dnnjit_{digest}"}
     exec(compile(text, path, "exec"), namespace)
     return namespace["kernel"]
 
@@ -50,12 +49,12 @@ class Compiler:
     def __init__(self, gpu: GPUTarget) -> None:
         self.gpu, self._cached = gpu, lru_cache(maxsize=MOST_KERNELS)(self._compile)
 
-    def __call__(self, source: Source, addresses: Sequence[int], sizes: Sequence[int]) -> Any:
+    def __call__(self, source: Source, addresses: Sequence[int], sizes: Sequence[int]) -> CompiledKernel:
         """For arguments that are aligned as these are."""
         aligned = tuple(not number % ALIGNMENT for number in (*addresses, *sizes))
         return self._cached(source.text, source.tile, len(addresses), aligned)
 
-    def _compile(self, text: str, tile: TileConfig, pointers: int, aligned: tuple[bool, ...]) -> Any:
+    def _compile(self, text: str, tile: TileConfig, pointers: int, aligned: tuple[bool, ...]) -> CompiledKernel:
         kernel = function(text)
         kinds = ["*u8" if i < pointers else "i64" if i < len(aligned) else "i32" for i in range(len(kernel.arg_names))]
         hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, is_aligned in enumerate(aligned) if is_aligned}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, lru_cache
 from subprocess import SubprocessError
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.core.view import View
 from dnnjit.ir.attention import Attention
+from dnnjit.ops.operands import Array
 
 MOST_STREAMS = 256  # whose programs are kept: more than torch's pools hold
 RECORDED_FROM = 3  # launches: fewer start as quickly one by one
@@ -38,7 +39,7 @@ class TritonDevice(Device):
     rules = RULES | {Attention: flash_rule}
     splits_k = True
 
-    def __init__(self, stream: Any = None) -> None:
+    def __init__(self, stream: torch.Stream | None = None) -> None:
         """Without a stream, it is the interpreter."""
         super().__init__()
         self.queue, self.place = stream, torch.device("cpu") if stream is None else stream.device
@@ -52,24 +53,24 @@ class TritonDevice(Device):
             gpu = self.compiler.gpu
             self.target = TritonTarget(gpu.backend, gpu.arch if isinstance(gpu.arch, int | str) else 0)
 
-    def current(self) -> AbstractContextManager[Any]:
+    def current(self) -> AbstractContextManager[object]:
         """Torch allocates, and Triton launches, on the current stream of the current device."""
         if self.queue is None or self.library.current_stream() == self.queue:
             return nullcontext()
         return self.library.stream(self.queue)
 
-    def _memory(self, nbytes: int) -> Any:
+    def _memory(self, nbytes: int) -> torch.UntypedStorage:
         try:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.place).untyped_storage()
         except torch.OutOfMemoryError:
             raise InvalidArguments(f"{self} has no room for {nbytes:,} more bytes; use smaller operands") from None
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
         """Torch reuses freed memory only on the stream that it was taken on, and so after any work queued there."""
         with nullcontext() if self._is_capturing() else self.current():
             return self._memory(nbytes)
 
-    def arena(self, nbytes: int) -> Any:
+    def arena(self, nbytes: int) -> torch.UntypedStorage:
         """Torch's allocator is the arena. One of our own would dangle in a graph that the caller records."""
         return self.allocate(nbytes)
 
@@ -121,7 +122,7 @@ class TritonDevice(Device):
             for array in arrays:
                 as_bytes((array.allocation, 0)).record_stream(other)
 
-    def wrap(self, array: DeviceArray) -> Any:
+    def wrap(self, array: DeviceArray) -> torch.Tensor | DeviceArray:
         """A tensor on the CPU would not come back here, and torch has no 4-bit types."""
         return array if self.queue is None or as_dtype(array.dtype).bits == 4 else as_tensor(array)
 
@@ -156,14 +157,14 @@ class TritonDevice(Device):
         return graph.replay
 
 
-def as_tensor(array: DeviceArray) -> Any:
+def as_tensor(array: DeviceArray) -> torch.Tensor:
     size, dtype = array.dtype.itemsize, getattr(torch, array.dtype.name)
     empty = torch.empty(0, dtype=dtype, device=array.allocation.device)
     return empty.set_(array.allocation, array.offset // size, array.shape, [step // size for step in array.strides])
 
 
 @cache
-def _compiler_of(place: Any) -> Compiler:
+def _compiler_of(place: torch.device) -> Compiler:
     """`place` is torch's current device."""
     try:
         return Compiler(triton.runtime.driver.active.get_current_target())
@@ -173,12 +174,12 @@ def _compiler_of(place: Any) -> Compiler:
 
 
 @lru_cache(maxsize=MOST_STREAMS)
-def _device_of(stream: Any) -> TritonDevice:
+def _device_of(stream: torch.Stream | None) -> TritonDevice:
     return TritonDevice(stream)
 
 
 @cache
-def _library() -> Any:
+def _library() -> ModuleType:
     for library in (torch.cuda, torch.xpu):
         if library.is_available():
             return library
@@ -196,13 +197,13 @@ def open_device(index: int) -> TritonDevice:
     return _device_of(None if triton.knobs.runtime.interpret else _library().current_stream(index))
 
 
-def adopt(queue: Any) -> TritonDevice:
+def adopt(queue: object) -> TritonDevice:
     if not isinstance(queue, torch.cuda.Stream | torch.xpu.Stream):
         raise InvalidArguments(f"queue is a {type(queue).__name__}; use a torch.cuda.Stream or a torch.xpu.Stream")
     return _device_of(queue)
 
 
-def locate(array: Any) -> DeviceArray:
+def locate(array: Array) -> DeviceArray:
     """A DLPack producer is told the current stream, and orders its own work before it."""
     try:
         tensor = array if torch.is_tensor(array) else torch.from_dlpack(array)

@@ -15,12 +15,12 @@ BYTE_SHIFT = 128  # a u8 less this is an s8
 
 
 class DotOperand(NamedTuple):
-    """values * scales, where no scale varies along the tile's depth."""
+    """values * scales, where no scale varies along K."""
 
     values: Symbol
     scales: tuple[Symbol, ...]
     halves: tuple[DType, ...]  # that hold the values
-    inside: tuple[Symbol, ...]  # any guard on the depth that the values have yet to obey
+    inside: tuple[Symbol, ...]  # any guard on K that the values have yet to obey
 
 
 def factor(w: Writer, node: Expr, k: Symbol, axis: int, holder: DType = F32) -> DotOperand:
@@ -84,8 +84,7 @@ def add_bytes(w: Writer, sums: Symbol, a: DotOperand, b: DotOperand, types: tupl
     w.assign(sums, "{}", dot(w, signed[0], signed[1], sums))
     for axis in (0, 1):
         if types[axis] is U8:
-            w.assign(
-                sums, f"{{}} + tl.sum({{}}.to(tl.int32), {axis}, keep_dims=True) * {{}}", sums, signed[1 - axis], shift
-            )
+            template = f"{{}} + tl.sum({{}}.to(tl.int32), {axis}, keep_dims=True) * {{}}"
+            w.assign(sums, template, sums, signed[1 - axis], shift)
     if types == (U8, U8):
         w.assign(sums, f"{{}} + {BYTE_SHIFT**2 * k}", sums)

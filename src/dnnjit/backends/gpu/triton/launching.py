@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from dnnjit.backends.gpu.device import Address, Runner
+from dnnjit.backends.gpu.device import Address, Runner, run_in_turn
 from dnnjit.backends.gpu.kernels import Launch
 from dnnjit.backends.gpu.triton import building
 from dnnjit.backends.gpu.triton.source import Source, TritonTarget, power_of_two
@@ -29,7 +29,7 @@ MOST_SIGHTINGS = 64
 _tuned: dict[str, int] = {}
 
 
-def as_bytes(address: Address, nbytes: int | None = None) -> Any:
+def as_bytes(address: Address, nbytes: int | None = None) -> torch.Tensor:
     """A tensor over an allocation's bytes."""
     storage, offset = address
     length = max(storage.nbytes() - offset, 0) if nbytes is None else nbytes
@@ -113,9 +113,7 @@ class Replayer:
         self._replays: dict[Hashable, Callable[[], None]] = {}
 
     def __call__(self, addresses: Sequence[Sequence[Address]]) -> None:
-        def run() -> None:
-            for runner, own in zip(self.runners, addresses):
-                runner(own)
+        run = partial(run_in_turn, self.runners, addresses)
 
         if not self.device.can_record():
             return run()

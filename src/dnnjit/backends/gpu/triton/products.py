@@ -1,6 +1,6 @@
-"""A `GemmKernel` as tiles of `tl.dot`. A long sum with few tiles is split, and a second kernel adds up its pieces.
+"""A `GemmKernel` as tiles of `tl.dot`. A long K with few tiles is split, and a second kernel adds up its pieces.
 
-The step along the depth and the number of pieces follow from the shape alone. So every tile that the tuner may choose
+The step along K and the number of pieces follow from the shape alone. So every tile that the tuner may choose
 adds the same terms in the same order.
 """
 
@@ -21,7 +21,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.expr.node import walk
 from dnnjit.ir.integers import is_byte
 
-STEP_BYTES = 128  # of a row of a, for each step along the depth: one line of shared memory's swizzle
+STEP_BYTES = 128  # of a row of a, for each step along K: one line of shared memory's swizzle
 BAND = 8  # rows of tiles that run together, and so share their columns of b in the L2 cache
 FEW_ROWS = 32  # up to so many, a product is bound by reading b
 PROGRAMS_TO_FILL = 512  # a few for each multiprocessor of the largest devices
@@ -46,7 +46,7 @@ PLAIN_TILES = (TileConfig(64, 64, 8, 1),)
 class GemmTiling:
     launch: Launch
     kernel: GemmKernel
-    step: int  # along the depth; 1 where no matrix instruction takes the types
+    step: int  # along K; 1 where no matrix instruction takes the types
     pieces: int
 
     @staticmethod

@@ -1,9 +1,8 @@
 """How Triton spells `Expr`'s primitives. No entry is an approximate instruction, and none is contracted."""
 
-import math
-
 import numpy as np
 
+from dnnjit.backends.gpu.kinds import SAME_WIDTH
 from dnnjit.core.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, S8, S32, S64, U8, U16, DType
 from dnnjit.expr.node import Expr, X
 from dnnjit.expr.precision import Precision
@@ -15,7 +14,7 @@ TYPES = {
     E4M3: "tl.float8e4nv",
     E5M2: "tl.float8e5",
 }
-TWINS = {F32: S32, F64: S64, S32: F32, S64: F64}  # that have the same bits
+
 
 COMPARISONS = {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"}
 _OPERATORS = {
@@ -71,11 +70,6 @@ def template(op: str, kind: DType, is_interpreted: bool) -> str:
     return _IN_F32[op] if kind is F32 and op in _IN_F32 else _OPERATORS[op]
 
 
-def identity(reduction: str, kind: DType) -> float:
-    low, high = (-math.inf, math.inf) if kind.is_float else kind.limits
-    return {"sum": 0, "product": 1, "min": high}.get(reduction, low)
-
-
 def literal(value: float, kind: DType) -> str:
     """An integer wraps to the kind's width. Infinities, NaN and -0 are given by their bits."""
     if not kind.is_float:
@@ -85,10 +79,10 @@ def literal(value: float, kind: DType) -> str:
         number = np.array(value, kind.numpy)
     if np.isfinite(number) and (number or not np.signbit(number)):
         return f"tl.full((), {float(number)!r}, {TYPES[kind]})"
-    return f"{literal(int(number.view(TWINS[kind].numpy)), TWINS[kind])}.to({TYPES[kind]}, bitcast=True)"
+    return f"{literal(int(number.view(SAME_WIDTH[kind].numpy)), SAME_WIDTH[kind])}.to({TYPES[kind]}, bitcast=True)"
 
 
 def nearest_even(kind: DType) -> Expr:
     """`rint` of X, which Triton has only in each vendor's library."""
-    whole = 2.0**kind.mantissa  # from here on, every real is whole
+    whole = 2.0**kind.mantissa  # from here on, every float is whole
     return select(abs(X) < whole, Precision(kind.bits, True).with_sign(abs(X) + whole - whole, X), X)

@@ -15,9 +15,10 @@ from math import gcd
 from dnnjit.backends.gpu import formats
 from dnnjit.backends.gpu.indexing import ALWAYS, ZERO
 from dnnjit.backends.gpu.kernels import Launch, Store, expressions_of, free_variables
+from dnnjit.backends.gpu.kinds import SAME_WIDTH, identity
 from dnnjit.backends.gpu.triton import patterns, spelling
 from dnnjit.backends.gpu.triton.source import TritonTarget
-from dnnjit.backends.gpu.triton.spelling import TWINS, TYPES
+from dnnjit.backends.gpu.triton.spelling import TYPES
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType
 from dnnjit.core.view import Shape
 from dnnjit.expr.node import Expr, X, walk
@@ -178,7 +179,7 @@ class Writer:
         return found
 
     def applied(self, expression: Expr, x: Symbol) -> Symbol:
-        """A formula of X alone."""
+        """An expression of X alone."""
         values = {X: x}
         for node in walk([expression]):
             if node.args:
@@ -220,7 +221,7 @@ class Writer:
                 return self.let("{}.to(tl.uint32).to(tl.int64)", *args, kind=S64)
             return self.cast(args[0], whole)
         if node.op in ("bits", "from_bits"):
-            return self.let(f"{{}}.to({TYPES[TWINS[kind]]}, bitcast=True)", *args, kind=TWINS[kind])
+            return self.let(f"{{}}.to({TYPES[SAME_WIDTH[kind]]}, bitcast=True)", *args, kind=SAME_WIDTH[kind])
         if node.op == "rint":
             return self.applied(spelling.nearest_even(kind), args[0])
         if node.op == "fma":
@@ -322,7 +323,7 @@ class Writer:
             own = [guard for guard in index.guards if guard not in span.guards]
             with self.bound({variable: index}):
                 term = self(node.args[2])
-                term = self.guarded(term, neutral := spelling.identity(reduction, term.kind), own)
+                term = self.guarded(term, neutral := identity(reduction, term.kind), own)
             with self._at(level):
                 total = self.filled(neutral, term.kind, joint_shape(term, span))
             self.assign(total, spelling.REDUCERS[reduction][0], total, term)
