@@ -14,10 +14,11 @@ import numpy as np
 
 import dnnjit as dj
 from dnnjit.backends.cpu.planners import PLANNERS
-from dnnjit.backends.cpu.schedule import CYCLES_PER_SEAT, CYCLES_PER_THREAD, Schedule
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.compiler.graph import Node
 from dnnjit.core.view import ceil_div
 from dnnjit.frontends.eager import dispatch
+from dnnjit.machine.model import MachineModel
 from dnnjit.machine.target import TARGETS, Target
 from dnnjit.storage.arguments import Arguments
 
@@ -81,8 +82,8 @@ class Split:
     barriers: int
 
 
-def elapsed(cycles: float, team: int) -> float:
-    return cycles + (CYCLES_PER_THREAD / 2 + team * CYCLES_PER_SEAT) * (team > 1)
+def elapsed(cycles: float, team: int, model: MachineModel) -> float:
+    return cycles + (model.handover_latency + team * model.slot_latency) * (team > 1)
 
 
 def split(layer: Callable[[], Any], target: Target, threads: int) -> Split:
@@ -91,8 +92,8 @@ def split(layer: Callable[[], Any], target: Target, threads: int) -> Split:
     planned = Schedule(target, threads, PLANNERS, lambda source, layout: layout.allocate(source))
     planned.add(*forms)
     launches = planned.launches
-    taken = sum(elapsed(x.cycles / x.tasks * ceil_div(x.tasks, x.threads), x.threads) for x in launches)
-    even = sum(elapsed(x.cycles / planned.team(x.cycles), planned.team(x.cycles)) for x in launches)
+    taken = sum(elapsed(x.cycles / x.tasks * ceil_div(x.tasks, x.threads), x.threads, target.model) for x in launches)
+    even = sum(elapsed(x.cycles / planned.team(x.cycles), planned.team(x.cycles), target.model) for x in launches)
     scratch, barriers = max(x.scratch for x in launches), sum(x.threads > 1 for x in launches)
     return Split(sum(x.cycles for x in launches) / taken, even / taken, scratch, barriers)
 

@@ -264,7 +264,7 @@ def test_token_counts_compile_a_few_kernels():
 @pytest.mark.parametrize("queries", [1, 32768])
 def test_memory_is_linear(queries):
     q, k = (dj.Desc((1, 8, tokens, 128), "f32") for tokens in (queries, 32768))
-    each = host.levels()[-1].caches.l2 + (512 << 10)
+    each = host.levels()[-1].model.l2.size + (512 << 10)
     with dj.config(threads=16):
         assert dj.plan(dj.attention, q, k, k, causal=True).scratchpad_size < 16 * each
 

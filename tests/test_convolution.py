@@ -16,7 +16,7 @@ from support.kernels import planned
 
 import dnnjit as dj
 from dnnjit.machine import host
-from dnnjit.machine.target import Caches
+from dnnjit.machine.model import MachineModel
 
 # Groups, and the inputs and outputs of each.
 CHANNELS = [(1, 5, 19), (1, 1, 1), (1, 3, 32), (1, 17, 7), (19, 1, 1), (5, 1, 2), (3, 1, 3), (5, 4, 4), (2, 9, 17)]
@@ -95,7 +95,7 @@ PATHS = {
 @pytest.mark.parametrize("path", PATHS)
 def test_each_path_is_right_and_independent_of_threads(isa, path, layout, monkeypatch):
     shape, outputs, kernel, options, family, is_reached = PATHS[path]
-    target = replace(isa, caches=Caches())  # so that a shape takes the same path on every machine
+    target = replace(isa, model=MachineModel())  # so that a shape takes the same path on every machine
     monkeypatch.setattr(host, "target", lambda _: target)
     laid = LAYOUTS[layout](len(shape))
     x, w = normal(*shape, layout=laid), weights("conv", shape[1], outputs, kernel, options.get("groups", 1))

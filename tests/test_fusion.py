@@ -151,7 +151,7 @@ def test_batch_norm_and_a_residual_join_a_convolution(constant):
 @pytest.mark.parametrize("flipped", [False, True])
 def test_large_layers_take_the_batch_in_turns(monkeypatch, flipped):
     monkeypatch.setattr(turns, "LARGE_SHARE", 0)
-    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / Context.current().target.caches.l3)
+    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / Context.current().target.model.l3.size)
     wide, depthwise, narrow = (dj.pack(normal(*shape) / 4) for shape in [(32, 8, 1, 1), (32, 1, 3, 3), (8, 32, 1, 1)])
 
     def block(x):

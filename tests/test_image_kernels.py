@@ -100,7 +100,7 @@ def test_a_wide_dilation_needs_no_wide_patch(stride, dilation, padding, groups, 
     options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups, "algorithm": "direct"}
     with dj.config(threads=1):
         conv = dj.plan(dj.conv, x, dj.pack(w), **options)
-    assert conv.scratchpad_size < 4 * host.levels()[-1].caches.l2
+    assert conv.scratchpad_size < 4 * host.levels()[-1].model.l2.size
     if dilation > 1000:  # only the middle tap meets the image
         assert_close(conv(), *images.conv(x, w[..., 1:2, 1:2], groups=groups))
     else:

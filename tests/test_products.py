@@ -15,7 +15,7 @@ from support.kernels import planned
 import dnnjit as dj
 from dnnjit.backends.cpu.contraction.gemm import Gemm
 from dnnjit.machine import host
-from dnnjit.machine.target import Caches
+from dnnjit.machine.model import MachineModel
 
 sizes = st.sampled_from([*SIZES, 0, 130])
 LARGE = [521, 1024, 1601, 2311], [64, 131, 256, 263], SIZES  # one of each, in any order
@@ -84,7 +84,7 @@ PATHS = {
 @pytest.mark.parametrize("name", PATHS)
 def test_each_path_is_right_and_independent_of_threads(isa, real, name, monkeypatch):
     (m, k, n), *kinds, is_reached = PATHS[name]
-    target = replace(isa, caches=Caches())  # so that a shape takes the same path on every machine
+    target = replace(isa, model=MachineModel())  # so that a shape takes the same path on every machine
     monkeypatch.setattr(host, "target", lambda _: target)
     plain = [
         normal(*shape, dtype=real, **{"layout": transposed(2)} if kind == "transposed" else {})

@@ -23,7 +23,7 @@ from dnnjit.machine import host
 
 @pytest.fixture
 def small(isa, monkeypatch):
-    target = replace(isa, caches=replace(isa.caches, l3=64 << 10))
+    target = replace(isa, model=isa.model.with_cache_sizes(l3=64 << 10))
     monkeypatch.setattr(host, "target", lambda cap: target)
     dispatch._memo.clear()
     yield target
@@ -99,7 +99,7 @@ def test_a_costly_part_that_repeats_is_computed_once(isa):
 @pytest.mark.parametrize("columns", [5001, 5008])
 def test_packed_words_are_streamed_only_to_rows_that_are_all_aligned(isa, columns):
     """With 16 lanes, each byte of a word goes to its row as a whole vector."""
-    target = replace(isa, vector_bytes=64, caches=replace(isa.caches, l3=16 << 10))
+    target = replace(isa, vector_bytes=64, model=isa.model.with_cache_sizes(l3=16 << 10))
     plain = View.dense([4, columns], S8)
     words = in_vnni_groups(plain, 0, S8)
     schedule = Schedule(target, 1, PLANNERS, None)

@@ -225,7 +225,7 @@ def _run(linked, arrays):
 
 def _context(own):
     chosen = host.target(settings.current().max_isa)  # a test may have put in this level with other caches
-    target = replace(own.target, caches=chosen.caches) if chosen.name == own.target.name else own.target
+    target = replace(own.target, model=chosen.model) if chosen.name == own.target.name else own.target
     return replace(own, target=target, threads=thread_count(), flush_subnormals=settings.current().flush_subnormals)
 
 

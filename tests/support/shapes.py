@@ -4,14 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from dnnjit.machine import host
-from dnnjit.machine.target import NEON_BF16, TARGETS, Caches
+from dnnjit.machine.model import MachineModel
+from dnnjit.machine.target import NEON_BF16, TARGETS
 from support import processes
 
 # Zen 5, Sapphire Rapids and Graviton 3.
 SHAPES = {
-    "avx512": replace(TARGETS["avx512_bf16"], name="avx512", caches=Caches(48 << 10, 1 << 20, 32 << 20)),
-    "amx": replace(TARGETS["avx512_amx"], caches=Caches(48 << 10, 2 << 20, 105 << 20)),
-    "neon": replace(NEON_BF16, name="neon", caches=Caches(64 << 10, 1 << 20, 32 << 20)),
+    "avx512": replace(
+        TARGETS["avx512_bf16"],
+        name="avx512",
+        model=MachineModel().with_cache_sizes(l1=48 << 10, l2=1 << 20, l3=32 << 20),
+    ),
+    "amx": replace(TARGETS["avx512_amx"], model=MachineModel().with_cache_sizes(l1=48 << 10, l2=2 << 20, l3=105 << 20)),
+    "neon": replace(
+        NEON_BF16, name="neon", model=MachineModel().with_cache_sizes(l1=64 << 10, l2=1 << 20, l3=32 << 20)
+    ),
 }
 
 

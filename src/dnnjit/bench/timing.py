@@ -88,8 +88,8 @@ class LoadWatch:
 
 @cache
 def _ballast() -> np.ndarray:
-    caches = host.caches()
-    return np.zeros(COLD_FACTOR * (caches.l3 + host.usable_cpus() * caches.l2) // 4, np.float32)
+    model = host.model()
+    return np.zeros(COLD_FACTOR * (model.l3.size + host.usable_cpus() * model.l2.size) // 4, np.float32)
 
 
 def empty_caches() -> None:

@@ -16,7 +16,7 @@ from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.ir.epilogue import NOWHERE
 from dnnjit.jit.specs import Argument
 from dnnjit.machine.control import flush_bits
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 from dnnjit.runtime import pool, signals
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, StepHeader
 from dnnjit.runtime.native import runtime

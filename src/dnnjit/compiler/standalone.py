@@ -25,7 +25,7 @@ from dnnjit.jit.specs import Argument, outline
 from dnnjit.jit.values import I32, I64, PTR, VOID, Value
 from dnnjit.machine import host
 from dnnjit.machine.control import ensure_mode, get_mode, keeping_mode
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 from dnnjit.runtime import execute
 from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header
 from dnnjit.runtime.native import thread_count

@@ -44,11 +44,11 @@ def effective_isa() -> str:
 
 def describe() -> dict[str, str]:
     target = host.target(settings.current().max_isa)
-    caches = target.caches
+    model = target.model
     return {
         "CPU": f"{host.cpu_name()} ({target.machine.triple})",
         "ISA": f"{target.name} (this CPU runs {', '.join(level.name for level in host.levels())})",
-        "Caches": f"L1 {caches.l1 >> 10} KB and L2 {caches.l2 >> 10} KB a core, L3 {caches.l3 >> 20} MB",
+        "Caches": f"L1 {model.l1.size >> 10} KB and L2 {model.l2.size >> 10} KB a core, L3 {model.l3.size >> 20} MB",
         "Threads": f"{thread_count()} (of {host.usable_cpus()} usable CPUs)",
     }
 
@@ -70,15 +70,15 @@ def _best_time(spec: KernelSpec, arrays: dict[Buffer, np.ndarray], seconds: floa
 def measure_limits() -> Limits:
     """The FMA peak and each level's bandwidth, on the configured threads. It takes about two seconds."""
     target, threads, buffer = host.target(settings.current().max_isa), thread_count(), Buffer()
-    caches, steps = target.caches, 500_000
-    probe = FmaProbe(F32, Argument(0, buffer), runtime(steps))
+    model, steps = target.model, 500_000
+    probe = FmaProbe(compute_type=F32, data=Argument(0, buffer), steps=runtime(steps))
     flops = threads * steps * probe.flops(target) / _best_time(probe, {buffer: aligned_bytes(4096)}, 0.4)
     # Each level's capacity, and a working set that is well inside it but far beyond the one before.
     levels = {
-        "L1": (caches.l1 * threads, caches.l1 * threads // 2),
-        "L2": (caches.l2 * threads, caches.l2 * threads // 2),
-        "L3": (caches.l3, max(caches.l3 // 4, 2 * caches.l2 * threads)),
-        "memory": (2**62, max(8 * caches.l3, 256 << 20)),
+        "L1": (model.l1.size * threads, model.l1.size * threads // 2),
+        "L2": (model.l2.size * threads, model.l2.size * threads // 2),
+        "L3": (model.l3.size, max(model.l3.size // 4, 2 * model.l2.size * threads)),
+        "memory": (2**62, max(8 * model.l3.size, 256 << 20)),
     }
     bandwidths = []
     for level, (capacity, total) in levels.items():
@@ -86,7 +86,10 @@ def measure_limits() -> Limits:
         data, repeats = aligned_bytes(each * threads), max(1, (64 << 20) // each)
         data[:] = 0
         probes = (
-            StreamProbe(F32, Argument(0, buffer), runtime(each), runtime(repeats), copy) for copy in (False, True)
+            StreamProbe(
+                compute_type=F32, data=Argument(0, buffer), length=runtime(each), repeats=runtime(repeats), copy=copy
+            )
+            for copy in (False, True)
         )
         read, copy = (data.nbytes * repeats / _best_time(probe, {buffer: data}) for probe in probes)
         bandwidths.append(Bandwidth(level, capacity, read, copy))

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 from dnnjit.core.view import Buffer
 from dnnjit.jit.values import Int
+
+T = TypeVar("T")
 
 
 class Spec:
@@ -42,7 +44,7 @@ def specialized(value: int) -> Int:
     return Argument(value, is_specialized=True)
 
 
-def outline(spec: Any, arguments: list[Argument]) -> Any:
+def outline(spec: object, arguments: list[Argument]) -> object:
     """A hashable key for `spec` without its arguments' values. Those are appended to `arguments`."""
     if isinstance(spec, Argument):
         arguments.append(spec)
@@ -54,12 +56,12 @@ def outline(spec: Any, arguments: list[Argument]) -> Any:
     return spec
 
 
-def fill(spec: Any, value_of: Callable[[Argument], Any]) -> Any:
+def fill(spec: T, value_of: Callable[[Argument], Int]) -> T:
     """`spec` with each argument replaced, in the order of `outline`."""
     if isinstance(spec, Argument):
         return value_of(spec)
     if type(spec) is tuple:
-        return tuple(fill(item, value_of) for item in spec)
+        return cast(T, tuple(fill(item, value_of) for item in cast(tuple[object, ...], spec)))
     if isinstance(spec, Spec):
-        return type(spec)(*fill(tuple(vars(spec).values()), value_of))
+        return cast(T, type(spec)(**{name: fill(item, value_of) for name, item in vars(spec).items()}))
     return spec

@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 
 import llvmlite.binding as llvm
 
@@ -13,7 +12,8 @@ from dnnjit.core.errors import Unimplemented
 from dnnjit.core.settings import MAX_THREADS
 from dnnjit.jit.llvm import Library, compile_object
 from dnnjit.jit.shield import shielded
-from dnnjit.machine.target import LEVELS, RVV_128, Caches, Target, architecture_of, on_apple, on_intel
+from dnnjit.machine.model import MachineModel
+from dnnjit.machine.target import LEVELS, RVV_128, Target, architecture_of, in_ymm, on_apple, on_intel
 
 _VSCALE = "define i64 @vscale() {\n%scale = call i64 @llvm.vscale.i64()\nret i64 %scale\n}"
 
@@ -29,7 +29,7 @@ def levels() -> tuple[Target, ...]:
     if not known:
         needs = "x86-64 with SSE4.1, 64-bit Arm, RISC-V with V, POWER9 or IBM z14"
         raise Unimplemented(f"this CPU ({triple}) has no target; dnnjit needs {needs}")
-    return tuple(level.on(triple, caches()) for level in known)
+    return tuple(level.on(triple, model()) for level in known)
 
 
 def _features(architecture: str) -> tuple[set[str], int]:
@@ -60,9 +60,7 @@ def tuned(level: Target, present: set[str], name: str) -> Target:
 
 def target(max_isa: str) -> Target:
     level = capped(levels(), max_isa)
-    return (
-        import_module("dnnjit.machine.hints").in_ymm(level) if settings.current().isa_hints == "prefer_ymm" else level
-    )
+    return in_ymm(level) if settings.current().isa_hints == "prefer_ymm" else level
 
 
 def capped(known: Sequence[Target], max_isa: str) -> Target:
@@ -94,8 +92,8 @@ def cpu_name() -> str:
 
 
 @cache
-def caches() -> Caches:
-    return Caches(**system.cache_sizes())
+def model() -> MachineModel:
+    return MachineModel().with_cache_sizes(**system.cache_sizes())
 
 
 @cache

@@ -1,31 +1,13 @@
 """What a kernel may know of a CPU."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from dnnjit.core.dtypes import BF16, F16, S8, S16, U8
-from dnnjit.core.view import ceil_div
 from dnnjit.ir.dots import Dot
 from dnnjit.jit.llvm import Machine
-
-
-@dataclass(frozen=True)
-class Caches:
-    """Bytes of data cache: L1 and L2 for one core, L3 for all that share it."""
-
-    l1: int = 32 << 10
-    l2: int = 512 << 10
-    l3: int = 8 << 20
-
-
-LINE = 64  # bytes of a cache line
-PAGE = 4096  # and of a small page: addresses that far apart share a set of the first level
-
-
-def odd_lines(nbytes: int) -> int:
-    """The least stride of `nbytes` or more whose multiples fall in different sets of the cache."""
-    return int(ceil_div(nbytes, LINE) | 1) * LINE
-
+from dnnjit.machine.model import MachineModel
 
 _UNALIGNED = "unaligned-scalar-mem"  # no feature of the CPU: Linux on RISC-V always allows such loads
 
@@ -49,7 +31,7 @@ class Target:
     matrices: tuple[Dot, ...] = ()  # the rows of a matrix unit
     outer: str = ""  # as a `Dot`'s, for f32
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
-    caches: Caches = Caches()
+    model: MachineModel = field(default_factory=MachineModel)
     has_libc: bool = True  # exported code may call none
 
     @property
@@ -93,8 +75,8 @@ class Target:
             return f"vscale_range({bits // 128},{bits // 128})"
         return f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"' if self.is_x86 else ""
 
-    def on(self, triple: str, caches: Caches) -> "Target":
-        return replace(self, machine=replace(self.machine, triple=triple), caches=caches)
+    def on(self, triple: str, model: MachineModel) -> "Target":
+        return replace(self, machine=replace(self.machine, triple=triple), model=model)
 
 
 # Each system's triple for each architecture that it runs on.
@@ -201,6 +183,15 @@ def on_intel(target: Target) -> Target:
 def on_apple(target: Target) -> Target:
     """Apple's `smmla` is no quicker than the two `sdot` that it replaces."""
     return replace(target, dots=tuple(replace(dot, mmla="") for dot in target.dots))
+
+
+@cache
+def in_ymm(level: Target) -> Target:
+    """AVX-512's registers and masks on vectors of 256 bits. The AMX levels stay as they are."""
+    if not level.is_x86 or level.vector_bytes != 64 or level.matrices:
+        return level
+    narrow = AVX2_VNNI if "avx512vnni" in level.features else AVX2
+    return replace(level, name=f"{level.name}_ymm", vector_bytes=32, dots=narrow.dots, lookup=narrow.lookup)
 
 
 def _with_amx(target: Target, name: str, *features: str) -> Target:

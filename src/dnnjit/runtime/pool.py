@@ -14,7 +14,8 @@ from dnnjit.core.settings import MAX_THREADS
 from dnnjit.jit.kernel import Kernel, Module
 from dnnjit.jit.values import I64, PTR, VOID, Int, Value
 from dnnjit.machine.control import ensure_mode, keeping_mode, nanoseconds, pause, system_call
-from dnnjit.machine.target import LINE, Target
+from dnnjit.machine.model import LINE
+from dnnjit.machine.target import Target
 from dnnjit.runtime import signals
 
 MAX_ARGUMENTS = 2048

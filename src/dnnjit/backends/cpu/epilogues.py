@@ -20,9 +20,9 @@ from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, LEAVES, REDUCTIONS, RESULT, E
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Argument, Spec, runtime, specialized
 from dnnjit.jit.values import DOUBLE, I64, Int, Value
+from dnnjit.machine.model import MachineModel
 
 Combine = Callable[[Value, Value], Value]
-INSTRUCTIONS_PER_CYCLE = 2.5  # in a formula, whose chains of latencies keep some ports idle
 
 
 def _greater(a: Value, b: Value) -> Value:
@@ -140,9 +140,9 @@ def instruction_count(values: tuple[Expr, ...]) -> int:
     return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
 
 
-def epilogue_cycles(epilogue: Epilogue) -> float:
+def epilogue_cycles(model: MachineModel, epilogue: Epilogue) -> float:
     """About how long its formulas take for a vector."""
-    return instruction_count(epilogue.values) / INSTRUCTIONS_PER_CYCLE
+    return instruction_count(epilogue.values) / model.vector_ops
 
 
 @dataclass(frozen=True)

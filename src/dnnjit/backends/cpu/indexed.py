@@ -13,7 +13,7 @@ from dnnjit.ir.epilogue import RESULT, merged
 from dnnjit.ir.indexed import Indexed
 from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 VECTORS = 4  # of a row that are moved in one step
 LEAST_RUN = 128  # rows of a strip that follow each other in memory: fewer are no stream for the prefetcher
@@ -22,7 +22,7 @@ CYCLES_PER_VECTOR = 3
 CYCLES_PER_LANE = 0.7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckRange(Spec):
     """Refuses a call unless every integer lies from `least` to `most`."""
 
@@ -44,10 +44,12 @@ def check_range(schedule: Schedule, integers: View, least: int, most: int, messa
     integers = integers.distinct()
     integers = integers.merge(0, integers.rank) or integers
     ref, shape = Ref.of(integers, integers.rank), tuple(map(runtime, integers.shape))
-    schedule.check(CheckRange(F32, ref, shape, runtime(least), runtime(most)), message)
+    schedule.check(
+        CheckRange(compute_type=F32, integers=ref, shape=shape, least=runtime(least), most=runtime(most)), message
+    )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IndexedRows(Spec):
     """A gather's tasks share the rows. A scatter's share the indices' values, so that each element has one writer."""
 
@@ -90,7 +92,7 @@ class IndexedRows(Spec):
                 epilogue.moved(column).folded(v).tile(v, 1, count, [value])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GatherLanes(Spec):
     """Each lane has an index of its own, which serves a whole strip of rows."""
 
@@ -141,19 +143,19 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], compute_
     (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
     # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
     least = LEAST_RUN if abs(source.strides[-2]) <= LINE else FEWEST_ROWS
-    length = max(least, schedule.target.caches.l1 // 2 // (middle * columns * source.dtype.size))
+    length = max(least, schedule.model.l1.size // 2 // (middle * columns * source.dtype.size))
     strips, tasks = Strips.of(schedule, source.shape, length, cycles)
     cold = len(outer) + 1
     spec = GatherLanes(
-        compute_type,
-        Ref.of(source, cold),
-        Ref.of(indices, cold),
-        BoundEpilogue.of(replace(form.epilogue, views=tuple(own)), cold),
-        form.steps[0] if form.steps[0] == source.dtype.size else runtime(form.steps[0]),
-        runtime(form.extent),
-        strips,
-        Run.of(columns, schedule.lanes(compute_type)),
-        raw,
+        compute_type=compute_type,
+        source=Ref.of(source, cold),
+        indices=Ref.of(indices, cold),
+        epilogue=BoundEpilogue.of(replace(form.epilogue, views=tuple(own)), cold),
+        step=form.steps[0] if form.steps[0] == source.dtype.size else runtime(form.steps[0]),
+        extent=runtime(form.extent),
+        strips=strips,
+        columns=Run.of(columns, schedule.lanes(compute_type)),
+        raw=raw,
     )
     schedule.launch(spec, tasks, cycles, name="gather")
 
@@ -186,18 +188,18 @@ def plan_indexed(schedule: Schedule, form: Indexed) -> None:
     # Every task of a scatter reads all of the indices, which only long rows repay.
     tasks = min(schedule.team(cycles), ceil_div(columns, lanes)) if form.scatters else schedule.tasks(cycles, rows)
     spec = IndexedRows(
-        compute_type,
-        Ref.of(source, len(outer)),
-        Ref.of(indices, len(outer)),
-        BoundEpilogue.of(replace(epilogue, views=tuple(views)), len(outer)),
-        tuple(map(runtime, form.steps)),
-        runtime(extent),
-        tuple(map(runtime, outer)),
-        runtime(rows),
-        Run.of(columns, VECTORS * lanes, specialized),
-        form.scatters,
-        raw,
-        form.is_whole,
-        runtime(tasks) if columns > lanes or not form.scatters else 1,
+        compute_type=compute_type,
+        source=Ref.of(source, len(outer)),
+        indices=Ref.of(indices, len(outer)),
+        epilogue=BoundEpilogue.of(replace(epilogue, views=tuple(views)), len(outer)),
+        steps=tuple(map(runtime, form.steps)),
+        extent=runtime(extent),
+        outer=tuple(map(runtime, outer)),
+        rows=runtime(rows),
+        columns=Run.of(columns, VECTORS * lanes, specialized),
+        scatters=form.scatters,
+        raw=raw,
+        is_whole=form.is_whole,
+        tasks=runtime(tasks) if columns > lanes or not form.scatters else 1,
     )
     schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

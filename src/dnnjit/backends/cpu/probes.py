@@ -14,7 +14,7 @@ def _consume(v: Vectors, values: list[Value]) -> None:
     v.k.emit(VOID, f"store volatile {tree(Value.__add__, values)}, {v.k.local(v.target.vector_bytes)}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FmaProbe(Spec):
     compute_type: DType
     data: Int
@@ -33,7 +33,7 @@ class FmaProbe(Spec):
         _consume(v, [total.value for total in accumulators])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StreamProbe(Spec):
     """Each task reads its own `length` bytes, or copies their first half to their second."""
 

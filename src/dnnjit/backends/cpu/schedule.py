@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.memory import check_size
@@ -14,14 +14,14 @@ from dnnjit.core.view import Buffer, View
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.families import Form
 from dnnjit.jit.values import Value
+from dnnjit.machine.model import MachineModel
 from dnnjit.machine.target import Target
 
 if TYPE_CHECKING:
     from dnnjit.backends.cpu.vectors import Vectors
 
-CYCLES_PER_THREAD = 3500  # about twice what it costs to hand work to a spinning thread and hear back
-CYCLES_PER_SEAT = 60  # the caller hands out the threads' shares one by one, each on a cache line of its own
-CYCLES_PER_TASK = 12_000  # a task is claimed in under 1% of this
+HANDOVERS_PER_THREAD = 2  # A thread joins only for work of so many times the hand-over latency.
+CLAIMS_PER_TASK = 100  # A task lasts at least so many times as long as claiming it.
 TASKS_PER_THREAD = 8  # so that the others can take over from a thread that is slowed down
 EXACT_VARIANTS = 4  # after so many kernels that differ only in their sizes, one that serves all sizes is made
 _REMEMBERED_LAYERS = 4096
@@ -37,11 +37,6 @@ def varies(layer: Hashable, sizes: Hashable) -> bool:
     if len(seen) < EXACT_VARIANTS:
         seen.add(sizes)
     return sizes not in seen
-
-
-def slower_by(ratio: float) -> str:
-    """The reason for refusing a kernel that would take so many times as long as the chosen one."""
-    return f"estimated at {ratio:.2f} times the cycles"
 
 
 class KernelSpec(Protocol):
@@ -85,7 +80,7 @@ class Launch:
 class Schedule:
     target: Target
     threads: int
-    planners: dict[str, Callable[[Schedule, Any], None]]
+    planners: Mapping[type, Callable[[Schedule, Form], None]]
     fold: Callable[[View, Layout], View]  # lays out a constant now, once
     steady: bool = False  # whether to prefer kernels that serve many sizes
     trusts: Callable[[Dot], bool] = lambda dot: True  # asked of an instruction before it is chosen
@@ -115,7 +110,7 @@ class Schedule:
         cycles = {name: estimate for name, estimate in estimates.items() if not isinstance(estimate, str)}
         ranked = sorted(cycles, key=lambda name: (name != self.preferred, cycles[name]))
         for name in ranked[1:]:
-            self.refuse(name, slower_by(cycles[name] / cycles[ranked[0]]))
+            self.refuse(name, f"estimated at {cycles[name] / cycles[ranked[0]]:.2f} times the cycles")
         for name, reason in estimates.items():
             if isinstance(reason, str):
                 self.refuse(name, reason)
@@ -126,7 +121,7 @@ class Schedule:
             if form.epilogue.outputs[0].size:
                 for view in form.epilogue.outputs:  # before a planner spends anything in proportion to it
                     check_size(view.buffer.nbytes, "a result or a temporary", is_local=False)
-                self.planners[type(form).__name__](self, form)
+                self.planners[type(form)](self, form)
 
     def lay_out(self, source: View, layout: Layout) -> View:
         if source.buffer.constant is not None:
@@ -135,18 +130,26 @@ class Schedule:
         self.add(*layout.fill(source, laid))
         return laid
 
+    @property
+    def model(self) -> MachineModel:
+        return self.target.model
+
     def lanes(self, compute_type: DType) -> int:
         return self.target.vector_bytes // compute_type.size
 
     def team(self, cycles: float) -> int:
-        """How many threads so much work repays. cycles / n + n * CYCLES_PER_SEAT is least at the square root."""
-        return max(1, int(min(self.threads, cycles / CYCLES_PER_THREAD, (cycles / CYCLES_PER_SEAT) ** 0.5)))
+        """How many threads so much work repays. cycles / n + n * slot_latency is least at the square root."""
+        repaid = cycles / (HANDOVERS_PER_THREAD * self.model.handover_latency)
+        return max(1, int(min(self.threads, repaid, (cycles / self.model.slot_latency) ** 0.5)))
+
+    def tasks_each(self, cycles: float) -> int:
+        """How many tasks to cut one thread's work into."""
+        return max(1, min(TASKS_PER_THREAD, int(cycles / (CLAIMS_PER_TASK * self.model.claim_latency))))
 
     def tasks(self, cycles: float, most: int) -> int:
         """How many tasks to cut so much work into."""
         team = self.team(cycles)
-        each = max(1, min(TASKS_PER_THREAD, int(cycles / team / CYCLES_PER_TASK)))
-        return min(most, team * each) if team > 1 else 1
+        return min(most, team * self.tasks_each(cycles / team)) if team > 1 else 1
 
     def launch(
         self, spec: KernelSpec, tasks: int, cycles: float, scratch: int = 0, name: str = "", general: bool = False

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from dnnjit.backends.cpu.formats import decode, encode, nearest_even
 from dnnjit.backends.cpu.vectors import Vectors
@@ -67,7 +66,7 @@ _WITH_TARGET: dict[str, Callable[..., Value]] = {
 }
 
 
-def _typed(v: Vectors, args: list[Any]) -> list[Value]:
+def _typed(v: Vectors, args: list[Value | float]) -> list[Value]:
     """Numbers take the type of the operands beside them, or are reals where they stand alone."""
     model = next((arg for arg in args if isinstance(arg, Value)), v.constant(0))
     return [model.like(arg) for arg in args]
@@ -82,11 +81,11 @@ def _rarely(v: Vectors, expression: Expr, condition: Value, usual: Value, *opera
         return result.value
 
 
-def _spell(v: Vectors, node: Expr, args: list[Any]) -> Value:
+def _spell(v: Vectors, node: Expr, args: list[Value | float]) -> Value:
     if node.op == "rarely":
-        return _rarely(v, node.payload, *args)
+        return _rarely(v, node.payload, *(_typed(v, [arg])[0] for arg in args))
     if node.op == "select":
-        return v.k.select(args[0], *_typed(v, args[1:]))
+        return v.k.select(_typed(v, args[:1])[0], *_typed(v, args[1:]))
     if node.op == "to_integer":
         return _to_integer(_typed(v, args)[0], node.payload)
     if node.op == "rounded":
@@ -106,7 +105,7 @@ def evaluate(v: Vectors, roots: Sequence[Expr], known: Mapping[Expr, Sequence[Va
     together = even_length(rows, v.target.registers // 4)
     for first in range(0, rows, together):
         group = range(first, min(rows, first + together))
-        values: list[dict[Expr, Any]] = [{node: column[i] for node, column in known.items()} for i in group]
+        values: list[dict[Expr, Value | float]] = [{node: column[i] for node, column in known.items()} for i in group]
         for node in nodes:
             for row in values:
                 row[node] = node.payload if node.op == "const" else _spell(v, node, [row[arg] for arg in node.args])

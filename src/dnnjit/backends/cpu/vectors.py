@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from dnnjit.backends.cpu import formats, scalable
 from dnnjit.core.dtypes import BF16, S8, U8, DType
@@ -56,7 +55,7 @@ class Vectors:
             value = max(value, self.compute_type.limits[0])
         return self.k.constant(self.type, value)
 
-    def fma(self, a: Value, b: Any, c: Any) -> Value:
+    def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
         if not a.type.is_float:
             return a * b + c
         if self.target.is_scalable and "sve" in self.target.features and a.type == self.type:

@@ -40,4 +40,4 @@ def fused(
     if copies := join_siblings(flow):
         flow = Flow([*copies, *(step for _, step in flow)], flow.external, aliases)
         uses += folded.fold(flow, embedded, context)
-    return list(take_turns(flow, context.target.caches.l3)), uses
+    return list(take_turns(flow, context.target.model.l3.size)), uses

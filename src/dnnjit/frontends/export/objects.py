@@ -26,7 +26,8 @@ from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ir.blocked import physical
 from dnnjit.jit import llvm
 from dnnjit.machine import host
-from dnnjit.machine.target import SYSTEMS, TARGETS, Caches, Target
+from dnnjit.machine.model import MachineModel
+from dnnjit.machine.target import SYSTEMS, TARGETS, Target
 from dnnjit.ops.arguments import rebuilt
 from dnnjit.ops.options import describe
 from dnnjit.storage.memory import Memory
@@ -139,7 +140,7 @@ def _target(level: str | None, system: str | None) -> Target:
     triples = SYSTEMS[one_of("system", system, SYSTEMS)]
     if found.architecture not in triples:
         raise InvalidArguments(f"system is {shown(system)}, which does not run on {found.name}; use 'linux'")
-    return found.on(triples[found.architecture], Caches() if level else found.caches)
+    return found.on(triples[found.architecture], MachineModel() if level else found.model)
 
 
 def _with_planned(model: Primitive, operands: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -15,7 +15,8 @@ from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div, round_up
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE, Target, odd_lines
+from dnnjit.machine.model import LINE, odd_lines
+from dnnjit.machine.target import Target
 
 STRIP = 2  # vectors of queries in a tile of scores
 KEY_BLOCK = 192  # keys between two rescalings: a multiple of every tile's height and of every vector's lanes

@@ -65,7 +65,7 @@ def piece_width(value_width: int, lanes: int) -> int:
     return int(round_up(value_width, lanes)) + STATISTICS * lanes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttendPieces(Spec):
     compute_type: DType
     heads: Heads
@@ -192,7 +192,7 @@ def _weigh(v: Vectors, head: Heads, room: DecodeScratch, top: Int, i: Int, key: 
     v.store(v.fma(v.load(total_at), factor, v.across(Value.__add__, total.value)), total_at)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JoinPieces(Spec):
     """Each row's pieces, added in order relative to their common maximum."""
 

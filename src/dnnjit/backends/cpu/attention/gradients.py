@@ -56,7 +56,7 @@ class GradientScratch(NamedTuple):
         return GradientScratch(*(room.matrix(*shape, spread=True) for shape in shapes))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttendBackward(Spec):
     compute_type: DType
     heads: Heads
@@ -191,18 +191,18 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
         return Ref.of(view, view.rank)
 
     spec = AttendBackward(
-        compute_type,
-        heads,
-        None if form.slope.values == (lift(1.0),) else bind_epilogue(form.slope, 2),
-        bind_epilogue(form.dy),
-        (ref(form.log_sum), ref(form.offset)),
-        ref(dv),
-        ref(dk),
-        ref(parts),
-        ref(transposed) if ds else None,
-        runtime(pieces),
+        compute_type=compute_type,
+        heads=heads,
+        slope=None if form.slope.values == (lift(1.0),) else bind_epilogue(form.slope, 2),
+        dy=bind_epilogue(form.dy),
+        statistics=(ref(form.log_sum), ref(form.offset)),
+        dv=ref(dv),
+        dk=ref(dk),
+        dq=ref(parts),
+        ds=ref(transposed) if ds else None,
+        pieces=runtime(pieces),
     )
-    each = (3 * heads.width + 2 * heads.value_width) / 2 + SOFTMAX_CYCLES
+    each = (3 * heads.width + 2 * heads.value_width) * schedule.model.fma_cycles + SOFTMAX_CYCLES
     cycles = prod(outer) * group * rows / lanes * keys * each / (2 if heads.causal else 1)
     room = Room(0, compute_type)
     GradientScratch.of(room, lanes, heads.width, heads.value_width)

@@ -71,7 +71,7 @@ def is_transposed(epilogue: BoundEpilogue) -> bool:
     return any(ref.is_transposed for ref in epilogue.refs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Heads(Spec):
     """`Scores` inside a kernel."""
 
@@ -93,11 +93,22 @@ class Heads(Spec):
     def of(scores: Scores, shaping: int) -> Heads:
         """`shaping` counts the last axes of the scores that a tile spans."""
         *outer, group, queries, keys = map(runtime, scores.modify.shape)
-        q, k, v = map(bind_epilogue, (scores.q, scores.k, scores.v))
         modify, dropout = (bind_epilogue(b, shaping) if changes(b) else None for b in (scores.modify, scores.dropout))
-        length = Ref.of(scores.length, len(outer)) if scores.length else None
-        widths = scores.k.shape[-1], scores.v.shape[-1]
-        return Heads(q, k, v, modify, dropout, scores.causal, length, tuple(outer), group, queries, keys, *widths)
+        return Heads(
+            q=bind_epilogue(scores.q),
+            k=bind_epilogue(scores.k),
+            v=bind_epilogue(scores.v),
+            modify=modify,
+            dropout=dropout,
+            causal=scores.causal,
+            length=Ref.of(scores.length, len(outer)) if scores.length else None,
+            outer=tuple(outer),
+            group=group,
+            queries=queries,
+            keys=keys,
+            width=scores.k.shape[-1],
+            value_width=scores.v.shape[-1],
+        )
 
     def at(self, v: Vectors, index: Sequence[Int]) -> Heads:
         """One head of k and v with its group of query heads, prepared. Its `keys` are those before its length."""
@@ -192,7 +203,7 @@ def weights(v: Vectors, differences: Sequence[Value]) -> list[Value]:
     return evaluate(v, [_weight(Precision(v.compute_type.bits, v.target.fused))], {X: differences}, len(differences))[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Results(Spec):
     """Where the normalised rows go. Both have the axes (*outer, group, queries, value width)."""
 

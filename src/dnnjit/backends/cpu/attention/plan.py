@@ -22,7 +22,6 @@ LONGEST_PIECE = 4096  # and at most so many
 STRIPS_IN_L2 = 0.4  # the share of the second cache that a task's queries and sums may take
 LEAST_STRIPS = 4  # of a task, where threads do not need more tasks: each task copies the keys and values anew
 SOFTMAX_CYCLES = 8  # for a vector of scores
-STREAM_BYTES_PER_CYCLE = 12
 
 
 def check_length(schedule: Schedule, scores: Scores) -> None:
@@ -31,11 +30,12 @@ def check_length(schedule: Schedule, scores: Scores) -> None:
 
 
 def _results(form: Attention) -> Results:
-    epilogue, flags = form.epilogue, (form.keeps_nan, form.has_voids)
-    if epilogue.values[-1] is not LOG_SUM:
-        return Results(bind_epilogue(epilogue), None, *flags)
-    *stores, (log_sum, _) = epilogue.stores()
-    return Results(bind_epilogue(Epilogue.of(epilogue.shape, stores)), Ref.of(log_sum, log_sum.rank), *flags)
+    epilogue, log_sum = form.epilogue, None
+    if epilogue.values[-1] is LOG_SUM:
+        *stores, (view, _) = epilogue.stores()
+        epilogue, log_sum = Epilogue.of(epilogue.shape, stores), Ref.of(view, view.rank)
+    bound = bind_epilogue(epilogue)
+    return Results(epilogue=bound, log_sum=log_sum, keeps_nan=form.keeps_nan, has_voids=form.has_voids)
 
 
 def plan_attention(schedule: Schedule, form: Attention) -> None:
@@ -48,8 +48,8 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     *outer, group, queries, keys = form.scores.modify.shape
     widths, strips = heads.width + heads.value_width, ceil_div(queries, STRIP * lanes) * group
     seen = max(keys - queries / 2, keys / 2) if heads.causal else keys
-    cycles = prod(outer) * strips * STRIP * (seen + lanes) * (widths / 2 + SOFTMAX_CYCLES)
-    fitting = int(STRIPS_IN_L2 * schedule.target.caches.l2 / (STRIP * schedule.target.vector_bytes * (widths + 2)))
+    cycles = prod(outer) * strips * STRIP * (seen + lanes) * (widths * schedule.model.fma_cycles + SOFTMAX_CYCLES)
+    fitting = int(STRIPS_IN_L2 * schedule.model.l2.size / (STRIP * schedule.target.vector_bytes * (widths + 2)))
     wanted = min(ceil_div(schedule.tasks(cycles, strips * prod(outer)), prod(outer)), strips // LEAST_STRIPS)
     needed = ceil_div(schedule.team(cycles), prod(outer))
     parts = min(
@@ -57,7 +57,13 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     )
     room, most = Room(0, form.compute_type), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
-    spec = AttendStrips(form.compute_type, heads, _results(form), runtime(parts), runtime(most))
+    spec = AttendStrips(
+        compute_type=form.compute_type,
+        heads=heads,
+        results=_results(form),
+        parts=runtime(parts),
+        most_strips=runtime(most),
+    )
     schedule.launch(spec, prod(outer) * parts, cycles, room.taken, "attention")
 
 
@@ -71,23 +77,28 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     by_task = View(partial.buffer, compute_type, (), ()).restride(
         (count * pieces, rows, partial.shape[-1]), (partial.strides[-4], *partial.strides[-2:])
     )
-    cycles = count * (keys + lanes) * widths * max(compute_type.size / STREAM_BYTES_PER_CYCLE, rows / lanes)
+    elements = count * (keys + lanes) * widths  # of k and v. Each is loaded once for every row, beside its query
+    cycles = schedule.model.roofline(
+        2 * elements * rows / lanes / schedule.model.load_ports, elements * compute_type.size
+    )
     room = Room(0, compute_type)
     DecodeScratch.of(room, lanes, height, rows, heads.width, heads.value_width)
-    spec = AttendPieces(compute_type, heads, height, runtime(pieces), Ref.of(by_task, 2))
+    spec = AttendPieces(
+        compute_type=compute_type, heads=heads, height=height, pieces=runtime(pieces), partial=Ref.of(by_task, 2)
+    )
     schedule.launch(spec, count * pieces, cycles, room.taken, "attention_decode")
 
     cycles = partial.size / lanes * 2
     tasks, shape = schedule.tasks(cycles, count * rows), tuple(map(runtime, form.epilogue.shape[:-1]))
     by_row = Ref.of(partial.move(-4, -2), partial.rank - 1)
     join = JoinPieces(
-        compute_type,
-        by_row,
-        _results(form),
-        shape,
-        runtime(pieces),
-        heads.value_width,
-        runtime(count * rows),
-        runtime(tasks),
+        compute_type=compute_type,
+        partial=by_row,
+        results=_results(form),
+        shape=shape,
+        pieces=runtime(pieces),
+        value_width=heads.value_width,
+        rows=runtime(count * rows),
+        tasks=runtime(tasks),
     )
     schedule.launch(join, tasks, cycles, partial.shape[-1] * compute_type.size)

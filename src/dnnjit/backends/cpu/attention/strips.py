@@ -43,7 +43,7 @@ class StripScratch(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttendStrips(Spec):
     """Strip s of a head of k and v belongs to query head s % group. No bit depends on how tasks share the strips."""
 

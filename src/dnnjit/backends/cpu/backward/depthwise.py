@@ -23,7 +23,7 @@ from dnnjit.jit.values import Int, Value
 Gradients = Sequence[tuple[int, Sequence[Value]]]  # for each vector of a tile: its length, and dy at each output
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DepthwiseWeights(Spec):
     """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 

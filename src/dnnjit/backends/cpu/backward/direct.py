@@ -18,7 +18,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 PIXEL_UNROLL = 2  # a row of a box is short, so a longer step would leave much of it to the remainder
 
@@ -35,7 +35,7 @@ class Part:
     panels: tuple[Int, Int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Operands(Spec):
     """Both sides of a correlation, its partial sums, and how they are shared out."""
 
@@ -94,7 +94,7 @@ def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
     tile.save(address, down)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DirectWeights(Spec):
     """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
 

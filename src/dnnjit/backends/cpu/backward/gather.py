@@ -46,7 +46,7 @@ class _Vector:
         return v.load(ref.at(*term.index, self.channel).address, ref.dtype, self.count, ref.strides[-1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GatherWindows(Spec):
     """A box's units are images and outputs."""
 
@@ -198,17 +198,19 @@ def _launch(schedule: Schedule, form: WindowGather, vectors: int, images: int) -
     cycles = prod(units) * (each + 10 + terms)
     blocks, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).blocks(schedule, cycles)
     spec = GatherWindows(
-        form.compute_type,
-        form.kind,
-        Ref.of(x, x.rank - 2),
-        Ref.of(form.routes, x.rank - 2) if form.routes else None,
-        tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c, _ in form.lists),
-        BoundEpilogue.of(form.epilogue, x.rank - 2),
-        blocks,
-        tuple(map(runtime, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
-        channels,
-        vectors * lanes,
-        0 if form.kind == "max" else next((axis for axis, own in enumerate(form.lists) if not own.single), rank),
-        images,
+        compute_type=form.compute_type,
+        kind=form.kind,
+        x=Ref.of(x, x.rank - 2),
+        routes=Ref.of(form.routes, x.rank - 2) if form.routes else None,
+        lists=tuple((Ref.exact(a), Ref.exact(b), Ref.exact(c) if c else None) for a, b, c, _ in form.lists),
+        epilogue=BoundEpilogue.of(form.epilogue, x.rank - 2),
+        blocks=blocks,
+        extents=tuple(map(runtime, x.shape[-1 - rank : -1] if form.kind == "max" else units[-rank:])),
+        channels=channels,
+        width=vectors * lanes,
+        singles=0
+        if form.kind == "max"
+        else next((axis for axis, own in enumerate(form.lists) if not own.single), rank),
+        images=images,
     )
     schedule.launch(spec, tasks, cycles, name=f"collect_{form.kind}")

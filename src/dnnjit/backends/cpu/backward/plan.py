@@ -13,10 +13,10 @@ from dnnjit.backends.cpu.backward.winograd import Points, WinogradWeights, trans
 from dnnjit.backends.cpu.contraction.panels import panel_width
 from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run
-from dnnjit.backends.cpu.schedule import Schedule, slower_by
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size
 from dnnjit.backends.cpu.windows.locality import LOCAL_ERROR, map_room
-from dnnjit.backends.cpu.windows.plan_winograd import NO_TILE, possible_tiles
+from dnnjit.backends.cpu.windows.plan_winograd import NO_TILE, ONLY_DIRECT, ONLY_WINOGRAD, possible_tiles
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Transform, expected_error
 from dnnjit.core.dtypes import F32, S64
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
@@ -26,7 +26,7 @@ from dnnjit.ir.epilogue import RESULT, merged, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import constant, runtime
-from dnnjit.machine.target import LINE, odd_lines
+from dnnjit.machine.model import LINE, MachineModel, odd_lines
 
 BLOCK_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
 SLICE_PIXELS, SLICE_TILES = 768, 192
@@ -39,7 +39,12 @@ LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy agai
 MOST_TAPS = 1024  # that are planned one by one
 MOST_GAPS = 32  # inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
-FMA_LATENCY = 4
+FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.06, 1.3  # Against peak FMA throughput: of a tile, and of one a vector wide.
+PACKING_CYCLES = 0.02  # For each FMA of the direct kernel: its share of packing both operands.
+ACCUMULATE_CYCLES = 4  # Adding one vector to the partial sums in memory.
+COPY_CYCLES = 2  # Packing one vector of an operand.
+POINT_CYCLES, TRANSFORM_CYCLES = 1.6, 10  # Of a transform: for each point of a line, and to start it.
+REVIEW_CYCLES = 5000  # The review and the idle fallback that follow Winograd's kernel.
 REVIEW_PIXELS = 32  # of a row, that the review takes at a time
 REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest product; at most 0.27 was measured
 FALLBACK_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
@@ -55,12 +60,13 @@ def plan_weight_gradient(schedule: Schedule, form: WeightGradient) -> None:
     form = _simplified(form)
     if plan_depthwise(schedule, form):
         return
-    cycles = _direct_cycles(schedule, form)
-    choice = "only direct sums were allowed" if form.algorithm == "direct" else _best_winograd(schedule, form)
-    if not isinstance(choice, str) and choice.cycles >= cycles and form.algorithm != "winograd":
-        choice = slower_by(choice.cycles / cycles)
-    if isinstance(choice, str):
-        schedule.refuse("winograd_weights", choice)
+    choice = ONLY_DIRECT if form.algorithm == "direct" else _best_winograd(schedule, form)
+    is_forced = form.algorithm == "winograd" and not isinstance(choice, str)
+    estimates: dict[str, float | str] = {
+        "direct_weights": ONLY_WINOGRAD if is_forced else _direct_cycles(schedule, form),
+        "winograd_weights": choice if isinstance(choice, str) else choice.cycles,
+    }
+    if schedule.choose(estimates) == "direct_weights" or isinstance(choice, str):
         sums = _sums(schedule, form, slice_count(form, prod(form.dy.shape[1:-1]), SLICE_PIXELS, form.dy.shape[0]))
         _plan_direct(schedule, form, sums, None)
     else:
@@ -175,42 +181,38 @@ class _Sharing:
         panel_at = packed_size(packed)
         for number, count, size in pieces(inputs, self.channel_block):
             operands = Operands(
-                Source.of(form.x.slice(-1, number * self.channel_block, size), form.windows, packed),
-                Source.of(form.dy, points, panel, padding),
-                Ref.of(sums.slice(-2, number * self.channel_block, size), 2),
-                sliced_blocks(cut, slices),
-                runtime(groups),
-                runtime(count) if size > 1 else 1,
-                runtime(self.shares),
-                self.width,
-                Run.of(form.dy.shape[-1], self.width, constant),
-                runtime(panel_at),
-                runtime(panel.buffer.nbytes),
+                source=Source.of(form.x.slice(-1, number * self.channel_block, size), form.windows, packed),
+                dy=Source.of(form.dy, points, panel, padding),
+                sums=Ref.of(sums.slice(-2, number * self.channel_block, size), 2),
+                blocks=sliced_blocks(cut, slices),
+                groups=runtime(groups),
+                channel_blocks=runtime(count) if size > 1 else 1,
+                shares=runtime(self.shares),
+                width=self.width,
+                panels=Run.of(form.dy.shape[-1], self.width, constant),
+                panel_at=runtime(panel_at),
+                panel_bytes=runtime(panel.buffer.nbytes),
             )
             scratch = panel_at + packed_size(panel)
             yield operands, size, slices * groups * count * self.shares, scratch, count * size / inputs
 
 
-def _product_cycles(rows: int, vectors: int) -> float:
+def _product_cycles(model: MachineModel, rows: int, vectors: int) -> float:
     """For one vector. A tile with few sums waits for each one's last product."""
-    return max(0.53 if vectors > 1 else 0.65, FMA_LATENCY / (rows * min(vectors, 2)))
+    slowdown = FMA_SLOWDOWN if vectors > 1 else ONE_VECTOR_SLOWDOWN
+    return max(model.fma_cycles * slowdown, model.fma_latency / (rows * min(vectors, 2)))
 
 
 def _direct_cycles(schedule: Schedule, form: WeightGradient) -> float:
     (*rows, outputs), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
     run = rows[-1] * (rows[-2] if _is_one_run(schedule, form) else 1)
-    each = _product_cycles(run, ceil_div(outputs, lanes)) + 0.02
-    return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + 4))
+    each = _product_cycles(schedule.model, run, ceil_div(outputs, lanes)) + PACKING_CYCLES
+    return float(prod(rows) * ceil_div(outputs, lanes) * (prod(form.dy.shape[1:-1]) * each + ACCUMULATE_CYCLES))
 
 
 def _plan_direct(schedule: Schedule, form: WeightGradient, sums: View, verdicts: Ref | None) -> None:
-    compute_type, windows, inputs, lanes = (
-        form.compute_type,
-        form.windows,
-        form.x.shape[-1],
-        schedule.lanes(form.compute_type),
-    )
-    half, units = schedule.target.caches.l2 // 2, form.dy.shape[1:-1]
+    compute_type, windows, inputs = form.compute_type, form.windows, form.x.shape[-1]
+    lanes, half, units = schedule.lanes(compute_type), schedule.model.l2.size // 2, form.dy.shape[1:-1]
 
     def input_bytes(cut: Partition, channels: int) -> int:
         return packed_input(cut.sizes, windows, channels, compute_type).buffer.nbytes
@@ -228,7 +230,14 @@ def _plan_direct(schedule: Schedule, form: WeightGradient, sums: View, verdicts:
         rows = RowTiles.of(channels * taps[-1] if one_run else channels, _tile_rows(schedule, form))
         own, claimed = (*taps[:-1], 1) if one_run else taps, cycles * part * (FALLBACK_SHARE if verdicts else 1)
         shares = min(prod(own), ceil_div(schedule.team(claimed), tasks))  # few channels leave only taps to share out
-        spec = DirectWeights(compute_type, operands, own, rows, runtime(shares), verdicts)
+        spec = DirectWeights(
+            compute_type=compute_type,
+            operands=operands,
+            taps=own,
+            rows=rows,
+            tap_shares=runtime(shares),
+            verdicts=verdicts,
+        )
         schedule.launch(spec, tasks * shares, claimed, scratch)
 
 
@@ -261,32 +270,28 @@ def _adjoint(t: Transform) -> Transform:
 def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
     """For one vector of a tile. Each line's points are loaded or stored, and take about three operations each."""
     lines = (prod(after[:axis]) * prod(before[axis + 1 :]) for axis in range(len(before)))
-    return float(sum(n * 1.6 * max(a, b) for n, a, b in zip(lines, before, after))) + 10
+    return float(sum(n * POINT_CYCLES * max(a, b) for n, a, b in zip(lines, before, after))) + TRANSFORM_CYCLES
 
 
 def _estimate(schedule: Schedule, form: WeightGradient, transforms: tuple[Transform, ...]) -> _Choice:
-    (groups, *taps, inputs, outputs), lanes, caches = (
-        form.epilogue.shape,
-        schedule.lanes(form.compute_type),
-        schedule.target.caches,
-    )
+    (groups, *taps, inputs, outputs), model = form.epilogue.shape, schedule.model
+    lanes = schedule.lanes(form.compute_type)
     sizes, spans, points = ([getattr(t, name) for t in transforms] for name in ("size", "span", "products"))
     units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
     tiles, vectors, channel_block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
     slices = slice_count(form, tiles, SLICE_TILES, groups)
-    near = prod(points) * channel_block * outputs * form.compute_type.size <= 2 * caches.l2
+    near = prod(points) * channel_block * outputs * form.compute_type.size <= 2 * model.l2.size
     block_tiles = BLOCK_TILES if near else LARGE_BLOCK_TILES
-    block_tiles = max(16, min(block_tiles, 4 * caches.l2 // (prod(points) * channel_block * form.compute_type.size)))
+    block_tiles = max(
+        16, min(block_tiles, 4 * model.l2.size // (prod(points) * channel_block * form.compute_type.size))
+    )
     blocks = slices * ceil_div(tiles, slices * block_tiles)
-    multiply = prod(points) * inputs * vectors * (tiles * _product_cycles(inputs, vectors) + 4 * blocks)
-    spread = ceil_div(inputs, lanes) * (_transform_cycles(spans, points) + 2 * prod(spans) + prod(points))
-    spread += (
-        ceil_div(inputs, channel_block) * vectors * (_transform_cycles(sizes, points) + 2 * prod(sizes) + prod(points))
-    )
-    back = slices * inputs * vectors * (_transform_cycles(points, taps) + 4 * prod(taps))
-    return _Choice(
-        groups * (multiply + tiles * spread + back) + 5000, transforms, units, slices, channel_block, block_tiles
-    )
+    each = tiles * _product_cycles(model, inputs, vectors) + ACCUMULATE_CYCLES * blocks
+    x_tile, dy_tile = (_transform_cycles(n, points) + COPY_CYCLES * prod(n) + prod(points) for n in (spans, sizes))
+    spread = ceil_div(inputs, lanes) * x_tile + ceil_div(inputs, channel_block) * vectors * dy_tile
+    back = slices * inputs * vectors * (_transform_cycles(points, taps) + ACCUMULATE_CYCLES * prod(taps))
+    cycles = groups * (prod(points) * inputs * vectors * each + tiles * spread + back) + REVIEW_CYCLES
+    return _Choice(cycles, transforms, units, slices, channel_block, block_tiles)
 
 
 def _best_winograd(schedule: Schedule, form: WeightGradient) -> _Choice | str:
@@ -309,11 +314,11 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
     product_step = odd_lines(sharing.channel_block * row_bytes)
     kept = cut.count > choice.slices  # whether every panel's products wait for the next box
     if kept:
-        least = ceil_div(panels * points * product_step, schedule.target.caches.l3 // 8)
+        least = ceil_div(panels * points * product_step, schedule.model.l3.per_core)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
     padded = round_up(sharing.channel_block, lanes)
     pixel_bytes, tile_bytes = _pixel_bytes(padded, compute_type.size), padded * compute_type.size
-    if prod(cut.sizes) * tile_bytes > schedule.target.caches.l1 * 5 // 8:  # fewer tiles cannot crowd a set
+    if prod(cut.sizes) * tile_bytes > schedule.model.l1.size * 5 // 8:  # fewer tiles cannot crowd a set
         tile_bytes = pixel_bytes
     input_step, gradient_step = (odd_lines(choice.block_tiles * step) for step in (tile_bytes, row_bytes))
 
@@ -323,15 +328,15 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
     for operands, channels, tasks, start, part in sharing.launches(form, sums, cut, fetched, pixel_bytes, 0):
         products_at = start + points * (input_step + gradient_step)
         spec = WinogradWeights(
-            compute_type,
-            operands,
-            transforms,
-            RowTiles.of(channels, _tile_rows(schedule, form)),
-            Points(runtime(start), input_step, tile_bytes),
-            Points(runtime(start + points * input_step), gradient_step, row_bytes),
-            Points(runtime(products_at), product_step, row_bytes),
-            runtime(points * product_step * kept),
-            Ref.of(noise.slice(2, done, channel_blocks - done), 3),
+            compute_type=compute_type,
+            operands=operands,
+            transforms=transforms,
+            rows=RowTiles.of(channels, _tile_rows(schedule, form)),
+            inputs=Points(runtime(start), input_step, tile_bytes),
+            gradients=Points(runtime(start + points * input_step), gradient_step, row_bytes),
+            products=Points(runtime(products_at), product_step, row_bytes),
+            panel_step=runtime(points * product_step * kept),
+            noise=Ref.of(noise.slice(2, done, channel_blocks - done), 3),
         )
         scratch = products_at + points * product_step * (ceil_div(panels, sharing.shares) if kept else 1)
         name = "winograd_weights_" + "x".join(map(str, sizes[1:]))
@@ -342,11 +347,8 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
 
 def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: View, choice: _Choice) -> Ref:
     """Gives each panel's verdict."""
-    (groups, *taps, inputs, outputs), lanes, compute_type = (
-        form.epilogue.shape,
-        schedule.lanes(form.compute_type),
-        form.compute_type,
-    )
+    (groups, *taps, inputs, outputs), compute_type = form.epilogue.shape, form.compute_type
+    lanes = schedule.lanes(compute_type)
     *rows, length = units = form.dy.shape[1:-1]
     cut = Partition(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
     width = panel_width(schedule.target, lanes, outputs)

@@ -14,21 +14,19 @@ from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import merged
 from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import runtime
-from dnnjit.machine.target import LINE, odd_lines
+from dnnjit.machine.model import LINE, odd_lines
 
 SLICE_PIXELS = 16  # for each tap: a slice clears and joins as many sums as there are taps
 MOST_OUTPUTS, MOST_HELD = 8, 7  # of a tile, and the taps of a row that it takes together
 PACKED_LINES = 2  # of channels, for each pixel of a patch
+FMA_SLOWDOWN = 1.2  # Against peak FMA throughput.
 LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
 
 
 def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
     """Where a vector holds several whole groups. Tells whether it does."""
-    (groups, *taps, inputs, outputs), lanes, compute_type = (
-        form.epilogue.shape,
-        schedule.lanes(form.compute_type),
-        form.compute_type,
-    )
+    (groups, *taps, inputs, outputs), compute_type = form.epilogue.shape, form.compute_type
+    lanes = schedule.lanes(compute_type)
     if not groups_share_vectors(form.epilogue.shape, lanes):
         return False
     if not (views := merged([form.x.move(0, -2), form.dy.move(0, -2)], form.x.rank - 2, form.x.rank)):
@@ -53,16 +51,16 @@ def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
         )
 
     def fits(cut: Partition) -> bool:
-        return sum(map(packed_size, packed_inputs(cut, channel_block))) <= target.caches.l2 // 2
+        return sum(map(packed_size, packed_inputs(cut, channel_block))) <= target.model.l2.size // 2
 
     pixels, units = prod(dy.shape[:-1]), [*dy.shape[:-2], ceil_div(row, tile)]
     slices = slice_count(form, pixels, SLICE_PIXELS * max(prod(taps) * inputs, 8))
     cut = cut_for(units, [1] * (len(units) - 1) + [tile if packs_x else 1e-3], slices, fits)
-    cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * 0.6 + 1)
+    cycles = pixels * ceil_div(channels, lanes) * (prod(taps) * inputs * (FMA_SLOWDOWN * schedule.model.fma_cycles) + 1)
     if (team := schedule.team(cycles)) > slices and channel_block == channels:
         channel_block = min(channels, max(lanes, channels // ceil_div(team, slices) // lanes * lanes))
 
-    is_far = (x.size + dy.size) * compute_type.size > target.caches.l3 // (2 if x.strides[-2] >= LONG_PIXEL else 8)
+    is_far = (x.size + dy.size) * compute_type.size > target.model.l3.size // (2 if x.strides[-2] >= LONG_PIXEL else 8)
     sums = View.dense([slices, *taps, inputs, round_up(channels, lanes)], compute_type)
     for number, count, size in pieces(channels, channel_block):
         first = number * channel_block
@@ -71,22 +69,22 @@ def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
         own_at = packed_size(packed_x) + packed_size(packed_dy)
         source = in_blocks(first // outputs * inputs, count, size // outputs * inputs, x)
         spec = DepthwiseWeights(
-            compute_type,
-            Source.of(source, windows, packed_x, 0 if reads_padding else None),
-            Source.of(in_blocks(first, count, size, dy), points, packed_dy, None),
-            Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
-            sliced_blocks(cut, slices),
-            runtime(count),
-            (inputs, outputs),
-            tile,
-            tuple(segments),
-            runtime(row),
-            vectors * lanes,
-            held,
-            runtime(packed_size(packed_x)),
-            runtime(own_at),
-            own.strides,
-            channel_block == channels and not (packs_x or packs_dy) and is_far,
+            compute_type=compute_type,
+            source=Source.of(source, windows, packed_x, 0 if reads_padding else None),
+            dy=Source.of(in_blocks(first, count, size, dy), points, packed_dy, None),
+            sums=Ref.of(in_blocks(first, count, size, sums).move(0, 1), 2),
+            blocks=sliced_blocks(cut, slices),
+            channel_blocks=runtime(count),
+            group=(inputs, outputs),
+            tile=tile,
+            segments=tuple(segments),
+            row=runtime(row),
+            width=vectors * lanes,
+            held=held,
+            dy_at=runtime(packed_size(packed_x)),
+            own_at=runtime(own_at),
+            own=own.strides,
+            prefetch=channel_block == channels and not (packs_x or packs_dy) and is_far,
         )
         schedule.launch(spec, slices * count, cycles * count * size / channels, own_at + own.buffer.nbytes)
 

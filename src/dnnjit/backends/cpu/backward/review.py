@@ -21,7 +21,7 @@ from dnnjit.jit.values import Int, Value
 TRUSTED, UNDECIDED, SUSPECT = 0, 1, 2  # a panel's verdict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Review(Spec):
     """A box is part of a row. The operands' sums hold each tap's sum of magnitudes so far, for each column."""
 

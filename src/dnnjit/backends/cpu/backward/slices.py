@@ -41,7 +41,12 @@ def cut_for(
 
 def sliced_blocks(cut: Partition, slices: int) -> CacheBlocks:
     return CacheBlocks(
-        tuple(map(runtime, cut.units)), tuple(map(runtime, cut.parts)), 1, 1, runtime(cut.count), runtime(slices)
+        units=tuple(map(runtime, cut.units)),
+        parts=tuple(map(runtime, cut.parts)),
+        groups=1,
+        shares=1,
+        count=runtime(cut.count),
+        tasks=runtime(slices),
     )
 
 

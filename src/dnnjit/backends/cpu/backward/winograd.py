@@ -23,7 +23,7 @@ from dnnjit.core.view import ceil_div
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 
 def transposed(matrix: Matrix) -> Matrix:
@@ -42,7 +42,7 @@ class Points(Spec):
         return scratch + self.start + point * self.point_step + row * self.row_step
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WinogradWeights(Spec):
     """A box's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
 

@@ -1,11 +1,11 @@
 """The matrix product on a matrix unit: blocks of 2 x 2 registers of sums, from the vector kernel's own panels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, choose_parts
-from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines, panel_width
+from dnnjit.backends.cpu.contraction.blocking import REFETCH_CYCLES, choose_parts
+from dnnjit.backends.cpu.contraction.panels import Panels, in_panels, panel_lines, panel_width
 from dnnjit.backends.cpu.contraction.tile import Lines, finish
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.matrix_unit import REGISTER_BYTES, ROW, ROW_BYTES, SIDE, MatrixUnit
@@ -21,7 +21,6 @@ from dnnjit.jit.values import Int, Value
 
 BLOCK = 2 * SIDE  # rows and columns of sums
 A, B = 4, 6  # the first registers of each operand. The sums have those below
-PRODUCT_CYCLES = 32  # for one instruction and its share of the loads
 
 
 def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
@@ -33,7 +32,7 @@ def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
     return next((dot for dot in rows if form.a.shape[-1] >= SIDE * dot.group_size and schedule.trusts(dot)), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MatrixGemm(Spec):
     compute_type: DType
     a: Ref  # (batch..., m, k), in words
@@ -105,26 +104,26 @@ def plan_matrices(schedule: Schedule, form: Contraction) -> None:
     (*batch, m, n), k_size, target = form.epilogue.shape, form.a.shape[-1], schedule.target
     assert form.dot is not None
     panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
-    laid = schedule.lay_out(form.b.distinct(len(batch)), Panels(panel))
-    b = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
-    epilogue = 2 * BLOCK * (1 + epilogue_cycles(form.epilogue))
-    cycles = prod(extents) * (4 * ceil_div(k_size, SIDE) * PRODUCT_CYCLES + epilogue)
-    fetch = k_size * BLOCK * 0.1
-    parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * SHARED_ROW_CYCLES)
+    epilogue = 2 * BLOCK * (1 + epilogue_cycles(schedule.model, form.epilogue))
+    cycles = prod(extents) * (4 * ceil_div(k_size, SIDE) * schedule.model.matrix_latency + epilogue)
+    fetch = k_size * BLOCK * REFETCH_CYCLES
+    parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * schedule.model.false_sharing_latency)
     spec = MatrixGemm(
-        form.compute_type,
-        Ref.of(form.a, len(batch)),
-        replace(b, strides=(*b.strides[: len(batch)], *laid.strides[-3:])),
-        BoundEpilogue.of(form.epilogue, len(batch)),
-        tuple(map(runtime, batch)),
-        runtime(prod(batch)),
-        runtime(m),
-        Run.of(n, BLOCK, constant),
-        specialized(k_size // SIDE),
-        k_size % SIDE,
-        runtime(max(1, target.caches.l2 // 2 // (4 * k_size * BLOCK))),  # of B, which stays while A passes over it
-        panel,
-        (runtime(parts[0]), runtime(parts[1]), runtime(parts[2])),
-        form.dot,
+        compute_type=form.compute_type,
+        a=Ref.of(form.a, len(batch)),
+        b=in_panels(schedule, form.b, Panels(panel)),
+        epilogue=BoundEpilogue.of(form.epilogue, len(batch)),
+        batch=tuple(map(runtime, batch)),
+        batches=runtime(prod(batch)),
+        rows=runtime(m),
+        groups=Run.of(n, BLOCK, constant),
+        steps=specialized(k_size // SIDE),
+        rest=k_size % SIDE,
+        chunk=runtime(
+            max(1, target.model.l2.size // 2 // (4 * k_size * BLOCK))
+        ),  # of B, which stays while A passes over it
+        panel=panel,
+        parts=(runtime(parts[0]), runtime(parts[1]), runtime(parts[2])),
+        instruction=form.dot,
     )
     schedule.launch(spec, prod(parts), cycles, name="gemm_amx")

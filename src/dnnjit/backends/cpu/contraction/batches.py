@@ -24,7 +24,7 @@ def _pair(k: Kernel, offsets: Ref, number: Int) -> list[Value]:
     return [k.load(I64, offsets.moved(number, side).address) for side in (0, 1)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckOffsets(Spec):
     """Refuses an offset that is no whole number of elements from 0 to its limit."""
 
@@ -53,7 +53,7 @@ class _Pack32(Lines):
         return formats.decode(v.target, raw.shuffle(range(place, count, shared)).padded(v.lanes), self.dtype, v.type)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Brgemm(Spec):
     compute_type: DType
     a: Ref  # (m, k)
@@ -105,7 +105,13 @@ def _dot(schedule: Schedule, form: BatchReduce) -> Dot | None:
 def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     """One task, on the caller's thread: whoever calls a micro-kernel does the blocking and the threading."""
     offsets, sizes = Ref.exact(form.offsets), (form.a.dtype.size, form.b.dtype.size)
-    check = CheckOffsets(F32, offsets, runtime(form.offsets.shape[0]), tuple(map(runtime, form.limits)), sizes)
+    check = CheckOffsets(
+        compute_type=F32,
+        offsets=offsets,
+        batch=runtime(form.offsets.shape[0]),
+        limits=tuple(map(runtime, form.limits)),
+        sizes=sizes,
+    )
     schedule.check(check, form.message)
     if dot := _dot(schedule, form):
         b = in_vnni_groups(form.b, 0, dot.b)
@@ -115,17 +121,17 @@ def plan_batch_reduce(schedule: Schedule, form: BatchReduce) -> None:
     lanes = schedule.lanes(F32 if dot else form.compute_type)
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes), dot=dot)
     spec = Brgemm(
-        form.compute_type,
-        Ref.exact(form.a),
-        Ref.exact(form.b),
-        offsets,
-        BoundEpilogue.of(form.epilogue),
-        specialized(batch),
-        RowTiles.of(m, most),
-        vectors * lanes,
-        Run.of(n, vectors * lanes, constant),
-        k_size,
-        dot,
-        form.pack32,
+        compute_type=form.compute_type,
+        a=Ref.exact(form.a),
+        b=Ref.exact(form.b),
+        offsets=offsets,
+        epilogue=BoundEpilogue.of(form.epilogue),
+        batch=specialized(batch),
+        rows=RowTiles.of(m, most),
+        width=vectors * lanes,
+        groups=Run.of(n, vectors * lanes, constant),
+        k_size=k_size,
+        instruction=dot,
+        pack32=form.pack32,
     )
-    schedule.launch(spec, 1, batch * k_size * m * ceil_div(n, lanes) / 2)
+    schedule.launch(spec, 1, batch * k_size * m * ceil_div(n, lanes) * schedule.model.fma_cycles)

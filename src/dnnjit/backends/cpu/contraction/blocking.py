@@ -7,11 +7,13 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.families import Contraction
-from dnnjit.machine.target import LINE, PAGE, Target
+from dnnjit.machine.model import LINE, PAGE
+from dnnjit.machine.target import Target
 
-PAGES_AT_HAND = 512  # well within the second-level TLB
 LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
-SHARED_ROW_CYCLES = 50  # for each row of results that two threads write: their prefetchers take each other's lines
+REFETCH_CYCLES = 0.1  # For each element of an operand that one more task reads.
+TASK_CYCLES = 150  # Claiming a task and setting up its loops.
+STRAGGLER = 1.15  # Threads never run at quite the same speed, so the last task leaves the others idle for a while.
 DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
 WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
 SHORT_K = 64
@@ -30,10 +32,8 @@ def most_rows(target: Target, dot: Dot | None) -> int:
 def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot | None = None) -> tuple[int, int]:
     """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
     most, wide = most_rows(target, dot), target.tile[1]
-    if (
-        spare > 1 and most < rows <= DECODED_TILES * (most - 1) and not dot
-    ):  # B is decoded in the tile, which needs registers
-        most -= 1
+    if spare > 1 and most < rows <= DECODED_TILES * (most - 1) and not dot:
+        most -= 1  # B is decoded in the tile, which needs registers.
     if vectors < wide:
         return 8, vectors
     if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):  # one vector alone has too few sums
@@ -52,9 +52,10 @@ def rows_spread(target: Target, b: View) -> bool:
     """Whether a plain B's rows fall in enough sets of the caches, and on few enough pages, to be read as a panel."""
     k_size, stride = b.shape[-2], abs(b.strides[-2])
     sets = min(PAGE // LINE, PAGE // gcd(stride, PAGE))
-    if stride % target.vector_bytes and 2 * LINE * k_size > target.caches.l1:  # each step would read two lines
-        return stride * k_size <= target.caches.l1
-    return stride * k_size <= target.caches.l1 or k_size <= min(32 * sets, PAGES_AT_HAND * PAGE // min(stride, PAGE))
+    if stride % target.vector_bytes and 2 * LINE * k_size > target.model.l1.size:  # each step would read two lines
+        return stride * k_size <= target.model.l1.size
+    pages = target.model.tlb_pages * PAGE // min(stride, PAGE) if stride else k_size
+    return stride * k_size <= target.model.l1.size or k_size <= min(32 * sets, pages)
 
 
 @dataclass(frozen=True)
@@ -67,28 +68,20 @@ class Blocking:
 
 def choose_blocking(target: Target, form: Contraction, height: int, width: int, source: str, unit: int) -> Blocking:
     """B's `source` is "panels", "packed" into them, "plain", or as "dots". KC is a multiple of `unit`."""
-    (*batch, m, n), k_size, size, caches = (
-        form.epilogue.shape,
-        max(1, form.a.shape[-1]),
-        form.compute_type.size,
-        target.caches,
-    )
-    half, lanes, b_bytes = caches.l2 // 2, target.vector_bytes // size, k_size * n * form.b.dtype.size
+    (*batch, m, n), k_size = form.epilogue.shape, max(1, form.a.shape[-1])
+    size, model = form.compute_type.size, target.model
+    half, lanes, b_bytes = model.l2.size // 2, target.vector_bytes // size, k_size * n * form.b.dtype.size
     tiles, groups, a_bytes = ceil_div(m, height), ceil_div(n, width), m * k_size * size
 
     def even(longest: int) -> int:
         return int(min(k_size, round_up(even_length(k_size, max(longest, 1)), unit)))
 
-    prefetches = {"results"} if prod(batch) * m * n * size > caches.l3 // 8 else set()
+    prefetches = {"results"} if prod(batch) * m * n * size > model.l3.per_core else set()
     if source == "dots":
-        return Blocking(
-            k_size,
-            1 if a_bytes <= half else max(1, half // (k_size * width * size)),
-            tiles,
-            frozenset(["b"] * (b_bytes > half)),
-        )
+        chunk = 1 if a_bytes <= half else max(1, half // (k_size * width * size))
+        return Blocking(k_size, chunk, tiles, frozenset(["b"] * (b_bytes > half)))
     # Where K is short the results are most of the traffic, so a tile of rows goes along several groups.
-    along = max(1, min(groups, caches.l1 // 2 // (k_size * width * size))) if k_size < SHORT_K and tiles > 1 else 1
+    along = max(1, min(groups, model.l1.size // 2 // (k_size * width * size))) if k_size < SHORT_K and tiles > 1 else 1
     if source == "panels" and b_bytes > half:
         # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
         block = k_size if tiles == 1 else even(half // 2 // (width * size))
@@ -97,14 +90,14 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
         elif width == target.tile[1] * lanes or target.is_legacy:
             prefetches.add("b")
         return Blocking(block, along, max(LEAST_TILES, half // (height * k_size * size)), frozenset(prefetches))
-    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * k_size > caches.l1:
+    if source == "plain" and tiles > 2 and abs(form.b.strides[-2]) * k_size > model.l1.size:
         prefetches |= {"b_rows"} if b_bytes > half else set()
         return Blocking(k_size, along, max(LEAST_TILES, half // (height * k_size * size)), frozenset(prefetches))
-    if source == "plain" and abs(form.b.strides[-2]) * k_size > caches.l2 // 2 and groups > 1:
-        block, chunk = min(k_size, STREAMED_ROWS), caches.l1 // (2 * m * width * size)
+    if source == "plain" and abs(form.b.strides[-2]) * k_size > model.l2.size // 2 and groups > 1:
+        block, chunk = min(k_size, STREAMED_ROWS), model.l1.size // (2 * m * width * size)
     else:
         # A chunk of B stays in the second level, and A passes over it a tile at a time.
-        block = even(caches.l1 // (height * size) // (2 if source == "packed" and tiles > 64 else 1))
+        block = even(model.l1.size // (height * size) // (2 if source == "packed" and tiles > 64 else 1))
         chunk = half // (block * width * size)
         if a_bytes <= half and source == "packed":  # then a chunk need only be wide enough to be read well
             chunk = min(chunk, 4 if form.b.strides[-1] == form.b.dtype.size else 1)
@@ -112,12 +105,13 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
         prefetches.add("next_packed")
     if prod(batch) * a_bytes > half and tiles > 1:
         prefetches.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
-    if batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1):
-        prefetches |= (
-            {"next_b"} if source != "panels" and b_bytes <= half and prod(batch) * b_bytes > caches.l3 // 8 else set()
-        )
+    has_dense_next = (
+        batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1)
+    )
+    if has_dense_next and source != "panels" and b_bytes <= half and prod(batch) * b_bytes > model.l3.per_core:
+        prefetches.add("next_b")
     chunk = max(1, min(chunk, groups))
-    most = tiles if block == k_size else max(1, 2 * caches.l2 // (chunk * height * width * size))
+    most = tiles if block == k_size else max(1, 2 * model.l2.size // (chunk * height * width * size))
     return Blocking(block, chunk, most, frozenset(prefetches))
 
 
@@ -136,10 +130,9 @@ def choose_parts(
 
     def finish_time(cut: tuple[int, int]) -> float:
         wide, tall = ceil_div(groups, cut[0]), ceil_div(tiles, cut[1])
-        longest = wide * tall * unit + wide * b_cycles + tall * a_cycles + 150
+        longest = wide * tall * unit + wide * b_cycles + tall * a_cycles + TASK_CYCLES
         tasks, mean = batches * cut[0] * cut[1], longest * groups / cut[0] / wide * tiles / cut[1] / tall
-        # Threads never run at quite the same speed, so the last task leaves the others idle for part of its length.
-        return float((ceil_div(tasks, team) - 1) * mean + 1.15 * longest)
+        return float((ceil_div(tasks, team) - 1) * mean + STRAGGLER * longest)
 
     counts = sorted({1, 2, 3, 4, 8, 16, *(team * f for f in (1, 2, 4, 8))})
     cuts = {

@@ -12,6 +12,14 @@ from dnnjit.machine.target import Target
 
 # Cycles for each element of B that is packed, by how it lies: along its rows, along its columns, or neither.
 PACK_ROWS, PACK_COLUMNS, PACK_SCATTERED = 0.2, 0.5, 1.5
+ONE_VECTOR_SLOWDOWN = 1.3  # A tile that is one vector wide has a broadcast for every FMA.
+DOTS_SLOWDOWN = 1.16  # A tile of dot products loads whole vectors of both operands.
+DOTS_ROWS = 3  # The height of that tile.
+DOTS_REDUCE_CYCLES = 2  # For each dot product: the sum across its lanes.
+DOTS_PER_STORE = 4  # So many dot products share one pass of the epilogue.
+TRANSPOSED_OPERAND_CYCLES = 5  # For each vector of an epilogue's operand that is not contiguous along N.
+LAUNCH_CYCLES = 200  # Of one more kernel in a program.
+FRESH_PAGES_SLOWDOWN = 20  # Of a copy that outgrows the caches, and so touches new pages of memory.
 
 
 @dataclass(frozen=True)
@@ -49,14 +57,14 @@ def runs_along_k(a: View) -> bool:
 def needs_copy(target: Target, form: Contraction) -> bool:
     """Whether A is better rewritten first: broadcasts convert slowly, and a stride along k wastes the cache."""
     a = form.a
-    scattered = not runs_along_k(a) and abs(a.strides[-1]) * a.shape[-1] > target.caches.l1
+    scattered = not runs_along_k(a) and abs(a.strides[-1]) * a.shape[-1] > target.model.l1.size
     return not is_as(a.dtype, form.compute_type) or (scattered and a.shape[-2] > 1)
 
 
-def _finish_cycles(form: Contraction) -> float:
+def _finish_cycles(schedule: Schedule, form: Contraction) -> float:
     """For each vector of results."""
     crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.epilogue.views if view.shape[-1] > 1)
-    return 1 + epilogue_cycles(form.epilogue) + 5 * crossed
+    return 1 + epilogue_cycles(schedule.model, form.epilogue) + TRANSPOSED_OPERAND_CYCLES * crossed
 
 
 def pack_cycles(b: View) -> float:
@@ -67,18 +75,19 @@ def pack_cycles(b: View) -> float:
 
 def outer_cycles(schedule: Schedule, form: Contraction) -> float:
     (*batch, m, n), k_size = form.epilogue.shape, form.a.shape[-1]
-    vectors = ceil_div(n, schedule.lanes(form.compute_type))
-    multiply = k_size * max(m * vectors / 2 * (1.3 if vectors == 1 else 1), 4)
+    vectors, model = ceil_div(n, schedule.lanes(form.compute_type)), schedule.model
+    step = m * vectors * model.fma_cycles * (ONE_VECTOR_SLOWDOWN if vectors == 1 else 1)
+    multiply = k_size * max(step, model.fma_latency)
     pack = 0 if is_packable(form.b) else k_size * n * pack_cycles(form.b)
     rearrange = m * k_size * PACK_COLUMNS * needs_copy(schedule.target, form)
-    rearrange *= (
-        1 if m * k_size * form.compute_type.size < schedule.target.caches.l3 // 4 else 20
-    )  # fresh pages, in memory
-    return float(prod(batch) * (multiply + pack + rearrange + m * vectors * _finish_cycles(form)))
+    rearrange *= 1 if m * k_size * form.compute_type.size < model.l3.size // 4 else FRESH_PAGES_SLOWDOWN
+    return float(prod(batch) * (multiply + pack + rearrange + m * vectors * _finish_cycles(schedule, form)))
 
 
 def _dot_cycles(schedule: Schedule, form: Contraction) -> float:
     (*batch, m, n), k_size, lanes = form.epilogue.shape, form.a.shape[-1], schedule.lanes(form.compute_type)
-    multiply = ceil_div(k_size, lanes) * max(m * n * 0.58, ceil_div(m, 3) * 4)
-    rearrange = 0 if runs_along_k(form.a) else m * k_size * PACK_COLUMNS + 200
-    return float(prod(batch) * (multiply + rearrange + m * (2 * n + ceil_div(n, 4) * _finish_cycles(form))))
+    step = m * n * (DOTS_SLOWDOWN * schedule.model.fma_cycles)
+    multiply = ceil_div(k_size, lanes) * max(step, ceil_div(m, DOTS_ROWS) * schedule.model.fma_latency)
+    rearrange = 0 if runs_along_k(form.a) else m * k_size * PACK_COLUMNS + LAUNCH_CYCLES
+    finish = DOTS_REDUCE_CYCLES * n + ceil_div(n, DOTS_PER_STORE) * _finish_cycles(schedule, form)
+    return float(prod(batch) * (multiply + rearrange + m * finish))

@@ -4,24 +4,25 @@ A task owns a block of row tiles by column groups. It takes the groups a chunk a
 time, and passes all its rows over that piece of B.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 from dnnjit.backends.cpu.contraction.narrow import NarrowLines, multiply_narrow
 from dnnjit.backends.cpu.contraction.panels import panel_lines
 from dnnjit.backends.cpu.contraction.tile import UNROLL, Lines, Prefetch, Tile, finish, lane_counts, prefetch_results
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import AnyRows, RowTiles, Run, is_, share
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
-from dnnjit.core.view import ceil_div
+from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.dots import Dot
-from dnnjit.jit.specs import Spec
+from dnnjit.ir.families import ends_message
+from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 PANEL_PREFETCH, SCALES_PREFETCH = 512, 128  # bytes of a panel that is read once, and of its scales
 PACK_PREFETCH = 8  # rows: the hardware's prefetcher does not follow a stride across pages
@@ -51,7 +52,7 @@ class Block:
     k_size: Int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gemm(Spec):
     compute_type: DType
     a: Ref  # (batch..., m, k)
@@ -92,9 +93,8 @@ class Gemm(Spec):
                 groups = first, k.min(first + self.chunk, right)
                 for top in [0] if self.kc is None else k.loop(0, self.k_size, self.kc):
                     k_size = self.k_size if self.kc is None else k.min(self.kc, self.k_size - top)
-                    self._pass(
-                        v, Block(a.moved(top), b.moved(top, 0), scales, out, rows, tiles, groups, top, k_size), scratch
-                    )
+                    block = Block(a.moved(top), b.moved(top, 0), scales, out, rows, tiles, groups, top, k_size)
+                    self._pass(v, block, scratch)
 
     def _columns(self, v: Vectors, block: Block, group: Int, columns: int) -> Lines:
         """A group's vectors, where they lie in B."""
@@ -107,7 +107,9 @@ class Gemm(Spec):
         starts = [b.moved(group * self.width + j).address for j in range(0, columns, v.lanes)]
         return Lines(starts, b.strides[-2], b.dtype, lane_counts(v, columns))
 
-    def _runs(self, v: Vectors, block: Block, group: Int, columns: int, lines: Any) -> Iterator[tuple[Int, Int, Any]]:
+    def _runs(
+        self, v: Vectors, block: Block, group: Int, columns: int, lines: NarrowLines
+    ) -> Iterator[tuple[Int, Int, NarrowLines]]:
         """The block's k in runs that share their scales: each one's start, its length, and its `NarrowLines`."""
         whole = is_(self.k_size, self.run)
         for start in [0] if whole else v.k.loop(0, block.k_size, self.run):
@@ -131,7 +133,9 @@ class Gemm(Spec):
         for group, columns in self.groups.each(v.k, self.width, *block.groups):
             packed = self._packed_lines(v, block, scratch, group, columns)
             whole = self._columns(v, block, group, columns)
-            runs = self._runs(v, block, group, columns, whole) if self.scales else [(0, block.k_size, whole)]
+            runs: Iterable[tuple[Int, Int, Lines]] = [(0, block.k_size, whole)]
+            if self.scales and isinstance(whole, NarrowLines):
+                runs = self._runs(v, block, group, columns, whole)
             for first, k_size, lines in runs:
                 for copy, p in enumerate(v.k.loop(k_size, unroll=lines.unroll)):
                     for j, (start, to) in enumerate(zip(lines.starts, packed.starts)):
@@ -168,25 +172,16 @@ class Gemm(Spec):
             for group, columns in self.groups.each(k, self.width, *block.groups):
                 here = block.out.moved(row, group * self.width)
                 if self.k_rest is not None:
-                    lines = Lines(
-                        [b.moved(group * self.width + j).address for j in range(columns)], b.strides[0], b.dtype
-                    )
-                    prefetches = self.width * b.strides[1] if self.prefetches else 0
-                    finish(
-                        v,
-                        here,
-                        Tile(v, height, columns, self.instruction).dot(
-                            rows, lines, block.k_size, self.k_rest, prefetches
-                        ),
-                        columns,
-                    )
+                    starts = [b.moved(group * self.width + j).address for j in range(columns)]
+                    lines, tile = Lines(starts, b.strides[0], b.dtype), Tile(v, height, columns, self.instruction)
+                    distance = self.width * b.strides[1] if self.prefetches else 0
+                    finish(v, here, tile.dot(rows, lines, block.k_size, self.k_rest, distance), columns)
                     continue
                 if "results" in self.prefetches:
                     prefetch_results(v, here, height, columns)
                 tile, visit = Tile(v, height, ceil_div(columns, v.lanes), self.instruction), number - block.tiles[0]
-                slot = (visit * self.chunk + group - block.groups[0]) * (
-                    self.rows.height * self.width * v.compute_type.size
-                )
+                tile_bytes = self.rows.height * self.width * v.compute_type.size
+                slot = (visit * self.chunk + group - block.groups[0]) * tile_bytes
                 is_last = self.kc is None or block.top + block.k_size >= self.k_size
                 with k.when(block.top > 0):
                     tile.restore(scratch + self.partials_at + slot)
@@ -251,7 +246,7 @@ class Gemm(Spec):
         return streams
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckEnds(Spec):
     """Refuses groups' ends that fall, or do not finish at `rows`."""
 
@@ -268,3 +263,8 @@ class CheckEnds(Spec):
             last.value = end
         with k.when(last.value.ne(self.rows)):
             k.store(1, scratch)
+
+
+def check_ends(schedule: Schedule, ends: View, groups: int, rows: int, compute_type: DType) -> None:
+    spec = CheckEnds(compute_type=compute_type, ends=Ref.of(ends), groups=runtime(groups), rows=runtime(rows))
+    schedule.check(spec, ends_message(rows))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from dnnjit.backends.cpu.contraction.narrow import NIBBLES
 from dnnjit.backends.cpu.contraction.tile import Lines
 from dnnjit.backends.cpu.epilogues import Ref
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import F32, U4, U8, DType
 from dnnjit.core.view import Buffer, View, ceil_div, round_up
@@ -14,7 +15,8 @@ from dnnjit.expr.primitives import floor
 from dnnjit.ir.epilogue import Epilogue, load
 from dnnjit.ir.families import Nest
 from dnnjit.jit.values import Int
-from dnnjit.machine.target import LINE, Target
+from dnnjit.machine.model import LINE
+from dnnjit.machine.target import Target
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,15 @@ class NibblePanels:
         stores = [(low, load(replace(octets, dtype=U4))), (high, floor(load(octets) / 16))]
         plain = Panels(self.width).restore(laid, replace(octets.at(-1, 0), dtype=F32))
         return [*plain, Nest(Epilogue.of(octets.shape, stores), F32)]
+
+
+def in_panels(schedule: Schedule, view: View, layout: Panels | NibblePanels) -> Ref:
+    """Packs (batch..., k, n), each distinct matrix once, as (batch..., panel, k, column)."""
+    batch = view.shape[:-2]
+    laid = schedule.lay_out(view.distinct(len(batch)), layout)
+    ref = Ref.of(laid.broadcast([*batch, *laid.shape[-3:]]), len(batch))
+    step = layout.width * laid.dtype.size * laid.shape[-2] // max(view.shape[-2], 1)
+    return replace(ref, strides=(*ref.strides[: len(batch)], laid.strides[-3], step, laid.dtype.size))
 
 
 def panel_width(target: Target, lanes: int, columns: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu.contraction.blocking import tile_shape
-from dnnjit.backends.cpu.contraction.gemm import CheckEnds
+from dnnjit.backends.cpu.contraction.gemm import check_ends
 from dnnjit.backends.cpu.contraction.tile import Tile, finish, lane_counts
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run, share
@@ -11,14 +11,14 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
-from dnnjit.ir.families import Nest, ends_message
+from dnnjit.ir.families import Nest
 from dnnjit.ir.segments import SegmentProduct
 from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE, odd_lines
+from dnnjit.machine.model import LINE, odd_lines
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Segments(Spec):
     """A unit is one group's strip of `width` columns, which stays in the cache while every tile of rows passes it."""
 
@@ -61,25 +61,29 @@ def _spread(schedule: Schedule, view: View, compute_type: DType) -> View:
     is_plain = view.dtype is compute_type and (columns == 1 or view.strides[1] == compute_type.size)
     if is_plain and (not view.strides[0] or view.strides[0] % (8 * LINE)):
         return replace(view, strides=(view.strides[0], compute_type.size))
-    copy = View.dense((rows, odd_lines(columns * compute_type.size) // compute_type.size), compute_type).slice(
-        1, 0, columns
-    )
+    pitch = odd_lines(columns * compute_type.size) // compute_type.size
+    copy = View.dense((rows, pitch), compute_type).slice(1, 0, columns)
     schedule.add(Nest.copy(view, copy))
     return copy
 
 
 def plan_segments(schedule: Schedule, form: SegmentProduct) -> None:
     (groups, m, n), k_size, lanes = form.epilogue.shape, form.a.shape[0], schedule.lanes(form.compute_type)
-    schedule.check(
-        CheckEnds(form.compute_type, Ref.of(form.ends), runtime(groups), runtime(k_size)), ends_message(k_size)
-    )
+    check_ends(schedule, form.ends, groups, k_size, form.compute_type)
     a, b = (Ref.of(_spread(schedule, view, form.compute_type)) for view in (form.a, form.b))
     most, vectors = tile_shape(schedule.target, m, ceil_div(n, lanes))
-    cycles, width = (k_size / 2 + groups) * m * ceil_div(n, lanes), vectors * lanes
-    tasks, epilogue = schedule.tasks(cycles, groups * ceil_div(n, width)), BoundEpilogue.of(form.epilogue, 1)
-    tiling = RowTiles.of(m, most), width, Run.of(n, width, specialized)
-    schedule.launch(
-        Segments(form.compute_type, a, b, Ref.of(form.ends), epilogue, *tiling, runtime(groups), runtime(tasks)),
-        tasks,
-        cycles,
+    cycles, width = (k_size * schedule.model.fma_cycles + groups) * m * ceil_div(n, lanes), vectors * lanes
+    tasks = schedule.tasks(cycles, groups * ceil_div(n, width))
+    spec = Segments(
+        compute_type=form.compute_type,
+        a=a,
+        b=b,
+        ends=Ref.of(form.ends),
+        epilogue=BoundEpilogue.of(form.epilogue, 1),
+        rows=RowTiles.of(m, most),
+        width=width,
+        strips=Run.of(n, width, specialized),
+        groups=runtime(groups),
+        tasks=runtime(tasks),
     )
+    schedule.launch(spec, tasks, cycles)

@@ -21,7 +21,7 @@ LARGEST = 127
 LEAST_USES, LEAST_PRODUCTS = 8, 1 << 20  # of each element of either operand, and in all: fewer do not repay the look
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OneWay(Spec):
     """A kernel that runs only if the activations fit, or only if they do not."""
 
@@ -55,4 +55,6 @@ def plan_both_ways(
         first = len(schedule.launches)
         plan(dot)
         own = schedule.launches[first:]
-        schedule.launches[first:] = [replace(step, spec=OneWay(step.spec, Ref.of(largest), fits)) for step in own]
+        schedule.launches[first:] = [
+            replace(step, spec=OneWay(kernel=step.spec, largest=Ref.of(largest), fits=fits)) for step in own
+        ]

@@ -19,7 +19,7 @@ VECTORS = 8  # of one row's sums: enough to hide the multiplier's latency
 CHAINS = 4  # where a row has fewer vectors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SparseRows(Spec):
     compute_type: DType
     starts: Ref
@@ -65,15 +65,15 @@ def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
     starts, indices, values = map(Ref.of, form.a)
     groups = Run.of(columns, VECTORS * lanes, specialized)
     spec = SparseRows(
-        form.compute_type,
-        starts,
-        indices,
-        values,
-        Ref.of(b),
-        BoundEpilogue.of(epilogue),
-        runtime(rows),
-        groups,
-        runtime(tasks),
+        compute_type=form.compute_type,
+        starts=starts,
+        columns=indices,
+        values=values,
+        b=Ref.of(b),
+        epilogue=BoundEpilogue.of(epilogue),
+        rows=runtime(rows),
+        groups=groups,
+        tasks=runtime(tasks),
     )
     schedule.launch(spec, tasks, cycles)
     if crossed:

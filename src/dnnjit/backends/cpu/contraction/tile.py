@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import inf
+from typing import Self
 
 from dnnjit.backends.cpu import dots
 from dnnjit.backends.cpu.contraction import mma
@@ -17,7 +18,7 @@ from dnnjit.core.vnni import is_as
 from dnnjit.ir.dots import Dot
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 UNROLL = 4
 INLINE_EPILOGUE = 6  # a longer formula is a loop over the tile's vectors, not a copy for each
@@ -32,7 +33,7 @@ class Lines:
     dtype: DType
     counts: Sequence[int] = ()  # lanes of each vector that may be read; all of them by default
 
-    def moved(self, offset: Int) -> "Lines":
+    def moved(self, offset: Int) -> Self:
         return replace(self, starts=[start + offset for start in self.starts])
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:

@@ -10,10 +10,10 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import ceil_div
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I64, Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Map(Spec):
     """The formula over outer axes, an axis of rows and an axis of lanes.
 

@@ -27,7 +27,7 @@ from dnnjit.expr.node import rewrite, walk
 from dnnjit.ir.epilogue import Epilogue, merged
 from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import constant, runtime, specialized
-from dnnjit.machine.target import LINE, PAGE
+from dnnjit.machine.model import LINE, PAGE
 
 SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
 # A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
@@ -40,7 +40,7 @@ BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their
 SLABS_IN_CACHE = 4
 NARROW_VECTORS = 2  # of a row that is reduced across the lanes: so few keep their sums in registers
 LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
-BYTES_PER_CYCLE = 24  # from the second level of cache
+ROW_CYCLES = 30  # The latency of finishing one row's reduction.
 UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
 
 
@@ -60,10 +60,10 @@ def plan_nest(schedule: Schedule, nest: Nest) -> None:
         axes = range(len(outer) - (not along), len(shape) - (not along))
         count = rows_together(epilogue, lanes) if not along and all(view.strides[-2] for view in epilogue.inputs) else 1
         if count > 1 and not (shape[-1] % lanes == 0 and shape[-1] <= NARROW_VECTORS * lanes):
-            for slab in in_slabs(epilogue, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+            for slab in in_slabs(epilogue, axes, schedule.model.l3.size // SLABS_IN_CACHE):
                 schedule.add(*interleaved(slab, nest.compute_type, axes, count))
         elif piece := _piece(epilogue, axes, along):
-            for slab in in_slabs(epilogue, axes, schedule.target.caches.l3 // SLABS_IN_CACHE):
+            for slab in in_slabs(epilogue, axes, schedule.model.l3.size // SLABS_IN_CACHE):
                 schedule.add(*in_pieces(slab, nest.compute_type, axes, piece))
         else:
             (_launch_along if along else _launch_across)(schedule, epilogue, nest.compute_type, axes)
@@ -97,9 +97,10 @@ def _simplified(nest: Nest) -> tuple[Epilogue, list[bool]]:
     return replace(epilogue, views=tuple(views)), flags
 
 
-def _cycles(epilogue: Epilogue, lanes: int) -> float:
-    traffic = sum(view.dtype.size for view in epilogue.views if any(view.strides))
-    return prod(epilogue.shape) * max(epilogue_cycles(epilogue) / lanes, traffic / BYTES_PER_CYCLE)
+def _cycles(schedule: Schedule, epilogue: Epilogue, lanes: int) -> float:
+    """The estimate sizes the team, which must pay even when each thread finds its share in its own L2."""
+    model, traffic = schedule.model, sum(view.dtype.size for view in epilogue.views if any(view.strides))
+    return prod(epilogue.shape) * model.roofline(epilogue_cycles(model, epilogue) / lanes, traffic, model.l2.size)
 
 
 def _unroll(epilogue: Epilogue, most: int) -> int:
@@ -130,7 +131,7 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
     count = 1 if compute_type is S16 else rows_together(epilogue, lanes)
     if _suits_short_rows(schedule, epilogue, lanes, count):
         launch_short_rows(
-            schedule, epilogue, compute_type, _unroll(epilogue, 4), _cycles(epilogue, min(lanes, shape[last]))
+            schedule, epilogue, compute_type, _unroll(epilogue, 4), _cycles(schedule, epilogue, min(lanes, shape[last]))
         )
         return
     if count > 1:
@@ -163,7 +164,7 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
 
 def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, height: int, wide_tile: int = 1) -> None:
     (*outer, rows, columns), lanes = epilogue.shape, schedule.lanes(compute_type)
-    cycles, planes = _cycles(epilogue, lanes), prod(outer)
+    cycles, planes = _cycles(schedule, epilogue, lanes), prod(outer)
     tiles, vectors = ceil_div(rows, height), ceil_div(columns, lanes)
     tasks = schedule.tasks(cycles, planes * tiles * vectors)
     # Cut rows first, then columns, until the blocks share out evenly. Transposed blocks must also fit in the cache.
@@ -172,11 +173,9 @@ def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, hei
     if tiles < 4 * wanted and tiles % wanted and vectors >= 4 * wanted:
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
-        sides = (
-            MEMORY_BLOCK if prod(epilogue.shape) * compute_type.size > schedule.target.caches.l3 // 2 else CACHE_BLOCK
-        )
+        sides = MEMORY_BLOCK if prod(epilogue.shape) * compute_type.size > schedule.model.l3.size // 2 else CACHE_BLOCK
         if rows <= sides[0] // 32:  # so few that the whole input of a long block stays in the second level
-            sides = rows, schedule.target.caches.l2 // 4 // (rows * compute_type.size)
+            sides = rows, schedule.model.l2.size // 4 // (rows * compute_type.size)
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
@@ -195,20 +194,20 @@ def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, hei
         schedule, epilogue, compute_type, epilogue.outputs, by_lines=True
     )
     spec = Map(
-        compute_type,
-        bound,
-        tuple(map(runtime, outer)),
-        height,
-        Run.of(rows, height),
-        Run(runtime(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
-        (runtime(tall), runtime(wide)),
-        _unroll(epilogue, 4) if height == 1 else wide_tile,
-        non_temporal,
-        far_inputs(schedule, epilogue) if height == 1 else frozenset(),
-        runtime(blocks),
-        runtime(tasks),
-        runtime(columns) if non_temporal and (any_rest or is_ragged(epilogue.outputs[0])) else None,
-        runtime(columns % lanes) if any_rest else None,
+        compute_type=compute_type,
+        epilogue=bound,
+        outer=tuple(map(runtime, outer)),
+        height=height,
+        rows=Run.of(rows, height),
+        columns=Run(runtime(columns // lanes), 1) if any_rest else Run.of(columns, lanes),
+        block=(runtime(tall), runtime(wide)),
+        unroll=_unroll(epilogue, 4) if height == 1 else wide_tile,
+        non_temporal=non_temporal,
+        far=far_inputs(schedule, epilogue) if height == 1 else frozenset(),
+        blocks=runtime(blocks),
+        tasks=runtime(tasks),
+        ragged=runtime(columns) if non_temporal and (any_rest or is_ragged(epilogue.outputs[0])) else None,
+        singles=runtime(columns % lanes) if any_rest else None,
     )
     schedule.launch(spec, tasks, cycles)
 
@@ -228,44 +227,41 @@ def _stores_as_it_sums(epilogue: Epilogue, axes: range) -> bool:
 def _launch_along(schedule: Schedule, epilogue: Epilogue, compute_type: DType, axes: range) -> None:
     if not axes.start:
         epilogue, axes = epilogue.map(lambda view: view.insert(0)), range(1, axes.stop + 1)
-    lanes, outer, (*inner, columns) = (
-        schedule.lanes(compute_type),
-        epilogue.shape[: axes.start],
-        epilogue.shape[axes.start :],
-    )
-    cycles, size = _cycles(epilogue, lanes) + 30 * prod(outer), schedule.target.vector_bytes
+    lanes = schedule.lanes(compute_type)
+    outer, (*inner, columns) = epilogue.shape[: axes.start], epilogue.shape[axes.start :]
+    cycles, size = _cycles(schedule, epilogue, lanes) + ROW_CYCLES * prod(outer), schedule.target.vector_bytes
     tasks, row_bytes = schedule.tasks(cycles, prod(outer)), prod(inner) * ceil_div(columns, lanes) * size
     band = max(1, min(MOST_BAND_ROWS, BAND_BYTES // row_bytes))
     scratch = band * (
         held_bytes(epilogue, compute_type, schedule.target, axes) + keep_count(epilogue.values) * row_bytes
     )
     spec = AlongLanes(
-        compute_type,
-        BoundEpilogue.of(epilogue, len(outer)),
-        tuple(map(runtime, outer)),
-        tuple(map(runtime, inner)),
-        Run.of(columns, lanes, specialized),
-        2 if any(node.op in FUNCTIONS for node in walk(epilogue.values)) else 4,
-        runtime(prod(outer)),
-        runtime(tasks),
-        columns > CHAIN_VECTORS * lanes,
-        frozenset(i for i, view in enumerate(epilogue.views) if view.strides[len(outer) - 1]),
-        runtime(band),
-        prefers_non_temporal(schedule, epilogue, compute_type, _full_outputs(epilogue, axes)),
+        compute_type=compute_type,
+        epilogue=BoundEpilogue.of(epilogue, len(outer)),
+        outer=tuple(map(runtime, outer)),
+        inner=tuple(map(runtime, inner)),
+        columns=Run.of(columns, lanes, specialized),
+        unroll=2 if any(node.op in FUNCTIONS for node in walk(epilogue.values)) else 4,
+        units=runtime(prod(outer)),
+        tasks=runtime(tasks),
+        is_long=columns > CHAIN_VECTORS * lanes,
+        by_row=frozenset(i for i, view in enumerate(epilogue.views) if view.strides[len(outer) - 1]),
+        band=runtime(band),
+        non_temporal=prefers_non_temporal(schedule, epilogue, compute_type, _full_outputs(epilogue, axes)),
     )
     schedule.launch(spec, tasks, cycles, scratch)
 
 
 def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, axes: range) -> None:
-    lanes, size, caches = schedule.lanes(compute_type), schedule.target.vector_bytes, schedule.target.caches
+    lanes, size, model = schedule.lanes(compute_type), schedule.target.vector_bytes, schedule.model
     outer, inner, columns = epilogue.shape[: axes.start], epilogue.shape[axes.start : -1], epilogue.shape[-1]
-    cycles, vectors, keeps = _cycles(epilogue, lanes), ceil_div(columns, lanes), keep_count(epilogue.values)
+    cycles, vectors, keeps = _cycles(schedule, epilogue, lanes), ceil_div(columns, lanes), keep_count(epilogue.values)
     # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
     written, line = _full_outputs(epilogue, axes), max(1, LINE // size)
     is_single_pass = _stores_as_it_sums(epilogue, axes)
     if written and not is_single_pass:
-        widest = min(widest, caches.l2 // 2 // (prod(inner) * size * max(keeps, 1)))
+        widest = min(widest, model.l2.size // 2 // (prod(inner) * size * max(keeps, 1)))
     width = min(vectors, round_up(even_length(vectors, max(widest, line)), line))
     units = prod(outer) * ceil_div(vectors, width)
     tasks = schedule.tasks(cycles, units)
@@ -277,24 +273,22 @@ def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, 
     unroll = 1 if in_order else max(2, _unroll(epilogue, 2 if collides else 4 if crowded else 8))
     mark = constant if width == vectors <= NARROW_VECTORS else runtime
     spec = AcrossLanes(
-        compute_type,
-        BoundEpilogue.of(epilogue, len(outer)),
-        tuple(map(runtime, outer)),
-        tuple(map(runtime, inner)),
-        Run.of(columns, lanes, mark),
-        unroll,
-        runtime(units),
-        runtime(tasks),
-        mark(width),
-        runtime(max(unroll, PREFETCH_BYTES // (width * size))) if is_strided and not in_order else None,
-        width == vectors
+        compute_type=compute_type,
+        epilogue=BoundEpilogue.of(epilogue, len(outer)),
+        outer=tuple(map(runtime, outer)),
+        inner=tuple(map(runtime, inner)),
+        columns=Run.of(columns, lanes, mark),
+        unroll=unroll,
+        units=runtime(units),
+        tasks=runtime(tasks),
+        width=mark(width),
+        prefetch_distance=runtime(max(unroll, PREFETCH_BYTES // (width * size)))
+        if is_strided and not in_order
+        else None,
+        is_gapless=width == vectors
         and all(view.strides[-2] in (0, columns * view.strides[-1]) for view in epilogue.inputs if view.strides[-1]),
-        far_inputs(schedule, epilogue) if outer and vectors <= line else frozenset(),
-        prefers_non_temporal(schedule, epilogue, compute_type, written, min(columns, width * lanes)),
+        far=far_inputs(schedule, epilogue) if outer and vectors <= line else frozenset(),
+        non_temporal=prefers_non_temporal(schedule, epilogue, compute_type, written, min(columns, width * lanes)),
     )
-    schedule.launch(
-        spec,
-        tasks,
-        cycles,
-        (held_bytes(epilogue, compute_type, schedule.target, axes) + keeps * prod(inner) * size) * width,
-    )
+    held = held_bytes(epilogue, compute_type, schedule.target, axes)
+    schedule.launch(spec, tasks, cycles, (held + keeps * prod(inner) * size) * width)

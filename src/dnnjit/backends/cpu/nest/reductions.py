@@ -17,7 +17,8 @@ from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, REDUCTIONS, Epilogue
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I64, Int, Type, Value
-from dnnjit.machine.target import LINE, Target
+from dnnjit.machine.model import LINE
+from dnnjit.machine.target import Target
 
 HELD_VECTORS = 2  # the room for a value that waits between rows: its lanes may be 64 bits wide
 CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
@@ -28,7 +29,7 @@ Slots = Callable[[Expr], Value]  # where each node's vector is kept
 Places = Callable[[Int], Slots]  # for each vector of a row
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reduction(Spec):
     """The formula's axes are `outer`, then `inner`, then the lanes'. Every inner axis is reduced."""
 
@@ -132,7 +133,7 @@ class _Held:
             self.put(node, item, value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AlongLanes(Reduction):
     """The lanes' axis is reduced too. A unit is one outer index, whose partial results stay in registers.
 
@@ -253,7 +254,7 @@ class AlongLanes(Reduction):
                 yield line.moved(steps, 0), first + steps, 1, rest
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AcrossLanes(Reduction):
     """Each lane has a result of its own.
 

@@ -16,11 +16,10 @@ from dnnjit.ir.families import Scan
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
-CYCLES_PER_ROW = 4  # the latency of an addition
 LONGEST_CHAIN = 256  # in f32, whose error then stays under 1e-5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunningSums(Spec):
     """A unit is one vector of columns. Its rows go in square tiles, so that the summed axis may have unit stride."""
 
@@ -53,8 +52,16 @@ def plan_scan(schedule: Schedule, scan: Scan) -> None:
     *outer, rows, columns = scan.x.shape
     lanes = schedule.lanes(compute_type := scan.compute_type if rows <= LONGEST_CHAIN else F64)
     units = prod(outer) * ceil_div(columns, lanes)
-    cycles = units * rows * CYCLES_PER_ROW
+    cycles = units * rows * schedule.model.add_latency
     tasks = schedule.tasks(cycles, units)
-    x, epilogue = Ref.of(scan.x, len(outer)), BoundEpilogue.of(scan.epilogue, len(outer))
-    sizes = tuple(map(runtime, outer)), runtime(rows), Run.of(columns, lanes), runtime(units), runtime(tasks)
-    schedule.launch(RunningSums(compute_type, x, epilogue, *sizes), tasks, cycles)
+    spec = RunningSums(
+        compute_type=compute_type,
+        x=Ref.of(scan.x, len(outer)),
+        epilogue=BoundEpilogue.of(scan.epilogue, len(outer)),
+        outer=tuple(map(runtime, outer)),
+        rows=runtime(rows),
+        columns=Run.of(columns, lanes),
+        units=runtime(units),
+        tasks=runtime(tasks),
+    )
+    schedule.launch(spec, tasks, cycles)

@@ -19,7 +19,7 @@ from dnnjit.ir.epilogue import Epilogue
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 WIDEST_ROW = 16  # elements
 FEWEST_ROWS = 8
@@ -27,7 +27,7 @@ PREFETCH_ROWS = 16  # rows: each index of the middle axis is a stream, and the h
 STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # of a strip across the middle axis: at least so many of both
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Strips(Spec):
     """The axes are `outer`, a middle one, rows and lanes. A unit is `length` rows, at every index of the middle."""
 
@@ -47,7 +47,15 @@ class Strips(Spec):
             length = min(length, round_up(ceil_div(rows, tasks), FEWEST_ROWS))
         units = prod(outer) * ceil_div(rows, length)
         tasks = min(tasks, units)
-        return Strips(tuple(map(runtime, outer)), *map(runtime, (middle, rows, length, units, tasks))), tasks
+        strips = Strips(
+            outer=tuple(map(runtime, outer)),
+            middle=runtime(middle),
+            rows=runtime(rows),
+            length=runtime(length),
+            units=runtime(units),
+            tasks=runtime(tasks),
+        )
+        return strips, tasks
 
     def each_unit(self, k: Kernel, task: Value) -> Iterator[tuple[list[Int], Int, Int]]:
         """Each unit's outer index, its first row, and how many it has."""
@@ -62,7 +70,7 @@ class Strips(Spec):
                 yield [*index, middle, top], rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShortRows(Spec):
     compute_type: DType
     epilogue: BoundEpilogue
@@ -129,12 +137,12 @@ def launch_short_rows(schedule: Schedule, epilogue: Epilogue, compute_type: DTyp
     non_temporal = gathers or prefers_non_temporal(schedule, epilogue, compute_type, epilogue.outputs)
     height = max(1, LINE // (columns * compute_type.size)) if gathers else height
     spec = ShortRows(
-        compute_type,
-        BoundEpilogue.of(epilogue, len(epilogue.shape) - 2),
-        strips,
-        columns,
-        height,
-        non_temporal,
-        gathers,
+        compute_type=compute_type,
+        epilogue=BoundEpilogue.of(epilogue, len(epilogue.shape) - 2),
+        strips=strips,
+        columns=columns,
+        height=height,
+        non_temporal=non_temporal,
+        gathers=gathers,
     )
     schedule.launch(spec, tasks, cycles, name="map")

@@ -9,7 +9,7 @@ from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
 from dnnjit.core.vnni import VnniGroup
 from dnnjit.ir.epilogue import Epilogue
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 FAR_SHARE, PREFETCH_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
 INPUT_WEIGHT = 1.5  # of a byte that is read, in the last cache: a job that only writes gains least by going around it
@@ -22,7 +22,7 @@ def _bytes(view: View) -> int:
 
 
 def is_far(schedule: Schedule, epilogue: Epilogue) -> bool:
-    return sum(map(_bytes, epilogue.views)) > schedule.target.caches.l3 // FAR_SHARE
+    return sum(map(_bytes, epilogue.views)) > schedule.model.l3.size // FAR_SHARE
 
 
 def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
@@ -33,7 +33,7 @@ def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
     numbers = (
         range(len(epilogue.outputs), len(epilogue.views)) if is_far(schedule, epilogue) and not epilogue.is_copy else ()
     )
-    return frozenset(i for i in numbers if _bytes(epilogue.views[i]) > schedule.target.caches.l2)
+    return frozenset(i for i in numbers if _bytes(epilogue.views[i]) > schedule.model.l2.size)
 
 
 def is_ragged(out: View) -> bool:
@@ -69,5 +69,5 @@ def prefers_non_temporal(
     else:
         fills_lines = run * size >= NON_TEMPORAL_LINES * LINE or out.strides[-2] == run * size
     parts = max(1, schedule.written[out.buffer] / out.size)  # others may write the rest of the buffer, as in concat
-    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, epilogue.inputs))) >= schedule.target.caches.l3
-    return is_aligned and fills_lines and is_large and epilogue_cycles(epilogue) < NON_TEMPORAL_CYCLES
+    is_large = parts * (_bytes(out) + INPUT_WEIGHT * sum(map(_bytes, epilogue.inputs))) >= schedule.model.l3.size
+    return is_aligned and fills_lines and is_large and epilogue_cycles(schedule.model, epilogue) < NON_TEMPORAL_CYCLES

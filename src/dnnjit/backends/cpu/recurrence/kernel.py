@@ -16,7 +16,7 @@ from dnnjit.core.view import ceil_div, pieces
 from dnnjit.ir.recurrence import gate_result
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I1, Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 PANEL_PREFETCH = 2048  # bytes: twice what the third level delivers in the time that it takes to answer
 STATE_LINES = 32  # a state of so few lines is fetched all at once from the cores that wrote it
@@ -26,7 +26,7 @@ FEW_ROWS = 3  # under this, the formula takes its independent chains from a row'
 Visit = tuple[Int, Int, Value] | None  # with several row tiles: which one, of how many, and whether the sweep runs back
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Factors(Spec):
     a: Ref  # (t, row, k)
     weights: Int  # the address of (panel, gate, k, column)
@@ -34,7 +34,7 @@ class Factors(Spec):
     k_size: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Product(Spec):
     """One stage."""
 
@@ -137,7 +137,7 @@ class Product(Spec):
                     v.k.prefetch(state.moved(i, 0).address + offset)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recurrent(Spec):
     """Each group of rows goes through the whole sequence without the others: as one task, or as a team of tasks."""
 

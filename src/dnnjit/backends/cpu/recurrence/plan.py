@@ -8,16 +8,13 @@ from dnnjit.backends.cpu.indexed import check_range
 from dnnjit.backends.cpu.recurrence.kernel import Factors, Product, Recurrent
 from dnnjit.backends.cpu.recurrence.team import COUNTER_BYTES, Team
 from dnnjit.backends.cpu.runs import RowTiles
-from dnnjit.backends.cpu.schedule import CYCLES_PER_TASK, TASKS_PER_THREAD, Schedule
+from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.families import Nest
 from dnnjit.ir.recurrence import Recurrence, Stage, Term
 from dnnjit.jit.specs import Argument, runtime
 
-INDEPENDENT_ACCUMULATORS = 8  # two multipliers, each with a latency of four
-MEETING_CYCLES = 1200  # for two threads to tell each other that a stage is done, and to fetch its results
-L2_BYTES_PER_CYCLE = 32
 DECODING_ROWS = 3  # a taller tile keeps the vector units too busy to decode weights as well
 FEW_PASSES = 2  # of tiles over the weights
 L3_WAIT = 0.02  # cycles for each byte of weights from the third level that prefetching does not hide
@@ -34,27 +31,37 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     rows, tiles = RowTiles.of(batch, target.tile[0]), ceil_div(batch, target.tile[0])
     products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
     weight_bytes = sum(p.gates * p.units * term.k_size * term.dtype.size for p in products for term in p.terms)
-    cycles = max(sum(_cycles(schedule, form, p, batch) for p in products), weight_bytes / L2_BYTES_PER_CYCLE)
+    compute = sum(_cycles(schedule, form, p, batch) for p in products)
+    cycles = target.model.roofline(
+        compute, weight_bytes, working_set=target.model.l2.size
+    )  # `step_time` adds the misses
     blocks = max(product.blocks for product in products)
 
     def step_time(cut: tuple[int, int]) -> float:
         groups, members = cut
         work = cycles * ceil_div(tiles, groups) / tiles * ceil_div(blocks, members) / blocks
-        missed = max(0, weight_bytes / members - target.caches.l2)
-        return float(work + missed * L3_WAIT + len(products) * MEETING_CYCLES * (members - 1) ** 0.5)
+        missed = max(0, weight_bytes / members - target.model.l2.size)
+        return float(work + missed * L3_WAIT + len(products) * target.model.barrier_latency * (members - 1) ** 0.5)
 
     threads = schedule.team(steps * cycles)
     cuts = [(g, m) for g in range(1, min(threads, tiles) + 1) for m in range(1, min(threads // g, blocks) + 1)]
     groups, members = min(cuts, key=step_time)
     team = None
     if members > 1:
-        each = max(1, min(TASKS_PER_THREAD, blocks // members, int(cycles / groups / members / CYCLES_PER_TASK)))
+        each = min(blocks // members, schedule.tasks_each(cycles / groups / members))
         counters = View.dense([groups * (members * each + 1) * COUNTER_BYTES // F32.size], F32)
         schedule.add(Nest.fill(counters, 0.0))
-        team = Team(Argument(0, counters.buffer), runtime(members), runtime(each))
-    streams = weight_bytes / members > target.caches.l2 * 3 / 4
+        team = Team(counters=Argument(0, counters.buffer), members=runtime(members), each=runtime(each))
+    streams = weight_bytes / members > target.model.l2.size * 3 / 4
     stages = tuple(replace(product, streams=streams) for product in products)
-    spec = Recurrent(form.compute_type, stages, runtime(steps), rows, runtime(groups), team)
+    spec = Recurrent(
+        compute_type=form.compute_type,
+        stages=stages,
+        steps=runtime(steps),
+        rows=rows,
+        groups=runtime(groups),
+        team=team,
+    )
     schedule.launch(spec, groups * members, steps * cycles)
 
 
@@ -62,20 +69,23 @@ def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) 
     """For one step."""
     vectors = round_up(product.units, product.panel) // schedule.lanes(form.compute_type)
     multiplies = product.gates * sum(term.k_size for term in product.terms)
-    return float(batch * vectors * (multiplies + instruction_count(product.epilogue.values)) / 2)
+    return float(
+        batch * vectors * (multiplies + instruction_count(product.epilogue.values)) * schedule.model.fma_cycles
+    )
 
 
 def _factors(schedule: Schedule, compute_type: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:
     """A tile decodes narrow weights where it waits for their bytes, or uses them too little to repay a copy."""
-    caches, passes = schedule.target.caches, term.a.shape[0] * tiles
-    is_starved = tiles == 1 and term.b.size * compute_type.size > (
-        caches.l2 if height <= DECODING_ROWS else caches.l3 // 2
-    )
+    model, passes = schedule.model, term.a.shape[0] * tiles
+    held = model.l2.size if height <= DECODING_ROWS else model.l3.size // 2
+    is_starved = tiles == 1 and term.b.size * compute_type.size > held
     laid = schedule.lay_out(term.b, Panels(panel, 2))
     if laid.dtype is not compute_type and not is_starved and passes > FEW_PASSES:
         schedule.add(Nest.copy(laid, wide := View.dense(laid.shape, compute_type)))
         laid = wide
-    return Factors(Ref.of(term.a, 1), Argument(laid.offset, laid.buffer), laid.dtype, term.b.shape[1])
+    return Factors(
+        a=Ref.of(term.a, 1), weights=Argument(laid.offset, laid.buffer), dtype=laid.dtype, k_size=term.b.shape[1]
+    )
 
 
 def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, tiles: int) -> Product:
@@ -84,14 +94,20 @@ def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, ti
     terms = tuple(_factors(schedule, form.compute_type, term, panel, height, tiles) for term in stage.terms)
 
     # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
-    sums, spare = (
-        height * panel // lanes,
-        not target.fused or any(term.dtype is not form.compute_type for term in terms),
-    )
-    fitting = max(1, (target.registers - 1 - height - spare) // sums)
-    strips = min(ceil_div(INDEPENDENT_ACCUMULATORS, sums), fitting)
+    accumulators = height * panel // lanes
+    spare = not target.fused or any(term.dtype is not form.compute_type for term in terms)
+    fitting = max(1, (target.registers - 1 - height - spare) // accumulators)
+    strips = min(ceil_div(target.model.fma_chains, accumulators), fitting)
     strips = gates if strips < gates <= fitting and gates % strips else strips
     span = min(max(1, strips // gates), ceil_div(units, panel))
     return Product(
-        terms, BoundEpilogue.of(stage.epilogue, 1), gates, units, panel, span, strips, False, stage.starts_idle
+        terms=terms,
+        epilogue=BoundEpilogue.of(stage.epilogue, 1),
+        gates=gates,
+        units=units,
+        panel=panel,
+        span=span,
+        strips=strips,
+        streams=False,
+        starts_idle=stage.starts_idle,
     )

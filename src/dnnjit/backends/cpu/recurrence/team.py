@@ -13,14 +13,14 @@ from dnnjit.jit.kernel import Var
 from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.control import give_way, pause
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 COUNTER_BYTES = 2 * LINE  # beyond the adjacent-line prefetcher
 PATIENCE = 32  # pauses before a member looks at the others' claims, which takes those lines from their owners
 YIELD_EVERY = 1024  # pauses: the member that holds the last piece may be waiting for this very core
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Team(Spec):
     counters: Int  # zeros at first. For each team: the pieces done, then for each piece the steps claimed
     members: Int

@@ -17,7 +17,7 @@ from dnnjit.ir.windows import Window
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 ROW_PREFERENCE = 4  # a box is kept this many times longer along the last axis, where memory is contiguous
 
@@ -35,7 +35,7 @@ class CacheBlock:
         return [stop - start for start, stop in zip(self.starts, self.stops)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheBlocks(Spec):
     """Each axis has so many `units`, in so many near-equal `parts`. What a unit is, the kernel decides."""
 
@@ -110,12 +110,12 @@ class Partition:
         count = self.count * groups * shares
         tasks = 1 if schedule.team(cycles) == 1 else count if count < 64 * schedule.threads else 32 * schedule.threads
         spec = CacheBlocks(
-            tuple(map(runtime, self.units)),
-            tuple(map(runtime, self.parts)),
-            runtime(groups) if groups > 1 else 1,
-            runtime(shares),
-            runtime(count),
-            runtime(tasks),
+            units=tuple(map(runtime, self.units)),
+            parts=tuple(map(runtime, self.parts)),
+            groups=runtime(groups) if groups > 1 else 1,
+            shares=runtime(shares),
+            count=runtime(count),
+            tasks=runtime(tasks),
         )
         return spec, tasks
 
@@ -142,7 +142,7 @@ def is_inside(places: Iterable[Int], extents: Sequence[Int]) -> Value | bool:
     return inside
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Source(Spec):
     """The input, with axes (group, image, spatial..., channel)."""
 
@@ -166,15 +166,15 @@ class Source(Spec):
                 (*ref.strides[:-2], (constant if dense else specialized)(x.strides[-2]), x.dtype.size),
             )
         return Source(
-            ref,
-            tuple(map(runtime, x.shape[2:-1])),
-            tuple(w._replace(before=0) for w in windows),
-            tuple(runtime(w.before) for w in windows),
-            x.shape[-1],
-            None
+            x=ref,
+            extents=tuple(map(runtime, x.shape[2:-1])),
+            windows=tuple(w._replace(before=0) for w in windows),
+            before=tuple(runtime(w.before) for w in windows),
+            channels=x.shape[-1],
+            packed=None
             if packed is None
             else (runtime(packed.strides[0]), *map(specialized, packed.strides[1:-2]), *packed.strides[-2:]),
-            padding,
+            padding=padding,
         )
 
     @property

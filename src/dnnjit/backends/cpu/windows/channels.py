@@ -15,7 +15,7 @@ from dnnjit.jit.values import I64, Int, Value
 STRIP_ROWS = 128  # each block is read for both of its neighbours too, so three strips stay in the first level
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SumChannels(Spec):
     """The middle axis of the strips counts the blocks."""
 
@@ -65,17 +65,17 @@ class SumChannels(Spec):
 
 def plan_channel_sums(schedule: Schedule, form: ChannelSums) -> None:
     (*outer, blocks, _, block), lanes = form.epilogue.shape, schedule.lanes(form.compute_type)
-    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + epilogue_cycles(form.epilogue))
+    cycles = form.x.size / min(block, lanes) * (4 + 2 * form.reach + epilogue_cycles(schedule.model, form.epilogue))
     strips, tasks = Strips.of(schedule, form.epilogue.shape, STRIP_ROWS, cycles)
     spec = SumChannels(
-        form.compute_type,
-        Ref.of(form.x, len(outer) + 1),
-        BoundEpilogue.of(form.epilogue, len(outer) + 1),
-        strips,
-        block,
-        min(block, lanes) if blocks > 1 else lanes,
-        runtime(form.channels),
-        form.reach,
-        form.squares,
+        compute_type=form.compute_type,
+        x=Ref.of(form.x, len(outer) + 1),
+        epilogue=BoundEpilogue.of(form.epilogue, len(outer) + 1),
+        strips=strips,
+        block=block,
+        width=min(block, lanes) if blocks > 1 else lanes,
+        channels=runtime(form.channels),
+        reach=form.reach,
+        squares=form.squares,
     )
     schedule.launch(spec, tasks, cycles, name="channel_sums")

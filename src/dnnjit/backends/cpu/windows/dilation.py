@@ -24,7 +24,7 @@ def window_bytes(form: Convolution | Stencil) -> int:
 
 
 def too_dilated(schedule: Schedule, form: Convolution | Stencil) -> bool:
-    return window_bytes(form) > schedule.target.caches.l2 and any(w.span() > w.taps for w in form.windows)
+    return window_bytes(form) > schedule.model.l2.size and any(w.span() > w.taps for w in form.windows)
 
 
 def _runs(count: int, key: Callable[[int], Edges]) -> Iterator[tuple[Edges, int, int]]:

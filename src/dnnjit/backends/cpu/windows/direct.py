@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, tile_shape
+from dnnjit.backends.cpu.contraction.blocking import tile_shape
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_lines, panel_width
 from dnnjit.backends.cpu.contraction.tile import UNROLL, Lines, Prefetch, Tile, finish, prefetch_results
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
@@ -22,9 +22,15 @@ from dnnjit.ir.windows import Convolution
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 COPY_CYCLES = 0.25  # for each element of a patch
+TRANSPOSED_COPY_SLOWDOWN = 2.5  # Of that copy, where the channels are not contiguous.
+FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.06, 1.24  # Against peak FMA throughput: of a tile, and of one a vector wide.
+STORE_CYCLES = 2  # For each vector of results.
+BLOCK_CYCLES = 200  # Setting up one cache block.
+REFETCH_CYCLES = 0.01  # For each byte of weights that a cache block reads again, beyond what prefetching hides.
+STRAGGLER = 0.06  # The share of the last task that leaves the other threads idle.
 TRANSPOSE_CYCLES = 6  # for each vector of results that is stored across the channels
 PREFETCH_TILES, PREFETCH_CHANNELS = 3, 32  # how far ahead; and the most input channels for each group of outputs
 SHORT_RUN = 32  # so many products in a row are written out in full
@@ -76,7 +82,7 @@ def flat_panels(laid: View, k_axes: int) -> Ref:
     return Ref.exact(flat.restride(flat.shape, (*flat.strides[:2], flat.shape[-1] * flat.dtype.size, flat.dtype.size)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Direct(Spec):
     """A box's units are images, rows of the output, and tiles along a row."""
 
@@ -153,15 +159,17 @@ class Direct(Spec):
 
 
 def packing_cycles(form: Convolution) -> float:
-    return form.x.size * COPY_CYCLES * (1 if form.x.strides[-1] in (0, form.x.dtype.size) else 2.5)
+    return form.x.size * COPY_CYCLES * (1 if form.x.strides[-1] in (0, form.x.dtype.size) else TRANSPOSED_COPY_SLOWDOWN)
 
 
 def direct_cycles(schedule: Schedule, form: Convolution) -> float:
     *outputs, channels = form.epilogue.shape
     vectors, k_size = ceil_div(channels, schedule.lanes(form.compute_type)), prod(form.w.shape[1:-1])
-    each = k_size * (0.53 if vectors > 1 else 0.62) + 2 + epilogue_cycles(form.epilogue)
+    fma = schedule.model.fma_cycles * (FMA_SLOWDOWN if vectors > 1 else ONE_VECTOR_SLOWDOWN)
+    each = k_size * fma + STORE_CYCLES + epilogue_cycles(schedule.model, form.epilogue)
     each += TRANSPOSE_CYCLES * (form.epilogue.outputs[0].strides[-1] != form.epilogue.outputs[0].dtype.size)
-    return float(max(prod(outputs) * vectors * each + packing_cycles(form), form.w.size * form.compute_type.size / 12))
+    compute = prod(outputs) * vectors * each + packing_cycles(form)
+    return schedule.model.roofline(compute, form.w.size * form.compute_type.size)
 
 
 def reads_in_place(form: Convolution) -> bool:
@@ -191,18 +199,17 @@ def balanced(
     while finer and (not best or finer.count * groups <= 8 * team):
         for shares in {1, *(min(columns, n) for n in (2, 4, team, 2 * team, 4 * team))}:
             total = cycles + finer.count * costs[0] + shares * costs[1]
-            uneven = 1 + (ceil_div(columns, shares) * shares / columns - 1) / ceil_div(
-                finer.count * groups * shares, team
-            )
-            last = 0.06 * team / (finer.count * groups * shares)  # threads never run at quite the same speed
-            best.append((total * (finer.imbalance(team, groups * shares) * uneven + last), len(best), finer, shares))
+            tasks = finer.count * groups * shares
+            uneven = 1 + (ceil_div(columns, shares) * shares / columns - 1) / ceil_div(tasks, team)
+            slowest = finer.imbalance(team, groups * shares) * uneven + STRAGGLER * team / tasks
+            best.append((total * slowest, len(best), finer, shares))
         finer = finer.finer(lengths)
     return min(best)[2:]
 
 
 def plan_direct(schedule: Schedule, form: Convolution) -> None:
     target, compute_type, windows = schedule.target, form.compute_type, form.windows
-    lanes, l2, (groups, *outputs, channels) = schedule.lanes(compute_type), target.caches.l2, form.epilogue.shape
+    lanes, l2, (groups, *outputs, channels) = schedule.lanes(compute_type), target.model.l2.size, form.epilogue.shape
     most, vectors = tile_shape(target, outputs[-1], ceil_div(channels, lanes), dot=form.dot)
     width, panel, k_size = vectors * lanes, panel_width(target, lanes, channels), prod(form.w.shape[1:-1])
     laid = schedule.lay_out(form.w, Panels(panel, len(windows) + 1, compute_type))
@@ -217,8 +224,8 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     # group at a time, and then a large box repays each group's fetch.
     resident = columns * group_bytes <= l2 // 2
     room, lengths = l2 // (8 if resident else 2), [1, *(w.stride for w in windows[:-1]), height * windows[-1].stride]
-    if columns * group_bytes <= target.caches.l1 // 4:  # both fit the first level, and a box is a few whole rows
-        room, lengths[-1] = target.caches.l1 // 2, 1
+    if columns * group_bytes <= target.model.l1.size // 4:  # both fit the first level, and a box is a few whole rows
+        room, lengths[-1] = target.model.l1.size // 2, 1
     least = 1 if resident else 16
     if resident and reads_in_place(form):  # nothing to fit, so whole rows make the longest streams
         least = prod(outputs)
@@ -227,38 +234,33 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     )
     cycles = direct_cycles(schedule, form)
     costs = (
-        groups * (200 + (0 if resident else columns * group_bytes / 100)),
-        packing_cycles(form) + prod(outputs) * SHARED_ROW_CYCLES,
+        groups * (BLOCK_CYCLES + (0 if resident else columns * group_bytes * REFETCH_CYCLES)),
+        packing_cycles(form) + prod(outputs) * schedule.model.false_sharing_latency,
     )
     cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
     blocks, tasks = cut.blocks(schedule, cycles, groups, shares)
     copy = None if reads_in_place(form) else packed(cut)
     zero = form.x.dtype.zero if isinstance(form.x.dtype, VnniGroup) else 0
     spec = Direct(
-        compute_type,
-        Source.of(form.x, windows, copy, zero),
-        flat_panels(laid, len(windows) + 1),
-        BoundEpilogue.of(form.epilogue, len(outputs)),
-        blocks,
-        RowTiles.of(outputs[-1], most),
-        panel,
-        width,
-        Run.of(channels, width, constant),
-        runtime(columns if resident else 1),
-        not resident and width == panel,
-        form.epilogue.outputs[0].size * compute_type.size > 2 * l2,
-        resident
+        compute_type=compute_type,
+        source=Source.of(form.x, windows, copy, zero),
+        w=flat_panels(laid, len(windows) + 1),
+        epilogue=BoundEpilogue.of(form.epilogue, len(outputs)),
+        blocks=blocks,
+        tiles=RowTiles.of(outputs[-1], most),
+        panel=panel,
+        width=width,
+        groups=Run.of(channels, width, constant),
+        chunk=runtime(columns if resident else 1),
+        prefetch=not resident and width == panel,
+        prefetch_results=form.epilogue.outputs[0].size * compute_type.size > 2 * l2,
+        prefetch_inputs=resident
         and groups == 1
         and form.x.strides[-2:] == (form.x.shape[-1] * compute_type.size, compute_type.size)
-        and form.x.size * compute_type.size > (target.caches.l3 // 4 if copy is None else l2)
+        and form.x.size * compute_type.size > (target.model.l3.size // 4 if copy is None else l2)
         and form.x.shape[-1] <= PREFETCH_CHANNELS * columns,
-        form.dot,
-        copy is not None and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float and not zero)),
+        instruction=form.dot,
+        skips_rows=copy is not None
+        and (any(w.skips for w in windows) or bool(form.dot and not form.dot.a.is_float and not zero)),
     )
-    schedule.launch(
-        spec,
-        tasks,
-        cycles,
-        packed_size(copy),
-        general=varies(form.layer, tuple(outputs[1:])),
-    )
+    schedule.launch(spec, tasks, cycles, packed_size(copy), general=varies(form.layer, tuple(outputs[1:])))

@@ -20,7 +20,7 @@ from dnnjit.jit.values import I16, Int, Value
 STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TransformFilters(Spec):
     """Several rows of a panel go together, so that each point's results are written as a run of whole lines."""
 
@@ -73,18 +73,18 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
     cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, units)
     spec = TransformFilters(
-        form.compute_type,
-        Ref.of(form.w, 1),
-        Ref.exact(form.plain),
-        Ref.exact(transformed),
-        form.matrices,
-        width,
-        Run.of(form.w.shape[-1], width),
-        height,
-        runtime(k_size),
-        runtime(units),
-        runtime(tasks),
-        not form.error,
+        compute_type=form.compute_type,
+        w=Ref.of(form.w, 1),
+        plain=Ref.exact(form.plain),
+        transformed=Ref.exact(transformed),
+        matrices=form.matrices,
+        width=width,
+        panels=Run.of(form.w.shape[-1], width),
+        height=height,
+        k_size=runtime(k_size),
+        units=runtime(units),
+        tasks=runtime(tasks),
+        is_integer=not form.error,
     )
     schedule.launch(spec, tasks, cycles, name="transform_filters")
     if form.error:

@@ -24,7 +24,7 @@ def _blend(v: Vectors, terms: list[tuple[Value, Value | None]]) -> Value:
     (total, factor), *rest = terms
     total = total if factor is None else total * factor
     for value, factor in rest:
-        total = v.fma(value, factor, total)
+        total = total + value if factor is None else v.fma(value, factor, total)
     return total
 
 
@@ -34,7 +34,7 @@ def _blend_along(v: Vectors, line: Ref, taps: list[Tap], first: Int, vector: Int
     return _blend(v, terms)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Interpolate(Spec):
     """A box's units are images, rows of the output, and tiles along a row."""
 
@@ -99,18 +99,24 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
-    cycles = prod(outputs) * ceil_div(channels, lanes) * (4 + 3 * transposed + epilogue_cycles(form.epilogue))
-    cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.target.caches.l2 // 4))
+    cycles = (
+        prod(outputs)
+        * ceil_div(channels, lanes)
+        * (4 + 3 * transposed + epilogue_cycles(schedule.model, form.epilogue))
+    )
+    cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.model.l2.size // 4))
     cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
     blocks, tasks = cut.blocks(schedule, cycles)
     spec = Interpolate(
-        form.compute_type,
-        Ref.of(x, len(outputs) - 1),
-        tuple((Ref.exact(taps.indices), Ref.exact(taps.weights) if taps.weights else None) for taps in form.taps),
-        BoundEpilogue.of(form.epilogue, len(outputs) - 1),
-        blocks,
-        tile,
-        Run.of(outputs[-1], tile, runtime),
-        channels,
+        compute_type=form.compute_type,
+        x=Ref.of(x, len(outputs) - 1),
+        tables=tuple(
+            (Ref.exact(taps.indices), Ref.exact(taps.weights) if taps.weights else None) for taps in form.taps
+        ),
+        epilogue=BoundEpilogue.of(form.epilogue, len(outputs) - 1),
+        blocks=blocks,
+        tile=tile,
+        tiles=Run.of(outputs[-1], tile, runtime),
+        channels=channels,
     )
     schedule.launch(spec, tasks, cycles, line_bytes(cut.sizes[-1]))

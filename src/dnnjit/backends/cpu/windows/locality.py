@@ -23,7 +23,7 @@ from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import I32, Int, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 LOCAL_ERROR = 1e-4
 # A panel's limits: the range of tile magnitudes that is safe from underflow and overflow, the sum of the taps' gains,
@@ -78,7 +78,7 @@ def map_magnitudes(v: Vectors, source: Source, packed: Ref, counts: Sequence[Int
         v.store(lesser(each, v.constant(inf)), place + first * v.compute_type.size)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FilterLimits(Spec):
     """A tap's gain is the least, among a panel's filters, of its weights' magnitudes over the filter's noise.
 

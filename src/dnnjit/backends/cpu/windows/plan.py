@@ -6,12 +6,12 @@ from math import prod
 
 from dnnjit.backends.cpu.contraction.seven_bits import plan_both_ways
 from dnnjit.backends.cpu.contraction.vnni import EXACT_IN_S32, choose_dot, integer_sum, with_integer_sums
-from dnnjit.backends.cpu.schedule import Schedule, slower_by, varies
+from dnnjit.backends.cpu.schedule import Schedule, varies
 from dnnjit.backends.cpu.windows.dilation import by_phases, too_dilated
 from dnnjit.backends.cpu.windows.direct import direct_cycles, plan_direct
 from dnnjit.backends.cpu.windows.integers import in_floats, in_vnni_groups, terms, with_window_sums
 from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors
-from dnnjit.backends.cpu.windows.plan_winograd import Choice, best_winograd, plan_winograd
+from dnnjit.backends.cpu.windows.plan_winograd import ONLY_DIRECT, ONLY_WINOGRAD, Choice, best_winograd, plan_winograd
 from dnnjit.backends.cpu.windows.planar import plan_planar, planar_cycles
 from dnnjit.core.dtypes import F32, S16
 from dnnjit.core.view import View
@@ -51,11 +51,11 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if dot and is_integer:
         _plan_integers(schedule, form, dot)
         return
-    winograd = "only direct sums were allowed" if form.algorithm == "direct" else best_winograd(schedule, form)
+    winograd = ONLY_DIRECT if form.algorithm == "direct" else best_winograd(schedule, form)
     estimates = {"direct": direct_cycles(schedule, form), "planar": planar_cycles(schedule, form)}
     estimates |= {"winograd": winograd} if isinstance(winograd, str) else {winograd.name: winograd.cycles}
     if form.algorithm == "winograd" and not isinstance(winograd, str):
-        estimates |= dict.fromkeys(("direct", "planar"), "Winograd was asked for")
+        estimates |= dict.fromkeys(("direct", "planar"), ONLY_WINOGRAD)
     best = schedule.choose(estimates)
     # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
     if dot and form.compute_type is F32 and best in ("direct", "planar"):
@@ -69,16 +69,12 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
 
 
 def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
-    winograd = _exact_winograd(schedule, form, dot)
-    if isinstance(winograd, str):
-        schedule.refuse("winograd", winograd)
-    else:
-        schedule.refuse("direct", "estimated at more cycles")
-        dot = winograd[0]
+    winograd = _choose_exact(schedule, form, dot)
+    dot = winograd[0] if winograd else dot
 
     def plan(epilogue: Epilogue) -> None:
         with_dot = partial(in_vnni_groups, schedule, replace(form, epilogue=epilogue))
-        if isinstance(winograd, str):
+        if winograd is None:
             products = prod(epilogue.shape) * terms(form)
             plan_both_ways(schedule, form.x, form.w, products, dot, lambda own: plan_direct(schedule, with_dot(own)))
         else:
@@ -88,18 +84,24 @@ def _plan_integers(schedule: Schedule, form: Convolution, dot: Dot) -> None:
     with_integer_sums(schedule, with_window_sums(schedule, form, form.epilogue), form.compute_type, total, plan)
 
 
-def _exact_winograd(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[Dot, Choice] | str:
-    """The row for pairs of 16 bits and the tile, where they beat the `direct` row. Else the reason."""
+def _choose_exact(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[Dot, Choice] | None:
+    """The dot instruction for 16-bit pairs and a Winograd tile, where they beat the `direct` instruction."""
     pairs = next((dot for dot in schedule.target.dots if dot.a is S16), None)
     largest = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) << len(form.windows)
     if form.algorithm == "direct" or pairs is None or largest > EXACT_IN_S32:
-        return "only direct sums were allowed" if form.algorithm == "direct" else "its sums would not be exact"
+        schedule.refuse("winograd", ONLY_DIRECT if form.algorithm == "direct" else "its sums would not be exact")
+        return None
     trial = replace(schedule, launches=[])
     if isinstance(choice := best_winograd(schedule, in_vnni_groups(trial, form, pairs)), str):
-        return choice
+        schedule.refuse("winograd", choice)
+        return None
     # The estimates take a step for one instruction, as it is with VNNI. Without, pairs take two, and bytes three.
-    ratio = choice.cycles / direct_cycles(schedule, in_vnni_groups(trial, form, direct)) / (1.5 if direct.limit else 1)
-    return (pairs, choice) if ratio < 1 or form.algorithm == "winograd" else slower_by(ratio)
+    cycles = direct_cycles(schedule, in_vnni_groups(trial, form, direct)) * (3 / 2 if direct.limit else 1)
+    estimates: dict[str, float | str] = {
+        "direct": ONLY_WINOGRAD if form.algorithm == "winograd" else cycles,
+        "winograd": choice.cycles,
+    }
+    return (pairs, choice) if schedule.choose(estimates) == "winograd" else None
 
 
 def _without_unit_axes(form: Convolution) -> Convolution:
@@ -128,7 +130,7 @@ def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contr
     """Where there is one tap, no padding, and the pixels are one axis of rows."""
     x, w, last = form.x, form.w, form.x.rank - 1
     is_ready = x.dtype is form.compute_type or (dot and vnni_group(x.dtype, dot.a).is_ready)
-    if not is_ready and (dot is None or x.size * form.compute_type.size > schedule.target.caches.l3 // 4):
+    if not is_ready and (dot is None or x.size * form.compute_type.size > schedule.model.l3.size // 4):
         # A product would convert the whole image first.
         return None
     for axis, (window, outputs) in enumerate(zip(form.windows, form.epilogue.shape[2:]), 2):
@@ -138,7 +140,7 @@ def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contr
     if (views := merged(form.epilogue.views, 2, last)) is None:
         return None
     if x.merge(2, last) is None:  # short rows make poor tiles, so a small image is gathered first
-        if x.shape[-2] > SHORT_ROW or x.size * x.dtype.size > schedule.target.caches.l3 // 4:
+        if x.shape[-2] > SHORT_ROW or x.size * x.dtype.size > schedule.model.l3.size // 4:
             return None
         schedule.add(Nest.copy(x, x := View.dense(x.shape, x.dtype)))
     if (rows := x.merge(2, last)) is None:

@@ -17,12 +17,11 @@ from dnnjit.ir.epilogue import load, reduced, with_result
 from dnnjit.ir.families import Nest
 from dnnjit.ir.windows import ChannelSums, Stencil, Window
 from dnnjit.jit.specs import runtime
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
 REUSE_FOR_A_COPY = 20  # products for each input: with so many, gathering a block of channels into the cache pays
 LONGEST_PIXEL = 32  # vectors of channels that are written out in full
-BYTES_PER_CYCLE = 16
 
 
 def plan_stencil(schedule: Schedule, form: Stencil) -> None:
@@ -42,7 +41,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     if form.reduction != "sum":
         form = replace(form, compute_type=picking_type(schedule, x, form.epilogue, form.compute_type))
     block = 2 * LINE // form.compute_type.size
-    if window_bytes(form) > 2 * schedule.target.caches.l2:  # no patch: each axis's taps are a loop's bounds
+    if window_bytes(form) > 2 * schedule.model.l2.size:  # no patch: each axis's taps are a loop's bounds
         w = form.w.insert(-3) if form.w else None
 
         def with_axes(view: View) -> View:
@@ -156,33 +155,30 @@ def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
         return packed_input([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], compute_type)
 
     terms = prod(w.taps for w in windows) * inputs
-    cycles = (
-        channel_blocks * prod(outputs) * ceil_div(channels, lanes) * (terms / 2 + 1 + epilogue_cycles(form.epilogue))
-    )
-    cycles = max(cycles, (x.size + prod(form.epilogue.shape)) * compute_type.size / BYTES_PER_CYCLE)
+    each = terms * schedule.model.fma_cycles + 1 + epilogue_cycles(schedule.model, form.epilogue)
+    traffic = (x.size + prod(form.epilogue.shape)) * compute_type.size
+    cycles = schedule.model.roofline(channel_blocks * prod(outputs) * ceil_div(channels, lanes) * each, traffic)
     cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
     lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if packs_input else 1e-3)]
     if packs_input:
         least = 4 * packed(Partition(cut.units, cut.units)).buffer.nbytes
-        cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= max(target.caches.l2 // 4, least))
+        cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= max(target.model.l2.size // 4, least))
     cut = cut.shared(schedule, lengths, cycles, channel_blocks)
     blocks, tasks = cut.blocks(schedule, cycles, channel_blocks)
     copy = packed(cut) if packs_input else None
     spec = StencilKernel(
-        compute_type,
-        Source.of(x, windows, copy, padding),
-        _packed(schedule, form, form.w) if form.w else None,
-        BoundEpilogue.of(form.epilogue, len(outputs)),
-        blocks,
-        form.kind,
-        (inputs, form.group),
-        tile,
-        tuple(segments),
-        runtime(outputs[-1]),
-        channels,
-        vectors * lanes,
-        not packs_input
-        and last.stride <= 2
-        and (x.size + prod(form.epilogue.shape)) * compute_type.size > target.caches.l3 // 2,
+        compute_type=compute_type,
+        source=Source.of(x, windows, copy, padding),
+        w=_packed(schedule, form, form.w) if form.w else None,
+        epilogue=BoundEpilogue.of(form.epilogue, len(outputs)),
+        blocks=blocks,
+        kind=form.kind,
+        group=(inputs, form.group),
+        tile=tile,
+        segments=tuple(segments),
+        row=runtime(outputs[-1]),
+        channels=channels,
+        width=vectors * lanes,
+        prefetch=not packs_input and last.stride <= 2 and traffic > target.model.l3.size // 2,
     )
     schedule.launch(spec, tasks, cycles, packed_size(copy), "stencil", general)

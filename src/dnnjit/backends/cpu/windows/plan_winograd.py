@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import inf, prod
+from math import prod
 
-from dnnjit.backends.cpu.contraction.blocking import SHARED_ROW_CYCLES, most_rows
+from dnnjit.backends.cpu.contraction.blocking import most_rows
 from dnnjit.backends.cpu.contraction.panels import Panels, panel_width
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.runs import Run
@@ -19,16 +19,25 @@ from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.ir.windows import Convolution, Window
 from dnnjit.jit.specs import constant, runtime, specialized
-from dnnjit.machine.target import Caches, odd_lines
+from dnnjit.machine.model import MachineModel, odd_lines
 
 LONG_AXIS = 32
 FEW_CHANNELS = 8
 LONGEST_FILTER = 16
 MOST_POINTS = 512
+ONLY_DIRECT, ONLY_WINOGRAD = "only direct sums were allowed", "Winograd was asked for"
 NO_TILE = "no tile saves products within the error bound"
-L3_BYTES_PER_CYCLE = 16
-# Bytes a cycle, for weights of up to such a share of the last cache. A team's threads divide memory's rate.
-FETCH_RATES = ((0.6, L3_BYTES_PER_CYCLE), (1, 7), (inf, 4.5))
+
+TRANSFORM_OPS = 1.7  # The instructions a cycle that a transform sustains.
+STORE_CYCLES, SCATTER_CYCLES = 1.1, 2.2  # For each point of an input transform: to the stack, and to its own matrix.
+OUTPUT_CYCLES, TILE_CYCLES = 3, 20  # Beside the output transform: for each vector of results, and for each tile.
+HALO_SLOWDOWN = 1.3  # Of packing the input, since small cache blocks overlap much.
+FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.08, 1.4  # Against peak FMA throughput: of a tile, and of one a vector wide.
+SAVE_CYCLES = 2  # For each vector of products.
+EXPOSED_FETCH = 0.15  # The share of fetching the weights that the products do not hide.
+EXPOSED_REFETCH = 0.5  # The same for one more cache block, where the weights outgrow L2.
+IDLE_ROWS_CYCLES = 1 / 16  # For each weight: what a cache block loses to its last, low tile of rows.
+FILTER_CYCLES, FILTER_LAUNCH_CYCLES = 0.25, 3000  # Transforming weights that are not packed: a byte, and a call.
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,11 @@ def possible_tiles(windows: Sequence[Window], outputs: Sequence[int]) -> list[tu
     ]
 
 
-def _block_tiles(caches: Caches, tile_bytes: int, weight_bytes: int) -> int:
+def _block_tiles(model: MachineModel, tile_bytes: int, weight_bytes: int) -> int:
     """The tiles of a box. They should fit the second level, yet be enough to repay reading all the weights."""
-    cheap = weight_bytes <= (caches.l3 // 2 if tile_bytes > caches.l2 // 8 else 2 * caches.l2)
-    least = 12 if cheap else 24 if weight_bytes <= caches.l3 // 2 else 60
-    return max(least, min(48, caches.l2 // 3 // tile_bytes))
+    cheap = weight_bytes <= (model.l3.size // 2 if tile_bytes > model.l2.size // 8 else 2 * model.l2.size)
+    least = 12 if cheap else 24 if weight_bytes <= model.l3.size // 2 else 60
+    return max(least, min(48, model.l2.size // 3 // tile_bytes))
 
 
 def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> float:
@@ -77,33 +86,33 @@ def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Trans
 
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
     (groups, images, *outputs, channels), k_size = form.epilogue.shape, form.x.shape[-1]
-    lanes, caches, size = schedule.lanes(form.compute_type), schedule.target.caches, form.compute_type.size
+    lanes, model, size = schedule.lanes(form.compute_type), schedule.model, form.compute_type.size
     # A long axis loses little to its last tile. Leaving that out keeps one choice for all large images.
     tiles = images * prod(ceil_div(n, t.size) if n <= LONG_AXIS else n / t.size for n, t in zip(outputs, transforms))
-    points, vectors = (
-        prod(t.products for t in transforms),
-        round_up(channels, panel_width(schedule.target, lanes, channels)) // lanes,
-    )
+    points = prod(t.products for t in transforms)
+    vectors = round_up(channels, panel_width(schedule.target, lanes, channels)) // lanes
 
     inward = outward = 0.0
     crossed = form.epilogue.outputs[0].strides[-1] != form.epilogue.outputs[0].dtype.size
     for axis, t in enumerate(transforms):
         before, after = transforms[:axis], transforms[axis + 1 :]
         lines = prod(u.products for u in before) * prod(u.span for u in after)
-        inward += lines * max(t.work[0] / 1.7, t.products * (2.2 if not after else 1.1))
-        outward += prod(u.size for u in before) * prod(u.products for u in after) * max(t.work[1] / 1.7, t.products)
-    outward += prod(t.size for t in transforms) * (3 + epilogue_cycles(form.epilogue) + TRANSPOSE_CYCLES * crossed) + 20
-    inward = groups * tiles * ceil_div(k_size, lanes) * inward + packing_cycles(form) * 1.3
-
+        inward += lines * max(t.work[0] / TRANSFORM_OPS, t.products * (STORE_CYCLES if after else SCATTER_CYCLES))
+        lines = prod(u.size for u in before) * prod(u.products for u in after)
+        outward += lines * max(t.work[1] / TRANSFORM_OPS, t.products)
+    each = OUTPUT_CYCLES + epilogue_cycles(model, form.epilogue) + TRANSPOSE_CYCLES * crossed
+    outward += prod(t.size for t in transforms) * each + TILE_CYCLES
+    inward = groups * tiles * ceil_div(k_size, lanes) * inward + packing_cycles(form) * HALO_SLOWDOWN
     weight_bytes = points * k_size * vectors * lanes * size
-    blocks = max(1, tiles / _block_tiles(caches, points * k_size * size, weight_bytes))
-    rate = next(rate for share, rate in FETCH_RATES if groups * weight_bytes <= share * caches.l3)
-    multiply = max(tiles, 4) * points * vectors * (k_size * (0.54 if vectors > 1 else 0.7) + 2)
-    fetch = blocks * weight_bytes / rate if groups * weight_bytes > caches.l2 else 0
-    cycles = inward + groups * (max(multiply, fetch) + 0.15 * min(multiply, fetch) + tiles * vectors * outward)
+    blocks = max(1, tiles / _block_tiles(model, points * k_size * size, weight_bytes))
+    fma = model.fma_cycles * (FMA_SLOWDOWN if vectors > 1 else ONE_VECTOR_SLOWDOWN)
+    multiply = max(tiles, model.fma_latency) * points * vectors * (k_size * fma + SAVE_CYCLES)
+    traffic = blocks * weight_bytes if groups * weight_bytes > model.l2.size else 0
+    products = model.roofline(multiply, traffic, groups * weight_bytes, EXPOSED_FETCH)
+    cycles = inward + groups * (products + tiles * vectors * outward)
     cycles += 0 if form.dot else groups * tiles * _guard_cycles(schedule, form, transforms)
     if form.w.buffer.constant is None:
-        cycles += groups * weight_bytes * 0.25 + 3000
+        cycles += groups * weight_bytes * FILTER_CYCLES + FILTER_LAUNCH_CYCLES
     return Choice(cycles, transforms, inward)
 
 
@@ -129,11 +138,8 @@ def _is_pixel_run(view: View) -> bool:
 
 def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None:
     target, compute_type, windows, transforms = schedule.target, form.compute_type, form.windows, choice.transforms
-    (groups, images, *outputs, channels), k_size, lanes = (
-        form.epilogue.shape,
-        form.x.shape[-1],
-        schedule.lanes(compute_type),
-    )
+    (groups, images, *outputs, channels), k_size = form.epilogue.shape, form.x.shape[-1]
+    lanes = schedule.lanes(compute_type)
     panel, points = panel_width(target, lanes, channels), prod(t.products for t in transforms)
     layout = Transformed(Panels(panel, len(windows) + 1, compute_type), transforms, form.dot is not None, target.fused)
     plain, transformed, limits = layout.parts(form.w, schedule.lay_out(form.w, layout))
@@ -141,13 +147,17 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     tile_step = round_up(k_size, lanes) * compute_type.size
     tile_step = odd_lines(tile_step) if tile_step % 1024 == 0 else tile_step
     weight_bytes, sizes = transformed.size * compute_type.size // groups, [1, *(t.size for t in transforms)]
-    most_tiles = _block_tiles(target.caches, points * tile_step, weight_bytes)
+    most_tiles = _block_tiles(target.model, points * tile_step, weight_bytes)
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
     cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
-    refetch = weight_bytes / L3_BYTES_PER_CYCLE * (0.5 if weight_bytes > target.caches.l2 else 0.15)
+    refetch = (
+        weight_bytes
+        / target.model.l3.bandwidth
+        * (EXPOSED_REFETCH if weight_bytes > target.model.l2.size else EXPOSED_FETCH)
+    )
     costs = (
-        groups * (refetch + points * k_size * channels / 16),
-        choice.input_cycles + images * prod(outputs) * SHARED_ROW_CYCLES,
+        groups * (refetch + points * k_size * channels * IDLE_ROWS_CYCLES),
+        choice.input_cycles + images * prod(outputs) * schedule.model.false_sharing_latency,
     )
     columns = ceil_div(channels, panel)
     cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
@@ -163,30 +173,30 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     sizes_at = packed_size(packed)
     tiles_at = sizes_at + map_room(packed)
     spec = Winograd(
-        compute_type,
-        Source.of(form.x, windows, packed),
-        flat_panels(plain, len(windows) + 1),
-        flat_panels(transformed, len(windows) + 1),
-        None if form.dot else Ref.exact(limits),
-        BoundEpilogue.of(form.epilogue, len(outputs) + 1),
-        blocks,
-        transforms,
-        tuple(map(runtime, outputs)),
-        specialized(outputs[-1] % transforms[-1].size),
-        height,
-        panel,
-        Run.of(channels, panel, constant),
-        channels,
-        runtime(sizes_at),
-        runtime(tiles_at),
-        runtime(tiles_at + points * point_step),
-        tile_step,
-        point_step,
-        product_step,
-        groups == 1
+        compute_type=compute_type,
+        source=Source.of(form.x, windows, packed),
+        plain=flat_panels(plain, len(windows) + 1),
+        transformed=flat_panels(transformed, len(windows) + 1),
+        limits=None if form.dot else Ref.exact(limits),
+        epilogue=BoundEpilogue.of(form.epilogue, len(outputs) + 1),
+        blocks=blocks,
+        transforms=transforms,
+        outputs=tuple(map(runtime, outputs)),
+        rest=specialized(outputs[-1] % transforms[-1].size),
+        height=height,
+        width=panel,
+        groups=Run.of(channels, panel, constant),
+        channels=channels,
+        sizes_at=runtime(sizes_at),
+        tiles_at=runtime(tiles_at),
+        products_at=runtime(tiles_at + points * point_step),
+        tile_step=tile_step,
+        point_step=point_step,
+        product_step=product_step,
+        prefetch=groups == 1
         and all(map(_is_pixel_run, (form.x, out)))
-        and (form.x.size + out.size) * compute_type.size > target.caches.l3 // 2,
-        form.dot,
+        and (form.x.size + out.size) * compute_type.size > target.model.l3.size // 2,
+        instruction=form.dot,
     )
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 

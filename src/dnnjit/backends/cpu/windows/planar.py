@@ -14,16 +14,19 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.borders import convolve_planes_inside, when_undefined
 from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, Source, packed_input, packed_size, whole
-from dnnjit.backends.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, flat_panels, unrolled_taps
+from dnnjit.backends.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, STORE_CYCLES, flat_panels, unrolled_taps
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.windows import Convolution, Window
 from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import Value
-from dnnjit.machine.target import LINE, odd_lines
+from dnnjit.machine.model import LINE, odd_lines
+
+FMA_SLOWDOWN, FEW_FILTERS_SLOWDOWN = 1.1, 1.8  # Against peak FMA throughput: of a tile, and of one of 3 rows or fewer.
+TRANSPOSE_CYCLES = 8  # For each vector of results that is stored across the pixels.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planar(Spec):
     """A box's units are images, one for all channels, rows of the output, and tiles along a row."""
 
@@ -78,11 +81,10 @@ def planar_cycles(schedule: Schedule, form: Convolution) -> float | str:
     if form.windows[-1].stride > 1 or x.strides[-2] != x.dtype.size:
         return "it needs channels-first input, and no stride along a row"
     k_size, crossed = prod(form.w.shape[1:-1]), out.strides[-2] != out.dtype.size
-    each = k_size * (0.55 if channels > 3 else 0.9)
-    each += 2 + epilogue_cycles(form.epilogue) + 8 * crossed
-    return float(
-        prod(rows) * ceil_div(pixels, schedule.lanes(form.compute_type)) * channels * each + x.size * COPY_CYCLES
-    )
+    each = k_size * (schedule.model.fma_cycles * (FMA_SLOWDOWN if channels > 3 else FEW_FILTERS_SLOWDOWN))
+    each += STORE_CYCLES + epilogue_cycles(schedule.model, form.epilogue) + TRANSPOSE_CYCLES * crossed
+    compute = prod(rows) * ceil_div(pixels, schedule.lanes(form.compute_type)) * channels * each + x.size * COPY_CYCLES
+    return schedule.model.roofline(compute, form.w.size * form.compute_type.size)
 
 
 def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
@@ -100,20 +102,19 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
 
     lengths = [1, 1, *(w.stride for w in form.windows[:-1]), width / 4]
     cut = whole([images, 1, *outputs[:-1], ceil_div(outputs[-1], width)])
-    cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= target.caches.l2 // 4).shared(
-        schedule, lengths, cycles, groups
-    )
+    cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= target.model.l2.size // 4)
+    cut = cut.shared(schedule, lengths, cycles, groups)
     blocks, tasks = cut.blocks(schedule, cycles, groups)
     spec = Planar(
-        compute_type,
-        Source.of(form.x.move(-1, 2).insert(-1), windows, packed(cut)),
-        flat_panels(schedule.lay_out(form.w, Panels(target.tile[0], len(windows), compute_type)), len(windows)),
-        BoundEpilogue.of(form.epilogue.map(lambda view: view.mT), len(outputs) + 1),
-        blocks,
-        Run.of(channels, target.tile[0], constant),
-        width,
-        Run.of(outputs[-1], width),
-        form.epilogue.outputs[0].size * compute_type.size > target.caches.l3 // 8,
+        compute_type=compute_type,
+        source=Source.of(form.x.move(-1, 2).insert(-1), windows, packed(cut)),
+        w=flat_panels(schedule.lay_out(form.w, Panels(target.tile[0], len(windows), compute_type)), len(windows)),
+        epilogue=BoundEpilogue.of(form.epilogue.map(lambda view: view.mT), len(outputs) + 1),
+        blocks=blocks,
+        filters=Run.of(channels, target.tile[0], constant),
+        width=width,
+        pixels=Run.of(outputs[-1], width),
+        prefetch_results=form.epilogue.outputs[0].size * compute_type.size > target.model.l3.per_core,
     )
     scratch = packed_size(packed(cut)) + LINE
     schedule.launch(spec, tasks, cycles, scratch)

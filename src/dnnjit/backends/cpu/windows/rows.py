@@ -10,7 +10,7 @@ from dnnjit.ir.windows import Window
 from dnnjit.jit.kernel import Kernel
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 LONGEST_UNROLLED = 15  # taps along a row; more are a loop
 MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a patch

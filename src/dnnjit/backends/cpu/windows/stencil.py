@@ -20,7 +20,7 @@ from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import Int, Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StencilKernel(Spec):
     """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 

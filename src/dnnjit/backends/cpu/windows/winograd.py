@@ -30,7 +30,7 @@ from dnnjit.ir.families import Nest
 from dnnjit.ir.filters import FilterTransform
 from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import I16, I32, I64, Int, Type, Value
-from dnnjit.machine.target import LINE
+from dnnjit.machine.model import LINE
 
 UNROLLED_LINES = 9  # a transform of up to so many lines is written out, and one of more is a loop
 
@@ -123,7 +123,7 @@ class DirectRows:
         return [result.value for result in results]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Winograd(Spec):
     """A box's units are images and tiles. Scratch holds a patch, its magnitudes and tiles, and a panel's products."""
 
