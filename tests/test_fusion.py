@@ -8,8 +8,7 @@ import pytest
 from support.checks import assert_equal, same_on_any_threads
 
 import dnnjit as dj
-from dnnjit.compiler.context import Context
-from dnnjit.compiler.passes import turns
+from dnnjit.compiler.passes import tiling
 from dnnjit.compiler.passes.indexing import carried
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
@@ -149,9 +148,9 @@ def test_batch_norm_and_a_residual_join_a_convolution(constant):
 
 
 @pytest.mark.parametrize("flipped", [False, True])
-def test_large_layers_take_the_batch_in_turns(monkeypatch, flipped):
-    monkeypatch.setattr(turns, "LARGE_SHARE", 0)
-    monkeypatch.setattr(turns, "TURN_SHARE", 2 * 32 * 49 * 4 / Context.current().target.model.l3.size)
+def test_large_layers_are_tiled_by_images(monkeypatch, flipped):
+    monkeypatch.setattr(tiling, "LARGE_SHARE", 0)
+    monkeypatch.setattr(tiling, "MOST_CACHE", 2 * 32 * 49 * 4 / tiling.TILE_SHARE)
     wide, depthwise, narrow = (dj.pack(normal(*shape) / 4) for shape in [(32, 8, 1, 1), (32, 1, 3, 3), (8, 32, 1, 1)])
 
     def block(x):

@@ -10,8 +10,8 @@ from support.checks import assert_close, same_on_any_threads
 from torch.nn import functional
 
 import dnnjit as dj
+from dnnjit.compiler.passes import tiling
 from dnnjit.formulas import X
-from dnnjit.ops import gated_mlp
 
 ACTIVATIONS = {"swish": functional.silu, "gelu_erf": functional.gelu, "relu": torch.relu, X * X: torch.square}
 
@@ -55,13 +55,22 @@ def test_quantized_weights(packed):
 
 
 @pytest.mark.parametrize("rows", [(1100,), (2, 700), (11, 100)])
-def test_many_rows_take_turns(monkeypatch, rows):
-    monkeypatch.setattr(gated_mlp, "HIDDEN_BYTES", 1)
+def test_many_rows_are_tiled(monkeypatch, rows):
+    monkeypatch.setattr(tiling, "MOST_CACHE", 1)
     arrays = layer(*rows, sizes=(8, 16, 8))
     (want, terms), x = expected(arrays), arrays[0]
     got = same_on_any_threads(lambda: dj.gated_mlp(*arrays, post_ops=[("add", x)]))
     assert_close(got, want.numpy() + x, terms + abs(x))
+    assert len(dj.compile(dj.gated_mlp).steps(*arrays)) >= 9
     assert_close(dj.gated_mlp(*arrays, out=x), want, terms)
+
+
+def test_tiles_do_not_overwrite_the_rows_of_later_tiles(monkeypatch):
+    monkeypatch.setattr(tiling, "MOST_CACHE", 1)
+    rows, *weights = layer(1201, sizes=(8, 16, 8))
+    want, terms = expected([rows[:1101], *weights])
+    shifted = dj.compile(lambda rows: dj.gated_mlp(rows[:1101], *weights, out=rows[100:]))
+    assert_close(shifted(rows), want, terms)
 
 
 def test_the_hidden_layer_is_bounded():

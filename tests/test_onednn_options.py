@@ -120,8 +120,7 @@ def test_the_depthwise_post_op_in_bands(monkeypatch, layout, shape, taps, stride
         ("add", old := normal(*exact.shape)),
     ]
     whole = dj.plan(dj.conv, x, w, post_ops=chain, **options)
-    for name, value in (("LARGEST_MIDDLE", 0), ("BAND_BYTES", 1000)):
-        monkeypatch.setattr(f"dnnjit.ops.convolution.{name}", value)
+    monkeypatch.setattr("dnnjit.compiler.passes.tiling.MOST_CACHE", 3000)
     banded = dj.plan(dj.conv, x, w, post_ops=chain, **options)
     assert len(banded._example.calls) > len(whole._example.calls)
     for y in (

@@ -1,4 +1,4 @@
-"""The one path from a graph to a program: guard against overlap, fold constants, fuse, schedule, bind and link."""
+"""The one path from a graph to a program: guard overlaps, fold constants, fuse, tile, schedule, bind and link."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,8 @@ import numpy as np
 
 from dnnjit.compiler.constants import Use
 from dnnjit.compiler.context import Context
-from dnnjit.compiler.graph import OpGraph, Overlaps
-from dnnjit.compiler.passes import Flow, Folded, Step, fused
+from dnnjit.compiler.graph import OpGraph, Overlaps, memory_in
+from dnnjit.compiler.passes import Flow, Folded, Step, fused, tiled
 from dnnjit.compiler.program import Bound, Program
 from dnnjit.compiler.steps import schedule_steps
 from dnnjit.core.view import Buffer, View
@@ -62,11 +62,15 @@ class Pipeline:
     def optimized(self, overlaps: Overlaps, context: Context) -> Optimized:
         graph, (steps, embedded) = self.graph, self.graph.steps(overlaps)
         given, aliases, made = {view.buffer for view in graph.slots}, graph.aliases(overlaps), list[Use]()
+        written = {buffer for step in steps for buffer in step.writes}
         if self.folded and self.fuse:
             steps, made = fused(steps, given, graph.external, aliases, embedded, self.folded, context)
         elif self.folded and graph.uses and len(steps) > 1:
             made = self.folded.fold(flow := Flow(steps, set(graph.external), aliases), embedded, context)
             steps = [step for _, step in flow]
+        if len(steps) > 1:
+            temporaries = written - {view.buffer for view in memory_in([node.result for node in graph.nodes])}
+            steps = tiled(steps, graph.external, aliases, temporaries, context.target.model)
         return Optimized(steps, embedded, made)
 
     def lowered(self, overlaps: Overlaps, context: Context) -> Lowered:

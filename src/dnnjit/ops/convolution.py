@@ -3,7 +3,7 @@
 Shapes are (N, C, *spatial), and channels-last strides are the fastest.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, replace
 from itertools import product
 from math import gcd, prod
@@ -11,7 +11,7 @@ from typing import Any
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import Shape, View, ceil_div
+from dnnjit.core.view import Shape, View
 from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.windows import Convolution, Window
@@ -28,10 +28,6 @@ __all__ = ["conv", "deconv"]
 
 ALGORITHMS = ("auto", "direct", "winograd")
 MOST_PHASES = 4096
-# What a depthwise post-op reads is cut where it would outgrow a last cache, into bands that stay there.
-LARGEST_MIDDLE, BAND_BYTES = 16 << 20, 4 << 20
-MOST_BANDS = 128  # about: past so many, they grow
-LEAST_BAND_ROWS = 8  # since neighbouring bands both compute the rows between them
 
 
 def check_filters(x: Operand, w: Operand, groups: int, transposed: bool) -> None:
@@ -67,30 +63,6 @@ def split_at_depthwise(post_ops: Any) -> tuple[list[Any], list[Any], list[Any]]:
     if len(steps[at]) != 5:
         raise InvalidArguments("the post-op 'depthwise' is written ('depthwise', w, bias, stride, padding)")
     return steps[:at], list(steps[at][1:]), steps[at + 1 :]
-
-
-def _in_bands(first: Any, second: Any, middle: View) -> Iterator[Convolution]:
-    """Two convolutions take turns, on a few images or a few rows of one, so that `middle` is never whole."""
-    (images, channels, height, *rest), window = middle.shape, second.windows[0]
-    size, outputs = max(BAND_BYTES, middle.buffer.nbytes // MOST_BANDS), second.epilogue.shape[2]
-    each = middle.buffer.nbytes // images
-    several, rows = max(1, size // each), max(LEAST_BAND_ROWS, ceil_div(outputs, ceil_div(each, size)))
-
-    def cut(form: Convolution, image: int, count: int, row: int, length: int) -> Convolution:
-        epilogue = form.epilogue.map(lambda view: view.slice(1, image, count).slice(2, row, length))
-        own, *others = form.windows
-        return replace(form, epilogue=epilogue, windows=(own._replace(before=own.before - row * own.stride), *others))
-
-    for image, row in product(range(0, images, several), range(0, outputs, rows)):
-        count, length, top = min(several, images - image), min(rows, outputs - row), row * window.stride - window.before
-        low, high = (min(max(edge, 0), height) for edge in (top, top + window.span(length)))
-        band = View.dense((count, channels, high - low, *rest), middle.dtype, middle.order)
-        writer, reader = cut(first, image, count, low, high - low), cut(second, image, count, row, length)
-        views = (grouped(band, first.x.shape[0]), *writer.epilogue.inputs)
-        yield replace(writer, x=first.x.slice(1, image, count), epilogue=replace(writer.epilogue, views=views))
-        yield replace(
-            reader, x=grouped(band, channels), windows=(window._replace(before=low - top), *second.windows[1:])
-        )
 
 
 class _Convolving(Fusing):
@@ -180,12 +152,9 @@ class Conv(_Convolving):
     def _with_depthwise(self, t: Trace, output: Output, dtype: DType, compute_type: DType) -> View:
         before, arguments, after = split_at_depthwise(output.post_ops)
         middle = self.lower(t, Output(None, compute_type, before))
-        writer, last = len(t.forms) - 1, replace(output, post_ops=after)
+        last = replace(output, post_ops=after)
         last = last if output.out is not None or output.dtype is not None else replace(last, dtype=dtype)
-        result = self.depthwise(middle, *arguments).lower(t, last)
-        if middle.buffer.nbytes > LARGEST_MIDDLE and not any(map(is_depthwise, before)):
-            t.forms.extend(_in_bands(t.forms.pop(writer), t.forms.pop(), middle))
-        return result
+        return self.depthwise(middle, *arguments).lower(t, last)
 
 
 class Deconv(_Convolving):

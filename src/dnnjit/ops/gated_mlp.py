@@ -1,14 +1,12 @@
 """The gated feed-forward layer, as three matrix products, and its gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
-from math import prod
 from typing import Any
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import Shape, View, ceil_div
+from dnnjit.core.view import View
 from dnnjit.expr.activations import ACTIVATIONS
 from dnnjit.expr.derivatives import derivative
 from dnnjit.expr.node import Expr
@@ -21,9 +19,6 @@ from dnnjit.ops.products import Matmul
 
 __all__ = ["gated_mlp"]
 
-HIDDEN_BYTES = 16 << 20  # more rows than fill this are taken in turns
-LEAST_ROWS = 512  # of a turn, since each reads all of the weights
-MOST_TURNS = 128  # each is planned by itself, so past these the turns grow
 NAMES = ("x", "w_gate", "w_up", "w_down")
 
 
@@ -60,24 +55,6 @@ def checked_layer(
     return operands, float_precision(result_type(*operands)), lambda value: unary(activation, value)
 
 
-def _turns(rows: Shape, most: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Near-equal boxes of at most so many rows: the axis, start and count of each slice that makes one."""
-    if prod(rows) <= most:
-        yield []
-        return
-    parts = ceil_div(rows[0], max(most // prod(rows[1:]), 1))
-    for part in range(parts):
-        start, stop = (rows[0] * n // parts for n in (part, part + 1))
-        for inner in _turns(rows[1:], most):
-            yield [(0, start, stop - start), *((axis + 1, first, count) for axis, first, count in inner)]
-
-
-def _sliced(view: View, slices: list[tuple[int, int, int]]) -> View:
-    for axis, start, count in slices:
-        view = view.slice(axis, start, count)
-    return view
-
-
 class _Gating(Typed):
     x: Array
     w_gate: Array
@@ -108,15 +85,10 @@ class GatedMlp(_Gating, Fusing):
         x, (width, columns) = t.viewed(operands[0], compute_type), operands[3].shape
         view = output.view((*x.shape[:-1], columns), result_type(*operands))
         epilogue = output.epilogue(t, RESULT, view)
-        most = max(
-            LEAST_ROWS, HIDDEN_BYTES // max(width * compute_type.size, 1), ceil_div(prod(x.shape[:-1]), MOST_TURNS)
-        )
-        for slices in _turns(x.shape[:-1], most):
-            rows = _sliced(x, slices)
-            up, hidden = (View.dense((*rows.shape[:-1], width), compute_type) for _ in range(2))
-            multiply(t, rows, self.w_up, [(up, RESULT)])
-            multiply(t, rows, self.w_gate, [(hidden, activate(RESULT) * load(up))])
-            multiply(t, hidden, self.w_down, epilogue.map(partial(_sliced, slices=slices)).stores())
+        up, hidden = (View.dense((*x.shape[:-1], width), compute_type) for _ in range(2))
+        multiply(t, x, self.w_up, [(up, RESULT)])
+        multiply(t, x, self.w_gate, [(hidden, activate(RESULT) * load(up))])
+        multiply(t, hidden, self.w_down, epilogue.stores())
         return view
 
 

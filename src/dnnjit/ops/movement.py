@@ -1,17 +1,15 @@
 """Operations that move elements, and their gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
-from itertools import product
-from math import prod
 from typing import Any
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import F64, S32
 from dnnjit.core.errors import InvalidArguments, one_of
-from dnnjit.core.view import View, ceil_div
+from dnnjit.core.view import View
 from dnnjit.expr.node import lift
-from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged, reduced, with_result
+from dnnjit.ir.epilogue import RESULT, load, reduced, with_result
 from dnnjit.ops.base import Backward, Fusing, Results, function
 from dnnjit.ops.gradients import incoming, store_sums
 from dnnjit.ops.operands import Array, Operand, Trace, precision, result_type
@@ -20,9 +18,6 @@ from dnnjit.ops.output import Output
 
 __all__ = ["concat", "reorder", "shuffle"]
 
-BAND_BYTES, SHORT_ROW_BYTES = 4 << 20, 1024
-MOST_BAND_STEPS = 1024
-
 COMPENSATIONS = {"zero_point": -1.0, "s8s8": -128.0}
 
 
@@ -30,18 +25,6 @@ def listed_operands(t: Trace, arrays: Any, any_type: bool = False) -> list[Opera
     if not isinstance(arrays, list | tuple) or not arrays:
         raise InvalidArguments(f"arrays is {describe(arrays)}; use a list of one or more arrays")
     return [t.operand(f"arrays[{i}]", array, any_type) for i, array in enumerate(arrays)]
-
-
-def _in_bands(epilogues: list[Epilogue], outer: int, nbytes: int) -> Iterator[Epilogue]:
-    """Where the parts share cache lines, each band of the `outer` first axes is finished while it is in the cache."""
-    flat = [merged(epilogue.views, 0, outer) for epilogue in epilogues]
-    rows = prod(epilogues[0].shape[:outer])
-    if nbytes <= 2 * BAND_BYTES or nbytes > SHORT_ROW_BYTES * rows or None in flat:
-        yield from epilogues
-        return
-    step = max(BAND_BYTES * rows // nbytes, ceil_div(rows * len(epilogues), MOST_BAND_STEPS))
-    for first, (epilogue, views) in product(range(0, rows, step), zip(epilogues, flat)):
-        yield replace(epilogue, views=tuple(view.slice(0, first, min(step, rows - first)) for view in views or ()))
 
 
 class Reorder(Fusing):
@@ -143,20 +126,12 @@ class Concat(Fusing):
                 )
         shape, dtype = (*before, sum(part.shape[axis] for part in parts), *after), result_type(*parts)
         view = output.view(shape, dtype, first.order, copied_type=dtype)
-        epilogue, start, epilogues = output.epilogue(t, RESULT, view), 0, []
+        epilogue, start = output.epilogue(t, RESULT, view), 0
         for part in parts:
             views = tuple(operand.slice(axis, start, part.shape[axis]) for operand in epilogue.views)
-            epilogues.append(
-                with_result(replace(epilogue, views=views), part.value).map(lambda v: v.permute(view.order))
-            )
+            copy = with_result(replace(epilogue, views=views), part.value).map(lambda v: v.permute(view.order))
+            t.map(copy.shape, copy.stores())
             start += part.shape[axis]
-        is_blocked = any(
-            operand.buffer.blocked for epilogue in epilogues for operand in epilogue.views
-        )  # its parts share no rows
-        for band in (
-            epilogues if is_blocked else _in_bands(epilogues, view.order.index(axis), view.size * view.dtype.size)
-        ):
-            t.map(band.shape, band.stores())
         return view
 
 

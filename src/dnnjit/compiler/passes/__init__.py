@@ -12,10 +12,10 @@ from dnnjit.compiler.passes.flow import Flow, Step
 from dnnjit.compiler.passes.folding import Folded
 from dnnjit.compiler.passes.merging import inline_maps, merge_steps
 from dnnjit.compiler.passes.siblings import join_siblings
-from dnnjit.compiler.passes.turns import take_turns
+from dnnjit.compiler.passes.tiling import tiled
 from dnnjit.core.view import Buffer
 
-__all__ = ["Flow", "Folded", "Step", "drop_dead", "fused"]
+__all__ = ["Flow", "Folded", "Step", "drop_dead", "fused", "tiled"]
 
 
 def fused(
@@ -40,4 +40,4 @@ def fused(
     if copies := join_siblings(flow):
         flow = Flow([*copies, *(step for _, step in flow)], flow.external, aliases)
         uses += folded.fold(flow, embedded, context)
-    return list(take_turns(flow, context.target.model.l3.size)), uses
+    return [step for _, step in flow], uses
