@@ -67,7 +67,7 @@ def test_a_gradient_beside_a_sum_is_written_around_the_caches(small, channels, b
     assert_equal(dx, np.where(x > 0, dy, dy * slopes))
     terms = wide(dy) * np.minimum(x, 0)
     assert_close(total, terms.sum(0), abs(terms).sum(0))
-    assert any(getattr(spec, "stream", False) for spec in planned(lambda: call(np.empty_like(x)), small, 1))
+    assert any(getattr(spec, "non_temporal", False) for spec in planned(lambda: call(np.empty_like(x)), small, 1))
 
 
 @pytest.mark.parametrize("tag", ["aBx8b", "aBx16b"])
