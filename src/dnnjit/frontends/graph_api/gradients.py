@@ -1,5 +1,7 @@
 """The backward kinds."""
 
+from functools import partial
+
 from dnnjit import backward
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.frontends.common.types import Maybe, Results
@@ -15,17 +17,14 @@ _CONVOLUTION_DATA = {**layers.CONVOLUTION, "output_padding": SOME_INTEGERS, "dst
 _NORM_GRADIENTS = ("x", "scale", "shift")
 
 
-def _enter_activation(name: str) -> None:
-    attributes = {**ACTIVATIONS[name][1], **({"use_dst": ON} if name in _FROM_DST else {})}
-
-    @kind(f"{name}Backward", attributes, inputs=(2,), in_place=True)
-    def lower(op: OpInfo, x: Tracer, dy: Tracer) -> Tracer:
-        use_dst = op.attributes.get("use_dst", False)
-        return backward.eltwise(dy, x, *activation(op, name), use_dst=use_dst, out_dtype=op.dtype)
+def _activation(name: str, op: OpInfo, x: Tracer, dy: Tracer) -> Tracer:
+    use_dst = op.attributes.get("use_dst", False)
+    return backward.eltwise(dy, x, *activation(op, name), use_dst=use_dst, out_dtype=op.dtype)
 
 
 for _name in _FROM_SRC + _FROM_DST:
-    _enter_activation(_name)
+    _attributes = {**ACTIVATIONS[_name][1], **({"use_dst": ON} if _name in _FROM_DST else {})}
+    kind(f"{_name}Backward", _attributes, inputs=(2,), in_place=True)(partial(_activation, _name))
 
 
 def _shaped(op: OpInfo, name: str, like: Tracer) -> Tracer:

@@ -12,7 +12,7 @@ import numpy as np
 from dnnjit.core.dtypes import as_dtype
 from dnnjit.core.errors import InvalidArguments, Unimplemented, named_errors, shown
 from dnnjit.core.pickles import ByState
-from dnnjit.frontends.graph_api import gradients, layers, pointwise  # noqa: F401 (they enter their kinds)
+from dnnjit.frontends.graph_api import gradients, layers, pointwise  # noqa: F401 (they register their kinds)
 from dnnjit.frontends.graph_api.schema import REQUIRED, SCHEMAS, OpInfo, Schema
 from dnnjit.frontends.graph_api.tensors import LogicalTensor, as_id
 from dnnjit.frontends.tracing.recording import traced
@@ -109,7 +109,7 @@ class Op(ByState):
 
 
 def _in_order(ops: Sequence[Op], producers: Mapping[int, Op]) -> list[Op]:
-    """Each after those that it reads from, and otherwise as given."""
+    """A topological order that otherwise keeps the given one."""
     numbers = {op: number for number, op in enumerate(ops)}
     sources = ([numbers[producers[tensor.id]] for tensor in op.inputs if tensor.id in producers] for op in ops)
     sorter, ready, ordered = TopologicalSorter(dict(enumerate(sources))), list[int](), []
@@ -127,7 +127,7 @@ def _in_order(ops: Sequence[Op], producers: Mapping[int, Op]) -> list[Op]:
 
 
 class Network(ByState):
-    """`inputs` are in the order of their first use, and `outputs` in that of their making."""
+    """`inputs` are in the order of their first use, and `outputs` in that of their producers."""
 
     def __init__(
         self, ops: Sequence[Op], fpmath: str | None, whole: "Network | None" = None, wanted: Iterable[int] = ()

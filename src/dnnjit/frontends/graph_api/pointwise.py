@@ -1,6 +1,7 @@
 """The kinds that work element by element, and those that only move or convert."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,8 @@ def activation(op: OpInfo, name: str) -> tuple[Any, ...]:
     return (algorithm, 1.0, *values) if name == "Pow" else (algorithm, *values) if algorithm else tuple(values)
 
 
-def _enter_activation(name: str) -> None:
-    @kind(name, ACTIVATIONS[name][1], in_place=True)
-    def lower(op: OpInfo, x: Tracer) -> Tracer:
-        return eltwise(x, *activation(op, name), out_dtype=op.dtype)
+def _activation(name: str, op: OpInfo, x: Tracer) -> Tracer:
+    return eltwise(x, *activation(op, name), out_dtype=op.dtype)
 
 
 def _broadcast(op: OpInfo, *operands: Tracer) -> tuple[int, ...]:
@@ -61,21 +60,21 @@ def _without_repeats(x: Tracer) -> Tracer:
     return x[tuple(slice(None if stride else 1) for stride in x.strides)] if x.ndim else x
 
 
-def _enter_binary(name: str, algorithm: str, dtype: str | None = None, post_ops: PostOps = None) -> None:
+def _register_binary(name: str, algorithm: str, dtype: str | None = None, post_ops: PostOps = None) -> None:
     @kind(name, _BROADCAST, inputs=(2,), in_place=True)
     def lower(op: OpInfo, a: Tracer, b: Tracer) -> Tracer:
-        """A mask that is made of indices is thus computed once, and not for each head."""
+        """Broadcast axes are dropped first, so a mask made of indices is computed once, and not for each head."""
         shape, operands = _broadcast(op, a, b), (_without_repeats(a), _without_repeats(b))
         result = binary(*operands, algorithm, post_ops=post_ops, out_dtype=op.dtype or dtype)
         return result if result.shape == shape else result.broadcast_to(shape)
 
 
 for _name in ACTIVATIONS:
-    _enter_activation(_name)
+    kind(_name, ACTIVATIONS[_name][1], in_place=True)(partial(_activation, _name))
 for _name, _algorithm in _BINARY.items():
-    _enter_binary(_name, _algorithm)
-_enter_binary("GreaterEqual", "ge", "bool")
-_enter_binary("SquaredDifference", "sub", post_ops=("square",))
+    _register_binary(_name, _algorithm)
+_register_binary("GreaterEqual", "ge", "bool")
+_register_binary("SquaredDifference", "sub", post_ops=("square",))
 
 
 @kind("Select", _BROADCAST, inputs=(3,), in_place=True)

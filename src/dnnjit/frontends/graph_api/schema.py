@@ -1,4 +1,4 @@
-"""What each kind of operation takes, and the registry in which the families of kinds enter themselves."""
+"""What each kind of operation takes, and the registry of kinds."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -73,11 +73,11 @@ SCHEMAS: dict[str, Schema] = {}
 
 
 def kind(name: str, attributes: Mapping[str, Attribute] | None = None, **traits: Any) -> Callable[[Lower], Lower]:
-    def enter(lower: Lower) -> Lower:
+    def register(lower: Lower) -> Lower:
         SCHEMAS[name] = Schema(lower, attributes or {}, **traits)
         return lower
 
-    return enter
+    return register
 
 
 @dataclass(frozen=True)

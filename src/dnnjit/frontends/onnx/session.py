@@ -13,7 +13,7 @@ from dnnjit.frontends.common.weights import as_weight_scheme
 from dnnjit.frontends.onnx.model import Model, Port
 from dnnjit.frontends.onnx.reading import read_model
 from dnnjit.frontends.onnx.rewriting import rewritten
-from dnnjit.frontends.onnx.tracing import LARGEST_PLANNED, StaticInput, planned_names, traced_model
+from dnnjit.frontends.onnx.tracing import LARGEST_STATIC, StaticInput, static_names, traced_model
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import Array
 from dnnjit.ops.options import describe
@@ -48,12 +48,12 @@ class Session(ByState):
         return self._model
 
     def __setstate__(self, state: Model) -> None:
-        planned, names = planned_names(state), [port.name for port in state.outputs]
+        static, names = static_names(state), [port.name for port in state.outputs]
 
         def model(*inputs: Tracer | StaticInput, outputs: Sequence[str] | None = None) -> list[Tracer]:
-            return traced_model(state, planned, outputs or names, inputs)
+            return traced_model(state, static, outputs or names, inputs)
 
-        self._model, self._planned, self._graph = state, planned, dj.compile(model)
+        self._model, self._static, self._graph = state, static, dj.compile(model)
         self._dtypes, self._output_names = {port.name: port.dtype for port in state.inputs}, names
 
     def get_inputs(self) -> list[Port]:
@@ -100,9 +100,9 @@ class Session(ByState):
                 raise InvalidArguments(
                     f"run: {port.name!r} is {x.dtype} of shape {x.shape}; use {dtype} of shape {port.shape or '()'}"
                 )
-            if port.name in self._planned and x.size > LARGEST_PLANNED:
-                raise InvalidArguments(f"run: {port.name!r} decides a shape, but has over {LARGEST_PLANNED} elements")
-            arguments.append(StaticInput(dtype, x.shape, x.tobytes()) if port.name in self._planned else x)
+            if port.name in self._static and x.size > LARGEST_STATIC:
+                raise InvalidArguments(f"run: {port.name!r} decides a shape, but has over {LARGEST_STATIC} elements")
+            arguments.append(StaticInput(dtype, x.shape, x.tobytes()) if port.name in self._static else x)
         return arguments
 
 

@@ -17,11 +17,11 @@ from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.options import as_axis
 
 SMALL = 1 << 12  # elements: rules may look at a constant of up to so many
-LARGEST_PLANNED = 1 << 22  # elements of a value that decides a shape
+LARGEST_STATIC = 1 << 22  # elements of a value that decides a shape
 MOST_UNROLLED = 1 << 13  # nodes of all the iterations of a model's loops
-MEASURES = ("Shape", "Size")  # they read no values
+SHAPE_OPERATORS = ("Shape", "Size")  # they read no values
 
-# Short cuts for planning with short lists of s64, where a kernel would cost more to find than to run.
+# NumPy evaluates these on short vectors of s64, where a kernel would cost more to compile than to run.
 _ON_SHAPES: dict[str, Callable[..., np.ndarray]] = {
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -32,31 +32,31 @@ _ON_SHAPES: dict[str, Callable[..., np.ndarray]] = {
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity")  # their rules serve NumPy's arrays too
 
 
-_planned_in_bodies: WeakKeyDictionary[Body, set[str]] = WeakKeyDictionary()
+_static_in_bodies: WeakKeyDictionary[Body, set[str]] = WeakKeyDictionary()
 
 
-def _planned_in(node: Node, body: Body) -> set[str]:
+def _static_in(node: Node, body: Body) -> set[str]:
     """A Loop's count and condition are needed while tracing, and so is whatever a needed input is carried from."""
     ports = [port.name for port in body.model.inputs]
     sources = {ports[i]: port.name for i, port in zip(body.carried, body.model.outputs)}
     wanted = set(ports[0 if node.inputs[0] else 1 : 2] if node.operator == "Loop" else ())
-    while body not in _planned_in_bodies:
-        names = planned_names(body.model, wanted)
+    while body not in _static_in_bodies:
+        names = static_names(body.model, wanted)
         if (wanted := names | {sources[name] for name in names if name in sources}) == names:
-            _planned_in_bodies[body] = names
-    return _planned_in_bodies[body]
+            _static_in_bodies[body] = names
+    return _static_in_bodies[body]
 
 
-def planned_names(model: Model, wanted: Iterable[str] = ()) -> set[str]:
-    """The values that are needed while tracing."""
+def static_names(model: Model, wanted: Iterable[str] = ()) -> set[str]:
+    """The static values: those that decide a shape or a branch, and so are evaluated while tracing."""
     names = set(wanted)
     for node in reversed(model.nodes):
-        is_planned = node.operator not in MEASURES and not names.isdisjoint(node.outputs)
-        static = RULES[node.operator].static
+        is_static = node.operator not in SHAPE_OPERATORS and not names.isdisjoint(node.outputs)
+        positions = RULES[node.operator].static
         if node.body:
-            inner = _planned_in(node, node.body)
-            static = frozenset(i for i, port in enumerate(node.body.model.inputs) if port.name in inner)
-        names.update(name for i, name in enumerate(node.inputs) if name and (is_planned or i in static))
+            inner = _static_in(node, node.body)
+            positions = frozenset(i for i, port in enumerate(node.body.model.inputs) if port.name in inner)
+        names.update(name for i, name in enumerate(node.inputs) if name and (is_static or i in positions))
     return names
 
 
@@ -120,7 +120,7 @@ class _Scope:
             raise Unimplemented(f"not all of its {len(node.outputs)} outputs are supported")
         return results
 
-    def planned(self, node: Node) -> Sequence[np.ndarray]:
+    def evaluated(self, node: Node) -> Sequence[np.ndarray]:
         if node.operator in _VIEWS:
             return self.applied(node, self.array)
         if node.operator in _ON_SHAPES:
@@ -131,38 +131,38 @@ class _Scope:
         def alone() -> Sequence[Tracer]:
             inner = _Scope(self.model, self.arrays, unrolled_nodes=self.unrolled_nodes)
             results = inner.applied(node, inner.value)
-            if any(y is not None and y.size > LARGEST_PLANNED for y in results):
-                raise InvalidArguments(f"its result decides a shape, but has over {LARGEST_PLANNED} elements")
+            if any(y is not None and y.size > LARGEST_STATIC for y in results):
+                raise InvalidArguments(f"its result decides a shape, but has over {LARGEST_STATIC} elements")
             return results
 
         with dispatch.unrecorded():
             return dj.compile(alone)()
 
-    def run(self, planned: set[str]) -> None:
+    def run(self, static: set[str]) -> None:
         for node in self.model.nodes:
             with blamed_on(node):
                 if not all(self.holds(condition) == branch for condition, branch in node.guards):
                     continue
                 if node.operator == "If":
                     chosen = node.inputs[1 if self.holds(node.inputs[0]) else 1 + len(node.outputs) :]
-                    if planned.isdisjoint(node.outputs):
+                    if static.isdisjoint(node.outputs):
                         self.traced.update(zip(node.outputs, map(self.value, chosen)))
                     else:
                         self.arrays.update(zip(node.outputs, map(self.array, chosen)))
-                elif node.operator in MEASURES:
+                elif node.operator in SHAPE_OPERATORS:
                     self.arrays.update(zip(node.outputs, self.applied(node, self.value)))
-                elif not planned.isdisjoint(node.outputs):
-                    self.arrays.update(zip(node.outputs, self.planned(node)))
+                elif not static.isdisjoint(node.outputs):
+                    self.arrays.update(zip(node.outputs, self.evaluated(node)))
                 else:
                     self.traced.update(zip(node.outputs, self.applied(node, self.value)))
 
     def unrolled(self, node: Node, body: Body) -> list[Tracer]:
         """A Loop's or Scan's results. Its body is traced once for each iteration."""
-        planned, ports = _planned_in(node, body), [port.name for port in body.model.inputs]
+        static, ports = _static_in(node, body), [port.name for port in body.model.inputs]
         is_loop, outputs, count = node.operator == "Loop", body.model.outputs, len(body.carried)
         unset = np.array(True)  # a Loop may omit its condition, and the iteration number replaces its first input
         inputs: list[Any] = [
-            unset if not name else self.array(name) if port in planned else self.value(name)
+            unset if not name else self.array(name) if port in static else self.value(name)
             for name, port in zip(node.inputs, ports)
         ]
         scanned = _oriented(node, "input", [inputs[i] for i in body.scanned])
@@ -178,9 +178,9 @@ class _Scope:
             given |= {ports[0]: np.array(iteration, np.int64)} if is_loop else {}
             arrays = {name: x for name, x in given.items() if isinstance(x, np.ndarray)}
             traced = {name: x for name, x in given.items() if name not in arrays}
-            (inner := replace(self, model=body.model, arrays=arrays, traced=traced)).run(planned)
+            (inner := replace(self, model=body.model, arrays=arrays, traced=traced)).run(static)
             for i, port in zip(body.carried, outputs):
-                inputs[i] = inner.array(port.name) if ports[i] in planned else inner.value(port.name)
+                inputs[i] = inner.array(port.name) if ports[i] in static else inner.value(port.name)
             for stack, port in zip(stacks, outputs[count:]):
                 stack.append(inner.value(port.name)[None])
             iteration += 1
@@ -206,14 +206,14 @@ def _oriented(node: Node, side: str, values: Sequence[Tracer]) -> list[Tracer]:
 
 
 def traced_model(
-    model: Model, planned: set[str], outputs: Sequence[str], inputs: Sequence[Tracer | StaticInput]
+    model: Model, static: set[str], outputs: Sequence[str], inputs: Sequence[Tracer | StaticInput]
 ) -> list[Tracer]:
     """`inputs` are in the model's order, each a traced value or `StaticInput`."""
     named = {port.name: given for port, given in zip(model.inputs, inputs)}
     arrays = {name: given.array() for name, given in named.items() if isinstance(given, StaticInput)}
     traced = {name: given for name, given in named.items() if not isinstance(given, StaticInput)}
     scope = _Scope(model, arrays, traced.copy())
-    scope.run(planned)
+    scope.run(static)
     taken, results = {given.view for given in traced.values()}, []
     for y in map(scope.value, outputs):
         results.append(y if y.view.lies_in_order() and y.view not in taken else y.copy())

@@ -57,8 +57,8 @@ def _truncated(x: Tracer, dtype: DType) -> Tracer:
 
 
 def _typed_number(number: float, dtype: DType) -> float:
-    is_whole = isinstance(number, int) and S64.limits[0] <= number <= S64.limits[1]
-    number, wide = (number, torch.int64) if is_whole else (float(number), torch.float64)
+    is_integer = isinstance(number, int) and S64.limits[0] <= number <= S64.limits[1]
+    number, wide = (number, torch.int64) if is_integer else (float(number), torch.float64)
     exact = torch.tensor(number, dtype=wide, device="cpu")
     converted = exact.to(getattr(torch, dtype.numpy_name)).item()
     return converted if dtype.is_float else int(converted)

@@ -43,7 +43,7 @@ rule("mm bmm mv dot", deferred=(1,))(lambda c, a, b: _product(c, None, a, b))
 
 
 def _unrepeated(c: AtenCall, node: Node) -> Tracer:
-    """Keys or values from before each head was repeated for its group of queries: `attention` needs no such copy."""
+    """The keys or values before grouped-query attention repeated their heads: `attention` needs no such copy."""
     source = node
     for names in (("aten::view.default", "aten::_unsafe_view.default"), ("aten::clone.default",)):
         if name_of(source) not in names:

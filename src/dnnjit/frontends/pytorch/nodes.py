@@ -28,13 +28,13 @@ def example(node: Node) -> Any:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    """The examples of its results and operands."""
+    """The example tensors of the node's results and operands."""
     found = [example(each) for each in (node, *node.all_input_nodes)]
     return [x for each in found for x in (each if isinstance(each, list | tuple) else [each]) if torch.is_tensor(x)]
 
 
 def obstacle(node: Node) -> str | None:
-    """Why no region can hold its tensors."""
+    """Why no region can hold the node's tensors, or None."""
     if len({x.device for x in tensors_of(node)}) > 1:
         return "its tensors are on several devices"
     for x in tensors_of(node):

@@ -20,19 +20,19 @@ def _heads(x: Tracer, count: int) -> Tracer:
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count).swapaxes(1, 2)
 
 
-def _joined(x: Tracer) -> Tracer:
+def _merged_heads(x: Tracer) -> Tracer:
     batch, heads, tokens, width = x.shape
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * width)
 
 
-def _appended(past: Maybe, new: Tracer) -> Tracer:
+def _with_past(past: Maybe, new: Tracer) -> Tracer:
     return new if past is None else dj.concat([past, new], 2)
 
 
-def _masked(mask: Maybe, is_seen: Tracer) -> Tracer:
+def _masked(mask: Maybe, is_visible: Tracer) -> Tracer:
     if mask is None:
-        return is_seen
-    return mask & is_seen if mask.dtype == bool else dj.select(is_seen, mask, -inf)
+        return is_visible
+    return mask & is_visible if mask.dtype == bool else dj.select(is_visible, mask, -inf)
 
 
 def _rotated(x: Tracer, cos: Tracer, sin: Tracer, interleaved: int) -> Tracer:
@@ -57,7 +57,7 @@ def rotary_embedding(
     heads = _heads(x, num_heads)
     pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
     y = _rotated(heads, cos[..., :pairs], sin[..., :pairs], interleaved)
-    return y if x.ndim == 4 else _joined(y)
+    return y if x.ndim == 4 else _merged_heads(y)
 
 
 @rule("com.microsoft.RotaryEmbedding")
@@ -82,14 +82,14 @@ def attention(
     right_window_size: int = -1,
 ) -> list[Tracer]:  # fmt: skip
     queries = _heads(q, q_num_heads)
-    k, v = _appended(past_k, _heads(k, kv_num_heads)), _appended(past_v, _heads(v, kv_num_heads))
+    k, v = _with_past(past_k, _heads(k, kv_num_heads)), _with_past(past_v, _heads(v, kv_num_heads))
     tokens, keys = queries.shape[2], k.shape[2]
     if mask is not None and mask.shape[-1] < keys:
         padding = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
         mask = dj.pad(mask, padding, value=False if mask.dtype == bool else -inf)
     first = lengths.reshape(-1, 1, 1, 1) - tokens if lengths is not None else 0 if past_k is None else past_k.shape[2]
     distance = dj.arange(keys) - (dj.arange(tokens)[:, None] + first)  # from the query to each key
-    # ONNX Runtime's kernel lets one step of a decoder see all keys, and gives a hidden score as the least number.
+    # ONNX Runtime's kernel lets one step of a decoder see all keys, and gives a masked score as the least number.
     has_kernel = node.opset < 25 and q.dtype != np.float64
     if has_kernel and tokens == 1 and past_k is not None and past_k.shape[2]:
         is_causal = 0
@@ -99,7 +99,7 @@ def attention(
     limits += [distance <= right_window_size] if right_window_size >= 0 else []
     limited = reduce(_masked, limits, mask)
     y = dj.attention(queries, k, v, limited, causal=causal, scale=scale, softcap=softcap or None, key_length=lengths)
-    results = [y if q.ndim == 4 else _joined(y), k, v]
+    results = [y if q.ndim == 4 else _merged_heads(y), k, v]
     if node.outputs < 4:
         return results
     limits += [] if lengths is None else [dj.arange(keys) < lengths.reshape(-1, 1, 1, 1)]
@@ -110,7 +110,7 @@ def attention(
 def _scores(
     q: Tracer, k: Tracer, mask: Maybe, limits: list[Tracer], scale: float | None, softcap: float, hidden: float
 ) -> list[Tracer]:
-    """What attention never holds whole: the product, then capped, then masked, and then its softmax."""
+    """The scores that fused attention never stores: the product, then capped, then masked, and then the softmax."""
     (batch, heads, tokens, width), (_, shared, keys, _) = q.shape, k.shape
     queries = q.reshape(batch, shared, heads // shared, tokens, width)
     grouped = dj.matmul(queries, k[:, :, None].mT, out_dtype=compute_type(q))
@@ -118,8 +118,8 @@ def _scores(
     capped = biased = np.tanh(raw / softcap) * softcap if softcap else raw
     if mask is not None:
         biased, limits = (capped, [*limits, mask]) if mask.dtype == bool else (capped + mask, limits)
-    is_seen = reduce(_masked, limits, None)
-    shown, masked = (biased if is_seen is None else dj.select(is_seen, biased, fill) for fill in (hidden, -inf))
+    is_visible = reduce(_masked, limits, None)
+    shown, masked = (biased if is_visible is None else dj.select(is_visible, biased, fill) for fill in (hidden, -inf))
     return [raw, capped, shown, dj.safe_softmax(masked)]
 
 
@@ -143,10 +143,10 @@ def _padded_attention(
     if past is not None and not causal:
         queries = dj.arange(tokens)[:, None]
         bias = _masked(bias, (dj.arange(keys) <= queries + past) | (queries == tokens - 1))
-    return _joined(dj.attention(q, k, v, bias, causal=causal, scale=scale or None))
+    return _merged_heads(dj.attention(q, k, v, bias, causal=causal, scale=scale or None))
 
 
-def _thirds(x: Tracer, first: int, second: int) -> tuple[Tracer, Tracer, Tracer]:
+def _split_qkv(x: Tracer, first: int, second: int) -> tuple[Tracer, Tracer, Tracer]:
     return x[..., :first], x[..., first : first + second], x[..., first + second :]
 
 
@@ -159,9 +159,9 @@ def projected_attention(
     past_present_share_buffer: Annotated[int, Only(0)] = 0,
 ) -> Results:  # fmt: skip
     sizes = qkv_hidden_sizes or [w.shape[1] // 3] * 3
-    q, k, v = (_heads(part, num_heads) for part in _thirds(dj.matmul(x, node.as_quantized(w), shift), *sizes[:2]))
+    q, k, v = (_heads(part, num_heads) for part in _split_qkv(dj.matmul(x, node.as_quantized(w), shift), *sizes[:2]))
     if past is not None:
-        k, v = _appended(past[0], k), _appended(past[1], v)
+        k, v = _with_past(past[0], k), _with_past(past[1], v)
     earlier = k.shape[2] - q.shape[2] if unidirectional else None
     y = _padded_attention(q, k, v, padding, bias, earlier, scale, mask_filter_value)
     return [y, dj.concat([k[None], v[None]]) if node.outputs > 1 else None]
@@ -176,9 +176,9 @@ def multi_head_attention(
     if k is None or v is None:
         raise Unimplemented("the keys and values are packed; give them apart")
     if shift is not None:  # keys and values that already have heads have had theirs
-        shifts = _thirds(shift, q.shape[-1], q.shape[-1])
+        shifts = _split_qkv(shift, q.shape[-1], q.shape[-1])
         q, k, v = (x + part if x.ndim == 3 else x for x, part in zip((q, k, v), shifts))
-    k, v = _appended(past_k, _heads(k, num_heads)), _appended(past_v, _heads(v, num_heads))
+    k, v = _with_past(past_k, _heads(k, num_heads)), _with_past(past_v, _heads(v, num_heads))
     past = None if not unidirectional else 0 if past_k is None else past_k.shape[2]
     y = _padded_attention(_heads(q, num_heads), k, v, padding, bias, past, scale, mask_filter_value)
     return [y, k, v]
@@ -201,7 +201,7 @@ def group_query_attention(
     """`last` is each batch's last key, and `total` the most keys of any. A first prompt is padded on the right."""
     if k is None:
         width = q.shape[-1] // (num_heads + 2 * kv_num_heads)
-        q, k, v = _thirds(q, num_heads * width, kv_num_heads * width)
+        q, k, v = _split_qkv(q, num_heads * width, kv_num_heads * width)
     q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     tokens, lengths = q.shape[2], as_type(last.reshape(-1), np.int64) + 1
     is_first = tokens == scalar(total)
@@ -214,4 +214,4 @@ def group_query_attention(
     mask = positions[:, None, :, None] - dj.arange(k.shape[2]) < window if window > 0 else None
     causal: bool | str = is_first or "bottom_right"
     y = dj.attention(q, k, v, mask, causal=causal, scale=scale or None, softcap=softcap or None, key_length=lengths)
-    return [_joined(y), k, v]
+    return [_merged_heads(y), k, v]

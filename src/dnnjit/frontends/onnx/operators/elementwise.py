@@ -65,7 +65,7 @@ def _unary(algorithm: str | dj.Expr) -> Callable[..., Tracer]:
 
 
 def _number(node: NodeInfo, x: Value, other: Tracer) -> Value:
-    """A float constant of one element as a number, where it has no say in the shape."""
+    """A float constant of one element as a number, where it does not affect the result's shape."""
     if isinstance(x, Tracer) and (known := node.known(x)) is not None and x.size == 1:
         return float(known.item()) if x.ndim <= other.ndim and is_float(x) else x
     return x
@@ -154,8 +154,8 @@ def spelled_gelu(node: NodeInfo, x: Tracer, *, halves_last: bool) -> Tracer:
 @rule("Sign")
 def sign(node: NodeInfo, x: Tracer) -> Tracer:
     """ONNX Runtime keeps a NaN only in f32 and f64."""
-    is_short = is_float(x) and x.dtype.itemsize < 4
-    return dj.eltwise(x, f.select(X > 0, 1, f.select(X < 0, -1, 0)) if is_short else "sign")
+    is_narrow = is_float(x) and x.dtype.itemsize < 4
+    return dj.eltwise(x, f.select(X > 0, 1, f.select(X < 0, -1, 0)) if is_narrow else "sign")
 
 
 @rule("PRelu")

@@ -114,7 +114,7 @@ def _pooling_options(x: Tracer, ceil_mode: int, window: Window) -> dict[str, Any
 
 
 def whole_window_means(x: Tracer, ceil_mode: int, window: Window) -> Tracer:
-    """Each sum over the kernel's size, also where `ceil_mode` lets a window overhang the padding."""
+    """Each sum divided by the kernel's size, also where `ceil_mode` lets a window overhang the padding."""
     options = _pooling_options(x, ceil_mode, window)
     slid = (options[name] for name in ("stride", "padding", "dilation", "ceil_mode"))
     windows, extents, pads = slide(x.shape[2:], tuple(window.kernel_shape), *slid)
@@ -166,7 +166,7 @@ def max_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, storage_order: in
 
 @rule("AveragePool")
 def average_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Tracer:
-    """What a negative padding crops is no term, even of a window that overhangs it."""
+    """Elements that a negative padding crops are left out of the mean, even where a window overhangs them."""
     options = _pooling_options(x, ceil_mode, Window(**window))
     kept = [slice(n + min(after, 0)) for n, (_, after) in zip(x.shape[2:], options["padding"])]
     options["padding"] = [(before, max(after, 0)) for before, after in options["padding"]]

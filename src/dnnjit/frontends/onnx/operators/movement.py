@@ -19,8 +19,8 @@ from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.operands import broadcast_shape
 from dnnjit.ops.options import as_axis
 
-_TO_THE_END = (2**31 - 1, 2**63 - 1)  # of a slice, which ONNX Runtime reads so in either direction
-Combination = Annotated[str, Only("none", "add")]  # of a scatter's updates with what is there
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, these ends of a slice are open in either direction
+Combination = Annotated[str, Only("none", "add")]  # how a scatter's updates meet the old values
 
 rule("Shape")(lambda node, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64))
 rule("If", static=["condition"])(lambda node, condition, *results: None)  # tracing takes one branch

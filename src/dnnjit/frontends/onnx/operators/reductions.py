@@ -25,7 +25,7 @@ def _limits(x: Tracer) -> tuple[float, float]:
     return (-inf, inf) if is_float(x) else as_dtype(x.dtype).limits
 
 
-def _worst(x: Tracer, algorithm: str) -> Tracer:
+def _identity(x: Tracer, algorithm: str) -> Tracer:
     """The identity of max or min: no element loses to it."""
     return constant(_limits(x)[algorithm == "min"], x.dtype)
 
@@ -36,13 +36,13 @@ def _as_scanned(x: Tracer, axes: Ints, algorithm: str) -> Tracer:
         return x
     shape = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
     is_first = (dj.arange(prod(shape)) == 0).reshape(shape)
-    return dj.select(is_first | (x == x), x, _worst(x, algorithm))
+    return dj.select(is_first | (x == x), x, _identity(x, algorithm))
 
 
 def _extreme(x: Tracer, axes: Ints, algorithm: str) -> Tracer:
     if all(x.shape[axis] for axis in axes):
         return dj.reduce(x, algorithm, axes, keepdims=True)
-    return _worst(x, algorithm).broadcast_to([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    return _identity(x, algorithm).broadcast_to([1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
 def _total(x: Array, axes: Ints) -> Array:
@@ -70,15 +70,15 @@ def _truncated_log_sum_exp(x: Tracer, axes: Ints) -> Tracer:
 Reduction = Callable[[Tracer, Ints], Tracer]
 
 
-def _in_floats(reduced: Reduction, is_whole: bool = False) -> Reduction:
-    """ONNX Runtime reduces integers in f64, and saturates. Where the result `is_whole`, an s64 that fits is exact."""
+def _in_floats(reduced: Reduction, is_integer: bool = False) -> Reduction:
+    """ONNX Runtime reduces integers in f64, and saturates. Where the result `is_integer`, an s64 that fits is exact."""
 
     def apply(x: Tracer, axes: Ints) -> Tracer:
         if is_float(x):
             return reduced(widened(x), axes)
         wide = reduced(as_type(x, np.float64), axes)
         bounded = dj.cast(dj.eltwise(wide, select(equal(X, X), X, -inf)), x.dtype)
-        if not is_whole or x.dtype != np.int64:
+        if not is_integer or x.dtype != np.int64:
             return bounded
         wrapped = reduced(x, axes)
         return dj.select(abs(wide - as_type(wrapped, np.float64)) > 2.0**62, bounded, wrapped)
@@ -89,10 +89,10 @@ def _in_floats(reduced: Reduction, is_whole: bool = False) -> Reduction:
 _REDUCTIONS: dict[str, Reduction] = {
     "Max": lambda x, axes: _extreme(_as_scanned(x, axes, "max"), axes, "max"),
     "Min": lambda x, axes: _extreme(_as_scanned(x, axes, "min"), axes, "min"),
-    "Sum": _in_floats(_total, is_whole=True),
-    "Prod": _in_floats(lambda x, axes: x.prod(axes, keepdims=True), is_whole=True),
-    "L1": _in_floats(lambda x, axes: _total(abs(x), axes), is_whole=True),
-    "SumSquare": _in_floats(lambda x, axes: _total(np.square(x), axes), is_whole=True),
+    "Sum": _in_floats(_total, is_integer=True),
+    "Prod": _in_floats(lambda x, axes: x.prod(axes, keepdims=True), is_integer=True),
+    "L1": _in_floats(lambda x, axes: _total(abs(x), axes), is_integer=True),
+    "SumSquare": _in_floats(lambda x, axes: _total(np.square(x), axes), is_integer=True),
     "Mean": _in_floats(_mean),
     "L2": _in_floats(lambda x, axes: np.sqrt(_total(np.square(x), axes))),
     "LogSum": _in_floats(lambda x, axes: np.log(_total(x, axes))),
@@ -168,7 +168,7 @@ def top_k(node: NodeInfo, x: Tracer, k: Static, *, axis: int = -1, largest: int 
     places, left, found = along(dj.arange(x.shape[axis]), axis, x.ndim), constant(True).broadcast_to(x.shape), []
     for _ in range(count):
         candidates = left if largest else left & (x == x)
-        best = _extreme(dj.select(candidates, x, _worst(x, algorithm)), [axis], algorithm)
+        best = _extreme(dj.select(candidates, x, _identity(x, algorithm)), [axis], algorithm)
         is_best = (x == best) | (x != x) & (True if largest else ~candidates.any(axis, keepdims=True))
         found.append(dj.argmax(left & is_best, axis, keepdims=True))
         left = left & (places != found[-1])
