@@ -56,22 +56,22 @@ def test_any_geometry_in_any_layout(isa, real, name, data, geometry, channels):
 
 
 def in_place(spec):
-    return spec.source.patch is None
+    return spec.source.packed is None
 
 
-def patched(spec):
-    return spec.source.patch is not None
+def packs_input(spec):
+    return spec.source.packed is not None
 
 
 # x's shape, the output channels, the kernel, the options, and the last kernel that channels-last input must reach.
 PATHS = {
     "unpadded": ((2, 19, 17, 23), 35, (3, 3), {}, "Direct", in_place),
-    "padded": ((2, 19, 17, 23), 35, (3, 3), {"padding": 1}, "Direct", patched),
-    "first layer": ((1, 3, 61, 59), 64, (7, 7), {"stride": 2, "padding": 3}, "Direct", patched),
+    "padded": ((2, 19, 17, 23), 35, (3, 3), {"padding": 1}, "Direct", packs_input),
+    "first layer": ((1, 3, 61, 59), 64, (7, 7), {"stride": 2, "padding": 3}, "Direct", packs_input),
     "large weights": ((1, 259, 7, 7), 272, (3, 3), {"padding": 1}, "Direct", lambda s: s.chunk.value == 1),
-    "wide groups": ((2, 48, 13, 11), 51, (3, 3), {"padding": 1, "groups": 3}, "Direct", patched),
-    "volume": ((1, 5, 9, 10, 11), 17, (3, 3, 3), {"padding": 1}, "Direct", patched),
-    "causal": ((1, 16, 1031), 24, (2,), {"dilation": 256, "padding": [(256, 0)]}, "Direct", patched),
+    "wide groups": ((2, 48, 13, 11), 51, (3, 3), {"padding": 1, "groups": 3}, "Direct", packs_input),
+    "volume": ((1, 5, 9, 10, 11), 17, (3, 3, 3), {"padding": 1}, "Direct", packs_input),
+    "causal": ((1, 16, 1031), 24, (2,), {"dilation": 256, "padding": [(256, 0)]}, "Direct", packs_input),
     "one row": ((2, 9, 1, 131), 17, (1, 3), {}, "Direct", lambda s: len(s.source.windows) == 1),
     "pointwise": ((2, 67, 13, 11), 35, (1, 1), {}, "Gemm", bool),
     "gathered pointwise": ((2, 67, 13, 11), 35, (1, 1), {"stride": 2}, "Gemm", bool),
@@ -85,7 +85,7 @@ PATHS = {
         "StencilKernel",
         in_place,
     ),
-    "long depthwise": ((2, 19, 131), 19, (31,), {"padding": 15, "groups": 19}, "StencilKernel", patched),
+    "long depthwise": ((2, 19, 131), 19, (31,), {"padding": 15, "groups": 19}, "StencilKernel", packs_input),
     "multiplier": ((1, 19, 23, 21), 38, (5, 5), {"groups": 19}, "StencilKernel", lambda s: s.group == (1, 2)),
     "narrow groups": ((1, 22, 23, 21), 22, (3, 3), {"groups": 11}, "StencilKernel", lambda s: s.group == (2, 2)),
 }

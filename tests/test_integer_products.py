@@ -243,7 +243,7 @@ def test_weights_that_need_padding_are_still_laid_out_once(isa, channels):
     assert_equal(dj.conv(x, packed, out_dtype="s32"), want)
     assert_equal(np.asarray(packed), w)
     launches = dj.plan(dj.conv, x, packed, out_dtype="s32")._example.schedule.launches
-    assert not any(ref.dtype.name.startswith("s8") for launch in launches for ref in launch.spec.formula.refs)
+    assert not any(ref.dtype.name.startswith("s8") for launch in launches for ref in launch.spec.epilogue.refs)
 
 
 def test_weights_that_need_padding_hold_one_copy(isa):

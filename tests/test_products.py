@@ -58,23 +58,23 @@ def test_vectors_and_broadcast_batches(isa, a, b, weights):
 
 
 def is_dots(spec):
-    return spec.depth_rest is not None
+    return spec.k_rest is not None
 
 
 # (M, K, N), how A and B are given, and what the last product kernel must be for the case to earn its name.
 PATHS = {
-    "b in place": ((50, 40, 48), "plain", "plain", lambda s: not (s.stage or s.panel or is_dots(s))),
-    "k blocks, packed": ((67, 4601, 131), "plain", "packed", lambda s: s.panel and s.block_depth),
-    "k blocks, staged": ((67, 4701, 131), "plain", "plain", lambda s: s.stage and s.block_depth),
-    "staged from columns": ((263, 131, 257), "plain", "transposed", lambda s: s.stage),
+    "b in place": ((50, 40, 48), "plain", "plain", lambda s: not (s.packs_b or s.panel or is_dots(s))),
+    "k blocks, packed": ((67, 4601, 131), "plain", "packed", lambda s: s.panel and s.kc),
+    "k blocks, staged": ((67, 4701, 131), "plain", "plain", lambda s: s.packs_b and s.kc),
+    "staged from columns": ((263, 131, 257), "plain", "transposed", lambda s: s.packs_b),
     "dots": ((2, 1031, 301), "plain", "transposed", is_dots),
-    "streamed": ((2, 521, 1031), "plain", "plain", lambda s: s.block_depth and not (s.stage or s.panel)),
+    "streamed": ((2, 521, 1031), "plain", "plain", lambda s: s.kc and not (s.packs_b or s.panel)),
     "flipped onto packed a": ((131, 97, 3), "packed", "plain", lambda s: s.panel),
     "flipped": ((263, 67, 2), "transposed", "plain", lambda s: s.rows.height == 2),
     "one row, packed": ((1, 769, 1031), "plain", "packed", lambda s: s.panel and s.rows.height == 1),
-    "prefetched a": ((1031, 131, 67), "plain", "packed", lambda s: "a_run" in s.ahead),
-    "prefetched b": ((17, 389, 521), "plain", "packed", lambda s: "b" in s.ahead),
-    "b as a panel": ((67, 131, 1031), "plain", "plain", lambda s: "b_rows" in s.ahead),
+    "prefetched a": ((1031, 131, 67), "plain", "packed", lambda s: "a_run" in s.prefetches),
+    "prefetched b": ((17, 389, 521), "plain", "packed", lambda s: "b" in s.prefetches),
+    "b as a panel": ((67, 131, 1031), "plain", "plain", lambda s: "b_rows" in s.prefetches),
     "copied a": ((131, 263, 259), "transposed", "packed", lambda s: s.a.strides[-1] == s.compute_type.size),
     "split k": ((5, 13001, 7), "plain", "plain", lambda s: s.batch),
     "split k, packed": ((5, 13001, 19), "plain", "packed", lambda s: s.batch and s.panel),

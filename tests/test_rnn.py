@@ -51,7 +51,7 @@ def test_the_tiles_stay_in_registers(target, batch):
     operands = problem("lstm", batch=batch, hidden=256)
     (spec,) = [spec for spec in planned(lambda: dj.rnn(**operands, cell="lstm"), target) if isinstance(spec, Recurrent)]
     bare = [
-        replace(stage, formula=replace(stage.formula, values=tuple(map(gate_result, range(2)))))
+        replace(stage, epilogue=replace(stage.epilogue, values=tuple(map(gate_result, range(2)))))
         for stage in spec.stages
     ]
     loop = hot_loop(replace(spec, stages=tuple(bare)), target)  # the cell's formula has more multiplies than a tile

@@ -1,4 +1,4 @@
-"""Neighbours along a sum as one element, so that a dot-product instruction looks like a multiply-add to its kernel."""
+"""VNNI groups: neighbours along K as one 32-bit element, so that a dot instruction looks like an FMA to its kernel."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -59,28 +59,28 @@ def is_as(dtype: DType, compute_type: DType) -> bool:
 
 
 def value_offset(element: DType, operand: DType) -> int:
-    """The least move that brings every value of one integer type into another."""
+    """The least shift that brings every value of one integer type into the range of another."""
     (low, high), (least, most) = element.limits, operand.limits
     return max(least - low, 0) or min(most - high, 0)
 
 
 @cache
 def vnni_group(element: DType, operand: DType, gap: int = 0, together: int = 1) -> VnniGroup:
-    """With a `gap`, so many elements lie `together` in each part."""
+    """The type of a VNNI group. With a `gap`, it is in parts of `together` adjacent elements."""
     count = LANE_BITS // operand.bits
     bits = 8 * element.size * (together if gap else count)
     return VnniGroup(f"{element}x{count}", f"uint{bits}", bits, "float", element=element, operand=operand, gap=gap)
 
 
 def in_vnni_groups(view: View, axis: int, operand: DType) -> View:
-    """`axis`, whose extent holds whole words, counted in them."""
+    """The view with `axis` counted in VNNI groups, whose size must divide its extent."""
     count, step = LANE_BITS // operand.bits, view.strides[axis]
     dtype = vnni_group(view.dtype, operand, 0 if step == view.dtype.size or count == 1 else step)
     return replace(view.slice(axis, 0, view.shape[axis] // count, count), dtype=dtype)
 
 
 def in_elements(view: View) -> View:
-    """A view of words with one more axis, for their elements. Any other is left as it is."""
+    """A view of VNNI groups with one more axis, for their elements. Any other view is left as it is."""
     if not isinstance(dtype := view.dtype, VnniGroup):
         return view
     step = dtype.gap or dtype.element.size

@@ -22,7 +22,7 @@ class Spec:
 
 @dataclass(frozen=True, slots=True)
 class Argument:
-    """A word that is passed when the kernel runs: `value`, plus the buffer's address where there is one."""
+    """A 64-bit integer that is passed when the kernel runs: `value`, plus the buffer's address where there is one."""
 
     value: int
     buffer: Buffer | None = None

@@ -46,7 +46,7 @@ def ensure_mode(k: Kernel, target: Target, mode: Value) -> None:
 
 @contextmanager
 def keeping_mode(k: Kernel, target: Target) -> Iterator[None]:
-    """For a thread that is only lent to us."""
+    """Restores the floating-point mode afterwards, for a thread of an external pool."""
     own = get_mode(k, target)
     yield
     ensure_mode(k, target, own)
@@ -65,13 +65,13 @@ def pause(k: Kernel, target: Target) -> None:
 
 
 def system_call(k: Kernel, name: str, result: Type = VOID, /, **values: Int) -> Value:
-    """One of `system.Calls`. Every 64-bit ABI passes a small integer as it does a word."""
+    """Calls one of `system.Calls`. Every 64-bit ABI passes a small integer in the same place as a 64-bit one."""
     function, *arguments = getattr(system.CALLS[system.NAME], name)
     return k.call(function, result, *(values[a] if isinstance(a, str) else a for a in arguments))
 
 
 def give_way(k: Kernel, target: Target) -> None:
-    """Offer this core to another thread, where there is a C library to ask."""
+    """Yields this core to another thread, where there is a C library to ask."""
     if target.has_libc:
         system_call(k, "give_way")
 

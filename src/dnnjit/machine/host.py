@@ -33,7 +33,7 @@ def levels() -> tuple[Target, ...]:
 
 
 def _features(architecture: str) -> tuple[set[str], int]:
-    """By LLVM's names, and the bytes of a vector where the CPU chooses that."""
+    """The CPU's features by LLVM's names, and the bytes of a vector where the CPU chooses that."""
     if architecture == "x86_64":
         present = {name for name, on in llvm.get_host_cpu_features().items() if on}
         return present if "amx-tile" in present and system.permit_amx() else present - {"amx-tile"}, 0
@@ -45,14 +45,14 @@ def _features(architecture: str) -> tuple[set[str], int]:
 
 
 def supported(architecture: str, present: set[str], vector_bytes: int = 0) -> list[Target]:
-    """Code for SVE needs vectors of just its length, and code for RISC-V at least its own."""
+    """The targets that a CPU runs. Code for SVE needs vectors of exactly its length, and RISC-V's at least its own."""
     present = present | {f"zvl{8 * size}b" for size in (16, 32) if size <= vector_bytes}
     known = [level for level in LEVELS.get(architecture, ()) if level.features <= present]
     return [level for level in known if "sve" not in level.features or level.vector_bytes == vector_bytes]
 
 
 def tuned(level: Target, present: set[str], name: str) -> Target:
-    """Without the instructions that gain nothing on this maker's cores. Intel's are those without AMD's SSE4a."""
+    """The target without the instructions that gain nothing on this vendor's cores. Intel's lack AMD's SSE4a."""
     if level.is_x86 and "sse4a" not in present:
         return on_intel(level)
     return on_apple(level) if name.startswith("apple") else level

@@ -22,14 +22,14 @@ class Target:
     machine: Machine
     vector_bytes: int
     registers: int
-    tile: tuple[int, int]  # MR rows by so many vectors: the largest block of sums that leaves room for its operands
+    tile: tuple[int, int]  # MR, and NR in vectors: the largest tile of accumulators that leaves room for its operands
     register: str = "v"  # LLVM's constraint for a vector register; empty leaves their use to LLVM
     fused: bool = True  # has a fused multiply-add
     converts_f16: bool = True
     masks: bool = False  # loads and stores any lanes under a mask, at full speed
-    dots: tuple[Dot, ...] = ()  # of equal depth, the quickest first
-    matrices: tuple[Dot, ...] = ()  # the rows of a matrix unit
-    outer: str = ""  # as a `Dot`'s, for f32
+    dots: tuple[Dot, ...] = ()  # dot instructions; among those of one group size, the quickest comes first
+    matrices: tuple[Dot, ...] = ()  # the instructions of a matrix unit
+    outer: str = ""  # the intrinsic for a 4 x 4 outer product of f32
     lookup: str = ""  # the intrinsic that looks each byte up among the 16 of its block
     model: MachineModel = field(default_factory=MachineModel)
     has_libc: bool = True  # exported code may call none
@@ -44,7 +44,7 @@ class Target:
 
     @property
     def is_legacy(self) -> bool:
-        """SSE: a broadcast is a load and a shuffle, and an instruction overwrites an operand."""
+        """Whether it is SSE, where a broadcast is a load and a shuffle, and an instruction overwrites an operand."""
         return self.is_x86 and "avx" not in self.features
 
     @property
@@ -67,7 +67,10 @@ class Target:
 
     @property
     def attributes(self) -> str:
-        """For every function: without these, LLVM splits 512-bit vectors on some CPUs, and all of SVE's."""
+        """LLVM's attributes for every function.
+
+        Without them it splits 512-bit vectors on some CPUs, and all of SVE's.
+        """
         bits = 8 * self.vector_bytes
         if self.architecture == "riscv64":
             return f"vscale_range({bits // 64},1024)"
@@ -254,7 +257,7 @@ VSX = Target(
     "vsx",
     _machine("powerpc64le", "pwr9", "vsx", "power9-vector"),
     16,
-    32,  # of 64: only these serve the integer instructions too
+    32,  # only 32 of the 64 serve the integer instructions too
     (6, 4),
     "^wa",
     converts_f16=False,

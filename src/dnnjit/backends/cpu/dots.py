@@ -1,4 +1,4 @@
-"""How a `Dot` row is spelled. Its operands and sums pass through a kernel as the bits of f32 lanes."""
+"""How a dot instruction is emitted. Its operands and accumulators pass through a kernel as the bits of f32 lanes."""
 
 from dnnjit.backends.cpu import scalable
 from dnnjit.core.dtypes import BF16, DType
@@ -59,7 +59,7 @@ def add_accumulators(dot: Dot | None, a: Value, b: Value) -> Value:
 
 
 def decode_vnni(raw: Value, dtype: VnniGroup) -> Value:
-    """From each lane's elements, side by side."""
+    """Converts each lane's adjacent elements to the dot instruction's operand type."""
     elements = raw.bitcast(Type(f"i{8 * dtype.element.size}", raw.type.lanes * dtype.count))
     is_signed = dtype.element.kind == "signed"
     if dtype.element.bits == 4:  # ml_dtypes ignores the byte's upper half

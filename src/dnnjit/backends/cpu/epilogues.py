@@ -1,4 +1,4 @@
-"""A body inside a kernel: its operands as addresses, and its formulas evaluated a small tile at a time."""
+"""An epilogue inside a kernel: its operands as addresses, and its expressions evaluated a small tile at a time."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def tree(combine: Combine, values: Sequence[Value]) -> Value:
 
 @dataclass(frozen=True)
 class Ref(Spec):
-    """A view without its shape."""
+    """A view inside a kernel: an address and strides, without a shape."""
 
     address: Int
     dtype: DType
@@ -62,7 +62,7 @@ class Ref(Spec):
 
     @staticmethod
     def of(view: View, outer: int = 0) -> Ref:
-        """A stride of 0 or one element shapes the code. The `outer` first axes are too cold for any stride to."""
+        """Compiles in a stride of 0 or of one element, and specializes the others, but for the first `outer` axes."""
         strides = [
             runtime(stride) if axis < outer else stride if stride in (0, view.dtype.size) else specialized(stride)
             for axis, stride in enumerate(view.strides)
@@ -80,7 +80,7 @@ class Ref(Spec):
         return replace(self, address=self.address + sum(i * stride for i, stride in zip(index, strides)))
 
     def at(self, *index: Int) -> Ref:
-        """One index of the first axes, which are dropped."""
+        """Indexes the first axes, and drops them."""
         offset = sum(i * stride for i, stride in zip(index, self.strides))
         return Ref(self.address + offset, self.dtype, self.strides[len(index) :])
 
@@ -136,17 +136,19 @@ class Ref(Spec):
 
 @lru_cache(maxsize=1024)
 def instruction_count(values: tuple[Expr, ...]) -> int:
-    """About how many instructions the formulas take for a vector."""
+    """About how many instructions the expressions take for a vector."""
     return sum(bool(node.args) for node in walk(functions.expand(values, 32, True)))
 
 
 def epilogue_cycles(model: MachineModel, epilogue: Epilogue) -> float:
-    """About how long its formulas take for a vector."""
+    """About how long its expressions take for a vector."""
     return instruction_count(epilogue.values) / model.vector_ops
 
 
 @dataclass(frozen=True)
 class BoundEpilogue(Spec):
+    """An `Epilogue` whose views are `Ref`s: `values[i]` is stored to `refs[i]`."""
+
     refs: tuple[Ref, ...]
     values: tuple[Expr, ...]
     numbers: tuple[Int, ...] = ()  # the bits of f64s
@@ -161,7 +163,7 @@ class BoundEpilogue(Spec):
         return BoundEpilogue((destination, source), (Expr("load", (), 1),))
 
     def prepared(self, v: Vectors) -> BoundEpilogue:
-        """In primitives, with its numbers in vectors. Call it once, outside every loop."""
+        """Expands the expressions to primitives, and broadcasts the numbers. Call it once, outside every loop."""
         conversion = "fptrunc" if v.compute_type.is_float else "fptosi"
         numbers = tuple(bits.bitcast(DOUBLE).cast(conversion, v.type).splat(v.lanes) for bits in self.numbers)
         return BoundEpilogue(self.refs, functions.expand(self.values, v.compute_type.bits, v.target.fused), numbers)
@@ -210,7 +212,7 @@ class BoundEpilogue(Spec):
         return evaluate(v, roots, found, rows)
 
     def tile(self, v: Vectors, rows: int, count: int, results: Sequence[Value] = ()) -> None:
-        """Compute and store `rows` by `count` elements at the origin. Every load comes before any store."""
+        """Computes and stores `rows` by `count` elements at the origin. Every load comes before any store."""
         self.store(self._mover(v), rows, count, {RESULT: results} if results else {})
 
     def store(self, v: Vectors, rows: int, count: int, known: Mapping[Expr, Sequence[Value]]) -> None:
@@ -226,6 +228,6 @@ class BoundEpilogue(Spec):
             parts[j].refs[output].moved(row, 0).write(v, [values[j][output][row]], v.lanes)
 
     def _mover(self, v: Vectors) -> Vectors:
-        """A plain copy within one type moves bits."""
+        """A plain copy within one type moves bits, and converts nothing."""
         is_copy = self.values == (Expr("load", (), 1),) and self.refs[0].dtype is self.refs[1].dtype
         return replace(v, raw=True) if is_copy and v.holds(self.refs[0].dtype) else v

@@ -1,4 +1,4 @@
-"""Every element type to and from the reals that kernels compute in. Each conversion rounds once, to nearest even."""
+"""Conversions between every element type and the compute types. Each rounds once, to nearest even."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ AVX2_FLOATS = FLOAT.times(8)
 
 
 def storage(dtype: DType) -> Type:
-    """How an element is loaded."""
+    """The LLVM type in which an element is loaded and stored."""
     return float_type(dtype.bits) if dtype in (F32, F64) else Type(f"i{8 * dtype.size}")
 
 
@@ -60,7 +60,7 @@ def encode(target: Target, value: Value, dtype: DType) -> Value:
         return value.resize(storage(dtype))
     if dtype is BOOL:
         return value.ne(0).resize(storage(dtype))
-    if not value.type.is_float:  # an integer formula leaves its low bits
+    if not value.type.is_float:  # an integer result is truncated to its low bits
         return (value & 15 if dtype.bits == 4 else value).resize(storage(dtype))
     if dtype is F16 and target.converts_f16 and value.type.bits == 32:
         return value.resize(HALF).bitcast(value.type.of(storage(dtype)))

@@ -15,8 +15,8 @@ from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
-VECTORS = 4  # of a row that are moved in one step
-LEAST_RUN = 128  # rows of a strip that follow each other in memory: fewer are no stream for the prefetcher
+VECTORS = 4  # vectors of a row that are moved in one step
+LEAST_RUN = 128  # the fewest contiguous rows in a strip that the hardware prefetcher takes as a stream
 CYCLES_PER_ROW = 8
 CYCLES_PER_VECTOR = 3
 CYCLES_PER_LANE = 0.7
@@ -60,7 +60,7 @@ class IndexedRows(Spec):
     steps: tuple[Int, ...]
     extent: Int
     outer: tuple[Int, ...]
-    rows: Int  # in all
+    rows: Int  # over all outer axes
     columns: Run  # in steps of VECTORS vectors
     scatters: bool
     raw: bool
@@ -122,7 +122,7 @@ class GatherLanes(Spec):
 
 
 def _as_strips(form: Indexed) -> list[View] | None:
-    """The indices, the source and the body's views, where the index changes along the result's rows but not down."""
+    """The indices, source and epilogue's views, where the index changes along the result's rows but not down."""
     out = form.epilogue.outputs[0]
     views = [form.indices, form.source, *form.epilogue.views]
     views = [view.permute([axis for axis in out.order if out.shape[axis] > 1]) for view in views]
@@ -141,7 +141,7 @@ def _as_strips(form: Indexed) -> list[View] | None:
 def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], compute_type: DType, raw: bool) -> None:
     indices, source, *own = views
     (*outer, middle, _, columns), cycles = source.shape, source.size * CYCLES_PER_LANE
-    # Several vectors take their lanes from one line of the source, so a strip's source stays in the first level.
+    # Several vectors take their lanes from one line of the source, so a strip's source stays in L1.
     least = LEAST_RUN if abs(source.strides[-2]) <= LINE else FEWEST_ROWS
     length = max(least, schedule.model.l1.size // 2 // (middle * columns * source.dtype.size))
     strips, tasks = Strips.of(schedule, source.shape, length, cycles)
@@ -161,7 +161,7 @@ def _launch_lanes(schedule: Schedule, form: Indexed, views: list[View], compute_
 
 
 def _as_rows(views: list[View], plain: View) -> list[View]:
-    """With a last axis along which the index, the first view, stays the same. `plain` is the side without indices."""
+    """The views with a last axis along which the index, the first view, is constant. `plain` is the unindexed side."""
     order = [axis for axis in plain.order if plain.shape[axis] > 1]
     if not order or views[0].strides[order[-1]]:
         return [view.insert(0).insert(-1) for view in views]

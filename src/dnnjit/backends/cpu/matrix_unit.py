@@ -1,7 +1,7 @@
-"""Intel's AMX: eight registers of 16 rows of 16 words, and a product of two that adds to a third.
+"""Intel's AMX: eight tile registers of 16 x 16 VNNI groups, and a product of two that adds to a third.
 
-It is a `Dot` applied to a whole register: C[i, j] += dot(A[i, k], B[k, j]) over k. A row without an intrinsic gets
-that definition instead, on registers that are kept on the stack.
+It is a `Dot` applied to a whole register: C[i, j] += dot(A[i, k], B[k, j]) over k. A `Dot` without an intrinsic is
+emitted as that definition instead, on registers that are kept on the stack.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class MatrixUnit:
 
     @contextmanager
     def configured(self) -> Iterator["MatrixUnit"]:
-        """Another library may have used this thread's registers: before the kernel, or in a signal's handler."""
+        """Loads the tile configuration, which another library may have changed before the kernel or at a safepoint."""
         self._configure()
         with self.k.after_safepoints(self._configure):
             yield self

@@ -1,4 +1,4 @@
-"""Formulas of 8-bit integers that 16-bit lanes compute exactly: twice the lanes of f32, and no conversions."""
+"""Expressions of 8-bit integers that 16-bit lanes compute exactly: twice the lanes of f32, and no conversions."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -38,7 +38,7 @@ def _range(epilogue: Epilogue, node: Expr, args: Sequence[Range]) -> Range | Non
 
 
 def is_exact_in_s16(epilogue: Epilogue) -> bool:
-    """Whether the body only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
+    """Whether the epilogue only moves short elements, or has bytes for operands and nothing that s16 does not hold."""
     types = {view.dtype for view in epilogue.views}
     if epilogue.is_copy:
         return 8 <= epilogue.views[0].dtype.bits <= 16 and type(epilogue.views[0].dtype) is DType
@@ -57,7 +57,7 @@ def fills_s16_lanes(schedule: Schedule, views: Sequence[View]) -> bool:
 
 
 def picking_type(schedule: Schedule, x: View, epilogue: Epilogue, compute_type: DType) -> DType:
-    """The lanes for a kernel whose every result is one of x's elements."""
+    """The compute type for a kernel whose every result is one of x's elements, as in max pooling."""
     are_bytes = {x.dtype, epilogue.views[0].dtype} <= {S8, U8}
     return (
         S16

@@ -1,4 +1,4 @@
-"""Kernels that do nothing but load the multipliers, or move memory, as fast as the machine can."""
+"""Kernels that measure the machine's peak FMA throughput and its bandwidths."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class FmaProbe(Spec):
     steps: Int
 
     def flops(self, target: Target) -> int:
-        """Of one step."""
+        """The floating-point operations in one step."""
         return 2 * (target.registers - 4) * target.vector_bytes // self.compute_type.size
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:

@@ -20,7 +20,7 @@ _agreed: dict[Dot, bool] = {}
 
 
 def is_proven(target: Target, dot: Dot) -> bool:
-    """Whether a row computes its definition on this CPU. An untried one is tried once in a process."""
+    """Whether a dot instruction computes its definition on this CPU. An untried one is checked once in a process."""
     if dot.untried and dot.intrinsic and dot not in _agreed:
         _agreed[dot] = agrees(target, dot)
     return _agreed.get(dot, True)

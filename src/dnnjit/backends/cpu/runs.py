@@ -21,7 +21,7 @@ def share(part: Int, parts: Int, total: Int) -> tuple[Int, Int]:
 
 @dataclass(frozen=True)
 class Run(Spec):
-    """Whole steps, and a remainder."""
+    """An axis as whole steps and a remainder."""
 
     steps: Int
     rest: int
@@ -35,7 +35,9 @@ class Run(Spec):
         return self.steps + bool(self.rest)
 
     def each(self, k: Kernel, step: int, first: Int = 0, last: Int = None) -> Iterator[tuple[Int, int]]:
-        """Each piece of a range that is not empty, or of all: its number and its size."""
+        """The number and the size of each piece from `first` to `last`, a range that must not be empty, or of all
+        pieces.
+        """
         if not is_(self.steps, 0):
             for number in k.loop(first, self.steps if last is None else k.min(last, self.steps)):
                 yield number, step
@@ -50,7 +52,7 @@ class RowTiles(Spec):
 
     height: int
     count: Int
-    tall: Int  # None where all are
+    tall: Int  # how many tiles have the full height; None where there is a single tile
 
     @staticmethod
     def of(rows: int, most: int) -> "RowTiles":

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.values import Type, Value
 
-GRANULES = {"w": 128, "^vr": 64}  # by the constraint of SVE's and of RISC-V's registers
+# The bits for each unit of vscale, by LLVM's constraint for SVE's and RISC-V's registers.
+GRANULES = {"w": 128, "^vr": 64}
 
 
 def widened(vector: Value, granule: int = 128) -> Value:
-    """A register holds a multiple of `granule` bits."""
+    """A fixed-width vector as a scalable one, whose register holds a multiple of `granule` bits."""
     element = vector.type.element
     type = Type(f"<vscale x {granule // (16 if element == 'bfloat' else vector.type.bits)} x {element}>")
     name = f"llvm.vector.insert.{vector.type.lanes}{element}"  # LLVM corrects the suffix
@@ -21,7 +22,7 @@ def narrowed(register: Value, type: Type) -> Value:
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:
-    """Into `c`'s register. Left to choose, LLVM overwrites a factor, and copies the sums to and fro."""
+    """An FMA into `c`'s register. Left to choose, LLVM overwrites a factor, and copies the accumulators to and fro."""
     total, *factors = map(widened, (c, a, b))
     lanes = 128 // a.type.bits
     every = Value(a.k, Type(f"<vscale x {lanes} x i1>"), "splat (i1 true)")

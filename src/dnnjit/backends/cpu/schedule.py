@@ -68,7 +68,7 @@ class Launch:
     scratch: int  # bytes for each thread
     cycles: float  # estimated, on one thread
     name: str
-    general: bool  # whether even its loose sizes are arguments
+    general: bool  # whether even its specialized sizes are runtime arguments
     checks: bool = False
 
     @property
@@ -87,7 +87,8 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     refused: list[tuple[str, str]] = field(default_factory=list)  # each implementation that lost, and why
 
-    written: Counter[Buffer] = field(default_factory=Counter)  # elements, by all the forms that the program starts with
+    # How many elements of each buffer the program's forms write.
+    written: Counter[Buffer] = field(default_factory=Counter)
     message: str = ""
     preferred: str = ""  # an implementation to take wherever it can serve
     general: bool = False  # whether sizes have been seen to vary. That may choose kernels, but never their arithmetic
@@ -106,7 +107,10 @@ class Schedule:
         self.refused.append((f"{name}:{self.target.name}", reason))
 
     def choose(self, estimates: Mapping[str, float | str]) -> str:
-        """The preferred or else the quickest. An estimate is cycles, or the reason why that one cannot serve."""
+        """Names the preferred or else the quickest candidate, and records why the others lost.
+
+        An estimate is cycles, or the reason why that candidate cannot serve.
+        """
         cycles = {name: estimate for name, estimate in estimates.items() if not isinstance(estimate, str)}
         ranked = sorted(cycles, key=lambda name: (name != self.preferred, cycles[name]))
         for name in ranked[1:]:
@@ -119,7 +123,7 @@ class Schedule:
     def add(self, *forms: Form) -> None:
         for form in forms:
             if form.epilogue.outputs[0].size:
-                for view in form.epilogue.outputs:  # before a planner spends anything in proportion to it
+                for view in form.epilogue.outputs:  # checked before a planner spends time in proportion to the size
                     check_size(view.buffer.nbytes, "a result or a temporary", is_local=False)
                 self.planners[type(form)](self, form)
 

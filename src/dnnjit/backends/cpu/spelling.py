@@ -1,4 +1,4 @@
-"""How CPUs spell `Expr`'s primitives."""
+"""How `Expr`'s primitives are emitted for CPUs."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ def _to_real(v: Vectors, i: Value) -> Value:
 
 def _divide(v: Vectors, a: Value, b: Value) -> Value:
     """LLVM 22 takes 0 / 0 for 0 in lanes that it knows to be padding, and then drops the mask that hides their NaN."""
-    if not v.target.machine.triple.startswith("s390x"):  # whose back end aborts on the fence
+    if not v.target.machine.triple.startswith("s390x"):  # LLVM's back end for s390x aborts on the fence
         return v.k.intrinsic("arithmetic.fence", a / b)
     with v.k.scope():
         ratio = v.k.var(a / b)
@@ -67,7 +67,7 @@ _WITH_TARGET: dict[str, Callable[..., Value]] = {
 
 
 def _typed(v: Vectors, args: list[Value | float]) -> list[Value]:
-    """Numbers take the type of the operands beside them, or are reals where they stand alone."""
+    """Numbers take the type of the operands beside them, or the compute type where they stand alone."""
     model = next((arg for arg in args if isinstance(arg, Value)), v.constant(0))
     return [model.like(arg) for arg in args]
 
@@ -98,7 +98,7 @@ def _spell(v: Vectors, node: Expr, args: list[Value | float]) -> Value:
 def evaluate(v: Vectors, roots: Sequence[Expr], known: Mapping[Expr, Sequence[Value]], rows: int) -> list[list[Value]]:
     """For each root, its vector in each row. `known` gives at least the leaves.
 
-    A formula is one long chain of latencies, so a few rows take each step together: as many as the registers hold.
+    An expression is one long dependency chain, so a few rows take each step together: as many as the registers hold.
     """
     nodes = [node for node in walk(roots, known.__contains__) if node not in known]
     results: list[list[Value]] = [[] for _ in roots]

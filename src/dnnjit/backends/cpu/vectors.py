@@ -1,4 +1,4 @@
-"""Vectors of reals for one target: loads and stores of any type, stride and length, and moves between lanes."""
+"""Vectors of the compute type: loads and stores of any type, stride and length, and moves between lanes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from dnnjit.jit.kernel import Kernel, Var
 from dnnjit.jit.values import I1, I64, VOID, Int, Type, Value
 from dnnjit.machine.target import Target
 
-NON_TEMPORAL_ALIGNMENT = 16  # what malloc gives
+NON_TEMPORAL_ALIGNMENT = 16  # the alignment that malloc guarantees
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Vectors:
     compute_type: DType  # what all arithmetic is done in: f32, f64, or s16 where that is exact
     raw: bool = False  # for a plain copy: lanes hold the elements' bits, not their values
     whole: bool = False  # loads give integers, exactly, in 64-bit lanes
-    non_temporal: bool = False  # whole vectors are stored around the caches
+    non_temporal: bool = False  # whole vectors are written with non-temporal stores
 
     def holds(self, dtype: DType) -> bool:
         return dtype.size <= self.compute_type.size and len(_gaps(dtype)) == 1
@@ -68,7 +68,10 @@ class Vectors:
         return self.k.constant(I1.times(self.lanes), [lane < count for lane in range(self.lanes)])
 
     def settle(self, sums: Sequence[Var]) -> None:
-        """End a step of an unrolled loop. Left alone, LLVM does all steps' loads first, and then spills."""
+        """Pins the accumulators to registers after a step of an unrolled loop.
+
+        Otherwise LLVM hoists all loads, and spills.
+        """
         if self.target.is_scalable:
             scalable.pin(self.k, sums, self.target.register)
         elif self.target.register:
@@ -130,7 +133,7 @@ class Vectors:
         return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.compute_type.size and not self.raw
 
     def store_packed(self, values: Sequence[Value], addresses: Sequence[Value], dtype: DType) -> None:
-        """Whole vectors. As many as fill a register are narrowed as one, since that takes two sources at a time."""
+        """Stores whole vectors. As many as fill a register are narrowed together, since a pack takes two sources."""
         while values:
             count = 1 << min(self.compute_type.size // dtype.size, len(values)).bit_length() - 1
             own = addresses[:count]
@@ -170,7 +173,7 @@ class Vectors:
             k.store(raw.first(count), address)
 
     def non_temporal_if(self, wanted: bool, address: Value) -> Iterator["Vectors"]:
-        """A block of code, with stores around the caches where they are `wanted` and `address` is aligned for them."""
+        """A block of code, with non-temporal stores where they are `wanted` and `address` is aligned for them."""
         if not wanted:
             yield self
             return
@@ -180,7 +183,7 @@ class Vectors:
                 yield writer
 
     def fence(self, wanted: bool) -> None:
-        """On x86, stores around the caches are not otherwise ordered before the end of the task."""
+        """On x86, non-temporal stores are not otherwise ordered before the end of the task."""
         if wanted and self.target.is_x86:
             self.k.call("llvm.x86.sse.sfence", VOID)
 

@@ -29,11 +29,11 @@ def score_rows(target: Target) -> int:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Reals in scratch. Its rows are padded to whole vectors."""
+    """A matrix of the compute type in scratch, with its rows padded to whole vectors."""
 
     address: Int
     pitch: int
-    size: int  # of an element
+    size: int  # bytes of an element
 
     def at(self, row: Int, column: Int = 0) -> Value:
         return self.address + row * self.pitch + column * self.size
@@ -46,14 +46,14 @@ class Matrix:
         return replace(self, address=self.at(row, column))
 
 
-class Room:
-    """Hands out scratch. From an address of 0, it tells a planner how much a kernel takes."""
+class ScratchAllocator:
+    """A bump allocator for scratch. Started at address 0, it tells a planner how much a kernel needs."""
 
     def __init__(self, address: Int, compute_type: DType) -> None:
         self.address, self.compute_type, self.taken = address, compute_type, 0
 
     def matrix(self, rows: Int, width: int, spread: bool = False) -> Matrix:
-        """`spread` suits a matrix that is read down its columns."""
+        """Allocates a matrix. `spread` pads its rows to an odd number of cache lines, for reading down its columns."""
         nbytes = width * self.compute_type.size
         matrix = Matrix(
             self.address + self.taken, odd_lines(nbytes) if spread else max(nbytes, 1), self.compute_type.size
@@ -63,7 +63,7 @@ class Room:
 
 
 def prefetch_row(v: Vectors, row: BoundEpilogue, width: int, level: int, part: Int = 0, parts: int = 1) -> None:
-    """One of `parts` shares of the row of each operand that lies along it."""
+    """Prefetches one of `parts` shares of a row, in each input that is not broadcast along it."""
     for ref in row.refs[len(row.values) :]:
         if isinstance(ref.strides[-1], int) and ref.strides[-1]:
             lines = ceil_div(ceil_div(width * ref.dtype.size, LINE), parts)
@@ -78,7 +78,7 @@ def fill(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int, value: V
 
 
 def copy_rows(v: Vectors, source: BoundEpilogue, matrix: Matrix, rows: Int, padded: Int, width: int) -> None:
-    """A formula's first `rows`, and zeros up to `padded`."""
+    """Packs the first `rows` of an operand into `matrix`, and fills the rest with zeros up to `padded`."""
     squares = rows // v.lanes * v.lanes if is_transposed(source) else 0
     for column, count in columns(v, width, 1) if is_transposed(source) else ():
         for top in v.k.loop(0, squares, v.lanes):
@@ -134,7 +134,7 @@ def accumulate(
     transposed: bool,
     factor: Callable[[Int], Value] | None = None,
 ) -> None:
-    """sums = sums * factor(row) + a @ b, or a.T @ b if it is `transposed`. `shape` is the rows, depth and columns."""
+    """sums = sums * factor(row) + a @ b, or a.T @ b if it is `transposed`. `shape` is the rows, K and columns."""
     (rows, k_size, width), most = shape, v.target.tile[1]
     down, along = (a.size, a.pitch) if transposed else (a.pitch, a.size)
     for group, vectors in Run.of(ceil_div(width, v.lanes), most, int).each(v.k, most):
@@ -165,7 +165,7 @@ def all_finite(v: Vectors, matrix: Matrix, start: Int, stop: Int, width: int) ->
 
 
 def modify_strip(v: Vectors, epilogue: BoundEpilogue, source: Matrix, scores: Matrix, keys: Int, queries: Int) -> None:
-    """scores = formula(source). The formula has the axes (queries, keys), and its origin is the strip's."""
+    """scores = epilogue(source). The epilogue has the axes (queries, keys), and its origin is the strip's."""
     epilogue = epilogue.map(lambda ref: replace(ref, strides=ref.strides[::-1]))
     for left in v.k.loop(0, queries, v.lanes):
         for top in v.k.loop(0, keys, v.lanes):

@@ -1,4 +1,4 @@
-"""Attention for a few queries, which is bound by reading k and v. Their rows are used in place, whatever their type.
+"""Attention for a few queries (flash decoding). It is bound by reading k and v, which are used in place.
 
 The rows are every query of every head in a group. A task takes them past one piece of the keys, and leaves each row's
 sums, maximum and total for `JoinPieces`. Memory is never idle: a block's values are prefetched while its keys are
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dnnjit.backends.cpu.attention import blocks
-from dnnjit.backends.cpu.attention.blocks import Matrix, Room
+from dnnjit.backends.cpu.attention.blocks import Matrix, ScratchAllocator
 from dnnjit.backends.cpu.attention.heads import (
     HIDDEN,
     Heads,
@@ -33,7 +33,7 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 
 KEY_BLOCK = 16  # a multiple of every vector's lanes; also how far ahead memory is prefetched
-KEYS_TOGETHER = 4  # at most: each has a chain of sums of its own, and they share the loads of a query
+KEYS_TOGETHER = 4  # the most keys in a tile. Each has its own accumulators, and they share a query's loads
 PREFETCH_LEVEL = 1
 STATISTICS = 2  # vectors after a row's sums: its maximum and its total, in every lane
 
@@ -48,7 +48,7 @@ class DecodeScratch(NamedTuple):
     sums: Matrix
 
     @staticmethod
-    def of(room: Room, lanes: int, height: int, rows: Int, width: int, value_width: int) -> "DecodeScratch":
+    def of(room: ScratchAllocator, lanes: int, height: int, rows: Int, width: int, value_width: int) -> "DecodeScratch":
         rows = round_up(rows, height)
         return DecodeScratch(
             room.matrix(KEY_BLOCK, round_up(width, lanes)),
@@ -70,7 +70,7 @@ class AttendPieces(Spec):
     compute_type: DType
     heads: Heads
     height: int  # rows of a tile
-    pieces: Int  # of one head's keys
+    pieces: Int  # how many pieces one head's keys are split into
     partial: Ref  # (tasks, rows, piece width)
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -78,7 +78,9 @@ class AttendPieces(Spec):
         *index, piece = k.digits(task, [*self.heads.outer, self.pieces])
         head = self.heads.at(v, index)
         rows, wide = head.group * head.queries, piece_width(head.value_width, v.lanes)
-        room = DecodeScratch.of(Room(scratch, v.compute_type), v.lanes, self.height, rows, head.width, head.value_width)
+        room = DecodeScratch.of(
+            ScratchAllocator(scratch, v.compute_type), v.lanes, self.height, rows, head.width, head.value_width
+        )
         padded = round_up(rows, self.height)
         for member in k.loop(head.group):
             queries = room.queries.moved(member * head.queries)
@@ -118,7 +120,7 @@ class AttendPieces(Spec):
         k = v.k
         together = min(KEYS_TOGETHER, 1 << (v.target.registers // 2 // self.height).bit_length() - 1)
         for first in k.loop(0, count, together, hot=True):
-            places = [k.min(first + j, count - 1) for j in range(together)]  # the last key stands in for more
+            places = [k.min(first + j, count - 1) for j in range(together)]  # the last key is repeated to fill the tile
             for place in places:
                 blocks.prefetch_row(v, head.v.at(place), head.value_width, PREFETCH_LEVEL)
             tile = Tile(v, self.height, together)
@@ -207,7 +209,7 @@ class JoinPieces(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, results, width = v.k, self.results.prepared(v), self.value_width
-        sums = Room(scratch, v.compute_type).matrix(1, round_up(width, v.lanes))
+        sums = ScratchAllocator(scratch, v.compute_type).matrix(1, round_up(width, v.lanes))
         for row in k.loop(*share(task, self.tasks, self.rows)):
             index = k.digits(row, self.shape)
             most, total, pieces = k.var(lowest(v)), k.var(v.constant(0)), self.partial.at(*index)

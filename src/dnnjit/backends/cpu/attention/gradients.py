@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from dnnjit.backends.cpu.attention import blocks
-from dnnjit.backends.cpu.attention.blocks import KEY_BLOCK, STRIP, Matrix, Room
+from dnnjit.backends.cpu.attention.blocks import KEY_BLOCK, STRIP, Matrix, ScratchAllocator
 from dnnjit.backends.cpu.attention.heads import Heads, bind_epilogue, columns, greater, lowest, weights
 from dnnjit.backends.cpu.attention.plan import SOFTMAX_CYCLES, check_length
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref
@@ -23,9 +23,9 @@ from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
 
-QUERY_BLOCK = 64  # the depth of the products for dk and dv: a multiple of every strip
+QUERY_BLOCK = 64  # K of the products for dk and dv, and a multiple of every strip's width
 GRADIENT_TASKS = 8  # the keys are cut into pieces until there are so many tasks, whatever the number of threads
-PIECES_BYTES = 64 << 20  # but their copies of dq take no more than this
+PIECES_BYTES = 64 << 20  # the most bytes that the pieces' copies of dq may take
 
 
 class GradientScratch(NamedTuple):
@@ -35,15 +35,15 @@ class GradientScratch(NamedTuple):
     dv: Matrix
     queries: Matrix
     dy: Matrix
-    strip: Matrix  # of either of those two, transposed
+    strip: Matrix  # a strip of `queries` or of `dy`, transposed
     weights: Matrix
     ds: Matrix
-    slopes: Matrix  # this and the rest serve one strip
+    slopes: Matrix  # this field and those below it hold one strip
     kept: Matrix  # dropout's factors
     statistics: Matrix
 
     @staticmethod
-    def of(room: Room, lanes: int, width: int, value_width: int) -> "GradientScratch":
+    def of(room: ScratchAllocator, lanes: int, width: int, value_width: int) -> "GradientScratch":
         widths, wide = (round_up(width, lanes), round_up(value_width, lanes)), STRIP * lanes
         shapes = [
             *((KEY_BLOCK, n) for n in widths * 2),
@@ -73,7 +73,7 @@ class AttendBackward(Spec):
         k = v.k
         *index, piece = k.digits(task, [*self.heads.outer, self.pieces])
         own, head = self._at(v, index, piece), self.heads.at(v, index)
-        room = GradientScratch.of(Room(scratch, v.compute_type), v.lanes, head.width, head.value_width)
+        room = GradientScratch.of(ScratchAllocator(scratch, v.compute_type), v.lanes, head.width, head.value_width)
         results = ((own.dk, room.dk, head.width), (own.dv, room.dv, head.value_width))
         for member in k.loop(head.group):
             rows = round_up(head.queries, STRIP * v.lanes)
@@ -204,7 +204,7 @@ def plan_attention_gradients(schedule: Schedule, form: AttentionGradients) -> No
     )
     each = (3 * heads.width + 2 * heads.value_width) * schedule.model.fma_cycles + SOFTMAX_CYCLES
     cycles = prod(outer) * group * rows / lanes * keys * each / (2 if heads.causal else 1)
-    room = Room(0, compute_type)
+    room = ScratchAllocator(0, compute_type)
     GradientScratch.of(room, lanes, heads.width, heads.value_width)
     schedule.launch(spec, prod(outer) * pieces, cycles, room.taken, "attention_backward")
 

@@ -35,7 +35,7 @@ greater = REDUCERS["max_skipping_nan"][1]  # a NaN reaches the result through it
 
 @dataclass(frozen=True)
 class InRuns(BoundEpilogue):
-    """Some operands have one element for each run of columns. Inside a run, they are broadcast."""
+    """An epilogue in which some operands have one element for each run of columns, as grouped scales do."""
 
     runs: tuple[tuple[int, int, Int], ...] = ()  # the operand's number, the run's length and the bytes to the next
 
@@ -44,7 +44,7 @@ class InRuns(BoundEpilogue):
         return replace(self, values=prepared.values, numbers=prepared.numbers)
 
     def moved(self, *index: Int) -> BoundEpilogue:
-        """Only one move may leave column 0."""
+        """Moves the origin. Only one move in a sequence may leave column 0."""
         refs = list(super().moved(*index).refs)
         for number, length, step in self.runs:
             refs[number] = replace(refs[number], address=refs[number].address + index[-1] // length * step)
@@ -73,7 +73,7 @@ def is_transposed(epilogue: BoundEpilogue) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Heads(Spec):
-    """`Scores` inside a kernel."""
+    """`Scores`, bound to addresses inside a kernel."""
 
     q: BoundEpilogue
     k: BoundEpilogue
@@ -117,7 +117,7 @@ class Heads(Spec):
         return replace(self, keys=keys, **{name: getattr(self, name).prepared(v).at(*index) for name in names})
 
     def reach(self, query: Int) -> Int:
-        """A query sees the keys before this one, which may lie outside of them."""
+        """The first key that a query does not see. It may be negative, or beyond the last key."""
         if self.causal is None:
             return self.keys
         return query + 1 + (self.keys - self.queries if self.causal == "bottom_right" else 0)
@@ -128,7 +128,7 @@ class Heads(Spec):
 
 
 def read(v: Vectors, row: BoundEpilogue, column: Int, count: int) -> Value:
-    """A formula's vector at a column of its last axis. Lanes past `count` are 0."""
+    """An operand's vector at a column of its last axis. Lanes past `count` are 0."""
     return read_rows(v, row.moved(column).folded(v), 1, count)[0]
 
 
@@ -171,7 +171,7 @@ def _edge_tile(v: Vectors, ref: Ref, rows: int, valid: tuple[Int, Int]) -> list[
 
 
 def modified(v: Vectors, epilogue: BoundEpilogue, tile: Sequence[Value], valid: tuple[Int, Int]) -> list[Value]:
-    """A formula of RESULT on a tile at its origin. Its operands are read only in the `valid` rows and lanes."""
+    """Applies an expression of RESULT to a tile of scores. Its operands are read only in the `valid` rows and lanes."""
     known = {
         node: _edge_tile(replace(v, whole=node.op == "load_integer"), epilogue.refs[node.payload], len(tile), valid)
         for node in walk(epilogue.values)
@@ -189,7 +189,7 @@ def lowest(v: Vectors) -> Value:
 def _weight(p: Precision) -> Expr:
     """e^X for X up to about 0, as 2^n 2^f. It is 1 at 0, and 0 from where 2^n has an exponent field of 0.
 
-    One word of log2(e) is enough: its error grows with |X|, but stays under that of rounding X itself.
+    log2(e) needs no second term: its error grows with |X|, but stays under that of rounding X itself.
     """
     x, rounder = at_least(X, (0.25 - p.bias) * LN2), p.rounder + p.bias
     rounded = fma(x, 1 / LN2, rounder)

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from dnnjit.backends.cpu.attention.blocks import STRIP, Room
+from dnnjit.backends.cpu.attention.blocks import STRIP, ScratchAllocator
 from dnnjit.backends.cpu.attention.decode import AttendPieces, DecodeScratch, JoinPieces, piece_width
 from dnnjit.backends.cpu.attention.heads import Heads, Results, bind_epilogue
 from dnnjit.backends.cpu.attention.strips import AttendStrips, StripScratch
@@ -14,13 +14,13 @@ from dnnjit.ir.attention import LOG_SUM, Attention, Scores
 from dnnjit.ir.epilogue import Epilogue
 from dnnjit.jit.specs import runtime
 
-FEW_QUERIES = 4  # up to so many, a strip would be mostly empty
-DECODE_ROWS = 4  # of a tile, at most
+FEW_QUERIES = 4  # with this many queries or fewer, a strip would be mostly empty, so the decode kernel runs
+DECODE_ROWS = 4  # the most rows in a tile of the decode kernel
 DECODE_TASKS = 64  # the keys are cut into pieces until there are so many tasks, whatever the number of threads
-PIECE_KEYS = 256  # but a piece has at least so many keys
-LONGEST_PIECE = 4096  # and at most so many
-STRIPS_IN_L2 = 0.4  # the share of the second cache that a task's queries and sums may take
-LEAST_STRIPS = 4  # of a task, where threads do not need more tasks: each task copies the keys and values anew
+PIECE_KEYS = 256  # the fewest keys in a piece
+LONGEST_PIECE = 4096  # the most keys in a piece
+STRIPS_IN_L2 = 0.4  # the share of L2 that a task's queries and accumulators may take
+LEAST_STRIPS = 4  # the fewest strips in a task, unless threads would idle: each task packs k and v anew
 SOFTMAX_CYCLES = 8  # for a vector of scores
 
 
@@ -55,7 +55,7 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     parts = min(
         strips, max(wanted if prod(outer) % schedule.team(cycles) else 1, needed, ceil_div(strips, fitting or 1))
     )
-    room, most = Room(0, form.compute_type), ceil_div(strips, parts)
+    room, most = ScratchAllocator(0, form.compute_type), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
     spec = AttendStrips(
         compute_type=form.compute_type,
@@ -77,11 +77,12 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     by_task = View(partial.buffer, compute_type, (), ()).restride(
         (count * pieces, rows, partial.shape[-1]), (partial.strides[-4], *partial.strides[-2:])
     )
-    elements = count * (keys + lanes) * widths  # of k and v. Each is loaded once for every row, beside its query
+    # Every element of k and v takes two loads for each row: its own, and a query's or a weight's.
+    elements = count * (keys + lanes) * widths
     cycles = schedule.model.roofline(
         2 * elements * rows / lanes / schedule.model.load_ports, elements * compute_type.size
     )
-    room = Room(0, compute_type)
+    room = ScratchAllocator(0, compute_type)
     DecodeScratch.of(room, lanes, height, rows, heads.width, heads.value_width)
     spec = AttendPieces(
         compute_type=compute_type, heads=heads, height=height, pieces=runtime(pieces), partial=Ref.of(by_task, 2)

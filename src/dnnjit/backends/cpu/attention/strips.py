@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from dnnjit.backends.cpu.attention import blocks
-from dnnjit.backends.cpu.attention.blocks import KEY_BLOCK, STRIP, Matrix, Room
+from dnnjit.backends.cpu.attention.blocks import KEY_BLOCK, STRIP, Matrix, ScratchAllocator
 from dnnjit.backends.cpu.attention.heads import HIDDEN, Heads, Results, greater, lowest, weights
 from dnnjit.backends.cpu.runs import share
 from dnnjit.backends.cpu.vectors import Vectors
@@ -22,14 +22,14 @@ class StripScratch(NamedTuple):
     keys: Matrix
     values: Matrix
     scores: Matrix
-    factors: Matrix  # by which each query's earlier sums shrink
-    queries: Matrix  # this and the rest have a part for each strip
+    factors: Matrix  # the online softmax's rescaling of each query's earlier sums
+    queries: Matrix  # this field and those below it have a part for each strip
     sums: Matrix
     most: Matrix
     totals: Matrix
 
     @staticmethod
-    def of(room: Room, lanes: int, strips: Int, width: int, value_width: int) -> "StripScratch":
+    def of(room: ScratchAllocator, lanes: int, strips: Int, width: int, value_width: int) -> "StripScratch":
         wide, width, value_width = STRIP * lanes, round_up(width, lanes), round_up(value_width, lanes)
         return StripScratch(
             room.matrix(KEY_BLOCK, width),
@@ -57,14 +57,16 @@ class AttendStrips(Spec):
         k, wide = v.k, STRIP * v.lanes
         *index, part = k.digits(task, [*self.heads.outer, self.parts])
         head, results = self.heads.at(v, index), self.results.prepared(v).at(*index)
-        room = StripScratch.of(Room(scratch, v.compute_type), v.lanes, self.most_strips, head.width, head.value_width)
+        room = StripScratch.of(
+            ScratchAllocator(scratch, v.compute_type), v.lanes, self.most_strips, head.width, head.value_width
+        )
         k_size = round_up(head.width, v.lanes)
         if head.causal:  # long tasks and short ones alternate, so that any range of tasks is a fair share
             part = k.select((part & 1).eq(0), self.parts - 1 - part // 2, part // 2)
         first, last = share(part, self.parts, ceil_div(head.queries, wide) * head.group)
 
         def strips() -> Iterator[tuple[Int, Int, Int, Int]]:
-            """Each one's number in the task, its query head, its first query and how many it has."""
+            """Each strip's number in the task, its query head, its first query and its number of queries."""
             for strip in k.loop(first, last):
                 query = strip // head.group * wide
                 yield strip - first, strip % head.group, query, k.min(head.queries - query, wide)
@@ -140,7 +142,7 @@ def _attend(
 def _add_values(
     v: Vectors, head: Heads, room: StripScratch, sums: Matrix, origin: tuple[Int, Int, Int], shape: tuple[Int, Int]
 ) -> None:
-    """A weight of 0 does not hide a NaN. Where a key that only some queries see has one, each adds its own."""
+    """Adds weights @ v. A weight of 0 does not hide a NaN, so if a partly masked key has one, each query adds alone."""
     k, (_, query, key), (queries, keys), width = v.k, origin, shape, head.value_width
     shared = head.seen(k, query, key, keys)
     if head.causal:

@@ -25,23 +25,24 @@ Gradients = Sequence[tuple[int, Sequence[Value]]]  # for each vector of a tile: 
 
 @dataclass(frozen=True, kw_only=True)
 class DepthwiseWeights(Spec):
-    """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
+    """A cache block's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 
     compute_type: DType
     source: Source
     dy: Source
     sums: Ref  # (slice, block, taps..., input of the group, output)
-    blocks: CacheBlocks  # whose tasks are the slices
+    blocks: CacheBlocks  # its tasks are the slices of the pixels
     channel_blocks: Int
     group: tuple[int, int]  # inputs, and the outputs that share them
     tile: int
     segments: tuple[Segment, ...]
-    row: Int  # outputs
+    row: Int  # outputs in a row
     width: int  # channels of a tile
-    held: int  # taps of a row whose sums are in registers together
+    held: int  # taps of a row whose accumulators are in registers together
     dy_at: Int
-    own_at: Int  # the task's sums wait in scratch, where no other thread's prefetcher takes their lines
-    own: tuple[int, ...]  # their strides
+    # The offset in scratch of the task's partial sums, where no other thread's prefetcher takes their lines.
+    own_at: Int
+    own: tuple[int, ...]  # the strides of those partial sums
     prefetch: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -77,12 +78,12 @@ class DepthwiseWeights(Spec):
     def _window(
         self, v: Vectors, x: Ref, dy: Gradients, sums: Ref, taps: Sequence[tuple[Int, Int]], segment: Segment
     ) -> None:
-        """Every tap of one tile. `taps` are the real ones along each axis but the last."""
+        """Adds every tap of one tile. `taps` are the ranges that avoid the padding, along each axis but the last."""
         k, (*above, along) = v.k, self.source.windows
         for steps in k.grid([stop - start for start, stop in taps], hot=True):
             tap = [start + step for (start, _), step in zip(taps, steps)]
             line = x.moved(*(t * w.dilation for t, w in zip(tap, above)), 0, 0)
-            if along.taps > LONGEST_UNROLLED:  # then every input is real
+            if along.taps > LONGEST_UNROLLED:  # then no input is padding
                 runs = (
                     (n * self.held, count) for n, count in Run.of(along.taps, self.held, constant).each(k, self.held)
                 )

@@ -20,12 +20,12 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
-PIXEL_UNROLL = 2  # a row of a box is short, so a longer step would leave much of it to the remainder
+PIXEL_UNROLL = 2  # a row of a cache block is short, so a longer step would leave much of it to the remainder
 
 
 @dataclass(frozen=True)
 class Part:
-    """What one task sums: some boxes, for one block of x's channels and a range of dy's panels."""
+    """What one task sums: some cache blocks, for one block of x's channels and a range of dy's panels."""
 
     slice: Int
     group: Int
@@ -37,18 +37,18 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Operands(Spec):
-    """Both sides of a correlation, its partial sums, and how they are shared out."""
+    """Both operands of a weight gradient, its partial sums, and how they are divided among tasks."""
 
-    source: Source  # of the first block of channels
-    dy: Source  # of the first panel
+    source: Source  # x, from its first block of channels
+    dy: Source  # dy, from its first panel
     sums: Ref  # (slice, group, taps..., input, output), with room for whole vectors
-    blocks: CacheBlocks  # whose tasks are the slices
+    blocks: CacheBlocks  # its tasks are the slices of the pixels
     groups: Int
     channel_blocks: Int
     shares: Int
     width: int
     panels: Run
-    panel_at: Int  # the offset of dy's copy in scratch, and its bytes
+    panel_at: Int  # the offset in scratch of the packed panel of dy
     panel_bytes: Int
 
     def part(self, k: Kernel, task: Value) -> Part:
@@ -66,7 +66,7 @@ class Operands(Spec):
     def fetch_panel(
         self, v: Vectors, part: Part, panel: Int, columns: int, block: Sequence[Sequence[Int]], scratch: Value
     ) -> Ref:
-        """A panel of dy, for a box's starts and counts. Lanes past its end are zeros."""
+        """Packs a panel of dy, for a cache block's starts and counts. Lanes past its end are zeros."""
         if columns % v.lanes:
             clear(v, scratch + self.panel_at, self.panel_bytes)
         source = replace(self.dy, x=self.dy.x.moved(panel * self.width), channels=columns)
@@ -85,7 +85,10 @@ def prefetch_sums(tile: Tile, address: Value, down: Int) -> None:
 
 
 def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
-    """Store a box's sums, on top of the earlier boxes'. Each box starts from zero, which keeps chains short."""
+    """Adds a tile to the partial sums in memory.
+
+    Each cache block starts from zero, which keeps rounding chains short.
+    """
     v = tile.v
     with v.k.when(is_later):
         for i, row in enumerate(tile.accumulators):
@@ -96,14 +99,15 @@ def accumulate(tile: Tile, address: Value, down: Int, is_later: Value) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class DirectWeights(Spec):
-    """A box's units are images and outputs. A panel of dy stays in the first level while x's channels pass over it."""
+    """A cache block's units are images and outputs. A panel of dy stays in L1 while x's channels pass over it."""
 
     compute_type: DType
     operands: Operands
     taps: tuple[int, ...]  # the last is 1 where a row's taps and their channels are one run
-    rows: RowTiles  # of that run
-    tap_shares: Int  # tasks for each of the operands' own, which share out the taps
-    verdicts: Ref | None  # (group, panel); with them, it only replaces the panels whose verdict is not 0
+    rows: RowTiles  # tiles along that run of taps and channels
+    tap_shares: Int  # how many tasks divide the taps of each `Part`
+    # (group, panel). With them it is Winograd's fallback, and recomputes only the panels whose verdict is not 0.
+    verdicts: Ref | None
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands = v.k, self.operands
@@ -132,7 +136,9 @@ class DirectWeights(Spec):
                             accumulate(tile, sums.address, sums.strides[-2], k.index(number) > first)
 
     def _valid_outputs(self, k: Kernel, block: CacheBlock, tap: Sequence[Int]) -> list[tuple[Int, Int]]:
-        """Along each axis of a box, the range of the outputs for which a tap lies in the image, and not in padding."""
+        """Along each axis of a cache block, the range of the outputs for which a tap lies in the image, and not in
+        padding.
+        """
         source, ranges = self.operands.source, [(0, count) for count in block.counts]
         for axis, (window, start) in enumerate(zip(source.windows, source.origin(block.starts[1:]))):
             if self.taps[axis] > 1:

@@ -1,4 +1,4 @@
-"""Collections: each result gathers the pixels that its axes list, a few vectors of channels at a time.
+"""Gather-form backward: each result gathers the pixels that its axes list, a few vectors of channels at a time.
 
 So the gradients of pooling and resampling need no atomics and no pass of zeros, and each is rounded once.
 """
@@ -22,8 +22,8 @@ from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import I1, I64, Int, Value
 
-MOST_VECTORS = 8  # of channels in a tile; half as many where each has a position beside it
-MOST_IMAGES = 4  # of a tile: each is a stream of its own in every operand
+MOST_VECTORS = 8  # the most vectors of channels in a tile; half as many where each has an argmax beside it
+MOST_IMAGES = 4  # the most images in a tile: each is one more stream in every operand
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Vector:
 
 @dataclass(frozen=True, kw_only=True)
 class GatherWindows(Spec):
-    """A box's units are images and outputs."""
+    """A cache block's units are images and outputs."""
 
     compute_type: DType
     kind: str
@@ -57,11 +57,11 @@ class GatherWindows(Spec):
     lists: tuple[tuple[Ref, Ref, Ref | None], ...]
     epilogue: BoundEpilogue
     blocks: CacheBlocks
-    extents: tuple[Int, ...]  # of the image that positions count through
+    extents: tuple[Int, ...]  # the extents of the image in which argmax positions are counted
     channels: int
     width: int
-    singles: int  # so many first axes list one input at most, which is looked up once for a whole row
-    images: int  # of the last batch axis in a tile, and in a unit: they share the work of going through the lists
+    singles: int  # how many leading axes list one input at most, which is then looked up once for a whole row
+    images: int  # images in a tile, which share the work of walking the lists
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue = v.k, self.epilogue.prepared(v)
@@ -119,7 +119,7 @@ class GatherWindows(Spec):
             yield from self._terms(v, bounds, self._extended(v, outer, j))
 
     def _extended(self, v: Vectors, outer: _Term, j: Int) -> _Term:
-        """With entry `j` of the next axis's lists. Their end may be read too."""
+        """A term extended by entry `j` of the next axis's lists. The entry at their end may be read too."""
         _, indices, weights = self.lists[len(outer.index)]
         weight = outer.weight
         if weights:
@@ -176,7 +176,7 @@ def _channels_last(schedule: Schedule, view: View) -> View:
 
 
 def plan_window_gather(schedule: Schedule, form: WindowGather) -> None:
-    """Operands whose channels are not neighbours pass through copies, which transpose whole squares."""
+    """Operands that are not channels-last are transposed into copies first."""
     epilogue, axis = form.epilogue, form.x.rank - 2 - len(form.lists)
     x, routes = _channels_last(schedule, form.x), form.routes and _channels_last(schedule, form.routes)
     outputs = [View.dense(view.shape, view.dtype) if _is_crossed(view) else view for view in epilogue.outputs]

@@ -28,16 +28,13 @@ from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import constant, runtime
 from dnnjit.machine.model import LINE, MachineModel, odd_lines
 
-BLOCK_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half the first level
+BLOCK_PIXELS = 224  # K of a direct tile: with 16 columns, dy's panel is under half L1
 SLICE_PIXELS, SLICE_TILES = 768, 192
-BLOCK_TILES, LARGE_BLOCK_TILES = (
-    56,
-    128,
-)  # K of Winograd's tiles: where a block's products are near, and where they are not
-DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task
-LEAST_BLOCK = 32  # for the sake of more tasks; each block copies all of dy again
-MOST_TAPS = 1024  # that are planned one by one
-MOST_GAPS = 32  # inputs that a window may span for each of its taps
+BLOCK_TILES, LARGE_BLOCK_TILES = 56, 128  # K of Winograd's GEMMs: where their results stay in the cache, and where not
+DIRECT_BLOCK, WINOGRAD_BLOCK = 256, 64  # the most input channels of a task, for each kernel
+LEAST_BLOCK = 32  # the fewest input channels of a task, since each task packs all of dy again
+MOST_TAPS = 1024  # the most taps that are planned as separate forms
+MOST_GAPS = 32  # the most inputs that a window may span for each of its taps
 TASKS_PER_THREAD = 2
 FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.06, 1.3  # Against peak FMA throughput: of a tile, and of one a vector wide.
 PACKING_CYCLES = 0.02  # For each FMA of the direct kernel: its share of packing both operands.
@@ -45,9 +42,12 @@ ACCUMULATE_CYCLES = 4  # Adding one vector to the partial sums in memory.
 COPY_CYCLES = 2  # Packing one vector of an operand.
 POINT_CYCLES, TRANSFORM_CYCLES = 1.6, 10  # Of a transform: for each point of a line, and to start it.
 REVIEW_CYCLES = 5000  # The review and the idle fallback that follow Winograd's kernel.
-REVIEW_PIXELS = 32  # of a row, that the review takes at a time
-REVIEW_FACTOR = 0.4  # on the modelled noise, where every point had the largest product; at most 0.27 was measured
-FALLBACK_SHARE = 1 / 512  # of its cycles that a stand-by claims: not the call's main work, yet enough for the team
+REVIEW_PIXELS = 32  # pixels of a row that the review takes at a time
+# Scales the modelled noise, which takes every point at the largest product; at most 0.27 was measured.
+REVIEW_FACTOR = 0.4
+# The fallback seldom runs, so it reports this share of its cycles: too little to name the call's `impl`, but enough to
+# get a team.
+FALLBACK_SHARE = 1 / 512
 
 
 def plan_weight_gradient(schedule: Schedule, form: WeightGradient) -> None:
@@ -78,7 +78,7 @@ def plan_weight_gradient(schedule: Schedule, form: WeightGradient) -> None:
 
 
 def _by_taps(form: WeightGradient) -> Iterator[WeightGradient]:
-    """One form for each tap of the axis with the widest gaps, so that no patch holds those."""
+    """Splits the most dilated axis into one form for each tap, so that no packed input holds the gaps."""
     axis = max(range(len(form.windows)), key=lambda a: form.windows[a].span() / form.windows[a].taps)
     window = form.windows[axis]
     for tap in range(window.taps):
@@ -88,7 +88,7 @@ def _by_taps(form: WeightGradient) -> Iterator[WeightGradient]:
 
 
 def _simplified(form: WeightGradient) -> WeightGradient:
-    """Without the inputs that a single tap skips, and with the pixels as one long row where no tap tells them apart."""
+    """Drops the inputs that a single strided tap skips, and merges the pixels into one axis where no tap parts them."""
     x, windows = form.x, list(form.windows)
     for axis, (window, outputs) in enumerate(zip(form.windows, form.dy.shape[2:])):
         if window.taps == 1 and not window.is_padded(x.shape[2 + axis], outputs):
@@ -109,9 +109,10 @@ def _is_one_run(schedule: Schedule, form: WeightGradient) -> bool:
 
 
 def _sums(schedule: Schedule, form: WeightGradient, slices: int) -> View:
-    """(slice, group, taps..., input, output). Taps and inputs lie in the result's order, which makes it a transpose.
+    """The partial sums, as (slice, group, taps..., input, output).
 
-    A result that has its outputs side by side, in whole vectors, serves as a single slice itself.
+    Taps and inputs lie in the result's order, so the final copy is a plain transpose. A result whose outputs are
+    contiguous, in whole vectors, serves as a single slice itself.
     """
     (*above, outputs), out = form.epilogue.shape, form.epilogue.outputs[0]
     shape = [slices, *above, round_up(outputs, schedule.lanes(form.compute_type))]
@@ -135,13 +136,13 @@ def _even_block(channels: int, most: int, unit: int) -> int:
 
 
 def _pixel_bytes(channels: int, size: int) -> int:
-    """A tile reads one line of each pixel, so those should fall in different sets of the cache."""
+    """The stride of packed pixels. A tile reads one line of each, so those should fall in different cache sets."""
     return odd_lines(channels * size) if channels * size % (4 * LINE) == 0 else channels * size
 
 
 @dataclass(frozen=True)
 class _Sharing:
-    """Blocks of x's channels, and shares of dy's panels."""
+    """How tasks divide the channels: blocks of x's channels, and shares of dy's panels."""
 
     channel_block: int
     shares: int
@@ -170,9 +171,10 @@ class _Sharing:
         pixel_bytes: int,
         padding: float | None,
     ) -> Iterator[tuple[Operands, int, int, int, float]]:
-        """For the whole blocks, then a last one: the operands, channels, tasks, scratch and part of the work.
+        """For the whole channel blocks and then a remainder: the operands, channels, tasks, scratch and share of the
+        work.
 
-        So many images and outputs are `fetched` at a time.
+        `fetched` is the number of images and outputs that are packed at a time.
         """
         compute_type, (slices, groups, *_, inputs, _) = form.compute_type, sums.shape
         points = [Window(1)] * len(form.windows)
@@ -198,7 +200,7 @@ class _Sharing:
 
 
 def _product_cycles(model: MachineModel, rows: int, vectors: int) -> float:
-    """For one vector. A tile with few sums waits for each one's last product."""
+    """The cycles of one vector FMA. A tile with few accumulators is bound by the FMA's latency."""
     slowdown = FMA_SLOWDOWN if vectors > 1 else ONE_VECTOR_SLOWDOWN
     return max(model.fma_cycles * slowdown, model.fma_latency / (rows * min(vectors, 2)))
 
@@ -252,7 +254,7 @@ class _Choice:
 
     @property
     def chain(self) -> float:
-        """The length of its sums: a box's tiles are one chain, and a slice's boxes another."""
+        """The length of its chains of additions: over a cache block's tiles, and then over a slice's cache blocks."""
         tiles = prod(self.units) / self.slices
         return min(tiles, self.block_tiles) + tiles / self.block_tiles
 
@@ -263,12 +265,15 @@ class _Choice:
 
 @cache
 def _adjoint(t: Transform) -> Transform:
-    """For the weights' gradient, where dy takes the place of the filter."""
+    """The transform for the weight gradient, where dy takes the place of the filter."""
     return Transform(t.inputs, transposed(t.outputs), transposed(t.filters))
 
 
 def _transform_cycles(before: Sequence[int], after: Sequence[int]) -> float:
-    """For one vector of a tile. Each line's points are loaded or stored, and take about three operations each."""
+    """The cycles to transform one vector of a tile.
+
+    Each point is loaded or stored, and takes about three operations.
+    """
     lines = (prod(after[:axis]) * prod(before[axis + 1 :]) for axis in range(len(before)))
     return float(sum(n * POINT_CYCLES * max(a, b) for n, a, b in zip(lines, before, after))) + TRANSFORM_CYCLES
 
@@ -305,14 +310,14 @@ def _best_winograd(schedule: Schedule, form: WeightGradient) -> _Choice | str:
 
 
 def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice: _Choice) -> View:
-    """Gives the measure of its rounding noise."""
+    """Launches the kernel, and returns the buffer in which it leaves a measure of its rounding noise."""
     compute_type, lanes, transforms = form.compute_type, schedule.lanes(form.compute_type), choice.transforms
     sizes, points = [1, *(t.size for t in transforms)], prod(t.products for t in transforms)
     cut = cut_for(choice.units, sizes, choice.slices, lambda c: prod(c.sizes) <= choice.block_tiles)
     sharing = _Sharing.of(schedule, form, choice.slices, choice.channel_block, choice.cycles)
     row_bytes, panels = sharing.width * compute_type.size, ceil_div(form.dy.shape[-1], sharing.width)
     product_step = odd_lines(sharing.channel_block * row_bytes)
-    kept = cut.count > choice.slices  # whether every panel's products wait for the next box
+    kept = cut.count > choice.slices  # whether every panel's products wait for the next cache block
     if kept:
         least = ceil_div(panels * points * product_step, schedule.model.l3.per_core)
         sharing = replace(sharing, shares=max(sharing.shares, min(panels, least)))
@@ -346,7 +351,7 @@ def _plan_winograd(schedule: Schedule, form: WeightGradient, sums: View, choice:
 
 
 def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: View, choice: _Choice) -> Ref:
-    """Gives each panel's verdict."""
+    """Launches the review of Winograd's error, and returns each panel's verdict."""
     (groups, *taps, inputs, outputs), compute_type = form.epilogue.shape, form.compute_type
     lanes = schedule.lanes(compute_type)
     *rows, length = units = form.dy.shape[1:-1]

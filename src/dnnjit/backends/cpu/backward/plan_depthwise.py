@@ -16,15 +16,15 @@ from dnnjit.ir.windows import Window
 from dnnjit.jit.specs import runtime
 from dnnjit.machine.model import LINE, odd_lines
 
-SLICE_PIXELS = 16  # for each tap: a slice clears and joins as many sums as there are taps
-MOST_OUTPUTS, MOST_HELD = 8, 7  # of a tile, and the taps of a row that it takes together
-PACKED_LINES = 2  # of channels, for each pixel of a patch
+SLICE_PIXELS = 16  # the fewest pixels in a slice, for each tap: a slice clears and joins one partial sum a tap
+MOST_OUTPUTS, MOST_HELD = 8, 7  # the most outputs of a tile, and the most taps of a row that it takes together
+PACKED_LINES = 2  # cache lines of channels for each pixel of a packed input
 FMA_SLOWDOWN = 1.2  # Against peak FMA throughput.
-LONG_PIXEL = 16 * LINE  # bytes: the hardware follows the pixels of a tile only if each is so long
+LONG_PIXEL = 16 * LINE  # the hardware prefetcher follows a tile's pixels only if each has this many bytes
 
 
 def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
-    """Where a vector holds several whole groups. Tells whether it does."""
+    """Plans the depthwise kernel if a vector holds several whole groups, and returns whether it did."""
     (groups, *taps, inputs, outputs), compute_type = form.epilogue.shape, form.compute_type
     lanes = schedule.lanes(compute_type)
     if not groups_share_vectors(form.epilogue.shape, lanes):

@@ -23,7 +23,10 @@ TRUSTED, UNDECIDED, SUSPECT = 0, 1, 2  # a panel's verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Review(Spec):
-    """A box is part of a row. The operands' sums hold each tap's sum of magnitudes so far, for each column."""
+    """Checks Winograd's noise against the allowed error, part of a row at a time.
+
+    The operands' `sums` hold each tap's sum of magnitudes so far, for each column.
+    """
 
     compute_type: DType
     operands: Operands
@@ -31,7 +34,7 @@ class Review(Spec):
     noise: Ref  # (slice, group, block, column), likewise
     slices: Int
     channel_blocks: Int
-    scale: float  # from that noise to the sum that would allow it
+    scale: float  # converts that noise to the sum of magnitudes that would allow it
     needed: Ref  # (group, column): that sum, until every tap has it, and then 0
     verdicts: Ref  # (group, panel)
     sizes_at: Int  # the offset in scratch of the map of x's magnitudes
@@ -74,7 +77,10 @@ class Review(Spec):
             yield tap, part.sums.moved(*tap, 0, column).address
 
     def _start(self, v: Vectors, part: Part, panel: Int, columns: int) -> None:
-        """Blocks of channels follow the threads, so only their largest noise counts. The slices' noise adds up."""
+        """Gives a panel its first verdict.
+
+        Channel blocks depend on the threads, so only their largest noise counts, while the slices' noise adds up.
+        """
         k, largest = v.k, v.k.var(v.constant(0))
         for column, needed in self._vectors(v, part, panel, columns):
             total = k.var(v.constant(0))
@@ -92,7 +98,7 @@ class Review(Spec):
         k.store(verdict, self.verdicts.at(part.group, panel).address)
 
     def _to_magnitudes(self, v: Vectors, part: Part, panel: Int, columns: int, dy: Ref, pixels: Int) -> Value:
-        """In place, with zeros in the columns that are settled. False where all are zero."""
+        """Replaces dy by its magnitudes, with zeros in the settled columns. Returns False where all are zero."""
         largest = v.k.var(v.constant(0))
         are_open = [v.load(needed) > 0 for _, needed in self._vectors(v, part, panel, columns)]
         for pixel in v.k.loop(pixels):

@@ -1,6 +1,6 @@
-"""How a correlation's pixels are cut into slices and boxes, and how the slices' sums are joined.
+"""How a weight gradient's pixels are split into slices and cache blocks, and how the partial sums are joined.
 
-Nothing here depends on the number of threads, since the order of the sums follows it.
+Nothing here depends on the number of threads, since it sets the order of the additions.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +15,14 @@ from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import runtime
 
 MOST_SLICES = 64
-PARTIAL_BYTES = 16 << 20  # of all slices' sums together, where there are several
+PARTIAL_BYTES = 16 << 20  # the most bytes that all slices' partial sums may take, where there are several
 SLICE_IMBALANCE = 1.15
 
 
 def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -> int:
-    """A power of two, so that it suits most teams. Each slice has `least` terms or more, to repay its own sums.
+    """The number of slices: a power of two, so that it suits most teams.
 
-    Where so many `groups` are tasks of their own, fewer slices are needed.
+    Each slice has `least` terms or more, to repay its partial sums. Fewer are needed where `groups` are tasks too.
     """
     most = min(
         MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.epilogue.shape) * form.compute_type.size)
@@ -33,7 +33,7 @@ def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -
 def cut_for(
     units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[Partition], bool]
 ) -> Partition:
-    """Boxes that fit, and that give each slice a near-equal share."""
+    """A partition into cache blocks that fit, and that give each slice a near-equal share."""
     return whole(units).until(
         lengths, lambda cut: fits(cut) and cut.count >= slices and cut.imbalance(slices) <= SLICE_IMBALANCE
     )

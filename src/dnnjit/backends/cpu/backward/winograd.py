@@ -44,23 +44,25 @@ class Points(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class WinogradWeights(Spec):
-    """A box's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
+    """A cache block's units are images and tiles. Its x is transformed once, and its dy a panel at a time."""
 
     compute_type: DType
     operands: Operands
     transforms: tuple[Transform, ...]
-    rows: RowTiles  # of a block's input channels
+    rows: RowTiles  # tiles of a channel block's input channels
     inputs: Points  # tiles by channels
     gradients: Points  # tiles by a panel's columns
     products: Points  # channels by a panel's columns
-    panel_step: Int  # between panels' products; 0 where a slice is one box, so that each is done with at once
+    # Bytes between panels' products; 0 where a slice is one cache block, so that panels reuse one buffer.
+    panel_step: Int
     noise: Ref  # (slice, group, block, column): the largest product, times its weight in a result
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, operands, sizes = v.k, self.operands, [1, *(t.size for t in self.transforms)]
         part = operands.part(k, task)
         first, last = operands.block_range(part)
-        if part.source.channels % v.lanes:  # the lanes past the last channel are never used, but must not be slow
+        # The lanes past the last channel are never used, but subnormal garbage there would be slow.
+        if part.source.channels % v.lanes:
             clear(v, scratch, operands.panel_at)
         for number in k.loop(first, last):
             block = operands.blocks.block(k, number)
@@ -130,9 +132,9 @@ class WinogradWeights(Spec):
 
 
 def _rows(k: Kernel, block: CacheBlock, sizes: Sequence[int]) -> Iterator[tuple[Int, list[Int], list[Int]]]:
-    """Each row of a box's tiles: its first tile's number, and its pixels' starts and counts.
+    """Each row of a cache block's tiles: its first tile's number, and its pixels' starts and counts.
 
-    A row is fetched and transformed on its own, so that its patch stays near.
+    A row is fetched and transformed on its own, so that its packed input stays in L1.
     """
     number = k.var(0)
     for index in k.grid(block.counts[:-1]):
@@ -144,7 +146,7 @@ def _rows(k: Kernel, block: CacheBlock, sizes: Sequence[int]) -> Iterator[tuple[
 def _spread(
     v: Vectors, matrices: Sequence[Matrix], origin: Ref, channels: int, points: Points, scratch: Value, tile: Int
 ) -> None:
-    """Transform a tile of a patch, into its row of every point's matrix."""
+    """Transform a tile of a packed input, into its row of every point's matrix."""
     for j in v.k.loop(v.k.index(ceil_div(channels, v.lanes))):
         offset = j * v.target.vector_bytes
         result = dense_ref(v, points.row(scratch, 0, tile) + offset, [len(m) for m in matrices], points.point_step)

@@ -1,4 +1,4 @@
-"""The matrix product on a matrix unit: blocks of 2 x 2 registers of sums, from the vector kernel's own panels."""
+"""GEMM on a matrix unit (AMX): blocks of 2 x 2 accumulator tiles, from the same packed B as the vector kernel."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -19,12 +19,12 @@ from dnnjit.ir.families import Contraction
 from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
 
-BLOCK = 2 * SIDE  # rows and columns of sums
-A, B = 4, 6  # the first registers of each operand. The sums have those below
+BLOCK = 2 * SIDE  # rows and columns of a block of accumulators
+A, B = 4, 6  # the first tile register of each operand. The accumulators have those below
 
 
 def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
-    """The unit's row for a product that fills its registers, and whose results lie in rows."""
+    """The matrix unit's instruction for a product that fills its registers and has a row-major result."""
     (m, n), out = form.epilogue.shape[-2:], form.epilogue.outputs[0]
     if form.ends or form.scales or min(m, n) < BLOCK or out.strides[-1] != out.dtype.size:
         return None
@@ -35,15 +35,15 @@ def matrix_dot(schedule: Schedule, form: Contraction) -> Dot | None:
 @dataclass(frozen=True, kw_only=True)
 class MatrixGemm(Spec):
     compute_type: DType
-    a: Ref  # (batch..., m, k), in words
+    a: Ref  # (batch..., m, k), in VNNI groups
     b: Ref  # (batch..., panel, k, column)
     epilogue: BoundEpilogue
     batch: tuple[Int, ...]
     batches: Int
     rows: Int
     groups: Run
-    steps: Int  # whole registers along k
-    rest: int  # and the words that follow them
+    steps: Int  # whole tile registers along K
+    rest: int  # the VNNI groups that remain after them
     chunk: Int
     panel: int
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
@@ -69,7 +69,7 @@ class MatrixGemm(Spec):
                                 finish(v, out.moved(top + i, group * BLOCK), [row], columns)
 
     def _multiply(self, v: Vectors, unit: MatrixUnit, a: Ref, b: Lines, accumulators: Value) -> None:
-        """One block, into `accumulators` row by row."""
+        """Multiplies one block, and stores it row by row at `accumulators`."""
         k, pairs = v.k, list(product(range(2), range(len(b.starts))))
 
         def step(rows: Value, down: Int, columns: list[Value], along: Int) -> None:
@@ -85,7 +85,7 @@ class MatrixGemm(Spec):
         for p in k.loop(self.steps, hot=True):
             step(a.address + p * ROW_BYTES, a.strides[0], [start + p * SIDE * b.step for start in b.starts], b.step)
         if self.rest:  # both sides are padded with zeros, in `accumulators`
-            for i in k.loop(BLOCK, hot=True):  # no safepoint, while the registers hold sums
+            for i in k.loop(BLOCK, hot=True):  # no safepoint may come while the tile registers hold accumulators
                 v.store(
                     v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest),
                     accumulators + i * ROW_BYTES,
@@ -100,12 +100,13 @@ class MatrixGemm(Spec):
 
 
 def plan_matrices(schedule: Schedule, form: Contraction) -> None:
-    """The operands are in words, and A's lie side by side."""
+    """The operands are in VNNI groups, and A's are contiguous along K."""
     (*batch, m, n), k_size, target = form.epilogue.shape, form.a.shape[-1], schedule.target
     assert form.dot is not None
     panel, extents = panel_width(target, SIDE, n), (prod(batch), ceil_div(n, BLOCK), ceil_div(m, BLOCK))
     epilogue = 2 * BLOCK * (1 + epilogue_cycles(schedule.model, form.epilogue))
     cycles = prod(extents) * (4 * ceil_div(k_size, SIDE) * schedule.model.matrix_latency + epilogue)
+    chunk = max(1, target.model.l2.size // 2 // (4 * k_size * BLOCK))  # groups of B that stay in L2 while A passes
     fetch = k_size * BLOCK * REFETCH_CYCLES
     parts = choose_parts(schedule, cycles, extents, 1, fetch, fetch + BLOCK * schedule.model.false_sharing_latency)
     spec = MatrixGemm(
@@ -119,9 +120,7 @@ def plan_matrices(schedule: Schedule, form: Contraction) -> None:
         groups=Run.of(n, BLOCK, constant),
         steps=specialized(k_size // SIDE),
         rest=k_size % SIDE,
-        chunk=runtime(
-            max(1, target.model.l2.size // 2 // (4 * k_size * BLOCK))
-        ),  # of B, which stays while A passes over it
+        chunk=runtime(chunk),
         panel=panel,
         parts=(runtime(parts[0]), runtime(parts[1]), runtime(parts[2])),
         instruction=form.dot,

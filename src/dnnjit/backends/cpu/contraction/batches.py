@@ -1,4 +1,4 @@
-"""The batch-reduce product: each tile of sums stays in registers while the whole batch passes through it."""
+"""BRGEMM, the batch-reduce product: a tile of accumulators stays in registers while the whole batch is added to it."""
 
 from dataclasses import dataclass, replace
 
@@ -32,7 +32,7 @@ class CheckOffsets(Spec):
     offsets: Ref
     batch: Int
     limits: tuple[Int, ...]
-    sizes: tuple[int, int]  # of an element of a, and of b
+    sizes: tuple[int, int]  # bytes of an element of a, and of b
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k = v.k
@@ -43,7 +43,10 @@ class CheckOffsets(Spec):
 
 
 class _Pack32(Lines):
-    """Columns whose neighbours along k share 32 bits. The depth is a constant, so `copy` tells a step's place there."""
+    """B in oneDNN's pack32 layout, where neighbours along K share 32 bits.
+
+    K is a constant, so `copy` tells a step's place among them.
+    """
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
         if (shared := 4 // self.dtype.size) == 1:
@@ -65,7 +68,7 @@ class Brgemm(Spec):
     width: int  # columns of a group
     groups: Run
     k_size: int
-    instruction: Dot | None  # with one, a and b are words of integers
+    instruction: Dot | None  # with a dot instruction, a and b are VNNI groups of integers
     pack32: bool
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -93,7 +96,7 @@ class Brgemm(Spec):
 
 
 def _dot(schedule: Schedule, form: BatchReduce) -> Dot | None:
-    """For integers. Nothing supplies the sums that would make up for padded or moved values."""
+    """A dot instruction for integers that needs no padding and no offset, since nothing supplies the compensation."""
     a, k_size = form.a.dtype, form.a.shape[1]
 
     def takes_as_they_are(dot: Dot) -> bool:

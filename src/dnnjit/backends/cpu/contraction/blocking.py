@@ -1,4 +1,4 @@
-"""A matrix product's tile, its blocks for the caches, and its tasks."""
+"""GEMM's register tile (MR x NR), its cache blocking, and its division into tasks."""
 
 from dataclasses import dataclass
 from math import gcd, prod
@@ -10,18 +10,18 @@ from dnnjit.ir.families import Contraction
 from dnnjit.machine.model import LINE, PAGE
 from dnnjit.machine.target import Target
 
-LEAST_TILES = 12  # of a block of A: fewer would not repay streaming all of B
+LEAST_TILES = 12  # the fewest row tiles in a block of A: fewer would not repay streaming all of B
 REFETCH_CYCLES = 0.1  # For each element of an operand that one more task reads.
 TASK_CYCLES = 150  # Claiming a task and setting up its loops.
 STRAGGLER = 1.15  # Threads never run at quite the same speed, so the last task leaves the others idle for a while.
-DECODED_TILES = 6  # up to so many tiles each decode narrow weights for themselves; more share a decoded copy
-WAITING = {"pairs": 3, "halves": 4}  # registers, by the style of a `Dot`
+DECODED_TILES = 6  # up to this many row tiles each decode narrow weights themselves; more share a decoded copy
+WAITING = {"pairs": 3, "halves": 4}  # registers for intermediate products, by the style of a `Dot`
 SHORT_K = 64
 STREAMED_ROWS = 8  # rows of a plain B that are read side by side when each is used only once or twice
 
 
 def most_rows(target: Target, dot: Dot | None) -> int:
-    """Of a whole tile. Products that are added by a further instruction need registers to wait in."""
+    """MR. A dot instruction whose products need a separate add takes registers for them."""
     if dot is None or dot.style not in WAITING:
         return target.tile[0]
     rows, vectors = target.tile
@@ -30,17 +30,18 @@ def most_rows(target: Target, dot: Dot | None) -> int:
 
 
 def tile_shape(target: Target, rows: int, vectors: int, spare: int = 0, dot: Dot | None = None) -> tuple[int, int]:
-    """The most rows, and the vectors, of a tile for a product of so many rows and vectors."""
+    """MR, and NR in vectors, for a result of `rows` by `vectors`. Decoding B takes `spare` registers."""
     most, wide = most_rows(target, dot), target.tile[1]
     if spare > 1 and most < rows <= DECODED_TILES * (most - 1) and not dot:
         most -= 1  # B is decoded in the tile, which needs registers.
     if vectors < wide:
         return 8, vectors
-    if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):  # one vector alone has too few sums
+    # A last tile of one vector would have too few accumulators.
+    if (vectors, wide) == (3, 2) and target.fused and not (dot or spare):
         most, wide = 3, 3  # four rows would leave no register free
     if target.is_legacy and not (dot or spare) and rows > 2 * most and vectors >= 2 * wide:  # each row costs a shuffle
         return most // 2, 2 * wide
-    if rows <= 2 * most:  # few rows: widen the tile until its sums hide the multiplier's latency
+    if rows <= 2 * most:  # with few rows, widen the tile until its accumulators hide the FMA's latency
         height = even_length(rows, most)
         wide = max(wide, min(8, most * wide // height, (target.registers - max(1, spare) - height) // height))
         wide = min(wide, 4) if spare > 1 and height == 2 and target.registers < 32 else wide  # six would spill
@@ -61,13 +62,17 @@ def rows_spread(target: Target, b: View) -> bool:
 @dataclass(frozen=True)
 class Blocking:
     kc: int
-    chunk: int  # groups
-    tiles: int  # the most in one task
+    chunk: int  # column groups that are taken together: NC / NR
+    tiles: int  # the most row tiles in one task: MC / MR
     prefetches: frozenset[str]
 
 
 def choose_blocking(target: Target, form: Contraction, height: int, width: int, source: str, unit: int) -> Blocking:
-    """B's `source` is "panels", "packed" into them, "plain", or as "dots". KC is a multiple of `unit`."""
+    """KC, NC, MC and the prefetches. KC is a multiple of `unit`.
+
+    B's `source` is "panels" where it is packed beforehand, "packed" where each task packs or decodes it into scratch,
+    "plain" where it is read in place, and "dots" where it is read in place with K in the lanes.
+    """
     (*batch, m, n), k_size = form.epilogue.shape, max(1, form.a.shape[-1])
     size, model = form.compute_type.size, target.model
     half, lanes, b_bytes = model.l2.size // 2, target.vector_bytes // size, k_size * n * form.b.dtype.size
@@ -83,7 +88,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
     # Where K is short the results are most of the traffic, so a tile of rows goes along several groups.
     along = max(1, min(groups, model.l1.size // 2 // (k_size * width * size))) if k_size < SHORT_K and tiles > 1 else 1
     if source == "panels" and b_bytes > half:
-        # A block of A stays in the second level, and B passes over it a group at a time, as one prefetched stream.
+        # A block of A stays in L2, and B passes over it a group at a time, as one prefetched stream.
         block = k_size if tiles == 1 else even(half // 2 // (width * size))
         if form.b.dtype.size < size or form.scales:
             prefetches.add("streams")
@@ -96,7 +101,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
     if source == "plain" and abs(form.b.strides[-2]) * k_size > model.l2.size // 2 and groups > 1:
         block, chunk = min(k_size, STREAMED_ROWS), model.l1.size // (2 * m * width * size)
     else:
-        # A chunk of B stays in the second level, and A passes over it a tile at a time.
+        # A chunk of B stays in L2, and A passes over it a tile at a time.
         block = even(model.l1.size // (height * size) // (2 if source == "packed" and tiles > 64 else 1))
         chunk = half // (block * width * size)
         if a_bytes <= half and source == "packed":  # then a chunk need only be wide enough to be read well
@@ -118,7 +123,7 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
 def choose_parts(
     schedule: Schedule, cycles: float, extents: tuple[int, int, int], least_rows: int, b_cycles: float, a_cycles: float
 ) -> tuple[int, int, int]:
-    """Tasks along the batch, the groups and the tiles: the cut whose slowest thread finishes first.
+    """Tasks along the batch, the groups and the tiles: the grid whose slowest thread finishes first.
 
     Every task fetches its own groups of B, at `b_cycles` each, and its own tiles of A, at `a_cycles` each.
     """

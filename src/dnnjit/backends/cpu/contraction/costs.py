@@ -27,11 +27,11 @@ class Method:
     name: str
     cycles: float
     form: Contraction
-    dots: bool  # k in the lanes, not B's columns
+    dots: bool  # whether the lanes hold K, and not B's columns
 
 
 def rated_methods(schedule: Schedule, form: Contraction) -> list[Method]:
-    """Either side may fill the lanes: C transposed is B transposed times A transposed."""
+    """Each way to run the product, with its cycles. Either operand may fill the lanes, since C' = B' A'."""
     epilogue, dot = form.epilogue.map(lambda view: view.mT), form.dot and form.dot.transposed
     flipped = replace(form, a=form.b.mT, b=form.a.mT, epilogue=epilogue, dot=dot)
     sides = [(form, ""), (flipped, "_transposed")]
@@ -47,7 +47,8 @@ def rated_methods(schedule: Schedule, form: Contraction) -> list[Method]:
 
 
 def is_packable(b: View) -> bool:
-    return b.buffer.constant is not None and b.shape[-1] >= 4  # padding a thinner one would outweigh it
+    # Padding a narrower B to a panel would cost more than packing saves.
+    return b.buffer.constant is not None and b.shape[-1] >= 4
 
 
 def runs_along_k(a: View) -> bool:
@@ -55,14 +56,14 @@ def runs_along_k(a: View) -> bool:
 
 
 def needs_copy(target: Target, form: Contraction) -> bool:
-    """Whether A is better rewritten first: broadcasts convert slowly, and a stride along k wastes the cache."""
+    """Whether A should be copied first: broadcasts convert slowly, and a stride along K wastes the cache."""
     a = form.a
     scattered = not runs_along_k(a) and abs(a.strides[-1]) * a.shape[-1] > target.model.l1.size
     return not is_as(a.dtype, form.compute_type) or (scattered and a.shape[-2] > 1)
 
 
 def _finish_cycles(schedule: Schedule, form: Contraction) -> float:
-    """For each vector of results."""
+    """The epilogue's cycles for each vector of results."""
     crossed = sum(view.strides[-1] not in (0, view.dtype.size) for view in form.epilogue.views if view.shape[-1] > 1)
     return 1 + epilogue_cycles(schedule.model, form.epilogue) + TRANSPOSED_OPERAND_CYCLES * crossed
 

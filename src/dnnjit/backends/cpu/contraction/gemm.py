@@ -1,7 +1,7 @@
-"""The matrix product's loops around its tiles.
+"""GEMM's loops around the micro-kernel.
 
-A task owns a block of row tiles by column groups. It takes the groups a chunk at a time and K a block of KC at a
-time, and passes all its rows over that piece of B.
+A task owns a block of row tiles (MR rows each) by column groups (NR columns each). It takes the groups a chunk (NC) at
+a time and K in blocks of KC, and passes all its rows over that piece of B.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,8 +24,9 @@ from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
-PANEL_PREFETCH, SCALES_PREFETCH = 512, 128  # bytes of a panel that is read once, and of its scales
-PACK_PREFETCH = 8  # rows: the hardware's prefetcher does not follow a stride across pages
+# Prefetch distances in bytes: in a panel that is read once, and in its scales.
+PANEL_PREFETCH, SCALES_PREFETCH = 512, 128
+PACK_PREFETCH = 8  # the prefetch distance in rows while packing: the hardware does not follow a stride across pages
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Block:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(Spec):
+    """C = epilogue(A @ B), for each index of a batch."""
+
     compute_type: DType
     a: Ref  # (batch..., m, k)
     b: Ref  # (batch..., k, n), or (batch..., panel, k, column)
@@ -61,22 +64,22 @@ class Gemm(Spec):
     batch: tuple[Int, ...]
     batches: Int
     rows: RowTiles | AnyRows
-    width: int  # columns of a group
+    width: int  # NR, the columns of a group
     groups: Run
     k_size: Int
     k_rest: int | None  # set where k is in the lanes: `k_size` then counts vectors, and these elements follow
-    kc: Int  # KC; None where K is one block
+    kc: Int  # None where K is one block
     chunk: Int
     panel: int  # columns of B's panels; 0 where B is plain
     packs_b: bool  # whether each piece of B is first packed into scratch
-    partials_at: Int  # where in scratch the sums wait between blocks of K
-    prefetches: frozenset[str]  # what is prefetched
+    partials_at: Int  # the offset in scratch of the partial sums between blocks of K
+    prefetches: frozenset[str]  # the names of the streams in `_prefetches`, and "results"
     parts: tuple[Int, Int, Int]  # tasks along the batch, N and M
     instruction: Dot | None = None
     narrow: Narrow | None = None
     scales: tuple[Ref, ...] = ()  # in panels, with a row for each `run` of k
     run: int = 0
-    ends: Ref | None = None  # each batch's last row, of `rows.rows`
+    ends: Ref | None = None  # for a grouped product: the row at which each batch ends
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue, (across, along, down) = v.k, self.epilogue.prepared(v), v.k.digits(task, self.parts)
@@ -129,7 +132,7 @@ class Gemm(Spec):
         return Lines([start + j * v.compute_type.size for j in range(0, columns, v.lanes)], step, v.compute_type)
 
     def _widen(self, v: Vectors, block: Block, scratch: Value) -> None:
-        """Decode a piece of B's panels into scratch."""
+        """Decodes a piece of B's panels into scratch."""
         for group, columns in self.groups.each(v.k, self.width, *block.groups):
             packed = self._packed_lines(v, block, scratch, group, columns)
             whole = self._columns(v, block, group, columns)
@@ -142,7 +145,7 @@ class Gemm(Spec):
                         v.store(lines.vector(v, start + p * lines.step, j, copy), to + (first + p) * packed.step)
 
     def _pack(self, v: Vectors, block: Block, scratch: Value) -> None:
-        """Copy a piece of a plain B into panels in scratch, reading it in memory order."""
+        """Packs a piece of a plain B into panels in scratch, reading it in memory order."""
         k, b, k_size = v.k, block.b, block.k_size
 
         def copy(group: Int, columns: int, p: Int, rows: int) -> None:
@@ -203,7 +206,7 @@ class Gemm(Spec):
                     finish(v, here, tile.values(), columns)
 
     def _prefetch_heads(self, v: Vectors, block: Block, group: Int) -> None:
-        """The next group's streams begin with lines that no prefetch inside them reaches."""
+        """Prefetches the first lines of the next group's panels, which the prefetches inside the loop never reach."""
         for ref, length in ((block.b, PANEL_PREFETCH), *((ref, SCALES_PREFETCH) for ref in block.scales)):
             starts = panel_lines(v, ref, self.panel, self.width, group + 1, self.width).starts
             for offset in v.k.loop(0, length, LINE):
@@ -213,13 +216,16 @@ class Gemm(Spec):
     def _prefetches(
         self, v: Vectors, block: Block, next_rows: Ref, visit: Int, group: Int, lines: Lines
     ) -> list[Prefetch]:
-        """Each tile that shares a piece of an operand fetches its share of the next piece."""
+        """A tile's prefetch streams.
+
+        The tiles that share a piece of an operand each fetch a share of the next piece.
+        """
         k, b, k_size, slot, streams = v.k, block.b, block.k_size, group - block.groups[0], []
         tiles, groups = (stop - start for start, stop in (block.tiles, block.groups))
         if "b" in self.prefetches:  # the next panel follows this one in memory
             step = k.min(ceil_div(lines.step, tiles), LINE // 2)
             streams.append(Prefetch(lines.starts[0] + (lines.step + visit * step) * k_size, step))
-        if "streams" in self.prefetches:  # each panel is read once, from afar
+        if "streams" in self.prefetches:  # each panel is read once, from L3 or memory
             for start, offset in product(lines.starts[:: self.panel // v.lanes], range(0, lines.step, LINE)):
                 streams.append(
                     Prefetch(
@@ -240,7 +246,7 @@ class Gemm(Spec):
             )
         if "a_rows" in self.prefetches:  # rows of A: one for each group
             streams.append(Prefetch(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
-        if "a_run" in self.prefetches:  # rows of A that are one run
+        if "a_run" in self.prefetches:  # rows of A that are contiguous with each other
             step = k.min(ceil_div(self.rows.height * v.compute_type.size, groups), LINE // 2)
             streams.append(Prefetch(next_rows.address + slot * step * k_size, step))
         return streams

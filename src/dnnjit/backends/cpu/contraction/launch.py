@@ -34,7 +34,7 @@ MANY_ROWS = 512
 PACKING_TILES = 256
 REPACK_CYCLES = 0.4  # For each element of B that one more task packs, beside the copy itself.
 RESTART_CYCLES = 40  # For each row of a plain B, whose hardware prefetch every task starts anew.
-FEW_ROWS = 2  # for each group: then most have one row or none, and their tile is low and wide
+FEW_ROWS = 2  # with at most this many rows for each group, most have one row or none, so the tile is low and wide
 
 
 def _is_worth_packing(schedule: Schedule, form: Contraction, tiles: int) -> bool:
@@ -45,7 +45,7 @@ def _is_worth_packing(schedule: Schedule, form: Contraction, tiles: int) -> bool
 
 
 def _decoding(form: Contraction) -> int:
-    """The spare registers that it takes to turn B's elements into reals."""
+    """The spare registers that it takes to convert B's elements to the compute type."""
     dtype = form.b.dtype
     if form.scales or (dtype.element if isinstance(dtype, VnniGroup) else dtype).bits == 4:
         return 2
@@ -55,7 +55,7 @@ def _decoding(form: Contraction) -> int:
 
 
 def _narrow(schedule: Schedule, form: Contraction, run: int) -> Narrow | None:
-    """For B in panels."""
+    """How the tiles decode a packed B, if that takes more than a plain conversion."""
     if _decoding(form) < 2:
         return None
     dtype = form.b.dtype.compact if isinstance(form.b.dtype, VnniGroup) else form.b.dtype
@@ -170,7 +170,8 @@ def _task_grid(
 
 def _packed_b(schedule: Schedule, form: Contraction, b: View, panel: int, narrow: Narrow | None) -> Ref:
     ref = in_panels(schedule, b, NibblePanels(panel) if narrow and narrow.nibbles else Panels(panel))
-    if isinstance(form.b.dtype, VnniGroup) and form.b.dtype.gap and is_packable(b):  # A group is two rows of pairs.
+    # A VNNI group is then two rows of pairs.
+    if isinstance(form.b.dtype, VnniGroup) and form.b.dtype.gap and is_packable(b):
         return Ref(ref.address, form.b.dtype, (*ref.strides[:-2], 4 * panel, 2))
     return ref
 

@@ -1,7 +1,7 @@
-"""Instructions that add to a square of sums: Arm's 2 x 2 in one register, and Power's 4 x 4 in an accumulator.
+"""Instructions that update an MMLA tile of accumulators: Arm's 2 x 2 in one register, and Power's 4 x 4 (MMA).
 
-Each gives the bits of the vector instructions that it replaces, so the last steps of k may use those. The operands keep
-their layouts, and the sums are rearranged only for the length of the loop.
+Each gives the same bits as the vector instructions that it replaces, so the last steps of K may use those. The operands
+keep their layouts, and the accumulators are rearranged only for the length of the loop.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,18 +13,18 @@ from dnnjit.ir.dots import Dot
 from dnnjit.jit.kernel import Var
 from dnnjit.jit.values import FLOAT, I1, I8, Type, Value
 
-LEAST_ROWS, LEAST_K = 4, 16  # fewer do not repay the shuffles of the operands, and of the sums
+LEAST_ROWS, LEAST_K = 4, 16  # a smaller tile does not repay shuffling the operands and the accumulators
 _HALVES, _ZIPS, _UNZIPS = ((0, 1, 4, 5), (2, 3, 6, 7)), ((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 2, 4, 6), (1, 3, 5, 7))
 _ACCUMULATOR, _BYTES = I1.times(512), I8.times(16)
 
 Accumulators = Sequence[Sequence[Var]]
-# For each turn of the loop: where each row's words start, and for each vector of columns its value at each step.
+# For each iteration: where each row's VNNI groups start, and for each vector of columns its value at each step of K.
 Steps = Iterable[tuple[Sequence[Value], Iterable[Sequence[Value]]]]
 
 
 @dataclass(frozen=True)
 class Mmla:
-    """Of each two rows' vectors, the upper holds the left square and the lower the right."""
+    """Arm's MMLA. Of two rows' vectors, the upper holds the left 2 x 2 tile and the lower holds the right one."""
 
     v: Vectors
     dot: Dot
@@ -32,7 +32,7 @@ class Mmla:
 
     def multiply(self, accumulators: Accumulators, loop: Steps) -> None:
         v, even, mma_tile = self.v, len(accumulators) // 2 * 2, replace(self.dot, intrinsic=self.dot.mmla)
-        self._exchange(accumulators, _ZIPS if self.dot.swapped else _HALVES)  # swapped operands give transposed squares
+        self._exchange(accumulators, _ZIPS if self.dot.swapped else _HALVES)  # swapped operands give transposed tiles
         for starts, columns in loop:
             groups = [v.k.load(FLOAT.times(2), start) for start in starts[:even]]
             pairs = [upper.shuffle(range(4), lower) for upper, lower in zip(groups[::2], groups[1::2])]
@@ -55,7 +55,7 @@ class Mmla:
 
 @dataclass(frozen=True)
 class PowerMma:
-    """Outer products of four rows' words and a vector of columns. Missing rows repeat the last, and are dropped."""
+    """Power's outer products of four rows and a vector of columns. Missing rows repeat the last, and are dropped."""
 
     v: Vectors
     intrinsic: str

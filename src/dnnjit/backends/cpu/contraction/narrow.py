@@ -1,8 +1,8 @@
 """Weights of 8 and 4 bits, decoded in the registers of the tile that multiplies them.
 
-A few rows cannot hide much decoding, so the quick path spends one instruction a vector beside the conversion. It
-leaves every value multiplied by a power of two, the `gain`, and applies a scale once to the sums of its run of k. Where
-that may have overflowed, or met an infinity, the tile is computed again by the plain formula.
+A few rows cannot hide much decoding, so the quick path spends one instruction a vector beside the conversion. It leaves
+every value multiplied by a power of two, the `gain`, and applies a scale once to the accumulators of its run of K.
+Where that may have overflowed, or met an infinity, the tile is computed again with exact decoding.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def quick_gain(target: Target, compute_type: DType, dtype: DType, nibbles: bool) -> float:
-    """What the quick path multiplies values by. For e4m3 it reads NaN as a number, which the planner must make good."""
+    """The factor that the quick path leaves on each value. It reads e4m3's NaN as a number, which the planner mends."""
     if nibbles:
         return {S4: 2.0**28, E2M1: 2.0**25 if target.lookup else 1.0}.get(dtype, 1.0)
     return 2.0**-8 if dtype is E4M3 and compute_type is F32 and target.converts_f16 else 1.0
@@ -30,10 +30,10 @@ def quick_gain(target: Target, compute_type: DType, dtype: DType, nibbles: bool)
 
 @dataclass(frozen=True)
 class NarrowLines(Lines):
-    nibbles: bool = False  # `step` is then an eighth of the bytes from one word to the next
+    nibbles: bool = False  # `step` is then an eighth of the bytes from one 32-bit group to the next
     gain: float = 1.0
     quick: bool = False
-    scales: Sequence[Ref] = ()  # for each vector
+    scales: Sequence[Ref] = ()  # one for each vector
     zero_points: Sequence[Value] = ()
     spare: Int = None  # for the quick path: half a vector of stack for each vector
 
@@ -57,9 +57,7 @@ class NarrowLines(Lines):
 
     def _nibble(self, v: Vectors, address: Value, copy: int) -> Value:
         k, lane_type = v.k, I32.times(v.lanes)
-        if isinstance(
-            self.dtype, VnniGroup
-        ):  # the low halves are one operand of the dot product, and the high ones another
+        if isinstance(self.dtype, VnniGroup):  # the low nibbles are one VNNI group, and the high ones the next
             bits = k.load(lane_type, address - copy % 2 * self.step)
             return formats.decode(v.target, bits >> 4 if copy % 2 else bits, self.dtype, v.type)
         # A load from a few bytes aside does the shift that puts a byte at either end of its lane.
@@ -90,13 +88,14 @@ class NarrowLines(Lines):
         codes = v.k.pure(octets, f"load {octets}, {address - (number - first) * v.lanes}, align 1").resize(I16, True)
         halves = codes << 8 if self.dtype is E5M2 else codes << 7 & 0xBF80
         own = halves.shuffle(range((number - first) * v.lanes, (number - first + 1) * v.lanes))
-        if number > first and v.target.is_x86:  # an extraction would queue for the unit that converts; memory does not
+        # A lane extraction would compete with the conversion for its port, and a store and a load do not.
+        if number > first and v.target.is_x86:
             v.k.emit(VOID, f"store volatile {halves}, {self.spare + first * v.target.vector_bytes // 2}")
             own = v.k.emit(own.type, f"load volatile {own.type}, {self.spare + number * v.target.vector_bytes // 2}")
         return own.bitcast(own.type.of(HALF)).resize(FLOAT)
 
     def in_run(self, v: Vectors, parameters: Sequence[Sequence[Ref]]) -> "NarrowLines":
-        """With each vector's scale, and perhaps its zero point."""
+        """The same lines for one run of K, with each vector's scale and perhaps its zero point."""
         zero_points = [v.load(ref.address, ref.dtype) for _, *rest in parameters for ref in rest]
         if self.quick and self.gain != 1:
             zero_points = [zero_point * self.gain for zero_point in zero_points]
@@ -114,7 +113,7 @@ def multiply_narrow(
     k_size: Int,
     prefetches: Callable[[Lines], Sequence[Prefetch]],
 ) -> None:
-    """Add a block of k to the tile. `runs` cuts it into those that share their scales, if there are any."""
+    """Adds a block of K to the tile. `runs` splits it into the runs that share their scales, if there are any."""
     v, quick = tile.v, replace(b, quick=True, spare=tile.v.k.local(tile.vectors * tile.v.target.vector_bytes // 2))
     if runs is None and b.gain == 1:
         tile.multiply(a, quick, k_size, prefetches(b), b.unroll)
@@ -124,7 +123,8 @@ def multiply_narrow(
     if runs is None:
         block.multiply(a, quick, k_size, prefetches(b), b.unroll)
     else:
-        totals = v.k.local(tile.rows * tile.vectors * v.target.vector_bytes)  # the registers hold one run's sums
+        # The registers hold only one run's accumulators.
+        totals = v.k.local(tile.rows * tile.vectors * v.target.vector_bytes)
         block.save(totals)
         for first, length, lines in runs(quick):
             run = Tile(v, tile.rows, tile.vectors)

@@ -21,7 +21,7 @@ from dnnjit.machine.target import Target
 
 @dataclass(frozen=True)
 class Panels:
-    """(..., *depth, N) as (..., panels, *depth, width). The last panel is padded with ones."""
+    """(..., *K, N) as (..., panels, *K, width), where K has `k_axes` axes. The last panel is padded with ones."""
 
     width: int
     k_axes: int = 1
@@ -44,7 +44,8 @@ class Panels:
 
     def fill(self, source: View, laid: View) -> list[Nest]:
         forms = [Nest.copy(plain, packed) for plain, packed in self._pieces(source, laid)]
-        if rest := source.shape[-1] % self.width:  # never stored, but it must not be slow: every type has a 1
+        # The padding reaches no result, but must not be subnormal, and every type has a 1.
+        if rest := source.shape[-1] % self.width:
             padding = self._by_column(laid).at(-2, source.shape[-1] // self.width).slice(-1, rest, self.width - rest)
             forms.append(Nest.fill(padding, 1.0))
         return forms
@@ -58,10 +59,10 @@ class NibblePanels:
     """Panels of a 4-bit type at its true width, in the order that `narrow.NIBBLES` gives."""
 
     width: int
-    holds_bytes = True  # its words have no byte order
+    holds_bytes = True  # its 32-bit elements are four separate bytes, so they are never byte-swapped
 
     def _bytes(self, source: View) -> View:
-        """A plain matrix of the packed bytes, with the axes (..., word, column, byte)."""
+        """A plain matrix of the packed bytes, with the axes (..., group of 8, column, byte)."""
         k_size, columns = self._halves(source)[0].shape[-3:-1]
         return View.dense((*source.shape[:-2], k_size, columns, NIBBLES // 2), U8)
 
@@ -75,7 +76,8 @@ class NibblePanels:
 
     def allocate(self, source: View) -> View:
         laid = Panels(self.width).allocate(replace(self._bytes(source).at(-1, 0), dtype=F32))
-        return replace(laid, buffer=Buffer(laid.buffer.nbytes + 2 * LINE), offset=LINE)  # loads overlap either end
+        # The tiles' unaligned loads reach a little past either end.
+        return replace(laid, buffer=Buffer(laid.buffer.nbytes + 2 * LINE), offset=LINE)
 
     def fill(self, source: View, laid: View) -> list[Nest]:
         octets, (low, high) = self._bytes(source), self._halves(source)

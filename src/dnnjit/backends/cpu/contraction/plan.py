@@ -1,4 +1,4 @@
-"""Chooses how a matrix product runs: as it is, in words, on a matrix unit, or in slices of K."""
+"""Chooses how a matrix product runs: with FMAs, with dot instructions, on a matrix unit, or split along K."""
 
 from dataclasses import replace
 from functools import partial
@@ -62,7 +62,7 @@ def _plan_product(schedule: Schedule, form: Contraction) -> None:
 
 
 def _simplified(form: Contraction) -> Contraction:
-    """With as few batch axes as possible. One that B does not follow joins M."""
+    """The same product with as few batch axes as possible. An axis along which B is broadcast joins M."""
     axes = [axis for axis, n in enumerate(form.epilogue.shape) if n != 1 or axis >= form.a.rank - 2]
     rights = [view.permute(axes) for view in (form.b, *form.scales)]
     views, count = [view.permute(axes) for view in (form.a, *form.epilogue.views)], len(rights)
@@ -106,7 +106,8 @@ def _plan_bytes(schedule: Schedule, form: Contraction) -> None:
 
     def plan(epilogue: Epilogue) -> None:
         plan_with = partial(_plan_vnni, schedule, replace(form, epilogue=epilogue))
-        if form.ends or (form.b.buffer.constant and k_size % 4):  # padded otherwise, the two ways could share no panels
+        # The two instructions would pad K differently, and so could not share a packed B.
+        if form.ends or (form.b.buffer.constant and k_size % 4):
             plan_with(dot)
         else:
             plan_both_ways(schedule, form.a, form.b, prod(epilogue.shape) * k_size, dot, plan_with)

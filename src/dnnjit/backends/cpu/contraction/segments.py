@@ -56,7 +56,7 @@ class Segments(Spec):
 
 
 def _spread(schedule: Schedule, view: View, compute_type: DType) -> View:
-    """In reals, with rows that are contiguous and fall in different sets of the cache."""
+    """A matrix in the compute type, whose rows are contiguous and fall in different cache sets. It may be a copy."""
     rows, columns = view.shape
     is_plain = view.dtype is compute_type and (columns == 1 or view.strides[1] == compute_type.size)
     if is_plain and (not view.strides[0] or view.strides[0] % (8 * LINE)):

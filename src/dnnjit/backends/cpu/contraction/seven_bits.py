@@ -1,7 +1,7 @@
-"""x86 without VNNI: the quicker row for bytes, wherever a call's activations turn out to fit seven bits.
+"""x86 without VNNI: `pmaddubsw` for bytes, wherever a call's activations turn out to fit seven bits.
 
-That row saturates at 16 bits, which two products of such activations never reach. PyTorch quantizes to that range by
-default on x86. A program holds both ways, and the largest activation decides between them each time that it runs.
+That instruction saturates at 16 bits, which two products of such activations never reach. PyTorch quantizes to that
+range by default on x86. A program holds both kernels, and the largest activation chooses between them on every run.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import Value
 
 LARGEST = 127
-LEAST_USES, LEAST_PRODUCTS = 8, 1 << 20  # of each element of either operand, and in all: fewer do not repay the look
+# Finding the largest activation pays only with this many uses of each element, and this many products in all.
+LEAST_USES, LEAST_PRODUCTS = 8, 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +43,10 @@ class OneWay(Spec):
 def plan_both_ways(
     schedule: Schedule, a: View, b: View, products: int, exact: Dot, plan: Callable[[Dot], None]
 ) -> None:
-    """Call `plan` with the row that is `exact` for any values, and with the quicker one where that may pay."""
+    """Calls `plan` with the instruction that is `exact` for any values, and with the quicker one where that may pay."""
     quick, a = next((dot for dot in schedule.target.dots if dot.limit), None), a.distinct()
-    weights = b.distinct().size * (2 if b.buffer.constant else 1)  # the quicker row must interleave packed ones
+    # The quicker instruction must interleave packed weights.
+    weights = b.distinct().size * (2 if b.buffer.constant else 1)
     pays = products >= max(LEAST_PRODUCTS, LEAST_USES * max(a.size, weights))
     if quick is None or exact.a is not S16 or (a.dtype, b.dtype) != (U8, S8) or not pays:
         plan(exact)

@@ -1,4 +1,4 @@
-"""A sparse matrix times a dense one: each stored element adds a multiple of one dense row to its own row's sums."""
+"""A sparse matrix times a dense one: each stored element adds a multiple of one dense row to its row's accumulators."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ from dnnjit.ir.families import Nest, SparseProduct
 from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import I64, Int, Value
 
-VECTORS = 8  # of one row's sums: enough to hide the multiplier's latency
-CHAINS = 4  # where a row has fewer vectors
+VECTORS = 8  # accumulators for one row: enough to hide the FMA's latency
+CHAINS = 4  # the most independent chains of accumulators, where a row has fewer vectors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class SparseRows(Spec):
         for group, columns in self.groups.each(k, width):  # outermost, so that this strip of B stays in the cache
             counts = lane_counts(v, columns)
             for row in k.loop(*share(task, self.tasks, self.rows)):
-                # Each row of the tile is a chain of sums, and the stored elements go to the chains in turn.
+                # Each row of the tile is an independent chain, and the stored elements go to the chains in turn.
                 tile = Tile(v, min(CHAINS, VECTORS // len(counts)), len(counts))
                 places = k.loop(index(self.starts, row), index(self.starts, row + 1), unroll=tile.rows, hot=True)
                 for copy, place in enumerate(places):

@@ -1,4 +1,4 @@
-"""The micro-kernels: a block of sums, held in registers for a whole reduction, and the epilogue that stores it."""
+"""The micro-kernels: an MR x NR tile of accumulators that stays in registers along K, and its epilogue."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
 UNROLL = 4
-INLINE_EPILOGUE = 6  # a longer formula is a loop over the tile's vectors, not a copy for each
+INLINE_EPILOGUE = 6  # a longer epilogue is a loop over the tile's vectors, not a copy for each
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Lines:
         return replace(self, starts=[start + offset for start in self.starts])
 
     def vector(self, v: Vectors, address: Value, number: int, copy: int = 0) -> Value:
-        """At step `copy` of a loop that is unrolled a multiple of `self.unroll` times."""
+        """Loads vector `number` at step `copy` of a loop that is unrolled a multiple of `self.unroll` times."""
         return v.load(address, self.dtype, self.counts[number] if self.counts else 0)
 
     @property
@@ -47,7 +47,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Memory that a later tile will need. It is prefetched from `start`, `step` bytes for each k of this one."""
+    """Memory that a later tile will need. It is prefetched from `start`, `step` bytes for each k of this tile."""
 
     start: Value
     step: Int
@@ -60,7 +60,7 @@ def lane_counts(v: Vectors, columns: int) -> list[int]:
 
 
 class Tile:
-    """`rows` by `vectors` sums. With an `instruction`, the operands are words, and the sums are of its type."""
+    """`rows` by `vectors` accumulators. With a dot `instruction`, the operands are VNNI groups."""
 
     def __init__(self, v: Vectors, rows: int, vectors: int, instruction: Dot | None = None) -> None:
         self.v, self.rows, self.vectors, self.instruction = v, rows, vectors, instruction
@@ -70,7 +70,7 @@ class Tile:
     def multiply(
         self, a: Lines, b: Lines, k_size: Int, prefetches: Sequence[Prefetch] = (), unroll: int = UNROLL
     ) -> None:
-        """sums[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
+        """accumulators[i][j] += a[i, k] * b[k, j], with B's columns in the lanes and k in order."""
         v = self.v
         if (unit := mma.unit_for(v, self.instruction)) and self._suits_mma(a, b, k_size):
             unit.multiply(self.accumulators, self._mma_steps(a, b, k_size // unit.steps, unit.steps, prefetches))
@@ -79,7 +79,7 @@ class Tile:
         if self.instruction and 0 < self.instruction.lanes < v.lanes and type(b) is Lines:
             self._in_halves(a, b, k_size, prefetches, unroll)
             return
-        # The shorter side waits in registers while the other passes through one.
+        # The tile's shorter side is held in registers, while the other side passes through one register.
         hold_columns = self.rows * self.vectors + self.vectors < v.target.registers and self.vectors <= self.rows
         pairs = [(i, j) for i in range(self.rows) for j in range(self.vectors)]
         # Each stream has a pointer of its own: from one counter, LLVM would multiply in the loop.
@@ -105,13 +105,13 @@ class Tile:
                 elif j == self.vectors - 1:
                     self._add_pairs(self.accumulators[i], rows[i], columns.values())
                 if self.vectors == 1 and i == self.rows // 2 and 2 * self.rows >= v.target.registers:
-                    v.settle(self.each)  # LLVM would load every row first, and spill a sum
+                    v.settle(self.each)  # LLVM would load every row first, and spill an accumulator
             v.settle(self.each)
             along_a.value += a.step
             along_b.value += b.step
 
     def _in_halves(self, a: Lines, b: Lines, k_size: Int, prefetches: Sequence[Prefetch], unroll: int) -> None:
-        """For an instruction of half the width: each vector of columns in turn, as a tile of half vectors."""
+        """For a dot instruction of half the vector width: takes each vector of columns as a tile of half vectors."""
         v = self.v
         narrow = replace(v, target=replace(v.target, vector_bytes=v.target.vector_bytes // 2))
         for j, start in enumerate(b.starts):
@@ -129,7 +129,10 @@ class Tile:
         return not is_short and is_(a.step, F32.size) and is_as(a.dtype, F32) and is_as(b.dtype, F32)
 
     def _mma_steps(self, a: Lines, b: Lines, count: Int, steps: int, prefetches: Sequence[Prefetch]) -> mma.Steps:
-        """A loop that takes so many `steps` of k at a time. Each vector of columns is loaded when it is asked for."""
+        """The loop over K for an MMLA tile, `steps` at a time.
+
+        Each vector of columns is loaded when it is asked for.
+        """
         v, gaps = self.v, [start.distance(b.starts[0]) for start in b.starts]
         along_a, along_b, early = v.k.var(0), v.k.var(b.starts[0]), [v.k.var(stream.start) for stream in prefetches]
         for _ in v.k.loop(count, hot=True):
@@ -144,7 +147,10 @@ class Tile:
             along_b.value += steps * b.step
 
     def _add_pairs(self, accumulators: Sequence[Var], row: Value, columns: Iterable[Value]) -> None:
-        """All of a row's multiplies, and then its adds. In turn, the adds take the multipliers' ports more often."""
+        """Does all of a row's multiplies before its adds.
+
+        Interleaved, the adds take the multipliers' ports more often.
+        """
         v = self.v
         with v.k.scope():
             products = [v.k.var(self._multiply_add(row, column, v.constant(0))) for column in columns]
@@ -197,7 +203,7 @@ class Tile:
 
 
 def finish(v: Vectors, epilogue: BoundEpilogue, results: Sequence[Sequence[Value]], columns: int) -> None:
-    """Apply the epilogue, whose origin is the tile's, and store."""
+    """Applies the epilogue, whose origin is the tile's, and stores the results."""
     rows, counts, size = len(results), lane_counts(v, columns), v.target.vector_bytes
     simple = instruction_count(epilogue.values) <= INLINE_EPILOGUE and not any(
         ref.is_transposed for ref in epilogue.refs
@@ -226,7 +232,7 @@ def is_suspect(v: Vectors, size: Value) -> Value:
 
 @contextmanager
 def when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
-    """Where the results' sum `is_suspect`. A cheaper test comes first."""
+    """A branch that runs where the results' sum `is_suspect`. A cheaper test comes first."""
     size = abs(tree(Value.__add__, values))
     with v.k.when(v.any(~(size < inf) | (size < tiny(v))), rare=True):
         with v.k.when(is_suspect(v, size)):
@@ -234,7 +240,7 @@ def when_suspect(v: Vectors, values: Sequence[Value]) -> Iterator[None]:
 
 
 def prefetch_results(v: Vectors, epilogue: BoundEpilogue, rows: int, columns: int) -> None:
-    """Fetch what the epilogue will write or read, so that it arrives while the tile is multiplied."""
+    """Prefetches what the epilogue will write or read, so that it arrives while the tile is multiplied."""
     for ref in epilogue.refs:
         (down, along), size = ref.strides[-2:], ref.dtype.size
         if is_(along, size) and not is_(down, 0):

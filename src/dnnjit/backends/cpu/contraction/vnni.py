@@ -1,4 +1,4 @@
-"""Rewrites a product of narrow operands as one of words, which the ordinary kernels take with a `Dot` row."""
+"""Rewrites a product of narrow operands in VNNI groups, which the ordinary kernels take with a dot instruction."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
 def choose_dot(
     schedule: Schedule, a: View, b: View, k_size: int, suits: Callable[[Dot], bool] = lambda dot: True
 ) -> Dot | None:
-    """The quickest row that `suits` the caller, and is exact for these operands over `k_size` terms."""
+    """The quickest dot instruction that `suits` the caller, and is exact for these operands over `k_size` terms."""
     dots = list(filter(suits, schedule.target.dots))
     if not (is_byte(a.dtype) and is_byte(b.dtype)):
         fitting = [dot for dot in dots if (dot.a, dot.b) == (a.dtype, b.dtype) and dot.a.is_float]
@@ -35,7 +35,7 @@ def choose_dot(
         for dot in dots
         if not (dot.a.is_float or value_offset(b.dtype, dot.b)) and (not dot.limit or largest <= dot.limit)
     ]
-    # Among equally quick rows, one that takes A as it is needs no correction.
+    # Among equally quick instructions, one that takes A as it is needs no compensation.
     exact.sort(key=lambda dot: (-dot.group_size, value_offset(a.dtype, dot.a) != 0))
     return next(filter(schedule.trusts, exact), PLAIN)
 
@@ -62,7 +62,10 @@ class Padded:
 
 
 def vnni_operand(schedule: Schedule, view: View, axis: int, operand: DType, contiguous: bool) -> View:
-    """`axis` in words. It is copied first where it needs padding with zeros, or has gaps and must be `contiguous`."""
+    """`axis` in VNNI groups.
+
+    It is copied first if it needs padding with zeros, or has gaps and must be `contiguous`.
+    """
     count, extent, axis = LANE_BITS // operand.bits, view.shape[axis], axis % view.rank
     has_gaps = view.strides[axis] != view.dtype.size and count > 1
     if extent % count or (has_gaps and (contiguous or not view.strides[axis])):
@@ -76,7 +79,7 @@ def vnni_operand(schedule: Schedule, view: View, axis: int, operand: DType, cont
 
 @dataclass(frozen=True)
 class Sums:
-    """Weights summed over some axes, which keep their place with one index. For constants it is done once."""
+    """Weights summed over some axes, which are kept with extent 1. For constants it is done once."""
 
     axes: tuple[int, ...]
     dtype: DType
@@ -94,12 +97,12 @@ class Sums:
 
 
 def sums_type(terms: int) -> DType:
-    """The narrowest real that holds a sum of so many bytes."""
+    """The narrowest float that holds a sum of `terms` bytes exactly."""
     return F32 if terms * 255 <= EXACT_IN_F32 else F64
 
 
 def summed(schedule: Schedule, view: View, axes: range) -> View:
-    """With the view's shape, but for one index along the `axes`. What the view repeats is summed once."""
+    """The view summed over `axes`, which are kept with extent 1. What the view broadcasts is summed only once."""
     kept = [n if view.strides[axis] or axis in axes else 1 for axis, n in enumerate(view.shape)]
     layout = Sums(tuple(axes), sums_type(prod(view.shape[axis] for axis in axes)))
     sums = schedule.lay_out(view.restride(kept, view.strides), layout)
@@ -107,10 +110,10 @@ def summed(schedule: Schedule, view: View, axes: range) -> View:
 
 
 def integer_sum(schedule: Schedule, a: DType, dot: Dot, b: View, axes: range) -> Expr:
-    """The s32 sum, from a kernel's f32 lanes.
+    """The s32 sum, from the bits of a kernel's f32 lanes.
 
-    Where the instruction takes `a` with the other sign, its values move by an offset. The sum moves back by so many
-    times that of `b` over the `axes`.
+    Where the instruction takes `a` with the other sign, its values are shifted by an offset. The compensation subtracts
+    that offset times the sum of `b` over the `axes`.
     """
     if not (offset := value_offset(a, dot.a)):
         return bits(RESULT)
@@ -132,13 +135,13 @@ def _only_picks(epilogue: Epilogue) -> bool:
 
 
 def in_f64(epilogue: Epilogue, total: Expr) -> Epilogue | None:
-    """An epilogue of a few exact steps, such as a bias and a relu, with f64 spelled out for a kernel of f32."""
+    """Rewrites an epilogue of a few exact steps, such as a bias and a relu, to compute in f64 inside an f32 kernel."""
     stores = epilogue.stores()
     nodes = walk(value for _, value in stores)
     if any(node.op not in _EXACT_STEPS or (node.op == "load" and node.payload.dtype.bits > 32) for node in nodes):
         return None
     if any(node.op in ("add", "sub", "select") and all(arg.op == "const" for arg in node.args[-2:]) for node in nodes):
-        return None  # nothing would make those f64
+        return None  # a step on constants alone has no operand to make it f64
 
     def widened(node: Expr) -> Expr | None:
         if node.op == "load":
@@ -151,7 +154,7 @@ def in_f64(epilogue: Epilogue, total: Expr) -> Epilogue | None:
 def with_integer_sums(
     schedule: Schedule, epilogue: Epilogue, compute_type: DType, total: Expr, plan: Callable[[Epilogue], None]
 ) -> None:
-    """Call `plan` with the body that takes its sums from `total`, an `integer_sum`."""
+    """Calls `plan` with an epilogue whose RESULT is `total`, an `integer_sum`."""
     if _only_picks(epilogue):
         plan(with_result(epilogue, total))
     elif compute_type is F32:
@@ -165,5 +168,5 @@ def with_integer_sums(
 
 
 def with_sums(epilogue: Epilogue, leaf: Expr, sums: Callable[[], View]) -> Epilogue:
-    """With a sum that the body names read from memory, if it names it."""
+    """The epilogue with `leaf`, an operand's sum for zero points, read from memory. It is computed only if used."""
     return with_leaf(epilogue, leaf, as_f64(load(sums()))) if mentions(epilogue, leaf) else epilogue

@@ -15,7 +15,7 @@ from dnnjit.machine.model import LINE
 
 @dataclass(frozen=True, kw_only=True)
 class Map(Spec):
-    """The formula over outer axes, an axis of rows and an axis of lanes.
+    """Evaluates an epilogue over outer axes, an axis of rows and an axis of lanes.
 
     The plane of the last two is cut into blocks, and a task takes a share of all planes' blocks.
     """
@@ -28,12 +28,12 @@ class Map(Spec):
     columns: Run  # in vectors
     block: tuple[Int, Int]  # tiles by vectors
     unroll: int
-    non_temporal: bool  # whether rows are written around the caches
+    non_temporal: bool  # whether rows are written with non-temporal stores
     far: frozenset[int]  # the operands that are prefetched
     blocks: Int
     tasks: Int
-    ragged: Int  # the length of streamed rows that may start or end anywhere; else None
-    singles: Int = None  # where it is given, the remainder of a row, which is then taken an element at a time
+    ragged: Int  # the length of non-temporal rows that may start or end unaligned; else None
+    singles: Int = None  # if set, the length of a row's remainder, which is then taken an element at a time
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue = v.k, self.epilogue.prepared(v)
@@ -52,9 +52,9 @@ class Map(Spec):
         v.fence(self.non_temporal)
 
     def _non_temporal_lines(self, v: Vectors, row: BoundEpilogue, left: Int) -> Value:
-        """A row's whole cache lines go around the caches, and its ends through them. Tells whether it could be done.
+        """Writes a row's whole cache lines with non-temporal stores, and its ends with ordinary ones.
 
-        No line gets both kinds of store, which would cost a trip to memory.
+        No line gets both kinds of store, which would cost a trip to memory. Returns whether the alignment allowed it.
         """
         k, size, step = v.k, row.refs[0].dtype.size, self.unroll * v.lanes
         first, last = left * v.lanes, k.min((left + self.block[1]) * v.lanes, self.ragged)
@@ -73,7 +73,7 @@ class Map(Spec):
         return can
 
     def _prefetch(self, v: Vectors, here: BoundEpilogue) -> None:
-        """A long formula leaves the core no room to run ahead of it to the next loads."""
+        """With a long expression, out-of-order execution does not reach the next loads, so they are prefetched."""
         for ref in (here.refs[i] for i in sorted(self.far)):
             for offset in range(0, self.unroll * v.lanes * ref.dtype.size * is_(ref.strides[-1], ref.dtype.size), LINE):
                 v.k.prefetch(ref.address + PREFETCH_BYTES + offset)

@@ -1,4 +1,4 @@
-"""The order in which a formula with reductions is computed: one pass over the reduced axes for each depth."""
+"""The order in which an epilogue with reductions is computed: one pass over the reduced axes for each depth."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -29,19 +29,21 @@ from dnnjit.ir.families import Nest
 from dnnjit.jit.specs import constant, runtime, specialized
 from dnnjit.machine.model import LINE, PAGE
 
-SHORT_REDUCTION = 16  # up to so many terms stay in registers, one row of a tile each
-# A longer reduction is cut into pieces, by its shape alone: threads can share it, and no chain of sums gets long.
+SHORT_REDUCTION = 16  # a reduction of up to this many terms stays in registers, one row of a tile for each
+# A longer reduction is split into pieces, by its shape alone: threads can share it, and no chain of additions gets
+# long.
 LONGEST_ALONG, PIECE_ALONG = 1 << 16, 1 << 13
 LONGEST_ACROSS, PIECE_ACROSS = 1 << 11, 1 << 8
 MOST_LINES = 1 << 11  # rows along the lanes, however short, that one reduction takes whole
-CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)  # of a transposition: memory wants longer runs than L3 does
-STRIP_BYTES = 8192  # of partial results across the lanes: they stay in the first level
-BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # of one operand, in rows that take their passes together
+# The sides of a transposition's blocks: memory wants longer runs than L3 does.
+CACHE_BLOCK, MEMORY_BLOCK = (256, 32), (4096, 16)
+STRIP_BYTES = 8192  # the most bytes of partial results across the lanes, so that they stay in L1
+BAND_BYTES, MOST_BAND_ROWS = 4096, 16  # a band is the rows that take their passes together: its most bytes and rows
 SLABS_IN_CACHE = 4
-NARROW_VECTORS = 2  # of a row that is reduced across the lanes: so few keep their sums in registers
-LONG_ROW, FEW_ROWS = 32, 64  # in vectors, and rows: where a remainder may go an element at a time
+NARROW_VECTORS = 2  # a row of this few vectors keeps its accumulators in registers, when reduced across the lanes
+LONG_ROW, FEW_ROWS = 32, 64  # with more vectors in a row, or fewer rows, a remainder may go an element at a time
 ROW_CYCLES = 30  # The latency of finishing one row's reduction.
-UNROLLED_INSTRUCTIONS = 128  # a loop's body is repeated up to about this size
+UNROLLED_INSTRUCTIONS = 128  # a loop's body is unrolled up to about this size
 
 
 def plan_nest(schedule: Schedule, nest: Nest) -> None:
@@ -109,7 +111,7 @@ def _unroll(epilogue: Epilogue, most: int) -> int:
 
 
 def _suits_short_rows(schedule: Schedule, epilogue: Epilogue, lanes: int, together: int) -> bool:
-    """Rows that can be taken `together` do better so if they leave lanes idle."""
+    """Whether to use `ShortRows`. Rows that would leave lanes idle do better taken `together`, where they can be."""
     out = epilogue.outputs[0]
     if schedule.general or not has_short_rows(epilogue):
         return False
@@ -174,13 +176,14 @@ def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, hei
         tall, wide = tiles, ceil_div(vectors, 2 * wanted) * 2
     if rows > height > 1:
         sides = MEMORY_BLOCK if prod(epilogue.shape) * compute_type.size > schedule.model.l3.size // 2 else CACHE_BLOCK
-        if rows <= sides[0] // 32:  # so few that the whole input of a long block stays in the second level
+        if rows <= sides[0] // 32:  # so few that the whole input of a long block stays in L2
             sides = rows, schedule.model.l2.size // 4 // (rows * compute_type.size)
         tall, wide = min(tall, ceil_div(sides[0], height)), min(wide, ceil_div(sides[1], lanes * wide_tile) * wide_tile)
     blocks = planes * ceil_div(tiles, tall) * ceil_div(vectors, wide)
     tasks = min(tasks, blocks)
     bound = BoundEpilogue.of(epilogue, len(outer))
-    if rows == height > 1:  # a gapless tile must be known as one
+    # The stride of a contiguous tile is compiled in, so that the kernel can see that it has no gaps.
+    if rows == height > 1:
         refs = [
             replace(ref, strides=(*ref.strides[:-1], step))
             if (step := view.strides[-1]) == rows * view.dtype.size
@@ -213,7 +216,7 @@ def _launch_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType, hei
 
 
 def _full_outputs(epilogue: Epilogue, axes: range) -> list[View]:
-    """Those that have an element for each index of the reduced `axes`."""
+    """The outputs that have an element for each index of the reduced `axes`."""
     return [view for view in epilogue.outputs if any(view.strides[axis] for axis in axes)]
 
 
@@ -256,7 +259,7 @@ def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, 
     lanes, size, model = schedule.lanes(compute_type), schedule.target.vector_bytes, schedule.model
     outer, inner, columns = epilogue.shape[: axes.start], epilogue.shape[axes.start : -1], epilogue.shape[-1]
     cycles, vectors, keeps = _cycles(schedule, epilogue, lanes), ceil_div(columns, lanes), keep_count(epilogue.values)
-    # A strip is as wide as still shares out, and, where it is read more than once, as stays in the cache.
+    # A strip is as wide as leaves work for every thread, and, if it is read more than once, as fits L2.
     widest = min(STRIP_BYTES // size, ceil_div(vectors, ceil_div(schedule.team(cycles), prod(outer))))
     written, line = _full_outputs(epilogue, axes), max(1, LINE // size)
     is_single_pass = _stores_as_it_sums(epilogue, axes)
@@ -269,7 +272,8 @@ def _launch_across(schedule: Schedule, epilogue: Epilogue, compute_type: DType, 
     # From memory, rows that are read and written side by side are more than the hardware's prefetcher follows.
     is_strided = is_far(schedule, epilogue) and vectors > line
     in_order = is_strided and is_single_pass
-    collides = is_single_pass and not written[0].strides[-2] % (PAGE // 4)  # in a few sets of the cache
+    # Rows that far apart fall in a few cache sets.
+    collides = is_single_pass and not written[0].strides[-2] % (PAGE // 4)
     unroll = 1 if in_order else max(2, _unroll(epilogue, 2 if collides else 4 if crowded else 8))
     mark = constant if width == vectors <= NARROW_VECTORS else runtime
     spec = AcrossLanes(

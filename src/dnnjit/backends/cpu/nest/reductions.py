@@ -20,9 +20,9 @@ from dnnjit.jit.values import I64, Int, Type, Value
 from dnnjit.machine.model import LINE
 from dnnjit.machine.target import Target
 
-HELD_VECTORS = 2  # the room for a value that waits between rows: its lanes may be 64 bits wide
+HELD_VECTORS = 2  # vectors of scratch for a value that is held between passes, whose lanes may be 64 bits wide
 CHAIN_VECTORS = 512  # a longer run is summed in blocks, since rounding errors grow with the length of a chain
-CHAIN_LINES = 32  # for the same reason, the rows of the inner axes are summed in groups of so many
+CHAIN_LINES = 32  # for the same reason, the rows of the inner axes are summed in groups of this many
 
 Known = Mapping[Expr, Sequence[Value]]
 Slots = Callable[[Expr], Value]  # where each node's vector is kept
@@ -31,7 +31,7 @@ Places = Callable[[Int], Slots]  # for each vector of a row
 
 @dataclass(frozen=True, kw_only=True)
 class Reduction(Spec):
-    """The formula's axes are `outer`, then `inner`, then the lanes'. Every inner axis is reduced."""
+    """The epilogue's axes are `outer`, then `inner`, then the lanes'. Every inner axis is reduced."""
 
     compute_type: DType
     epilogue: BoundEpilogue
@@ -64,7 +64,7 @@ def _held_count(values: tuple[Expr, ...], moves: tuple[bool, ...], bits: int, fu
 
 
 def held_bytes(epilogue: Epilogue, compute_type: DType, target: Target, reduced: range) -> int:
-    """The scratch for one item of `_Held`. It is counted in primitives, since one function may leave many fixed."""
+    """The scratch for one item of `_Held`. It is counted in primitives, since one function may have many invariants."""
     moves = tuple(any(view.strides[axis] for axis in reduced) for view in epilogue.views)
     return _held_count(epilogue.values, moves, compute_type.bits, target.fused) * HELD_VECTORS * target.vector_bytes
 
@@ -78,7 +78,7 @@ def _visit(
     invariants: Known,
     slots: Sequence[Slots],
 ) -> list[list[Value]]:
-    """A tile of a pass, with a row for each of `slots`: stores what it should, and gives its reductions' terms."""
+    """One tile of a pass, with a row for each of `slots`. Stores its outputs, and returns its reductions' terms."""
     known = {node: [value] * len(slots) for node, (value,) in invariants.items()}
     known |= {node: [v.load(slot(node)) for slot in slots] for node in step.recalls}
     roots = [*(node.args[0] for node in step.reductions), *step.saves, *(here.values[i] for i in stores)]
@@ -108,7 +108,7 @@ def _identity(v: Vectors, reduction: Expr) -> Value:
 
 
 class _Held:
-    """Values that wait in scratch between passes: each item has a vector for each fixed node and each reduction."""
+    """Values that are held in scratch between passes: each item has a vector for each invariant and each reduction."""
 
     def __init__(self, v: Vectors, scratch: Value, steps: Sequence[Pass], items: Int) -> None:
         self.v, self.scratch, self.types = v, scratch, dict[Expr, Type]()
@@ -126,7 +126,7 @@ class _Held:
         self.types[node] = value.type
 
     def prepare(self, here: BoundEpilogue, step: Pass, count: int, done: Sequence[Expr], item: Int) -> None:
-        """Compute a pass's fixed values from the reductions that are `done`."""
+        """Computes a pass's invariants from the reductions that are `done`."""
         for node, (value,) in zip(
             step.invariants, here.evaluate(self.v, step.invariants, 1, count, self.recall(done, item))
         ):
@@ -143,7 +143,7 @@ class AlongLanes(Reduction):
     is_long: bool  # whether a row has more than CHAIN_VECTORS
     by_row: frozenset[int]  # the operands that differ from one unit to the next
     band: Int
-    non_temporal: bool  # whether the last pass writes around the caches
+    non_temporal: bool  # whether the last pass uses non-temporal stores
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue = v.k, self.epilogue.prepared(v)
@@ -173,7 +173,7 @@ class AlongLanes(Reduction):
         return nodes * prod(self.inner) * self.columns.total * v.target.vector_bytes
 
     def _bands(self, k: Kernel, epilogue: BoundEpilogue, task: Value) -> Iterator[tuple[BoundEpilogue, Int]]:
-        """A task's units in runs along the last outer axis, which becomes the formula's first."""
+        """A task's units in runs along the last outer axis, which becomes the epilogue's first."""
         first, last = share(task, self.tasks, self.units)
         unit = k.var(first)
         with k.forever() as leave:
@@ -266,7 +266,7 @@ class AcrossLanes(Reduction):
     prefetch_distance: Int  # rows from one that is read to one that is prefetched; None for no prefetch
     is_gapless: bool  # whether each row of a strip follows the last in memory
     far: frozenset[int]  # the operands whose next unit the second pass prefetches, since its own is in the cache
-    non_temporal: bool  # whether the last pass writes around the caches
+    non_temporal: bool  # whether the last pass uses non-temporal stores
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue = v.k, self.epilogue.prepared(v)

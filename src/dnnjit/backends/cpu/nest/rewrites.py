@@ -16,7 +16,7 @@ from dnnjit.ir.families import Nest
 # Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
 WIDE_ROW, STREAM_ROW = 192, 1024
 MOST_SLABS = 64
-LEAST_REPEATS, LEAST_HOISTED = 32, 4096  # of a value that is computed apart, and the elements of its map
+LEAST_REPEATS, LEAST_HOISTED = 32, 4096  # a value is hoisted if it repeats this often, in a map of this many elements
 
 _CONDITIONS, _COSTLY = {"lt", "le", "eq", "ne"}, {"div", "sqrt", *FUNCTIONS}
 _ON_REALS = {"const", "number", "add", "sub", "mul", "neg", "abs", "fma", "select", "rounded", *_CONDITIONS, *_COSTLY}
@@ -50,9 +50,13 @@ def map_rows_together(epilogue: Epilogue, compute_type: DType, count: int) -> It
 
 
 def invariants_first(epilogue: Epilogue, compute_type: DType) -> list[Nest]:
-    """Where a costly part of a map reads only operands that repeat, it is computed once and then read. Else nothing."""
+    """Hoists a costly part of a map that reads only broadcast operands into a map of its own.
+
+    Empty if there is none.
+    """
     stores, size = epilogue.stores(), prod(epilogue.shape)
-    moves: dict[Expr, frozenset[int]] = {}  # for each node that is plain arithmetic on reals, the axes that it follows
+    # For each node that is plain float arithmetic, the axes along which it varies.
+    moves: dict[Expr, frozenset[int]] = {}
     for node in (nodes := walk(value for _, value in stores)):
         if node.op == "load" and all(node.payload.buffer is not out.buffer for out in epilogue.outputs):
             moves[node] = frozenset(axis for axis, stride in enumerate(node.payload.strides) if stride)
@@ -72,7 +76,7 @@ def invariants_first(epilogue: Epilogue, compute_type: DType) -> list[Nest]:
 
 
 def _replaced(roots: Sequence[Expr], found: dict[Expr, Expr]) -> list[Expr]:
-    """From the top down, where `rewrite` goes from the leaves up."""
+    """Substitutes nodes from the top down, where `rewrite` goes from the leaves up."""
     new = dict(found)
     for node in walk(roots, found.__contains__):
         new.setdefault(node, Expr(node.op, tuple(new.get(arg, arg) for arg in node.args), node.payload))
@@ -80,7 +84,7 @@ def _replaced(roots: Sequence[Expr], found: dict[Expr, Expr]) -> list[Expr]:
 
 
 def in_slabs(epilogue: Epilogue, axes: range, nbytes: int) -> Iterator[Epilogue]:
-    """Runs of the first axis of about `nbytes`, where a formula's passes then find their operands in the cache."""
+    """Splits the first axis into slabs of about `nbytes`, so that later passes find their operands in the cache."""
     reread = max(depths(epilogue.values).values()) > 1 or any(view.strides[axes[-1]] for view in epilogue.outputs)
     total = sum(view.distinct().size * view.dtype.size for view in epilogue.views)
     count = min(MOST_SLABS, total // nbytes) if axes.start and reread else 1
@@ -90,7 +94,7 @@ def in_slabs(epilogue: Epilogue, axes: range, nbytes: int) -> Iterator[Epilogue]
 
 
 def in_pieces(epilogue: Epilogue, compute_type: DType, axes: range, piece: int) -> Iterator[Nest]:
-    """Each piece is a run of neighbouring terms."""
+    """Splits a long reduction into two stages, over runs of `piece` neighbouring terms."""
     shape = epilogue.shape
     cut = next(axis for axis in reversed(axes) if prod(shape[axis : axes.stop]) > piece)  # no piece holds it whole
     length = max(1, piece // prod(shape[cut + 1 : axes.stop]))
@@ -122,7 +126,7 @@ def _in_two_stages(
     runs: Sequence[tuple[int, int, int]],
     keep_inner: bool,
 ) -> Iterator[Nest]:
-    """The first reductions over pieces, and then over the pieces' results. Then the rest of the formula.
+    """The first reductions over pieces, and then over the pieces' results. Then the rest of the epilogue.
 
     Each run of axis `cut` is split into two digits. One numbers the pieces, and the other is reduced.
     """

@@ -16,7 +16,7 @@ from dnnjit.ir.families import Scan
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
-LONGEST_CHAIN = 256  # in f32, whose error then stays under 1e-5
+LONGEST_CHAIN = 256  # the most terms that are summed in f32, whose error then stays under 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)

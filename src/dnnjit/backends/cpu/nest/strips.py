@@ -23,8 +23,8 @@ from dnnjit.machine.model import LINE
 
 WIDEST_ROW = 16  # elements
 FEWEST_ROWS = 8
-PREFETCH_ROWS = 16  # rows: each index of the middle axis is a stream, and the hardware follows only a few
-STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # of a strip across the middle axis: at least so many of both
+PREFETCH_ROWS = 16  # the prefetch distance: each index of the middle axis is a stream, and the hardware follows few
+STRIP_ROWS, STRIP_ELEMENTS = 32, 4096  # the fewest rows, and elements, of a strip across the middle axis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Strips(Spec):
 
     @staticmethod
     def of(schedule: Schedule, shape: Sequence[int], length: int, cycles: float) -> tuple["Strips", int]:
-        """With at most `length` rows in a unit. Also gives the tasks."""
+        """Strips with at most `length` rows in a unit, and the number of tasks."""
         *outer, middle, rows, _ = shape
         tasks = schedule.tasks(cycles, prod(outer) * ceil_div(rows, FEWEST_ROWS))
         if prod(outer) < 4 * tasks and prod(outer) % tasks:  # whole planes would not share out evenly
@@ -77,7 +77,7 @@ class ShortRows(Spec):
     strips: Strips
     columns: int
     height: int  # rows of a tile
-    non_temporal: bool  # whether to write around the caches
+    non_temporal: bool  # whether to use non-temporal stores
     gathers: bool  # whether the middle axis is the innermost loop, so that the result is written in order
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
@@ -130,7 +130,7 @@ def launch_short_rows(schedule: Schedule, epilogue: Epilogue, compute_type: DTyp
         epilogue, length = epilogue.map(lambda view: view.insert(-3)), epilogue.shape[-2]
     strips, tasks = Strips.of(schedule, epilogue.shape, length, cycles)
     out, columns = epilogue.outputs[0], epilogue.shape[-1]
-    # Only a result that is written in order can go around the caches, as where blocks become channels-last.
+    # Only a result that is written in order can take non-temporal stores, as where blocks become channels-last.
     gathers = _crosses(out) and prefers_non_temporal(
         schedule, epilogue, compute_type, [view.move(-2, -3) for view in epilogue.outputs]
     )

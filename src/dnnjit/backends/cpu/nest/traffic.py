@@ -1,4 +1,4 @@
-"""What a nest does about memory where its operands outgrow the caches: prefetches, and stores around the caches."""
+"""What a nest does about memory where its operands outgrow the caches: prefetches, and non-temporal stores."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,11 @@ from dnnjit.core.vnni import VnniGroup
 from dnnjit.ir.epilogue import Epilogue
 from dnnjit.machine.model import LINE
 
-FAR_SHARE, PREFETCH_BYTES = 2, 4096  # operands over this share of the last cache are prefetched, so far ahead
-INPUT_WEIGHT = 1.5  # of a byte that is read, in the last cache: a job that only writes gains least by going around it
-NON_TEMPORAL_CYCLES = 16  # the most for a vector that waits for memory
-NON_TEMPORAL_LINES, RAGGED_LINES = 8, 32  # the least in a run, and in one whose ends go through the caches
+FAR_SHARE, PREFETCH_BYTES = 2, 4096  # operands over L3 / FAR_SHARE are prefetched, at this distance
+# How much an input byte counts towards filling L3: a job that only writes gains least by bypassing it.
+INPUT_WEIGHT = 1.5
+NON_TEMPORAL_CYCLES = 16  # an epilogue of more cycles a vector is not bound by memory
+NON_TEMPORAL_LINES, RAGGED_LINES = 8, 32  # the fewest cache lines in a non-temporal run, and in one with unaligned ends
 
 
 def _bytes(view: View) -> int:
@@ -37,7 +38,7 @@ def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
 
 
 def is_ragged(out: View) -> bool:
-    """Whether rows start or end where stores around the caches cannot. Both kinds on one line cost a trip to memory."""
+    """Whether rows start or end where non-temporal stores cannot. Both kinds on one line cost a trip to memory."""
     return any(
         place % NON_TEMPORAL_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size)
     )
@@ -51,10 +52,10 @@ def prefers_non_temporal(
     run: int = 0,
     by_lines: bool = False,
 ) -> bool:
-    """Whether to write around the caches: the result would not stay there, and its lines need not be read first.
+    """Whether to use non-temporal stores: the result would not stay cached, and its lines need not be read first.
 
-    The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows. One that goes
-    `by_lines` takes ragged rows too, if they are long.
+    The kernel's loops store the `outputs`, a `run` of each row at a time, or else whole rows. One that goes `by_lines`
+    takes ragged rows too, if they are long.
     """
     if len(outputs) != 1:
         return False
@@ -62,7 +63,7 @@ def prefers_non_temporal(
     if out.buffer.is_in_place or any(view.buffer is out.buffer for view in epilogue.inputs):
         return False
     size, run = out.dtype.size, run or out.shape[-1]
-    gap = out.dtype.gap if isinstance(out.dtype, VnniGroup) else 0  # each part of a word is a store of its own
+    gap = out.dtype.gap if isinstance(out.dtype, VnniGroup) else 0  # each part of a VNNI group is a store of its own
     is_aligned = out.strides[-1] == size and lanes * size >= NON_TEMPORAL_ALIGNMENT and not gap % NON_TEMPORAL_ALIGNMENT
     if is_ragged(out):
         fills_lines = by_lines and not gap and run * size >= RAGGED_LINES * LINE

@@ -1,7 +1,7 @@
 """The loop over time, around tiles that hold every gate of a block of hidden units.
 
 Weights are panels of (gate, k, column), so a block is one run of *strips*: for each of its panels, each gate's columns
-from top to bottom. Tiles multiply a few strips at a time, and the cell's formula takes their sums from the stack.
+from top to bottom. Tiles multiply a few strips at a time, and the cell's epilogue takes their sums from the stack.
 """
 
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ from dnnjit.jit.specs import Spec
 from dnnjit.jit.values import I1, Int, Value
 from dnnjit.machine.model import LINE
 
-PANEL_PREFETCH = 2048  # bytes: twice what the third level delivers in the time that it takes to answer
+PANEL_PREFETCH = 2048  # the prefetch distance: twice the bytes that L3 delivers within its latency
 STATE_LINES = 32  # a state of so few lines is fetched all at once from the cores that wrote it
-FEW_ROWS = 3  # under this, the formula takes its independent chains from a row's vectors and not from the rows
+FEW_ROWS = 3  # with fewer rows, the epilogue takes its independent chains from one row's vectors
 
 
 Visit = tuple[Int, Int, Value] | None  # with several row tiles: which one, of how many, and whether the sweep runs back
@@ -36,7 +36,7 @@ class Factors(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class Product(Spec):
-    """One stage."""
+    """One stage of a cell: the products for its gates, and its epilogue."""
 
     terms: tuple[Factors, ...]
     epilogue: BoundEpilogue  # (t, row, unit)
@@ -45,9 +45,9 @@ class Product(Spec):
     panel: int  # columns
     span: int  # panels of a block
     strips: int  # the most in one tile
-    streams: bool  # whether a thread's weights outgrow its second level
+    streams: bool  # whether a thread's weights outgrow L2
     starts_idle: bool
-    is_busy: Value | bool = True  # at one step: whether it has a product
+    is_busy: Value | bool = True  # whether this time step has a product; a first state of zeros has none
 
     @property
     def blocks(self) -> int:
@@ -58,7 +58,7 @@ class Product(Spec):
         return replace(self, terms=terms, epilogue=self.epilogue.at(t), is_busy=not self.starts_idle or t > 0)
 
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
-        """A range of blocks, in either order, for a range of row tiles."""
+        """Computes a range of blocks of hidden units, forwards or backwards, for a range of row tiles."""
         k, width = v.k, self.span * self.panel
         sums = k.local(self.span * self.gates * rows.height * self.panel * v.compute_type.size)
         for turn in k.loop(*blocks):

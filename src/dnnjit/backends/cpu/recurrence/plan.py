@@ -16,8 +16,8 @@ from dnnjit.ir.recurrence import Recurrence, Stage, Term
 from dnnjit.jit.specs import Argument, runtime
 
 DECODING_ROWS = 3  # a taller tile keeps the vector units too busy to decode weights as well
-FEW_PASSES = 2  # of tiles over the weights
-L3_WAIT = 0.02  # cycles for each byte of weights from the third level that prefetching does not hide
+FEW_PASSES = 2  # weights that tiles pass over this seldom are not worth decoding into a copy
+L3_WAIT = 0.02  # cycles for each byte of weights from L3 that prefetching does not hide
 
 
 def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
@@ -32,9 +32,8 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
     products = [_product(schedule, form, stage, rows.height, tiles) for stage in form.stages]
     weight_bytes = sum(p.gates * p.units * term.k_size * term.dtype.size for p in products for term in p.terms)
     compute = sum(_cycles(schedule, form, p, batch) for p in products)
-    cycles = target.model.roofline(
-        compute, weight_bytes, working_set=target.model.l2.size
-    )  # `step_time` adds the misses
+    # The weights are priced as if in L2, and `step_time` adds the misses for each size of team.
+    cycles = target.model.roofline(compute, weight_bytes, working_set=target.model.l2.size)
     blocks = max(product.blocks for product in products)
 
     def step_time(cut: tuple[int, int]) -> float:
@@ -66,7 +65,7 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
 
 
 def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
-    """For one step."""
+    """The compute cycles of one time step."""
     vectors = round_up(product.units, product.panel) // schedule.lanes(form.compute_type)
     multiplies = product.gates * sum(term.k_size for term in product.terms)
     return float(
@@ -93,7 +92,7 @@ def _product(schedule: Schedule, form: Recurrence, stage: Stage, height: int, ti
     panel = panel_width(target, lanes, units)
     terms = tuple(_factors(schedule, form.compute_type, term, panel, height, tiles) for term in stage.terms)
 
-    # A tile takes as many strips as give it enough sums, or all the gates where they do not divide and do fit.
+    # A tile takes as many strips as give it enough accumulators, or all the gates where they fit and do not divide.
     accumulators = height * panel // lanes
     spare = not target.fused or any(term.dtype is not form.compute_type for term in terms)
     fitting = max(1, (target.registers - 1 - height - spare) // accumulators)

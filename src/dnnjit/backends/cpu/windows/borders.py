@@ -1,4 +1,4 @@
-"""Sums without their terms in the padding, for a deconvolution, whose formula has none there.
+"""Recomputes border tiles without their taps in the padding, for a deconvolution, which has no terms there.
 
 The kernels multiply those taps by zeros. That changes nothing unless a weight is not finite, and then leaves a NaN.
 Only such a tile is computed again, in the same order, so its other results keep their bits.
@@ -30,7 +30,7 @@ def _taps(tile: Tile, source: Source, position: Sequence[Int]) -> Iterator[tuple
 
 
 def convolve_inside(tile: Tile, source: Source, x: Ref, weights: Lines, position: Sequence[Int]) -> None:
-    """Replace a tile of neighbouring outputs, the first of which is at `position`. Channels lie in the lanes."""
+    """Recomputes a tile of neighbouring outputs, the first of which is at `position`. Channels lie in the lanes."""
     v, k_size, row_bytes = tile.v, source.channels, tile.vectors * tile.v.target.vector_bytes
     results = v.k.local(tile.rows * row_bytes)
     for i in v.k.loop(tile.rows):

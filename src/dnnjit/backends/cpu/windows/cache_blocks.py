@@ -1,6 +1,7 @@
-"""How the output of a windowed kernel is cut into boxes, and how a box's input is brought into scratch.
+"""How a windowed kernel's output is split into cache blocks, and how a block's input is packed into scratch.
 
-A box spans the batch and the spatial axes. Its size is set by the cache, so scratch does not grow with the image.
+A cache block spans the batch and the spatial axes. Its size is set by the cache, so scratch does not grow with the
+image.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
-ROW_PREFERENCE = 4  # a box is kept this many times longer along the last axis, where memory is contiguous
+ROW_PREFERENCE = 4  # a cache block is kept this many times longer along the last axis, where memory is contiguous
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class CacheBlock:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheBlocks(Spec):
-    """Each axis has so many `units`, in so many near-equal `parts`. What a unit is, the kernel decides."""
+    """Each axis's `units` are split into near-equal `parts`. The kernel decides what a unit is: a pixel, or a tile."""
 
     units: tuple[Int, ...]
     parts: tuple[Int, ...]
@@ -58,14 +59,14 @@ class CacheBlocks(Spec):
 
 @dataclass(frozen=True)
 class Partition:
-    """A planner's view of `CacheBlocks`."""
+    """`CacheBlocks` while a planner chooses them, in plain integers."""
 
     units: tuple[int, ...]
     parts: tuple[int, ...]
 
     @property
     def sizes(self) -> list[int]:
-        """Of the largest box."""
+        """The units of the largest cache block, along each axis."""
         return [ceil_div(n, parts) for n, parts in zip(self.units, self.parts)]
 
     @property
@@ -78,7 +79,10 @@ class Partition:
         return Partition(self.units, tuple(changed))
 
     def finer(self, lengths: Sequence[float]) -> "Partition | None":
-        """With smaller boxes: fewer images first, then a shorter longest side. A unit is `lengths` pixels long."""
+        """The next finer partition: fewer images first, then a shorter longest side.
+
+        A unit is `lengths` pixels long.
+        """
         sizes, last = self.sizes, len(self.units) - 1
         axes = [axis for axis, size in enumerate(sizes) if size > 1]
         if not axes:
@@ -93,20 +97,20 @@ class Partition:
         return cut
 
     def imbalance(self, team: int, repeats: int = 1) -> float:
-        """The slowest thread's work over the mean, where each box comes `repeats` times."""
+        """The slowest thread's work over the mean, where each cache block comes `repeats` times."""
         count = self.count * repeats
         largest = prod(self.sizes) * self.count / prod(self.units)
         return float(team * (ceil_div(count, team) - 1 + largest) / count)
 
     def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Partition":
-        """Fine enough to keep the team evenly busy."""
+        """A partition that is fine enough to keep the team evenly busy."""
         team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
         return self.until(
             lengths, lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < 1.08)
         )
 
     def blocks(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[CacheBlocks, int]:
-        """The spec, and its tasks."""
+        """The spec for a kernel, and its number of tasks."""
         count = self.count * groups * shares
         tasks = 1 if schedule.team(cycles) == 1 else count if count < 64 * schedule.threads else 32 * schedule.threads
         spec = CacheBlocks(
@@ -125,12 +129,12 @@ def whole(units: Sequence[int]) -> Partition:
 
 
 def packed_input(sizes: Sequence[int], windows: Sequence[Window], channels: int, compute_type: DType) -> View:
-    """The dense input of a box of so many images and outputs."""
+    """The dense input of a cache block, whose `sizes` count images and outputs."""
     return View.dense([sizes[0], *(w.span(n) for w, n in zip(windows, sizes[1:])), channels], compute_type)
 
 
 def packed_size(packed: View | None) -> int:
-    """The scratch that a patch takes: whole lines, and one more for the padding that runs past its end."""
+    """The scratch that a packed input takes: whole lines, and one more for the padding that runs past its end."""
     return int(round_up(packed.buffer.nbytes, LINE)) + LINE if packed else 0
 
 
@@ -144,21 +148,22 @@ def is_inside(places: Iterable[Int], extents: Sequence[Int]) -> Value | bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Spec):
-    """The input, with axes (group, image, spatial..., channel)."""
+    """A windowed kernel's input, with axes (group, image, spatial..., channel), and how it is packed."""
 
     x: Ref
     extents: tuple[Int, ...]
     windows: tuple[Window, ...]  # with `before` taken out
     before: tuple[Int, ...]
     channels: int
-    packed: tuple[Int, ...] | None  # the strides of the copy in scratch; None where x is read in place
-    padding: float | None  # None where the kernel never reads it
+    packed: tuple[Int, ...] | None  # the strides of the packed input in scratch; None where x is read in place
+    padding: float | None  # the padding's value; None where the kernel never reads it
 
     @staticmethod
     def of(x: View, windows: Sequence[Window], packed: View | None, padding: float | None = 0) -> "Source":
         x = x.restride(x.shape, (*x.strides[:-1], x.dtype.size)) if x.shape[-1] == 1 else x
         ref = Ref.of(x, 2)
-        if x.strides[-1] == x.dtype.size:  # from pixel to pixel is then a model extent, most likely
+        # The stride between dense pixels depends only on the channels, so it is a constant.
+        if x.strides[-1] == x.dtype.size:
             dense = x.strides[-2] == x.shape[-1] * x.dtype.size
             ref = Ref(
                 ref.address,
@@ -193,7 +198,10 @@ class Source(Spec):
         ]
 
     def fetch(self, v: Vectors, group: Int, starts: Sequence[Int], counts: Sequence[Int], scratch: Value) -> Ref:
-        """The input of `counts` images and outputs from `starts` on, with its origin at the first one's first tap."""
+        """Packs the input of `counts` images and outputs from `starts` on, if need be.
+
+        The origin is their first tap.
+        """
         k, origin = v.k, self.origin(starts[1:])
         x = self.x.at(group).moved(starts[0], *origin, 0)
         if self.packed is None:
@@ -211,7 +219,7 @@ class Source(Spec):
                 yield x.at(*index), packed.at(*index), inside
 
         def pad(row: Ref, start: Int, stop: Int) -> None:
-            """It may run past its end, into what is written later or into the slack after the patch."""
+            """Writes padding. It may overrun into what is written later, or into the slack after the packed input."""
             for offset in () if self.padding is None else k.loop(start * pixel, stop * pixel, v.target.vector_bytes):
                 v.store(v.constant(self.padding or 0), row.address + offset)
 

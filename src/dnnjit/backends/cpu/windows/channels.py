@@ -12,7 +12,7 @@ from dnnjit.ir.windows import ChannelSums
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I64, Int, Value
 
-STRIP_ROWS = 128  # each block is read for both of its neighbours too, so three strips stay in the first level
+STRIP_ROWS = 128  # each block is read for both of its neighbours too, so three strips stay in L1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,9 @@ class SumChannels(Spec):
                     out.moved(row, j * self.width).tile(v, 1, sources[j][1], [sum(others, first)])
 
     def _source(self, v: Vectors, image: Ref, block: Int, number: int) -> tuple[Ref, int, Value]:
-        """A vector by its number from the start of a block: its place, its length, and a mask of its real channels."""
+        """A vector by its number from the start of a block: its place, its length, and a mask of the channels that
+        exist.
+        """
         k, vectors = v.k, ceil_div(self.block, self.width)
         away, j = divmod(number, vectors)
         lanes = k.constant(I64.times(v.lanes), range(v.lanes))

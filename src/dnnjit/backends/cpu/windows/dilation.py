@@ -1,4 +1,4 @@
-"""A widely dilated window as dense ones, so that a patch need not hold the gaps between its taps.
+"""A widely dilated window as dense ones, so that a packed input need not hold the gaps between its taps.
 
 With p = dilation / gcd(stride, dilation), outputs that are p apart read inputs that are whole dilations apart: a dense
 window on a thinned-out axis. The p phases become one more spatial axis, with a single tap.
@@ -19,7 +19,7 @@ Edges = tuple[int, int, int]
 
 
 def window_bytes(form: Convolution | Stencil) -> int:
-    """Of the patch for one output."""
+    """The bytes of the packed input for one output."""
     return int(prod(w.span() for w in form.windows) * form.x.shape[-1] * form.compute_type.size)
 
 

@@ -24,16 +24,17 @@ from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
-COPY_CYCLES = 0.25  # for each element of a patch
-TRANSPOSED_COPY_SLOWDOWN = 2.5  # Of that copy, where the channels are not contiguous.
+COPY_CYCLES = 0.25  # for each element of a packed input
+TRANSPOSED_COPY_SLOWDOWN = 2.5  # The factor on that, where the channels are not contiguous.
 FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.06, 1.24  # Against peak FMA throughput: of a tile, and of one a vector wide.
 STORE_CYCLES = 2  # For each vector of results.
 BLOCK_CYCLES = 200  # Setting up one cache block.
 REFETCH_CYCLES = 0.01  # For each byte of weights that a cache block reads again, beyond what prefetching hides.
 STRAGGLER = 0.06  # The share of the last task that leaves the other threads idle.
 TRANSPOSE_CYCLES = 6  # for each vector of results that is stored across the channels
-PREFETCH_TILES, PREFETCH_CHANNELS = 3, 32  # how far ahead; and the most input channels for each group of outputs
-SHORT_RUN = 32  # so many products in a row are written out in full
+# The input's prefetch distance in tiles, and the most input channels for each column group at which it pays.
+PREFETCH_TILES, PREFETCH_CHANNELS = 3, 32
+SHORT_RUN = 32  # a loop over K of up to this many steps is fully unrolled
 
 Ranges = Sequence[tuple[Int, Int]]
 
@@ -41,7 +42,7 @@ Ranges = Sequence[tuple[Int, Int]]
 def unrolled_taps(
     k: Kernel, taps: Sequence[int], k_size: int, needed: Ranges = ()
 ) -> Iterator[tuple[Int, Sequence[Int]]]:
-    """Each tap's number and index. The last axes are written out while their products, `k_size` a tap, are few.
+    """Each tap's number and index. The last axes are unrolled while their products, `k_size` a tap, are few.
 
     Along the first axes, taps outside the `needed` ranges may be left out.
     """
@@ -62,7 +63,7 @@ def convolve_row(
     unroll: int = UNROLL,
     needed: Ranges = (),
 ) -> None:
-    """Add every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
+    """Adds every tap to a tile of neighbouring outputs. `x` has the spatial axes and the channel."""
     k, windows, (*steps, channel) = tile.v.k, source.windows, x.strides
     taps, k_size = [w.taps for w in windows], source.channels
     rows = Lines([x.address + i * windows[-1].stride * steps[-1] for i in range(tile.rows)], channel, x.dtype)
@@ -84,7 +85,7 @@ def flat_panels(laid: View, k_axes: int) -> Ref:
 
 @dataclass(frozen=True, kw_only=True)
 class Direct(Spec):
-    """A box's units are images, rows of the output, and tiles along a row."""
+    """A cache block's units are images, rows of the output, and tiles along a row."""
 
     compute_type: DType
     source: Source
@@ -94,13 +95,13 @@ class Direct(Spec):
     tiles: RowTiles
     panel: int
     width: int
-    groups: Run  # of `width` output channels
-    chunk: Int  # groups that are taken over the whole box together
-    prefetch: bool  # the next panel
+    groups: Run  # column groups of `width` output channels
+    chunk: Int  # groups that are taken over the whole cache block together
+    prefetch: bool  # whether to prefetch the next panel of weights
     prefetch_results: bool
     prefetch_inputs: bool
     instruction: Dot | None
-    skips_rows: bool  # of padding, where no weight could turn their zeros into a NaN that the formula has
+    skips_rows: bool  # whether to skip rows of padding: only where zero times a weight need not give a NaN
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue, windows = v.k, self.epilogue.prepared(v), self.source.windows
@@ -119,7 +120,8 @@ class Direct(Spec):
                 for image, *index in k.grid(counts[:-1]):
                     row, line = x.at(image), out.at(image, *index)
                     row = row.moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
-                    # A patch's rows are fetched a box ahead. Rows that are read in place, a few tiles ahead.
+                    # A packed input's rows are fetched a cache block ahead. Rows that are read in place, a few tiles
+                    # ahead.
                     below = [
                         s + i + (0 if self.source.packed is None else n)
                         for s, i, n in zip(starts[1:], index, counts[1:])
@@ -145,7 +147,7 @@ class Direct(Spec):
                         visits.value += 1
 
     def _prefetch_inputs(self, v: Vectors, x: Ref, group: Int, height: int) -> None:
-        """Each group's share of the rows that are new to a later tile."""
+        """Prefetches this column group's share of the input rows that are new to a later tile."""
         *above, last = self.source.windows
         length = height * last.stride * self.source.channels * x.dtype.size
         each = round_up(ceil_div(length, self.groups.total), LINE)
@@ -187,10 +189,10 @@ def balanced(
     columns: int,
     costs: Sequence[float],
 ) -> tuple[Partition, int]:
-    """A cut no coarser than `cut`, and the shares of the output channels, with which the team finishes first.
+    """A partition no coarser than `cut`, and the shares of the output channels, with which the team finishes first.
 
-    `costs` are the extra cycles of one more box, which reads all weights again, and of one more share, which fetches
-    all input again.
+    `costs` are the extra cycles of one more cache block, which reads all weights again, and of one more share, which
+    packs all input again.
     """
     team, best = schedule.team(cycles), list[tuple[float, int, Partition, int]]()
     if team == 1:
@@ -220,14 +222,14 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
         *sizes, across = cut.sizes
         return packed_input([*sizes, across * height], windows, form.x.shape[-1], compute_type)
 
-    # Weights that fit the second level stay there for a whole box, beside a small patch. Larger ones pass through a
-    # group at a time, and then a large box repays each group's fetch.
+    # Weights that fit L2 stay there for a whole cache block, beside a small packed input. Larger ones pass through a
+    # group at a time, and then a large cache block repays each group's fetch.
     resident = columns * group_bytes <= l2 // 2
     room, lengths = l2 // (8 if resident else 2), [1, *(w.stride for w in windows[:-1]), height * windows[-1].stride]
-    if columns * group_bytes <= target.model.l1.size // 4:  # both fit the first level, and a box is a few whole rows
+    if columns * group_bytes <= target.model.l1.size // 4:  # both fit L1, and a cache block is a few whole rows
         room, lengths[-1] = target.model.l1.size // 2, 1
     least = 1 if resident else 16
-    if resident and reads_in_place(form):  # nothing to fit, so whole rows make the longest streams
+    if resident and reads_in_place(form):  # nothing is packed, so whole rows make the longest streams
         least = prod(outputs)
     cut = whole([*outputs[:-1], tiles]).until(
         lengths, lambda c: packed(c).buffer.nbytes <= room or prod(c.sizes) <= least

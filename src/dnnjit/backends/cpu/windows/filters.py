@@ -17,7 +17,7 @@ from dnnjit.ir.filters import FilterTransform
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I16, Int, Value
 
-STACK_BYTES = 12 << 10  # of the half-transformed rows that are taken together
+STACK_BYTES = 12 << 10  # the most stack for the half-transformed rows that are taken together
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ def terms(form: Convolution) -> int:
 
 
 def in_floats(schedule: Schedule, form: Convolution) -> Convolution:
-    """A convolution of integers in a precision that holds all its sums."""
+    """A convolution of integers, in a float type that holds all its sums exactly."""
     fits = terms(form) * magnitude(form.x.dtype) * magnitude(form.w.dtype) <= EXACT_IN_F32
     epilogue = with_window_sums(schedule, form, form.epilogue)
     if fits and form.compute_type is F64 and (widened := epilogue if is_raw(epilogue) else in_f64(epilogue, RESULT)):
@@ -43,7 +43,7 @@ def in_vnni_groups(schedule: Schedule, form: Convolution, dot: Dot) -> Convoluti
 
 
 def with_window_sums(schedule: Schedule, form: Convolution, epilogue: Epilogue) -> Epilogue:
-    """With the sums that zero points need."""
+    """The epilogue with the sums that compensate for zero points."""
     for leaf, sums in ((SUM_OF_A, _input_sums), (SUM_OF_B, _weights_sums), (TERMS, _counts)):
         epilogue = with_sums(epilogue, leaf, partial(sums, schedule, form))
     return epilogue

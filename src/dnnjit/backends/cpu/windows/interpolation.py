@@ -36,7 +36,7 @@ def _blend_along(v: Vectors, line: Ref, taps: list[Tap], first: Int, vector: Int
 
 @dataclass(frozen=True, kw_only=True)
 class Interpolate(Spec):
-    """A box's units are images, rows of the output, and tiles along a row."""
+    """A cache block's units are images, rows of the output, and tiles along a row."""
 
     compute_type: DType
     x: Ref

@@ -32,7 +32,7 @@ LEAST, MOST, TOTAL, GAINS = range(4)
 
 
 def greater(a: Value, b: Value) -> Value:
-    """One instruction, for values that are not NaN."""
+    """The maximum in one instruction, for values that are not NaN."""
     return a.k.select(a > b, a, b)
 
 
@@ -41,17 +41,17 @@ def lesser(a: Value, b: Value) -> Value:
 
 
 def larger_magnitude(a: Value, b: Value) -> Value:
-    """For values without a sign. They are ordered as their bits are, with NaN above infinity."""
+    """The maximum of values without a sign. They are ordered as their bits are, with NaN above infinity."""
     return a.k.intrinsic("smax", a.bitcast(a.type.as_integer), b.bitcast(a.type.as_integer)).bitcast(a.type)
 
 
 def map_room(packed: View) -> int:
-    """The scratch for a patch's map of magnitudes, which is written and read in whole vectors."""
+    """The scratch for a packed input's map of magnitudes, which is written and read in whole vectors."""
     return int(round_up(prod(packed.shape[:-1]) * packed.dtype.size, LINE)) + 2 * LINE
 
 
 def magnitude_map(v: Vectors, source: Source, place: Value) -> Ref:
-    """The map has the patch's axes, but for the channels."""
+    """The map has the packed input's axes, but for the channels."""
     assert source.packed is not None
     *steps, pixel, _ = source.packed
     return Ref(
@@ -60,9 +60,9 @@ def magnitude_map(v: Vectors, source: Source, place: Value) -> Ref:
 
 
 def map_magnitudes(v: Vectors, source: Source, packed: Ref, counts: Sequence[Int], place: Value) -> None:
-    """Each pixel's largest magnitude, with infinity for NaN, in the patch of so many images and outputs.
+    """Maps each pixel of a packed input to its largest magnitude, with infinity for NaN.
 
-    It takes a vector's lanes of pixels at a time, so scratch must go on for that many after the patch.
+    It takes one pixel for each lane at a time, so scratch must extend that many pixels past the packed input.
     """
     k, (*steps, pixel, _) = v.k, packed.strides
     shape = [counts[0], *(w.span(n) for w, n in zip(source.windows, counts[1:]))]
@@ -94,7 +94,7 @@ class FilterLimits(Spec):
     panels: Int
     units: Int
     tasks: Int
-    error: float  # that is expected of the transforms
+    error: float  # the relative error that is expected of the transforms
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k = v.k
@@ -127,9 +127,9 @@ class FilterLimits(Spec):
 
         Each tap's own sum of magnitudes goes to `sizes`.
 
-        The factors are the worst that were measured. Products of random signs leave noise by the weights' 2-norm,
-        which is at most sqrt(total * peak). Products of one sign leave it by their sum. Equal products round the same
-        way again and again, so repeated weights leave up to sqrt(depth) times more.
+        The factors are the worst that were measured. Products of random signs leave noise by the weights' 2-norm, which
+        is at most sqrt(total * peak). Products of one sign leave it by their sum. Equal products round the same way
+        again and again, so repeated weights leave up to sqrt(K) times more.
         """
         k = v.k
         total, peak, net, repeated = (k.var(v.constant(0)) for _ in range(4))
@@ -169,12 +169,15 @@ class TileGuard:
                 smallest.value = lesser(smallest.value, k.select(v.below(count), row, inf))
         size = v.across(greater, largest.value)
         least, most, total = (v.broadcast(limits.moved(limit).address) for limit in (LEAST, MOST, TOTAL))
-        # No sum is under a NaN, nor as large, so a tile that is out of range fails in every row.
+        # Every comparison with NaN is false, so a tile that is out of range fails in every row.
         self.needed = k.select((size <= most) & ((size >= least) | size.eq(0)), size, float("nan"))
-        self.is_doubtful = v.any(~(smallest.value * total >= self.needed))  # else no row need be asked about
+        self.is_doubtful = v.any(~(smallest.value * total >= self.needed))  # if not, no row needs checking
 
     def fails(self, index: Sequence[Int], outputs: Int) -> Value:
-        """For the row at `index`, of which the first `outputs` exist. Its windows are in the lanes."""
+        """Whether the row at `index` must be summed directly.
+
+        Its first `outputs` windows exist, and lie in the lanes.
+        """
         v, k, (*above, last) = self.v, self.v.k, self.windows
         vectors = ceil_div((self.length - 1) * last.stride + 1, v.lanes)
         sums, taps = [k.var(v.constant(0)) for _ in range(vectors)], [w.taps for w in self.windows]

@@ -24,7 +24,7 @@ from dnnjit.ir.families import Contraction, Nest
 from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
 from dnnjit.ir.windows import Convolution, Stencil
 
-SHORT_ROW = 12  # pixels: a longer row is tiles of five and six
+SHORT_ROW = 12  # a row of more pixels than this fills its tiles well
 
 
 def plan_convolution(schedule: Schedule, form: Convolution) -> None:
@@ -57,7 +57,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if form.algorithm == "winograd" and not isinstance(winograd, str):
         estimates |= dict.fromkeys(("direct", "planar"), ONLY_WINOGRAD)
     best = schedule.choose(estimates)
-    # Planar has code for each remainder of a row. Direct has not, and adds in the same order.
+    # The planar kernel has code for each remainder of a row. The direct one has not, and adds in the same order.
     if dot and form.compute_type is F32 and best in ("direct", "planar"):
         plan_direct(schedule, in_vnni_groups(schedule, form, dot))
     elif best == "direct" or (best == "planar" != schedule.preferred and varies(form.layer, form.epilogue.shape[2:-1])):
@@ -95,7 +95,7 @@ def _choose_exact(schedule: Schedule, form: Convolution, direct: Dot) -> tuple[D
     if isinstance(choice := best_winograd(schedule, in_vnni_groups(trial, form, pairs)), str):
         schedule.refuse("winograd", choice)
         return None
-    # The estimates take a step for one instruction, as it is with VNNI. Without, pairs take two, and bytes three.
+    # The estimates count one instruction a step, as with VNNI. Without it, pairs take two, and bytes three.
     cycles = direct_cycles(schedule, in_vnni_groups(trial, form, direct)) * (3 / 2 if direct.limit else 1)
     estimates: dict[str, float | str] = {
         "direct": ONLY_WINOGRAD if form.algorithm == "winograd" else cycles,
@@ -115,7 +115,7 @@ def _without_unit_axes(form: Convolution) -> Convolution:
 
 
 def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
-    """Where a vector holds several whole groups."""
+    """The convolution as a stencil, if a vector holds several whole groups."""
     if not groups_share_vectors(form.w.shape, schedule.lanes(form.compute_type)):
         return None
     w = form.w.move(0, -2).merge(form.w.rank - 2, form.w.rank)
@@ -127,7 +127,7 @@ def _as_stencil(schedule: Schedule, form: Convolution) -> Stencil | None:
 
 
 def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contraction | None:
-    """Where there is one tap, no padding, and the pixels are one axis of rows."""
+    """The convolution as a GEMM, if it has one tap and no padding, and its pixels make one axis of rows."""
     x, w, last = form.x, form.w, form.x.rank - 1
     is_ready = x.dtype is form.compute_type or (dot and vnni_group(x.dtype, dot.a).is_ready)
     if not is_ready and (dot is None or x.size * form.compute_type.size > schedule.model.l3.size // 4):

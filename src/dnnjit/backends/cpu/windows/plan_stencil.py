@@ -19,9 +19,9 @@ from dnnjit.ir.windows import ChannelSums, Stencil, Window
 from dnnjit.jit.specs import runtime
 from dnnjit.machine.model import LINE
 
-LARGE_WINDOW = 256  # taps: so many are better summed as a nest, whose chains of sums stay short
-REUSE_FOR_A_COPY = 20  # products for each input: with so many, gathering a block of channels into the cache pays
-LONGEST_PIXEL = 32  # vectors of channels that are written out in full
+LARGE_WINDOW = 256  # a window of this many taps is better summed as a nest, whose chains of additions stay short
+REUSE_FOR_A_COPY = 20  # with this many products for each input, packing a block of channels pays
+LONGEST_PIXEL = 32  # the most vectors of channels that are unrolled
 
 
 def plan_stencil(schedule: Schedule, form: Stencil) -> None:
@@ -41,7 +41,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
     if form.reduction != "sum":
         form = replace(form, compute_type=picking_type(schedule, x, form.epilogue, form.compute_type))
     block = 2 * LINE // form.compute_type.size
-    if window_bytes(form) > 2 * schedule.model.l2.size:  # no patch: each axis's taps are a loop's bounds
+    if window_bytes(form) > 2 * schedule.model.l2.size:  # no packed input: each axis's taps are a loop's bounds
         w = form.w.insert(-3) if form.w else None
 
         def with_axes(view: View) -> View:
@@ -138,14 +138,14 @@ def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
     # Pixels that fall in few sets of the cache evict each other, so a tile then takes each line whole. With a stride,
     # neighbours share few inputs, and a tile does better to follow memory along the channels.
     room = target.registers - 1 - (last.taps if form.w and last.taps <= LONGEST_UNROLLED else 2) - (form.group > 1)
-    room -= 3 * (not target.fused)  # for products on their way to the sums
+    room -= 3 * (not target.fused)  # for products that wait to be added
     crowded = x.strides[-2] % (4 * LINE) == 0 and target.vector_bytes < LINE
     vectors = (
         1 if packs_input or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
     )
     most = max(3, min(8, room // vectors))
     if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.epilogue.outputs):
-        most = max(most, min(lanes, 8))  # a transposed store is a whole square
+        most = max(most, min(lanes, 8))  # a transposed store takes a whole square of lanes
     tile = most if general or outputs[-1] >= 4 * most else even_length(outputs[-1], most)
 
     segments, reads_padding = row_segments(last, x.shape[-2], outputs[-1], tile, general)

@@ -69,7 +69,7 @@ def possible_tiles(windows: Sequence[Window], outputs: Sequence[int]) -> list[tu
 
 
 def _block_tiles(model: MachineModel, tile_bytes: int, weight_bytes: int) -> int:
-    """The tiles of a box. They should fit the second level, yet be enough to repay reading all the weights."""
+    """The tiles of a cache block. They should fit L2, yet be enough to repay reading all the weights."""
     cheap = weight_bytes <= (model.l3.size // 2 if tile_bytes > model.l2.size // 8 else 2 * model.l2.size)
     least = 12 if cheap else 24 if weight_bytes <= model.l3.size // 2 else 60
     return max(least, min(48, model.l2.size // 3 // tile_bytes))

@@ -28,7 +28,7 @@ TRANSPOSE_CYCLES = 8  # For each vector of results that is stored across the pix
 
 @dataclass(frozen=True, kw_only=True)
 class Planar(Spec):
-    """A box's units are images, one for all channels, rows of the output, and tiles along a row."""
+    """A cache block's units are images, one for all channels, rows of the output, and tiles along a row."""
 
     compute_type: DType
     source: Source  # with the channels as its first window's taps
@@ -76,7 +76,7 @@ class Planar(Spec):
 
 
 def planar_cycles(schedule: Schedule, form: Convolution) -> float | str:
-    """Or the reason why it does not apply."""
+    """The kernel's cycles, or the reason why it does not apply."""
     (*rows, pixels, channels), x, out = form.epilogue.shape, form.x, form.epilogue.outputs[0]
     if form.windows[-1].stride > 1 or x.strides[-2] != x.dtype.size:
         return "it needs channels-first input, and no stride along a row"

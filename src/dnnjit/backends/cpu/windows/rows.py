@@ -12,13 +12,13 @@ from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import Int
 from dnnjit.machine.model import LINE
 
-LONGEST_UNROLLED = 15  # taps along a row; more are a loop
-MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a patch
+LONGEST_UNROLLED = 15  # the most taps along a row that are unrolled
+MOST_EDGE_TILES = 2  # at each end of a row; with more, the padding is written out in a packed input
 
 
 @dataclass(frozen=True)
 class Segment(Spec):
-    """A row's outputs `start` to `stop`, in tiles of so many. A tile's inputs from `low` to `high` are real."""
+    """A row's outputs `start` to `stop`, in tiles of `outputs`. A tile's inputs `low` to `high` are not padding."""
 
     start: Int
     stop: Int
@@ -35,7 +35,7 @@ def tiles_of(k: Kernel, segments: Sequence[Segment], first: Int, last: Int) -> I
 
 
 def uses_of(window: Window, segment: Segment) -> list[tuple[int, list[tuple[int, int]]]]:
-    """Each real input of a tile's row, with the outputs and taps that take it."""
+    """Each input of a tile's row that is not padding, with the outputs and taps that use it."""
     uses: dict[int, list[tuple[int, int]]] = {}
     for output, tap in product(range(segment.outputs), range(window.taps)):
         if segment.low <= (pixel := output * window.stride + tap * window.dilation) < segment.high:
@@ -44,7 +44,7 @@ def uses_of(window: Window, segment: Segment) -> list[tuple[int, list[tuple[int,
 
 
 def prefetch_tile(k: Kernel, windows: Sequence[Window], x: Ref, out: Ref, tile: int, width: int, number: Int) -> None:
-    """In memory order, the share of `width` channels, by their `number`, of the next tile's new inputs and outputs."""
+    """Prefetches share `number`, of `width` channels' bytes, of the next tile's new inputs and of its outputs."""
     *above, last = windows
     newest = x.moved(*(w.span() - 1 for w in above), last.span(tile), 0)
     rows = [newest.moved(-row, 0, 0) for row in range(min(above[-1].stride, above[-1].taps))] if above else [newest]
@@ -55,7 +55,7 @@ def prefetch_tile(k: Kernel, windows: Sequence[Window], x: Ref, out: Ref, tile: 
 
 
 def row_segments(window: Window, inputs: int, outputs: int, tile: int, general: bool) -> tuple[list[Segment], bool]:
-    """A row's segments, and whether they read the padding, which a patch must then hold."""
+    """A row's segments, and whether they read the padding, which a packed input must then hold."""
     skips = window.taps <= LONGEST_UNROLLED or not window.is_padded(inputs, outputs)
     if skips and (segments := _segments(window, inputs, outputs, tile, True, general)):
         return segments, False

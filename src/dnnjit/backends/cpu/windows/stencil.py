@@ -22,7 +22,7 @@ from dnnjit.jit.values import Int, Value
 
 @dataclass(frozen=True, kw_only=True)
 class StencilKernel(Spec):
-    """A box's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
+    """A cache block's units are images, rows of the output, and tiles along a row. Its group is a block of channels."""
 
     compute_type: DType
     source: Source
@@ -33,8 +33,8 @@ class StencilKernel(Spec):
     group: tuple[int, int]  # inputs and outputs that share them
     tile: int
     segments: tuple[Segment, ...]
-    row: Int  # outputs
-    channels: int  # of a block
+    row: Int  # outputs in a row
+    channels: int  # channels of a block
     width: int  # channels of a tile
     prefetch: bool
 
@@ -74,7 +74,7 @@ class StencilKernel(Spec):
         first: Int,
         columns: int,
     ) -> list[list[Value]]:
-        """Where a patch's zeros may have left a NaN, the tile again without them, as in `borders.py`."""
+        """Where padding zeros may have left a NaN, recomputes the tile without them, as `borders.py` does."""
         k, accumulators = v.k, [[v.k.var(value) for value in row] for row in results]
         total = tree(Value.__add__, [value for row in results for value in row])
         with k.when(v.any(total.ne(total)), rare=True):
@@ -121,7 +121,7 @@ class StencilKernel(Spec):
                             accumulators[o][j].value = self._join(
                                 v, accumulators[o][j].value, value.shuffle(picks), factor
                             )
-                        if not v.target.fused:  # each product needs a register on its way to its sum
+                        if not v.target.fused:  # without FMA, each product needs a register until it is added
                             v.settle([row[j] for row in accumulators])
                     if len(counts) > 1:
                         v.settle([row[j] for row in accumulators])

@@ -51,7 +51,7 @@ class Transform:
 
     @property
     def whole_filters(self) -> Matrix:
-        """For an exact one: without the halves, so that the results are twice too large."""
+        """An exact transform's G, doubled to whole numbers, so that the results are twice too large."""
         return tuple(tuple(2 * c for c in row) for row in self.filters)
 
     @cached_property
@@ -68,7 +68,10 @@ class Transform:
 
 
 def expected_error(transforms: Sequence[Transform], chain: float) -> float:
-    """In f32, over the largest result. A `chain` of so many sums rounds before the last transform magnifies it."""
+    """The f32 error relative to the largest result.
+
+    A `chain` of additions rounds, and the last transform magnifies it.
+    """
     return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(t.growth for t in transforms))
 
 
@@ -103,7 +106,7 @@ def _dense(size: int, taps: int) -> tuple[list[list[Fraction]], ...]:
 
 @cache
 def transform(size: int, taps: int, stride: int = 1) -> Transform:
-    """With a stride, the taps fall into that many phases. Each is a dense filter on every so-manyth input."""
+    """F(size, taps). With a stride, the taps fall into that many phases, each a dense filter on a subsampled input."""
     inputs, filters, outputs = (list[tuple[Fraction, ...]]() for _ in range(3))
     for phase in range(min(stride, taps)):
         for b, g, a in zip(*_dense(size, len(range(phase, taps, stride)))):

@@ -1,4 +1,4 @@
-"""Winograd convolution: transform a box of input tiles, take one matrix product for each point, transform back.
+"""Winograd convolution: transform a cache block of input tiles, take one GEMM for each point, transform back.
 
 A transform spreads rounding noise, a NaN or an infinity over its whole tile, and loses the last bits of subnormal
 values. A row of results that could suffer from that (`locality.py`) is summed directly instead.
@@ -32,7 +32,7 @@ from dnnjit.jit.specs import Spec, constant
 from dnnjit.jit.values import I16, I32, I64, Int, Type, Value
 from dnnjit.machine.model import LINE
 
-UNROLLED_LINES = 9  # a transform of up to so many lines is written out, and one of more is a loop
+UNROLLED_LINES = 9  # a transform of up to this many lines is unrolled
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def transform_axes(
 class DirectRows:
     """On the stack: for each row of a tile, whether it was summed directly, and then its sums for a whole panel."""
 
-    has_flags: Value  # without them, none was
+    has_flags: Value  # if false, no row was summed directly
     flags: Ref
     sums: Ref
 
@@ -125,7 +125,10 @@ class DirectRows:
 
 @dataclass(frozen=True, kw_only=True)
 class Winograd(Spec):
-    """A box's units are images and tiles. Scratch holds a patch, its magnitudes and tiles, and a panel's products."""
+    """A cache block's units are images and tiles.
+
+    Scratch holds a packed input, its magnitudes and tiles, and a panel's products.
+    """
 
     compute_type: DType
     source: Source
@@ -189,7 +192,7 @@ class Winograd(Spec):
     def _prefetchers(
         self, v: Vectors, block: CacheBlock, starts: list[Int], counts: list[Int], steps: Int
     ) -> list[RowPrefetcher]:
-        """The first plane of this box's result, and of the next box's input."""
+        """Prefetchers for the first plane of this cache block's result, and of the next one's input."""
         later, windows = self.blocks.block(v.k, block.number + 1), self.source.windows
         origin = self.source.origin([n * t.size for n, t in zip(later.starts[1:], self.transforms)])
         spans = [counts[0], *(w.span(n) for w, n in zip(windows, counts[1:]))]
@@ -200,7 +203,7 @@ class Winograd(Spec):
         return [RowPrefetcher(v.k, r.address, r.strides[-3], n[-2], n[-1] * r.strides[-2], steps) for r, n in places]
 
     def _tiles(self, v: Vectors, block: CacheBlock) -> Iterator[tuple[Int, list[Int], list[Int]]]:
-        """Each tile of a box: its number, its first input's place in the patch, and its first output's position."""
+        """Each tile's number in its cache block, its place in the packed input, and its first output's position."""
         number = v.k.var(0)
         for image, *index in v.k.grid(block.counts):
             steps = [i * t.size * w.stride for i, t, w in zip(index, self.transforms, self.source.windows)]
@@ -214,7 +217,7 @@ class Winograd(Spec):
 
     def _transform_input(self, v: Vectors, x: Ref, tile: Value) -> None:
         matrices, size = [t.inputs for t in self.transforms], v.target.vector_bytes
-        for j in v.k.loop(ceil_div(self.source.channels, v.lanes)):  # the patch has room for whole vectors
+        for j in v.k.loop(ceil_div(self.source.channels, v.lanes)):  # the packed input has room for whole vectors
             points = dense_ref(v, tile + j * size, [len(m) for m in matrices], self.point_step)
             transform_axes(
                 v,
@@ -288,7 +291,7 @@ class Winograd(Spec):
         direct: DirectRows | None,
         offset: Int,
     ) -> None:
-        """For one vector of a panel's columns, which is `offset` bytes into the panel."""
+        """Transforms back and stores one vector of a panel's columns, which is `offset` bytes into the panel."""
         k, (*above, last), shape = v.k, self.transforms, [t.products for t in self.transforms]
         points, integer = dense_ref(v, sums, shape, self.product_step), I32 if self.instruction else None
         lines = transform_axes(v, [t.outputs for t in above], shape, points, None, integer=integer)
