@@ -53,7 +53,7 @@ class BlockedCopy:
 
 
 class BlockedCopies:
-    """The blocked copies that stand in for a call's arrays while it runs."""
+    """The blocked copies that take the place of a call's arrays while it runs."""
 
     def __init__(self, call: Call) -> None:
         self.call = call

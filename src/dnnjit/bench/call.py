@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from dnnjit.bench.dtypes import is_nibble
 from dnnjit.bench.syntax.tags import Tag
 
+T = TypeVar("T")
 CACHE_LINE = 64
 PADDING = "uncleared padding"  # the name of an output: how many elements of a blocked result's padding are not zero
 STOCHASTIC = "stochastic_round"  # the post-op that stands for the rounding mode
@@ -104,6 +105,12 @@ class Call:
             return self.options.get("compensation", ())
         return ("variance",) if self.op == "rms_norm" else ("mean", "variance")
 
+    @property
+    def statistics_shape(self) -> tuple[int, ...]:
+        """Of a normalization's mean and variance."""
+        shape, groups = self.dst.values.shape, self.options.get("groups", 1)
+        return {"batch_norm": shape[1:2], "group_norm": (shape[0], groups)}.get(self.op, shape[:-1])
+
     def fresh(self) -> Self:
         """The same call on its own copy of everything that it writes."""
         copies = {id(array): place(array) for array in self.written().values()}
@@ -135,12 +142,35 @@ class Call:
 
 
 @dataclass(frozen=True)
+class RecurrentCall(Call):
+    """`dst` is y, or for a backward call the gradient of x."""
+
+    names: tuple[str, ...] = ()  # of the operands
+    seeds: dict[str, np.ndarray] = field(default_factory=dict)  # of a backward call: the gradients of y, h and c
+    trains: bool = False
+    overwrites: bool = False  # oneDNN's flag: else it adds to the weights' gradients
+
+    @property
+    def named(self) -> dict[str, Argument]:
+        return dict(zip(self.names, self.given, strict=True))
+
+    def traffic(self) -> tuple[int, int]:
+        read, written = super().traffic()
+        return (read + sum(map(true_bytes, self.seeds.values())), read) if self.seeds else (read, written)
+
+
+@dataclass(frozen=True)
 class Contender:
     """One implementation of a call, ready to run."""
 
     name: str
     run: Callable[[], object]
     results: Callable[[], dict[str, np.ndarray]]  # runs once, and gives "dst" and any further outputs
+
+    @staticmethod
+    def of(name: str, run: Callable[[], T], read: Callable[[T], dict[str, np.ndarray]]) -> "Contender":
+        """`read` collects the outputs after a run, given what that returned."""
+        return Contender(name, run, lambda: read(run()))
 
 
 Implementation = Callable[[Call], list[Contender]]  # each of its forms that may be the fastest

@@ -2,9 +2,8 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from dnnjit.bench import drawing, replay, selection
 from dnnjit.bench.drivers import DRIVERS
@@ -22,14 +21,15 @@ from dnnjit.frontends.limits import measure_limits
 
 DEFAULT_PLOT = "dnnjit-bench.png"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+COLD = ("none", "all")
 MAX_JOBS = 1024
 MAX_RANDOM = 100_000
 
 
-def _typed(parser: values.Parser) -> Callable[[str], Any]:
+def _typed(parser: values.Parser) -> values.Parser:
     """Lets argparse show the parser's own message."""
 
-    def convert(text: str) -> Any:
+    def convert(text: str) -> object:
         try:
             return parser(text)
         except ValueError as error:
@@ -38,7 +38,7 @@ def _typed(parser: values.Parser) -> Callable[[str], Any]:
     return convert
 
 
-def _names(known: Iterable[str]) -> Callable[[str], Any]:
+def _names(known: Iterable[str]) -> values.Parser:
     return _typed(lambda text: tuple(dict.fromkeys(map(values.one_of(known), text.split(",")))))
 
 
@@ -63,9 +63,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--subject", choices=("dnnjit", *PEERS), default="dnnjit", help="the library to check")
     option("--max-ms-per-prb", type=positive, default=250, metavar="MS", help="time each library for this long")
     option("--fix-times-per-prb", type=_typed(values.natural), default=0, metavar="N", help="or for this many calls")
-    option(
-        "--cold-cache", choices=("none", "all"), default="none", help="all empties the caches before each timed call"
-    )
+    option("--cold-cache", choices=COLD, default="none", help="all empties the caches before each timed call")
     option("--perf-template", type=_typed(template.parse), metavar="TEXT", help="def, csv or text with %%tokens%%")
     option("--csv", type=Path, metavar="FILE", help="write a row for each case")
     option("--json", type=Path, metavar="FILE", help="write the machine and a record for each case")

@@ -1,35 +1,39 @@
 """Carries out a call through dnnjit's public interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import dnnjit
 from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocking import BlockedCopies, BlockedCopy
-from dnnjit.bench.call import TAKE_A_LIST, Argument, Call, Contender
+from dnnjit.bench.call import TAKE_A_LIST, Argument, Call, Contender, RecurrentCall
 from dnnjit.bench.drivers import brgemm, recurrent
 from dnnjit.bench.graphs import driver as graphs
+from dnnjit.ops.operands import Array
+
+T = TypeVar("T")
+Memories = Mapping[int, dnnjit.Memory]  # for each array that has a blocked copy, by the array's id
 
 
-def bound(function: Callable[..., Any], *operands: Any, **options: Any) -> Callable[[], Any]:
+def bound(function: Callable[..., T], *operands: object, **options: object) -> Callable[[], T]:
     """The call as a user would write it. `partial` copies its keywords each time, a third of a short call's cost."""
     names = {f"_{number}": operand for number, operand in enumerate(operands)}
     spelled = ", ".join([*names, *(f"{name}={name}" for name in options)])
     return eval(f"lambda: _function({spelled})", {"_function": function, **names, **options})
 
 
-def _factor(array: np.ndarray | None, otherwise: float | None) -> Any:
+def _factor(array: np.ndarray | None, otherwise: float | None) -> np.ndarray | float | None:
     return otherwise if array is None else array if array.ndim else array.item()
 
 
-def _memory(copy: BlockedCopy) -> Any:
+def _memory(copy: BlockedCopy) -> dnnjit.Memory:
     return dnnjit.Memory(dnnjit.Desc(copy.values.shape, copy.values.dtype, copy.tag.text), copy.buffer)
 
 
-def _sparse(dense: np.ndarray, encoding: str) -> Any:
+def _sparse(dense: np.ndarray, encoding: str) -> dnnjit.Sparse:
     if encoding == "packed":
         return dnnjit.Sparse.packed(dense)
     rows, columns = (indices.astype(np.int32) for indices in np.nonzero(dense))
@@ -39,8 +43,7 @@ def _sparse(dense: np.ndarray, encoding: str) -> Any:
     return dnnjit.Sparse.csr(dense[rows, columns], columns, row_starts, dense.shape)
 
 
-def _argument(memories: dict[int, Any], item: Any) -> Any:
-    """`memories` holds the stand-in of each blocked array, by the array's id."""
+def _argument(memories: Memories, item: object) -> Array:
     if not isinstance(item, Argument):
         return memories.get(id(item), item)
     value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
@@ -50,7 +53,7 @@ def _argument(memories: dict[int, Any], item: Any) -> Any:
     return dnnjit.pack(value) if item.packed else value
 
 
-def _bind(call: Call, memories: dict[int, Any]) -> Callable[[], Any]:
+def _bind(call: Call, memories: Memories) -> Callable[[], Any]:
     argument = partial(_argument, memories)
     if call.op == "zero_padding":
         return argument(call.dst).zero_padding
@@ -75,14 +78,13 @@ def prepare(call: Call) -> list[Contender]:
     if isinstance(call, graphs.GraphCall):
         return graphs.prepare(call)
     call = call.fresh()
-    if isinstance(call, recurrent.RecurrentCall):
+    if isinstance(call, RecurrentCall):
         return recurrent.prepare(call, partial(_argument, {}))
     copies = BlockedCopies(call)
     run = _bind(call, {key: _memory(copy) for key, copy in copies.by_id.items()})
     copies.soil_outputs()
 
-    def results() -> dict[str, np.ndarray]:
-        returned = run()
+    def read(returned: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return copies.written() | (dict(zip(call.statistics, returned[1:], strict=True)) if call.statistics else {})
 
-    return [Contender("dnnjit", run, results)]
+    return [Contender.of("dnnjit", run, read)]

@@ -28,7 +28,7 @@ DIRECTIONS |= {"backward_data": "BWD_D", "backward_weights": "BWD_W"}
 ALGORITHMS = {"softmax_accurate": "softmax", "softmax_log": "logsoftmax"}
 ALGORITHMS |= {"lrn_across_channels": "across", "lrn_within_channel": "within"}
 ALGORITHMS |= {"convolution_winograd": "wino", "deconvolution_winograd": "wino"}
-# A log holds no values, so these stand in.
+# A log holds no values, so these are used.
 SINGLE_VALUES = {"attr-scales": "0.5", "attr-zero-points": "1"}
 DROPOUT = "0.5:12345"
 MAX_GROUPS = 1_000_000
@@ -152,10 +152,8 @@ def words(fields: str) -> list[str]:
     flags["alg"] = ALGORITHMS.get(algorithm, algorithm)
     if not engine.startswith("cpu"):
         flags["engine"] = engine
-    known = [
-        f"--{name}={value}" for name, value in flags.items() if name in GRAMMARS[driver].flags and value.strip(":")
-    ]
-    return [f"--{driver}", *known, problem.split()[0]]
+    known = [name for name in flags if name in GRAMMARS[driver].flags and flags[name].strip(":")]
+    return [f"--{driver}", *(f"--{name}={flags[name]}" for name in known), problem.split()[0]]
 
 
 def _lines(log: str) -> Iterator[str]:

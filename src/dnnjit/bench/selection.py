@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dnnjit.bench.dtypes import DTYPES
 from dnnjit.bench.syntax.cases import Case
@@ -12,7 +12,7 @@ from dnnjit.bench.syntax.tags import Tag
 T = TypeVar("T")
 
 
-def _flatten(values: Iterable[Any]) -> list[Any]:
+def _flatten(values: Iterable[object]) -> list[object]:
     return [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
 
 

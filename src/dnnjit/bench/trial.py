@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import dnnjit
-from dnnjit.bench import drivers  # before `backward`, which they import and which imports their builder
+from dnnjit.bench import drivers
 from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocks import blocks
 from dnnjit.bench.call import Call, Contender

@@ -46,8 +46,8 @@ def brgemm(builder: Builder) -> Call:
     leading = tuple(given[0] if given else least for given, least in zip(case["ld"], (k, n, n)))
     if 0 in (m, n, k) or any(given < least for given, least in zip(leading, (k, n, n))):
         raise InvalidCase("an empty matrix, or a leading dimension shorter than a row")
-    depth, strides = case["bs"] * k, FlagValue("", ((), (), (leading[2], 1)))
-    problem = replace(case.problem, shapes=((m, depth), (depth, n), (m, n)))
+    whole_k, strides = case["bs"] * k, FlagValue("", ((), (), (leading[2], 1)))
+    problem = replace(case.problem, shapes=((m, whole_k), (whole_k, n), (m, n)))
     builder.case = Case("matmul", case.chosen | {"strides": strides}, problem)
     call = contractions.matmul(builder)
     a, b, *others = call.given
@@ -62,17 +62,8 @@ def brgemm(builder: Builder) -> Call:
         terms.append(beta * Argument(Argument(initial, a.scale).as_f64(), b.scale).as_f64())
     addend = Argument(place(np.asarray(sum(terms)).astype(F32))) if terms else None
     scaled = a if alpha == 1 else replace(a, scale=np.asarray(alpha * (1 if a.scale is None else a.scale), F32))
-    call = replace(call, operands=[scaled, b, addend])
-    return BatchCall(
-        **vars(call),
-        batch=case["bs"],
-        leading=leading,
-        initial=initial,
-        bias=bias,
-        alpha=alpha,
-        beta=beta,
-        a_scale=a.scale,
-    )
+    batched = BatchCall(**vars(call), batch=case["bs"], leading=leading, initial=initial, bias=bias)
+    return replace(batched, operands=[scaled, b, addend], alpha=alpha, beta=beta, a_scale=a.scale)
 
 
 def _stacked(blocks: list[np.ndarray], leading: int) -> tuple[np.ndarray, np.ndarray]:
@@ -103,8 +94,4 @@ def prepare(call: Call) -> list[Contender]:
     offsets = np.stack([left_offsets, right_offsets], 1)
     run = partial(kernel.execute, left, right, offsets, *((c, dst) if into_d else (dst,)), **scales)
 
-    def results() -> dict[str, np.ndarray]:
-        run()
-        return call.written()
-
-    return [Contender("dnnjit", run, results)]
+    return [Contender.of("dnnjit", run, lambda _: call.written())]

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -59,7 +59,7 @@ def _require_memory(nbytes: int) -> None:
         raise MemoryError(f"a tensor of {nbytes} bytes is too large for this machine")
 
 
-def window_options(axes: Sequence[Axis], *names: str) -> dict[str, Any]:
+def window_options(axes: Sequence[Axis], *names: str) -> dict[str, object]:
     return {name: tuple(getattr(axis, name) for axis in axes) for name in names}
 
 
@@ -189,7 +189,7 @@ class Builder:
         values = self.numbers(own, DTYPES[spec.dtype], 4, nonzero=post_op == "div")
         return lay_out(values, usual) if spec.tag.free else self.array(values, spec.tag)
 
-    def _post_op(self, spec: PostOp, shape: Shape, usual: Tag) -> tuple[Any, ...]:
+    def _post_op(self, spec: PostOp, shape: Shape, usual: Tag) -> tuple[object, ...]:
         if spec.name == "sum":
             scale, zero_point = float(np.float32(spec.numbers[0])), spec.numbers[1]
             if spec.dtype != "undef":
@@ -235,7 +235,7 @@ class Builder:
         self,
         op: str,
         operands: Sequence[Argument | None],
-        options: dict[str, Any],
+        options: Mapping[str, object],
         shape: Shape,
         dtype: np.dtype,
         tag: Tag,
@@ -261,7 +261,7 @@ class Builder:
             dst = replace(dst, values=source, free=False)
         if self.unused:
             raise Unsupported("--{} on {}".format(*min(self.unused)))
-        return Call(op, operands, dst, options, post_ops, self._dropout(op, shape, layout), flops, self.blocked)
+        return Call(op, operands, dst, dict(options), post_ops, self._dropout(op, shape, layout), flops, self.blocked)
 
     def modes(self, *keywords: str) -> dict[str, str]:
         """Those of the keywords `fpmath` and `accumulation` that the case sets."""

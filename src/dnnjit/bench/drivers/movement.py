@@ -1,7 +1,7 @@
 """The reorder, concat, sum, shuffle and zeropad drivers, which mostly move data."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def _for_each(values: Sequence[T], count: int, flag: str) -> Sequence[T]:
     return [*values] * (count // len(values))
 
 
-def _compensation(flags: str, rank: int, dtype: str) -> dict[str, Any]:
+def _compensation(flags: str, rank: int, dtype: str) -> dict[str, object]:
     """From KIND:MASK[+KIND:MASK], where a mask has a bit for each dimension that is not summed."""
     if not flags:
         return {}

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import dnnjit
-from dnnjit.bench.call import Argument, Call, Contender, true_bytes
+from dnnjit.bench.call import Argument, Contender, RecurrentCall
 from dnnjit.bench.drivers.builder import Builder, Shape, lay_out
 from dnnjit.bench.dtypes import DTYPES, is_integer, store
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.syntax.tags import ROW_MAJOR, Tag
+from dnnjit.ops.operands import Array
 
 CELLS = {"vanilla_rnn": ("vanilla", 1), "vanilla_lstm": ("lstm", 4), "vanilla_gru": ("gru", 3)}
 CELLS |= {"lbr_gru": ("lbr_gru", 3), "vanilla_augru": ("augru", 3), "lbr_augru": ("lbr_augru", 3)}
@@ -22,24 +22,6 @@ DIRECTIONS = {"left2right": "forward", "right2left": "reverse", "concat": "conca
 MATRICES = ("w_layer", "w_iter", "w_projection")
 DATA_SCALE = 1 / 64  # of 8-bit x, h0 and y
 REQUANTIZED = 0.1  # oneDNN rounds h to 8 bits at every step
-
-
-@dataclass(frozen=True)
-class RecurrentCall(Call):
-    """`dst` is y, or for a backward call the gradient of x."""
-
-    names: tuple[str, ...] = ()  # of the operands
-    seeds: dict[str, np.ndarray] = field(default_factory=dict)  # of a backward call: the gradients of y, h and c
-    trains: bool = False
-    overwrites: bool = False  # oneDNN's flag: else it adds to the weights' gradients
-
-    @property
-    def named(self) -> dict[str, Argument]:
-        return dict(zip(self.names, self.given, strict=True))
-
-    def traffic(self) -> tuple[int, int]:
-        read, written = super().traffic()
-        return (read + sum(map(true_bytes, self.seeds.values())), read) if self.seeds else (read, written)
 
 
 def _types(cfg: str) -> dict[str, np.dtype]:
@@ -60,9 +42,9 @@ def _shapes(case: Case) -> tuple[dict[str, Shape], dict[str, Shape]]:
     layers, steps, batch = (case[name] or sizes[name] for name in ("l", "t", "mb"))
     start, channels, hidden = sizes["sic"], sizes["slc"] or sizes["sic"], sizes["dhc"] or sizes["sic"]
     width, stack = sizes["dic"] or hidden, (layers, 2 if case["direction"] in ("concat", "sum") else 1)
+    has_extras = case["with-peephole"] or case["with-projection"]
     faults = {
-        "only an LSTM has peepholes or a projection": cell != "lstm"
-        and (case["with-peephole"] or case["with-projection"]),
+        "only an LSTM has peepholes or a projection": cell != "lstm" and has_extras,
         "dic differs from dhc without a projection": width != hidden and not case["with-projection"],
         "sic differs from dic in a GRU, or over several steps": start != width and (steps > 1 or gates == 3),
         "slc differs from dic over several layers": layers > 1 and channels != width,
@@ -101,7 +83,7 @@ def _data(builder: Builder, values: np.ndarray, dtype: np.dtype, tag: Tag) -> Ar
     return Argument(array, np.array(DATA_SCALE), zero_point) if is_integer(dtype) else Argument(array)
 
 
-def _matrices(builder: Builder, shape: Shape, dtype: np.dtype, tag: Tag, scales: dict[Shape, Any]) -> Argument:
+def _matrices(builder: Builder, shape: Shape, dtype: np.dtype, tag: Tag, scales: dict[Shape, np.ndarray]) -> Argument:
     """Small enough that no sum grows from step to step. oneDNN has one set of scales for both of the gates' weights."""
     reach, layout = shape[2] ** -0.5, tag.or_else(ROW_MAJOR) if len(shape) == 5 else ROW_MAJOR
     if not is_integer(dtype):
@@ -120,7 +102,7 @@ def rnn(builder: Builder) -> RecurrentCall:
         raise InvalidCase("an RNN has no post-ops, dropout, or scales but those of --scaling")
     if any(tag.blocked for tag in case["tag"]):
         raise Unsupported("blocked layouts in the rnn driver")
-    operands, scales = list[Argument](), dict[Shape, Any]()
+    operands, scales = list[Argument](), dict[Shape, np.ndarray]()
     for name, shape in shapes.items():
         if name in MATRICES:
             operands.append(_matrices(builder, shape, types["w"], weights_tag, scales))
@@ -157,8 +139,8 @@ def rnn(builder: Builder) -> RecurrentCall:
     return replace(call, dst=dx, seeds=seeds, flops=2 * call.flops)
 
 
-def prepare(call: RecurrentCall, argument: Callable[[Argument], Any]) -> list[Contender]:
-    """`argument` gives what stands for an operand. The forward pass of a backward call is not timed."""
+def prepare(call: RecurrentCall, argument: Callable[[Argument], Array]) -> list[Contender]:
+    """`argument` converts an operand for the library. The forward pass of a backward call is not timed."""
     keywords = {name: argument(operand) for name, operand in call.named.items()} | call.options
     out, others = argument(call.dst), ("h", "c") if "c0" in call.names else ("h",)
     if call.seeds:
@@ -167,8 +149,5 @@ def prepare(call: RecurrentCall, argument: Callable[[Argument], Any]) -> list[Co
     else:
         run = partial(dnnjit.rnn, **keywords, return_workspace=call.trains, out=out)
 
-    def results() -> dict[str, np.ndarray]:
-        names = [f"d_{name}" for name in call.names[1:]] if call.seeds else others
-        return dict(zip(names, run()[1:])) | call.written()
-
-    return [Contender("dnnjit", run, results)]
+    names = [f"d_{name}" for name in call.names[1:]] if call.seeds else others
+    return [Contender.of("dnnjit", run, lambda returned: dict(zip(names, returned[1:])) | call.written())]

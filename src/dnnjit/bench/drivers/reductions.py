@@ -1,7 +1,6 @@
 """The reduction driver. Its data makes sums and products exact in any order."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ def reduction(builder: Builder) -> Call:
     axes = tuple(axis for axis, (before, after) in enumerate(zip(source, result)) if before != after)
     if len(source) != len(result) or not axes or any(result[axis] != 1 for axis in axes):
         raise InvalidCase("the result's shape must be the source's, with some dimensions reduced to 1")
-    options: dict[str, Any] = {"algorithm": algorithm, "axis": axes, "keepdims": True}
+    options: dict[str, object] = {"algorithm": algorithm, "axis": axes, "keepdims": True}
     if algorithm.startswith("norm"):
         if is_integer(dtype) or case["p"] < 1:
             raise InvalidCase("a norm needs floats and a p of at least 1")

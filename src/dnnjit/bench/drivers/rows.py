@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -61,10 +60,10 @@ def _scale_and_shift(builder: Builder, count: int) -> list[Argument | None]:
     return [Argument(place(builder.numbers((count,), dtype, 2))) if letter in flags else None for letter in "CH"]
 
 
-def _statistics(builder: Builder, rows: Shape, eps: float) -> dict[str, Any]:
+def _statistics(builder: Builder, rows: Shape, eps: float) -> dict[str, object]:
     """The options that give the statistics, or that ask for them."""
     case = builder.case
-    options: dict[str, Any] = {"eps": float(np.float32(eps))}
+    options: dict[str, object] = {"eps": float(np.float32(eps))}
     if "G" in case["flags"]:
         layout = case.get("stat_tag", ROW_MAJOR).or_else(ROW_MAJOR)
         options["variance"] = builder.array(abs(builder.numbers(rows, F32)), layout)
@@ -97,7 +96,7 @@ def batch_norm(builder: Builder) -> Call:
     values = _balanced(builder, (channels,), batch * math.prod(space), dtype).reshape(channels, batch, *space)
     operands = [builder.operand("src", values.swapaxes(0, 1), tag, CHANNELS_LAST), *_scale_and_shift(builder, channels)]
     options = _statistics(builder, (channels,), case.problem.sizes["eps"])
-    fused: list[tuple[Any, ...]] = [("relu", 0.0)] if {"A", "R"} & set(flags) else []
+    fused: list[tuple[object, ...]] = [("relu", 0.0)] if {"A", "R"} & set(flags) else []
     if "A" in flags:
         fused.insert(0, ("add", builder.array(builder.numbers(shape, dtype, 2), tag.or_else(CHANNELS_LAST))))
     call = builder.finish("batch_norm", operands, options, shape, dtype, tag, CHANNELS_LAST)

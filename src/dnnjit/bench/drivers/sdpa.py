@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.backward import BackwardCall, alike, backward_call, incoming
+from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.call import Argument, Call, place
 from dnnjit.bench.drivers.builder import UNWRITTEN, Builder, Shape
+from dnnjit.bench.drivers.gradients import alike, backward_call, incoming
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, store
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.oracles import attention
@@ -57,7 +57,7 @@ def sdpa(builder: Builder) -> Call:
     q, k, v = (_operand(builder, *parts) for parts in zip(shapes, types, ("qtag", "ktag", "vtag")))
     *rows, width = shapes[0]
     scores, shape = (*rows, shapes[1][-1]), (*rows, shapes[2][-1])
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     if case["mask"].startswith("causal"):
         options["causal"] = case["mask"].removeprefix("causal_")
     if case["scale"] != "library":

@@ -1,7 +1,7 @@
 """The pool, resampling and lrn drivers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from dnnjit.bench.call import Call
 from dnnjit.bench.drivers.builder import Builder, window_options
@@ -14,7 +14,7 @@ POOLING = {"avg_np": "avg_exclude_padding", "avg_p": "avg_include_padding"}
 LRN = {"across": "across_channels", "within": "within_channel"}
 
 
-def _unary(builder: Builder, op: str, options: dict[str, Any], source_type: str, result_type: str) -> Call:
+def _unary(builder: Builder, op: str, options: Mapping[str, object], source_type: str, result_type: str) -> Call:
     if op != "lrn" and not builder.case.problem.axes:
         raise InvalidCase("no spatial dimension")
     (source, result), tag = builder.image_shapes(), builder.case["tag"]
@@ -24,9 +24,8 @@ def _unary(builder: Builder, op: str, options: dict[str, Any], source_type: str,
 
 def _has_empty_window(axis: Axis) -> bool:
     starts = (index * axis.stride - axis.padding[0] for index in range(axis.result))
-    return any(
-        not any(0 <= tap < axis.source for tap in range(start, start + axis.reach, axis.dilation)) for start in starts
-    )
+    windows = (range(start, start + axis.reach, axis.dilation) for start in starts)
+    return any(not any(0 <= tap < axis.source for tap in taps) for taps in windows)
 
 
 def pool(builder: Builder) -> Call:

@@ -10,18 +10,20 @@ import numpy as np
 
 import dnnjit
 from dnnjit.bench.call import Argument, Call, Contender, true_bytes
-from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.graphs import filling
 from dnnjit.bench.graphs.rewriting import Record, rewrite, tensors
 from dnnjit.bench.oracles import graphs as oracle
+from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.syntax.graphs import CASE
 from dnnjit.core.memory import allocate
+from dnnjit.frontends.graph_api.partitions import Partition
+from dnnjit.frontends.graph_api.tensors import LogicalTensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class GraphCall(Call):
     graph: Record
-    partitions: list[Any]
+    partitions: list[Partition]
     inputs: dict[int, np.ndarray]
     outputs: dict[int, np.ndarray]
     expected_partitions: int
@@ -36,7 +38,7 @@ class GraphCall(Call):
         return oracle.check(self.graph, self.inputs, self.outputs)
 
 
-def _array(tensor: Any) -> np.ndarray:
+def _array(tensor: LogicalTensor) -> np.ndarray:
     """Full of bits that no right result has."""
     layout = None if tensor.layout == "any" else tensor.layout
     array = allocate(dnnjit.Desc(tensor.desc.shape, tensor.dtype, layout).physical())
@@ -58,8 +60,7 @@ def _flops(graph: Record, shapes: Mapping[int, Any]) -> float:
     return 2.0 * total
 
 
-def graph(builder: Builder) -> GraphCall:
-    case = builder.case
+def graph(case: Case) -> GraphCall:
     record = json.loads(dnnjit.Graph.from_json(case.problem.text.removeprefix(CASE)).to_json())
     rewrite(record, case)
     built = dnnjit.Graph.from_json(record)
@@ -92,17 +93,12 @@ def prepare(call: GraphCall) -> list[Contender]:
     """Without Wildcards, no partition reads another's output."""
     steps = []
     for partition in call.partitions:
-        inputs = [
-            call.inputs[t.id].item() if t.property == "host_scalar" else call.inputs[t.id] for t in partition.inputs
-        ]
+        arrays = [call.inputs[tensor.id] for tensor in partition.inputs]
+        inputs = [x.item() if t.property == "host_scalar" else x for t, x in zip(partition.inputs, arrays)]
         steps.append((partition.compile(), inputs, [call.outputs[tensor.id] for tensor in partition.outputs]))
 
     def run() -> None:
         for compiled, inputs, outputs in steps:
             compiled(*inputs, out=outputs)
 
-    def results() -> dict[str, np.ndarray]:
-        run()
-        return {"dst": call.dst.values}
-
-    return [Contender("dnnjit", run, results)]
+    return [Contender.of("dnnjit", run, lambda _: {"dst": call.dst.values})]

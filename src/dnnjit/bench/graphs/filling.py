@@ -57,9 +57,8 @@ def _distribution(graph: Record, tensor: Record) -> tuple[float, float]:
         return 1, 2**40
     if roles & {("DynamicDequantize", 1), ("DynamicQuantize", 1)}:
         source = first["inputs"][0]
-        size = _spread(graph, list(_readers(graph, source["id"])), source["shape"]) / (
-            4 if "4" in source["dtype"] else 64
-        )
+        size = _spread(graph, list(_readers(graph, source["id"])), source["shape"])
+        size /= 4 if "4" in source["dtype"] else 64
         return size / 2, size
     if ("DynamicDequantize", 2) in roles:
         middle = 0 if first["inputs"][0]["dtype"][0] != "u" else 8 if "4" in first["inputs"][0]["dtype"] else 128
@@ -89,7 +88,5 @@ def fill(graph: Record, tensor: Record, array: np.ndarray) -> None:
         if array.dtype == bool:
             values[start : start + CHUNK] = draws < 0.6
         else:
-            values[start : start + CHUNK] = store(
-                low + (draws * (high - low) if low < high else draws * 0), array.dtype
-            )
+            values[start : start + CHUNK] = store(low + draws * (high - low if low < high else 0), array.dtype)
     array[...] = values.reshape(array.shape)

@@ -40,16 +40,16 @@ def producers(graph: Record) -> dict[int, Record]:
     return {tensor["id"]: op for op in graph["graph"] for tensor in op["outputs"]}
 
 
-def _known(flag: str, changes: Mapping[int, Any], ids: set[int], what: str) -> None:
+def _known(flag: str, changes: Mapping[int, object], ids: set[int], what: str) -> None:
     if strangers := changes.keys() - ids:
         raise InvalidArguments(f"--{flag}: the graph has no {what} {min(strangers)}; its ids are {sorted(ids)[:20]}")
 
 
-def _strides(shape: tuple[int, ...], layout: Any) -> list[int]:
+def _strides(shape: tuple[int, ...], layout: str | tuple[int, ...] | None) -> list[int]:
     letters = "abcdefghijkl"[: len(shape)]
     if isinstance(layout, tuple) and len(layout) == len(shape):
         return list(layout)
-    if sorted(layout or letters) != list(letters):
+    if isinstance(layout, tuple) or sorted(layout or letters) != list(letters):
         raise InvalidArguments(f"--in-shapes: the layout {layout} does not suit the shape {shape}")
     strides, step = [0] * len(shape), 1
     for axis in map(letters.index, reversed(layout or letters)):

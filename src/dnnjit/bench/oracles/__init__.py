@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, STOCHASTIC, Argument, Call, spread
+from dnnjit.bench.call import PADDING, STOCHASTIC, Argument, Call, RecurrentCall, spread
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
 from dnnjit.bench.oracles import attention, dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
@@ -76,7 +76,7 @@ def _normalization(call: Call) -> dict[str, Bounds]:
     x = x.reshape(shape[0], groups, shape[1] // groups, math.prod(shape[2:]))
     scale, shift = (None if values is None else values.reshape(groups, -1, 1) for values in (scale, shift))
     outputs = rows.normalize(x, scale, shift, *statistics, (2, 3) if call.op == "group_norm" else (0, 2, 3))
-    return outputs | {"dst": Bounds(outputs["dst"].low.reshape(shape), outputs["dst"].high.reshape(shape))}
+    return outputs | {"dst": outputs["dst"].reshaped(shape)}
 
 
 def _shuffle(x: np.ndarray, groups: int, axis: int) -> np.ndarray:
@@ -142,7 +142,9 @@ def _depthwise(x: Bounds, w: np.ndarray, bias: np.ndarray | None, stride: int, p
     return result if bias is None else pointwise.with_constant(result, bias[:, None, None], "add", in_f64)
 
 
-def _sum(x: Bounds, old: np.ndarray, in_f64: bool, scale: float, zero_point: int = 0, dtype: Any = None) -> Bounds:
+def _sum(
+    x: Bounds, old: np.ndarray, in_f64: bool, scale: float, zero_point: int = 0, dtype: np.dtype | None = None
+) -> Bounds:
     addend = Bounds.exact(scale * (_as_f64(old if dtype is None else old.view(dtype)) - zero_point))
     return pointwise.binary(x, addend.rounded(in_f64), "add", in_f64)
 
@@ -186,8 +188,8 @@ def _stored(x: Bounds, call: Call, in_f64: bool) -> dict[str, Bounds]:
 
 def expect(call: Call) -> dict[str, Bounds]:
     """Bounds on each output of the call, before its rounding to the output's type."""
-    if call.op == "rnn":
-        return recurrent.expect(cast(Any, call))
+    if isinstance(call, RecurrentCall):
+        return recurrent.expect(call)
     in_f64 = any(operand.values.dtype == F64 for operand in call.given)
     with np.errstate(all="ignore"):
         outputs = _primitive(call, in_f64)

@@ -26,6 +26,9 @@ class Bounds:
     def exact(values: np.ndarray) -> "Bounds":
         return Bounds(values, values)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Bounds":
+        return Bounds(self.low.reshape(shape), self.high.reshape(shape))
+
     def widened(self, relative: float = 0.0, absolute: Number = 0.0) -> "Bounds":
         """Allows the larger of the two errors."""
 
@@ -50,10 +53,8 @@ class Bounds:
         if in_f64:
             return self.widened(F64_SLACK)
         high = self.high.astype(np.float32)
-        return Bounds(
-            np.where(np.isinf(low), low, np.minimum(self.low, low)),
-            np.where(np.isinf(high), high, np.maximum(self.high, high)),
-        )
+        lowest = np.where(np.isinf(low), low, np.minimum(self.low, low))
+        return Bounds(lowest, np.where(np.isinf(high), high, np.maximum(self.high, high)))
 
 
 def _stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -126,10 +126,8 @@ def inner_product(call: BackwardCall) -> dict[str, Bounds]:
     size = np.tensordot(abs(left), abs(right), 1)
     slices = 1 if call.names[0] == "x" else len(call.forward.dst.values) / max(len(dy), 1)  # their sums are added
     error = 0 if 4 * slices * size.max(initial=0) <= 2**24 else SUM_ERROR * size  # whole numbers times quarters
-    return {
-        call.names[0]: Bounds.exact(np.tensordot(left, right, 1)).widened(absolute=error),
-        "bias": _summed(dy, dy.shape[1:]),
-    }
+    product = Bounds.exact(np.tensordot(left, right, 1)).widened(absolute=error)
+    return {call.names[0]: product, "bias": _summed(dy, dy.shape[1:])}
 
 
 def normalization(call: BackwardCall) -> dict[str, Bounds]:
@@ -152,10 +150,7 @@ def normalization(call: BackwardCall) -> dict[str, Bounds]:
     for factor in () if options["global_stats"] else (h,) if op == "rms_norm" else (h, 1):
         dx = dx - factor * (g * factor).mean(axes, keepdims=True)
         size = size + abs(factor) * abs(g * factor).mean(axes, keepdims=True)
-    gradients["x"] = Bounds.exact((dx * inverse).reshape(shape)).widened(
-        absolute=SUM_ERROR * (size * inverse).reshape(shape)
-    )
+    gradients["x"] = Bounds.exact(dx * inverse).widened(absolute=SUM_ERROR * (size * inverse)).reshaped(shape)
     for name, terms in (("scale", dy * h), ("shift", dy)):
-        bounds = _summed(terms, own)
-        gradients[name] = Bounds(bounds.low.ravel(), bounds.high.ravel())
+        gradients[name] = _summed(terms, own).reshaped((-1,))
     return gradients

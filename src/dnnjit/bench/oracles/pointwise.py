@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,7 @@ CANCELLING: dict[str, Callable[..., np.ndarray]] = {
 }
 # Where these have their minimum; for swish, at an alpha of 1. Any other that turns does so at 0.
 TURNS = {"gelu_erf": -0.7517915247, "gelu_tanh": -0.7524614221, "mish": -1.1924312145, "swish": -1.2784645428}
-BINARY: dict[str, Callable[[Any, Any], np.ndarray]] = {
+BINARY: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -77,7 +76,7 @@ def binary(x: Bounds, y: Bounds, name: str, in_f64: bool) -> Bounds:
     return result.rounded(in_f64)
 
 
-def with_constant(x: Bounds, constant: Any, name: str, in_f64: bool) -> Bounds:
+def with_constant(x: Bounds, constant: np.ndarray | float, name: str, in_f64: bool) -> Bounds:
     return binary(x, Bounds.exact(np.asarray(constant).astype(np.float64)), name, in_f64)
 
 

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from types import EllipsisType
+from typing import Any
 
 import numpy as np
 
+from dnnjit.bench.call import RecurrentCall
 from dnnjit.bench.oracles.bounds import Bounds
-
-if TYPE_CHECKING:  # the drivers import the oracles
-    from dnnjit.bench.drivers.recurrent import RecurrentCall
 
 ERROR = 1e-5  # of an output's largest value: each step rounds, and hands its error to the next
 RELU_DOUBT = 2e-6  # a sum this near 0 may fall on either side of it in f32
 
 
+Index = tuple[int | slice | EllipsisType, ...]
+
+
 class _Node:
-    def __init__(self, tape: list[_Node], value: Any, back: Callable[[Any], None] = lambda d: None) -> None:
+    def __init__(self, tape: list[_Node], value: np.ndarray, back: Callable[..., None] = lambda d: None) -> None:
         self.tape, self.value, self.back = tape, value, back
-        self.gradient: Any = 0.0
+        self.gradient: np.ndarray | float = 0.0
         tape.append(self)
 
     def add(self, d: np.ndarray) -> None:
@@ -27,7 +29,7 @@ class _Node:
         axes = tuple(axis for axis, size in enumerate(self.value.shape) if size == 1)
         self.gradient = self.gradient + d.sum(axes, keepdims=True)
 
-    def _of(self, value: np.ndarray, *shares: tuple[_Node, Callable[[Any], Any]]) -> _Node:
+    def _of(self, value: np.ndarray, *shares: tuple[_Node, Callable[[np.ndarray], np.ndarray]]) -> _Node:
         def back(d: np.ndarray) -> None:
             for node, share in shares:
                 node.add(share(d))
@@ -44,7 +46,7 @@ class _Node:
         shares = (self, lambda d: d @ other.value.T), (other, lambda d: self.value.T @ d)
         return self._of(self.value @ other.value, *shares)
 
-    def _mapped(self, value: np.ndarray, slope: Any) -> _Node:
+    def _mapped(self, value: np.ndarray, slope: np.ndarray | float) -> _Node:
         return self._of(value, (self, lambda d: d * slope))
 
     def complement(self) -> _Node:
@@ -66,10 +68,10 @@ class _Network:
     def __init__(self, call: RecurrentCall, edge: float) -> None:
         self.options, self.edge, self.tape = call.options, edge, list[_Node]()
         self.arrays = {name: operand.as_f64() for name, operand in call.named.items()}
-        self.leaves: dict[tuple[str, tuple[Any, ...]], _Node] = {}
-        self.results: list[tuple[str, tuple[Any, ...], _Node]] = []
+        self.leaves: dict[tuple[str, Index], _Node] = {}
+        self.results: list[tuple[str, Index, _Node]] = []
 
-    def leaf(self, name: str, *index: Any) -> _Node:
+    def leaf(self, name: str, *index: int | EllipsisType) -> _Node:
         """A matrix or a row of an operand. `...` stands for the weights' rows."""
         if (name, index) not in self.leaves:
             self.leaves[name, index] = _Node(self.tape, np.atleast_2d(self.arrays[name][_slices(index)]))
@@ -128,7 +130,7 @@ class _Network:
         return {"dst": gradients.pop("x"), **{f"d_{name}": array for name, array in gradients.items()}}
 
 
-def _slices(index: tuple[Any, ...]) -> tuple[Any, ...]:
+def _slices(index: Index) -> Index:
     return tuple(slice(None) if item is ... else item for item in index)
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,10 @@ NORM_ERROR = 5 * EPS
 EXACT: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum, "sum": np.add, "mul": np.multiply}
 
 
-def _folded(x: np.ndarray, fold: np.ufunc, axes: tuple[int, ...], term: Callable[..., Any] = np.asarray) -> np.ndarray:
+Term = Callable[[np.ndarray], np.ndarray]
+
+
+def _folded(x: np.ndarray, fold: np.ufunc, axes: tuple[int, ...], term: Term = np.asarray) -> np.ndarray:
     """In float64, a block at a time. It keeps the reduced axes."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     parts = (fold.reduce(term(x[index].astype(np.float64)), axes, keepdims=True) for index in blocks(x.shape, kept))

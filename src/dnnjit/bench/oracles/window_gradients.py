@@ -8,11 +8,7 @@ from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.oracles import WINOGRAD_ERROR, windows
 from dnnjit.bench.oracles.bounds import Bounds
 from dnnjit.bench.oracles.gradients import SUM_ERROR
-from dnnjit.bench.oracles.windows import Padding, Sizes, pad, taps
-
-
-def _cropped(padded: np.ndarray, padding: Padding) -> np.ndarray:
-    return pad(padded, [(-before, -after) for before, after in padding])
+from dnnjit.bench.oracles.windows import Padding, Sizes, crop, pad, taps
 
 
 def weight_gradient(wide: np.ndarray, narrow: np.ndarray, kernel: Sizes, options: dict) -> np.ndarray:
@@ -39,7 +35,7 @@ def convolution(call: BackwardCall) -> dict[str, Bounds]:
     else:
         full = windows.deconv(dy, w, stride, [(0, 0)] * len(stride), dilation, groups)
         edges = zip(padding, full.shape[2:], x.shape[2:])
-        found = {"x": _cropped(full, [(before, made - before - n) for (before, _), made, n in edges])}
+        found = {"x": crop(full, [(before, made - before - n) for (before, _), made, n in edges])}
     error = 0 if options["algorithm"] == "direct" else WINOGRAD_ERROR
     bounds = {name: Bounds.exact(a).widened(absolute=error * abs(a).max(initial=0)) for name, a in found.items()}
     return bounds | {"bias": Bounds.exact(dy.sum((0, *range(2, dy.ndim))))}
@@ -70,7 +66,7 @@ def pool(call: BackwardCall) -> dict[str, Bounds]:
         total = np.zeros(x.shape[:2] + ones.shape)
         for _, view in taps(total, *window):
             view += shares
-        return _cropped(total, padding)
+        return crop(total, padding)
 
     return {"x": Bounds.exact(spread(dy / count)).widened(absolute=SUM_ERROR * spread(abs(dy) / count))}
 
@@ -89,11 +85,7 @@ def resample(call: BackwardCall) -> dict[str, Bounds]:
             values = np.moveaxis(np.moveaxis(values, axis, -1) @ matrix[0].T, -1, axis)
         return values
 
-    exact, rounded = (
-        Bounds.exact(spread(dy, kind)).widened(absolute=SUM_ERROR * spread(abs(dy), kind))
-        for kind in (np.float64, np.float32)
-    )
-    return {"x": Bounds(np.minimum(exact.low, rounded.low), np.maximum(exact.high, rounded.high))}
+    return {"x": windows.in_either_precision(spread, dy, SUM_ERROR)}
 
 
 def lrn(call: BackwardCall) -> dict[str, Bounds]:

@@ -1,7 +1,7 @@
 """Convolution, pooling, resampling and LRN, each as a loop over the taps of its window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -18,6 +18,11 @@ def pad(x: np.ndarray, padding: Padding, value: float = 0.0) -> np.ndarray:
     pairs = [(0, 0)] * (x.ndim - len(padding)) + list(padding)
     x = np.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=value)
     return x[tuple(slice(max(-before, 0), size - max(-after, 0)) for (before, after), size in zip(pairs, x.shape))]
+
+
+def crop(x: np.ndarray, padding: Padding) -> np.ndarray:
+    """The inverse of `pad`."""
+    return pad(x, [(-before, -after) for before, after in padding])
 
 
 def taps(x: np.ndarray, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Iterator[tuple[tuple, np.ndarray]]:
@@ -47,7 +52,7 @@ def deconv(x: np.ndarray, w: np.ndarray, stride: Sizes, padding: Padding, dilati
     full = np.zeros((x.shape[0], groups * w.shape[1], *extents))
     for tap, view in taps(full, w.shape[2:], stride, dilation):
         view += _mix(grouped[(..., *tap)], x)
-    return pad(full, [(-before, -after) for before, after in padding])
+    return crop(full, padding)
 
 
 def pool(
@@ -75,17 +80,20 @@ def interpolate(x: np.ndarray, size: Sizes, coordinates: type[np.floating]) -> n
     return x
 
 
+def in_either_precision(blend: Callable[..., np.ndarray], x: np.ndarray, error: float) -> Bounds:
+    """Bounds that hold `blend(x, kind)` with coordinates in f64 and in f32. `error` is relative to the terms' sizes."""
+    kinds = np.float64, np.float32
+    exact, rounded = (Bounds.exact(blend(x, kind)).widened(absolute=error * blend(abs(x), kind)) for kind in kinds)
+    return Bounds(np.minimum(exact.low, rounded.low), np.maximum(exact.high, rounded.high))
+
+
 def resample(x: np.ndarray, size: Sizes, algorithm: str) -> Bounds:
     """Output pixel o has its centre at (o + 1/2) * source / result - 1/2: exactly, or in f32 as in oneDNN."""
     if algorithm == "nearest":
         for axis, result in enumerate(size, 2):
             x = x.take((2 * np.arange(result) + 1) * x.shape[axis] // (2 * result), axis)
         return Bounds.exact(x)
-    exact, rounded = (
-        Bounds.exact(interpolate(x, size, kind)).widened(absolute=7 * EPS * interpolate(abs(x), size, kind))
-        for kind in (np.float64, np.float32)
-    )
-    return Bounds(np.minimum(exact.low, rounded.low), np.maximum(exact.high, rounded.high))
+    return in_either_precision(lambda values, kind: interpolate(values, size, kind), x, 7 * EPS)
 
 
 def neighbours(terms: np.ndarray, size: int, algorithm: str) -> tuple[np.ndarray, int]:

@@ -1,12 +1,13 @@
 """What the NumPy, PyTorch and ONNX Runtime peers share."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dnnjit.bench.call import Call
 from dnnjit.bench.dtypes import NAMES
 from dnnjit.bench.errors import Unsupported
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -22,7 +23,7 @@ def require_floats(call: Call, types: Collection[str]) -> None:
         raise Unsupported(call.op)
 
 
-def lookup(table: Mapping[Any, T], key: object) -> T:
+def lookup(table: Mapping[K, T], key: K) -> T:
     if key not in table:
         raise Unsupported(str(key))
     return table[key]

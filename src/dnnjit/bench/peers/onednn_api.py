@@ -3,13 +3,14 @@
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
 from dnnjit.bench.blocking import BlockedCopy
+from dnnjit.bench.call import Contender
 from dnnjit.bench.dtypes import NAMES, is_nibble, pack_nibbles
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers.onednn_loader import load
@@ -47,7 +48,7 @@ library.dnnl_fmt_tag2str.restype = ctypes.c_char_p
 library.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
 
 
-def invoke(function: str, *arguments: Any) -> None:
+def invoke(function: str, *arguments: object) -> None:
     """Calls `dnnl_<function>`. A Python float is passed as a C float."""
     converted = (ctypes.c_float(value) if isinstance(value, float) else value for value in arguments)
     if not hasattr(library, f"dnnl_{function}"):
@@ -62,7 +63,7 @@ def invoke(function: str, *arguments: Any) -> None:
 class Handle:
     """Owns one oneDNN object of a `kind`, made by `dnnl_<kind>_create` or by `maker`."""
 
-    def __init__(self, kind: str, *arguments: Any, maker: str = "", keep: object = None) -> None:
+    def __init__(self, kind: str, *arguments: object, maker: str = "", keep: object = None) -> None:
         self._as_parameter_, self.keep = ctypes.c_void_p(), keep
         invoke(maker or f"{kind}_create", ctypes.byref(self._as_parameter_), *arguments)
         weakref.finalize(self, getattr(library, f"dnnl_{kind}_destroy"), self._as_parameter_).atexit = False
@@ -128,7 +129,10 @@ def _executor(descriptor: Handle, memories: dict[int, Handle]) -> Callable[[], i
     return run
 
 
-def _reorder(source_desc: Any, source: Handle, target_desc: Any, target: Handle) -> Callable[[], int]:
+Descriptor = Handle | ctypes.c_void_p  # a memory descriptor: our own, or one that a primitive owns
+
+
+def _reorder(source_desc: Descriptor, source: Handle, target_desc: Descriptor, target: Handle) -> Callable[[], int]:
     arguments = (source_desc, ENGINE, target_desc, ENGINE, None)
     descriptor = Handle("primitive_desc", *arguments, maker="reorder_primitive_desc_create")
     return _executor(descriptor, {SRC: source, DST: target})
@@ -149,7 +153,7 @@ class DnnlPrimitive:
     def __init__(
         self,
         descriptor: Handle,
-        arrays: dict[int, Any],
+        arrays: Mapping[int, np.ndarray | BlockedCopy],
         free: set[int],
         forward: "DnnlPrimitive | None" = None,
         written: Collection[int] = (DST,),
@@ -179,3 +183,7 @@ class DnnlPrimitive:
         """Runs, and leaves the result in the caller's array."""
         for step in (self.run, *self._restore):
             _execute(step)
+
+    def contender(self, outputs: Callable[[], dict[str, np.ndarray]]) -> Contender:
+        checked = Contender.of(self.name, self.compute, lambda _: outputs())
+        return replace(checked, run=self.run)  # only the primitive itself is timed

@@ -1,12 +1,11 @@
 """oneDNN's RNN primitives as a peer."""
 
 import ctypes
-from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Contender, place
-from dnnjit.bench.drivers.recurrent import DIRECTIONS, MATRICES, RecurrentCall
+from dnnjit.bench.call import Contender, RecurrentCall, place
+from dnnjit.bench.drivers.recurrent import DIRECTIONS, MATRICES
 from dnnjit.bench.dtypes import F32
 from dnnjit.bench.peers import onednn_api as api
 from dnnjit.bench.peers.onednn_api import Handle, describe, invoke
@@ -20,7 +19,7 @@ PER_COLUMN = {"w_layer": ("weights", 0b11000), "w_projection": ("weights_project
 
 
 def _attributes(call: RecurrentCall) -> Handle:
-    """oneDNN's scales multiply reals to give integers."""
+    """oneDNN's scales multiply floats to give integers."""
     attributes, operands = Handle("primitive_attr"), call.named
     invoke("primitive_attr_set_fpmath_mode", attributes, api.FPMATH[call.options.get("fpmath", "strict")])
     if (x := operands["x"]).scale is not None and x.zero_point is not None:
@@ -35,7 +34,7 @@ def _attributes(call: RecurrentCall) -> Handle:
 
 def _create(
     call: RecurrentCall, propagation: int, groups: list[dict[str, np.ndarray]], hint: Handle | None = None
-) -> tuple[Handle, dict[int, Any], set[int]]:
+) -> tuple[Handle, dict[int, np.ndarray], set[int]]:
     """The descriptor, its arrays, and which of them oneDNN may lay out. A second group holds the gradients."""
     cell, packed = call.options["cell"], call.named["w_layer"].packed
     names = [n for n in ARGUMENTS if (cell == "lstm" or n not in OF_LSTM) and (n != "attention" or n in call.names)]
@@ -69,8 +68,4 @@ def prepare(call: RecurrentCall) -> list[Contender]:
         backward, numbered, free = _create(call, BACKWARD, [arrays, gradients], descriptor)
         primitive, dst = api.DnnlPrimitive(backward, numbered, free, primitive), gradients["x"]
 
-    def results() -> dict[str, np.ndarray]:
-        primitive.compute()
-        return {"dst": dst.astype(call.dst.values.dtype)}
-
-    return [Contender(primitive.name, primitive.run, results)]
+    return [primitive.contender(lambda: {"dst": dst.astype(call.dst.values.dtype)})]

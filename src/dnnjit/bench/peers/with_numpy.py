@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,16 +12,16 @@ from dnnjit.bench.oracles.reductions import EXACT
 from dnnjit.bench.peers.frameworks import lookup, require_floats
 
 Step = Callable[[], object]
-UNARY: dict[tuple[Any, ...], Callable[..., object]] = {
+UNARY: dict[tuple[object, ...], Callable[..., object]] = {
     ("relu", 0.0): lambda x, out: np.maximum(x, 0, out=out),
     ("round",): np.rint,
     **{(name,): getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh")},
 }
-REDUCTIONS: dict[str, Callable[..., Any]] = {**EXACT, "mean": np.mean}
+REDUCTIONS: dict[str, Callable[..., object]] = {**EXACT, "mean": np.mean}
 UFUNCS = {name: function for name, function in BINARY.items() if isinstance(function, np.ufunc)}
 
 
-def _pointwise(x: np.ndarray, out: np.ndarray, name: str, *arguments: Any) -> Step:
+def _pointwise(x: np.ndarray, out: np.ndarray, name: str, *arguments: np.ndarray | float) -> Step:
     if name in UFUNCS:
         return partial(UFUNCS[name], x, *arguments, out=out)
     if any(isinstance(argument, np.ndarray) for argument in arguments):

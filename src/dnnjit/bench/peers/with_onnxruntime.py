@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from dnnjit.bench.call import Call, Contender, place
 from dnnjit.bench.errors import Unsupported
@@ -12,7 +12,7 @@ from dnnjit.bench.peers.frameworks import lookup, require_floats
 
 OPSET, IR_VERSION, LOG_ERRORS_ONLY = 20, 9, 3
 BINARY = {name: name.capitalize() for name in ("add", "sub", "mul", "div", "min", "max")}
-UNARY: dict[tuple[Any, ...], tuple[str, dict[str, Any]]] = {
+UNARY: dict[tuple[object, ...], tuple[str, dict[str, Any]]] = {
     **{(name,): (name.capitalize(), {}) for name in ("abs", "exp", "log", "mish", "round", "sqrt", "tanh")},
     ("relu", 0.0): ("Relu", {}),
     ("elu", 1.0): ("Elu", {}),
@@ -26,15 +26,15 @@ class _Chain:
     """A graph in which each node takes the result of the one before."""
 
     def __init__(self, x: np.ndarray) -> None:
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
         self.feeds = {"value0": place(np.ascontiguousarray(x))}
 
     @property
     def last(self) -> str:
         return f"value{len(self.nodes)}"
 
-    def add(self, kind: str, *arrays: np.ndarray, constant: bool = True, **attributes: Any) -> None:
+    def add(self, kind: str, *arrays: np.ndarray, constant: bool = True, **attributes: object) -> None:
         inputs = [self.last]
         for array in arrays:
             inputs.append(f"{self.last}_operand{len(inputs)}")

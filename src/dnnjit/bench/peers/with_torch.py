@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from dnnjit.bench.call import Call, Contender
@@ -14,8 +15,8 @@ from dnnjit.bench.dtypes import NAMES
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers.frameworks import lookup, require_floats
 
-Step = Callable[[], Any]
-POINTWISE: dict[str, Callable[..., Any]] = {
+Step = Callable[[], Tensor]
+POINTWISE: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("abs", "exp", "log", "round", "sqrt", "square", "tanh")},
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "ge", "gt", "le", "lt", "eq", "ne")},
     "min": torch.minimum,
@@ -32,10 +33,10 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "soft_relu": functional.softplus,
     "swish": lambda x, alpha: functional.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x),
 }
-REDUCTIONS: dict[str, Callable[..., Any]] = {"max": torch.amax, "min": torch.amin, "sum": torch.sum, "mean": torch.mean}
+REDUCTIONS = {"max": torch.amax, "min": torch.amin, "sum": torch.sum, "mean": torch.mean}
 
 
-def _tensor(value: Any) -> Any:
+def _tensor(value: object) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     if NAMES[value.dtype] == "bf16":
@@ -45,25 +46,25 @@ def _tensor(value: Any) -> Any:
     return torch.from_numpy(value)
 
 
-def _even_padding(options: dict[str, Any], exact: bool = False) -> list[int]:
+def _even_padding(call: Call, exact: bool = False) -> list[int]:
     """PyTorch pads both sides alike; padding at the end that no window reaches makes no difference."""
-    for (before, after), stride in zip(options["padding"], options["stride"]):
+    for (before, after), stride in zip(call.options["padding"], call.options["stride"]):
         if before < 0 or not 0 <= before - after < (1 if exact else stride):
             raise Unsupported("uneven padding")
-    return [before for before, _ in options["padding"]]
+    return [before for before, _ in call.options["padding"]]
 
 
-def _convolution(call: Call, x: Any, w: Any, bias: Any) -> Step:
+def _convolution(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Step:
     options, rank = call.options, x.ndim - 2
     if call.given[1].packed and rank > 1 and x.stride(1) == 1:
         w = w.contiguous(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)
     function = getattr(functional, f"conv{rank}d" if call.op == "conv" else f"conv_transpose{rank}d")
     geometry = {name: options[name] for name in ("stride", "dilation", "groups")}
-    return partial(function, x, w, bias, padding=_even_padding(options, call.op == "deconv"), **geometry)
+    return partial(function, x, w, bias, padding=_even_padding(call, call.op == "deconv"), **geometry)
 
 
-def _pool(options: dict[str, Any], x: Any) -> Step:
-    padding, rank = _even_padding(options), x.ndim - 2
+def _pool(call: Call, x: Tensor) -> Step:
+    options, padding, rank = call.options, _even_padding(call), x.ndim - 2
     if any(2 * pad > size for pad, size in zip(padding, options["kernel"])):
         raise Unsupported("padding of more than half the window")
     window = (x, options["kernel"], options["stride"], padding)
@@ -75,14 +76,13 @@ def _pool(options: dict[str, Any], x: Any) -> Step:
     return partial(getattr(functional, f"avg_pool{rank}d"), *window, count_include_pad=padding_counts)
 
 
-def _attention(options: dict[str, Any], q: Any, k: Any, v: Any, mask: Any) -> Step:
+def _attention(options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Step:
     if options.get("causal") == "bottom_right":
         mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril(k.shape[-2] - q.shape[-2])
     scale, causal = float(options["scale"]) if "scale" in options else None, options.get("causal") == "top_left"
     k, v = k.contiguous(), v.contiguous()  # its fused kernel takes only whole rows
-    return partial(
-        functional.scaled_dot_product_attention, q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
-    )
+    attend = functional.scaled_dot_product_attention
+    return partial(attend, q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
 
 def _operation(call: Call) -> Step:
@@ -128,7 +128,7 @@ def _operation(call: Call) -> Step:
         case "shuffle" if options["axis"] == 1 and x.ndim > 2:
             return partial(torch.channel_shuffle, x, options["groups"])
         case "pool":
-            return _pool(options, x)
+            return _pool(call, x)
         case "resample":
             modes = {"nearest": ["nearest-exact"] * 3, "linear": ["linear", "bilinear", "trilinear"]}
             return partial(functional.interpolate, x, options["size"], mode=modes[options["algorithm"]][x.ndim - 3])
@@ -146,7 +146,7 @@ def prepare(call: Call) -> list[Contender]:
     operation, result_type = _operation(call), _tensor(call.dst.values).dtype
     post_ops = [(lookup(POINTWISE, name), [*map(_tensor, arguments)]) for name, *arguments in call.post_ops]
 
-    def run() -> Any:
+    def run() -> Tensor:
         result = operation()
         for function, arguments in post_ops:
             result = function(result, *arguments)

@@ -1,9 +1,9 @@
 """The roofline, and the speed-up over each peer, as one picture."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dnnjit.bench.outcome import Measurement
@@ -15,7 +15,7 @@ MAX_LABELLED_CASES = 60
 MAX_LABEL_LENGTH = 60
 
 
-def _roofline(axes: Any, measured: list[Measurement], peers: list[str], limits: Limits) -> None:
+def _roofline(axes: Axes, measured: list[Measurement], peers: list[str], limits: Limits) -> None:
     """Rate against intensity where the cases do arithmetic, and else bandwidth against size."""
     measured = [case for case in measured if case.bytes_moved]
     arithmetic = all(case.flops for case in measured)
@@ -34,7 +34,7 @@ def _roofline(axes: Any, measured: list[Measurement], peers: list[str], limits: 
     axes.legend(fontsize="small")
 
 
-def _speed_ups(axes: Any, measured: list[Measurement], peers: list[str], names: list[str]) -> None:
+def _speed_ups(axes: Axes, measured: list[Measurement], peers: list[str], names: list[str]) -> None:
     rows, height = np.arange(len(measured)), 0.8 / len(peers)
     for number, peer in enumerate(peers):
         ratios = np.array([case.speed_up(peer) or np.nan for case in measured])

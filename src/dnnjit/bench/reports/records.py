@@ -28,7 +28,7 @@ class RunResults:
 
     def record(self, outcome: Outcome) -> dict[str, Any]:
         case, measured = outcome.case, outcome.measurement
-        record: dict[str, Any] = {
+        record: dict[str, object] = {
             "driver": case.driver,
             "name": case.problem.name,
             "problem": case.problem.text,
@@ -58,7 +58,7 @@ class RunResults:
         return (geometric_mean(ratios), min(ratios)) if ratios else None
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A leading quote keeps a spreadsheet from reading text as a formula."""
     if not isinstance(value, str):
         return value

@@ -1,6 +1,6 @@
 """Progress, the table of a race and the description of the machine."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -55,7 +55,7 @@ def labels(results: RunResults) -> list[str]:
     return [printable(" ".join(word for word in case if word not in shared)) for case in words]
 
 
-def _figure(record: dict[str, Any], key: str, form: str) -> str:
+def _figure(record: Mapping[str, object], key: str, form: str) -> str:
     return form.format(record[key]) if record.get(key) else "-"
 
 

@@ -3,19 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from dnnjit.bench.syntax import values
 from dnnjit.bench.syntax.tags import ANY, Tag, tag
-from dnnjit.bench.syntax.values import (
-    Parser,
-    boolean,
-    dims,
-    dtype,
-    fields,
-    integer,
-    natural,
-    one_of,
-    optional_dtype,
-    real,
-)
+from dnnjit.bench.syntax.values import Parser, boolean, dims, dtype, fields, integer, natural, one_of, real
 
 MAX_POST_OPS = 32
 
@@ -64,7 +54,7 @@ def _post_op(text: str) -> PostOp:
     head, _, rest = text.partition(":")
     name = one_of([*ELTWISE, *FROM_DST, *BINARY, "select", "sum", "prelu", "dw"], "eltwise_", "binary_")(head)
     if name == "sum":
-        given = fields(rest, real, integer, optional_dtype)
+        given = fields(rest, real, integer, values.optional_dtype)
         scale, zero_point, old_dtype = given + [1.0, 0, "undef"][len(given) :]
         return PostOp(name, (scale, zero_point), dtype=old_dtype)
     if name == "prelu":

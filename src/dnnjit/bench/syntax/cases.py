@@ -30,7 +30,7 @@ class Case:
     def __getitem__(self, flag: str) -> Any:
         return self.chosen[flag].value if flag in self.chosen else GRAMMARS[self.driver].flags[flag].default
 
-    def get(self, flag: str, otherwise: Any = None) -> Any:
+    def get(self, flag: str, otherwise: object = None) -> Any:
         """The flag's value, or `otherwise` where this driver has no such flag."""
         return self[flag] if flag in GRAMMARS[self.driver].flags else otherwise
 

@@ -2,25 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from dnnjit.bench.syntax import attributes, graphs, problems
+from dnnjit.bench.syntax import attributes, graphs, problems, values
 from dnnjit.bench.syntax.tags import tag
-from dnnjit.bench.syntax.values import (
-    Parser,
-    boolean,
-    dims,
-    dtype,
-    integer,
-    letters,
-    natural,
-    one_of,
-    optional_dtype,
-    pattern,
-    real,
-    regex,
-    several,
-)
+from dnnjit.bench.syntax.values import Parser, boolean, dims, dtype, letters, natural, one_of, pattern, real, several
 
 MAX_INPUTS = 1024
 
@@ -32,14 +17,18 @@ class Flag:
     listed: bool = True  # whether commas separate alternatives
 
     @cached_property
-    def default(self) -> Any:
+    def default(self) -> object:
         return self.parse(self.default_text)
 
 
 @dataclass(frozen=True)
 class Grammar:
     problem: problems.ProblemParser
-    flags: dict[str, Flag]
+    own_flags: dict[str, Flag]
+
+    @cached_property
+    def flags(self) -> dict[str, Flag]:
+        return self.own_flags | COMMON
 
 
 def _text(regex: str, example: str) -> Flag:
@@ -51,12 +40,12 @@ WITHOUT_EFFECT = ("skip-impl", "impl", "check-ref-impl", "allow-enum-tags-only",
 
 COMMON = {
     **dict.fromkeys(WITHOUT_EFFECT, Flag(str, listed=False)),
-    "match": Flag(regex, listed=False),
+    "match": Flag(values.regex, listed=False),
     "engine": Flag(pattern(r"(cpu|gpu|opencl|sycl|cuda)(:[0-9]+)?", "cpu:0"), "cpu", listed=False),
     "attr-post-ops": Flag(attributes.post_ops),
     "attr-scales": Flag(attributes.quantization(real, "f32")),
-    "attr-zero-points": Flag(attributes.quantization(integer, "s32")),
-    "attr-precomputed-reductions": Flag(attributes.quantization(integer, "s32")),
+    "attr-zero-points": Flag(attributes.quantization(values.integer, "s32")),
+    "attr-precomputed-reductions": Flag(attributes.quantization(values.integer, "s32")),
     "attr-dropout": Flag(attributes.dropout),
     "attr-fpmath": Flag(attributes.fpmath, "strict"),
     "attr-acc-mode": Flag(one_of("strict relaxed any f32 f16 s32"), "strict"),
@@ -78,7 +67,7 @@ DATA = DIR | MB | {"dt": DT, "tag": ABX}
 CONVERSION = {"sdt": DT, "ddt": DT, "stag": ABX, "dtag": ANY}
 WEIGHTED = {
     "dt": Flag(several(dtype, 3), "f32"),
-    "bia-dt": Flag(optional_dtype, "undef"),
+    "bia-dt": Flag(values.optional_dtype, "undef"),
     **dict.fromkeys(("stag", "wtag", "dtag"), ANY),
     "strides": Flag(several(dims, 3)),
 }
@@ -161,54 +150,50 @@ GRAPH = MB | {
 }
 
 
-def _driver(problem: problems.ProblemParser, flags: dict[str, Flag]) -> Grammar:
-    return Grammar(problem, flags | COMMON)
-
-
 SHAPE = problems.shapes()
 FILTERS = ("ic oc", {"g": 0, "mb": 2}, "iokspd")  # g0 stands for weights without a group dimension
 
 GRAMMARS = {
-    "binary": _driver(problems.broadcast_shapes, CONVERSION | INPLACE | BINARY),
-    "bnorm": _driver(
+    "binary": Grammar(problems.broadcast_shapes, CONVERSION | INPLACE | BINARY),
+    "bnorm": Grammar(
         problems.sizes("ic", {"mb": 2, "eps": 1 / 16}, "i"), DATA | INPLACE | {"flags": Flag(letters("GCHRA"))}
     ),
-    "brgemm": _driver(problems.product_shapes, BRGEMM),
-    "concat": _driver(problems.shapes(1, MAX_INPUTS), CONVERSION | AXIS | {"stag": TAG_LIST}),
-    "conv": _driver(problems.sizes(*FILTERS, problems.window), CONVOLUTION),
-    "deconv": _driver(problems.sizes(*FILTERS, problems.transposed_window), CONVOLUTION),
-    "eltwise": _driver(SHAPE, DATA | INPLACE | ELTWISE),
-    "gnorm": _driver(
+    "brgemm": Grammar(problems.product_shapes, BRGEMM),
+    "concat": Grammar(problems.shapes(1, MAX_INPUTS), CONVERSION | AXIS | {"stag": TAG_LIST}),
+    "conv": Grammar(problems.sizes(*FILTERS, problems.window), CONVOLUTION),
+    "deconv": Grammar(problems.sizes(*FILTERS, problems.transposed_window), CONVOLUTION),
+    "eltwise": Grammar(SHAPE, DATA | INPLACE | ELTWISE),
+    "gnorm": Grammar(
         problems.sizes("ic", {"g": 1, "mb": 2, "eps": 1 / 16}, "i"),
         DATA | INPLACE | {"dt": DT_PAIR, "tag": LNORM["tag"], "flags": Flag(letters("GCH"))},
     ),
-    "graph": _driver(graphs.problem, GRAPH),
-    "ip": _driver(problems.sizes("ic oc", {"mb": 2}, "i"), LAYER),
-    "lnorm": _driver(SHAPE, DIR | INPLACE | LNORM),
-    "lrn": _driver(
+    "graph": Grammar(graphs.problem, GRAPH),
+    "ip": Grammar(problems.sizes("ic oc", {"mb": 2}, "i"), LAYER),
+    "lnorm": Grammar(SHAPE, DIR | INPLACE | LNORM),
+    "lrn": Grammar(
         problems.sizes("ic ls", {"mb": 2, "ls": 5, "alpha": 1 / 8192, "beta": 0.75, "k": 1.0}, "i"),
         DATA | {"alg": Flag(one_of("across within"), "across")},
     ),
-    "matmul": _driver(problems.product_shapes, MATMUL),
-    "pool": _driver(
+    "matmul": Grammar(problems.product_shapes, MATMUL),
+    "pool": Grammar(
         problems.sizes("ic", {"mb": 2}, "iokspd", problems.window),
         DATA | {"dt": DT_PAIR, "alg": Flag(one_of(POOLING, "pooling_"), "max")},
     ),
-    "prelu": _driver(problems.shapes(2, 2), DIR | {"sdt": DT_PAIR, "stag": Flag(several(tag, 2), "abx:any")}),
-    "reduction": _driver(problems.shapes(2, 2), CONVERSION | REDUCTION),
-    "reorder": _driver(SHAPE, CONVERSION | REORDER),
-    "resampling": _driver(
+    "prelu": Grammar(problems.shapes(2, 2), DIR | {"sdt": DT_PAIR, "stag": Flag(several(tag, 2), "abx:any")}),
+    "reduction": Grammar(problems.shapes(2, 2), CONVERSION | REDUCTION),
+    "reorder": Grammar(SHAPE, CONVERSION | REORDER),
+    "resampling": Grammar(
         problems.sizes("ic", {"mb": 2}, "io", problems.resized),
         DIR | MB | {"sdt": DT, "ddt": DT, "tag": ABX, "alg": Flag(one_of("nearest linear", "resampling_"), "nearest")},
     ),
-    "rnn": _driver(problems.sizes("sic", {"l": 1, "t": 1, "mb": 2, "slc": 0, "dhc": 0, "dic": 0}), RNN),
-    "sdpa": _driver(problems.shapes(3, 3), SDPA),
-    "shuffle": _driver(SHAPE, DATA | AXIS | {"group": Flag(natural, "1")}),
-    "softmax": _driver(
+    "rnn": Grammar(problems.sizes("sic", {"l": 1, "t": 1, "mb": 2, "slc": 0, "dhc": 0, "dic": 0}), RNN),
+    "sdpa": Grammar(problems.shapes(3, 3), SDPA),
+    "shuffle": Grammar(SHAPE, DATA | AXIS | {"group": Flag(natural, "1")}),
+    "softmax": Grammar(
         SHAPE, CONVERSION | DIR | MB | INPLACE | AXIS | {"alg": Flag(one_of("softmax logsoftmax"), "softmax")}
     ),
-    "sum": _driver(
+    "sum": Grammar(
         SHAPE, CONVERSION | INPLACE | {"sdt": DT_LIST, "stag": TAG_LIST, "scales": Flag(several(real), "1")}
     ),
-    "zeropad": _driver(SHAPE, {"dt": DT, "tag": ABX}),
+    "zeropad": Grammar(SHAPE, {"dt": DT, "tag": ABX}),
 }

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from dnnjit.bench.dtypes import DTYPES
 from dnnjit.bench.syntax.problems import Problem
@@ -32,7 +31,7 @@ def problem(text: str) -> Problem:
 def by_id(parse: Parser) -> Parser:
     """Reads `ID:VALUE+ID:VALUE`."""
 
-    def parse_all(text: str) -> dict[int, Any]:
+    def parse_all(text: str) -> dict[int, object]:
         found = {}
         for term in re.split(r"\+(?=[0-9]+:)", text) if text else ():
             if not (parts := re.fullmatch(r"([0-9]{1,20}):(.+)", term)) or int(parts[1]) in found:

@@ -1,7 +1,7 @@
 """Problem descriptors: lists of shapes (`10x30:30x20`) and named sizes (`mb2ic16ih7oc32kh3ph1`)."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,7 +79,7 @@ def broadcast_shapes(text: str) -> Problem:
     return replace(problem, shapes=(*full, np.broadcast_shapes(*full)))
 
 
-def _require(given: dict[str, Any], keys: list[str] | str) -> None:
+def _require(given: Mapping[str, float], keys: list[str] | str) -> None:
     for key in keys:
         if not given.get(key):
             raise ValueError(f"'{key}' is missing or zero")

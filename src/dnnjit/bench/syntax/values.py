@@ -66,7 +66,7 @@ def letters(allowed: str) -> Parser:
 def several(parse: Parser, count: int | None = None) -> Parser:
     """Reads colon-separated values. With a `count`, one value stands for that many."""
 
-    def parse_all(text: str) -> tuple[Any, ...]:
+    def parse_all(text: str) -> tuple[object, ...]:
         values = tuple(map(parse, text.split(":")))
         if count and len(values) not in (1, count):
             raise ValueError(f"expected 1 or {count} colon-separated values, not {len(values)}")

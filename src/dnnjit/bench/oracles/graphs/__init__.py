@@ -1,8 +1,9 @@
 """A graph in oneDNN's JSON form, computed op by op in float64 with a bound on each value's error."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from graphlib import TopologicalSorter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from dnnjit.bench.oracles.graphs.estimates import ROOTS, Estimate, attributes
 __all__ = ["attributes", "check"]
 
 Record = dict[str, Any]
+Held = Callable[[Estimate, str], Estimate]  # a value as a tensor of the named type holds it
 RULES = elements.RULES | layers.RULES
 LARGE = 1 << 21  # elements: more than these are computed and compared in parts, where they can be
 MOST_GAIN = 0.015  # how far the scale of a whole output may be off: a few roundings of a bf16 factor
@@ -38,7 +40,7 @@ def _in_order(graph: Record) -> list[Record]:
 
 
 def _outputs(
-    graph: Record, inputs: Mapping[int, np.ndarray], wanted: Any, held: Any = Estimate.held_as
+    graph: Record, inputs: Mapping[int, np.ndarray], wanted: Container[int], held: Held = Estimate.held_as
 ) -> Iterator[tuple[int, Estimate]]:
     """Each wanted tensor, before its rounding to its type. `held` gives what its readers find in any other."""
     values = {id: Estimate(array) for id, array in inputs.items()}
@@ -85,7 +87,7 @@ def _compared(name: str, got: np.ndarray, expected: Estimate) -> str:
     if got.size < LARGE or got.shape != expected.shape or len(got) == 1:
         return compare(name, got, expected.bounds)
     step = max(1, len(got) * LARGE // got.size)
-    parts = ((at, expected.moved(lambda values, at=at: values[at : at + step])) for at in range(0, len(got), step))  # type: ignore[misc]
+    parts = ((at, expected.moved(itemgetter(slice(at, at + step)))) for at in range(0, len(got), step))
     problems = (compare(f"{name}[{at}:]", got[at : at + step], part.bounds) for at, part in parts)
     return next(filter(None, problems), "")
 

@@ -1,6 +1,6 @@
 """The Graph operations that work element by element or row by row, and those that move or convert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,11 @@ from dnnjit.bench.oracles import dropout, gradients, pointwise
 from dnnjit.bench.oracles.graphs.estimates import SUM_ERROR, Estimate, linear, probed
 
 Attributes = dict[str, Any]
-Rule = Callable[..., Any]  # of the attributes and the inputs; gives an estimate or several
+Rule = Callable[..., Estimate | Sequence[Estimate]]  # of the attributes and the inputs
 
+_PLAIN = ("Abs", "Exp", "Log", "Mish", "Round", "Sqrt", "Square", "Tanh")
 _ACTIVATIONS: dict[str, Callable[[Attributes], tuple[Any, ...]]] = {
-    **{
-        name: lambda _, n=name: (n.lower(),)
-        for name in ("Abs", "Exp", "Log", "Mish", "Round", "Sqrt", "Square", "Tanh")
-    },
+    **{name: lambda _, n=name: (n.lower(),) for name in _PLAIN},
     "Clamp": lambda a: ("clip_v2", a["min"], a["max"]),
     "Elu": lambda a: ("elu", a["alpha"]),
     "GELU": lambda a: (a.get("mode", "gelu_erf"),),
@@ -80,7 +78,7 @@ def _at_least(a: Estimate, b: Estimate) -> Estimate:
 
 def _select(_: Attributes, condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
     holds = condition.value != 0
-    error: Any = 0.0 if a.is_exact and b.is_exact else np.where(holds, a.error, b.error)
+    error: np.ndarray | float = 0.0 if a.is_exact and b.is_exact else np.where(holds, a.error, b.error)
     if not condition.is_exact:
         error = error + np.where(condition.error > 0, abs(a.value - b.value) + b.error, 0)
     return Estimate(np.where(holds, a.value, b.value), error)
@@ -92,6 +90,10 @@ def on_axis(vector: Estimate, axis: int, rank: int) -> Estimate:
 
 def channel_axis(a: Attributes) -> int:
     return 1 if a.get("data_format", "NXC") == "NCX" else -1
+
+
+def _bias_gradient(a: Attributes, dy: Estimate) -> Estimate:
+    return linear(lambda values: np.moveaxis(values, channel_axis(a), 0).sum(tuple(range(1, values.ndim))), dy)
 
 
 def _slope(a: Attributes, x: Estimate, slope: Estimate) -> Estimate:
@@ -117,7 +119,7 @@ def _dropout(_: Attributes, x: Estimate, seed: Estimate, offset: Estimate, p: Es
     return multiply(x, Estimate(kept / (1 - p.value.item()))).widened(2 * EPS), Estimate(kept)
 
 
-def _factors(a: Attributes, x: Estimate, given: Any) -> Estimate:
+def _factors(a: Attributes, x: Estimate, given: Estimate | list[float] | None) -> Estimate:
     values = given.value if isinstance(given, Estimate) else np.array(given or [0], np.float32).astype(np.float64)
     if values.size == 1:
         return Estimate(values.reshape(()))
@@ -128,12 +130,12 @@ def _factors(a: Attributes, x: Estimate, given: Any) -> Estimate:
     return on_axis(Estimate(values), a.get("axis", 1), len(x.shape))
 
 
-def _dequantize(a: Attributes, x: Estimate, scales: Any = None, zps: Any = None) -> Estimate:
+def _dequantize(a: Attributes, x: Estimate, scales: Estimate | None = None, zps: Estimate | None = None) -> Estimate:
     centred = _subtract(x, _factors(a, x, zps or a.get("zps")))
     return multiply(centred, _factors(a, x, scales or a["scales"]))
 
 
-def _quantize(a: Attributes, x: Estimate, scales: Any = None, zps: Any = None) -> Estimate:
+def _quantize(a: Attributes, x: Estimate, scales: Estimate | None = None, zps: Estimate | None = None) -> Estimate:
     scaled = _divide(x, _factors(a, x, scales or a["scales"])).widened(2 * EPS)
     return add(scaled, _factors(a, x, zps or a.get("zps"))).widened(EPS)
 
@@ -179,7 +181,7 @@ def _log_softmax_gradient(a: Attributes, dy: Estimate, y: Estimate) -> Estimate:
     return _subtract(dy, multiply(_activation("Exp", a, y), total))
 
 
-def _reduction(kind: str, a: Attributes, x: Estimate) -> Any:
+def _reduction(kind: str, a: Attributes, x: Estimate) -> Estimate | list[Estimate]:
     if not a.get("axes"):
         return x
     along: dict[str, Any] = {"axis": tuple(a["axes"]), "keepdims": bool(a.get("keep_dims"))}
@@ -211,9 +213,7 @@ RULES: dict[str, Rule] = {
     "GreaterEqual": lambda _, a, b: _at_least(a, b),
     "Select": _select,
     "BiasAdd": lambda a, x, bias: add(x, on_axis(bias, channel_axis(a), len(x.shape))),
-    "BiasAddBackward": lambda a, dy: linear(
-        lambda v: np.moveaxis(v, channel_axis(a), 0).sum(tuple(range(1, v.ndim))), dy
-    ),
+    "BiasAddBackward": _bias_gradient,
     "PReLU": _prelu,
     "PReLUBackward": _prelu_gradients,
     "Dropout": _dropout,

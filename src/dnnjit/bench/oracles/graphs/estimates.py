@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from dnnjit.bench.dtypes import DTYPES, EPS, is_integer, store
-from dnnjit.bench.oracles.bounds import Bounds
+from dnnjit.bench.oracles.bounds import Bounds, Number
 
 SUM_ERROR = 16 * EPS  # of the sum of the terms' sizes
 # The errors of a sum's terms are independent, so their total is within so many roots of the sum of their squares.
@@ -19,7 +19,7 @@ ROOTS = 6
 @dataclass(frozen=True)
 class Estimate:
     stored: np.ndarray  # of any type, so that a large input is widened only in parts
-    error: Any = 0.0  # broadcasts to it
+    error: Number = 0.0  # broadcasts to it
 
     @property
     def value(self) -> np.ndarray:
@@ -45,14 +45,13 @@ class Estimate:
     def of(bounds: Bounds) -> "Estimate":
         if bounds.low is bounds.high:
             return Estimate(bounds.low)
-        return Estimate(
-            (bounds.low + bounds.high) / 2, np.where(bounds.low < bounds.high, bounds.high - bounds.low, 0) / 2
-        )
+        width = np.where(bounds.low < bounds.high, bounds.high - bounds.low, 0)
+        return Estimate((bounds.low + bounds.high) / 2, width / 2)
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Estimate":
         return Estimate(move(self.stored), 0.0 if self.is_exact else move(np.broadcast_to(self.error, self.shape)))
 
-    def widened(self, relative: float, absolute: Any = 0.0) -> "Estimate":
+    def widened(self, relative: float, absolute: Number = 0.0) -> "Estimate":
         error = np.asarray(abs(self.value))
         error[~np.isfinite(error)] = 0
         error *= relative
@@ -83,7 +82,7 @@ def bilinear(product: Callable[..., np.ndarray], a: Estimate, b: Estimate, preci
     """A sum of products of a and b. `precision` is the relative error that the math mode allows each."""
     x, y = a.value, b.value
     error = (SUM_ERROR * product(abs(x), abs(y))) if x.size and y.size else 0.0
-    squares: Any = precision**2 * product(x * x, y * y) if precision else 0.0
+    squares: Number = precision**2 * product(x * x, y * y) if precision else 0.0
     if not a.is_exact:
         squares = squares + product(np.broadcast_to(a.error**2, x.shape), (abs(y) + b.error) ** 2)
     if not b.is_exact:

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from dnnjit.bench.dtypes import EPS
 from dnnjit.bench.oracles import WINOGRAD_ERROR, windows
+from dnnjit.bench.oracles.bounds import Number
 from dnnjit.bench.oracles.graphs.elements import Attributes, Rule, add, channel_axis, on_axis
 from dnnjit.bench.oracles.graphs.estimates import SUM_ERROR, Estimate, bilinear, linear, probed
 from dnnjit.bench.oracles.window_gradients import weight_gradient
 
+Axes = tuple[int, ...]
 WIDEST = 1 << 22  # elements of a matrix that are widened at once
 
 
@@ -22,7 +25,7 @@ def _matmul(a: Attributes, x: Estimate, w: Estimate, bias: Estimate | None = Non
         for operand, name in ((x, "transpose_a"), (w, "transpose_b"))
     )
     if len(w.shape) == 2 and (step := max(1, WIDEST // max(1, w.shape[0]))) < w.shape[1]:
-        columns = (w.moved(lambda values, at=at: values[:, at : at + step]) for at in range(0, w.shape[1], step))  # type: ignore[misc]
+        columns = (w.moved(itemgetter(np.s_[:, at : at + step])) for at in range(0, w.shape[1], step))
         parts = [bilinear(np.matmul, x, part, a["precision"]) for part in columns]
         y = Estimate(*(np.concatenate([getattr(part, name) for part in parts], -1) for name in ("value", "error")))
     else:
@@ -33,12 +36,12 @@ def _matmul(a: Attributes, x: Estimate, w: Estimate, bias: Estimate | None = Non
 def _images(count: int, rule: Rule) -> Rule:
     """A rule for (N, C, *spatial), whose first `count` inputs and first result are images in the `data_format`."""
 
-    def turned(a: Attributes, *inputs: Estimate) -> Any:
+    def in_format(a: Attributes, *inputs: Estimate) -> list[Estimate]:
         images = [x.moved(lambda values: np.moveaxis(values, channel_axis(a), 1)) for x in inputs[:count]]
-        first, *rest = found if isinstance(found := rule(a, *images, *inputs[count:]), list) else [found]
+        first, *rest = [found] if isinstance(found := rule(a, *images, *inputs[count:]), Estimate) else found
         return [first.moved(lambda values: np.moveaxis(values, 1, channel_axis(a))), *rest]
 
-    return turned
+    return in_format
 
 
 def _image_shape(a: Attributes, name: str) -> tuple[int, ...]:
@@ -74,9 +77,8 @@ def _convolution(mode: str, a: Attributes, x: Estimate, w: Estimate, bias: Estim
     sizes = _image_shape(a, "dst_shape")[2:] if mode == "data" else x.shape[2:]
     options = _geometry(a, sizes, w.shape[2:], mode == "transposed")
     for axis, (before, after) in enumerate(options["padding"]):
-        span = (
-            (x.shape[2 + axis] - 1) * options["stride"][axis] + (w.shape[2 + axis] - 1) * options["dilation"][axis] + 1
-        )
+        stride, dilation = options["stride"][axis], options["dilation"][axis]
+        span = (x.shape[2 + axis] - 1) * stride + (w.shape[2 + axis] - 1) * dilation + 1
         extra = _each(a, "output_padding", len(sizes), 0)[axis] if mode == "transposed" else 0
         options["padding"][axis] = before, span - before - sizes[axis] if mode == "data" else after - extra
     y = _convolved(partial(windows.conv if mode == "plain" else windows.deconv, **options), a, x, w)
@@ -111,22 +113,20 @@ class _Windows:
     def taps(self, padded: np.ndarray) -> list[np.ndarray]:
         return [view for _, view in windows.taps(padded, self.a["kernel"], *self.steps)]
 
-    def counts(self) -> Any:
-        return sum(self.taps(self.padded(np.ones(self.sizes), float(not self.a["exclude_pad"]), 0)))
+    def total(self, padded: np.ndarray) -> np.ndarray:
+        return reduce(np.add, self.taps(padded))
+
+    def counts(self) -> np.ndarray:
+        return self.total(self.padded(np.ones(self.sizes), float(not self.a["exclude_pad"]), 0))
 
     def scattered(self, shares: Sequence[np.ndarray]) -> np.ndarray:
         dx = self.padded(np.zeros((*shares[0].shape[:2], *self.sizes)), 0, 0)
         for view, share in zip(self.taps(dx), shares):
             view += share
-        return windows.pad(
-            dx, [(-before, -after - more) for (before, after), (_, more) in zip(self.padding, self.room)]
-        )
+        return windows.crop(windows.crop(dx, self.room), self.padding)
 
     def maximum(self, x: np.ndarray) -> np.ndarray:
-        first, *others = self.taps(self.padded(x, -np.inf, -np.inf))
-        for view in others:
-            first = np.maximum(first, view)
-        return first
+        return reduce(np.maximum, self.taps(self.padded(x, -np.inf, -np.inf)))
 
 
 def _max_pool(a: Attributes, x: Estimate) -> Estimate:
@@ -135,7 +135,7 @@ def _max_pool(a: Attributes, x: Estimate) -> Estimate:
 
 def _average_pool(a: Attributes, x: Estimate) -> Estimate:
     pool = _Windows(a, x.shape[2:])
-    return linear(lambda values: sum(pool.taps(pool.padded(values, 0, 0))) / pool.counts(), x)
+    return linear(lambda values: pool.total(pool.padded(values, 0, 0)) / pool.counts(), x)
 
 
 def _max_pool_gradient(a: Attributes, x: Estimate, dy: Estimate) -> Estimate:
@@ -169,7 +169,9 @@ def _interpolate(a: Attributes, x: Estimate, dy: Estimate | None = None) -> Esti
     return linear(applied, dy or x)
 
 
-def _standardized(x: np.ndarray, axes: tuple[int, ...], eps: float, gamma: Any, beta: Any, given: Any = None) -> Any:
+def _standardized(
+    x: np.ndarray, axes: Axes, eps: float, gamma: Number = 1, beta: Number = 0, *, given: Sequence[Any] = ()
+) -> list[Estimate]:
     """y, the mean and the variance."""
     mean, variance = given or (x.mean(axes, keepdims=True), x.var(axes, keepdims=True))
     variance = np.square(x).mean(axes, keepdims=True) if variance is None else variance
@@ -179,7 +181,11 @@ def _standardized(x: np.ndarray, axes: tuple[int, ...], eps: float, gamma: Any, 
     return [y, *(each.moved(lambda values: values.squeeze(axes)) for each in statistics if np.ndim(each.stored))]
 
 
-def _norm_gradients(x: Any, dy: Any, mean: Any, variance: Any, gamma: Any, eps: float, axes: Any, summed: Any) -> Any:
+def _norm_gradients(
+    arrays: Sequence[np.ndarray], gamma: Number, eps: float, axes: Axes, summed: Axes
+) -> list[Estimate]:
+    """dx, dgamma and dbeta, from the `arrays` x, dy, mean and variance."""
+    x, dy, mean, variance = arrays
     gain = 1 / np.sqrt(variance + eps)
 
     def gradients(h: np.ndarray, dy: np.ndarray, g: np.ndarray, sign: int) -> list[np.ndarray]:
@@ -195,11 +201,10 @@ def _batch_norm(kind: str, a: Attributes, *inputs: Estimate) -> list[Estimate]:
         axes, eps = (0, *range(2, x.ndim)), a["epsilon"]
         shaped = [each.reshape(1, -1, *[1] * (x.ndim - 2)) if each.ndim == 1 else each for each in others]
         if kind == "inference":
-            return list(_standardized(x, axes, eps, shaped[0], shaped[1], shaped[2:])[:1])
+            return _standardized(x, axes, eps, shaped[0], shaped[1], given=shaped[2:])[:1]
         if kind == "backward":
-            dy, mean, variance, *gamma = shaped
-            return list(_norm_gradients(x, dy, mean, variance, gamma[0] if gamma else 1, eps, axes, axes))
-        y, *batch = _standardized(x, axes, eps, *[*shaped[2:], *(1, 0)[len(shaped) - 2 :]])
+            return _norm_gradients([x, *shaped[:3]], shaped[3] if shaped[3:] else 1, eps, axes, axes)
+        y, *batch = _standardized(x, axes, eps, *shaped[2:])
         kept = a.get("momentum", 0.5)
         running = [
             Estimate(kept * old + (1 - kept) * new.value, new.error + 4 * EPS * (abs(old) + abs(new.value)))
@@ -222,13 +227,13 @@ def _row_norm(kind: str, a: Attributes, *inputs: Estimate) -> list[Estimate]:
             dy, mean, variance, *affine = others
             gamma = shaped(affine[0]) if a.get("use_affine", 1) else 1
             mean, variance = (np.expand_dims(each, axes) for each in (mean, variance))
-            dx, *rest = _norm_gradients(x, dy, mean, variance, gamma, eps, axes, tuple(range(first)))
+            dx, *rest = _norm_gradients([x, dy, mean, variance], gamma, eps, axes, tuple(range(first)))
             return [dx, *(d.moved(lambda values: values.reshape(affine[0].shape if affine else -1)) for d in rest)]
-        affine = [*map(shaped, others), *(1, 0)[len(others) :]]  # type: ignore[list-item]
+
         if kind == "layer":
-            return list(_standardized(x, axes, eps, *affine))
-        y, variance = _standardized(x, axes, eps, affine[0], 0, (0.0, None))
-        return [y, Estimate((variance.value + eps) ** -0.5).widened(SUM_ERROR)]
+            return _standardized(x, axes, eps, *map(shaped, others))
+        y, squares = _standardized(x, axes, eps, shaped(others[0]) if others else 1, given=(0.0, None))
+        return [y, Estimate((squares.value + eps) ** -0.5).widened(SUM_ERROR)]
 
     return probed(computed, inputs)
 
