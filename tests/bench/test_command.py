@@ -34,7 +34,7 @@ ONEDNN_CASES = """
 
 @pytest.fixture(autouse=True)
 def known_limits(monkeypatch):
-    for module in (command, cli):
+    for module in (command, cli.commands):
         monkeypatch.setattr(module, "measure_limits", lambda: LIMITS)
 
 
