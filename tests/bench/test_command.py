@@ -93,6 +93,10 @@ def test_peers_agree_with_us_and_expose_a_fault(bench, monkeypatch, peer):
     assert status == 1 and f"against {peer}" in text
 
 
+def test_numpy_is_a_peer_for_every_plain_reduction(bench):
+    assert bench("--vs", "numpy", "--reduction", "--alg=max,min,sum,mul,mean", "3x17:3x1")[0] == 0
+
+
 def run_process(*words, **variables):
     arguments = [sys.executable, "-m", "dnnjit", "bench", *words]
     return subprocess.run(arguments, env=os.environ | variables, capture_output=True, text=True, timeout=120)

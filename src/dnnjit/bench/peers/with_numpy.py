@@ -17,7 +17,7 @@ UNARY: dict[tuple[object, ...], Callable[..., object]] = {
     ("round",): np.rint,
     **{(name,): getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh")},
 }
-REDUCTIONS: dict[str, Callable[..., object]] = {**EXACT, "mean": np.mean}
+REDUCTIONS: dict[str, Callable[..., object]] = {name: fold.reduce for name, fold in EXACT.items()} | {"mean": np.mean}
 UFUNCS = {name: function for name, function in BINARY.items() if isinstance(function, np.ufunc)}
 
 
