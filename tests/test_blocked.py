@@ -126,7 +126,7 @@ def test_any_mix_of_layouts(isa, name, images, channels, blocks):
 @pytest.mark.parametrize("channels", [21, 32])
 @pytest.mark.parametrize("name", DIRECT | WITH_TABLES)
 def test_no_plain_copy_is_made(name, channels, monkeypatch):
-    monkeypatch.setattr("dnnjit.ir.unblocking._exchange", lambda *_: pytest.fail("a stand-in was filled"))
+    monkeypatch.setattr("dnnjit.ir.unblocking._exchange", lambda *_: pytest.fail("a logical view was materialized"))
     with dj.config(cache_capacity=0):
         check(name, 3, channels, (8, 8, 8))
 

@@ -17,6 +17,7 @@ import dnnjit
 from dnnjit.bench.outcome import Outcome, Status
 from dnnjit.bench.syntax.cases import Case
 from dnnjit.bench.trial import Trial, run_case
+from dnnjit.core.affinity import allowed_cpus
 
 CASES_PER_WORKER = 8  # fewer do not repay starting a process
 NEIGHBOURS = 32  # consecutive cases that one process takes: they share kernels, and compiling is most of the work
@@ -24,10 +25,6 @@ LONG_RACE = 100  # cases: so many are raced in another process, so that a crash 
 PEER_DIED = "the process died with the peers, and not without them"
 WORKER_KERNELS = 4096
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _end_with_parent() -> None:
@@ -62,7 +59,7 @@ def _single_threaded_children() -> Iterator[None]:
 
 def run_cases(cases: Sequence[Case], trial: Trial, jobs: int = 0) -> Generator[Outcome, None, None]:
     """The outcomes in order. Timed cases run one at a time; `jobs=0` checks on every core."""
-    jobs = 1 if trial.timed else jobs or min(available_cores(), len(cases) // CASES_PER_WORKER)
+    jobs = 1 if trial.timed else jobs or min(len(allowed_cpus()), len(cases) // CASES_PER_WORKER)
     if jobs <= 1 and not (trial.peers and len(cases) >= LONG_RACE):
         yield from (run_case(case, trial) for case in cases)
         return

@@ -11,7 +11,7 @@ LOG_SUM = Expr("log_sum")  # as the value of an epilogue's last output: the loga
 RUN_UNIT = 16  # no vector of floats is longer, so none spans two runs of columns
 
 
-def formula(shape: Shape, value: Expr) -> Epilogue:
+def expression(shape: Shape, value: Expr) -> Epilogue:
     """An epilogue that is only evaluated: its output lies nowhere."""
     return Epilogue.of(shape, [(View(NOWHERE, F32, (), ()), value)])
 

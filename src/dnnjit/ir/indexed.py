@@ -23,7 +23,7 @@ class Indexed:
     epilogue: Epilogue
     compute_type: DType
     scatters: bool  # whether it is the epilogue that is indexed, so that some of its output is left as it was
-    is_whole: bool = False  # whether RESULT is a 64-bit integer, not a float
+    is_integer: bool = False  # whether RESULT is a 64-bit integer, not a float
     message: str = ""  # where the form is there only to check its indices, the error message for a bad one
 
     @property

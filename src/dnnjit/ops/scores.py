@@ -10,7 +10,7 @@ from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.functions import tanh
 from dnnjit.expr.node import Expr, lift, number
-from dnnjit.ir.attention import LOG_SUM, RUN_UNIT, Attention, Scores, formula
+from dnnjit.ir.attention import LOG_SUM, RUN_UNIT, Attention, Scores, expression
 from dnnjit.ir.epilogue import NOWHERE, RESULT, Epilogue, Store
 from dnnjit.ops.dropout import dropped
 from dnnjit.ops.indexing import integers
@@ -68,7 +68,7 @@ class Problem:
         return (view if view.rank > 2 else view.insert(0)).split(-3, self.outer[-1], self.group)
 
     def by_query(self, width: int, value: Expr) -> Epilogue:
-        return formula((*self.rows, width), value).map(self.grouped)
+        return expression((*self.rows, width), value).map(self.grouped)
 
     def _by_key(self, t: Trace, operand: Operand) -> Epilogue:
         """Scales for groups of a row's columns are read where they are, since a cache is too large to repeat them."""
@@ -83,7 +83,7 @@ class Problem:
                 return view
             return found.source.broadcast((*shape[:-1], shape[-1] // length))
 
-        return formula(shape, operand.value).map(direct)
+        return expression(shape, operand.value).map(direct)
 
     def scale(self, t: Trace, given: Any) -> Expr:
         if given is None:
@@ -151,7 +151,7 @@ def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
     """Each query's log-sum-exp alone, from a pass over one column of zeros."""
     unused, log_sum = (View.dense((*problem.rows, 1), problem.compute_type) for _ in range(2))
     epilogue = Epilogue.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
-    zeros, plain = formula((*scores.v.shape[:-1], 1), lift(0.0)), formula(scores.dropout.shape, RESULT)
+    zeros, plain = expression((*scores.v.shape[:-1], 1), lift(0.0)), expression(scores.dropout.shape, RESULT)
     t.add(Attention(replace(scores, v=zeros, dropout=plain), epilogue, problem.compute_type))
     return log_sum.at(-1, 0)
 

@@ -30,6 +30,10 @@ class _MethodDef(ctypes.Structure):
     )
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def source(target: Target) -> Module:
     module = Module()
     execute.define(module, target)
@@ -45,7 +49,7 @@ class Runtime:
         python = results.numpy_functions()
         for name in module.declarations:
             if name.startswith("Py") and name not in python:
-                python[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+                python[name] = _address(getattr(ctypes.pythonapi, name))
         self.compiled = disk.object_code(str(module), target.machine)
         self._library = llvm.Library(self.compiled.code, (*_EXPORTS, *external.EXPORTS), python)
         self._states: dict[str, mmap.mmap] = {}  # the pool's, and one for each external pool
@@ -85,7 +89,7 @@ class Runtime:
 
     def _state_for(self, chosen: object) -> int:
         """External threads do not survive a fork, and libgomp would wait for them for ever: a child uses our pool."""
-        functions: list[Any]
+        functions: list[object]
         if isinstance(chosen, str):
             if chosen not in external.FUNCTIONS or system.is_forked():
                 return self._state("pool")
@@ -100,10 +104,8 @@ class Runtime:
             name, functions = "python", [self._launcher.callback]
         return self._with_launcher(self._state(name), name, functions, thread_count())
 
-    def _with_launcher(self, state: int, name: str, functions: Sequence[Any], threads: int) -> int:
-        words = {
-            external.ADDRESSES + 8 * i: ctypes.cast(f, ctypes.c_void_p).value or 0 for i, f in enumerate(functions)
-        }
+    def _with_launcher(self, state: int, name: str, functions: Sequence[object], threads: int) -> int:
+        words = {external.ADDRESSES + 8 * i: _address(function) for i, function in enumerate(functions)}
         words |= {external.THREADS: threads, pool.LAUNCHER: self._library[f"launch_{name}"]}
         for offset, word in words.items():
             ctypes.c_uint64.from_address(state + offset).value = word

@@ -199,7 +199,7 @@ def plan_indexed(schedule: Schedule, form: Indexed) -> None:
         columns=Run.of(columns, VECTORS * lanes, specialized),
         scatters=form.scatters,
         raw=raw,
-        is_whole=form.is_whole,
+        is_whole=form.is_integer,
         tasks=runtime(tasks) if columns > lanes or not form.scatters else 1,
     )
     schedule.launch(spec, tasks, cycles, name="scatter" if form.scatters else "gather")

@@ -142,17 +142,12 @@ def _depthwise(x: Bounds, w: np.ndarray, bias: np.ndarray | None, stride: int, p
     return result if bias is None else pointwise.with_constant(result, bias[:, None, None], "add", in_f64)
 
 
-def _sum(
-    x: Bounds, old: np.ndarray, in_f64: bool, scale: float, zero_point: int = 0, dtype: np.dtype | None = None
-) -> Bounds:
-    addend = Bounds.exact(scale * (_as_f64(old if dtype is None else old.view(dtype)) - zero_point))
-    return pointwise.binary(x, addend.rounded(in_f64), "add", in_f64)
-
-
 def _post_op(x: Bounds, post_op: tuple[Any, ...], old: np.ndarray, in_f64: bool) -> Bounds:
     name, *arguments = post_op
     if name == "sum":
-        return _sum(x, old, in_f64, *arguments)
+        scale, zero_point, dtype = arguments + [0, old.dtype][len(arguments) - 1 :]
+        addend = Bounds.exact(scale * (_as_f64(old.view(dtype)) - zero_point))
+        return pointwise.binary(x, addend.rounded(in_f64), "add", in_f64)
     if name == "depthwise":
         weights, bias, stride, padding = arguments
         return _depthwise(x, weights, bias, stride, padding, in_f64)

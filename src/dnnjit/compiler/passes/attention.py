@@ -17,7 +17,7 @@ from dnnjit.core.view import View
 from dnnjit.expr.functions import log
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import Rounding, at_least, at_most, equal, select
-from dnnjit.ir.attention import LOG_SUM, Attention, Scores, formula
+from dnnjit.ir.attention import LOG_SUM, Attention, Scores, expression
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, reduced
 from dnnjit.ir.families import Contraction, Nest, inputs_of
 
@@ -125,7 +125,7 @@ def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Epi
         return None
     if (softmax.epilogue.shape[axes[0]], anchor.strides[axes[0]]) != (weights.shape[-1], weights.strides[-1]):
         return None
-    epilogue, (stored,) = formula(anchor.shape, score), first.epilogue.outputs
+    epilogue, (stored,) = expression(anchor.shape, score), first.epilogue.outputs
     if (views := all_carried(epilogue.views, anchor, weights)) is None:
         return None
     places = {view for view in views if view.buffer is stored.buffer}
@@ -136,7 +136,7 @@ def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Epi
     ((_, value),) = replace(first.epilogue, views=(place, *inputs)).stores()
     known = {place: read_back(value, stored.dtype, first.compute_type)}
     stores = substituted(replace(epilogue, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
-    return None if stores is None else (formula(weights.shape, stores[0][1]), place)
+    return None if stores is None else (expression(weights.shape, stores[0][1]), place)
 
 
 def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
@@ -167,7 +167,7 @@ def _is_scaling(epilogue: Epilogue) -> bool:
 
 def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> Epilogue:
     """The elements as a formula: that of a map which only scaled them, if its inputs are unchanged at step `last`."""
-    stored, number = formula(view.shape, load(view)), flow.producer(view.buffer, last)
+    stored, number = expression(view.shape, load(view)), flow.producer(view.buffer, last)
     if number is None or len(flow.writers(view.buffer)) > 1 or not is_map(form := flow[number].form):
         return stored
     epilogue, anchor = form.epilogue, form.epilogue.outputs[0]
@@ -184,7 +184,9 @@ def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> 
     if (views := all_carried(epilogue.inputs, anchor, view)) is None:
         return stored
     ((_, value),) = replace(epilogue, views=(view, *views)).stores()
-    return stored if (found := read_back(value, view.dtype, form.compute_type)) is None else formula(view.shape, found)
+    return (
+        stored if (found := read_back(value, view.dtype, form.compute_type)) is None else expression(view.shape, found)
+    )
 
 
 def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Epilogue, Epilogue]:
@@ -195,7 +197,7 @@ def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Epilogu
         if not any(view.strides[-3] for side in sides for view in side.inputs):
             keys, values = (side.map(lambda view: view.at(-3, 0)) for side in sides)
             return group, keys, values
-    return 1, _source(flow, k, last), formula(v.shape, load(v))
+    return 1, _source(flow, k, last), expression(v.shape, load(v))
 
 
 def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
@@ -214,7 +216,7 @@ def _attention(flow: Flow, numbers: tuple[int, int, int]) -> Attention | None:
     def grouped(epilogue: Epilogue) -> Epilogue:
         return epilogue.map(lambda view: view.insert(0).split(-3, k.shape[-3], group))
 
-    modify, no_dropout = grouped(found[0]), grouped(formula(second.a.shape, RESULT))
+    modify, no_dropout = grouped(found[0]), grouped(expression(second.a.shape, RESULT))
     scores = Scores(grouped(_source(flow, factors[0], numbers[-1])), k, v, modify, no_dropout, None, None)
     (weights,) = softmax.epilogue.values
     keeps_nan, has_voids = _unguarded(weights) is weights, _without_nan_guard(weights) is not weights

@@ -60,14 +60,15 @@ class _Band:
         """queries @ keys.T"""
         a = GemmInput(lambda i, t: self.value(queries, [*i[:-1], *t]), self.compute_type, True)
         b = GemmInput(lambda i, t: self.element(keys, [*i[:-3], i[-1], *t]), self.compute_type, True)
-        self._launch(self.shape, 2, queries.shape[-1:], a, b, finish)
+        self._launch(ImplicitGemm.of("attention", self.shape, 2, queries.shape[-1:], a, b, self.compute_type), finish)
 
     def over_keys(self, weights: View, keys: Epilogue, finish: Finish) -> None:
         """weights @ keys"""
         a = GemmInput(lambda i, t: read(weights, [*i[:-1], *t]), self.compute_type, True)
         b = GemmInput(lambda i, t: self.element(keys, [*i[:-3], *t, i[-1]]), self.compute_type, False)
         shape = (*self.shape[:-1], keys.shape[-1])
-        self._launch(shape, 2, self.shape[-1:], a, b, finish, lambda i, t: self.sees([*i[:-1], *t]))
+        gemm = ImplicitGemm.of("attention", shape, 2, self.shape[-1:], a, b, self.compute_type)
+        self._launch(gemm, finish, lambda i, t: self.sees([*i[:-1], *t]))
 
     def over_queries(self, weights: View, queries: Epilogue, total: View) -> None:
         """total += weights.T @ queries"""
@@ -77,20 +78,11 @@ class _Band:
         def finish(index: Index, part: Expr) -> list[Write]:
             return [write(total, index, read(total, index) + part)]
 
-        self._launch(total.shape, 1, self.shape[-3:-1], a, b, finish, lambda i, t: self.sees([*i[:-2], *t, i[-2]]))
+        gemm = ImplicitGemm.of("attention", total.shape, 1, self.shape[-3:-1], a, b, self.compute_type)
+        self._launch(gemm, finish, lambda i, t: self.sees([*i[:-2], *t, i[-2]]))
 
-    def _launch(
-        self,
-        shape: Shape,
-        rows: int,
-        terms: Shape,
-        a: GemmInput,
-        b: GemmInput,
-        finish: Finish,
-        sees: Loader | None = None,
-    ) -> None:
-        gemm = ImplicitGemm.of("attention", shape, rows, terms, a, b, self.compute_type)
-        launch(self.schedule, replace(gemm, present=sees if self.hides else None), finish, range(len(shape)))
+    def _launch(self, gemm: ImplicitGemm, finish: Finish, sees: Loader | None = None) -> None:
+        launch(self.schedule, replace(gemm, present=sees if self.hides else None), finish, range(len(gemm.shape)))
 
 
 def check_length(schedule: Schedule, scores: Scores) -> None:

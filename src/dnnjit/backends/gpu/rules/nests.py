@@ -106,9 +106,8 @@ def _in_pieces(schedule: Schedule, epilogue: Epilogue, outer: int, compute_type:
         parts, total = (View.dense(shape, kind if kind.is_float else S64) for shape in ((rows, pieces), (rows,)))
         partial = fold(node.payload, COLUMN, start, at_most(start + PIECE, argument(columns)), term)
         schedule.map("reduce", compute_type, [write(parts, [row, piece], partial)], rows * pieces, 1, "columns", PIECE)
-        joined = fold(
-            node.payload, COLUMN, ZERO, argument(pieces), read(parts, [ROW, COLUMN], integer=not kind.is_float)
-        )
+        part = read(parts, [ROW, COLUMN], integer=not kind.is_float)
+        joined = fold(node.payload, COLUMN, ZERO, argument(pieces), part)
         schedule.map("reduce", compute_type, [write(total, [ROW], joined)], rows, lanes="columns")
         totals[node] = total
     is_spread = any(any(view.strides[outer:]) for view in epilogue.outputs)
@@ -157,7 +156,7 @@ def indexed_rule(schedule: Schedule, form: Indexed) -> None:
     index = [select(chosen < 0, chosen + argument(extent), chosen), *index]
     source, *views = (with_axis(view, step) for view, step in zip((form.source, *form.epilogue.views), form.steps))
     epilogue = Epilogue(tuple(views), form.epilogue.values, form.epilogue.numbers)
-    writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, integer=form.is_whole)})
+    writes = written(epilogue, form.compute_type, index, {RESULT: read(source, index, integer=form.is_integer)})
     rows, columns = (prod(shape[axis] for axis in axes) for axes in (parallel, serial))
     name, lanes = "scatter" if form.scatters else "gather", "ordered" if columns > 1 else "rows"
     schedule.map(name, form.compute_type, writes, rows, columns, lanes)

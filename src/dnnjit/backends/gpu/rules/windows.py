@@ -1,25 +1,14 @@
 """Convolution, pooling, resampling and their gradients. A window is arithmetic on indices, and padding is a mask."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 
+from dnnjit.backends.gpu import indexing
 from dnnjit.backends.gpu.elements import fold, read, serial_fold, written
-from dnnjit.backends.gpu.indexing import (
-    ZERO,
-    Index,
-    argument,
-    both,
-    digits,
-    numbered,
-    plus,
-    size,
-    times,
-    variable,
-    where,
-)
+from dnnjit.backends.gpu.indexing import ZERO, Index, argument, both, digits, numbered, plus, size, times, where
 from dnnjit.backends.gpu.kernels import ROW
-from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, are_bytes, contract, steps_along
+from dnnjit.backends.gpu.rules.contracting import GemmInput, ImplicitGemm, Loader, are_bytes, contract, steps_along
 from dnnjit.backends.gpu.rules.nests import TERM, pointwise, spread
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.core.view import View
@@ -28,6 +17,9 @@ from dnnjit.expr.primitives import equal, not_equal, select, to_real
 from dnnjit.ir.adjoints import WINNER, WeightGradient, WindowGather
 from dnnjit.ir.epilogue import RESULT
 from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
+
+# From the result's index and the term's: x's group and image, the output pixel, the tap, and x's channel.
+WindowIndex = Callable[[Index, Index], tuple[Index, Index, Index, Expr]]
 
 
 def _slid(
@@ -41,44 +33,36 @@ def _slid(
     return index, inside
 
 
-def convolution_rule(schedule: Schedule, form: Convolution) -> None:
-    x, w, shape, integer = form.x, form.w, form.epilogue.shape, are_bytes(form.x, form.w)
-
-    def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
-        return _slid(form.windows, x.shape[2:-1], shape[2:-1], index[2:-1], term[:-1])
+def _window_input(
+    form: Convolution | WeightGradient, outputs: Sequence[int], axes: WindowIndex, k_axis: int, integer: bool = False
+) -> tuple[GemmInput, Loader]:
+    """x as the left input of an implicit GEMM, and the mask of the terms that count."""
 
     def pixel(index: Index, term: Index) -> Expr:
-        place, inside = slid(index, term)
-        return read(x, [*index[:2], *place, term[-1]], both(*inside), integer)
+        outer, output, tap, channel = axes(index, term)
+        place, inside = _slid(form.windows, form.x.shape[2:-1], outputs, output, tap)
+        return read(form.x, [*outer, *place, channel], both(*inside), integer)
 
     def present(index: Index, term: Index) -> Expr:
-        return both(*(ok for ok, window in zip(slid(index, term)[1], form.windows) if window.skips or integer))
+        _, inside = _slid(form.windows, form.x.shape[2:-1], outputs, *axes(index, term)[1:3])
+        return both(*(ok for ok, window in zip(inside, form.windows) if window.skips or integer))
 
-    a = GemmInput(pixel, x.dtype, steps_along(x, -1))
-    b = GemmInput(
-        lambda index, term: read(w, [index[0], *term, index[-1]], integer=integer), w.dtype, steps_along(w, -2)
-    )
-    origin = [ZERO] * len(shape), [ZERO] * (w.rank - 2)
-    masks = present if present(*origin) is not both() else None
+    return GemmInput(pixel, form.x.dtype, steps_along(form.x, k_axis)), present
+
+
+def convolution_rule(schedule: Schedule, form: Convolution) -> None:
+    w, shape, integer = form.w, form.epilogue.shape, are_bytes(form.x, form.w)
+    a, present = _window_input(form, shape[2:-1], lambda i, t: (i[:2], i[2:-1], t[:-1], t[-1]), -1, integer)
+    b = GemmInput(lambda i, t: read(w, [i[0], *t, i[-1]], integer=integer), w.dtype, steps_along(w, -2))
+    masks = present if present([ZERO] * len(shape), [ZERO] * (w.rank - 2)) is not both() else None
     gemm = ImplicitGemm.of("conv", shape, len(shape) - 2, w.shape[1:-1], a, b, form.compute_type)
     contract(schedule, replace(gemm, integer=integer, present=masks), form.epilogue)
 
 
 def weight_gradient_rule(schedule: Schedule, form: WeightGradient) -> None:
-    x, dy, shape = form.x, form.dy, form.epilogue.shape
-
-    def slid(index: Index, term: Index) -> tuple[list[Expr], list[Expr]]:
-        return _slid(form.windows, x.shape[2:-1], dy.shape[2:-1], term[1:], index[1:-2])
-
-    def pixel(index: Index, term: Index) -> Expr:
-        place, inside = slid(index, term)
-        return read(x, [index[0], term[0], *place, index[-2]], both(*inside))
-
-    def present(index: Index, term: Index) -> Expr:
-        return both(*(ok for ok, window in zip(slid(index, term)[1], form.windows) if window.skips))
-
-    a = GemmInput(pixel, x.dtype, steps_along(x, -2))
-    b = GemmInput(lambda index, term: read(dy, [index[0], *term, index[-1]]), dy.dtype, steps_along(dy, -2))
+    dy, shape = form.dy, form.epilogue.shape
+    a, present = _window_input(form, dy.shape[2:-1], lambda i, t: ([i[0], t[0]], t[1:], i[1:-2], i[-2]), -2)
+    b = GemmInput(lambda i, t: read(dy, [i[0], *t, i[-1]]), dy.dtype, steps_along(dy, -2))
     masks = present if any(window.skips for window in form.windows) else None
     gemm = ImplicitGemm.of("conv_weights", shape, len(shape) - 2, dy.shape[1:-1], a, b, form.compute_type)
     contract(schedule, replace(gemm, present=masks), form.epilogue)
@@ -135,7 +119,7 @@ def interpolation_rule(schedule: Schedule, form: Interpolation) -> None:
 def window_gather_rule(schedule: Schedule, form: WindowGather) -> None:
     epilogue, x, spatial = form.epilogue, form.x, slice(-1 - len(form.lists), -1)
     index = spread(epilogue.shape, (ROW, epilogue.outputs[0].order))
-    entries = [variable(f"entry{axis}") for axis in range(len(form.lists))]
+    entries = [indexing.variable(f"entry{axis}") for axis in range(len(form.lists))]
     place = [read(each.indices, [j], integer=True) for each, j in zip(form.lists, entries)]
     source = [*index[: spatial.start], *place, index[-1]]
 

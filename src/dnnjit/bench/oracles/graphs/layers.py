@@ -181,11 +181,9 @@ def _standardized(
     return [y, *(each.moved(lambda values: values.squeeze(axes)) for each in statistics if np.ndim(each.stored))]
 
 
-def _norm_gradients(
-    arrays: Sequence[np.ndarray], gamma: Number, eps: float, axes: Axes, summed: Axes
-) -> list[Estimate]:
-    """dx, dgamma and dbeta, from the `arrays` x, dy, mean and variance."""
-    x, dy, mean, variance = arrays
+def _norm_gradients(saved: list[np.ndarray], gamma: Number, eps: float, axes: Axes, summed: Axes) -> list[Estimate]:
+    """dx, dgamma and dbeta, from the `saved` x, dy, mean and variance."""
+    x, dy, mean, variance = saved
     gain = 1 / np.sqrt(variance + eps)
 
     def gradients(h: np.ndarray, dy: np.ndarray, g: np.ndarray, sign: int) -> list[np.ndarray]:
