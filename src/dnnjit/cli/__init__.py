@@ -1,5 +1,5 @@
 """The `dnnjit` command."""
 
-from dnnjit.cli.commands import USAGE_ERROR, main
+from dnnjit.cli.commands import USAGE_ERROR, guarded, main
 
-__all__ = ["USAGE_ERROR", "main"]
+__all__ = ["USAGE_ERROR", "guarded", "main"]
