@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from dnnjit.backends.cpu.schedule import EXACT_VARIANTS, KernelSpec
@@ -97,7 +96,9 @@ def _announce(kernel: Loaded, name: str) -> None:
     name = f"{name}:{key[:4].hex()}"
     notices.tell("debuginfo", f"loaded {name} at {address:#x} with {kernel.baked.count(None)} arguments")
     if now.jit_profile or now.jit_dump:
-        import_module("dnnjit.compiler.profilers").publish(name, address, code)
+        from dnnjit.compiler.profilers import publish
+
+        publish(name, address, code)
 
 
 def trim() -> None:

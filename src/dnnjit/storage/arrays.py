@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +18,7 @@ from dnnjit.core.view import View
 from dnnjit.jit.llvm import LOCK
 from dnnjit.runtime.native import runtime
 from dnnjit.runtime.results import capsule_pointer, recipe
+from dnnjit.storage.engine import back_end
 
 ALIGNED_FROM = 4 << 10  # bytes: a smaller result loses less to split cache lines than aligning it would cost
 SURELY_AVAILABLE = 64 << 10
@@ -60,7 +60,7 @@ def located(given: Any) -> Any:
         return as_numpy(given)
     if is_tensor(given):
         _check_tensor(given)
-    return import_module("dnnjit.backends.gpu.device").back_end(kind).locate(given)
+    return back_end(kind).locate(given)
 
 
 def bounds(array: Any) -> tuple[int, int]:

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
+from types import ModuleType
 from typing import Any, Self
 
-from dnnjit.core.errors import Error, InvalidArguments, one_of, shown
+from dnnjit.core.errors import InvalidArguments, named_errors, one_of, shown
 from dnnjit.core.pickles import ByState
 
 KINDS = ("cpu", "cuda", "opencl", "sycl")
@@ -25,11 +25,10 @@ def current_device() -> Any:
     return entered.get(threading.get_ident(), [None])[-1] if entered else None
 
 
-def _opened(name: str, kind: str, method: str, argument: Any) -> Any:
-    try:
-        return getattr(import_module("dnnjit.backends.gpu.device").back_end(kind), method)(argument)
-    except Error as error:
-        raise type(error)(f"{name}: {error}") from None
+def back_end(kind: str) -> ModuleType:
+    from dnnjit.backends.gpu import device  # a process without devices never loads their package
+
+    return device.back_end(kind)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,8 @@ class Engine(ByState):
         self._device()
 
     def _device(self) -> Any:
-        return None if self.kind == "cpu" else _opened("Engine", self.kind, "open_device", self.index)
+        with named_errors("Engine"):
+            return None if self.kind == "cpu" else back_end(self.kind).open_device(self.index)
 
     @property
     def name(self) -> str:
@@ -76,7 +76,8 @@ class Stream:
             raise InvalidArguments(f"Stream: engine is a {type(engine).__name__}; use an Engine")
         if queue is not None and engine.kind == "cpu":
             raise InvalidArguments("Stream: the CPU has no queue; give the engine that this queue belongs to")
-        self._device = engine._device() if queue is None else _opened("Stream", engine.kind, "adopt", queue)
+        with named_errors("Stream"):
+            self._device = engine._device() if queue is None else back_end(engine.kind).adopt(queue)
         self.engine = engine if queue is None else Engine(engine.kind, self._device.index)
 
     @property

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,9 @@ class Memory:
             buffer = aligned_bytes(desc.nbytes)
             buffer[:] = 0
             if engine is not None and (device := engine._device()):
-                buffer = device.wrap(import_module("dnnjit.backends.gpu.program").uploaded(device, [buffer])[0])
+                from dnnjit.backends.gpu.program import uploaded
+
+                buffer = device.wrap(uploaded(device, [buffer])[0])
         self.buffer = buffer
 
     @property
@@ -148,7 +149,9 @@ class Memory:
         """
         if isinstance(self._buffer, np.ndarray):
             return nullcontext(self.buffer[: self._desc.nbytes])
-        return import_module("dnnjit.backends.gpu.program").mapped(self._buffer, self._desc.nbytes)
+        from dnnjit.backends.gpu.program import mapped
+
+        return mapped(self._buffer, self._desc.nbytes)
 
     def zero_padding(self) -> None:
         """Set the padding of the blocks to zero. Every operation does so for the `Memory` that it writes."""

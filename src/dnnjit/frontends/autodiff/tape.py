@@ -39,14 +39,8 @@ def _is_array(given: Any) -> bool:
     return isinstance(given, Tracer | Packed | Quantized | Sparse) or is_slot(given)
 
 
-def _arrays(given: Any) -> list[Any]:
-    trees.flatten(given, _is_array, leaves := list[Any]())
-    return leaves
-
-
-def _mapped(change: Callable[[Any], Any], given: Any) -> Any:
-    outline = trees.flatten(given, _is_array, leaves := list[Any]())
-    return trees.unflatten(outline, map(change, leaves))
+_arrays = partial(trees.leaves_of, is_leaf=_is_array)
+_mapped = partial(trees.mapped, is_leaf=_is_array)
 
 
 @dataclass(frozen=True)
@@ -82,8 +76,7 @@ class _Tape:
         return Tracer(self.recording, replace(given.view, buffer=own.buffer, offset=own.offset + given.view.offset))
 
     def is_live(self, given: Any) -> bool:
-        trees.flatten(given, lambda x: isinstance(x, Tracer), tracers := list[Tracer]())
-        return any(x.view.buffer in self.live for x in tracers)
+        return any(x.view.buffer in self.live for x in trees.leaves_of(given, lambda x: isinstance(x, Tracer)))
 
     def __call__(self, op: Op) -> Array:
         if op.out is not None:

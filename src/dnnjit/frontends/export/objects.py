@@ -162,12 +162,7 @@ def _names(function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_
     except TypeError as error:
         raise InvalidArguments(f"the operands do not fit the model: {error}") from None
     named = [(known[i] if i < len(known) else "input", operand) for i, operand in enumerate(operands)]
-    names = []
-    for name, operand in (*named, *keywords.items()):
-        leaves: list[Any] = []
-        trees.flatten(operand, is_leaf, leaves)
-        names += [name] * len(leaves)
-    return names
+    return [name for name, operand in (*named, *keywords.items()) for _ in trees.leaves_of(operand, is_leaf)]
 
 
 def _example(name: str, given: Any) -> Any:

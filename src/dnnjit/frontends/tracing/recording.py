@@ -230,8 +230,7 @@ class Recording(OpGraph):
 
 def _refuse_lost(arguments: Any, known: Sequence[Any]) -> None:
     """The function gets copies of the caller's containers, so what it stores in them reaches nobody."""
-    held: list[Any] = []
-    trees.flatten(arguments, lambda given: isinstance(given, Tracer), held)
+    held = trees.leaves_of(arguments, lambda given: isinstance(given, Tracer))
     if set(map(id, held)) - set(map(id, known)):
         raise InvalidArguments(
             "compile: fn stored a traced value in a list, dict or dataclass among its arguments, which the caller "

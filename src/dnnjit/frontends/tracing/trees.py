@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,14 +13,18 @@ from dnnjit.core.memory import check_list
 from dnnjit.storage.sparse import Sparse
 
 MAX_DEPTH = 32
-LEAF = None  # the outline of a leaf; any other is (type, keys, children), or (type, value, None) for a static value
+LEAF = None
+# That of a leaf is LEAF, that of a container (type, keys, children), and that of a static value (type, value, None).
+Outline: TypeAlias = "tuple[Any, Any, tuple[Outline, ...] | None] | None"
 
 
 class _Borrowed:
     """In an outline, the type of a weak reference that stands for its object."""
 
 
-def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak: bool = False, depth: int = 0) -> Any:
+def flatten(
+    given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak: bool = False, depth: int = 0
+) -> Outline:
     """The outline of `given`, whose leaves are appended to `leaves`. Sequences, dicts and dataclasses are opened.
 
     A `weak` outline does not keep a `Packed` alive.
@@ -53,9 +57,20 @@ def flatten(given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak:
     return kind, keys, tuple([flatten(item, is_leaf, leaves, weak, depth + 1) for item in items])
 
 
+def leaves_of(given: object, is_leaf: Callable[[object], bool]) -> list[Any]:
+    flatten(given, is_leaf, leaves := list[object]())
+    return leaves
+
+
+def mapped(change: Callable[[Any], object], given: object, is_leaf: Callable[[object], bool]) -> Any:
+    """With each leaf changed."""
+    outline = flatten(given, is_leaf, leaves := list[object]())
+    return unflatten(outline, map(change, leaves))
+
+
 def borrowed(outline: Any) -> Iterator[Packed]:
     """Each `Packed` of a weak outline."""
-    if outline is LEAF:
+    if outline is None:
         return
     kind, keys, children = outline
     if kind is _Borrowed:
@@ -66,7 +81,7 @@ def borrowed(outline: Any) -> Iterator[Packed]:
 
 def constants(outline: Any) -> Iterator[Any]:
     """The values that an outline has fixed, and the types of its containers."""
-    if outline is not LEAF and outline[0] is not _Borrowed:
+    if outline is not None and outline[0] is not _Borrowed:
         kind, keys, children = outline
         yield keys if children is None else kind
         for child in children or ():
@@ -74,7 +89,7 @@ def constants(outline: Any) -> Iterator[Any]:
 
 
 def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
-    if outline is LEAF:
+    if outline is None:
         return next(leaves)
     kind, keys, children = outline
     if kind is _Borrowed:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from functools import partial
 from typing import Any
@@ -18,7 +18,6 @@ from dnnjit.frontends.tracing.captures.temporaries import temporaries
 from dnnjit.frontends.tracing.captures.usage import Snapshot, Usage, untraceable
 from dnnjit.frontends.tracing.recording import Recording
 from dnnjit.frontends.tracing.values import Tracer
-from dnnjit.jit.llvm import imported
 from dnnjit.storage import arrays
 
 PATIENCE = 30  # seconds: a longer wait for another thread's trace may mean that it is waiting for this one
@@ -50,11 +49,16 @@ def _whereabouts(tensor: Any) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _holds_tracer(value: Any) -> bool:
-    found: list[Any] = []
+def _holds_tracer(value: object) -> bool:
     with suppress(InvalidArguments):  # it is nested too deep to be a result
-        trees.flatten(value, lambda given: isinstance(given, Tracer), found)
-    return bool(found)
+        return bool(trees.leaves_of(value, lambda given: isinstance(given, Tracer)))
+    return False
+
+
+def _tensor_watch(usage: Usage) -> AbstractContextManager[object]:
+    from dnnjit.frontends.tracing.captures.tensors import TensorWatch  # it imports torch
+
+    return TensorWatch(usage)
 
 
 class _Watch:
@@ -123,11 +127,7 @@ class _Watch:
             for place, new in zip(places, shown):
                 if new is not place.value:
                     place.put(new)
-            with (
-                imported("dnnjit.frontends.tracing.captures.tensors").TensorWatch(self.usage)
-                if has_tensors
-                else nullcontext()
-            ):
+            with _tensor_watch(self.usage) if has_tensors else nullcontext():
                 result = function(*arguments, **keywords)
         finally:
             for place, new in zip(places, shown):
