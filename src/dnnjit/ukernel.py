@@ -15,7 +15,7 @@ from dnnjit.core.memory import check_size
 from dnnjit.core.pickles import ByState
 from dnnjit.core.view import ceil_div
 from dnnjit.ops.base import router
-from dnnjit.ops.operands import Array, PostOps
+from dnnjit.ops.operands import Array, DTypeLike, PostOps
 from dnnjit.ops.options import as_flag, as_integer, as_real
 from dnnjit.ops.output import post_op_list
 from dnnjit.ops.ukernel import BatchReduceGemm, Matrix, PackPanels
@@ -26,23 +26,23 @@ PANEL_WIDTHS = (16, 32, 48, 64)
 LARGEST_SIZE = 1 << 28  # the product of two sizes and an element's must stay within 64 bits
 
 
-def _size(name: str, given: Any, least: int = 1) -> int:
+def _size(name: str, given: object, least: int = 1) -> int:
     if (size := as_integer(name, given, least)) > LARGEST_SIZE:
         raise InvalidArguments(f"{name} is {size}; at most {LARGEST_SIZE} is allowed")
     return size
 
 
-def _type(name: str, given: Any) -> DType:
+def _type(name: str, given: object) -> DType:
     if (dtype := as_dtype(given, name)) in (BOOL, E8M0, S64):
         raise InvalidArguments(f"{name} is {dtype}, which no arithmetic takes; use f32 or s32")
     return dtype
 
 
-def _matrix(rows: int, columns: int, name: str, leading: Any, dtype: DType) -> Matrix:
+def _matrix(rows: int, columns: int, name: str, leading: object, dtype: DType) -> Matrix:
     return Matrix(rows, columns, columns if leading is None else _size(name, leading, columns), dtype)
 
 
-def _shared(name: str, given: Any, dtype: DType) -> int:
+def _shared(name: str, given: object, dtype: DType) -> int:
     """How many of B's rows lie interleaved in one."""
     return max(1, 4 // dtype.size) if one_of(name, given, ("no_trans", "pack32")) == "pack32" else 1
 
@@ -52,7 +52,7 @@ def _zeros(matrix: Matrix) -> np.ndarray:
     return np.zeros(matrix.span, matrix.dtype.numpy)
 
 
-def _pairs(offsets: Any) -> Any:
+def _pairs(offsets: object) -> Any:
     if not isinstance(offsets, list | tuple):
         return offsets
     try:
@@ -87,11 +87,11 @@ class Brgemm(ByState):
     ldb: int | None = None
     ldc: int | None = None
     ldd: int | None = None
-    a_dtype: Any = "f32"
-    b_dtype: Any = "f32"
+    a_dtype: DTypeLike = "f32"
+    b_dtype: DTypeLike = "f32"
     b_layout: str = "no_trans"
-    c_dtype: Any = None
-    d_dtype: Any = None
+    c_dtype: DTypeLike = None
+    d_dtype: DTypeLike = None
     add_c: bool = False
     alpha: float = 1
     beta: float | None = None
@@ -118,7 +118,7 @@ class Brgemm(ByState):
             )
 
     @staticmethod
-    def b_pack_type(a_dtype: Any = "f32", b_dtype: Any = "f32") -> str:
+    def b_pack_type(a_dtype: DTypeLike = "f32", b_dtype: DTypeLike = "f32") -> str:
         """The layout that B needs: "no_trans", which is plain rows, serves every pair of types."""
         with named_errors("brgemm"):
             _type("a_dtype", a_dtype), _type("b_dtype", b_dtype)
@@ -212,8 +212,8 @@ class Transform(ByState):
     in_ld: int | None = None
     out_ld: int = 64
     out_pack_type: str = "no_trans"
-    in_dtype: Any = "f32"
-    out_dtype: Any = None
+    in_dtype: DTypeLike = "f32"
+    out_dtype: DTypeLike = None
     _description: tuple[Any, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

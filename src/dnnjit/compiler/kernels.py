@@ -27,7 +27,7 @@ class Loaded:
     library: llvm.Library
     baked: Baked
     compiled: disk.ObjectCode
-    on_eviction: dict[Hashable, Callable[[], Any]] = field(default_factory=dict)
+    on_eviction: dict[Hashable, Callable[[], object]] = field(default_factory=dict)
 
 
 _variants: dict[Hashable, list[Loaded]] = {}

@@ -10,7 +10,6 @@ from dataclasses import fields, is_dataclass
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from dnnjit.expr.node import Expr, walk
 from dnnjit.jit import llvm
@@ -35,7 +34,7 @@ def _sources(loaded: float) -> str | None:
     return hashlib.sha256(repr((sys.version, llvm.VERSION, listed)).encode()).hexdigest()
 
 
-def _spelled(item: Any) -> str:
+def _spelled(item: object) -> str:
     if item is None or type(item) in (bool, int, float, str, range, Fraction):
         return repr(item)
     if isinstance(item, tuple):
@@ -52,7 +51,7 @@ def _spelled(item: Any) -> str:
     raise _Nameless
 
 
-def name_of(description: Any, loaded: float) -> bytes | None:
+def name_of(description: object, loaded: float) -> bytes | None:
     if (sources := _sources(loaded)) is None:
         return None
     try:

@@ -44,7 +44,7 @@ class _Unloaded:
     module: Module
     baked: kernels.Baked
     library: dict[str, int]
-    on_eviction: dict[Hashable, Any] = field(default_factory=dict)
+    on_eviction: dict[Hashable, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

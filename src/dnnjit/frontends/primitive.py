@@ -20,7 +20,7 @@ from dnnjit.core.view import Shape, View
 from dnnjit.frontends.eager.invocation import pipeline_of
 from dnnjit.jit import disk, llvm
 from dnnjit.ops.arguments import as_tuple, leaves, rebuilt
-from dnnjit.ops.base import Op, Outputs, op_of, router, split_outputs
+from dnnjit.ops.base import Names, Op, Outputs, op_of, router, split_outputs
 from dnnjit.ops.functions import KINDS
 from dnnjit.ops.operands import Array, Quantized
 from dnnjit.ops.options import describe
@@ -54,13 +54,13 @@ class _Hole:
     number: int
 
 
-def _is_operand(given: Any) -> bool:
+def _is_operand(given: object) -> bool:
     return isinstance(given, Desc | Packed | Memory | Quantized | Sparse) or (
         arrays.is_array(given) and not arrays.is_scalar(given)
     )
 
 
-def _has_desc(given: Any) -> bool:
+def _has_desc(given: object) -> bool:
     return any(isinstance(leaf, Desc) for leaf in leaves(given))
 
 
@@ -85,7 +85,7 @@ def _check(name: str, expected: Array, given: Array) -> None:
             raise InvalidArguments(f"{name} is {found}, but the plan has {expected}")
 
 
-def _desc_of(given: Any) -> Any:
+def _desc_of(given: object) -> Any:
     if isinstance(given, Quantized):
         return Quantized(_desc_of(given.values), None)
     if isinstance(given, list | tuple):
@@ -211,16 +211,16 @@ class Primitive:
             if impl and all(launch.name != impl for launch in self._example.schedule.launches):
                 raise Unimplemented(f"impl is {shown(impl)}, which cannot serve this call; use one of its `candidates`")
 
-    def _chosen(self, number: int, given: Any) -> Any:
+    def _chosen(self, number: int, given: object) -> Any:
         """For "any", the fastest layout: channels-last for images, else row-major."""
         if not isinstance(given, Desc) or not given.is_any:
             return given
         return Desc(given.shape, given.dtype, "axb" if self._op.takes_images and not number and given.ndim else None)
 
-    def _compile(self, described: Sequence[Any], out: Any, sizes: Sequence[int]) -> None:
+    def _compile(self, described: Sequence[object], out: object, sizes: Sequence[int]) -> None:
         """Plan at each size, and keep what the queries tell of the first."""
 
-        def sized(size: int, given: Any) -> Any:
+        def sized(size: int, given: object) -> Any:
             if not isinstance(given, Desc):
                 return given
             return view_of(given.resolved([size if n is None else n for n in given.shape]))
@@ -253,7 +253,9 @@ class Primitive:
             self._results = [Desc(shape, d.dtype, d.tag or None) for shape, d in zip(varying, self._results)]
             self._results[0] = out if isinstance(out, Desc) else self._results[0]
 
-    def __call__(self, *operands: Any, out: Any = None, scratchpad: Any = None, stream: Stream | None = None) -> Any:
+    def __call__(
+        self, *operands: object, out: object = None, scratchpad: object = None, stream: Stream | None = None
+    ) -> Any:
         if stream is not None and not isinstance(stream, Stream):
             raise InvalidArguments(f"{self.name}: stream is a {type(stream).__name__}; use a Stream")
         outputs = self._out if out is None else out
@@ -314,7 +316,7 @@ class Primitive:
         """Its machine code, for `plan(..., cache_blob=)` in another process. Load only blobs that you trust."""
         return disk.to_blob([runtime().compiled, *(kernel.compiled for kernel in self._kernels)])
 
-    def backward(self, wrt: Any = None) -> "Primitive":
+    def backward(self, wrt: Names = None) -> "Primitive":
         """The primitive that gives the gradients that `vjp` would, as one of `dnnjit.backward`'s operations.
 
         It takes the result's gradient and then what that operation needs of the forward pass, which `descs` lists.
@@ -344,7 +346,11 @@ def _described(op: Op) -> Desc | tuple[Desc, ...]:
 
 
 def plan(
-    op: Callable[..., Any], *operands: Any, cache_blob: bytes | None = None, impl: str | None = None, **options: Any
+    op: Callable[..., object],
+    *operands: object,
+    cache_blob: bytes | None = None,
+    impl: str | None = None,
+    **options: object,
 ) -> Primitive:
     """Check and compile `op(*operands, **options)` now, to run later. Any array, `out` too, may be a `Desc`.
 

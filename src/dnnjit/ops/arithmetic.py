@@ -35,7 +35,7 @@ Binary = Callable[[Expr, Expr], Expr]
 _UNWRAPPED = 2.0**62  # what is smaller in f64, for all its rounding errors, is within s64
 
 
-def is_whole(given: Any) -> bool:
+def is_whole(given: object) -> bool:
     """Whether an argument is an integer, or an array of integers or booleans."""
     return isinstance(given, Integral) or (isinstance(given, View) and not given.dtype.is_float)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import KW_ONLY
 from math import prod
-from typing import Any
 
 from dnnjit.core.dtypes import F64
 from dnnjit.core.errors import InvalidArguments
@@ -88,7 +87,7 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
         view = view.insert(0) if groups is None else view
         return view.extended(1 + len(spatial))
 
-    def parameter(name: str, operand: Any) -> Expr | None:
+    def parameter(name: str, operand: object) -> Expr | None:
         if operand is None:
             return None
         view = t.shaped(name, operand, (channels,), x)
@@ -212,7 +211,7 @@ def _gradients(
     def by_channel(view: View) -> View:
         return view.split(0, *table[1:]).insert(0)
 
-    def statistic(name: str, given: Any) -> View:
+    def statistic(name: str, given: object) -> View:
         view = t.shaped(name, given, table[not by_image : 2], x).insert(-1)
         return view if by_image else view.insert(0)
 

@@ -1,7 +1,6 @@
 """What the matrix products and their gradients share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
 from dnnjit.ir.epilogue import RESULT, Epilogue, with_result
 from dnnjit.ir.families import Contraction
+from dnnjit.ops.base import Names
 from dnnjit.ops.gradients import broadcast_axes, destinations, place, store_sums, wanted
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum, summing_type
 from dnnjit.ops.operands import Operand, Scaled, Trace, float_precision, result_type
@@ -20,7 +20,7 @@ from dnnjit.ops.output import Output, order_like
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 
 
-def check_math_modes(fpmath: Any, accumulation: Any) -> None:
+def check_math_modes(fpmath: object, accumulation: object) -> None:
     """Both permit less precision. No kernel gains by that on f32 hardware, so none takes it up."""
     if fpmath is not None:
         one_of("fpmath", fpmath, FPMATH_MODES)
@@ -39,7 +39,7 @@ def _repeated(view: View) -> View:
     return view.restride(view.shape, [0] * view.rank)
 
 
-def are_integers(*arguments: Any) -> bool:
+def are_integers(*arguments: object) -> bool:
     return all(isinstance(given, View) and not given.dtype.is_float for given in arguments)
 
 
@@ -103,11 +103,11 @@ def _product(t: Trace, epilogue: Epilogue, left: View, right: View, compute_type
     )
 
 
-def each_gradient(wrt: Any, output: Output, makers: dict[str, Callable[[Output], View]]) -> tuple[View, ...]:
+def each_gradient(wrt: Names, output: Output, makers: dict[str, Callable[[Output], View]]) -> tuple[View, ...]:
     return tuple(makers[name](each) for name, each in destinations(output, wanted(wrt, list(makers))).items())
 
 
-def bias_gradient(t: Trace, name: str, bias: Any, value: Expr, dy: Operand) -> dict[str, Callable[[Output], View]]:
+def bias_gradient(t: Trace, name: str, bias: object, value: Expr, dy: Operand) -> dict[str, Callable[[Output], View]]:
     if bias is None:
         return {}
     return {name: lambda output: store_sums(t, output, [(t.operand(name, bias), value)], dy.shape)[0]}

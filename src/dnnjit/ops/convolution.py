@@ -19,7 +19,7 @@ from dnnjit.ops.base import Backward, Fusing, Names, function
 from dnnjit.ops.contractions import check_math_modes, product_types
 from dnnjit.ops.gradients import aimed, destinations, incoming, place, saved, store_sum, unread_factors, wanted
 from dnnjit.ops.integers import epilogue_type, factor, scaled_sum
-from dnnjit.ops.operands import Array, Operand, Trace, float_precision, precision
+from dnnjit.ops.operands import Array, Operand, PostOps, Trace, float_precision, precision
 from dnnjit.ops.options import as_integer
 from dnnjit.ops.output import Output, post_op_list
 from dnnjit.ops.windows import Padding, PerAxis, slide, spatial_rank, spread
@@ -52,11 +52,11 @@ def grouped_filters(view: View, groups: int) -> View:
     return view.split(0, groups, view.shape[0] // groups).move(2, -1).move(1, -1)
 
 
-def is_depthwise(post_op: Sequence[Any]) -> bool:
+def is_depthwise(post_op: Sequence[object]) -> bool:
     return isinstance(post_op[0], str) and post_op[0] == "depthwise"
 
 
-def split_at_depthwise(post_ops: Any) -> tuple[list[Any], list[Any], list[Any]]:
+def split_at_depthwise(post_ops: PostOps) -> tuple[list[Any], list[Any], list[Any]]:
     """The post-ops before the last depthwise one, its four parameters, and the post-ops after it."""
     steps = post_op_list(post_ops)
     at = max(i for i, step in enumerate(steps) if is_depthwise(step))

@@ -20,7 +20,7 @@ from dnnjit.ops.operands import Dropout, Trace, float_precision
 from dnnjit.ops.options import as_real, describe
 
 
-def seed_word(t: Trace, name: str, given: Any) -> Expr:
+def seed_word(t: Trace, name: str, given: object) -> Expr:
     if isinstance(given, Integral) and -(2**63) <= int(given) < 2**64:
         given = t.constant(np.array(int(given) % 2**64, np.uint64).view(np.int64))
     if not isinstance(given, View) or given.size != 1 or given.dtype not in (S32, S64):
@@ -32,7 +32,7 @@ def _row_major_index(result: View) -> Expr:
     return position(result.shape, View.dense(result.shape, U8).strides)
 
 
-def _probability(t: Trace, given: Any, compute_type: DType = F32) -> Expr:
+def _probability(t: Trace, given: object, compute_type: DType = F32) -> Expr:
     if not isinstance(given, View):
         if not 0 <= as_real("dropout's probability", given) <= 1:
             raise InvalidArguments(f"dropout's probability is {given}; use 0 to 1")
@@ -42,7 +42,7 @@ def _probability(t: Trace, given: Any, compute_type: DType = F32) -> Expr:
     return at_most(at_least(load(given.restride((), ())), 0), 1)
 
 
-def stochastic_rounding(t: Trace, seed: Any, result: View) -> Callable[[Expr], Expr]:
+def stochastic_rounding(t: Trace, seed: object, result: View) -> Callable[[Expr], Expr]:
     """Rounds to the result's type. The draws follow the row-major index, so no layout or thread count moves them."""
     if result.dtype in (BOOL, E8M0, S64):
         raise InvalidArguments(f"the result is {result.dtype}, which has no stochastic rounding")
@@ -51,7 +51,7 @@ def stochastic_rounding(t: Trace, seed: Any, result: View) -> Callable[[Expr], E
     return lambda value: value if result.dtype is F64 else stochastic(value, result.dtype, chance)
 
 
-def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | None]:
+def _checked(t: Trace, dropout: object, result: View) -> tuple[Expr, Expr, Expr | None]:
     """The word that a draw must exceed for its element to be kept, the seed and the offset."""
     if not isinstance(dropout, Dropout):
         raise InvalidArguments(f"dropout is {describe(dropout)}; use dj.Dropout(probability, seed)")
@@ -62,7 +62,7 @@ def _checked(t: Trace, dropout: Any, result: View) -> tuple[Expr, Expr, Expr | N
     return bar, seed_word(t, "dropout's seed", dropout.seed), offset
 
 
-def thinned(t: Trace, value: Expr, mask: Expr, probability: Any, dtype: DType | None) -> Expr:
+def thinned(t: Trace, value: Expr, mask: Expr, probability: object, dtype: DType | None) -> Expr:
     """value / (1 - probability) where the mask is not zero, else 0. It is its own gradient."""
     compute_type = float_precision(dtype)
     gain = 1 / (1 - _probability(t, probability, compute_type))

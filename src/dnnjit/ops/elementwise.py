@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
 
 from dnnjit.core.dtypes import BOOL, F64, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
@@ -45,7 +44,7 @@ def _store_integer(t: Trace, output: Output, value: Expr, view: View, wraps: boo
     return view
 
 
-def _is_long(*views: Any) -> bool:
+def _is_long(*views: object) -> bool:
     """Whether any has a type that f64, in which other integers are computed, does not hold."""
     return any(isinstance(view, View) and view.dtype is S64 for view in views)
 
@@ -53,10 +52,10 @@ def _is_long(*views: Any) -> bool:
 def _of_two(
     t: Trace,
     output: Output,
-    dy: Any,
+    dy: object,
     operands: Sequence[Operand],
     terms: Callable[[Expr], tuple[Expr, Expr]],
-    wrt: Any,
+    wrt: Names,
 ) -> tuple[View, ...]:
     """The last two operands are those that have gradients."""
     shape = broadcast_shape(*((operand.name, operand.shape) for operand in operands))

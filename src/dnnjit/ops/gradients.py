@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View
@@ -14,7 +13,7 @@ from dnnjit.ops.options import as_integer, describe
 from dnnjit.ops.output import Output
 
 
-def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:
+def incoming(t: Trace, dy: object, shape: Shape, name: str = "dy") -> Operand:
     """The gradient of a result of `shape`."""
     operand = t.operand(name, dy)
     if operand.shape != shape:
@@ -22,7 +21,7 @@ def incoming(t: Trace, dy: Any, shape: Shape, name: str = "dy") -> Operand:
     return operand
 
 
-def wanted(wrt: Any, present: Sequence[str]) -> tuple[str, ...]:
+def wanted(wrt: Names, present: Sequence[str]) -> tuple[str, ...]:
     """The names in `wrt`, each one of the operands that are `present`. None is all of those."""
     if wrt is None:
         return tuple(present)
@@ -91,7 +90,7 @@ def store_sums(t: Trace, output: Output, terms: Sequence[tuple[Operand, Expr]], 
     return tuple(views)
 
 
-def saved(t: Trace, name: str, given: Any, dy: Operand, is_read: bool) -> Operand:
+def saved(t: Trace, name: str, given: object, dy: Operand, is_read: bool) -> Operand:
     """A forward operand. One whose values are not read may be only a shape, and is then taken to be like dy."""
     if not (isinstance(given, tuple | list) and all(isinstance(n, int) for n in given)):
         return t.operand(name, given)

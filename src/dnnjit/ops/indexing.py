@@ -25,7 +25,7 @@ __all__ = ["gather", "scatter"]
 LONGEST_CHAIN = 2048  # of plain additions to one element. Even equal terms then stay within about 3e-5 of their sum
 
 
-def integers(t: Trace, name: str, given: Any) -> View:
+def integers(t: Trace, name: str, given: object) -> View:
     """An array of indices or lengths. Python's whole numbers, alone or in lists, count as s64."""
     if isinstance(given, Integral | list | tuple):
         try:
@@ -50,7 +50,7 @@ class _Selection:
     shape: Shape
 
     @staticmethod
-    def of(t: Trace, table: Shape, indices: Any, axis: Any, along: Any) -> "_Selection":
+    def of(t: Trace, table: Shape, indices: object, axis: object, along: bool) -> "_Selection":
         indices, axis = integers(t, "indices", indices), as_axis(axis, len(table))
         if not as_flag("along", along):
             before, after = table[:axis], table[axis + 1 :]
@@ -143,7 +143,7 @@ class _Selection:
         group = group and (*group[: self.axis], *ones, *group[self.axis + 1 :])
         return Quantized(values, scale, zero_point, global_scale, group)
 
-    def _part(self, t: Trace, part: Any) -> Any:
+    def _part(self, t: Trace, part: object) -> Any:
         if not isinstance(part, View) or part.size == 1:
             return part.restride((), ()) if isinstance(part, View) else part
         if part.shape[self.axis] == 1:

@@ -1,7 +1,6 @@
 """Matrix products of integers whose sums f64 does not hold."""
 
 from collections.abc import Callable
-from typing import Any
 
 from dnnjit.core.dtypes import F64, S64
 from dnnjit.core.view import View
@@ -14,7 +13,7 @@ from dnnjit.ops.output import Output
 
 
 def long_product(
-    t: Trace, output: Output, a: View, b: View, bias: Any, view: View, as_matrix: Callable[[View], View]
+    t: Trace, output: Output, a: View, b: View, bias: object, view: View, as_matrix: Callable[[View], View]
 ) -> None:
     """A reduction of 64-bit integers, over the axes (..., M, K, N).
 

@@ -1,7 +1,6 @@
 """Local response normalization and its gradient."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 from dnnjit.core.desc import Desc
 from dnnjit.core.dtypes import DType
@@ -29,7 +28,7 @@ def divided(x: Expr, base: Expr, beta: float) -> Expr:
     return x / sqrt(base) if beta == 0.5 else x / base if beta == 1 else x * power(base, number(-beta))
 
 
-def lrn_options(x: Operand, size: Any, algorithm: Any) -> tuple[int, bool, int]:
+def lrn_options(x: Operand, size: object, algorithm: object) -> tuple[int, bool, int]:
     """The size, whether the window runs across the channels, and the divisor of alpha."""
     size = as_integer("size", size, 1)
     across = one_of("algorithm", algorithm, ("across_channels", "within_channel")) == "across_channels"

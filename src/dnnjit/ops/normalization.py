@@ -37,20 +37,22 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr, Expr]:
     return deviation - excess, select(equal(excess, excess), rough + excess, rough), variance
 
 
-def inverse_deviation(variance: Expr, eps: Any) -> Expr:
+def inverse_deviation(variance: Expr, eps: float) -> Expr:
     if not as_real("eps", eps) >= 0:
         raise InvalidArguments(f"eps is {eps}; use zero or more")
     return 1 / sqrt(variance + number(eps))
 
 
-def standardized(centred: Expr, variance: Expr, eps: Any, scale: Expr | None, shift: Expr | None) -> Expr:
+def standardized(centred: Expr, variance: Expr, eps: float, scale: Expr | None, shift: Expr | None) -> Expr:
     value = centred * inverse_deviation(variance, eps)
     if shift is None:
         return value if scale is None else value * scale
     return value + shift if scale is None else fma(value, scale, shift)
 
 
-def norm_parameters(t: Trace, x: Operand, scale: Any, shift: Any, length: int, wrt: Any, *more: str) -> tuple[Any, ...]:
+def norm_parameters(
+    t: Trace, x: Operand, scale: object, shift: object, length: int, wrt: Names, *more: str
+) -> tuple[Any, ...]:
     """The wanted names, and each parameter. One that is absent is 1 or 0, and has a gradient only if `wrt` names it."""
     given = {name: t.operand(name, p) for name, p in (("scale", scale), ("shift", shift)) if p is not None}
     dtype: DType | None = next((p.dtype for p in given.values()), float_precision(x.dtype))
@@ -106,7 +108,7 @@ class _LastAxis(Norm):
             for n, p in (("scale", self.scale), ("shift", self.get("shift")))
         )
 
-        def given(name: str, statistic: Any) -> Expr:
+        def given(name: str, statistic: object) -> Expr:
             view = t.array(name, statistic)
             if view.shape != rows:
                 raise InvalidArguments(f"{name} has shape {view.shape}, but x {x.shape} needs {rows}")

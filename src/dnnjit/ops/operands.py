@@ -43,11 +43,11 @@ class Quantized(ByState):
 
     values: Any
     scale: Any
-    zero_point: Any = None
-    global_scale: Any = None
+    zero_point: object = None
+    global_scale: object = None
     group: Any = None
     dynamic: bool = False
-    reductions: Any = None
+    reductions: object = None
 
     @property
     def shape(self) -> Shape:
@@ -64,10 +64,10 @@ class Dropout(ByState):
     None gives its stream without one, in which each four neighbours share a draw.
     """
 
-    probability: Any
-    seed: Any
-    offset: Any = 0
-    mask: Any = None
+    probability: object
+    seed: object
+    offset: object = 0
+    mask: object = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Trace:
         for part in without_repeats(nest, self.repeated):
             self.add(part)
 
-    def array(self, name: str, given: Any, any_type: bool = False) -> View:
+    def array(self, name: str, given: object, any_type: bool = False) -> View:
         view = self.constant(from_list(name, given)) if isinstance(given, list | tuple | Real) else given
         if not isinstance(view, View):
             raise InvalidArguments(f"{name} is {describe(given)}; use an array")
@@ -128,7 +128,7 @@ class Trace:
             )
         return view
 
-    def operand(self, name: str, given: Any, any_type: bool = False) -> Operand:
+    def operand(self, name: str, given: object, any_type: bool = False) -> Operand:
         if isinstance(given, Real):
             return Operand(name, (), None, number(as_real(name, given)))
         if not isinstance(given, Quantized):
@@ -160,7 +160,7 @@ class Trace:
             return scale, None
         return scale, self._parameter(f"{name}.zero_point", given.zero_point, shape, group)
 
-    def _parameter(self, name: str, given: Any, shape: Shape, group: Shape | None) -> Expr:
+    def _parameter(self, name: str, given: object, shape: Shape, group: Shape | None) -> Expr:
         if isinstance(given, Real):
             return number(as_real(name, given))
         view = self.array(name, given, any_type=True)
@@ -183,7 +183,7 @@ class Trace:
                 return group
         return None
 
-    def _check_reductions(self, name: str, given: Any, shape: Shape) -> None:
+    def _check_reductions(self, name: str, given: object, shape: Shape) -> None:
         view = self.array(name, given)
         fits = view.rank == len(shape) > 0 and view.shape[:-1] == shape[:-1] and not shape[-1] % max(view.shape[-1], 1)
         if view.dtype is not S32 or not fits:
@@ -222,14 +222,14 @@ class Trace:
         self.map(view.shape, [(view, operand.value)], compute_type)
         return view
 
-    def shaped(self, name: str, given: Any, shape: Shape, x: Operand) -> View:
+    def shaped(self, name: str, given: object, shape: Shape, x: Operand) -> View:
         """An operand in memory, whose shape follows from x's."""
         operand = self.operand(name, given)
         if operand.shape != shape:
             raise InvalidArguments(f"{name} has shape {operand.shape}, but x {x.shape} needs {shape}")
         return self.viewed(operand, precision(x.dtype))
 
-    def integer_vector(self, name: str, given: Any, length: int, item: str) -> View:
+    def integer_vector(self, name: str, given: object, length: int, item: str) -> View:
         """So many offsets or lengths, from an array or a list. `item` names one of them."""
         if isinstance(given, list | tuple):
             given = self.constant(np.array([as_integer(item, n) for n in given], np.int64))
@@ -306,7 +306,7 @@ def float_or_f32(dtype: DType | None) -> DType:
     return dtype if dtype and dtype.is_float else F32
 
 
-def from_list(name: str, given: Any) -> np.ndarray:
+def from_list(name: str, given: object) -> np.ndarray:
     """Python's numbers have no width, so they count as f32."""
     check_list(given, f"the list {name}", with_arrays=True)
     try:

@@ -1,14 +1,13 @@
 """Checks of the arguments that are not arrays. Each gives the plain value, or raises with the option's name."""
 
 from numbers import Integral, Real
-from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import Shape, View
 from dnnjit.ir.families import SparseViews
 
 
-def describe(given: Any) -> str:
+def describe(given: object) -> str:
     if isinstance(given, SparseViews):
         return "a Sparse, which only matmul takes"
     if isinstance(given, View):
@@ -16,7 +15,7 @@ def describe(given: Any) -> str:
     return shown(given) if given is None or isinstance(given, str | Real) else f"a {type(given).__name__}"
 
 
-def as_real(name: str, given: Any) -> float:
+def as_real(name: str, given: object) -> float:
     if not isinstance(given, Real):
         raise InvalidArguments(f"{name} is {describe(given)}; use a number")
     try:
@@ -25,7 +24,7 @@ def as_real(name: str, given: Any) -> float:
         raise InvalidArguments(f"{name} is {describe(given)}; use a number that f64 can hold") from None
 
 
-def as_integer(name: str, given: Any, least: int | None = None) -> int:
+def as_integer(name: str, given: object, least: int | None = None) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral):
         raise InvalidArguments(f"{name} is {describe(given)}; use a whole number")
     if abs(int(given)) >= 2**40:
@@ -35,13 +34,13 @@ def as_integer(name: str, given: Any, least: int | None = None) -> int:
     return int(given)
 
 
-def as_flag(name: str, given: Any) -> bool:
+def as_flag(name: str, given: object) -> bool:
     if not isinstance(given, Integral) or given not in (0, 1):
         raise InvalidArguments(f"{name} is {describe(given)}; use True or False")
     return bool(given)
 
 
-def as_axis(given: Any, rank: int) -> int:
+def as_axis(given: object, rank: int) -> int:
     axis = as_integer("axis", given)
     if not -rank <= axis < rank:
         allowed = f"use {-rank} to {rank - 1}" if rank else "give it one or more"
@@ -49,7 +48,7 @@ def as_axis(given: Any, rank: int) -> int:
     return axis % rank
 
 
-def as_axes(axis: Any, rank: int) -> Shape:
+def as_axes(axis: object, rank: int) -> Shape:
     """One axis, a list of them, or all for None, in rising order."""
     listed = range(rank) if axis is None else axis if isinstance(axis, list | tuple) else [axis]
     axes = tuple(sorted(as_axis(each, rank) for each in listed))
@@ -58,7 +57,7 @@ def as_axes(axis: Any, rank: int) -> Shape:
     return axes
 
 
-def as_group(name: str, given: Any, rank: int) -> Shape | None:
+def as_group(name: str, given: object, rank: int) -> Shape | None:
     """A group's length along each axis."""
     if given is None:
         return None
@@ -68,5 +67,5 @@ def as_group(name: str, given: Any, rank: int) -> Shape | None:
     return tuple(as_integer(name, length, 1) for length in lengths)
 
 
-def axis_set(given: Any, rank: int) -> set[int]:
+def axis_set(given: object, rank: int) -> set[int]:
     return {as_axis(axis, rank) for axis in (given if isinstance(given, list | tuple) else [given])}

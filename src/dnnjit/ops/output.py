@@ -16,7 +16,7 @@ from dnnjit.ir.blocked import logical_view, memory_of
 from dnnjit.ir.epilogue import Epilogue, Store, load
 from dnnjit.ir.families import Nest
 from dnnjit.ops.dropout import masked, stochastic_rounding
-from dnnjit.ops.operands import Operand, Quantized, Trace, fitted
+from dnnjit.ops.operands import Operand, PostOps, Quantized, Trace, fitted
 from dnnjit.ops.options import as_flag, as_real, describe
 from dnnjit.ops.scales import Rounding, write_dynamic
 
@@ -50,7 +50,7 @@ def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
     return select(not_equal(condition, 0), a, b)
 
 
-def unary(algorithm: Any, x: Expr, alpha: Any = None, beta: Any = None) -> Expr:
+def unary(algorithm: object, x: Expr, alpha: object = None, beta: object = None) -> Expr:
     """An eltwise algorithm by name, or a user's formula of `X`."""
     if not isinstance(algorithm, Expr):
         alpha, beta = (p if p is None else as_real(name, p) for name, p in (("alpha", alpha), ("beta", beta)))
@@ -88,9 +88,9 @@ class Output:
     """The keywords that every operation takes."""
 
     out: Any = None
-    dtype: Any = None
-    post_ops: Any = None
-    dropout: Any = None
+    dtype: object = None
+    post_ops: PostOps = None
+    dropout: object = None
     layout: Desc | None = None  # of a fresh result
     order: Shape | None = None  # of a fresh result's axes, where a graph chooses it
     # Where `out` has dynamic scales, the operation writes a temporary, and its rounding waits here for `finish`.
@@ -173,7 +173,7 @@ class Output:
     def epilogue(self, t: Trace, value: Expr, view: View) -> Epilogue:
         return Epilogue.of(view.shape, self.stores(t, value, view))
 
-    def _post_op(self, t: Trace, post_op: Sequence[Any], value: Expr, view: View) -> Expr:
+    def _post_op(self, t: Trace, post_op: Sequence[object], value: Expr, view: View) -> Expr:
         name, *args = post_op
 
         def operands(*labels: str) -> list[Expr]:
@@ -196,7 +196,7 @@ class Output:
             raise InvalidArguments(f"the post-op {describe(name)} has too many parameters")
         return self._sum(value, view, *args) if name == "sum" else unary(name, value, *args)
 
-    def _sum(self, value: Expr, view: View, scale: Any = 1, zero_point: Any = 0, dtype: Any = None) -> Expr:
+    def _sum(self, value: Expr, view: View, scale: object = 1, zero_point: object = 0, dtype: object = None) -> Expr:
         if self.out is None:
             raise InvalidArguments("the sum post-op adds out's old values; give out=")
         if self.is_dynamic:
@@ -210,7 +210,7 @@ class Output:
         return value if scale == 0 else value + (old if scale == 1 else old * number(scale))
 
 
-def post_op_list(post_ops: Any) -> list[Sequence[Any]]:
+def post_op_list(post_ops: PostOps) -> list[Sequence[Any]]:
     """Each post-op as a name or formula, followed by its parameters."""
     if post_ops is None:
         return []

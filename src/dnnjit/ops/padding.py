@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
 
 from dnnjit.core.dtypes import S64
 from dnnjit.core.errors import InvalidArguments, Unimplemented, one_of
@@ -15,13 +14,14 @@ from dnnjit.ops.operands import Array, Trace, precision
 from dnnjit.ops.options import as_axis, as_flag, as_integer
 from dnnjit.ops.output import Output
 from dnnjit.ops.tensors import fill, plain_view
+from dnnjit.ops.windows import Padding
 
 __all__ = ["cumsum", "pad"]
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
-def pairs_of(padding: Any, rank: int) -> list[tuple[int, int]]:
+def pairs_of(padding: Padding, rank: int) -> list[tuple[int, int]]:
     items = padding if isinstance(padding, list | tuple) else [padding] * rank
     pairs = [item if isinstance(item, list | tuple) else (item, item) for item in items]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):

@@ -19,12 +19,12 @@ from dnnjit.ops.slopes import chosen_gradients, pair_gradients, unary_gradient
 SHIFTS = ("add", "sub", "sum", "linear")  # the post-ops whose gradients depend on no value
 
 
-def differentiated(chain: Any) -> list[Sequence[Any]]:
+def differentiated(chain: PostOps) -> list[Sequence[Any]]:
     """The post-ops without a stochastic rounding, which a gradient passes as it does any other rounding."""
     return [step for step in post_op_list(chain) if not (isinstance(step[0], str) and step[0] == STOCHASTIC)]
 
 
-def _same_shape(t: Trace, name: str, given: Any, z: Operand) -> View:
+def _same_shape(t: Trace, name: str, given: object, z: Operand) -> View:
     view = t.array(name, given)
     if view.shape != z.shape:
         raise InvalidArguments(f"{name} has shape {view.shape}, but z has {z.shape}")

@@ -35,7 +35,7 @@ def _sums_fit_f64(a: DType, b: DType, depth: int) -> bool:
     return max(depth, 1) * max(map(abs, a.limits)) * max(map(abs, b.limits)) <= 2 << F64.mantissa
 
 
-def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
+def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: object) -> View:
     left = isinstance(a, SparseViews)
     sparse, dense = (a, t.operand("b", b)) if left else (b, t.operand("a", a))
     first, second = (sparse.shape, dense.shape) if left else (dense.shape, sparse.shape)
@@ -60,7 +60,7 @@ def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: Any) -> View:
     return view
 
 
-def _beside_sparse(t: Trace, dy: Any, a: Any, b: Any) -> dict[str, Callable[[Output], View]]:
+def _beside_sparse(t: Trace, dy: object, a: object, b: Any) -> dict[str, Callable[[Output], View]]:
     """Only the dense operand has a gradient."""
     name, dense, sparse = ("b", b, a) if isinstance(a, SparseViews) else ("a", a, b)
     transposed = SparseViews(sparse.shape[::-1], sparse.columns, sparse.rows)

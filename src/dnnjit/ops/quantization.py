@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnjit.core.dtypes import E2M1, E4M3, E8M0, F32, DType, as_dtype
 from dnnjit.core.errors import InvalidArguments
@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
 SCHEMES = {"mxfp8": Scheme(E4M3, E8M0, 32), "mxfp4": Scheme(E2M1, E8M0, 32), "nvfp4": Scheme(E2M1, E4M3, 16, True)}
 
 
-def as_scheme(given: Any) -> Scheme:
+def as_scheme(given: object) -> Scheme:
     if isinstance(given, str) and given in SCHEMES:
         return SCHEMES[given]
     try:
@@ -41,7 +41,7 @@ def as_scheme(given: Any) -> Scheme:
     return Scheme(dtype)
 
 
-def _scale_shape(shape: Shape, group: Any, axis: Any) -> Shape:
+def _scale_shape(shape: Shape, group: object, axis: object) -> Shape:
     rank = len(shape)
     if axis is not None and isinstance(group, list | tuple):
         raise InvalidArguments("group has a length for each axis, so leave axis out")

@@ -17,7 +17,7 @@ from dnnjit.ops.output import Output
 __all__ = ["dropout"]
 
 
-def _read_at_run_time(given: Any) -> Any:
+def _read_at_run_time(given: object) -> Any:
     """A Python integer is part of a call's signature, so each new one would be planned anew. An array is not."""
     return np.array(given, np.int64) if type(given) is int and -(2**63) <= given < 2**63 else given
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from math import inf, prod
-from typing import Any
 
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
@@ -44,7 +43,7 @@ def _value(x: Expr, algorithm: str, count: int, copies: int, p: float, eps: floa
     return total if "power" in algorithm else activation("pow", total, 1.0, 1 / p)
 
 
-def _result(output: Output, x: Operand, axes: Shape, keepdims: Any, dtype: DType) -> View:
+def _result(output: Output, x: Operand, axes: Shape, keepdims: bool, dtype: DType) -> View:
     kept = [a for a in range(len(x.shape)) if as_flag("keepdims", keepdims) or a not in axes]
     shape, order = (
         tuple(1 if a in axes else x.shape[a] for a in kept),

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Any
 
 import numpy as np
 
-from dnnjit.core.dtypes import F32
+from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, ceil_div
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
@@ -36,12 +35,12 @@ def sample_taps(inputs: int, outputs: int, linear: bool) -> tuple[np.ndarray, np
     return np.hstack([left, np.minimum(left + 1, inputs - 1)]), weights
 
 
-def _taps(t: Trace, inputs: int, outputs: int, linear: bool, compute_type: Any) -> Taps:
+def _taps(t: Trace, inputs: int, outputs: int, linear: bool, compute_type: DType) -> Taps:
     indices, weights = sample_taps(inputs, outputs, linear)
     return Taps(t.constant(indices), None if weights is None else t.constant(weights.astype(compute_type.numpy)))
 
 
-def _resampled_extents(x: Operand, size: Any, factors: Any) -> Shape:
+def _resampled_extents(x: Operand, size: object, factors: object) -> Shape:
     if (size is None) == (factors is None):
         raise InvalidArguments("give the result's size or factors=, and only one of them")
     if factors is None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from dnnjit.core.dtypes import BOOL, E8M0, F32, F64, DType
 from dnnjit.core.errors import InvalidArguments
@@ -69,7 +68,7 @@ def _formulas(
     return [(rounding or rint)(value) + zero_point, scale, zero_point]
 
 
-def _written(name: str, given: Any) -> View:
+def _written(name: str, given: object) -> View:
     if not isinstance(given, View) or given.buffer.constant:
         raise InvalidArguments(f"{name} is {describe(given)}, but it is to be computed; use a writeable array")
     return given

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf, sqrt
-from typing import Any
 
 from dnnjit.core.dtypes import BOOL, F32, DType
 from dnnjit.core.errors import InvalidArguments
@@ -33,7 +32,7 @@ class Problem:
     group: int
 
     @staticmethod
-    def of(t: Trace, *given: Any) -> "Problem":
+    def of(t: Trace, *given: object) -> "Problem":
         q, k, v = operands = [t.operand(name, operand) for name, operand in zip("qkv", given)]
         for operand in operands:
             if len(operand.shape) < 2 or not (operand.dtype and operand.dtype.is_float):
@@ -85,7 +84,7 @@ class Problem:
 
         return expression(shape, operand.value).map(direct)
 
-    def scale(self, t: Trace, given: Any) -> Expr:
+    def scale(self, t: Trace, given: object) -> Expr:
         if given is None:
             return number(1 / sqrt(self.q.shape[-1] or 1))
         scale = t.operand("scale", given)
@@ -94,7 +93,7 @@ class Problem:
         return fitted(scale, (*self.rows, 1))
 
     def scores(
-        self, t: Trace, scale: Expr, modify: Modification, causal: Any, key_length: Any, dropout: Any
+        self, t: Trace, scale: Expr, modify: Modification, causal: object, key_length: object, dropout: object
     ) -> tuple[Scores, list[Store]]:
         """Also gives the store of dropout's mask, if one is wanted."""
         shape = (*self.rows, self.k.shape[-2])
@@ -104,7 +103,7 @@ class Problem:
         changes = (self.by_query(shape[-1], value) for value in (modify(RESULT), kept))
         return Scores(q, k, v, next(changes), next(changes), _alignment(causal), self._length(t, key_length)), mask
 
-    def _length(self, t: Trace, given: Any) -> View | None:
+    def _length(self, t: Trace, given: object) -> View | None:
         if given is None:
             return None
         length, batch = integers(t, "key_length", given), self.outer[:-1]
@@ -113,7 +112,7 @@ class Problem:
         return (length.restride((), ()) if length.size == 1 else length.insert(-1)).broadcast(self.outer)
 
 
-def _alignment(causal: Any) -> str | None:
+def _alignment(causal: object) -> str | None:
     if isinstance(causal, str) and causal in ALIGNMENTS:
         return causal
     if not isinstance(causal, int) or causal not in (0, 1):
@@ -121,7 +120,7 @@ def _alignment(causal: Any) -> str | None:
     return "top_left" if causal else None
 
 
-def reshaping(softcap: Any, score: Any) -> Modification:
+def reshaping(softcap: float | None, score: object) -> Modification:
     """The user's formula, and then the cap."""
     if softcap is not None and not 0 < as_real("softcap", softcap) < inf:
         raise InvalidArguments(f"softcap is {softcap}; use a positive number, or None")
@@ -135,7 +134,7 @@ def reshaping(softcap: Any, score: Any) -> Modification:
     return reshape
 
 
-def masking(t: Trace, problem: Problem, given: Any, before: Modification) -> Modification:
+def masking(t: Trace, problem: Problem, given: object, before: Modification) -> Modification:
     if given is None:
         return before
     mask = t.operand("mask", given)
@@ -160,10 +159,10 @@ def attend(
     t: Trace,
     output: Output,
     problem: Problem,
-    scale: Any,
+    scale: object,
     modify: Modification,
-    causal: Any = False,
-    key_length: Any = None,
+    causal: object = False,
+    key_length: object = None,
     return_stats: bool = False,
 ) -> View | tuple[View, View]:
     """With any `modify` between the scaled product and the softmax. `output`'s dropout acts on the weights."""

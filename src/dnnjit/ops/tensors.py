@@ -29,21 +29,21 @@ def plain_view(output: Output, shape: Shape, dtype: Any, order: Shape | None = N
     return view
 
 
-def _shape(given: Any) -> Shape:
+def _shape(given: object) -> Shape:
     extents = given if isinstance(given, list | tuple) else [given]
     if len(extents) > MAX_RANK:
         raise InvalidArguments(f"shape has {len(extents)} dimensions; at most {MAX_RANK} are allowed")
     return tuple(as_integer("a dimension of shape", n, 0) for n in extents)
 
 
-def _converted(t: Trace, name: str, given: Any, view: View) -> Expr:
+def _converted(t: Trace, name: str, given: object, view: View) -> Expr:
     """A number or an array as C would convert it to the view's type, except that reals saturate."""
     if view.dtype.is_float or view.dtype is BOOL:
         return t.operand(name, given, any_type=True).value
     return exactly(t, name, given) if is_whole(given) else trunc(t.operand(name, given, any_type=True).value)
 
 
-def fill(t: Trace, view: View, value: Any) -> None:
+def fill(t: Trace, view: View, value: object) -> None:
     if not isinstance(value, Real) and not (isinstance(value, View) and value.size == 1):
         raise InvalidArguments(f"value is {describe(value)}; use a number, or an array of one element")
     value = value.restride((), ()) if isinstance(value, View) else value

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def _is_contiguous(view: View) -> bool:
     return flat is not None and (flat.size <= 1 or flat.strides == (view.dtype.size,))
 
 
-def _place(name: str, given: Any, matrix: Matrix, may_be_block: bool = True) -> View:
+def _place(name: str, given: object, matrix: Matrix, may_be_block: bool = True) -> View:
     """The matrix that starts at the array's first element. A block is an array that is exactly that matrix."""
     if not isinstance(given, View):
         raise InvalidArguments(f"{name} is {describe(given)}; use an array")
@@ -77,7 +77,7 @@ def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
     return load(sums)
 
 
-def _without_zero_points(t: Trace, form: BatchReduce, of_a: Any, of_b: Any) -> Expr:
+def _without_zero_points(t: Trace, form: BatchReduce, of_a: object, of_b: object) -> Expr:
     """Each zero point takes the other operand's sums, which are a product of their own."""
     (m, n), terms = form.epilogue.shape, form.a.shape[1] * form.offsets.shape[0]
     sum_of_a = sum_of_b = lift(0.0)

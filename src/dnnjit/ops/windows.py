@@ -21,13 +21,13 @@ def spatial_rank(x: Operand) -> int:
     return len(x.shape) - 2
 
 
-def _bounded(name: str, given: Any, least: int | None) -> int:
+def _bounded(name: str, given: object, least: int | None) -> int:
     if abs(value := as_integer(name, given, least)) > LARGEST_OPTION:
         raise InvalidArguments(f"{name} is {value}; at most {LARGEST_OPTION} is allowed")
     return value
 
 
-def for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
+def for_each_axis(name: str, given: object, rank: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [given] * rank
     if len(given) != rank:
@@ -35,11 +35,11 @@ def for_each_axis(name: str, given: Any, rank: int) -> Sequence[Any]:
     return given
 
 
-def per_axis(name: str, given: Any, rank: int, least: int = 1) -> Shape:
+def per_axis(name: str, given: object, rank: int, least: int = 1) -> Shape:
     return tuple(_bounded(name, item, least) for item in for_each_axis(name, given, rank))
 
 
-def read_padding(given: Any, totals: Sequence[int]) -> Pads:
+def read_padding(given: object, totals: Sequence[int]) -> Pads:
     """`totals` is what "same" adds along each axis. The odd one goes after, as in PyTorch and TensorFlow."""
     if isinstance(given, str):
         if given not in ("same", "valid"):
@@ -55,7 +55,7 @@ def read_padding(given: Any, totals: Sequence[int]) -> Pads:
 
 
 def slide(
-    extents: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    extents: Shape, kernel: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool = False
 ) -> tuple[tuple[Window, ...], Shape, Pads]:
     """The windows, the output's extents, and the padding."""
     rank = len(extents)
@@ -75,7 +75,7 @@ def slide(
 
 
 def spread(
-    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any
+    x: Shape, w: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
 ) -> tuple[tuple[Window, ...], Shape]:
     """For a deconvolution: the windows of the convolution that it transposes, and its output's extents."""
     rank = len(x) - 2

@@ -4,7 +4,7 @@ The native entry point numbers a call's arrays as it meets them. `Arguments` wal
 table of handlers through which the native walk reads every other type.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 from operator import attrgetter
@@ -27,7 +27,7 @@ from dnnjit.storage.memory import Memory
 from dnnjit.storage.sparse import Sparse
 
 Source: TypeAlias = tuple[View, np.ndarray] | Use  # an array with its view, or packed weights
-HANDLERS: dict[type, Any] = {
+HANDLERS: dict[type, Callable[[Any], object]] = {
     Outputs: tuple,
     dict: lambda given: tuple(given.items()),
     Packed: attrgetter("_leaves"),
@@ -46,7 +46,7 @@ def _scalar(given: np.generic) -> Any:
 @dataclass
 class Arguments:
     sources: list[Source] = field(default_factory=list)  # in the order of the native walk
-    by_identity: list[Any] = field(default_factory=list)  # these must outlive a signature that holds their ids
+    by_identity: list[object] = field(default_factory=list)  # these must outlive a signature that holds their ids
     signature: list[object] = field(default_factory=list)  # for a device: all that a plan could depend on
     immutable: set[int] = field(default_factory=set)  # the ids of arrays that never change
 

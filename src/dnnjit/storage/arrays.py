@@ -28,12 +28,12 @@ _GPU_DEVICES = (2, 10, 13)  # DLPack's numbers for CUDA, ROCm and CUDA's managed
 _UNSIGNED, _SHORT_FLOATS = 1, {4: BF16, 10: E4M3, 12: E5M2, 14: E8M0}
 
 
-def is_tensor(given: Any) -> bool:
+def is_tensor(given: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(given, torch.Tensor)
 
 
-def is_scalar(given: Any) -> bool:
+def is_scalar(given: object) -> bool:
     return isinstance(given, np.generic)
 
 
@@ -52,7 +52,7 @@ def engine_of(given: Any) -> str | None:
     return None
 
 
-def located(given: Any) -> Any:
+def located(given: object) -> Any:
     """An array's own memory: as a NumPy array, or as a `DeviceArray`."""
     if type(given) is np.ndarray or type(given).__module__ == "dnnjit.backends.gpu.device":
         return given
@@ -115,7 +115,7 @@ def _from_dlpack(producer: Any) -> np.ndarray:
     """NumPy refuses DLPack's short floats, so those are relabelled as unsigned integers on the way in."""
     found: list[np.dtype] = []
 
-    def export(**options: Any) -> Any:
+    def export(**options: object) -> Any:
         capsule = producer.__dlpack__(**options)
         name = b"dltensor_versioned" if "dltensor_versioned" in repr(capsule) else b"dltensor"
         code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TYPE_CODE[name])
@@ -165,7 +165,7 @@ def _from_torch(tensor: Any) -> np.ndarray:
     return np.asarray(holder).view(dtype.numpy)
 
 
-def _has_tangent(tensor: Any) -> bool:
+def _has_tangent(tensor: object) -> bool:
     forward = sys.modules["torch"].autograd.forward_ad
     return bool(forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None)
 
@@ -207,7 +207,7 @@ def _refuse() -> None:
     raise out_of_memory()
 
 
-def _or_out_of_memory(make: Callable[[], Any]) -> Any:
+def _or_out_of_memory(make: Callable[[], object]) -> Any:
     try:
         return make()
     except RuntimeError as error:

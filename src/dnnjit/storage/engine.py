@@ -11,7 +11,7 @@ from dnnjit.core.pickles import ByState
 
 KINDS = ("cpu", "cuda", "opencl", "sycl")
 
-entered: dict[int, list[Any]] = {}  # for each thread, the devices of its `with stream:` blocks. None is the CPU
+entered: dict[int, list[object]] = {}  # for each thread, the devices of its `with stream:` blocks. None is the CPU
 on_change: list[Callable[[], None]] = []  # called when a thread enters or leaves such a block
 
 
@@ -71,7 +71,7 @@ class Stream:
     >>> dj.Stream(dj.Engine()).wait()
     """
 
-    def __init__(self, engine: Engine = Engine(), queue: Any = None) -> None:
+    def __init__(self, engine: Engine = Engine(), queue: object = None) -> None:
         if not isinstance(engine, Engine):
             raise InvalidArguments(f"Stream: engine is a {type(engine).__name__}; use an Engine")
         if queue is not None and engine.kind == "cpu":
@@ -100,7 +100,7 @@ class Stream:
             raise
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         devices = entered[threading.get_ident()]
         devices.pop()
         if not devices:

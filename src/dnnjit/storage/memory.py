@@ -40,9 +40,9 @@ class Memory:
     """
 
     __slots__ = ("__weakref__", "_buffer", "_desc", "_leaves", "_owner", "_placed")
-    _placed: tuple[Any, ...]
+    _placed: tuple[object, ...]
 
-    def __init__(self, desc: Desc, buffer: Any = None, engine: Engine | None = None) -> None:
+    def __init__(self, desc: Desc, buffer: object = None, engine: Engine | None = None) -> None:
         if not isinstance(desc, Desc):
             raise InvalidArguments(f"Memory: desc is a {type(desc).__name__}; use a Desc")
         if engine is not None and (not isinstance(engine, Engine) or buffer is not None):
@@ -100,7 +100,7 @@ class Memory:
         if arrays.is_tensor(self._owner) and self._owner.is_cpu:
             self._owner.new_empty(0, dtype=sys.modules["torch"].uint8).set_(self._owner.untyped_storage()).numpy()
 
-    def _parts(self, given: Any) -> tuple[Any, tuple[str, Any]]:
+    def _parts(self, given: object) -> tuple[Any, tuple[str, Any]]:
         """A buffer's bytes, and what the native walk reads."""
         view, nbytes = self._desc.physical(), self._desc.nbytes
         check_addressable(view)

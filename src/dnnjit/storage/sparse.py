@@ -15,7 +15,7 @@ from dnnjit.storage import arrays
 ENTRY_BYTES = 32  # for each stored element: its indices and value, by rows and by columns
 
 
-def _array(name: str, given: Any, rank: int = 1) -> np.ndarray:
+def _array(name: str, given: object, rank: int = 1) -> np.ndarray:
     if not arrays.is_array(given) and not isinstance(given, list | tuple):
         raise InvalidArguments(f"Sparse: {name} is {describe(given)}; use an array")
     array = arrays.as_numpy(given) if arrays.is_array(given) else from_list(name, given)
@@ -33,7 +33,7 @@ def _indices(name: str, given: Any, count: int, bound: int) -> np.ndarray:
     return array.astype(np.int32 if bound <= 2**31 else np.int64)
 
 
-def _matrix_shape(shape: Any) -> tuple[int, int]:
+def _matrix_shape(shape: object) -> tuple[int, int]:
     if not isinstance(shape, list | tuple) or len(shape) != 2:
         raise InvalidArguments(f"Sparse: shape is {shown(shape)}; use (rows, columns)")
     rows, columns = (as_integer("Sparse: a dimension", n, 0) for n in shape)
@@ -75,7 +75,7 @@ class Sparse:
         self._leaves = made._leaves
 
     @staticmethod
-    def coo(values: Any, rows: Any, columns: Any, shape: Any) -> "Sparse":
+    def coo(values: object, rows: object, columns: object, shape: object) -> "Sparse":
         """`values[i]` lies at `(rows[i], columns[i])`, in any order."""
         values, (height, width) = _array("values", values), _matrix_shape(shape)
         as_dtype(values.dtype, "Sparse: values")
@@ -89,7 +89,7 @@ class Sparse:
         return made
 
     @staticmethod
-    def csr(values: Any, columns: Any, row_starts: Any, shape: Any) -> "Sparse":
+    def csr(values: object, columns: object, row_starts: object, shape: object) -> "Sparse":
         """Row i holds `values[j]` in `columns[j]`, for j from `row_starts[i]` to `row_starts[i + 1]`."""
         values, (height, _) = _array("values", values), _matrix_shape(shape)
         starts = _indices("row_starts", row_starts, height + 1, values.size + 1)
@@ -98,7 +98,7 @@ class Sparse:
         return Sparse.coo(values, np.repeat(np.arange(height), np.diff(starts)), columns, shape)
 
     @staticmethod
-    def packed(dense: Any) -> "Sparse":
+    def packed(dense: object) -> "Sparse":
         """The elements of a dense matrix that are not zero."""
         dense = _array("the matrix", dense, 2)
         as_dtype(dense.dtype, "Sparse: the matrix")

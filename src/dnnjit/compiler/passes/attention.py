@@ -19,7 +19,7 @@ from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.expr.primitives import Rounding, at_least, at_most, equal, select
 from dnnjit.ir.attention import LOG_SUM, Attention, Scores, expression
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, reduced
-from dnnjit.ir.families import Contraction, Nest, inputs_of
+from dnnjit.ir.families import Contraction, Form, Nest, inputs_of
 
 
 def _unguarded(value: Expr) -> Expr:
@@ -88,7 +88,7 @@ def _is_plain_product(form: object) -> bool:
     return all(view.dtype.is_float and view.size and not view.buffer.constant for view in (form.a, form.b))
 
 
-def _without_statistics(form: Any) -> tuple[Any, View | None]:
+def _without_statistics(form: Form) -> tuple[Any, View | None]:
     """A `safe_softmax` without its store of the log-sum-exp, and where that went. Any other form as it is."""
     if not isinstance(form, Nest) or len(form.epilogue.values) != 2:
         return form, None

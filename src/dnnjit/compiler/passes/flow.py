@@ -40,7 +40,7 @@ def in_buffer(view: View, buffer: Any) -> View:
     return View(buffer, view.dtype, view.shape, view.strides, view.offset)
 
 
-def map_views(item: Any, change: Callable[[View], View]) -> Any:
+def map_views(item: object, change: Callable[[View], View]) -> Any:
     """A form, or any part of one, with each of its views changed."""
     if isinstance(item, View):
         return change(item)

@@ -18,7 +18,7 @@ from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.functions import FUNCTIONS
 from dnnjit.expr.node import Expr, rewrite, walk
 from dnnjit.ir.epilogue import LEAVES, Epilogue, Store, kept
-from dnnjit.ir.families import Contraction, Nest
+from dnnjit.ir.families import Contraction, Form, Nest
 
 # Beyond these a body has more streams than the prefetchers follow, or is slow to compile. They also bound the work
 # of each fusion, and so keep the passes linear.
@@ -31,12 +31,12 @@ def _operators(values: tuple[Expr, ...]) -> tuple[str, ...]:
     return tuple(node.op for node in walk(values) if node.op != "rounded")  # so that the types do not limit fusion
 
 
-def reduced_axes(form: Any) -> Shape | None:
+def reduced_axes(form: Form) -> Shape | None:
     """None where the form has no reduction in its body."""
     return form.reduced if isinstance(form, Nest) and "reduce" in _operators(form.epilogue.values) else None
 
 
-def is_map(form: Any) -> bool:
+def is_map(form: Form) -> bool:
     return isinstance(form, Nest) and reduced_axes(form) is None
 
 
@@ -61,7 +61,7 @@ def substituted(
     return None if missing else [(view, formula) for (view, _), formula in zip(stores, formulas)]
 
 
-def _is_allowed(flow: Flow, form: Any) -> bool:
+def _is_allowed(flow: Flow, form: Form) -> bool:
     """Whether it is small enough, and reads what it writes only element by element."""
     epilogue, operators = form.epilogue, _operators(form.epilogue.values)
     most_outputs = MOST_OUTPUTS if isinstance(form, Nest | Contraction) else 1
@@ -76,14 +76,14 @@ def _is_allowed(flow: Flow, form: Any) -> bool:
     return all(view == out and not repeats(out) for view, out in met)
 
 
-def _passed_on(flow: Flow, value: Expr, place: View, compute_type: DType, consumer: Any) -> Expr | None:
+def _passed_on(flow: Flow, value: Expr, place: View, compute_type: DType, consumer: Form) -> Expr | None:
     """What the consumer would have read. A costly value that several of its passes need is kept between them."""
     found = read_back(value, place.dtype, compute_type, place.buffer in flow.converted)
     has_passes = reduced_axes(consumer) and not all(map(repeats, consumer.epilogue.outputs))
     return kept(found) if found is not None and has_passes and not repeats(place) and _is_costly(value) else found
 
 
-def _inlined(flow: Flow, producer: Nest, consumer: Any) -> Any:
+def _inlined(flow: Flow, producer: Nest, consumer: Form) -> Any:
     """The consumer, computing the producer's one result wherever it read it. None if it cannot, or should not."""
     (anchor,), inputs = producer.epilogue.outputs, producer.epilogue.inputs
     places = [view for view in consumer.epilogue.inputs if view.buffer is anchor.buffer]
@@ -134,7 +134,7 @@ def inline_maps(flow: Flow) -> None:
             pass
 
 
-def _aligned(producer: Any, consumer: Nest) -> Epilogue | None:
+def _aligned(producer: Form, consumer: Nest) -> Epilogue | None:
     """The consumer's body at the producer's indices."""
     epilogue, outputs = consumer.epilogue, {view.buffer: view for view in producer.epilogue.outputs}
     reads = [(view, outputs[view.buffer]) for view in epilogue.inputs if view.buffer in outputs]

@@ -21,14 +21,14 @@ SMALL_BYTES = 1 << 16  # one thread copies an array up to this size
 _PLAIN = (type(None), bool, int, float, str)
 
 
-def is_mutable(given: Any) -> bool:
+def is_mutable(given: object) -> bool:
     """An array, a `Memory` or a traced value."""
     if type(given) in _PLAIN:
         return False
     return isinstance(given, Memory | Tracer) or (arrays.is_array(given) and not arrays.is_scalar(given))
 
 
-def copied(given: Any) -> Any:
+def copied(given: object) -> Any:
     """A copy of an array in its own layout. Anything else is given back."""
     if type(given) is np.ndarray and given.size:
         if 0 in given.strides:
@@ -41,7 +41,7 @@ def copied(given: Any) -> Any:
     return reorder(given) if is_mutable(given) else given
 
 
-def kept(given: Any) -> Callable[[], Any]:
+def kept(given: object) -> Callable[[], Any]:
     """The function that gives `given` with the values that its arrays have now.
 
     In a traced function the later writes are known by then, so only what one of them may hit is copied.

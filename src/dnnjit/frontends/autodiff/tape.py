@@ -27,7 +27,7 @@ from dnnjit.frontends.tracing.captures.watch import turn
 from dnnjit.frontends.tracing.recording import Recording, is_slot
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.arguments import WRAPPERS, rebuilt
-from dnnjit.ops.base import Op
+from dnnjit.ops.base import Names, Op
 from dnnjit.ops.functions import binary, full, reorder
 from dnnjit.ops.operands import Array, Dropout, Quantized
 from dnnjit.ops.options import describe
@@ -35,7 +35,7 @@ from dnnjit.ops.reduction import reduce
 from dnnjit.storage.sparse import Sparse
 
 
-def _is_array(given: Any) -> bool:
+def _is_array(given: object) -> bool:
     return isinstance(given, Tracer | Packed | Quantized | Sparse) or is_slot(given)
 
 
@@ -60,7 +60,7 @@ class _Tape:
         self.live: dict[Buffer, View] = {}  # each with the value that fills it
         self.aliases: dict[Buffer, View] = {}
 
-    def watched(self, given: Any) -> Any:
+    def watched(self, given: object) -> Any:
         """An operand under a buffer of its own, so that no other use of its memory counts towards its gradient."""
         if isinstance(given, Quantized | Sparse) or not float_type(x := self.lift(given)):
             return given
@@ -70,12 +70,12 @@ class _Tape:
         self.live[alias.buffer], self.aliases[alias.buffer] = alias, x.view
         return Tracer(self.recording, alias)
 
-    def real(self, given: Any) -> Any:
+    def real(self, given: object) -> Any:
         if not isinstance(given, Tracer) or (own := self.aliases.get(given.view.buffer)) is None:
             return given
         return Tracer(self.recording, replace(given.view, buffer=own.buffer, offset=own.offset + given.view.offset))
 
-    def is_live(self, given: Any) -> bool:
+    def is_live(self, given: object) -> bool:
         return any(x.view.buffer in self.live for x in trees.leaves_of(given, lambda x: isinstance(x, Tracer)))
 
     def __call__(self, op: Op) -> Array:
@@ -100,15 +100,15 @@ class _Tape:
         self.steps.append(_Step(back, operands, result))
         return result
 
-    def pulled(self, seeds: Sequence[tuple[Any, Any]], watched: Any) -> Any:
+    def pulled(self, seeds: Sequence[tuple[Any, Any]], watched: object) -> Any:
         """The gradients of the watched operands, from pairs of a result and its gradient."""
         terms: dict[Buffer, list[Any]] = defaultdict(list)
 
-        def add(x: Any, gradient: Any) -> None:
+        def add(x: Any, gradient: object) -> None:
             if gradient is not None and self.is_live(x) and x.size:
                 terms[x.view.buffer].append(self._in_whole(x.view, self.lift(gradient)))
 
-        def total(x: Any) -> Any:
+        def total(x: object) -> Any:
             found = terms.get(x.view.buffer) if isinstance(x, Tracer) else None
             return functools.reduce(partial(binary, algorithm="add"), found) if found else None
 
@@ -176,7 +176,7 @@ def _taped(
     return _mapped(tape.real, result), lambda dy: tape.pulled(_seeds(result, dy), tuple(given[key] for key in keys))
 
 
-def _keys(operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> tuple[Any, ...]:
+def _keys(operands: Sequence[object], options: dict[str, Any], wrt: Names) -> tuple[Any, ...]:
     if wrt is None:
         return tuple(i for i, operand in enumerate(operands) if _arrays(operand))
     given, keys = dict(enumerate(operands)) | options, []
@@ -190,18 +190,18 @@ def _keys(operands: Sequence[Any], options: dict[str, Any], wrt: Any) -> tuple[A
     return tuple(keys)
 
 
-def _forward(graph: Any, keys: Any, operands: Any, options: Any) -> tuple[Any, list[Any]]:
+def _forward(graph: Graph, keys: Any, operands: object, options: Any) -> tuple[Any, list[Any]]:
     """The result, and a copy of each dropout's seed and offset, which the caller may advance before `back`."""
     copies: list[Any] = []
 
-    def saved(counter: Any) -> Any:
+    def saved(counter: object) -> Any:
         copies.append(reorder(counter))
         return copies[-1]
 
     return _taped(graph, keys, operands, options, saved)[0], copies
 
 
-def _backward(graph: Any, copies: list[Any], dy: Any, keys: Any, operands: Any, options: Any) -> Any:
+def _backward(graph: Graph, copies: list[Any], dy: object, keys: Any, operands: object, options: Any) -> Any:
     earlier = iter(copies)
     return _taped(graph, keys, operands, options, lambda _: next(earlier))[1](dy)
 
@@ -221,7 +221,7 @@ def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) ->
     captured = slots[len(slots) - len(traced.recording.captured) :]
     snapshots = [Snapshot(x) for x in captured if not (counters and prod(x.shape) == 1 and not float_type(x))]
 
-    def back(dy: Any) -> Any:
+    def back(dy: object) -> Any:
         with turn():
             if traced.guard() is None or not all(each.holds() for each in snapshots):
                 raise InvalidArguments(

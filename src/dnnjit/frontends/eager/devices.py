@@ -39,7 +39,7 @@ class _Compiled:
     keep: object  # what the signature names by its id
 
 
-def _constant(device: Device, owner: Any, values: Callable[[], np.ndarray]) -> DeviceArray:
+def _constant(device: Device, owner: object, values: Callable[[], np.ndarray]) -> DeviceArray:
     """Uploaded once, and freed with its owner."""
     with LOCK:
         if id(owner) not in _resident:
@@ -63,7 +63,7 @@ def _packed(device: Device, packed: Packed) -> DeviceArray:
     return _constant(device, packed, values)
 
 
-def _chosen(memory: Sequence[Any], takes_host: bool) -> Device:
+def _chosen(memory: Sequence[object], takes_host: bool) -> Device:
     """`memory` is that of the operands which are not constants."""
     devices = [array.device for array in memory if isinstance(array, DeviceArray)]
     device: Device = current_device() or devices[0]
@@ -136,7 +136,7 @@ def _on_device(view: View, array: DeviceArray) -> Any:
     return Memory(blocked.desc, array.device.wrap(array.viewed(U8.numpy, (blocked.desc.nbytes,), (1,))))
 
 
-def _host_memory(result: Any) -> np.ndarray:
+def _host_memory(result: object) -> np.ndarray:
     return result._leaves[1] if isinstance(result, Memory) else arrays.as_numpy(result)
 
 

@@ -54,13 +54,13 @@ class Exported(ByState):
 
 
 def export(
-    model: Callable[..., Any],
-    *operands: Any,
+    model: Callable[..., object],
+    *operands: object,
     name: str = "model",
     target: str | None = None,
     system: str | None = None,
     threads: int = 1,
-    **keywords: Any,
+    **keywords: object,
 ) -> Exported:
     """`model(*operands, **keywords)` as a C function, which needs neither Python nor any library.
 
@@ -101,23 +101,23 @@ def export(
         return Exported(name, code, headers.header(name, list(parameters.values()), program))
 
 
-def _is_desc(given: Any) -> bool:
+def _is_desc(given: object) -> bool:
     return isinstance(given, Desc)
 
 
-def _is_operand(given: Any) -> bool:
+def _is_operand(given: object) -> bool:
     return isinstance(given, Desc | Memory) or is_plain_array(given)
 
 
 def _recorded(
-    function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_leaf: Callable[[Any], bool]
+    function: Any, operands: Sequence[object], keywords: dict[str, Any], is_leaf: Callable[[Any], bool]
 ) -> tuple[Recording, list[str], list[Any]]:
     """The function's trace, and a name and an example for each array that it takes."""
     leaves: list[Any] = []
     outline, names = trees.flatten((operands, keywords), is_leaf, leaves), _names(function, operands, keywords, is_leaf)
     examples = [_example(*pair) for pair in zip(names, leaves)]
 
-    def as_it_lies(result: Any) -> Any:
+    def as_it_lies(result: object) -> Any:
         """A graph would copy a blocked result to a plain array."""
         return Tracer(result.recording, physical(result.view)) if isinstance(result, Tracer) else result
 
@@ -143,7 +143,7 @@ def _target(level: str | None, system: str | None) -> Target:
     return found.on(triples[found.architecture], MachineModel() if level else found.model)
 
 
-def _with_planned(model: Primitive, operands: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _with_planned(model: Primitive, operands: Sequence[object], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A primitive's own description of what is not given: the operands without data, and `out`."""
     out = model._recipe[2].get("out")
     if model._out is None and out is not None and (not isinstance(out, Desc) or out.is_complete):
@@ -151,7 +151,9 @@ def _with_planned(model: Primitive, operands: Sequence[Any], keywords: dict[str,
     return tuple(operands or model._open), keywords
 
 
-def _names(function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_leaf: Any) -> list[str]:
+def _names(
+    function: Any, operands: Sequence[object], keywords: dict[str, Any], is_leaf: Callable[[object], bool]
+) -> list[str]:
     """For each leaf, the name of the parameter that it is passed in."""
     try:
         signature = inspect.signature(function)
@@ -165,7 +167,7 @@ def _names(function: Any, operands: Sequence[Any], keywords: dict[str, Any], is_
     return [name for name, operand in (*named, *keywords.items()) for _ in trees.leaves_of(operand, is_leaf)]
 
 
-def _example(name: str, given: Any) -> Any:
+def _example(name: str, given: object) -> Any:
     """An array of its own, since the C function's arrays do not overlap. Its values are never read."""
     if isinstance(given, Memory):
         return Memory(given.desc)

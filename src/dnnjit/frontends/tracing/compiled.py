@@ -21,6 +21,7 @@ from dnnjit.frontends.tracing import trees
 from dnnjit.frontends.tracing.captures.watch import Guard, record, turn
 from dnnjit.frontends.tracing.recording import Recording, is_plain_array, is_slot
 from dnnjit.frontends.tracing.reports import StepReport, as_dot, as_text, step_reports, step_times
+from dnnjit.frontends.tracing.trees import Outline
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.base import Outputs, router
 from dnnjit.ops.options import as_flag, as_integer, describe
@@ -54,7 +55,7 @@ def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
 
 
 class Compiled:
-    def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
+    def __init__(self, function: Callable[..., object], fuse: bool = True) -> None:
         self.function, self.fuse = function, as_flag("compile: fuse", fuse)
         self.name = getattr(function, "__name__", type(function).__name__)
         self._traces: dict[Hashable, Traced] = {}
@@ -71,12 +72,12 @@ class Compiled:
                     return pkgutil.resolve_name, (name,)
         return as_call(type(self).__name__, self.function, self.fuse)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         """A decorated method gets its `self`, as a fixed argument."""
         is_method = isinstance(self.function, FunctionType) and instance is not None
         return MethodType(self, instance) if is_method else self
 
-    def __call__(self, *arguments: Any, scratchpad: Any = None, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, scratchpad: object = None, **keywords: object) -> Any:
         if (outer := dispatch.recorder()) is not None:  # inside another graph, of which this becomes a part
             captured: list[Any] = []
             outline = trees.flatten((arguments, keywords), is_slot, captured)
@@ -86,7 +87,7 @@ class Compiled:
         traced, slots = self._traced(arguments, keywords)
         return self._run(traced, slots, scratchpad)
 
-    def _run(self, traced: Traced, slots: list[Any], scratchpad: Any = None) -> Any:
+    def _run(self, traced: Traced, slots: list[Any], scratchpad: object = None) -> Any:
         recording = traced.recording
         outputs = None
         if scratchpad is not None and not is_plain_array(scratchpad):
@@ -99,7 +100,7 @@ class Compiled:
             return found[recording.results[0]]
         return trees.unflatten(recording.outline, (found[number] for number in recording.results))
 
-    def _traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, list[Any]]:
+    def _traced(self, arguments: Sequence[object], keywords: dict[str, Any]) -> tuple[Traced, list[Any]]:
         """The trace for these arguments, and the arrays that its program takes."""
         leaves: list[Any] = []
         if keywords or not _array_types.issuperset(map(type, arguments)):
@@ -125,7 +126,7 @@ class Compiled:
                 _forget(self._traces, *outdated)
         return self._trace(outline, leaves, key)
 
-    def _trace(self, outline: Any, leaves: list[Any], key: Hashable) -> tuple[Traced, list[Any]]:
+    def _trace(self, outline: Outline, leaves: list[Any], key: Hashable) -> tuple[Traced, list[Any]]:
         recording, guard, captured = record(self.function, outline, leaves)
         kind = tuple((view.dtype, *(n == 1 for n in view.shape)) for view in recording.slots[: len(leaves)])
         with LOCK:
@@ -150,26 +151,26 @@ class Compiled:
                 return list(traced.recording.numbers)[:count]
         return None
 
-    def _lowered(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
+    def _lowered(self, arguments: Sequence[object], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
         traced, slots = self._traced(arguments, keywords)
         with named_errors(self.name), LOCK:
             return traced, traced.callee.lowered(slots, Context.current()), slots
 
-    def steps(self, *arguments: Any, **keywords: Any) -> list[StepReport]:
+    def steps(self, *arguments: object, **keywords: object) -> list[StepReport]:
         """What a call with these arguments runs, after fusion. This compiles it, and runs nothing."""
         traced, lowered, _ = self._lowered(arguments, keywords)
         return step_reports(traced.recording, lowered)
 
-    def explain(self, *arguments: Any, **keywords: Any) -> str:
+    def explain(self, *arguments: object, **keywords: object) -> str:
         """`steps` as a table."""
         traced, lowered, _ = self._lowered(arguments, keywords)
         return self._table(traced, step_reports(traced.recording, lowered))
 
-    def dot(self, *arguments: Any, **keywords: Any) -> str:
+    def dot(self, *arguments: object, **keywords: object) -> str:
         """`steps` as a drawing, in Graphviz's language."""
         return as_dot(self.steps(*arguments, **keywords))
 
-    def profile(self, *arguments: Any, repeats: int = 10, **keywords: Any) -> str:
+    def profile(self, *arguments: object, repeats: int = 10, **keywords: object) -> str:
         """`explain`, with each step's median time. The graph runs `repeats` times, with all its writes in place."""
         traced, lowered, slots = self._lowered(arguments, keywords)
         with named_errors(self.name), LOCK:
@@ -195,13 +196,13 @@ class Compiled:
                 return self._table(traced, step_reports(traced.recording, lowered))
         return repr(self)
 
-    def scratchpad_size(self, *arguments: Any, **keywords: Any) -> int:
+    def scratchpad_size(self, *arguments: object, **keywords: object) -> int:
         """The bytes that `scratchpad=` needs for a call with these arguments, at the present number of threads."""
         traced, lowered, _ = self._lowered(arguments, keywords)
         return lowered.workspace(traced.recording)
 
 
-def _slow_signature(leaves: Sequence[Any]) -> Hashable:
+def _slow_signature(leaves: Sequence[object]) -> Hashable:
     """For arrays that the native walk has not met yet, or too many for it."""
     views = [view_of_array(leaf)[0] for leaf in leaves]
     return dispatch.signature(leaves) or (

@@ -18,6 +18,7 @@ from dnnjit.core.view import Buffer, View, channels_last_order
 from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.eager.invocation import Recorded
 from dnnjit.frontends.tracing import trees
+from dnnjit.frontends.tracing.trees import Outline
 from dnnjit.frontends.tracing.values import MemoryTracer, Tracer
 from dnnjit.ir.blocked import logical_view, physical
 from dnnjit.ops.arguments import leaves
@@ -59,11 +60,11 @@ class _Walk(Arguments):
 _NEVER_ARRAYS = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.generic, Tracer, Packed)
 
 
-def is_plain_array(given: Any) -> bool:
+def is_plain_array(given: object) -> bool:
     return type(given) is np.ndarray or (not isinstance(given, _NEVER_ARRAYS) and arrays.is_array(given))
 
 
-def is_slot(given: Any) -> bool:
+def is_slot(given: object) -> bool:
     """Whether a program takes its address anew on each call."""
     return type(given) is Memory or is_plain_array(given)
 
@@ -78,7 +79,7 @@ class Recording(OpGraph):
     """`slots` are the views of the arrays that a call passes: the function's arguments, then what it captured."""
 
     def __init__(
-        self, function: Callable[..., Any] | None = None, outline: Any = None, leaves: Sequence[Any] = ()
+        self, function: Callable[..., Any] | None = None, outline: Outline = None, leaves: Sequence[object] = ()
     ) -> None:
         """Without a function, it waits for `run`."""
         super().__init__()
@@ -94,7 +95,7 @@ class Recording(OpGraph):
         if function is not None:
             self.run(function, outline, leaves)
 
-    def run(self, function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> None:
+    def run(self, function: Callable[..., object], outline: Outline, leaves: Sequence[object]) -> None:
         self.uses |= {id(packed): _BorrowedUse(packed) for packed in trees.borrowed(outline)}
         inputs = [self._tracer(leaf, self._slot(leaf)) for leaf in leaves]
         arguments, keywords = trees.unflatten(outline, iter(inputs))
@@ -110,16 +111,16 @@ class Recording(OpGraph):
         outputs = {view.buffer for node in self.nodes for form in node.forms for view in form.epilogue.outputs}
         self.written = [number for number, view in enumerate(self.slots) if view.buffer in outputs]
 
-    def _slot(self, given: Any) -> View:
+    def _slot(self, given: object) -> View:
         self.slots.append(view := _slot_view(given)[0])
         view = logical_view(given.desc, view) if type(given) is Memory else view
         self.numbers[view] = len(self.slots) - 1
         return view
 
-    def _tracer(self, given: Any, view: View) -> Tracer:
+    def _tracer(self, given: object, view: View) -> Tracer:
         return MemoryTracer(self, view, given.desc) if type(given) is Memory else Tracer(self, view)
 
-    def lift(self, given: Any) -> Tracer:
+    def lift(self, given: object) -> Tracer:
         """An array or a `Packed` that the function did not get as an argument, as a traced value."""
         if isinstance(given, Tracer):
             if given.recording is not self or not self._is_open:
@@ -141,7 +142,7 @@ class Recording(OpGraph):
             raise InvalidArguments(f"a value is {describe(given)}; use an array")
         return (self.capturer or self.capture)(given)
 
-    def capture(self, given: Any) -> Tracer:
+    def capture(self, given: object) -> Tracer:
         key: Hashable = id(given)
         if type(given) is np.ndarray:  # slicing makes a new object each time
             key = address_of(given), given.shape, given.strides, given.dtype, given.flags.writeable
@@ -188,7 +189,7 @@ class Recording(OpGraph):
         copy: Tracer = reorder(value, Desc(view.shape, view.dtype, view.element_strides))
         return copy
 
-    def as_after(self, node: Node, given: Any) -> Any:
+    def as_after(self, node: Node, given: object) -> Any:
         """A value as it was just after `node`. Where a later call may write it, a copy is made at that point."""
         value, count = self.lift(given), len(self.nodes)
         start = next(i for i in range(count, 0, -1) if self.nodes[i - 1] is node)
@@ -209,7 +210,7 @@ class Recording(OpGraph):
             return a.dtype == b.dtype
         return overlap(*(_slot_view(self.captured[number])[1] for number in numbers))
 
-    def _placed(self, results: Sequence[Any]) -> list[int]:
+    def _placed(self, results: Sequence[object]) -> list[int]:
         """Each result's number among the slots and then the fresh arrays. Nothing else shares a fresh one's memory."""
         views = [self.lift(result).view for result in results]
         numbers = {view: number for number, view in enumerate(self.slots)} | self.numbers
@@ -228,7 +229,7 @@ class Recording(OpGraph):
         return [numbers[view] for view in views]
 
 
-def _refuse_lost(arguments: Any, known: Sequence[Any]) -> None:
+def _refuse_lost(arguments: object, known: Sequence[object]) -> None:
     """The function gets copies of the caller's containers, so what it stores in them reaches nobody."""
     held = trees.leaves_of(arguments, lambda given: isinstance(given, Tracer))
     if set(map(id, held)) - set(map(id, known)):
@@ -244,7 +245,7 @@ def _row_major_rank(x: Array) -> int:
     return view.rank if isinstance(view, View) and view.order == tuple(range(view.rank)) else 0
 
 
-def traced(value: Any) -> Any:
+def traced(value: object) -> Any:
     """Inside a compiled function, a captured array or `Packed` as a traced value. Elsewhere, `value` itself.
 
     All arithmetic on it is then part of the graph, where NumPy's own may need a new trace whenever the array changes.

@@ -68,7 +68,7 @@ def mapped(change: Callable[[Any], object], given: object, is_leaf: Callable[[ob
     return unflatten(outline, map(change, leaves))
 
 
-def borrowed(outline: Any) -> Iterator[Packed]:
+def borrowed(outline: Outline) -> Iterator[Packed]:
     """Each `Packed` of a weak outline."""
     if outline is None:
         return
@@ -79,7 +79,7 @@ def borrowed(outline: Any) -> Iterator[Packed]:
         yield from borrowed(child)
 
 
-def constants(outline: Any) -> Iterator[Any]:
+def constants(outline: Outline) -> Iterator[Any]:
     """The values that an outline has fixed, and the types of its containers."""
     if outline is not None and outline[0] is not _Borrowed:
         kind, keys, children = outline
@@ -88,7 +88,7 @@ def constants(outline: Any) -> Iterator[Any]:
             yield from constants(child)
 
 
-def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
     if outline is None:
         return next(leaves)
     kind, keys, children = outline

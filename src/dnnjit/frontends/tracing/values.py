@@ -24,7 +24,7 @@ Operator = Callable[..., Any]
 _TORCH_IN_PLACE = {"add_": "add", "sub_": "subtract", "mul_": "multiply", "div_": "divide", "__idiv__": "divide"}
 
 
-def _applied(name: str, *operands: Any, out: Any = None) -> Any:
+def _applied(name: str, *operands: object, out: object = None) -> Any:
     traced = next(x for x in (*operands, out) if isinstance(x, Tracer))
     if dispatch.recorder() is None:
         raise InvalidArguments(f"{name}: {traced} is used outside its function; return it, and use the graph's result")
@@ -41,14 +41,16 @@ def _methods(name: str) -> tuple[Operator, Operator, Operator]:
 
 
 def _accumulation(algorithm: str) -> Operator:
-    def method(x: Tracer, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def method(x: Tracer, axis: object = None, dtype: object = None, out: object = None, keepdims: bool = False) -> Any:
         return ufuncs.reduction(algorithm, x, axis, dtype, out, keepdims, x.recording.lift)
 
     return method
 
 
 def _choice(algorithm: str) -> Operator:
-    def method(x: Tracer, axis: Any = None, out: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Any:
+    def method(
+        x: Tracer, axis: object = None, out: object = None, keepdims: bool = False, *, dtype: object = None
+    ) -> Any:
         return ufuncs.reduction(algorithm, x, axis, dtype, out, keepdims, x.recording.lift)
 
     return method
@@ -101,7 +103,7 @@ class Tracer:
                 raise InvalidArguments("the value has a blocked layout, which has no views; reorder it to a plain one")
             return Tracer(self.recording, change(self.view))
 
-    def reshape(self, *shape: Any) -> Tracer:
+    def reshape(self, *shape: object) -> Tracer:
         """A view where strides can express it, and else a copy."""
 
         def change(view: View) -> View:
@@ -121,7 +123,7 @@ class Tracer:
     def flatten(self) -> Tracer:
         return self.copy().ravel()
 
-    def transpose(self, *axes: Any) -> Tracer:
+    def transpose(self, *axes: object) -> Tracer:
         order = tuple(reversed(range(self.ndim))) if len(axes) < 2 and all(axis is None for axis in axes) else axes
         return self._viewed("transpose", lambda view: views.permuted(view, views.whole_numbers("axes", order)))
 
@@ -148,13 +150,13 @@ class Tracer:
                 raise InvalidArguments(f"axis is {axis}, but the shape is {self.shape}; name axes of size 1")
         return self.reshape([n for i, n in enumerate(self.shape) if i not in dropped])
 
-    def broadcast_to(self, *shape: Any) -> Tracer:
+    def broadcast_to(self, *shape: object) -> Tracer:
         return self._viewed("broadcast_to", lambda view: views.broadcast(view, views.whole_numbers("shape", shape)))
 
-    def __getitem__(self, index: Any) -> Tracer:
+    def __getitem__(self, index: object) -> Tracer:
         return self._viewed("indexing", lambda view: views.indexed(view, index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         place = self[index]
         if isinstance(value, Tracer) and value.view == place.view:  # as after `x[i] += y`
             return
@@ -168,7 +170,7 @@ class Tracer:
         """A row-major copy."""
         return self.recording.copied(self)
 
-    def astype(self, dtype: Any) -> Tracer:
+    def astype(self, dtype: object) -> Tracer:
         """As NumPy's: a float is cut towards zero where it becomes an integer."""
         converted: Tracer = ufuncs.astype(self, dtype)
         return converted
@@ -196,28 +198,28 @@ class Tracer:
     max, min, any, all = map(_choice, ("max", "min", "any", "all"))
     argmax, argmin = argmax, argmin
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: object) -> Any:
         """With NumPy's two shortcuts: the square of a boolean is narrower than its power, and -inf has no root."""
         if type(exponent) is float and exponent == 0.5 and issubclass(self.dtype.type, np.floating):
             return _applied("sqrt", self)
         is_square = type(exponent) is int and exponent == 2
         return _applied("square", self) if is_square else _applied("power", self, exponent)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))
         if method != "__call__" or options or ufunc.__name__ not in ufuncs.NAMES:
             raise Unimplemented(f"np.{ufunc.__name__} cannot be traced in this way; use dnnjit's operations")
         return _applied(ufunc.__name__, *operands, out=out)
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, operands: Any = (), options: Any = None) -> Any:
+    def __torch_function__(cls, function: object, _: object, operands: Any = (), options: object = None) -> Any:
         """Without this, `tensor += traced` would make a new value, and leave the captured tensor as it was."""
         name = _TORCH_IN_PLACE.get(getattr(function, "__name__", ""))
         if name is None or options or len(operands) != 2:
             return NotImplemented
         return _applied(name, *operands, out=operands[0])
 
-    def _unknown(self, *_: Any, **__: Any) -> NoReturn:
+    def _unknown(self, *_: object, **__: object) -> NoReturn:
         raise InvalidArguments(
             f"a traced value of shape {self.shape} has no data until the graph runs, so Python and NumPy cannot read "
             "it or branch on it; use dj.select and dnnjit's other operations, with out= to write into an array"

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 from numbers import Integral
-from typing import Any
 
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import MAX_RANK, Shape, View
 from dnnjit.ops.options import as_axis, as_integer
 
 
-def whole_numbers(name: str, given: Sequence[Any]) -> Shape:
+def whole_numbers(name: str, given: Sequence[object]) -> Shape:
     """From `f(2, 3)` or `f((2, 3))`."""
     items = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
     if len(items) > MAX_RANK:
@@ -58,7 +57,7 @@ def broadcast(view: View, shape: Shape) -> View:
     return view.broadcast(shape)
 
 
-def indexed(view: View, index: Any) -> View:
+def indexed(view: View, index: object) -> View:
     """Basic indexing: whole numbers, slices, None and one ellipsis."""
     items = list(index) if isinstance(index, tuple) else [index]
     ellipses = sum(item is Ellipsis for item in items)

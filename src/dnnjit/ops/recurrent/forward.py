@@ -168,7 +168,7 @@ def _changed(given: Any, change: Callable[[View], View | None]) -> Any:
     return None if None in changed.values() else replace(given, **changed)
 
 
-def _multiply_input(t: Trace, net: Network, track: Track, source: Any, w_layer: Any, bias: View | None) -> None:
+def _multiply_input(t: Trace, net: Network, track: Track, source: object, w_layer: object, bias: View | None) -> None:
     """The gates' sums start as x w_layer + bias. That is a `matmul`, with all its ways for integers."""
     layers, sides, _, gates, hidden = net.operands["w_layer"].shape
     sums, bias = track.sums.slice(2, 0, gates), bias and bias.slice(0, 0, gates)

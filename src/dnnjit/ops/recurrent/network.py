@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
@@ -87,7 +86,7 @@ class Network:
 
 
 def network(
-    t: Trace, given: Sequence[Any], lengths: Any, cell: Any, direction: Any, activation: Any, alpha: Any
+    t: Trace, given: Sequence[object], lengths: object, cell: str, direction: str, activation: object, alpha: object
 ) -> Network:
     """`given` has one item for each of `OPERANDS`."""
     gates = cells.GATES[one_of("cell", cell, cells.GATES)]
@@ -131,7 +130,7 @@ def network(
     return Network(found, parts, direction, compute_type, steps, batch, layers, gates, hidden, width, lengths)
 
 
-def _parts(cell: str, found: Mapping[str, Operand], activation: Any, alpha: Any) -> list[Part]:
+def _parts(cell: str, found: Mapping[str, Operand], activation: object, alpha: object) -> list[Part]:
     for name in ("c0", "w_peephole", "w_projection"):
         if name in found and cell != "lstm":
             raise InvalidArguments(f"{name} is given, but cell is {cell!r}; only 'lstm' takes it")

@@ -28,7 +28,7 @@ from dnnjit.ops.resampling import Resample
 from dnnjit.ops.softmax import Softmax
 from dnnjit.ops.sums import Sum
 from dnnjit.ops.ukernel import BatchReduceGemm, PackPanels
-from dnnjit.ops.windows import per_axis, read_padding, slide
+from dnnjit.ops.windows import Padding, PerAxis, per_axis, read_padding, slide
 from dnnjit.storage import arrays
 
 INFERENCE, TRAINING = "forward_inference", "forward_training"
@@ -50,12 +50,12 @@ class Line:
     first_post_ops: list[Any] = field(default_factory=list)  # those that the operation itself amounts to
     axes: Callable[[View], View] = lambda view: view  # from the result's to those of oneDNN's destination
 
-    def fit(self, given: Any) -> Tensor:
+    def fit(self, given: object) -> Tensor:
         """An operand that broadcasts to the result, with the axes of oneDNN's destination."""
         tensor = given if isinstance(given, Tensor) else Tensor.of(given)
         return tensor.padded(self.dst.view.rank).map(self.axes).padded(1)
 
-    def take(self, **operands: Any) -> None:
+    def take(self, **operands: object) -> None:
         self.inputs += [(role, Tensor.of(given).padded(1)) for role, given in operands.items() if given is not None]
 
 
@@ -68,7 +68,7 @@ def _describes(op: type[Op], primitive: str) -> Callable[[Describer], Describer]
     return lambda describer: _PRIMITIVES.setdefault(op, (primitive, describer))[1]
 
 
-def _image(given: Any) -> Tensor:
+def _image(given: object) -> Tensor:
     """With the two to five dimensions that a problem can name."""
     tensor = (given if isinstance(given, Tensor) else Tensor.of(given)).padded(2)
     return tensor.reshaped((*tensor.shape[:2], prod(tensor.shape[2:]))) if tensor.view.rank > 5 else tensor
@@ -87,7 +87,9 @@ def _sizes(x: Tensor) -> str:
     return f"mb{x.shape[0]}ic{x.shape[1]}{_spatial('', i=x.shape[2:])}"
 
 
-def _windows(i: Shape, o: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any, flip: bool = False) -> str:
+def _windows(
+    i: Shape, o: Shape, kernel: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, flip: bool = False
+) -> str:
     strides, gaps = per_axis("stride", stride, len(i)), per_axis("dilation", dilation, len(i))
     steps, covered = (i, o) if flip else (o, i)
     totals = [max(0, (n - 1) * s + (k - 1) * d + 1 - c) for n, s, k, d, c in zip(steps, strides, kernel, gaps, covered)]

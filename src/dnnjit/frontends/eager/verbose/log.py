@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from logging.handlers import RotatingFileHandler
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dnnjit.core import notices, settings
 from dnnjit.core.errors import Error, InvalidArguments, named_errors
@@ -88,7 +89,7 @@ def _write(*lines: str) -> None:
 
 
 @cache
-def _log(path: Any, most_bytes: int, older_files: int) -> logging.Handler | None:
+def _log(path: Path, most_bytes: int, older_files: int) -> logging.Handler | None:
     """None where a variable of oneDNN's names a file that cannot be written. The lines then go to standard output."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,7 @@ class Tensor:
     group: Shape = ()  # the lengths that a `Quantized` names, in any order: the shapes do not tell a short last group's
 
     @staticmethod
-    def of(given: Any) -> Tensor:
+    def of(given: object) -> Tensor:
         if isinstance(given, Quantized):
             scale, zero_point = (None if p is None else Tensor.of(p) for p in (given.scale, given.zero_point))
             values = Tensor.of(given.values)
@@ -112,7 +112,7 @@ class Tensor:
         return f"{role}:{factor.mask}:{dtype}" + (f":{dims(groups)}" if len(groups) == 2 and prod(groups) > 1 else "")
 
 
-def activation(algorithm: Any, alpha: Any = None, beta: Any = None) -> tuple[str, float, float]:
+def activation(algorithm: object, alpha: Any = None, beta: Any = None) -> tuple[str, float, float]:
     """oneDNN's name for it, with its alpha and beta."""
     if not isinstance(algorithm, str):
         return "eltwise_formula", 0, 0
@@ -120,7 +120,7 @@ def activation(algorithm: Any, alpha: Any = None, beta: Any = None) -> tuple[str
     return f"eltwise_{algorithm}", values.get("alpha", 0), values.get("beta", 0)
 
 
-def _trimmed(name: str, values: Sequence[Any], defaults: Sequence[Any]) -> str:
+def _trimmed(name: str, values: Sequence[Any], defaults: Sequence[object]) -> str:
     values = list(values)
     while values and values[-1] == defaults[len(values) - 1]:
         values.pop()

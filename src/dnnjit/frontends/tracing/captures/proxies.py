@@ -56,15 +56,15 @@ def _mapped(change: Callable[["Proxy"], Any], given: Any) -> Any:
     return change(given) if type(given) is Proxy else given
 
 
-def unwrapped(given: Any) -> Any:
+def unwrapped(given: object) -> Any:
     return _mapped(lambda proxy: proxy._array, given)
 
 
-def _assign(target: Any, value: Any) -> None:
+def _assign(target: Any, value: object) -> None:
     target[...] = value
 
 
-def _forwarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _forwarded(name: str, function: Callable[..., object]) -> Callable[..., Any]:
     return lambda self, *operands, **options: self._apply(name, function, (self, *operands), options)
 
 
@@ -97,7 +97,9 @@ class Proxy(NDArrayOperatorsMixin):
             return self._usage.is_written(self._array)
         return tracer.view.buffer in self._usage.recording.overwritten
 
-    def _apply(self, name: str, function: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _apply(
+        self, name: str, function: Callable[..., object], operands: Sequence[object], options: dict[str, Any]
+    ) -> Any:
         def by_numpy() -> Any:
             return function(*unwrapped(operands), **unwrapped(options))
 
@@ -131,7 +133,7 @@ class Proxy(NDArrayOperatorsMixin):
                 usage.read(source)
         return by_numpy()
 
-    def _in_graph(self, name: str, function: Any, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _in_graph(self, name: str, function: Any, operands: Sequence[object], options: dict[str, Any]) -> Any:
         operands, options = _mapped(self._usage.recording.lift, (tuple(operands), options))
         try:
             return (_assign if name in ("fill", "copyto") else function)(*operands, **options)
@@ -148,7 +150,7 @@ class Proxy(NDArrayOperatorsMixin):
         (low, high), (start, end) = arrays.bounds(result), arrays.bounds(self._array)
         return Proxy(self._usage, result, self._origin) if not result.size or start <= low < high <= end else None
 
-    def _paired(self, result: Any, tracer: Any, operands: Sequence["Proxy"]) -> "Proxy | None":
+    def _paired(self, result: Any, tracer: Tracer, operands: Sequence["Proxy"]) -> "Proxy | None":
         """A proxy for a result, if the graph gives it in the same type and layout, and in memory of its own."""
         if type(result) not in NUMPY_ARRAYS or not isinstance(tracer, Tracer):
             return None
@@ -172,20 +174,20 @@ class Proxy(NDArrayOperatorsMixin):
             return method.__get__(self)
         return self._apply(name, operator.attrgetter(name), (self,), {})
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if self._usage.is_tracing and self._origin.tracer is None:
             raise untraceable(f"setting {name}")
         setattr(np.asarray(self), name, value)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Any:
         return self._apply(
             ufunc.__name__ if method == "__call__" else method, getattr(ufunc, method), operands, options
         )
 
-    def __array_function__(self, function: Any, _: Any, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    def __array_function__(self, function: Any, _: object, operands: Sequence[object], options: dict[str, Any]) -> Any:
         return self._apply(function.__name__, getattr(function, "_implementation", function), operands, options)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         if self._usage.is_tracing and self._is_written():
             raise untraceable("reading an array that the graph has written")
         found: np.ndarray = self._apply("asarray", np.asarray, (self,), {"dtype": dtype, "copy": copy})
@@ -194,7 +196,7 @@ class Proxy(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: Any) -> None:
         is_view = type(value) is Proxy and value._origin is self._origin and type(place := self[index]) is Proxy
         if not (is_view and place._array.__array_interface__ == value._array.__array_interface__):  # after x[i] += y
             self._apply("setitem", operator.setitem, (self, index, value), {})

@@ -34,7 +34,7 @@ class Place(NamedTuple):
         except (AttributeError, LookupError, ValueError):
             return ABSENT
 
-    def put(self, value: Any) -> None:
+    def put(self, value: object) -> None:
         if not self.is_attribute:
             self.owner[self.key] = value
         else:  # a frozen dataclass refuses `setattr`
@@ -67,10 +67,10 @@ class Survey:
             if uses == known:
                 return survey
 
-    def _follow(self, *values: Any) -> None:
+    def _follow(self, *values: object) -> None:
         self._waiting.extend((value, WHOLE) for value in values)
 
-    def _place(self, owner: Any, key: Any, use: Use | None, is_attribute: bool = False) -> None:
+    def _place(self, owner: object, key: object, use: Use | None, is_attribute: bool = False) -> None:
         """A place that the code does not read matters only for the arrays in it, which `+=` may write."""
         if use is None or (value := Place(owner, key, None, is_attribute).get()) is ABSENT:
             return
@@ -136,7 +136,7 @@ class Survey:
         for name in function.__kwdefaults__ or ():
             self._place(function.__kwdefaults__, name, own.get(name))
 
-    def _instance(self, value: Any) -> None:
+    def _instance(self, value: object) -> None:
         kind, attributes = type(value), {}
         with suppress(AttributeError):
             attributes = object.__getattribute__(value, "__dict__")

@@ -25,7 +25,7 @@ def _numpy_view(shape: Any, dtype: Any, offset: int, strides: Any, owner: np.nda
     return np.ndarray(shape, dtype, owner.ravel("K").view(np.uint8), offset, strides)
 
 
-def _torch_view(dtype: Any, layout: tuple[Any, ...], storage: Any) -> Any:
+def _torch_view(dtype: object, layout: tuple[Any, ...], storage: Any) -> Any:
     return sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
 
 
@@ -51,7 +51,7 @@ def _copied(owner: Any) -> Any:
     return owner.copy("K") if isinstance(owner, np.ndarray) else owner.clone()
 
 
-def _anew(model: Any, views: Collection[Rebuild]) -> list[Any]:
+def _anew(model: object, views: Collection[Rebuild]) -> list[Any]:
     owner = _copied(model)
     return [view(owner) for view in views]
 

@@ -26,7 +26,7 @@ class TensorWatch(TorchFunctionMode):
             if storage := storage_id(array):
                 self._keys[storage].append(key)
 
-    def __torch_function__(self, function: Any, _: Any, operands: Sequence[Any] = (), options: Any = None) -> Any:
+    def __torch_function__(self, function: Any, _: object, operands: Sequence[object] = (), options: Any = None) -> Any:
         usage, options, spelled = self._usage, options or {}, getattr(function, "__name__", "")
         name, leaves = spelled.strip("_"), tree_leaves((operands, options))
         is_free = name in _LAYOUT or name.startswith(("is_", "new_"))

@@ -18,7 +18,7 @@ def _memory(given: Any) -> Any:
     return arrays.located(given)
 
 
-def _in_memory_order(given: Any) -> np.ndarray:
+def _in_memory_order(given: object) -> np.ndarray:
     array = given if type(given) is np.ndarray else np.asarray(_memory(given))
     return array.T if array.flags.f_contiguous else array
 
@@ -26,7 +26,7 @@ def _in_memory_order(given: Any) -> np.ndarray:
 class Snapshot:
     """An array with the bytes that it has now."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: object) -> None:
         self.array, self._bytes = array, _in_memory_order(array).tobytes()
 
     def holds(self) -> bool:
@@ -50,7 +50,7 @@ class Usage:
         """It is not on another thread, or once the function has returned."""
         return bool(getattr(dispatch.recorder(), "lift", None) == self.recording.lift)
 
-    def is_written(self, array: Any) -> bool:
+    def is_written(self, array: object) -> bool:
         """Whether the graph has written its memory by now, so that Python would see old values."""
         if not (recording := self.recording).overwritten:
             return False

@@ -17,6 +17,7 @@ from dnnjit.frontends.tracing.captures.survey import NUMPY_ARRAYS, PLAIN, Survey
 from dnnjit.frontends.tracing.captures.temporaries import temporaries
 from dnnjit.frontends.tracing.captures.usage import Snapshot, Usage, untraceable
 from dnnjit.frontends.tracing.recording import Recording
+from dnnjit.frontends.tracing.trees import Outline
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.storage import arrays
 
@@ -39,7 +40,7 @@ def turn() -> Iterator[bool]:
             lock.release()
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     """The text of a number tells 0.0 from -0.0, and matches a NaN."""
     return type(a) is type(b) and repr(a) == repr(b)
 
@@ -64,7 +65,7 @@ def _tensor_watch(usage: Usage) -> AbstractContextManager[object]:
 class _Watch:
     """One run of the function. The guard is Python source with a line for each condition, which is the quickest."""
 
-    def __init__(self, function: Callable[..., Any], survey: Survey, with_proxies: bool) -> None:
+    def __init__(self, function: Callable[..., object], survey: Survey, with_proxies: bool) -> None:
         self.function, self.survey, self.recording = function, survey, Recording()
         self.usage = Usage(self.recording, survey.arrays)
         own = {key: array for key, array in survey.arrays.items() if type(array) in NUMPY_ARRAYS}
@@ -82,11 +83,11 @@ class _Watch:
         for table in survey.tables.values():
             self._require("{} == {}", table, copy(table))
 
-    def _named(self, value: Any) -> str:
+    def _named(self, value: object) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
 
-    def _require(self, condition: str, *values: Any) -> None:
+    def _require(self, condition: str, *values: object) -> None:
         self._lines.append(f"if not ({condition.format(*map(self._named, values))}): return None")
 
     def _with_proxies(self, value: Any) -> Any:
@@ -116,7 +117,7 @@ class _Watch:
             self._unnamed.append(Snapshot(given))
         return tracer
 
-    def _watched(self, *arguments: Any, **keywords: Any) -> Any:
+    def _watched(self, *arguments: object, **keywords: object) -> Any:
         function, places = self._with_proxies(self.function), self.survey.places.values()
         shown = [self._with_proxies(place.value) for place in places]
         for key in self._unwatched:  # nothing will tell what NumPy does with these
@@ -143,7 +144,7 @@ class _Watch:
             )
         return result
 
-    def traced(self, outline: Any, leaves: Sequence[Any]) -> tuple[Recording, Guard, list[Any]]:
+    def traced(self, outline: Outline, leaves: Sequence[object]) -> tuple[Recording, Guard, list[Any]]:
         self.recording.capturer = self._lift
         try:
             self.recording.run(self._watched, outline, leaves)
@@ -189,7 +190,9 @@ class _Watch:
         return namespace.pop("guard"), captured  # it is taken out so that no cycle keeps the constants alive
 
 
-def record(function: Callable[..., Any], outline: Any, leaves: Sequence[Any]) -> tuple[Recording, Guard, list[Any]]:
+def record(
+    function: Callable[..., object], outline: Outline, leaves: Sequence[object]
+) -> tuple[Recording, Guard, list[Any]]:
     """The trace, its guard, and the captured arrays for this call."""
     roots = [function, *trees.constants(outline)]
     if not ((survey := Survey(roots, {})).has_code or survey.arrays):
