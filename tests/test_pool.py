@@ -171,10 +171,10 @@ def test_openmps_binding_of_the_main_thread_leaves_the_pool_all_cpus(variables):
         ("0::/", {"cpu.max": "nonsense"}, math.inf),
         (
             "1:memory:/a\n2:cpu:/a",
-            {"backends/cpu/a/cpu.cfs_quota_us": "300000\n", "backends/cpu/a/cpu.cfs_period_us": "100000\n"},
+            {"cpu/a/cpu.cfs_quota_us": "300000\n", "cpu/a/cpu.cfs_period_us": "100000\n"},
             3,
         ),
-        ("2:cpu:/", {"backends/cpu/cpu.cfs_quota_us": "-1", "backends/cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
         ("", {}, math.inf),
     ],
 )

@@ -243,6 +243,7 @@ def object_calls():
         "Dropout": [call(lambda dropout: dj.eltwise(Y, "relu", dropout=dropout), DROPOUT)],
         "pack": [call(lambda w: dj.matmul(A, dj.pack(w)), w) for w in (B, WEIGHTS)],
         "Packed": [call(multiplied(dj.Packed), A)],
+        "unpickle": [],  # only `pickle` calls it, with what a trusted file holds
         "Engine": [call(dj.Engine, "cpu", 0)],
         "Stream": [call(in_stream, dj.Engine(), None)],
         "config": [

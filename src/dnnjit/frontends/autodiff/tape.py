@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from dnnjit.compiler.constants import Packed
 from dnnjit.core.errors import InvalidArguments, Unimplemented, shown
@@ -27,7 +27,7 @@ from dnnjit.frontends.tracing.captures.watch import turn
 from dnnjit.frontends.tracing.recording import Recording, is_slot
 from dnnjit.frontends.tracing.values import Tracer
 from dnnjit.ops.arguments import WRAPPERS, rebuilt
-from dnnjit.ops.base import Names, Op
+from dnnjit.ops.base import Op
 from dnnjit.ops.functions import binary, full, reorder
 from dnnjit.ops.operands import Array, Dropout, Quantized
 from dnnjit.ops.options import describe
@@ -43,24 +43,30 @@ _arrays = partial(trees.leaves_of, is_leaf=_is_array)
 _mapped = partial(trees.mapped, is_leaf=_is_array)
 
 
+_Counter: TypeAlias = Callable[[object], object]  # gives what to read in place of a dropout's seed or offset
+_Keys: TypeAlias = Sequence[int | str]  # the positions and keywords of the arguments whose gradients are wanted
+_Options: TypeAlias = dict[str, object]
+_Pullback: TypeAlias = Callable[[object], Array]
+
+
 @dataclass(frozen=True)
 class _Step:
-    back: Callable[[Any], Any]
+    back: Callable[[object], Sequence[object]]
     operands: list[Any]  # for each gradient that `back` gives, its operand or list of them
-    result: Any
+    result: object
 
 
 class _Tape:
     """Takes a function's calls in place of the `Recording`. A buffer is *live* if it depends on a wanted operand."""
 
-    def __init__(self, recording: Recording, counter: Callable[[Any], Any]) -> None:
+    def __init__(self, recording: Recording, counter: _Counter) -> None:
         self.recording, self.lift = recording, recording.lift
-        self.counter = counter  # gives what to read in place of each dropout's seed or offset
+        self.counter = counter
         self.steps: list[_Step] = []
         self.live: dict[Buffer, View] = {}  # each with the value that fills it
         self.aliases: dict[Buffer, View] = {}
 
-    def watched(self, given: object) -> Any:
+    def watched(self, given: object) -> object:
         """An operand under a buffer of its own, so that no other use of its memory counts towards its gradient."""
         if isinstance(given, Quantized | Sparse) or not float_type(x := self.lift(given)):
             return given
@@ -70,7 +76,8 @@ class _Tape:
         self.live[alias.buffer], self.aliases[alias.buffer] = alias, x.view
         return Tracer(self.recording, alias)
 
-    def real(self, given: object) -> Any:
+    def unaliased(self, given: object) -> object:
+        """A view of a watched operand, back under the operand's own buffer."""
         if not isinstance(given, Tracer) or (own := self.aliases.get(given.view.buffer)) is None:
             return given
         return Tracer(self.recording, replace(given.view, buffer=own.buffer, offset=own.offset + given.view.offset))
@@ -86,7 +93,7 @@ class _Tape:
             op = rebuilt(op, lambda given: counters.get(id(given), given), (Dropout,))
             if not self.is_live(list(vars(op).values())):
                 return self.recording(op)
-            plain = self.recording(rebuilt(op, self.real, WRAPPERS))  # this call is dropped if nothing reads it
+            plain = self.recording(rebuilt(op, self.unaliased, WRAPPERS))  # this call is dropped if nothing reads it
             return self._differentiated(op) if any(map(float_type, _arrays(plain))) else plain
 
     def _differentiated(self, op: Op) -> Array:
@@ -94,25 +101,25 @@ class _Tape:
         operands = [post_op_arrays(op) if name == "post_ops" else op.get(name) for name in names]
         if "post_ops" in names and not self.is_live(operands[names.index("post_ops")]):
             raise Unimplemented(f"vjp: {op.name}: a post-op's condition or scale has no gradient")
-        given, options = rebuilt(op, self.real).as_arguments()
+        given, options = rebuilt(op, self.unaliased).as_arguments()
         result, back = differentiate(*checked(type(op), given, options, names))
         self.live |= {y.view.buffer: y.view for y in _arrays(result) if float_type(y)}
         self.steps.append(_Step(back, operands, result))
         return result
 
-    def pulled(self, seeds: Sequence[tuple[Any, Any]], watched: object) -> Any:
+    def pulled(self, seeds: Sequence[tuple[Tracer, object]], watched: object) -> object:
         """The gradients of the watched operands, from pairs of a result and its gradient."""
-        terms: dict[Buffer, list[Any]] = defaultdict(list)
+        terms: dict[Buffer, list[Tracer]] = defaultdict(list)
 
-        def add(x: Any, gradient: object) -> None:
+        def add(x: Tracer, gradient: object) -> None:
             if gradient is not None and self.is_live(x) and x.size:
                 terms[x.view.buffer].append(self._in_whole(x.view, self.lift(gradient)))
 
-        def total(x: object) -> Any:
+        def total(x: object) -> Tracer | None:
             found = terms.get(x.view.buffer) if isinstance(x, Tracer) else None
             return functools.reduce(partial(binary, algorithm="add"), found) if found else None
 
-        def final(x: Tracer) -> Any:
+        def final(x: Tracer) -> object:
             if (found := total(x)) is None:
                 return full(x.shape, 0.0, out_dtype=x.dtype) if self.is_live(x) else None
             return reorder(found, out_dtype=x.dtype)
@@ -126,7 +133,7 @@ class _Tape:
                         add(*pair)
         return _mapped(final, watched)
 
-    def _in_whole(self, view: View, gradient: Tracer) -> Any:
+    def _in_whole(self, view: View, gradient: Tracer) -> Tracer:
         """A view's gradient, as a term of that of the value which it views."""
         if view == (whole := self.live[view.buffer]):
             return gradient
@@ -141,7 +148,7 @@ class _Tape:
         return term
 
 
-def _seeds(result: Any, dy: Any) -> list[tuple[Any, Any]]:
+def _seeds(result: Any, dy: Any) -> list[tuple[Tracer, object]]:
     """Each array of the result with its gradient. None stands for zeros, at any depth."""
     if dy is None or not _arrays(result):
         return []
@@ -163,8 +170,8 @@ def _seeds(result: Any, dy: Any) -> list[tuple[Any, Any]]:
 
 
 def _taped(
-    graph: Graph, keys: Sequence[Any], operands: Any, options: dict[str, Any], counter: Callable[[Any], Any]
-) -> tuple[Any, Callable[..., Any]]:
+    graph: Graph, keys: _Keys, operands: Sequence[object], options: _Options, counter: _Counter
+) -> tuple[object, _Pullback]:
     """`vjp`, inside a traced function."""
     recording = dispatch.recorder()
     if not isinstance(recording, Recording):
@@ -173,10 +180,12 @@ def _taped(
     given |= {key: _mapped(tape.watched, given[key]) for key in dict.fromkeys(keys)}
     with dispatch.recorded_by(tape):
         result = graph(*(given[i] for i in range(len(operands))), **{name: given[name] for name in options})
-    return _mapped(tape.real, result), lambda dy: tape.pulled(_seeds(result, dy), tuple(given[key] for key in keys))
+    return _mapped(tape.unaliased, result), lambda dy: tape.pulled(
+        _seeds(result, dy), tuple(given[key] for key in keys)
+    )
 
 
-def _keys(operands: Sequence[object], options: dict[str, Any], wrt: Names) -> tuple[Any, ...]:
+def _keys(operands: Sequence[object], options: _Options, wrt: object) -> _Keys:
     if wrt is None:
         return tuple(i for i, operand in enumerate(operands) if _arrays(operand))
     given, keys = dict(enumerate(operands)) | options, []
@@ -190,23 +199,25 @@ def _keys(operands: Sequence[object], options: dict[str, Any], wrt: Names) -> tu
     return tuple(keys)
 
 
-def _forward(graph: Graph, keys: Any, operands: object, options: Any) -> tuple[Any, list[Any]]:
+def _forward(graph: Graph, keys: _Keys, operands: Sequence[object], options: _Options) -> tuple[object, list[Tracer]]:
     """The result, and a copy of each dropout's seed and offset, which the caller may advance before `back`."""
-    copies: list[Any] = []
+    copies: list[Tracer] = []
 
-    def saved(counter: object) -> Any:
+    def saved(counter: object) -> Tracer:
         copies.append(reorder(counter))
         return copies[-1]
 
     return _taped(graph, keys, operands, options, saved)[0], copies
 
 
-def _backward(graph: Graph, copies: list[Any], dy: object, keys: Any, operands: object, options: Any) -> Any:
+def _backward(
+    graph: Graph, copies: list[Tracer], dy: object, keys: _Keys, operands: Sequence[object], options: _Options
+) -> object:
     earlier = iter(copies)
     return _taped(graph, keys, operands, options, lambda _: next(earlier))[1](dy)
 
 
-def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) -> tuple[Any, Callable[..., Any]]:
+def graph_vjp(graph: Graph, operands: Sequence[object], options: _Options, wrt: object) -> tuple[object, _Pullback]:
     """Outside a traced function no result is saved: `back` is a graph that repeats what it needs of the forward."""
     keys = _keys(operands, options, wrt)
     if dispatch.recorder() is not None:
@@ -221,7 +232,7 @@ def graph_vjp(graph: Graph, operands: Any, options: dict[str, Any], wrt: Any) ->
     captured = slots[len(slots) - len(traced.recording.captured) :]
     snapshots = [Snapshot(x) for x in captured if not (counters and prod(x.shape) == 1 and not float_type(x))]
 
-    def back(dy: object) -> Any:
+    def back(dy: object) -> Array:
         with turn():
             if traced.guard() is None or not all(each.holds() for each in snapshots):
                 raise InvalidArguments(

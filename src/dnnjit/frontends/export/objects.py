@@ -110,18 +110,18 @@ def _is_operand(given: object) -> bool:
 
 
 def _recorded(
-    function: Any, operands: Sequence[object], keywords: dict[str, Any], is_leaf: Callable[[Any], bool]
-) -> tuple[Recording, list[str], list[Any]]:
+    function: Any, operands: Sequence[object], keywords: dict[str, object], is_leaf: Callable[[object], bool]
+) -> tuple[Recording, list[str], list[object]]:
     """The function's trace, and a name and an example for each array that it takes."""
-    leaves: list[Any] = []
+    leaves: list[object] = []
     outline, names = trees.flatten((operands, keywords), is_leaf, leaves), _names(function, operands, keywords, is_leaf)
     examples = [_example(*pair) for pair in zip(names, leaves)]
 
-    def as_it_lies(result: object) -> Any:
+    def as_it_lies(result: object) -> object:
         """A graph would copy a blocked result to a plain array."""
         return Tracer(result.recording, physical(result.view)) if isinstance(result, Tracer) else result
 
-    def flat(*arrays: Tracer) -> Any:
+    def flat(*arrays: Tracer) -> object:
         positional, named = trees.unflatten(outline, iter(arrays))
         result = function(*positional, **named)
         return rebuilt(result, as_it_lies) if isinstance(function, Primitive) else result
@@ -143,7 +143,9 @@ def _target(level: str | None, system: str | None) -> Target:
     return found.on(triples[found.architecture], MachineModel() if level else found.model)
 
 
-def _with_planned(model: Primitive, operands: Sequence[object], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _with_planned(
+    model: Primitive, operands: Sequence[object], keywords: dict[str, object]
+) -> tuple[Any, dict[str, object]]:
     """A primitive's own description of what is not given: the operands without data, and `out`."""
     out = model._recipe[2].get("out")
     if model._out is None and out is not None and (not isinstance(out, Desc) or out.is_complete):
@@ -152,7 +154,7 @@ def _with_planned(model: Primitive, operands: Sequence[object], keywords: dict[s
 
 
 def _names(
-    function: Any, operands: Sequence[object], keywords: dict[str, Any], is_leaf: Callable[[object], bool]
+    function: Any, operands: Sequence[object], keywords: dict[str, object], is_leaf: Callable[[object], bool]
 ) -> list[str]:
     """For each leaf, the name of the parameter that it is passed in."""
     try:

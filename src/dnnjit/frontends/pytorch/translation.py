@@ -108,7 +108,7 @@ class Translation:
         pairs = [(to, x.copy() if x.view.buffer in inputs else x) for to, x in pairs if to.view != x.view]
         for to, x in pairs:
             reorder(typed(x, to.dtype).broadcast_to(to.shape), out=to)
-        self._recording.turned.clear()  # the layouts are settled
+        self._recording.channels_last.clear()  # the layouts are settled
         return results
 
     def _owned(self, x: Tracer, order: Sequence[int], taken: Collection[Buffer]) -> Tracer:

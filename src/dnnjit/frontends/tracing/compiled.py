@@ -9,6 +9,7 @@ from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
+from dnnjit.compiler.constants import Packed
 from dnnjit.compiler.context import Context
 from dnnjit.compiler.passes import Folded
 from dnnjit.compiler.pipeline import Lowered
@@ -35,7 +36,7 @@ _array_types: set[type] = set()  # those met so far: a call with nothing else ha
 
 
 @cache
-def _positional(count: int) -> Any:
+def _positional(count: int) -> Outline:
     """The outline of a call with so many arrays."""
     return trees.flatten(((...,) * count, {}), lambda given: given is ..., [])
 
@@ -45,7 +46,7 @@ class Traced:
     recording: Recording
     callee: Recorded
     guard: Guard
-    watchers: list[Any]  # weak references, which end the trace with any of its `Packed` arguments
+    watchers: list[weakref.ref[Packed]]  # these end the trace with any of its `Packed` arguments
 
 
 def _forget(traces: dict[Hashable, Traced], *keys: Hashable) -> None:
@@ -79,7 +80,7 @@ class Compiled:
 
     def __call__(self, *arguments: object, scratchpad: object = None, **keywords: object) -> Any:
         if (outer := dispatch.recorder()) is not None:  # inside another graph, of which this becomes a part
-            captured: list[Any] = []
+            captured: list[object] = []
             outline = trees.flatten((arguments, keywords), is_slot, captured)
             if captured:  # else NumPy would compute on them, and only once
                 arguments, keywords = trees.unflatten(outline, map(outer.lift, captured))
@@ -87,7 +88,7 @@ class Compiled:
         traced, slots = self._traced(arguments, keywords)
         return self._run(traced, slots, scratchpad)
 
-    def _run(self, traced: Traced, slots: list[Any], scratchpad: object = None) -> Any:
+    def _run(self, traced: Traced, slots: list[object], scratchpad: object = None) -> Any:
         recording = traced.recording
         outputs = None
         if scratchpad is not None and not is_plain_array(scratchpad):
@@ -100,9 +101,9 @@ class Compiled:
             return found[recording.results[0]]
         return trees.unflatten(recording.outline, (found[number] for number in recording.results))
 
-    def _traced(self, arguments: Sequence[object], keywords: dict[str, Any]) -> tuple[Traced, list[Any]]:
+    def _traced(self, arguments: Sequence[object], keywords: dict[str, object]) -> tuple[Traced, list[object]]:
         """The trace for these arguments, and the arrays that its program takes."""
-        leaves: list[Any] = []
+        leaves: list[object] = []
         if keywords or not _array_types.issuperset(map(type, arguments)):
             outline = trees.flatten((arguments, keywords), is_slot, leaves, weak=True)
             _array_types.update(type(leaf) for leaf in leaves)
@@ -126,7 +127,7 @@ class Compiled:
                 _forget(self._traces, *outdated)
         return self._trace(outline, leaves, key)
 
-    def _trace(self, outline: Outline, leaves: list[Any], key: Hashable) -> tuple[Traced, list[Any]]:
+    def _trace(self, outline: Outline, leaves: list[object], key: Hashable) -> tuple[Traced, list[object]]:
         recording, guard, captured = record(self.function, outline, leaves)
         kind = tuple((view.dtype, *(n == 1 for n in view.shape)) for view in recording.slots[: len(leaves)])
         with LOCK:
@@ -151,7 +152,9 @@ class Compiled:
                 return list(traced.recording.numbers)[:count]
         return None
 
-    def _lowered(self, arguments: Sequence[object], keywords: dict[str, Any]) -> tuple[Traced, Lowered, list[Any]]:
+    def _lowered(
+        self, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> tuple[Traced, Lowered, list[object]]:
         traced, slots = self._traced(arguments, keywords)
         with named_errors(self.name), LOCK:
             return traced, traced.callee.lowered(slots, Context.current()), slots

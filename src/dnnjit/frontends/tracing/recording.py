@@ -86,8 +86,8 @@ class Recording(OpGraph):
         self.captured: list[Any] = []
         self._captures: dict[Hashable, View] = {}
         self.numbers: dict[View, int] = {}  # of the slots, by what operations see of each
-        self.turned: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
-        self._twins: dict[Buffer, set[Buffer]] = {}  # these would be one memory, but for being turned
+        self.channels_last: set[Buffer] = set()  # channels-last, where a call outside a graph would have been row-major
+        self._twins: dict[Buffer, set[Buffer]] = {}  # these would be one memory, but for the change to channels-last
         self._outdated: set[Buffer] = set()  # a twin has been written
         self.overwritten: set[Buffer] = set()  # the calls so far were given these to write
         self.capturer: Callable[[Any], Tracer] | None = None  # in place of `capture`, where arrays are under watch
@@ -159,9 +159,9 @@ class Recording(OpGraph):
             op = given.replace(**vars(given.bound(outputs, walk.convert(given.arguments))))
             if any(isinstance(view, View) and view.buffer.constant for view in written_arrays(outputs)):
                 raise InvalidArguments("out is a Packed, which is immutable; use a writeable array")
-            is_turned = any(isinstance(x, View) and x.buffer in self.turned for x in leaves(op.arguments))
+            is_channels_last = any(isinstance(x, View) and x.buffer in self.channels_last for x in leaves(op.arguments))
             if op.prefers_channels_last and out is None and (rank := _row_major_rank(op.arguments[0])) > 2:
-                op, is_turned = op.replace(_order=channels_last_order(rank)), True
+                op, is_channels_last = op.replace(_order=channels_last_order(rank)), True
             node = Node.of(op)
             for view in node.written:
                 check_output(view)
@@ -169,8 +169,8 @@ class Recording(OpGraph):
         for view in node.written:
             self.overwritten.add(view.buffer)
             self._outdated |= self._twins.get(view.buffer, set()) - {view.buffer}
-        if is_turned and not op.moves_memory:
-            self.turned.update(view.buffer for view in node.fresh)
+        if is_channels_last and not op.moves_memory:
+            self.channels_last.update(view.buffer for view in node.fresh)
         if self.capturer and type(out) is np.ndarray:  # NumPy would compute on its old values, as after `out += x`
             out = self.lift(out)
         results = [*([] if out is None else [out]), *(Tracer(self, view) for view in node.fresh)]
@@ -180,7 +180,7 @@ class Recording(OpGraph):
         return Recorded(name, Pipeline(self, folded if fuse else None, fuse, general), self.written)
 
     def note_reshaped(self, source: Buffer, copy: Buffer) -> None:
-        if source in self.turned:
+        if source in self.channels_last:
             self._twins[copy] = self._twins.setdefault(source, {source})
             self._twins[copy].add(copy)
 
@@ -219,10 +219,10 @@ class Recording(OpGraph):
             if view in numbers:
                 continue
             is_whole = view.is_dense and view.size * view.dtype.size == view.buffer.nbytes > 0 and not view.offset
-            is_turned = view.buffer in self.turned and view.order != tuple(range(view.rank))
+            is_channels_last = view.buffer in self.channels_last and view.order != tuple(range(view.rank))
             own = view
-            if is_turned or not is_whole or view.buffer in taken or view.buffer.constant:
-                own = self.copied(Tracer(self, view), None if is_turned else view.order).view
+            if is_channels_last or not is_whole or view.buffer in taken or view.buffer.constant:
+                own = self.copied(Tracer(self, view), None if is_channels_last else view.order).view
             taken.add(own.buffer)
             numbers[view] = len(self.slots) + len(self.fresh)
             self.fresh.append(own)

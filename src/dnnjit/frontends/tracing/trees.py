@@ -23,7 +23,7 @@ class _Borrowed:
 
 
 def flatten(
-    given: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], weak: bool = False, depth: int = 0
+    given: Any, is_leaf: Callable[[object], bool], leaves: list[object], weak: bool = False, depth: int = 0
 ) -> Outline:
     """The outline of `given`, whose leaves are appended to `leaves`. Sequences, dicts and dataclasses are opened.
 
@@ -79,7 +79,7 @@ def borrowed(outline: Outline) -> Iterator[Packed]:
         yield from borrowed(child)
 
 
-def constants(outline: Outline) -> Iterator[Any]:
+def constants(outline: Outline) -> Iterator[object]:
     """The values that an outline has fixed, and the types of its containers."""
     if outline is not None and outline[0] is not _Borrowed:
         kind, keys, children = outline
@@ -88,7 +88,7 @@ def constants(outline: Outline) -> Iterator[Any]:
             yield from constants(child)
 
 
-def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
+def unflatten(outline: Outline, leaves: Iterator[object]) -> Any:
     if outline is None:
         return next(leaves)
     kind, keys, children = outline

@@ -7,7 +7,7 @@ wrap around here, where the public functions saturate.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from dnnjit.ops.arithmetic import COMPARISONS, UNARY_ON_INTEGERS
 from dnnjit.ops.elementwise import Binary, Eltwise
 from dnnjit.ops.functions import binary, cast, eltwise, full, matmul, reduce, reorder
 from dnnjit.ops.indexing import refuse_if
-from dnnjit.ops.operands import Quantized
+from dnnjit.ops.operands import Array, Quantized
 from dnnjit.ops.tensors import Cast
 from dnnjit.storage.sparse import Sparse
+
+_Lift: TypeAlias = Callable[[object], Array]  # makes a traced value of a captured array
 
 
 class _WrappingBinary(Binary):
@@ -58,8 +60,8 @@ _UNARY: dict[str, str | Expr] = {
     **{"isnan": not_equal(X, X), "isinf": equal(abs(X), math.inf), "isfinite": abs(X) < math.inf},
 }
 NAMES = frozenset([*_BINARY, *_UNARY, "matmul"])
-# No array here has these types, which NumPy's promotions can give. Each stand-in holds all but the greatest u64s.
-_STAND_INS = {"int16": S32, "uint16": S32, "uint32": S64, "uint64": S64}
+# No array here has these types, which NumPy's promotions can give. Each substitute holds all but the greatest u64s.
+_SUBSTITUTES = {"int16": S32, "uint16": S32, "uint32": S64, "uint64": S64}
 _NEGATIVE_POWER = "an integer cannot be raised to a negative integer power; convert the base to a float"
 
 
@@ -67,7 +69,7 @@ def _type(x: Any) -> DType:
     return as_dtype(x.dtype)
 
 
-def _as_array(given: object) -> Any:
+def _as_array(given: object) -> object:
     if not isinstance(given, list | tuple | range):
         return given
     check_list(given, with_arrays=True)
@@ -83,14 +85,14 @@ def _is_number(x: object) -> bool:
     return isinstance(x, int | float | np.generic)
 
 
-def _kind(x: object) -> Any:
+def _kind(x: object) -> type | np.dtype:
     """What NumPy's promotion sees. Python's int and float are weak: they take the type of the array beside them."""
     if type(x) in (int, float):
         return type(x)
     return np.asarray(x).dtype if _is_number(x) else _type(x).numpy
 
 
-def elements(given: object, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def elements(given: object, dtype: np.dtype) -> np.ndarray:
     """A number or a list in a type, as NumPy converts it."""
     try:
         check_list(given, with_arrays=True)
@@ -102,7 +104,7 @@ def elements(given: object, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         raise InvalidArguments(f"the value is {shown(given)}, which {dtype} cannot hold") from None
 
 
-def _number(given: Any, loop: np.dtype[Any], compares: bool) -> float:
+def _number(given: Any, loop: np.dtype, compares: bool) -> float:
     """As the Python number that it becomes in a loop's type. Integers are compared exactly, whatever their size."""
     if _stored(loop).is_float:
         return float(elements(given, loop))
@@ -115,17 +117,17 @@ def _number(given: Any, loop: np.dtype[Any], compares: bool) -> float:
 
 
 def _stored(dtype: object) -> DType:
-    return (isinstance(dtype, np.dtype) and _STAND_INS.get(dtype.name)) or as_dtype(dtype)
+    return (isinstance(dtype, np.dtype) and _SUBSTITUTES.get(dtype.name)) or as_dtype(dtype)
 
 
-def astype(x: object, dtype: object, out: object = None) -> Any:
+def astype(x: object, dtype: object, out: object = None) -> Array:
     """A real that becomes a byte keeps the low bits of its whole part."""
     if _type(x).is_float and as_dtype(dtype) in (S8, U8):
         return _WrappingCast(x, dtype, out=out)()
     return cast(x, dtype, out=out)
 
 
-def _widened(operands: Sequence[object], loop: DType) -> list[Any]:
+def _widened(operands: Sequence[object], loop: DType) -> list[Array]:
     """For a loop of floats. An operation loads most types exactly, and computes in f64 only if an array has it."""
     lacks_f64 = loop is F64 and all(_is_number(x) or _type(x) is not F64 for x in operands)
 
@@ -135,7 +137,7 @@ def _widened(operands: Sequence[object], loop: DType) -> list[Any]:
     return [x if _is_number(x) or not needs_cast(_type(x)) else astype(x, loop) for x in operands]
 
 
-def _real_power(x: object, exponent: Any, loop: DType, out: object) -> Any:
+def _real_power(x: object, exponent: Any, loop: DType, out: object) -> Array:
     if not _is_number(exponent) or not math.isfinite(exponent):
         return binary(x, exponent, "pow", out=out, out_dtype=loop)
     if exponent == 0.5 and loop in (F32, F64):  # NumPy's shortcut, which differs at -inf and -0
@@ -143,7 +145,7 @@ def _real_power(x: object, exponent: Any, loop: DType, out: object) -> Any:
     return eltwise(x, "pow", 1.0, exponent, out=out, out_dtype=loop)
 
 
-def _binary(algorithm: str, a: object, b: Any, loop: DType, result: DType, out: object) -> Any:
+def _binary(algorithm: str, a: object, b: Any, loop: DType, result: DType, out: object) -> Array:
     if loop.is_float and algorithm == "pow":
         return _real_power(a, b, loop, out)
     if loop.is_float or result is BOOL or algorithm in ("max", "min"):
@@ -156,7 +158,7 @@ def _binary(algorithm: str, a: object, b: Any, loop: DType, result: DType, out: 
     return _WrappingBinary(a, b, algorithm, out=out, out_dtype=result)()
 
 
-def _unary(name: str, x: object, loop: DType, result: DType, out: object) -> Any:
+def _unary(name: str, x: object, loop: DType, result: DType, out: object) -> Array:
     algorithm = _UNARY[name]
     if result is BOOL and not loop.is_float:  # whatever the formula, only whether x is 0 counts
         x = x if _type(x) is BOOL else cast(x, BOOL)
@@ -171,18 +173,20 @@ def _unary(name: str, x: object, loop: DType, result: DType, out: object) -> Any
     return _WrappingEltwise(x, algorithm, out=out, out_dtype=result)()
 
 
-def _matmul(a: object, b: object, result: DType, out: object) -> Any:
+def _matmul(a: object, b: object, result: DType, out: object) -> Array:
     if result.is_float or result in (BOOL, S64):
         return matmul(a, b, out=out, out_dtype=result)
     return cast(matmul(a, b, out_dtype=S64), result, out=out)
 
 
-def _in_16_bits(compute: Callable[[Any], Any], out: object) -> Any:
+def _in_16_bits(compute: Callable[[object], Array], out: object) -> Array:
     """An s32 result, wrapped around as the s16 that it stands in for."""
     return binary(binary(compute(None), 16, "shl"), 16, "shr", out=out)
 
 
-def _delivered(compute: Callable[[Any], Any], result: DType, shapes: Sequence[object], out: object, lift: Any) -> Any:
+def _delivered(
+    compute: Callable[[object], Array], result: DType, shapes: Sequence[object], out: object, lift: _Lift
+) -> Array:
     """`compute(out)`, or by way of a temporary where `out` has another type, or a shape that no operand has."""
     if out is None:
         return compute(None)
@@ -194,8 +198,8 @@ def _delivered(compute: Callable[[Any], Any], result: DType, shapes: Sequence[ob
     return reorder(value, out=out) if _type(place) is result else astype(value, place.dtype, out)
 
 
-def apply(name: str, operands: Sequence[Any], out: object, lift: Callable[[Any], Any]) -> Any:
-    """NumPy's ufunc of that name. `lift` makes a traced value of a captured array."""
+def apply(name: str, operands: Sequence[Any], out: object, lift: _Lift) -> Array:
+    """NumPy's ufunc of that name."""
     if any(isinstance(x, Quantized | Sparse) for x in (*operands, out)):
         return _on_wrappers(name, operands, out)
     with named_errors(name):
@@ -225,7 +229,7 @@ def apply(name: str, operands: Sequence[Any], out: object, lift: Callable[[Any],
     return _delivered(partial(_in_16_bits, compute) if natural == np.int16 else compute, result, shapes, out, lift)
 
 
-def _on_wrappers(name: str, operands: Sequence[object], out: object) -> Any:
+def _on_wrappers(name: str, operands: Sequence[object], out: object) -> Array:
     """NumPy has no type for a `Quantized` or a `Sparse`, so dnnjit's own rules hold."""
     if name == "matmul":
         return matmul(*operands, out=out)
@@ -235,7 +239,7 @@ def _on_wrappers(name: str, operands: Sequence[object], out: object) -> Any:
     return binary(a, b, _BINARY[name], out=out, out_dtype=BOOL if _BINARY[name] in COMPARISONS and not out else None)
 
 
-def reduction(algorithm: str, x: object, axis: Any, dtype: object, out: object, keepdims: bool, lift: Any) -> Any:
+def reduction(algorithm: str, x: object, axis: Any, dtype: object, out: object, keepdims: bool, lift: _Lift) -> Array:
     """The elements are converted to the result's type first. Sums of integers widen to s64, and their means to f64."""
     own = _type(x)
     if algorithm in ("any", "all"):
@@ -252,7 +256,7 @@ def reduction(algorithm: str, x: object, axis: Any, dtype: object, out: object, 
     x = x if result.holds(own) or algorithm in ("any", "all") else astype(x, result)
     algorithm = {"sum": "any", "mul": "all"}.get(algorithm, algorithm) if result is BOOL else algorithm
 
-    def compute(out: object) -> Any:
+    def compute(out: object) -> Array:
         if result.is_float or result is S64 or algorithm not in ("sum", "mul"):
             return reduce(x, algorithm, axis, keepdims=keepdims, out=out, out_dtype=result)
         return cast(reduce(x, algorithm, axis, keepdims=keepdims, out_dtype=S64), result, out=out)
