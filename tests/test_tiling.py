@@ -36,3 +36,26 @@ def test_interleaved_parts_are_finished_together(monkeypatch, order):
     parts = [laid_out(part, order) for part in parts]
     _, tiled = whole_and_tiled(monkeypatch, dj.concat, parts, order[-1])
     np.testing.assert_array_equal(tiled(), np.concatenate(parts, order[-1]))
+
+
+def in_place_backwards(x, wide, depthwise, narrow):
+    y = dj.conv(x, wide, post_ops=[("depthwise", depthwise, None, 1, 1)])
+    return dj.conv(y, narrow, padding=1, out=x[::-1]) * 2
+
+
+def joined_backwards(x, wide, depthwise, narrow):
+    y = dj.conv(x, wide)
+    return dj.concat([dj.pool(y, "max", 3, stride=1, padding=1), y[::-1], x], 1)
+
+
+@pytest.mark.parametrize("order", ORDERS[:2])
+@pytest.mark.parametrize("network", [in_place_backwards, joined_backwards])
+def test_no_tile_reads_what_another_writes(monkeypatch, network, order):
+    weights, results = [normal(*shape) / 3 for shape in ((16, 8, 1, 1), (16, 1, 3, 3), (8, 16, 3, 3))], []
+    for cache in (tiling.MOST_CACHE, 6000):
+        monkeypatch.setattr(tiling, "MOST_CACHE", cache)
+        graph, x = dj.compile(network), laid_out(normal(3, 8, 19, 5), order)
+        results.append((graph(x, *weights), len(graph.steps(x, *weights))))
+    (whole, few), (tiled, many) = results
+    assert many > few
+    np.testing.assert_allclose(tiled, whole, atol=1e-4 * abs(whole).max())

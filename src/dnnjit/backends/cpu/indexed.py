@@ -44,9 +44,8 @@ def check_range(schedule: Schedule, integers: View, least: int, most: int, messa
     integers = integers.distinct()
     integers = integers.merge(0, integers.rank) or integers
     ref, shape = Ref.of(integers, integers.rank), tuple(map(runtime, integers.shape))
-    schedule.check(
-        CheckRange(compute_type=F32, integers=ref, shape=shape, least=runtime(least), most=runtime(most)), message
-    )
+    spec = CheckRange(compute_type=F32, integers=ref, shape=shape, least=runtime(least), most=runtime(most))
+    schedule.check(spec, message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,9 +178,8 @@ def plan_indexed(schedule: Schedule, form: Indexed) -> None:
     if in_strips := _as_strips(form):
         _launch_lanes(schedule, form, in_strips, compute_type, raw)
         return
-    indices, source, *views = _as_rows(
-        [form.indices, form.source, *epilogue.views], form.source if form.scatters else out
-    )
+    plain = form.source if form.scatters else out
+    indices, source, *views = _as_rows([form.indices, form.source, *epilogue.views], plain)
     (*outer, columns), lanes = source.shape, schedule.lanes(compute_type)
     rows = source.size // columns
     cycles = rows * (CYCLES_PER_ROW + CYCLES_PER_VECTOR * ceil_div(columns, lanes))

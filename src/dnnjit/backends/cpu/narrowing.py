@@ -59,8 +59,5 @@ def fills_s16_lanes(schedule: Schedule, views: Sequence[View]) -> bool:
 def picking_type(schedule: Schedule, x: View, epilogue: Epilogue, compute_type: DType) -> DType:
     """The compute type for a kernel whose every result is one of x's elements, as in max pooling."""
     are_bytes = {x.dtype, epilogue.views[0].dtype} <= {S8, U8}
-    return (
-        S16
-        if are_bytes and epilogue.values == (RESULT,) and fills_s16_lanes(schedule, [epilogue.views[0], x])
-        else compute_type
-    )
+    is_plain = epilogue.values == (RESULT,) and fills_s16_lanes(schedule, [epilogue.views[0], x])
+    return S16 if are_bytes and is_plain else compute_type

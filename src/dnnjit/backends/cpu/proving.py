@@ -36,10 +36,8 @@ def _operands(dtype: DType, nbytes: int, random: np.random.Generator) -> np.ndar
 def _apply(k: Kernel, dot: Dot, size: int, left: Value, right: Value, accumulators: Value) -> None:
     if dot.style != "matrix":
         for at in k.loop(0, TRIALS * size, size):
-            k.store(
-                multiply_add(dot, *(k.load(FLOAT.times(size // 4), p + at) for p in (left, right, accumulators))),
-                accumulators + at,
-            )
+            vectors = (k.load(FLOAT.times(size // 4), p + at) for p in (left, right, accumulators))
+            k.store(multiply_add(dot, *vectors), accumulators + at)
         return
     with MatrixUnit(k, dot).configured() as unit:
         for at in k.loop(0, TRIALS * size, REGISTER_BYTES):

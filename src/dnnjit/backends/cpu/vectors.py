@@ -43,8 +43,12 @@ class Vectors:
         return value.bitcast(value.type.as_integer).resize(stored.as_integer).bitcast(stored)
 
     @property
+    def itemsize(self) -> int:
+        return self.compute_type.size
+
+    @property
     def lanes(self) -> int:
-        return self.target.vector_bytes // self.compute_type.size
+        return self.target.vector_bytes // self.itemsize
 
     @property
     def type(self) -> Type:
@@ -130,12 +134,12 @@ class Vectors:
 
     def packs(self, dtype: DType, vectors: int) -> bool:
         """Whether so many vectors are better narrowed to `dtype` together."""
-        return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.compute_type.size and not self.raw
+        return dtype in (S8, U8, BF16) and vectors > 1 and dtype.size < self.itemsize and not self.raw
 
     def store_packed(self, values: Sequence[Value], addresses: Sequence[Value], dtype: DType) -> None:
         """Stores whole vectors. As many as fill a register are narrowed together, since a pack takes two sources."""
         while values:
-            count = 1 << min(self.compute_type.size // dtype.size, len(values)).bit_length() - 1
+            count = 1 << min(self.itemsize // dtype.size, len(values)).bit_length() - 1
             own = addresses[:count]
             if dtype.size == 1 and values[0].type == formats.AVX2_FLOATS and "avx2" in self.target.features:
                 raw = formats.packed_bytes(values[:count], dtype)
@@ -189,7 +193,7 @@ class Vectors:
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of up to `lanes` rows, in log2(lanes) rounds. Lanes of missing rows repeat a row."""
-        n, block = self.lanes, 16 // self.compute_type.size
+        n, block = self.lanes, 16 // self.itemsize
         vectors = [*rows, *[rows[-1]] * (n - len(rows))]
         # Zips inside each 128-bit block, then exchanges of whole blocks: single instructions on every target.
         zipped = [(lane // block * block + lane % block // 2) + n * (lane % 2) for lane in range(n)]

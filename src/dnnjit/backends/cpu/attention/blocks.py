@@ -55,9 +55,8 @@ class ScratchAllocator:
     def matrix(self, rows: Int, width: int, spread: bool = False) -> Matrix:
         """Allocates a matrix. `spread` pads its rows to an odd number of cache lines, for reading down its columns."""
         nbytes = width * self.compute_type.size
-        matrix = Matrix(
-            self.address + self.taken, odd_lines(nbytes) if spread else max(nbytes, 1), self.compute_type.size
-        )
+        pitch = odd_lines(nbytes) if spread else max(nbytes, 1)
+        matrix = Matrix(self.address + self.taken, pitch, self.compute_type.size)
         self.taken += round_up(rows * matrix.pitch, LINE)
         return matrix
 

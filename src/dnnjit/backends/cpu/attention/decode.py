@@ -78,9 +78,8 @@ class AttendPieces(Spec):
         *index, piece = k.digits(task, [*self.heads.outer, self.pieces])
         head = self.heads.at(v, index)
         rows, wide = head.group * head.queries, piece_width(head.value_width, v.lanes)
-        room = DecodeScratch.of(
-            ScratchAllocator(scratch, v.compute_type), v.lanes, self.height, rows, head.width, head.value_width
-        )
+        allocator = ScratchAllocator(scratch, v.compute_type)
+        room = DecodeScratch.of(allocator, v.lanes, self.height, rows, head.width, head.value_width)
         padded = round_up(rows, self.height)
         for member in k.loop(head.group):
             queries = room.queries.moved(member * head.queries)
@@ -96,11 +95,8 @@ class AttendPieces(Spec):
         for block in k.loop(*share(piece, self.pieces, ceil_div(keys, KEY_BLOCK))):
             key = block * KEY_BLOCK
             count = k.min(keys - key, KEY_BLOCK)
-            here = replace(
-                head,
-                k=_in_rows(v, head.k.moved(key, 0), room.keys, count, head.width),
-                v=_in_rows(v, head.v.moved(key, 0), room.values, count, head.value_width),
-            )
+            key_rows = _in_rows(v, head.k.moved(key, 0), room.keys, count, head.width)
+            here = replace(head, k=key_rows, v=_in_rows(v, head.v.moved(key, 0), room.values, count, head.value_width))
             for top in k.loop(0, rows, self.height):
                 self._multiply_keys(v, here, room, top, count)
                 for i in k.loop(k.min(rows - top, self.height)):
@@ -164,7 +160,7 @@ def _in_rows(v: Vectors, block: BoundEpilogue, matrix: Matrix, count: Int, width
 
 def _statistics(v: Vectors, row: Value, value_width: int) -> Sequence[Value]:
     """The addresses of a row's maximum and total."""
-    return [row + (round_up(value_width, v.lanes) + i * v.lanes) * v.compute_type.size for i in range(STATISTICS)]
+    return [row + (round_up(value_width, v.lanes) + i * v.lanes) * v.itemsize for i in range(STATISTICS)]
 
 
 def _weigh(v: Vectors, head: Heads, room: DecodeScratch, top: Int, i: Int, key: Int, count: Int) -> None:

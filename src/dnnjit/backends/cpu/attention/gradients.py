@@ -109,9 +109,7 @@ class AttendBackward(Spec):
         )
 
     def _dq(self, v: Vectors, member: Int) -> Matrix:
-        return Matrix(
-            self.dq.at(member).address, round_up(self.heads.width, v.lanes) * v.compute_type.size, v.compute_type.size
-        )
+        return Matrix(self.dq.at(member).address, round_up(self.heads.width, v.lanes) * v.itemsize, v.itemsize)
 
     def _block(
         self, v: Vectors, head: Heads, room: GradientScratch, origin: tuple[Int, Int, Int], queries: Int, keys: Int

@@ -213,9 +213,7 @@ class Results(Spec):
     has_voids: bool
 
     def at(self, *index: Int) -> Results:
-        return replace(
-            self, epilogue=self.epilogue.at(*index), log_sum=self.log_sum.at(*index) if self.log_sum else None
-        )
+        return replace(self, epilogue=self.epilogue.at(*index), log_sum=self.log_sum and self.log_sum.at(*index))
 
     def prepared(self, v: Vectors) -> Results:
         return replace(self, epilogue=self.epilogue.prepared(v))
@@ -226,7 +224,7 @@ class Results(Spec):
         if self.has_voids:  # a weight of 0 still passes on a NaN among the values
             factor, empty = v.k.select(empty | most.eq(v.compute_type.largest), 0, factor), False
         for column, count in columns(v, width):
-            value = v.k.select(empty, 0, v.load(sums + column * v.compute_type.size) * factor)
+            value = v.k.select(empty, 0, v.load(sums + column * v.itemsize) * factor)
             self.epilogue.moved(column).folded(v).tile(v, 1, count, [value])
         if self.log_sum:
             logarithm = functions.expand([functions.log(X)], v.compute_type.bits, v.target.fused)

@@ -52,9 +52,8 @@ def _plan_strips(schedule: Schedule, form: Attention) -> None:
     fitting = int(STRIPS_IN_L2 * schedule.model.l2.size / (STRIP * schedule.target.vector_bytes * (widths + 2)))
     wanted = min(ceil_div(schedule.tasks(cycles, strips * prod(outer)), prod(outer)), strips // LEAST_STRIPS)
     needed = ceil_div(schedule.team(cycles), prod(outer))
-    parts = min(
-        strips, max(wanted if prod(outer) % schedule.team(cycles) else 1, needed, ceil_div(strips, fitting or 1))
-    )
+    wanted = wanted if prod(outer) % schedule.team(cycles) else 1
+    parts = min(strips, max(wanted, needed, ceil_div(strips, fitting or 1)))
     room, most = ScratchAllocator(0, form.compute_type), ceil_div(strips, parts)
     StripScratch.of(room, lanes, most, heads.width, heads.value_width)
     spec = AttendStrips(
@@ -74,14 +73,12 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
     height = even_length(group, DECODE_ROWS) if queries == 1 or group > 2 else DECODE_ROWS
     pieces = max(min(ceil_div(DECODE_TASKS, count), keys // PIECE_KEYS), ceil_div(keys, LONGEST_PIECE), 1)
     partial = View.dense((*outer, pieces, group, queries, piece_width(heads.value_width, lanes)), compute_type)
-    by_task = View(partial.buffer, compute_type, (), ()).restride(
-        (count * pieces, rows, partial.shape[-1]), (partial.strides[-4], *partial.strides[-2:])
-    )
+    strides = partial.strides[-4], *partial.strides[-2:]
+    by_task = partial.restride((count * pieces, rows, partial.shape[-1]), strides)
     # Every element of k and v takes two loads for each row: its own, and a query's or a weight's.
     elements = count * (keys + lanes) * widths
-    cycles = schedule.model.roofline(
-        2 * elements * rows / lanes / schedule.model.load_ports, elements * compute_type.size
-    )
+    loading = 2 * elements * rows / lanes / schedule.model.load_ports
+    cycles = schedule.model.roofline(loading, elements * compute_type.size)
     room = ScratchAllocator(0, compute_type)
     DecodeScratch.of(room, lanes, height, rows, heads.width, heads.value_width)
     spec = AttendPieces(

@@ -57,9 +57,8 @@ class AttendStrips(Spec):
         k, wide = v.k, STRIP * v.lanes
         *index, part = k.digits(task, [*self.heads.outer, self.parts])
         head, results = self.heads.at(v, index), self.results.prepared(v).at(*index)
-        room = StripScratch.of(
-            ScratchAllocator(scratch, v.compute_type), v.lanes, self.most_strips, head.width, head.value_width
-        )
+        allocator = ScratchAllocator(scratch, v.compute_type)
+        room = StripScratch.of(allocator, v.lanes, self.most_strips, head.width, head.value_width)
         k_size = round_up(head.width, v.lanes)
         if head.causal:  # long tasks and short ones alternate, so that any range of tasks is a fair share
             part = k.select((part & 1).eq(0), self.parts - 1 - part // 2, part // 2)

@@ -50,7 +50,7 @@ class DepthwiseWeights(Spec):
         number, channel_block = k.digits(task, [self.blocks.tasks, self.channel_blocks])
         sums, every_tap = Ref(scratch + self.own_at, v.compute_type, self.own), [*(w.taps for w in windows), inputs]
         for tap in k.grid(every_tap):
-            clear(v, sums.at(*tap).address, self.dy.channels * v.compute_type.size)
+            clear(v, sums.at(*tap).address, self.dy.channels * v.itemsize)
         for block in self.blocks.each(k, number):
             first, last = block.starts[-1] * self.tile, k.min(block.stops[-1] * self.tile, self.row)
             starts, counts = [*block.starts[:-1], first], [*block.counts[:-1], last - first]
@@ -58,7 +58,7 @@ class DepthwiseWeights(Spec):
             dy = self.dy.fetch(v, channel_block, starts, counts, scratch + self.dy_at)
             for image, *index in k.grid(counts[:-1]):
                 taps = self.source.valid_taps(k, [start + i for start, i in zip(starts[1:], index)])
-                row = x.at(image).moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
+                row = self.source.row(x.at(image), index)
                 for segment, pixel in tiles_of(k, self.segments, first, last):
                     own, flowing = row.moved((pixel - first) * windows[-1].stride, 0), dy.at(image, *index)
                     for j, columns in Run.of(self.dy.channels, self.width, constant).each(k, self.width):

@@ -52,9 +52,8 @@ class Operands(Spec):
     panel_bytes: Int
 
     def part(self, k: Kernel, task: Value) -> Part:
-        number, group, channel_block, part = k.digits(
-            task, [self.blocks.tasks, self.groups, self.channel_blocks, self.shares]
-        )
+        extents = [self.blocks.tasks, self.groups, self.channel_blocks, self.shares]
+        number, group, channel_block, part = k.digits(task, extents)
         first = channel_block * self.source.channels
         source = replace(self.source, x=self.source.x.moved(first))
         sums = self.sums.at(number, group).moved(first, 0)
@@ -153,9 +152,6 @@ class DirectWeights(Spec):
         x, dy = x.moved(*(i * step for i, step in zip(starts, steps)), 0), dy.moved(*starts, 0)
         for index in v.k.grid(counts[:-1], hot=True):
             a, b = x.at(*(i * step for i, step in zip(index, steps))), dy.at(*index)
-            tile.multiply(
-                Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.compute_type),
-                Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.compute_type),
-                counts[-1],
-                unroll=PIXEL_UNROLL,
-            )
+            rows = Lines([a.moved(i).address for i in range(tile.rows)], steps[-1] * a.strides[0], v.compute_type)
+            columns = Lines([b.moved(j * v.lanes).address for j in range(tile.vectors)], b.strides[0], v.compute_type)
+            tile.multiply(rows, columns, counts[-1], unroll=PIXEL_UNROLL)

@@ -23,6 +23,7 @@ from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import I1, I64, Int, Value
 
 MOST_VECTORS = 8  # the most vectors of channels in a tile; half as many where each has an argmax beside it
+STORE_CYCLES, PIXEL_CYCLES = 2, 10  # for each vector of results, and for finding each pixel's lists
 MOST_IMAGES = 4  # the most images in a tile: each is one more stream in every operand
 
 
@@ -149,9 +150,8 @@ class GatherWindows(Spec):
     def _largest(self, v: Vectors, vectors: Sequence[_Vector], bounds: Sequence[Sequence[Int]]) -> list[list[Value]]:
         k = v.k
         # The first term stands until one is larger, even if it is minus infinity. A list can be read at its end.
-        start = self._position(
-            v, [k.load(I64, lists[1].at(low).address) for lists, (low, _) in zip(self.lists, bounds)]
-        )
+        firsts = [k.load(I64, lists[1].at(low).address) for lists, (low, _) in zip(self.lists, bounds)]
+        start = self._position(v, firsts)
         for low, high in bounds:
             start = k.select(low < high, start, -1)
         found = [(k.var(v.constant(-inf)), k.var(start)) for _ in vectors]
@@ -194,8 +194,8 @@ def _launch(schedule: Schedule, form: WindowGather, vectors: int, images: int) -
     (*units, channels), lanes, x, rank = form.epilogue.shape, schedule.lanes(form.compute_type), form.x, len(form.lists)
     units[-rank - 1] //= images
     terms = prod(lists.indices.size / n for lists, n in zip(form.lists, units[-rank:]))
-    each = images * ceil_div(channels, lanes) * (2 + terms * (1 if form.kind == "sum" else 2))
-    cycles = prod(units) * (each + 10 + terms)
+    each = images * ceil_div(channels, lanes) * (STORE_CYCLES + terms * (1 if form.kind == "sum" else 2))
+    cycles = prod(units) * (each + PIXEL_CYCLES + terms)
     blocks, tasks = whole(units).shared(schedule, [1] * (len(units) - 1) + [0], cycles).blocks(schedule, cycles)
     spec = GatherWindows(
         compute_type=form.compute_type,

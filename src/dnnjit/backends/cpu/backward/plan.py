@@ -116,9 +116,8 @@ def _sums(schedule: Schedule, form: WeightGradient, slices: int) -> View:
     """
     (*above, outputs), out = form.epilogue.shape, form.epilogue.outputs[0]
     shape = [slices, *above, round_up(outputs, schedule.lanes(form.compute_type))]
-    is_plain = (
-        form.epilogue.values == (RESULT,) and out.dtype is form.compute_type and out.strides[-1] == out.dtype.size
-    )
+    is_plain = form.epilogue.values == (RESULT,) and out.dtype is form.compute_type
+    is_plain = is_plain and out.strides[-1] == out.dtype.size
     if is_plain and shape == [1, *out.shape] and (run := out.merge(out.rank - 3, out.rank - 1)):
         return run.split(-2, *out.shape[-3:-1]).insert(0)  # a run steps by the inputs' stride, even if there is one
     order = list(range(len(shape)))
@@ -285,11 +284,9 @@ def _estimate(schedule: Schedule, form: WeightGradient, transforms: tuple[Transf
     units = tuple(ceil_div(n, size) for n, size in zip(form.dy.shape[1:-1], [1, *sizes]))
     tiles, vectors, channel_block = prod(units), ceil_div(outputs, lanes), _even_block(inputs, WINOGRAD_BLOCK, lanes)
     slices = slice_count(form, tiles, SLICE_TILES, groups)
-    near = prod(points) * channel_block * outputs * form.compute_type.size <= 2 * model.l2.size
-    block_tiles = BLOCK_TILES if near else LARGE_BLOCK_TILES
-    block_tiles = max(
-        16, min(block_tiles, 4 * model.l2.size // (prod(points) * channel_block * form.compute_type.size))
-    )
+    point_bytes = prod(points) * channel_block * form.compute_type.size
+    block_tiles = BLOCK_TILES if point_bytes * outputs <= 2 * model.l2.size else LARGE_BLOCK_TILES
+    block_tiles = max(16, min(block_tiles, 4 * model.l2.size // point_bytes))
     blocks = slices * ceil_div(tiles, slices * block_tiles)
     each = tiles * _product_cycles(model, inputs, vectors) + ACCUMULATE_CYCLES * blocks
     x_tile, dy_tile = (_transform_cycles(n, points) + COPY_CYCLES * prod(n) + prod(points) for n in (spans, sizes))

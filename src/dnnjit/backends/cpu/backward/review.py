@@ -115,7 +115,7 @@ class Review(Spec):
             tile, sums = Tile(v, last.taps, len(lines.starts)), part.sums.moved(*tap, 0, 0, panel * self.operands.width)
             starts = [sizes.moved(*tap, t).address for t in range(last.taps)]
             tile.restore(sums.address, sums.strides[-3])
-            tile.multiply(Lines(starts, last.stride * v.compute_type.size, v.compute_type), lines, pixels, unroll=1)
+            tile.multiply(Lines(starts, last.stride * v.itemsize, v.compute_type), lines, pixels, unroll=1)
             tile.save(sums.address, sums.strides[-3])
 
     def _settle(self, v: Vectors, part: Part, panel: Int, columns: int) -> Value:

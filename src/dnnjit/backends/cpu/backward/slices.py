@@ -24,9 +24,8 @@ def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -
 
     Each slice has `least` terms or more, to repay its partial sums. Fewer are needed where `groups` are tasks too.
     """
-    most = min(
-        MOST_SLICES // groups, terms // least, PARTIAL_BYTES // (prod(form.epilogue.shape) * form.compute_type.size)
-    )
+    affordable = PARTIAL_BYTES // (prod(form.epilogue.shape) * form.compute_type.size)
+    most = min(MOST_SLICES // groups, terms // least, affordable)
     return 1 << max(most, 1).bit_length() - 1
 
 

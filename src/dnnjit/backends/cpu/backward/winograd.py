@@ -106,16 +106,14 @@ class WinogradWeights(Spec):
             for number, row, height in self.rows.each(k, 0, self.rows.count):
                 tile, sums = Tile(v, height, vectors), products.row(own, point, row)
                 prefetch_sums(tile, sums, products.row_step)
-                channels = [inputs.row(scratch, point, 0) + (row + i) * v.compute_type.size for i in range(height)]
-                tile.multiply(
-                    Lines(channels, inputs.row_step, v.compute_type),
-                    Lines(starts, gradients.row_step, v.compute_type),
-                    tiles,
-                    [Prefetch(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)],
-                )
+                channels = [inputs.row(scratch, point, 0) + (row + i) * v.itemsize for i in range(height)]
+                a = Lines(channels, inputs.row_step, v.compute_type)
+                b = Lines(starts, gradients.row_step, v.compute_type)
+                next_point = Prefetch(inputs.row(scratch, point + 1, 0) + number * step * tiles, step)
+                tile.multiply(a, b, tiles, [next_point])
                 accumulate(tile, sums, products.row_step, is_later)
                 with k.when(is_last):
-                    weight = v.broadcast(table + point * v.compute_type.size)
+                    weight = v.broadcast(table + point * v.itemsize)
                     for j, column in enumerate(zip(*tile.values())):
                         peak = tree(larger_magnitude, [abs(value) for value in column]) * weight
                         v.store(larger_magnitude(v.load(peaks + j * size), abs(peak)), peaks + j * size)

@@ -86,10 +86,8 @@ class MatrixGemm(Spec):
             step(a.address + p * ROW_BYTES, a.strides[0], [start + p * SIDE * b.step for start in b.starts], b.step)
         if self.rest:  # both sides are padded with zeros, in `accumulators`
             for i in k.loop(BLOCK, hot=True):  # no safepoint may come while the tile registers hold accumulators
-                v.store(
-                    v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest),
-                    accumulators + i * ROW_BYTES,
-                )
+                row = v.load(a.moved(i, 0).address + self.steps * ROW_BYTES, count=self.rest)
+                v.store(row, accumulators + i * ROW_BYTES)
             padded = [accumulators + (2 + j) * REGISTER_BYTES for j in range(len(b.starts))]
             for (start, to), p in product(zip(b.starts, padded), range(SIDE)):
                 row = v.load(start + (self.steps * SIDE + p) * b.step) if p < self.rest else k.constant(ROW, 0)

@@ -110,9 +110,8 @@ def choose_blocking(target: Target, form: Contraction, height: int, width: int, 
         prefetches.add("next_packed")
     if prod(batch) * a_bytes > half and tiles > 1:
         prefetches.add("a_run" if form.a.strides[-2] == block * size else "a_rows")
-    has_dense_next = (
-        batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(form.b.rank - 3, form.b.rank - 1)
-    )
+    rank = form.b.rank
+    has_dense_next = batch and form.b.strides[-3] and form.b.at(-3, 0).distinct().merge(rank - 3, rank - 1)
     if has_dense_next and source != "panels" and b_bytes <= half and prod(batch) * b_bytes > model.l3.per_core:
         prefetches.add("next_b")
     chunk = max(1, min(chunk, groups))

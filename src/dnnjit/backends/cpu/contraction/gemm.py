@@ -127,9 +127,9 @@ class Gemm(Spec):
             yield start, block.k_size if whole else length, lines.moved(start * lines.step).in_run(v, parameters)
 
     def _packed_lines(self, v: Vectors, block: Block, scratch: Value, group: Int, columns: int) -> Lines:
-        step = self.width * v.compute_type.size
+        step = self.width * v.itemsize
         start = scratch + (group - block.groups[0]) * block.k_size * step
-        return Lines([start + j * v.compute_type.size for j in range(0, columns, v.lanes)], step, v.compute_type)
+        return Lines([start + j * v.itemsize for j in range(0, columns, v.lanes)], step, v.compute_type)
 
     def _widen(self, v: Vectors, block: Block, scratch: Value) -> None:
         """Decodes a piece of B's panels into scratch."""
@@ -183,7 +183,7 @@ class Gemm(Spec):
                 if "results" in self.prefetches:
                     prefetch_results(v, here, height, columns)
                 tile, visit = Tile(v, height, ceil_div(columns, v.lanes), self.instruction), number - block.tiles[0]
-                tile_bytes = self.rows.height * self.width * v.compute_type.size
+                tile_bytes = self.rows.height * self.width * v.itemsize
                 slot = (visit * self.chunk + group - block.groups[0]) * tile_bytes
                 is_last = self.kc is None or block.top + block.k_size >= self.k_size
                 with k.when(block.top > 0):
@@ -227,11 +227,8 @@ class Gemm(Spec):
             streams.append(Prefetch(lines.starts[0] + (lines.step + visit * step) * k_size, step))
         if "streams" in self.prefetches:  # each panel is read once, from L3 or memory
             for start, offset in product(lines.starts[:: self.panel // v.lanes], range(0, lines.step, LINE)):
-                streams.append(
-                    Prefetch(
-                        start + offset + PANEL_PREFETCH, lines.step, min(lines.unroll, ceil_div(LINE, lines.step)), 1
-                    )
-                )
+                every = min(lines.unroll, ceil_div(LINE, lines.step))
+                streams.append(Prefetch(start + offset + PANEL_PREFETCH, lines.step, every, 1))
         if "next_packed" in self.prefetches:  # the panels that will be decoded next
             source = self._columns(v, block, group + groups, self.width)
             step = k.min(ceil_div(source.step, tiles), LINE // UNROLL)
@@ -240,14 +237,14 @@ class Gemm(Spec):
             later = b.moved(visit % UNROLL * ceil_div(k_size, UNROLL), (group + groups) * self.width)
             streams.append(Prefetch(later.address, b.strides[0] // UNROLL, UNROLL))
         if "next_b" in self.prefetches:  # the next batch's B, which is dense
-            step = k.min(ceil_div(self.width * v.compute_type.size, tiles), LINE // 4)
+            step = k.min(ceil_div(self.width * v.itemsize, tiles), LINE // 4)
             streams.append(
                 Prefetch(b.address + self.b.strides[-3] + (visit * groups + slot) * step * k_size, step, UNROLL)
             )
         if "a_rows" in self.prefetches:  # rows of A: one for each group
             streams.append(Prefetch(next_rows.moved(slot, 0).address, next_rows.strides[1], UNROLL))
         if "a_run" in self.prefetches:  # rows of A that are contiguous with each other
-            step = k.min(ceil_div(self.rows.height * v.compute_type.size, groups), LINE // 2)
+            step = k.min(ceil_div(self.rows.height * v.itemsize, groups), LINE // 2)
             streams.append(Prefetch(next_rows.address + slot * step * k_size, step))
         return streams
 

@@ -147,9 +147,8 @@ def _blocking(schedule: Schedule, form: Contraction, tiling: _Tiling, source: st
     if not form.ends:
         return blocking
     # No scratch can be set aside for the partial sums of an unknown number of rows, so K is one block.
-    return replace(
-        blocking, kc=k_size, tiles=tiling.tiles, chunk=max(1, blocking.chunk * blocking.kc // max(k_size, 1))
-    )
+    chunk = max(1, blocking.chunk * blocking.kc // max(k_size, 1))
+    return replace(blocking, kc=k_size, tiles=tiling.tiles, chunk=chunk)
 
 
 def _task_grid(

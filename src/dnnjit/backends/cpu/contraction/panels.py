@@ -111,6 +111,5 @@ def panel_lines(v: Vectors, panels: Ref, panel: int, width: int, group: Int, col
         places = [((first := group * width + j) // panel, first % panel) for j in offsets]
     else:
         places = [(group * (width // panel) + j // panel, j % panel) for j in offsets]
-    return Lines(
-        [panels.moved(number, 0, column).address for number, column in places], panels.strides[-2], panels.dtype
-    )
+    starts = [panels.moved(number, 0, column).address for number, column in places]
+    return Lines(starts, panels.strides[-2], panels.dtype)

@@ -117,10 +117,8 @@ def _plan_bytes(schedule: Schedule, form: Contraction) -> None:
 
 
 def _plan_vnni(schedule: Schedule, form: Contraction, dot: Dot) -> None:
-    a, b = (
-        vnni_operand(schedule, form.a, -1, dot.a, dot.style == "matrix"),
-        vnni_operand(schedule, form.b, -2, dot.b, False),
-    )
+    a = vnni_operand(schedule, form.a, -1, dot.a, dot.style == "matrix")
+    b = vnni_operand(schedule, form.b, -2, dot.b, False)
     _plan_product(schedule, replace(form, a=a, b=b, compute_type=F32, dot=dot))
 
 

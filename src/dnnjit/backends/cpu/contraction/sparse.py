@@ -16,6 +16,7 @@ from dnnjit.jit.specs import Spec, runtime, specialized
 from dnnjit.jit.values import I64, Int, Value
 
 VECTORS = 8  # accumulators for one row: enough to hide the FMA's latency
+ROW_CYCLES = 20  # starting and finishing one row, with its mispredicted branch
 CHAINS = 4  # the most independent chains of accumulators, where a row has fewer vectors
 
 
@@ -60,7 +61,8 @@ def plan_sparse(schedule: Schedule, form: SparseProduct) -> None:
     crossed = columns > 1 and epilogue.outputs[0].strides[1] != epilogue.outputs[0].dtype.size
     if crossed:  # one row at a time would store element by element
         epilogue = Epilogue((View.dense(epilogue.shape, form.compute_type),), (RESULT,))
-    cycles = form.a.values.size * max(4, ceil_div(columns, lanes)) + rows * (20 + columns / lanes)
+    each = max(schedule.model.fma_latency, ceil_div(columns, lanes))
+    cycles = form.a.values.size * each + rows * (ROW_CYCLES + columns / lanes)
     tasks = schedule.tasks(cycles, rows)
     starts, indices, values = map(Ref.of, form.a)
     groups = Run.of(columns, VECTORS * lanes, specialized)

@@ -99,9 +99,8 @@ class Tile:
                 if i not in rows:
                     rows[i] = v.broadcast(a.starts[i] + along_a.value, a.dtype)
                 if not (hold_columns and self.instruction and self.instruction.style == "pairs"):
-                    self.accumulators[i][j].value = self._multiply_add(
-                        rows[i], columns[j], self.accumulators[i][j].value
-                    )
+                    total = self.accumulators[i][j]
+                    total.value = self._multiply_add(rows[i], columns[j], total.value)
                 elif j == self.vectors - 1:
                     self._add_pairs(self.accumulators[i], rows[i], columns.values())
                 if self.vectors == 1 and i == self.rows // 2 and 2 * self.rows >= v.target.registers:
@@ -205,10 +204,8 @@ class Tile:
 def finish(v: Vectors, epilogue: BoundEpilogue, results: Sequence[Sequence[Value]], columns: int) -> None:
     """Applies the epilogue, whose origin is the tile's, and stores the results."""
     rows, counts, size = len(results), lane_counts(v, columns), v.target.vector_bytes
-    simple = instruction_count(epilogue.values) <= INLINE_EPILOGUE and not any(
-        ref.is_transposed for ref in epilogue.refs
-    )
-    looped = 0 if simple or columns < 2 * v.lanes else columns // v.lanes
+    is_long = instruction_count(epilogue.values) > INLINE_EPILOGUE or any(ref.is_transposed for ref in epilogue.refs)
+    looped = 0 if not is_long or columns < 2 * v.lanes else columns // v.lanes
     if looped:
         spill = v.k.local(rows * looped * size)
         for i, row in enumerate(results):

@@ -30,11 +30,8 @@ def choose_dot(
     if k_size * 255 * magnitude(b.dtype) > EXACT_IN_S32 or k_size * 255 > EXACT_IN_F32:
         return None
     largest = min(magnitude(b.dtype), getattr(b.buffer.constant, "magnitude", None) or magnitude(b.dtype))
-    exact = [
-        dot
-        for dot in dots
-        if not (dot.a.is_float or value_offset(b.dtype, dot.b)) and (not dot.limit or largest <= dot.limit)
-    ]
+    integers = [dot for dot in dots if not (dot.a.is_float or value_offset(b.dtype, dot.b))]
+    exact = [dot for dot in integers if not dot.limit or largest <= dot.limit]
     # Among equally quick instructions, one that takes A as it is needs no compensation.
     exact.sort(key=lambda dot: (-dot.group_size, value_offset(a.dtype, dot.a) != 0))
     return next(filter(schedule.trusts, exact), PLAIN)

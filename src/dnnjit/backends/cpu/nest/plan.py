@@ -132,9 +132,8 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
         compute_type, lanes = F32, schedule.lanes(F32)
     count = 1 if compute_type is S16 else rows_together(epilogue, lanes)
     if _suits_short_rows(schedule, epilogue, lanes, count):
-        launch_short_rows(
-            schedule, epilogue, compute_type, _unroll(epilogue, 4), _cycles(schedule, epilogue, min(lanes, shape[last]))
-        )
+        cycles = _cycles(schedule, epilogue, min(lanes, shape[last]))
+        launch_short_rows(schedule, epilogue, compute_type, _unroll(epilogue, 4), cycles)
         return
     if count > 1:
         schedule.add(*map_rows_together(epilogue, compute_type, count))
@@ -142,23 +141,16 @@ def _plan_map(schedule: Schedule, epilogue: Epilogue, compute_type: DType) -> No
     if compute_type is not S16 and fills_s16_lanes(schedule, epilogue.views) and is_exact_in_s16(epilogue):
         _plan_map(schedule, epilogue, S16)
         return
-    crossing = [
-        axis
-        for view in epilogue.inputs
-        for axis in above
-        if view.strides[axis] == view.dtype.size and view.strides[last] not in (0, view.dtype.size)
-    ]
+    strided = [view for view in epilogue.inputs if view.strides[last] not in (0, view.dtype.size)]
+    crossing = [axis for view in strided for axis in above if view.strides[axis] == view.dtype.size]
     second = crossing[0] if crossing else above[-1]
     above.remove(second)
     if shape[last] <= lanes // 2 + bool(crossing) * lanes and shape[second] >= lanes:  # too short to fill the lanes
         _launch_map(schedule, _ordered(epilogue, [*above, last, second]), compute_type, shape[last])
     else:
         # A transposed tile is a cache line each way if it only copies, since half a line may be evicted unused.
-        whole_lines = (
-            bool(crossing)
-            and not instruction_count(epilogue.values)
-            and epilogue.outputs[0].strides[last] == epilogue.outputs[0].dtype.size
-        )
+        out = epilogue.outputs[0]
+        whole_lines = crossing and not instruction_count(epilogue.values) and out.strides[last] == out.dtype.size
         side = max(lanes, LINE // compute_type.size) if whole_lines else lanes
         height = 1 if not crossing else shape[second] if shape[second] < side + lanes else side
         _launch_map(schedule, _ordered(epilogue, [*above, second, last]), compute_type, height, side // lanes)
@@ -222,9 +214,8 @@ def _full_outputs(epilogue: Epilogue, axes: range) -> list[View]:
 
 def _stores_as_it_sums(epilogue: Epilogue, axes: range) -> bool:
     written = _full_outputs(epilogue, axes)
-    return ride_along(
-        [value for view, value in zip(epilogue.outputs, epilogue.values) if view in written], epilogue.values
-    )
+    stored = [value for view, value in zip(epilogue.outputs, epilogue.values) if view in written]
+    return ride_along(stored, epilogue.values)
 
 
 def _launch_along(schedule: Schedule, epilogue: Epilogue, compute_type: DType, axes: range) -> None:
@@ -235,9 +226,8 @@ def _launch_along(schedule: Schedule, epilogue: Epilogue, compute_type: DType, a
     cycles, size = _cycles(schedule, epilogue, lanes) + ROW_CYCLES * prod(outer), schedule.target.vector_bytes
     tasks, row_bytes = schedule.tasks(cycles, prod(outer)), prod(inner) * ceil_div(columns, lanes) * size
     band = max(1, min(MOST_BAND_ROWS, BAND_BYTES // row_bytes))
-    scratch = band * (
-        held_bytes(epilogue, compute_type, schedule.target, axes) + keep_count(epilogue.values) * row_bytes
-    )
+    held = held_bytes(epilogue, compute_type, schedule.target, axes)
+    scratch = band * (held + keep_count(epilogue.values) * row_bytes)
     spec = AlongLanes(
         compute_type=compute_type,
         epilogue=BoundEpilogue.of(epilogue, len(outer)),

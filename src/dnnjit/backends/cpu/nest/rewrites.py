@@ -98,14 +98,8 @@ def in_pieces(epilogue: Epilogue, compute_type: DType, axes: range, piece: int) 
     shape = epilogue.shape
     cut = next(axis for axis in reversed(axes) if prod(shape[axis : axes.stop]) > piece)  # no piece holds it whole
     length = max(1, piece // prod(shape[cut + 1 : axes.stop]))
-    return _in_two_stages(
-        epilogue,
-        compute_type,
-        axes,
-        cut,
-        [(start * length, n, size) for start, n, size in pieces(shape[cut], length)],
-        False,
-    )
+    runs = [(start * length, n, size) for start, n, size in pieces(shape[cut], length)]
+    return _in_two_stages(epilogue, compute_type, axes, cut, runs, False)
 
 
 def interleaved(epilogue: Epilogue, compute_type: DType, axes: range, count: int) -> Iterator[Nest]:
@@ -160,7 +154,5 @@ def _in_two_stages(
     for is_summary in (True, False):
         if chosen := [store for store in remaining if is_summary != any(store[0].strides[axis] for axis in axes)]:
             last = Epilogue.of(shape, chosen)
-            yield Nest(
-                last.map(lambda view: view.restride(totals[0].shape, view.strides)) if is_summary else last,
-                compute_type,
-            )
+            last = last.map(lambda view: view.restride(totals[0].shape, view.strides)) if is_summary else last
+            yield Nest(last, compute_type)

@@ -131,9 +131,8 @@ def launch_short_rows(schedule: Schedule, epilogue: Epilogue, compute_type: DTyp
     strips, tasks = Strips.of(schedule, epilogue.shape, length, cycles)
     out, columns = epilogue.outputs[0], epilogue.shape[-1]
     # Only a result that is written in order can take non-temporal stores, as where blocks become channels-last.
-    gathers = _crosses(out) and prefers_non_temporal(
-        schedule, epilogue, compute_type, [view.move(-2, -3) for view in epilogue.outputs]
-    )
+    in_order = [view.move(-2, -3) for view in epilogue.outputs]
+    gathers = _crosses(out) and prefers_non_temporal(schedule, epilogue, compute_type, in_order)
     non_temporal = gathers or prefers_non_temporal(schedule, epilogue, compute_type, epilogue.outputs)
     height = max(1, LINE // (columns * compute_type.size)) if gathers else height
     spec = ShortRows(

@@ -31,17 +31,16 @@ def far_inputs(schedule: Schedule, epilogue: Epilogue) -> frozenset[int]:
 
     A small one that repeats stays in the cache, and the core runs far enough ahead of a plain copy by itself.
     """
-    numbers = (
-        range(len(epilogue.outputs), len(epilogue.views)) if is_far(schedule, epilogue) and not epilogue.is_copy else ()
-    )
+    if epilogue.is_copy or not is_far(schedule, epilogue):
+        return frozenset()
+    numbers = range(len(epilogue.outputs), len(epilogue.views))
     return frozenset(i for i in numbers if _bytes(epilogue.views[i]) > schedule.model.l2.size)
 
 
 def is_ragged(out: View) -> bool:
     """Whether rows start or end where non-temporal stores cannot. Both kinds on one line cost a trip to memory."""
-    return any(
-        place % NON_TEMPORAL_ALIGNMENT for place in (out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size)
-    )
+    places = out.offset, *out.strides[:-1], out.shape[-1] * out.dtype.size
+    return any(place % NON_TEMPORAL_ALIGNMENT for place in places)
 
 
 def prefers_non_temporal(

@@ -60,7 +60,7 @@ class Product(Spec):
     def sweep(self, v: Vectors, rows: RowTiles, tiles: tuple[Int, Int], blocks: tuple[Int, Int], back: Value) -> None:
         """Computes a range of blocks of hidden units, forwards or backwards, for a range of row tiles."""
         k, width = v.k, self.span * self.panel
-        sums = k.local(self.span * self.gates * rows.height * self.panel * v.compute_type.size)
+        sums = k.local(self.span * self.gates * rows.height * self.panel * v.itemsize)
         for turn in k.loop(*blocks):
             block = k.select(back, blocks[0] + blocks[1] - 1 - turn, turn)
             for first, count, columns in pieces(self.units, width):
@@ -74,7 +74,7 @@ class Product(Spec):
 
     def _multiply(self, v: Vectors, row: Int, block: Int, height: int, columns: int, sums: Value, visit: Visit) -> None:
         """Leaves `sums` as (strip, row, column). The last panel's padding is multiplied too."""
-        k, row_bytes, offsets = v.k, self.panel * v.compute_type.size, range(0, self.panel, v.lanes)
+        k, row_bytes, offsets = v.k, self.panel * v.itemsize, range(0, self.panel, v.lanes)
         for first, count, taken in pieces(ceil_div(columns, self.panel) * self.gates, self.strips):
             for turn in k.loop(first, first + count):
                 strip, tile = turn * self.strips, Tile(v, height, taken * len(offsets))
@@ -119,7 +119,7 @@ class Product(Spec):
                 results[gate_result(gate)] = [v.load(address) for address in addresses]
             here.store(v, len(places), count, results)
 
-        size = v.compute_type.size
+        size = v.itemsize
         if height < FEW_ROWS and whole > 1:
             for i in k.loop(height):
                 cell(epilogue.moved(i, 0).folded(v), [(i, j) for j in range(whole)], v.lanes)
@@ -130,7 +130,7 @@ class Product(Spec):
             cell(epilogue.moved(whole * v.lanes), [(i, whole) for i in range(height)], rest)
 
     def fetch_state(self, v: Vectors, rows: RowTiles) -> None:
-        state, offsets = self.terms[-1].a, range(0, self.terms[-1].k_size * v.compute_type.size, LINE)
+        state, offsets = self.terms[-1].a, range(0, self.terms[-1].k_size * v.itemsize, LINE)
         if rows.tall is None and rows.height * len(offsets) <= STATE_LINES:
             for i in range(rows.height):
                 for offset in offsets:

@@ -67,10 +67,8 @@ def plan_recurrence(schedule: Schedule, form: Recurrence) -> None:
 def _cycles(schedule: Schedule, form: Recurrence, product: Product, batch: int) -> float:
     """The compute cycles of one time step."""
     vectors = round_up(product.units, product.panel) // schedule.lanes(form.compute_type)
-    multiplies = product.gates * sum(term.k_size for term in product.terms)
-    return float(
-        batch * vectors * (multiplies + instruction_count(product.epilogue.values)) * schedule.model.fma_cycles
-    )
+    each = product.gates * sum(term.k_size for term in product.terms) + instruction_count(product.epilogue.values)
+    return float(batch * vectors * each * schedule.model.fma_cycles)
 
 
 def _factors(schedule: Schedule, compute_type: DType, term: Term, panel: int, height: int, tiles: int) -> Factors:

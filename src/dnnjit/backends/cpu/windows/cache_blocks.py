@@ -20,6 +20,7 @@ from dnnjit.jit.specs import Spec, constant, runtime, specialized
 from dnnjit.jit.values import Int, Value
 from dnnjit.machine.model import LINE
 
+MOST_IMBALANCE = 1.08  # the slowest thread's work over the mean
 ROW_PREFERENCE = 4  # a cache block is kept this many times longer along the last axis, where memory is contiguous
 
 
@@ -106,7 +107,8 @@ class Partition:
         """A partition that is fine enough to keep the team evenly busy."""
         team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
         return self.until(
-            lengths, lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < 1.08)
+            lengths,
+            lambda c: team == 1 or (2 * c.count * repeats >= wanted and c.imbalance(team, repeats) < MOST_IMBALANCE),
         )
 
     def blocks(self, schedule: Schedule, cycles: float, groups: int = 1, shares: int = 1) -> tuple[CacheBlocks, int]:
@@ -165,11 +167,8 @@ class Source(Spec):
         # The stride between dense pixels depends only on the channels, so it is a constant.
         if x.strides[-1] == x.dtype.size:
             dense = x.strides[-2] == x.shape[-1] * x.dtype.size
-            ref = Ref(
-                ref.address,
-                ref.dtype,
-                (*ref.strides[:-2], (constant if dense else specialized)(x.strides[-2]), x.dtype.size),
-            )
+            pixel = (constant if dense else specialized)(x.strides[-2])
+            ref = Ref(ref.address, ref.dtype, (*ref.strides[:-2], pixel, x.dtype.size))
         return Source(
             x=ref,
             extents=tuple(map(runtime, x.shape[2:-1])),
@@ -190,6 +189,10 @@ class Source(Spec):
         """The input position of the first tap of an output position."""
         return [start * w.stride - before for start, w, before in zip(starts, self.windows, self.before)]
 
+    def row(self, x: Ref, index: Sequence[Int]) -> Ref:
+        """One image of `fetch`'s result, from the first tap of the row of outputs at `index`."""
+        return x.moved(*(i * w.stride for i, w in zip(index, self.windows)), 0, 0)
+
     def valid_taps(self, k: Kernel, position: Sequence[Int]) -> list[tuple[Int, Int]]:
         """For each axis that an output's `position` has, the range of the taps that are not padding."""
         return [
@@ -209,7 +212,7 @@ class Source(Spec):
         packed, spans = Ref(scratch, v.compute_type, self.packed), [w.span(n) for w, n in zip(self.windows, counts[1:])]
         left = k.clamp(0 - origin[-1], 0, spans[-1])
         right = k.clamp(self.extents[-1] - origin[-1], left, spans[-1])
-        pixel, size = packed.strides[-2], v.compute_type.size
+        pixel, size = packed.strides[-2], v.itemsize
         flat = pixel == self.channels * size and is_(x.strides[-2], self.channels * x.dtype.size)
         flat = flat and is_(x.strides[-1], x.dtype.size)
 

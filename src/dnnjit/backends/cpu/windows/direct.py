@@ -112,14 +112,12 @@ class Direct(Spec):
             x = self.source.fetch(v, block.group, starts, counts, scratch)
             w, out = self.w.at(block.group), epilogue.at(block.group).moved(*starts[:-1], 0, 0)
             left, right = share(block.share, self.blocks.shares, self.groups.total)
-            step = (
-                k.min(ceil_div(self.panel * v.compute_type.size, prod(block.counts)), LINE // 2) if self.prefetch else 0
-            )
+            step = k.min(ceil_div(self.panel * v.itemsize, prod(block.counts)), LINE // 2) if self.prefetch else 0
             for start in k.loop(left, right, self.chunk):
                 visits = k.var(0)
                 for image, *index in k.grid(counts[:-1]):
                     row, line = x.at(image), out.at(image, *index)
-                    row = row.moved(*(i * w.stride for i, w in zip(index, windows)), 0, 0)
+                    row = self.source.row(row, index)
                     # A packed input's rows are fetched a cache block ahead. Rows that are read in place, a few tiles
                     # ahead.
                     below = [
@@ -151,11 +149,8 @@ class Direct(Spec):
         *above, last = self.source.windows
         length = height * last.stride * self.source.channels * x.dtype.size
         each = round_up(ceil_div(length, self.groups.total), LINE)
-        newest = (
-            x.moved(*(w.span() - 1 for w in above), 0, 0).address
-            + PREFETCH_TILES * length * (self.source.packed is None)
-            + group * each
-        )
+        newest = x.moved(*(w.span() - 1 for w in above), 0, 0).address
+        newest = newest + PREFETCH_TILES * length * (self.source.packed is None) + group * each
         for row, offset in product(range(min(above[-1].stride, above[-1].taps) if above else 1), range(0, each, LINE)):
             v.k.prefetch(newest + (offset - row * x.strides[-3] if row else offset), 2)
 
@@ -174,10 +169,13 @@ def direct_cycles(schedule: Schedule, form: Convolution) -> float:
     return schedule.model.roofline(compute, form.w.size * form.compute_type.size)
 
 
+def is_padded(form: Convolution) -> bool:
+    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.epilogue.shape[2:]))
+
+
 def reads_in_place(form: Convolution) -> bool:
-    x, outputs = form.x, form.epilogue.shape[2:-1]
-    padded = any(w.is_padded(n, m) for w, n, m in zip(form.windows, x.shape[2:-1], outputs))
-    return not padded and is_as(x.dtype, form.compute_type) and (x.strides[-1] == x.dtype.size or x.shape[-1] == 1)
+    is_contiguous = form.x.strides[-1] == form.x.dtype.size or form.x.shape[-1] == 1
+    return is_contiguous and is_as(form.x.dtype, form.compute_type) and not is_padded(form)
 
 
 def balanced(
@@ -231,15 +229,12 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     least = 1 if resident else 16
     if resident and reads_in_place(form):  # nothing is packed, so whole rows make the longest streams
         least = prod(outputs)
-    cut = whole([*outputs[:-1], tiles]).until(
-        lengths, lambda c: packed(c).buffer.nbytes <= room or prod(c.sizes) <= least
-    )
+    cut = whole([*outputs[:-1], tiles])
+    cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= room or prod(c.sizes) <= least)
     cycles = direct_cycles(schedule, form)
-    costs = (
-        groups * (BLOCK_CYCLES + (0 if resident else columns * group_bytes * REFETCH_CYCLES)),
-        packing_cycles(form) + prod(outputs) * schedule.model.false_sharing_latency,
-    )
-    cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, costs)
+    per_block = groups * (BLOCK_CYCLES + (0 if resident else columns * group_bytes * REFETCH_CYCLES))
+    per_share = packing_cycles(form) + prod(outputs) * schedule.model.false_sharing_latency
+    cut, shares = balanced(schedule, cut, lengths, cycles, groups, columns, (per_block, per_share))
     blocks, tasks = cut.blocks(schedule, cycles, groups, shares)
     copy = None if reads_in_place(form) else packed(cut)
     zero = form.x.dtype.zero if isinstance(form.x.dtype, VnniGroup) else 0

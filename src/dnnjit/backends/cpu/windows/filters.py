@@ -17,6 +17,7 @@ from dnnjit.ir.filters import FilterTransform
 from dnnjit.jit.specs import Spec, runtime
 from dnnjit.jit.values import I16, Int, Value
 
+POINT_CYCLES, PACK_CYCLES, LIMITS_CYCLES = 2.5, 5, 3  # for a vector: to transform it, to pack it, and to measure it
 STACK_BYTES = 12 << 10  # the most stack for the half-transformed rows that are taken together
 
 
@@ -70,7 +71,7 @@ def plan_filter_transform(schedule: Schedule, form: FilterTransform) -> None:
     halfway = prod(points[:-1]) * form.w.shape[-3] * width * form.compute_type.size
     height = max(1, min(k_size, STACK_BYTES // halfway))
     units = groups * panels * ceil_div(k_size, height)
-    cycles = (transformed.size * 2.5 + form.plain.size * 5) / schedule.lanes(form.compute_type)
+    cycles = (transformed.size * POINT_CYCLES + form.plain.size * PACK_CYCLES) / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, units)
     spec = TransformFilters(
         compute_type=form.compute_type,
@@ -95,7 +96,7 @@ def _plan_limits(schedule: Schedule, form: FilterTransform) -> None:
     groups, panels, *taps, k_size, width = form.plain.shape
     plain = form.plain.merge(2, 2 + len(taps))
     assert plain is not None
-    cycles = 3 * form.plain.size / schedule.lanes(form.compute_type)
+    cycles = LIMITS_CYCLES * form.plain.size / schedule.lanes(form.compute_type)
     tasks = schedule.tasks(cycles, groups * panels)
     spec = FilterLimits(
         compute_type=form.compute_type,

@@ -14,6 +14,7 @@ from dnnjit.backends.cpu.contraction.vnni import (
     with_sums,
 )
 from dnnjit.backends.cpu.schedule import Schedule
+from dnnjit.backends.cpu.windows.direct import is_padded
 from dnnjit.core.dtypes import F32, F64, DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import number
@@ -66,14 +67,10 @@ def _window_sums(schedule: Schedule, form: Convolution, pixels: View, taps: View
     return sums
 
 
-def _is_padded(form: Convolution) -> bool:
-    return any(w.is_padded(n, m) for w, n, m in zip(form.windows, form.x.shape[2:], form.epilogue.shape[2:]))
-
-
 def _weights_sums(schedule: Schedule, form: Convolution) -> View:
     """For each output position and channel, the sum of the weights that meet no padding there."""
     groups, last = form.epilogue.shape[0], form.w.rank - 1
-    if not _is_padded(form):
+    if not is_padded(form):
         return summed(schedule, form.w, range(1, last))
     ones = _filled(schedule, 1.0, (groups, 1, *form.x.shape[2:-1], 1), sums_type(terms(form)))
     return _window_sums(schedule, form, ones, summed(schedule, form.w, range(last - 1, last)))
@@ -89,7 +86,7 @@ def _input_sums(schedule: Schedule, form: Convolution) -> View:
 def _counts(schedule: Schedule, form: Convolution) -> View:
     """For each output position, the number of terms that meet no padding."""
     compute_type = sums_type(terms(form))
-    if not _is_padded(form):
+    if not is_padded(form):
         return _filled(schedule, float(terms(form)), (), compute_type)
     channels = _filled(schedule, float(form.x.shape[-1]), (1, *form.w.shape[1:-2], 1, 1), compute_type)
     return _window_sums(schedule, form, _filled(schedule, 1.0, (1, 1, *form.x.shape[2:-1], 1), compute_type), channels)

@@ -17,6 +17,7 @@ from dnnjit.ir.windows import Interpolation
 from dnnjit.jit.specs import Spec, constant, runtime
 from dnnjit.jit.values import I64, Int, Value
 
+BLEND_CYCLES, TRANSPOSE_CYCLES = 4, 3  # for each vector of results
 Tap = tuple[Int, Value | None]  # an input position and its weight
 
 
@@ -55,9 +56,7 @@ class Interpolate(Spec):
 
     def emit(self, v: Vectors, task: Value, scratch: Value) -> None:
         k, epilogue, vectors = v.k, self.epilogue.prepared(v), Run.of(self.channels, v.lanes, constant)
-        line = Ref(
-            scratch, v.compute_type, (round_up(self.channels, v.lanes) * v.compute_type.size, v.compute_type.size)
-        )
+        line = Ref(scratch, v.compute_type, (round_up(self.channels, v.lanes) * v.itemsize, v.itemsize))
         for block in self.blocks.each(k, task):
             end = k.min(block.stops[-1] * self.tile, self.tiles.steps * self.tile + self.tiles.rest)
             (low, _), *_ = self._taps(v, -1, block.starts[-1] * self.tile)
@@ -99,11 +98,8 @@ def plan_interpolation(schedule: Schedule, form: Interpolation) -> None:
         return int(ceil_div(tiles * tile * x.shape[-2], outputs[-1]) + 3) * pixel_bytes
 
     units = [*outputs[:-1], ceil_div(outputs[-1], tile)]
-    cycles = (
-        prod(outputs)
-        * ceil_div(channels, lanes)
-        * (4 + 3 * transposed + epilogue_cycles(schedule.model, form.epilogue))
-    )
+    each = BLEND_CYCLES + TRANSPOSE_CYCLES * transposed + epilogue_cycles(schedule.model, form.epilogue)
+    cycles = prod(outputs) * ceil_div(channels, lanes) * each
     cut = whole(units).divided(-1, ceil_div(line_bytes(units[-1]), schedule.model.l2.size // 4))
     cut = cut.shared(schedule, [1] * len(units[1:]) + [0], cycles)
     blocks, tasks = cut.blocks(schedule, cycles)

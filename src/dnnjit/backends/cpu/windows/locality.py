@@ -54,9 +54,7 @@ def magnitude_map(v: Vectors, source: Source, place: Value) -> Ref:
     """The map has the packed input's axes, but for the channels."""
     assert source.packed is not None
     *steps, pixel, _ = source.packed
-    return Ref(
-        place, v.compute_type, (*(step // (pixel // v.compute_type.size) for step in steps), v.compute_type.size)
-    )
+    return Ref(place, v.compute_type, (*(step // (pixel // v.itemsize) for step in steps), v.itemsize))
 
 
 def map_magnitudes(v: Vectors, source: Source, packed: Ref, counts: Sequence[Int], place: Value) -> None:
@@ -75,7 +73,7 @@ def map_magnitudes(v: Vectors, source: Source, packed: Ref, counts: Sequence[Int
                 value = value if count == v.lanes else k.select(v.below(count), value, 0)
                 size.value = larger_magnitude(size.value, abs(value))
         each = v.each_across(larger_magnitude, [size.value for size in sizes])
-        v.store(lesser(each, v.constant(inf)), place + first * v.compute_type.size)
+        v.store(lesser(each, v.constant(inf)), place + first * v.itemsize)
 
 
 @dataclass(frozen=True, kw_only=True)

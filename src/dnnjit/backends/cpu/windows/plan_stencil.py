@@ -57,14 +57,11 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
         _launch(schedule, form, packs_input)
         return
     for number, count, size in pieces(channels, block) if packs_input else [(0, 1, channels)]:
-        start, w = number * block, form.w
+        start = number * block
+        w = form.w.slice(-1, start, count * size) if form.w else None
         epilogue = form.epilogue.map(partial(in_blocks, start, count, size))
         source = in_blocks(start * inputs // form.group, count, size * inputs // form.group, x)
-        _launch(
-            schedule,
-            replace(form, x=source, w=w.slice(-1, start, count * size) if w else None, epilogue=epilogue),
-            packs_input,
-        )
+        _launch(schedule, replace(form, x=source, w=w, epilogue=epilogue), packs_input)
 
 
 def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
@@ -80,14 +77,8 @@ def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
     if block < lanes:
         return None
     x, *views = [view.split(1, channels // block, block).move(2, -1) for view in views]
-    return ChannelSums(
-        x,
-        channels,
-        window.before,
-        form.kind == "squares",
-        replace(form.epilogue, views=tuple(views)),
-        form.compute_type,
-    )
+    epilogue = replace(form.epilogue, views=tuple(views))
+    return ChannelSums(x, channels, window.before, form.kind == "squares", epilogue, form.compute_type)
 
 
 def in_blocks(start: int, count: int, size: int, view: View) -> View:
@@ -103,17 +94,11 @@ def groups_share_vectors(filters: Shape, lanes: int) -> bool:
 
 def _plan_as_nest(schedule: Schedule, form: Stencil) -> None:
     x, rank = form.x, len(form.windows)
-    steps = x.strides[-1 - rank : -1]
-    windows = x.restride(
-        (*form.epilogue.shape, *(w.taps for w in form.windows)),
-        (
-            *x.strides[: -1 - rank],
-            *(w.stride * step for w, step in zip(form.windows, steps)),
-            x.strides[-1],
-            *(w.dilation * step for w, step in zip(form.windows, steps)),
-        ),
-        -sum(w.before * step for w, step in zip(form.windows, steps)),
-    )
+    axes = list(zip(form.windows, x.strides[-1 - rank : -1]))
+    strides, dilations = [w.stride * step for w, step in axes], [w.dilation * step for w, step in axes]
+    before = sum(w.before * step for w, step in axes)
+    shape = (*form.epilogue.shape, *(w.taps for w in form.windows))
+    windows = x.restride(shape, (*x.strides[: -1 - rank], *strides, x.strides[-1], *dilations), -before)
     value = load(windows) * load(windows) if form.kind == "squares" else load(windows)
     total = reduced(form.reduction, value)
     if form.w:  # its taps and its input stand where the outputs and the image do
@@ -140,9 +125,8 @@ def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
     room = target.registers - 1 - (last.taps if form.w and last.taps <= LONGEST_UNROLLED else 2) - (form.group > 1)
     room -= 3 * (not target.fused)  # for products that wait to be added
     crowded = x.strides[-2] % (4 * LINE) == 0 and target.vector_bytes < LINE
-    vectors = (
-        1 if packs_input or room < 10 else min(4 if last.stride > 1 else 2 if crowded else 1, ceil_div(channels, lanes))
-    )
+    widest = 1 if packs_input or room < 10 else 4 if last.stride > 1 else 2 if crowded else 1
+    vectors = min(widest, ceil_div(channels, lanes))
     most = max(3, min(8, room // vectors))
     if any(view.strides[-2] == view.dtype.size != view.strides[-1] for view in form.epilogue.outputs):
         most = max(most, min(lanes, 8))  # a transposed store takes a whole square of lanes

@@ -33,6 +33,7 @@ STORE_CYCLES, SCATTER_CYCLES = 1.1, 2.2  # For each point of an input transform:
 OUTPUT_CYCLES, TILE_CYCLES = 3, 20  # Beside the output transform: for each vector of results, and for each tile.
 HALO_SLOWDOWN = 1.3  # Of packing the input, since small cache blocks overlap much.
 FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.08, 1.4  # Against peak FMA throughput: of a tile, and of one a vector wide.
+BLOCK_SLACK = 1.2  # A cache block may exceed its ideal size by this factor, so that the image divides evenly.
 SAVE_CYCLES = 2  # For each vector of products.
 EXPOSED_FETCH = 0.15  # The share of fetching the weights that the products do not hide.
 EXPOSED_REFETCH = 0.5  # The same for one more cache block, where the weights outgrow L2.
@@ -61,11 +62,8 @@ def possible_tiles(windows: Sequence[Window], outputs: Sequence[int]) -> list[tu
     """Each tile of more than one output, as a transform for each axis; or why these windows have none."""
     if any(w.dilation > 1 or w.taps > LONGEST_FILTER or w.stride > LONGEST_FILTER for w in windows):
         return f"it takes no dilation, and no kernel or stride over {LONGEST_FILTER}"
-    return [
-        transforms
-        for transforms in product(*map(_axis_transforms, windows, outputs))
-        if any(t.size > 1 for t in transforms) and prod(t.products for t in transforms) <= MOST_POINTS
-    ]
+    tiles = [tile for tile in product(*map(_axis_transforms, windows, outputs)) if any(t.size > 1 for t in tile)]
+    return [tile for tile in tiles if prod(t.products for t in tile) <= MOST_POINTS]
 
 
 def _block_tiles(model: MachineModel, tile_bytes: int, weight_bytes: int) -> int:
@@ -149,24 +147,19 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     weight_bytes, sizes = transformed.size * compute_type.size // groups, [1, *(t.size for t in transforms)]
     most_tiles = _block_tiles(target.model, points * tile_step, weight_bytes)
     units = [ceil_div(n, size) for n, size in zip([images, *outputs], sizes)]
-    cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * 1.2)
-    refetch = (
-        weight_bytes
-        / target.model.l3.bandwidth
-        * (EXPOSED_REFETCH if weight_bytes > target.model.l2.size else EXPOSED_FETCH)
-    )
-    costs = (
-        groups * (refetch + points * k_size * channels * IDLE_ROWS_CYCLES),
-        choice.input_cycles + images * prod(outputs) * schedule.model.false_sharing_latency,
-    )
+    cut = whole(units).until(sizes, lambda c: prod(c.sizes) <= most_tiles * BLOCK_SLACK)
+    exposed = EXPOSED_REFETCH if weight_bytes > target.model.l2.size else EXPOSED_FETCH
+    refetch = weight_bytes / target.model.l3.bandwidth * exposed
+    per_block = groups * (refetch + points * k_size * channels * IDLE_ROWS_CYCLES)
+    per_share = choice.input_cycles + images * prod(outputs) * schedule.model.false_sharing_latency
     columns = ceil_div(channels, panel)
-    cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, costs)
+    cut, shares = balanced(schedule, cut, sizes, choice.cycles, groups, columns, (per_block, per_share))
     blocks, tasks = cut.blocks(schedule, choice.cycles, groups, shares)
 
     count, most = prod(cut.sizes), most_rows(target, form.dot) if panel > lanes else 8
     general = varies(form.layer, tuple(outputs))
     height = most if general else even_length(count, most)
-    room = int(most_tiles * 1.2) + most
+    room = int(most_tiles * BLOCK_SLACK) + most
     packed = _packed_input(cut, sizes, form, odd_lines(tile_step) if tile_step % 512 == 0 else tile_step)
     point_step, product_step = odd_lines(room * tile_step), odd_lines(room * panel * compute_type.size)
     out = form.epilogue.outputs[0]

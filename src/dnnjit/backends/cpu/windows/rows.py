@@ -76,9 +76,8 @@ def _segments(
 
     # The outputs from `left` to `right` read no padding.
     left = min(outputs, ceil_div(max(0, window.before), window.stride)) if padded else 0
-    right = (
-        max(left, min(outputs, (inputs + window.before - window.span()) // window.stride + 1)) if padded else outputs
-    )
+    inside = (inputs + window.before - window.span()) // window.stride
+    right = max(left, min(outputs, inside + 1)) if padded else outputs
     if max(left, outputs - right) > MOST_EDGE_TILES * tile:
         return None
     start = min(round_up(left, tile), outputs)
@@ -91,7 +90,5 @@ def _segments(
     elif start == stop:
         return [Segment(runtime(first), runtime(last), *key) for first, last, key in runs]
     runs.append((start, stop, (tile, 0, window.span(tile))))
-    return [
-        Segment(runtime(first), runtime(last), *key)
-        for first, last, key in sorted(runs, key=lambda run: (run[0], -run[2][0]))
-    ]
+    runs.sort(key=lambda run: (run[0], -run[2][0]))
+    return [Segment(runtime(first), runtime(last), *key) for first, last, key in runs]

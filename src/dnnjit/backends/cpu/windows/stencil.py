@@ -42,17 +42,14 @@ class StencilKernel(Spec):
         k, epilogue, windows = v.k, self.epilogue.prepared(v), self.source.windows
         for block in self.blocks.each(k, task):
             first, last = block.starts[-1] * self.tile, k.min(block.stops[-1] * self.tile, self.row)
-            x = self.source.fetch(
-                v, block.group, [*block.starts[:-1], first], [*block.counts[:-1], last - first], scratch
-            )
+            starts, counts = [*block.starts[:-1], first], [*block.counts[:-1], last - first]
+            x = self.source.fetch(v, block.group, starts, counts, scratch)
             w = self.w and replace(self.w, address=self.w.at(block.group * ceil_div(self.channels, v.lanes)).address)
             for image, *index in k.grid(block.counts[:-1]):
                 position = [start + i for start, i in zip(block.starts[1:], index)]
-                row = x.at(image).moved(*(i * window.stride for i, window in zip(index, windows)), 0, 0)
-                out, taps = (
-                    epilogue.at(block.group, block.starts[0] + image, *position),
-                    self.source.valid_taps(k, position),
-                )
+                row = self.source.row(x.at(image), index)
+                out = epilogue.at(block.group, block.starts[0] + image, *position)
+                taps = self.source.valid_taps(k, position)
                 for segment, pixel in tiles_of(k, self.segments, first, last):
                     inputs = row.moved((pixel - first) * windows[-1].stride, 0)
                     for j, columns in Run.of(self.channels, self.width, constant).each(k, self.width):
@@ -107,20 +104,16 @@ class StencilKernel(Spec):
             for index in k.grid([stop - start for start, stop in ranges], hot=True):
                 tap = [start + n for (start, _), n in zip(ranges, index)]
                 for j, count in enumerate(counts):
-                    line = x.moved(
-                        *(t * w.dilation for t, w in zip(tap, windows)), (first + j) * (v.lanes // outputs * inputs)
-                    )
+                    offsets = [t * w.dilation for t, w in zip(tap, windows)]
+                    line = x.moved(*offsets, (first + j) * (v.lanes // outputs * inputs))
                     weights = w and w.at(first + j).moved(*tap, i, 0)
                     factors = [v.load(weights.moved(t, 0, 0).address) for t in range(window.taps)] if weights else []
                     for pixel, uses in uses_of(window, segment):
-                        value = v.load(
-                            line.moved(pixel, 0).address, x.dtype, ceil_div(count, outputs) * inputs, x.strides[-1]
-                        )
+                        address = line.moved(pixel, 0).address
+                        value = v.load(address, x.dtype, ceil_div(count, outputs) * inputs, x.strides[-1])
                         for o, t in uses:
-                            factor = factors[t] if factors else value
-                            accumulators[o][j].value = self._join(
-                                v, accumulators[o][j].value, value.shuffle(picks), factor
-                            )
+                            factor, total = factors[t] if factors else value, accumulators[o][j]
+                            total.value = self._join(v, total.value, value.shuffle(picks), factor)
                         if not v.target.fused:  # without FMA, each product needs a register until it is added
                             v.settle([row[j] for row in accumulators])
                     if len(counts) > 1:

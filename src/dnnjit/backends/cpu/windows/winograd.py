@@ -62,9 +62,8 @@ class Transformed:
         plain, transformed, limits = self.parts(source, laid)
         matrices = tuple(t.whole_filters if self.is_integer else t.filters for t in self.transforms)
         error = 0 if self.is_integer else min(expected_error(self.transforms, plain.shape[-2]), ERROR_BOUND)
-        return [
-            FilterTransform(source, plain, limits, matrices, Epilogue((transformed,), (RESULT,)), laid.dtype, error)
-        ]
+        epilogue = Epilogue((transformed,), (RESULT,))
+        return [FilterTransform(source, plain, limits, matrices, epilogue, laid.dtype, error)]
 
     def restore(self, laid: View, source: View) -> list[Nest]:
         return self.panels.restore(self.parts(source, laid)[0], source)
@@ -180,12 +179,11 @@ class Winograd(Spec):
                         magnitudes = magnitude_map(v, self.source, scratch + self.sizes_at).moved(*corner)
                         guard = TileGuard(v, magnitudes, limits, self.transforms, self.source.windows)
                         plain = panel_lines(v, self.plain.at(block.group), self.width, self.width, group, self.width)
-                        direct = self._direct_rows(
-                            v, guard, packed.at(corner[0]).moved(*corner[1:], 0), plain, position
-                        )
+                        x = packed.at(corner[0]).moved(*corner[1:], 0)
+                        direct = self._direct_rows(v, guard, x, plain, position)
                     for j, count in Run.of(self.channels, v.lanes, constant).each(k, v.lanes, first, first + vectors):
                         offset = (j - first) * v.target.vector_bytes
-                        sums = products + number * self.width * v.compute_type.size + offset
+                        sums = products + number * self.width * v.itemsize + offset
                         out = epilogue.at(block.group).moved(image, *position, j * v.lanes).at(0)
                         self._transform_output(v, sums, out, position, count, direct, offset)
 
@@ -219,14 +217,9 @@ class Winograd(Spec):
         matrices, size = [t.inputs for t in self.transforms], v.target.vector_bytes
         for j in v.k.loop(ceil_div(self.source.channels, v.lanes)):  # the packed input has room for whole vectors
             points = dense_ref(v, tile + j * size, [len(m) for m in matrices], self.point_step)
-            transform_axes(
-                v,
-                matrices,
-                [t.span for t in self.transforms],
-                Ref(x.address + j * size, v.compute_type, x.strides[:-1]),
-                points,
-                integer=I16 if self.instruction else None,
-            )
+            source = Ref(x.address + j * size, v.compute_type, x.strides[:-1])
+            spans, integer = [t.span for t in self.transforms], I16 if self.instruction else None
+            transform_axes(v, matrices, spans, source, points, integer=integer)
 
     def _multiply(
         self,
@@ -239,7 +232,7 @@ class Winograd(Spec):
         prefetchers: list[RowPrefetcher],
     ) -> None:
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
-        k, k_size, row_bytes = v.k, self.source.channels, self.width * v.compute_type.size
+        k, k_size, row_bytes = v.k, self.source.channels, self.width * v.itemsize
         lines = panel_lines(v, weights, self.width, self.width, group, self.width)
         row_tiles = ceil_div(count, self.height)
         tall = k.max(count - row_tiles * (self.height - 1), 0)
@@ -253,17 +246,13 @@ class Winograd(Spec):
                     prefetcher.step()
                 tile = Tile(v, height, len(b.starts), self.instruction)
                 prefetch = Prefetch(b.starts[0] + max(k_size, 64) * b.step + number * step * k_size, step)
-                tile.multiply(
-                    Lines([start + i * self.tile_step for i in range(height)], v.compute_type.size, v.compute_type),
-                    b,
-                    k_size,
-                    [prefetch],
-                )
+                a = Lines([start + i * self.tile_step for i in range(height)], v.itemsize, v.compute_type)
+                tile.multiply(a, b, k_size, [prefetch])
                 tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
 
     def _direct_rows(self, v: Vectors, guard: TileGuard, x: Ref, weights: Lines, position: Sequence[Int]) -> DirectRows:
         """Sums those rows of a tile directly that its guard asks for."""
-        k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.compute_type.size
+        k, (*shape, length), row_bytes = v.k, [t.size for t in self.transforms], self.width * v.itemsize
         sums = dense_ref(v, k.local(prod(shape) * length * row_bytes), [*shape, length], row_bytes)
         rows = DirectRows(guard.is_doubtful, dense_ref(v, k.local(8 * prod(shape)), shape, 8), sums)
         with k.when(guard.is_doubtful):
@@ -272,7 +261,7 @@ class Winograd(Spec):
                 k.store(fails.resize(I64), rows.flags.at(*index).address)
                 with k.when(fails, rare=True):
                     tile = Tile(v, length, len(weights.starts))
-                    inputs = x.moved(*(i * w.stride for i, w in zip(index, self.source.windows)), 0, 0)
+                    inputs = self.source.row(x, index)
                     convolve_row(tile, self.source, inputs, weights, unroll=1)
                     if self.source.skips:
                         with when_undefined(tile):
