@@ -27,7 +27,7 @@ from dnnjit.storage.memory import Memory
 from dnnjit.storage.sparse import Sparse
 
 Source: TypeAlias = tuple[View, np.ndarray] | Use  # an array with its view, or packed weights
-HANDLERS: dict[type, Callable[[Any], tuple[object, ...]]] = {
+HANDLERS: dict[type, Callable[[Any], Any]] = {
     Outputs: tuple,
     dict: lambda given: tuple(given.items()),
     Packed: attrgetter("_leaves"),
