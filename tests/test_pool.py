@@ -169,11 +169,7 @@ def test_openmps_binding_of_the_main_thread_leaves_the_pool_all_cpus(variables):
         ("0::/a/b", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "50000 100000"}, 0.5),
         ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
         ("0::/", {"cpu.max": "nonsense"}, math.inf),
-        (
-            "1:memory:/a\n2:cpu:/a",
-            {"cpu/a/cpu.cfs_quota_us": "300000\n", "cpu/a/cpu.cfs_period_us": "100000\n"},
-            3,
-        ),
+        ("1:memory:/a\n2:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "300000\n", "cpu/a/cpu.cfs_period_us": "100000\n"}, 3),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
         ("", {}, math.inf),
     ],
