@@ -7,7 +7,7 @@ import pytest
 
 import dnnjit
 from dnnjit.bench import selection, trial
-from dnnjit.bench.call import Argument
+from dnnjit.bench.call import CaseArray
 from dnnjit.bench.drivers import build
 from dnnjit.bench.oracles import dropout, expect, pointwise
 from dnnjit.bench.oracles.bounds import Bounds, compare
@@ -54,7 +54,7 @@ EXAMPLES = {
     "gnorm": ("--dir=FWD_I --flags=CH g2ic8ih3", {"options": {"groups": 4}}),
     "prelu": (
         "2x5x7:1x5x1",
-        lambda call: replace(call, operands=[call.operands[0], Argument(-call.operands[1].values)]),
+        lambda call: replace(call, operands=[call.operands[0], CaseArray(-call.operands[1].values)]),
     ),
     "reduction": ("--alg=mean 5x67:5x1", {"options": {"algorithm": "sum"}}),
     "reorder": ("--dtag=axb 2x5x7", {"post_ops": [("round",)]}),

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, Argument, Call, place, true_bytes
+from dnnjit.bench.call import PADDING, Call, CaseArray, place, true_bytes
 from dnnjit.bench.oracles.bounds import Bounds
 from dnnjit.bench.oracles.quantization import stochastic
 
@@ -22,7 +22,7 @@ class BackwardCall(Call):
 
     forward: Call
     names: Sequence[str]  # of the operands whose gradients it gives
-    others: Sequence[Argument] = field(default_factory=tuple)
+    others: Sequence[CaseArray] = field(default_factory=tuple)
     oracle: Callable[[BackwardCall], dict[str, Bounds]]  # for each of `names`; it may give more
 
     @property
@@ -30,7 +30,7 @@ class BackwardCall(Call):
         return tuple(f"diff_{name}" for name in self.names[1:])
 
     @property
-    def gradients(self) -> dict[str, Argument]:
+    def gradients(self) -> dict[str, CaseArray]:
         return dict(zip(self.names, (self.dst, *self.others), strict=True))
 
     def fresh(self) -> Self:

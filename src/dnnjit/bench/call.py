@@ -43,7 +43,7 @@ def true_bytes(array: np.ndarray) -> int:
 
 
 @dataclass(frozen=True)
-class Argument:
+class CaseArray:
     """Stands for `(values - zero_point) * scale`. Each of the two is 0-d, or has the rank of `values`."""
 
     values: np.ndarray
@@ -85,8 +85,8 @@ class Call:
     """`dnnjit.<op>(*operands, **options, post_ops=post_ops, dropout=dropout, out=dst)`."""
 
     op: str
-    operands: Sequence[Argument | None]
-    dst: Argument
+    operands: Sequence[CaseArray | None]
+    dst: CaseArray
     options: dict[str, Any] = field(default_factory=dict)
     post_ops: Sequence[tuple[Any, ...]] = ()
     dropout: DropoutData | None = None
@@ -95,7 +95,7 @@ class Call:
     peer_error: float = 0  # of the largest value, where a peer's formula is rougher than its result's type
 
     @property
-    def given(self) -> list[Argument]:
+    def given(self) -> list[CaseArray]:
         return [operand for operand in self.operands if operand]
 
     @property
@@ -151,7 +151,7 @@ class RecurrentCall(Call):
     overwrites: bool = False  # oneDNN's flag: else it adds to the weights' gradients
 
     @property
-    def named(self) -> dict[str, Argument]:
+    def named(self) -> dict[str, CaseArray]:
         return dict(zip(self.names, self.given, strict=True))
 
     def traffic(self) -> tuple[int, int]:

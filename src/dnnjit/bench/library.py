@@ -9,7 +9,7 @@ import numpy as np
 import dnnjit
 from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocking import BlockedCopies, BlockedCopy
-from dnnjit.bench.call import TAKE_A_LIST, Argument, Call, Contender, RecurrentCall
+from dnnjit.bench.call import TAKE_A_LIST, Call, CaseArray, Contender, RecurrentCall
 from dnnjit.bench.drivers import brgemm, recurrent
 from dnnjit.bench.graphs import driver as graphs
 from dnnjit.ops.operands import Array
@@ -44,7 +44,7 @@ def _sparse(dense: np.ndarray, encoding: str) -> dnnjit.Sparse:
 
 
 def _argument(memories: Memories, item: object) -> Array:
-    if not isinstance(item, Argument):
+    if not isinstance(item, CaseArray):
         return memories.get(id(item), item)
     value = _sparse(item.values, item.encoding) if item.encoding else _argument(memories, item.values)
     if item.is_quantized:

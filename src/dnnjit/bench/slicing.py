@@ -9,7 +9,7 @@ import numpy as np
 
 from dnnjit.bench import blocks
 from dnnjit.bench.backward import BackwardCall
-from dnnjit.bench.call import PADDING, Argument, Call
+from dnnjit.bench.call import PADDING, Call, CaseArray
 
 _POINTWISE = ("eltwise", "binary", "prelu", "select", "reorder", "sum")
 _STATISTICS = ("mean", "variance")
@@ -73,7 +73,7 @@ def _mapped(call: Call, axis: int, cut: Callable[[np.ndarray, int], np.ndarray])
     """With `cut` applied to each array that runs along the axis, and that array's own axis."""
 
     def part(item: Any, role: int | str = "") -> Any:
-        if isinstance(item, Argument):
+        if isinstance(item, CaseArray):
             parts = {name: part(getattr(item, name), role) for name in ("values", "scale", "zero_point")}
             return replace(item, **parts)
         own = _own_axis(call, axis, role, item.ndim) if isinstance(item, np.ndarray) and item.ndim else None

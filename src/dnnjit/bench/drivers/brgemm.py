@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import Argument, Call, Contender, place
+from dnnjit.bench.call import Call, CaseArray, Contender, place
 from dnnjit.bench.drivers import contractions
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.dtypes import DTYPES, F32, F64, is_integer
@@ -31,7 +31,7 @@ class BatchCall(Call):
     a_scale: np.ndarray | None = None
 
 
-def _sum_type(a: Argument, b: Argument) -> np.dtype:
+def _sum_type(a: CaseArray, b: CaseArray) -> np.dtype:
     types = a.values.dtype, b.values.dtype
     return DTYPES["s32"] if all(map(is_integer, types)) else F64 if F64 in types else F32
 
@@ -59,8 +59,8 @@ def brgemm(builder: Builder) -> Call:
     bias = [operand.values for operand in others]
     terms = [array.astype(F64) for array in bias]
     if initial is not None:
-        terms.append(beta * Argument(Argument(initial, a.scale).as_f64(), b.scale).as_f64())
-    addend = Argument(place(np.asarray(sum(terms)).astype(F32))) if terms else None
+        terms.append(beta * CaseArray(CaseArray(initial, a.scale).as_f64(), b.scale).as_f64())
+    addend = CaseArray(place(np.asarray(sum(terms)).astype(F32))) if terms else None
     scaled = a if alpha == 1 else replace(a, scale=np.asarray(alpha * (1 if a.scale is None else a.scale), F32))
     batched = BatchCall(**vars(call), batch=case["bs"], leading=leading, initial=initial, bias=bias)
     return replace(batched, operands=[scaled, b, addend], alpha=alpha, beta=beta, a_scale=a.scale)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.blocks import filled
-from dnnjit.bench.call import STOCHASTIC, Argument, Call, DropoutData, place
+from dnnjit.bench.call import STOCHASTIC, Call, CaseArray, DropoutData, place
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, limits, store, whole_range
 from dnnjit.bench.errors import InvalidCase, Unsupported
 from dnnjit.bench.syntax.attributes import DYNAMIC_POLICIES, ELTWISE, Broadcast, Policy, PostOp, Quantization
@@ -149,7 +149,7 @@ class Builder:
                 counts[axis] //= group
         return store(self.random.choice(choices, counts), dtype)
 
-    def quantized(self, role: str, values: np.ndarray, free: bool = False) -> Argument:
+    def quantized(self, role: str, values: np.ndarray, free: bool = False) -> CaseArray:
         """Attaches the argument's scales and zero points. Varying scales are powers of two, which round nothing."""
         scale = self._factors("attr-scales", role, values.shape, (0.5, 1.0, 2.0))
         zero_point = self._factors("attr-zero-points", role, values.shape, (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0))
@@ -158,7 +158,7 @@ class Builder:
         dynamic = scale is not None and self.case["attr-scales"][role].policy in DYNAMIC_POLICIES
         if dynamic and (zero_point is not None or is_integer(values.dtype) or values.itemsize > 1):
             raise InvalidCase("dynamic scales need an f8 or f4 destination without a zero point")
-        return Argument(values, scale, zero_point, free, dynamic=dynamic, reductions=self._reductions(role, values))
+        return CaseArray(values, scale, zero_point, free, dynamic=dynamic, reductions=self._reductions(role, values))
 
     def _reductions(self, role: str, values: np.ndarray) -> np.ndarray | None:
         if (spec := self.case["attr-precomputed-reductions"].get(role)) is None:
@@ -179,7 +179,9 @@ class Builder:
     def _layout(self, array: np.ndarray) -> tuple[object, ...]:
         return array.dtype, array.shape, array.strides, [tag.blocks for known, tag in self.blocked if known is array]
 
-    def operand(self, role: str, values: np.ndarray, tag: Tag, usual: Tag = ROW_MAJOR, strides: Shape = ()) -> Argument:
+    def operand(
+        self, role: str, values: np.ndarray, tag: Tag, usual: Tag = ROW_MAJOR, strides: Shape = ()
+    ) -> CaseArray:
         """An argument in the layout of its strides or tag, where `any` gives the `usual` one."""
         free = tag.free and not strides
         return self.quantized(role, self.array(values, tag.or_else(usual), strides), free)
@@ -234,7 +236,7 @@ class Builder:
     def finish(
         self,
         op: str,
-        operands: Sequence[Argument | None],
+        operands: Sequence[CaseArray | None],
         options: Mapping[str, object],
         shape: Shape,
         dtype: np.dtype,

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dnnjit.bench.call import Argument, Call, place
+from dnnjit.bench.call import Call, CaseArray, place
 from dnnjit.bench.drivers.builder import Builder, Shape, masked, window_options
 from dnnjit.bench.dtypes import DTYPES, limits
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -19,7 +19,7 @@ MODES = ("fpmath", "accumulation")
 USUAL_SPARSITY = 0.9  # the share of zeros, where an encoding names none
 
 
-def _factors(builder: Builder, source: Shape, weights: Shape, k: int, usual: Tag) -> tuple[Argument, Argument]:
+def _factors(builder: Builder, source: Shape, weights: Shape, k: int, usual: Tag) -> tuple[CaseArray, CaseArray]:
     """Both operands, as large as keeps a sum of `k` products exact, and mostly within the result's range."""
     case, k = builder.case, max(k, 1)
     source_type, weights_type, result_type = (DTYPES[name] for name in case["dt"])
@@ -44,12 +44,12 @@ def _factors(builder: Builder, source: Shape, weights: Shape, k: int, usual: Tag
     return src, replace(wei, packed=wei.free)
 
 
-def _bias(builder: Builder, shape: Shape) -> Argument | None:
+def _bias(builder: Builder, shape: Shape) -> CaseArray | None:
     case = builder.case
     name = case["bia-dt"]
     if name == "undef" and case.get("dir") == "fwd_b":
         name = "f64" if case["dt"][0] == "f64" else "f32"
-    return None if name == "undef" else Argument(place(builder.numbers(shape, DTYPES[name])))
+    return None if name == "undef" else CaseArray(place(builder.numbers(shape, DTYPES[name])))
 
 
 def _finish(builder: Builder, op: str, operands: list, options: dict, shape: Shape, usual: Tag, flops: float) -> Call:
@@ -97,7 +97,7 @@ def _grouped_matmul(builder: Builder) -> Call:
     return replace(call, post_ops=post_ops)
 
 
-def _thin_out(builder: Builder, operand: Argument, spec: str) -> tuple[Argument, float]:
+def _thin_out(builder: Builder, operand: CaseArray, spec: str) -> tuple[CaseArray, float]:
     """Zeroes values as ENCODING[+SPARSITY] asks, and also gives the share that is left."""
     if not spec:
         return operand, 1
@@ -134,7 +134,7 @@ def inner_product(builder: Builder) -> Call:
     return _finish(builder, "inner_product", operands, {}, (batch, channels), ROW_MAJOR, 2 * batch * channels * k)
 
 
-def _library_filters(builder: Builder, weights: Argument, grouped: bool, transposed: bool) -> Argument:
+def _library_filters(builder: Builder, weights: CaseArray, grouped: bool, transposed: bool) -> CaseArray:
     """From oneDNN's ([G,] OC/G, IC/G, ...) to (OC, IC/G, ...), or to (IC, OC/G, ...) for deconvolution."""
 
     def convert(array: np.ndarray) -> np.ndarray:

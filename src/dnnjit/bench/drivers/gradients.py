@@ -9,7 +9,7 @@ import numpy as np
 from dnnjit.bench import oracles
 from dnnjit.bench.backward import BackwardCall
 from dnnjit.bench.blocks import blocks
-from dnnjit.bench.call import STOCHASTIC, Argument, Call, place
+from dnnjit.bench.call import STOCHASTIC, Call, CaseArray, place
 from dnnjit.bench.drivers.builder import Builder
 from dnnjit.bench.dtypes import NAMES, is_integer
 from dnnjit.bench.errors import InvalidCase
@@ -19,19 +19,19 @@ from dnnjit.bench.slicing import slices
 from dnnjit.bench.syntax.cases import Case
 
 
-def laid_like(builder: Builder, model: Argument, values: np.ndarray) -> np.ndarray:
+def laid_like(builder: Builder, model: CaseArray, values: np.ndarray) -> np.ndarray:
     """`values` in the layout of a forward operand."""
     array = place(values, [stride // model.values.itemsize * values.itemsize for stride in model.values.strides])
     builder.blocked += [(array, tag) for known, tag in builder.blocked if known is model.values]
     return array
 
 
-def alike(builder: Builder, model: Argument, values: np.ndarray) -> Argument:
+def alike(builder: Builder, model: CaseArray, values: np.ndarray) -> CaseArray:
     """`values` in the layout and the type of a forward operand."""
-    return Argument(laid_like(builder, model, values.astype(model.values.dtype, copy=False)), free=model.free)
+    return CaseArray(laid_like(builder, model, values.astype(model.values.dtype, copy=False)), free=model.free)
 
 
-def incoming(builder: Builder, forward: Call, reach: int = 4) -> Argument:
+def incoming(builder: Builder, forward: Call, reach: int = 4) -> CaseArray:
     """dy, in multiples of 1/4."""
     return alike(builder, forward.dst, builder.numbers(forward.dst.values.shape, forward.dst.values.dtype, reach))
 
@@ -46,9 +46,9 @@ def stochastic_role(case: Case) -> str:
 def backward_call(
     builder: Builder,
     forward: Call,
-    operands: Sequence[Argument | None],
+    operands: Sequence[CaseArray | None],
     options: dict[str, object],
-    wanted: dict[str, Argument],
+    wanted: dict[str, CaseArray],
     oracle: Callable[[BackwardCall], dict[str, Bounds]],
 ) -> BackwardCall:
     """`wanted` has the forward operand of each gradient. Where `options` has `wrt`, that must name the same."""
@@ -79,7 +79,7 @@ def backward_call(
     )
 
 
-def _weighted(builder: Builder, forward: Call) -> tuple[list[Argument | None], dict[str, Argument]]:
+def _weighted(builder: Builder, forward: Call) -> tuple[list[CaseArray | None], dict[str, CaseArray]]:
     """For a layer of x, w and a bias: the backward operands, and those whose gradients the case asks for."""
     case, (x, w, *_), bias = builder.case, forward.given, forward.operands[2]
     if case["dir"] == "bwd_d":
@@ -87,7 +87,7 @@ def _weighted(builder: Builder, forward: Call) -> tuple[list[Argument | None], d
     if case["dir"] == "bwd_dw":
         raise InvalidCase("this primitive has one backward pass for the data and another for the weights")
     if bias is None and case["dir"] == "bwd_wb":
-        bias = Argument(place(np.zeros(forward.dst.values.shape[1], "f8" if case["dt"][0] == "f64" else "f4")))
+        bias = CaseArray(place(np.zeros(forward.dst.values.shape[1], "f8" if case["dt"][0] == "f64" else "f4")))
     operands = [incoming(builder, forward, 1), x, replace(w, packed=False), bias]
     return operands, {"w": w} | ({} if bias is None else {"bias": bias})
 
@@ -104,7 +104,7 @@ def _expected(forward: Call, results: dict[str, np.ndarray], choose: Callable[[B
             array[...] = (choose if name == "dst" else _middle)(found[name]).astype(array.dtype)
 
 
-def _result(builder: Builder, forward: Call) -> Argument:
+def _result(builder: Builder, forward: Call) -> CaseArray:
     result = alike(builder, forward.dst, forward.dst.values)
     _expected(forward, {"dst": result.values})
     return result
@@ -143,7 +143,7 @@ def inner_product(builder: Builder, forward: Call) -> BackwardCall:
 def normalization(builder: Builder, forward: Call) -> BackwardCall:
     case, given, (x, scale, *rest) = builder.case, forward.options, forward.operands
     assert x is not None
-    shift = rest[0] if rest else Argument(given["shift"]) if "shift" in given else None
+    shift = rest[0] if rest else CaseArray(given["shift"]) if "shift" in given else None
     options: dict[str, object] = {name: given[name] for name in ("eps", "groups", "mean", "variance") if name in given}
     found = {name: place(np.zeros(forward.statistics_shape, np.float32)) for name in forward.statistics}
     is_positive = {"dst": np.zeros(x.values.shape, bool)} if {"A", "R"} & set(case["flags"]) else {}

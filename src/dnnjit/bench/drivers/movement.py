@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from dnnjit.bench.call import Argument, Call
+from dnnjit.bench.call import Call, CaseArray
 from dnnjit.bench.drivers.builder import Builder, Shape, check_axis, lay_out
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, limits, store
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -101,4 +101,4 @@ def zero_padding(builder: Builder) -> Call:
     if tag.free:
         raise InvalidCase("padding needs a layout other than any")
     values = lay_out(builder.numbers(case.problem.shapes[0], DTYPES[case["dt"]], nonzero=True), tag)
-    return Call("zero_padding", [], Argument(values), blocked=[(values, tag)])
+    return Call("zero_padding", [], CaseArray(values), blocked=[(values, tag)])

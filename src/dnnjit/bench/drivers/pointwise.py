@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from dnnjit.bench.call import Argument, Call
+from dnnjit.bench.call import Call, CaseArray
 from dnnjit.bench.drivers.builder import Builder, Shape, eltwise_arguments, lay_out
 from dnnjit.bench.dtypes import DTYPES, is_integer, store
 from dnnjit.bench.errors import InvalidCase
@@ -53,7 +53,7 @@ def binary(builder: Builder) -> Call:
     op, options = "binary", {"algorithm": name}
     if name == "select":
         condition = builder.integers(shapes[2] if len(shapes) > 2 else result, DTYPES["u8"], 1).astype(np.int8)
-        op, options, operands = name, {}, [Argument(lay_out(condition, usual)), *operands]
+        op, options, operands = name, {}, [CaseArray(lay_out(condition, usual)), *operands]
     return builder.finish(op, operands, options, result, DTYPES[case["ddt"]], case["dtag"], usual)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import dnnjit
-from dnnjit.bench.call import Argument, Contender, RecurrentCall
+from dnnjit.bench.call import CaseArray, Contender, RecurrentCall
 from dnnjit.bench.drivers.builder import Builder, Shape, lay_out
 from dnnjit.bench.dtypes import DTYPES, is_integer, store
 from dnnjit.bench.errors import InvalidCase, Unsupported
@@ -73,24 +73,24 @@ def _uniform(builder: Builder, shape: Shape) -> np.ndarray:
     return builder.integers(shape, DTYPES["s32"], 2**14) / 2**14
 
 
-def _data(builder: Builder, values: np.ndarray, dtype: np.dtype, tag: Tag) -> Argument:
+def _data(builder: Builder, values: np.ndarray, dtype: np.dtype, tag: Tag) -> CaseArray:
     """Activations or states. Without trivial strides, each row has a gap after it."""
     zero_point = np.array(128.0 * (dtype.kind == "u"))
     gap = not builder.case["trivial-strides"]
     values = store(values / DATA_SCALE + zero_point if is_integer(dtype) else values, dtype)
     array = lay_out(np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, gap)]), tag.or_else(ROW_MAJOR))
     array = array[..., : values.shape[-1]]
-    return Argument(array, np.array(DATA_SCALE), zero_point) if is_integer(dtype) else Argument(array)
+    return CaseArray(array, np.array(DATA_SCALE), zero_point) if is_integer(dtype) else CaseArray(array)
 
 
-def _matrices(builder: Builder, shape: Shape, dtype: np.dtype, tag: Tag, scales: dict[Shape, np.ndarray]) -> Argument:
+def _matrices(builder: Builder, shape: Shape, dtype: np.dtype, tag: Tag, scales: dict[Shape, np.ndarray]) -> CaseArray:
     """Small enough that no sum grows from step to step. oneDNN has one set of scales for both of the gates' weights."""
     reach, layout = shape[2] ** -0.5, tag.or_else(ROW_MAJOR) if len(shape) == 5 else ROW_MAJOR
     if not is_integer(dtype):
-        return Argument(lay_out(store(_uniform(builder, shape) * reach, dtype), layout), packed=tag.free)
+        return CaseArray(lay_out(store(_uniform(builder, shape) * reach, dtype), layout), packed=tag.free)
     columns = (1, 1, 1, *shape[3:]) if builder.case["scaling"] == "per_oc" else ()
     scale = scales.setdefault(shape[3:], np.array(builder.random.uniform(0.5, 1, columns) * reach / 64, np.float32))
-    return Argument(lay_out(builder.integers(shape, dtype, 64).astype(dtype), layout), scale, packed=tag.free)
+    return CaseArray(lay_out(builder.integers(shape, dtype, 64).astype(dtype), layout), scale, packed=tag.free)
 
 
 def rnn(builder: Builder) -> RecurrentCall:
@@ -102,7 +102,7 @@ def rnn(builder: Builder) -> RecurrentCall:
         raise InvalidCase("an RNN has no post-ops, dropout, or scales but those of --scaling")
     if any(tag.blocked for tag in case["tag"]):
         raise Unsupported("blocked layouts in the rnn driver")
-    operands, scales = list[Argument](), dict[Shape, np.ndarray]()
+    operands, scales = list[CaseArray](), dict[Shape, np.ndarray]()
     for name, shape in shapes.items():
         if name in MATRICES:
             operands.append(_matrices(builder, shape, types["w"], weights_tag, scales))
@@ -112,9 +112,9 @@ def rnn(builder: Builder) -> RecurrentCall:
         elif name == "attention":
             # oneDNN's backward pass is the derivative of its forward one only where the attention is 0.
             reach = case.is_forward or not builder.gentle
-            operands.append(Argument(store(abs(_uniform(builder, shape)) * reach, types["c0"])))
+            operands.append(CaseArray(store(abs(_uniform(builder, shape)) * reach, types["c0"])))
         else:
-            operands.append(Argument(store(_uniform(builder, shape), types["bias"])))
+            operands.append(CaseArray(store(_uniform(builder, shape), types["bias"])))
     options = {"cell": CELLS[case["alg"]][0], "direction": DIRECTIONS[case["direction"]], **builder.modes("fpmath")}
     if options["cell"] == "vanilla":
         if case["activation"] == "undef":
@@ -139,7 +139,7 @@ def rnn(builder: Builder) -> RecurrentCall:
     return replace(call, dst=dx, seeds=seeds, flops=2 * call.flops)
 
 
-def prepare(call: RecurrentCall, argument: Callable[[Argument], Array]) -> list[Contender]:
+def prepare(call: RecurrentCall, argument: Callable[[CaseArray], Array]) -> list[Contender]:
     """`argument` converts an operand for the library. The forward pass of a backward call is not timed."""
     keywords = {name: argument(operand) for name, operand in call.named.items()} | call.options
     out, others = argument(call.dst), ("h", "c") if "c0" in call.names else ("h",)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dnnjit.bench.call import Argument, Call, place
+from dnnjit.bench.call import Call, CaseArray, place
 from dnnjit.bench.drivers.builder import Builder, Shape, check_axis
 from dnnjit.bench.dtypes import DTYPES, F32
 from dnnjit.bench.errors import InvalidCase
@@ -55,9 +55,9 @@ def _balanced(builder: Builder, rows: Shape, length: int, dtype: np.dtype) -> np
     return builder.drawn((*rows, length), dtype, make, [len(rows)])
 
 
-def _scale_and_shift(builder: Builder, count: int) -> list[Argument | None]:
+def _scale_and_shift(builder: Builder, count: int) -> list[CaseArray | None]:
     flags, dtype = builder.case["flags"], DTYPES[builder.case.get("ss_dt", "f32")]
-    return [Argument(place(builder.numbers((count,), dtype, 2))) if letter in flags else None for letter in "CH"]
+    return [CaseArray(place(builder.numbers((count,), dtype, 2))) if letter in flags else None for letter in "CH"]
 
 
 def _statistics(builder: Builder, rows: Shape, eps: float) -> dict[str, object]:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from dnnjit.bench.backward import BackwardCall
-from dnnjit.bench.call import Argument, Call, place
+from dnnjit.bench.call import Call, CaseArray, place
 from dnnjit.bench.drivers.builder import UNWRITTEN, Builder, Shape
 from dnnjit.bench.drivers.gradients import alike, backward_call, incoming
 from dnnjit.bench.dtypes import DTYPES, F32, is_integer, store
@@ -28,7 +28,7 @@ def _check(q: Shape, k: Shape, v: Shape) -> None:
         raise InvalidCase("the keys' and values' batch or heads do not serve the queries'")
 
 
-def _mask(builder: Builder, scores: Shape) -> Argument | None:
+def _mask(builder: Builder, scores: Shape) -> CaseArray | None:
     kind, dtype = builder.case["mask"], DTYPES[builder.case["mdt"]]
     if not kind.startswith("buffer"):
         return None
@@ -38,12 +38,12 @@ def _mask(builder: Builder, scores: Shape) -> Argument | None:
     values = builder.numbers((1,) * (len(scores) - varying) + scores[-varying:], dtype, 2).astype(np.float32)
     if not builder.gentle and dtype.itemsize > 1:
         values[builder.random.random(values.shape) < HIDDEN_SHARE] = -np.inf
-    return Argument(place(store(values, dtype)))
+    return CaseArray(place(store(values, dtype)))
 
 
-def _operand(builder: Builder, shape: Shape, dtype: np.dtype, tag: str) -> Argument:
+def _operand(builder: Builder, shape: Shape, dtype: np.dtype, tag: str) -> CaseArray:
     values = builder.array(builder.numbers(shape, dtype, 2), builder.case[tag].or_else(ROW_MAJOR))
-    return Argument(values, np.array(0.5, F32) if is_integer(dtype) else None)
+    return CaseArray(values, np.array(0.5, F32) if is_integer(dtype) else None)
 
 
 def sdpa(builder: Builder) -> Call:
@@ -73,7 +73,7 @@ def sdpa(builder: Builder) -> Call:
 def backward(builder: Builder, forward: Call) -> BackwardCall:
     (q, k, v, *mask), found = forward.given, attention.softmax(forward)
     y = alike(builder, forward.dst, found.weights @ found.v)
-    log_sum = Argument(place(found.log_sum.astype(np.float64 if q.values.itemsize == 8 else np.float32)))
+    log_sum = CaseArray(place(found.log_sum.astype(np.float64 if q.values.itemsize == 8 else np.float32)))
     operands, wanted = [incoming(builder, forward, 2), q, k, v, y, log_sum, *mask], {"q": q, "k": k, "v": v}
     call = backward_call(builder, forward, operands, forward.options, wanted, partial(attention.gradients, forward))
     return replace(call, flops=BACKWARD_PRODUCTS * forward.flops / 2)

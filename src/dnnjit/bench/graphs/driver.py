@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import dnnjit
-from dnnjit.bench.call import Argument, Call, Contender, true_bytes
+from dnnjit.bench.call import Call, CaseArray, Contender, true_bytes
 from dnnjit.bench.graphs import filling
 from dnnjit.bench.graphs.rewriting import Record, rewrite, tensors
 from dnnjit.bench.oracles import graphs as oracle
@@ -79,7 +79,7 @@ def graph(case: Case) -> GraphCall:
     return GraphCall(
         "graph",
         (),
-        Argument(next(iter(outputs.values()))),
+        CaseArray(next(iter(outputs.values()))),
         flops=flops,
         graph=record,
         partitions=partitions,

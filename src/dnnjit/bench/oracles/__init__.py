@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnjit.bench.call import PADDING, STOCHASTIC, Argument, Call, RecurrentCall, spread
+from dnnjit.bench.call import PADDING, STOCHASTIC, Call, CaseArray, RecurrentCall, spread
 from dnnjit.bench.dtypes import DTYPES, EPS, F64, epsilon, is_integer, limits
 from dnnjit.bench.oracles import attention, dropout, pointwise, quantization, recurrent, reductions, rows, windows
 from dnnjit.bench.oracles.bounds import Bounds
@@ -20,8 +20,8 @@ def _is_power_of_two(values: np.ndarray | None) -> bool:
     return values is None or bool((np.frexp(values.astype(np.float64))[0] == 0.5).all())
 
 
-def _as_f64(value: Argument | np.ndarray | None) -> Any:
-    return None if value is None else value.as_f64() if isinstance(value, Argument) else value.astype(np.float64)
+def _as_f64(value: CaseArray | np.ndarray | None) -> Any:
+    return None if value is None else value.as_f64() if isinstance(value, CaseArray) else value.astype(np.float64)
 
 
 def _grouped_matmul(x: np.ndarray, w: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -158,7 +158,7 @@ def _post_op(x: Bounds, post_op: tuple[Any, ...], old: np.ndarray, in_f64: bool)
     return pointwise.eltwise(x, name, tuple(arguments), in_f64)
 
 
-def _quantize(x: Bounds, dst: Argument, in_f64: bool) -> Bounds:
+def _quantize(x: Bounds, dst: CaseArray, in_f64: bool) -> Bounds:
     if dst.scale is not None:
         x = pointwise.with_constant(x, spread(dst.scale, dst.values.shape), "div", in_f64)
         x = x if _is_power_of_two(dst.scale) else x.widened(2 * EPS)  # it may be applied as a reciprocal
@@ -191,7 +191,7 @@ def expect(call: Call) -> dict[str, Bounds]:
         result = outputs["dst"].rounded(in_f64)
         if (drop := call.dropout) and call.op != "attention":
             kept = dropout.kept(result.low.shape, drop.probability, drop.seed, drop.offset, drop.first)
-            scaled = _quantize(result, Argument(call.dst.values, np.array(1 - drop.probability)), in_f64)
+            scaled = _quantize(result, CaseArray(call.dst.values, np.array(1 - drop.probability)), in_f64)
             result = pointwise.select(kept, scaled, Bounds.exact(np.zeros(())))
             outputs["mask"] = Bounds.exact(kept.astype(np.float64))
         for post_op in call.post_ops:

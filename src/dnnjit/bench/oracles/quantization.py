@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from dnnjit.bench.call import Argument, spread
+from dnnjit.bench.call import CaseArray, spread
 from dnnjit.bench.dtypes import DTYPES, EPS, is_integer, limits, store
 from dnnjit.bench.oracles.bounds import Bounds
 
@@ -16,7 +16,7 @@ def _binade(x: np.ndarray | float) -> np.ndarray:
     return np.ldexp(0.5, np.frexp(x)[1])
 
 
-def _scale(sizes: np.ndarray, dst: Argument, slack: float) -> np.ndarray:
+def _scale(sizes: np.ndarray, dst: CaseArray, slack: float) -> np.ndarray:
     """For the largest of each group's `sizes`: OCP's MX rule in e8m0, and else its ratio to the values' greatest."""
     assert dst.scale is not None
     digits = [n for count, size in zip(dst.scale.shape, sizes.shape) for n in (count, size // count)]
@@ -27,7 +27,7 @@ def _scale(sizes: np.ndarray, dst: Argument, slack: float) -> np.ndarray:
     return store(np.where(largest == 0, 1, np.clip(ideal, least, limits(dtype)[1])), dtype).astype(np.float64)
 
 
-def dynamic(x: Bounds, dst: Argument) -> tuple[Bounds, Bounds]:
+def dynamic(x: Bounds, dst: CaseArray) -> tuple[Bounds, Bounds]:
     """The values, which saturate, and the scales."""
     nearest, farthest = np.maximum(0, np.maximum(x.low, -x.high)), np.maximum(abs(x.low), abs(x.high))
     scales = _scale(nearest, dst, 1 - EPS), _scale(farthest, dst, 1 + EPS)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit.bench.blocking import BlockedCopies, BlockedCopy
-from dnnjit.bench.call import Argument, Call
+from dnnjit.bench.call import Call, CaseArray
 from dnnjit.bench.dtypes import is_integer
 from dnnjit.bench.errors import Unsupported
 from dnnjit.bench.peers import onednn_api as api
@@ -47,7 +47,7 @@ class Setup:
         invoke(f"primitive_attr_set_{kind}", self.attributes, number, *layout)
         self.arrays[number | (api.SCALES if kind == "scales" else api.ZERO_POINTS)] = factors.ravel()
 
-    def operand(self, number: int, operand: Argument | None) -> Handle | None:
+    def operand(self, number: int, operand: CaseArray | None) -> Handle | None:
         if operand is None:
             return None
         for kind, factors in (("scales", operand.scale), ("zero_points", operand.zero_point)):
@@ -70,7 +70,7 @@ class Setup:
     def unary(self) -> Creation:
         return self.src(), self.dst()
 
-    def weighted(self, weights: Argument | None) -> Creation:
+    def weighted(self, weights: CaseArray | None) -> Creation:
         return self.src(), self.operand(api.WEIGHTS, weights), self.operand(api.BIAS, self.call.operands[2]), self.dst()
 
     def _post_op(self, chain: Handle, base: int, name: str, *arguments: Any) -> None:
@@ -119,7 +119,7 @@ class Setup:
         return tuple(self.options.get(name, 0.0) for name in names)
 
 
-def filters(setup: Setup, weights: Argument, groups: int, transposed: bool) -> Argument:
+def filters(setup: Setup, weights: CaseArray, groups: int, transposed: bool) -> CaseArray:
     """In oneDNN's shape: a view of the same memory, unless they are packed."""
 
     def regroup(array: Any) -> Any:

@@ -11,7 +11,7 @@ from dnnjit.backends.gpu.rules.attention import attention_rule, check_length, no
 from dnnjit.backends.gpu.schedule import Schedule
 from dnnjit.backends.gpu.triton import dots, patterns
 from dnnjit.backends.gpu.triton.dots import LEAST_EXTENT, DotOperand
-from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
+from dnnjit.backends.gpu.triton.source import TileConfig, TritonSource, TritonTarget, power_of_two
 from dnnjit.backends.gpu.triton.writer import Symbol, Writer
 from dnnjit.core.dtypes import BOOL, F16, F32, S32, S64, DType
 from dnnjit.core.view import ceil_div
@@ -73,13 +73,13 @@ def flash_rule(schedule: Schedule, form: Attention) -> None:
     schedule.launch("flash_attention", outline, writes, grid, prod(grid[:2]) * keys * (depth + columns))
 
 
-def flash_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
+def flash_choices(launch: Launch, target: TritonTarget) -> list[list[TritonSource]]:
     """Every choice takes the keys in the same steps."""
     tiles = [tile._replace(rows=power_of_two(launch.grid[1], LEAST_EXTENT, tile.rows)) for tile in QUERY_TILES]
     return [[_source(launch, target, target.fitted(tile))] for tile in dict.fromkeys(tiles)]
 
 
-def _source(launch: Launch, target: TritonTarget, tile: TileConfig) -> Source:
+def _source(launch: Launch, target: TritonTarget, tile: TileConfig) -> TritonSource:
     kernel, (batches, rows, columns), w = launch.kernel, launch.grid, Writer(launch, target)
     assert isinstance(kernel, Flash)
     depth, width = (power_of_two(n, LEAST_EXTENT, WIDEST) for n in (launch.sizes[kernel.depth.payload], columns))
@@ -125,7 +125,7 @@ def _source(launch: Launch, target: TritonTarget, tile: TileConfig) -> Source:
         ends = {SUM: replace(sums, guards=row.guards + column.guards), LARGEST: _shift(w, largest), TOTAL: total}
         with w.bound({COLUMN: column, **ends}):
             w.store(kernel.stores)
-    return Source(w.text(["down"]), batches * down, (down,), tile)
+    return TritonSource(w.text(["down"]), batches * down, (down,), tile)
 
 
 def _shift(w: Writer, largest: Symbol) -> Symbol:

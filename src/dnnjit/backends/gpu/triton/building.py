@@ -13,21 +13,21 @@ from dnnjit.backends.gpu.kernels import GemmKernel, Launch, MapKernel
 from dnnjit.backends.gpu.triton.attention import Flash, flash_choices
 from dnnjit.backends.gpu.triton.maps import map_choices
 from dnnjit.backends.gpu.triton.products import product_choices
-from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget
+from dnnjit.backends.gpu.triton.source import TileConfig, TritonSource, TritonTarget
 from dnnjit.jit import disk
 
 ALIGNMENT = 16  # a kernel is told which of its addresses and sizes are multiples of this
 MOST_KERNELS = 1024
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 
-_GENERATORS: dict[type, Callable[[Launch, TritonTarget], list[list[Source]]]] = {
+_GENERATORS: dict[type, Callable[[Launch, TritonTarget], list[list[TritonSource]]]] = {
     MapKernel: map_choices,
     GemmKernel: product_choices,
     Flash: flash_choices,
 }
 
 
-def choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
+def choices(launch: Launch, target: TritonTarget) -> list[list[TritonSource]]:
     """Ways to run a launch, each as sources to run in turn. The first is the default."""
     return _GENERATORS[type(launch.kernel)](launch, target)
 
@@ -49,7 +49,7 @@ class Compiler:
     def __init__(self, gpu: GPUTarget) -> None:
         self.gpu, self._cached = gpu, lru_cache(maxsize=MOST_KERNELS)(self._compile)
 
-    def __call__(self, source: Source, addresses: Sequence[int], sizes: Sequence[int]) -> CompiledKernel:
+    def __call__(self, source: TritonSource, addresses: Sequence[int], sizes: Sequence[int]) -> CompiledKernel:
         """For arguments that are aligned as these are."""
         aligned = tuple(not number % ALIGNMENT for number in (*addresses, *sizes))
         return self._cached(source.text, source.tile, len(addresses), aligned)

@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 from dnnjit.backends.gpu.device import Address, Runner, run_in_turn
 from dnnjit.backends.gpu.kernels import Launch
 from dnnjit.backends.gpu.triton import building
-from dnnjit.backends.gpu.triton.source import Source, TritonTarget, power_of_two
+from dnnjit.backends.gpu.triton.source import TritonSource, TritonTarget, power_of_two
 from dnnjit.core.errors import Unimplemented
 from dnnjit.jit import disk
 
@@ -45,20 +45,20 @@ class Launcher:
 
     def __init__(self, device: TritonDevice, launch: Launch, target: TritonTarget) -> None:
         self.device, self.launch, self.choices = device, launch, building.choices(launch, target)
-        self._chosen: Sequence[Source] | None = None
+        self._chosen: Sequence[TritonSource] | None = None
         self._kernels: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, addresses: Sequence[Address]) -> None:
         self._chosen = self._chosen or self._choose(addresses)
         self._run(self._chosen, addresses)
 
-    def _run(self, sources: Sequence[Source], addresses: Sequence[Address]) -> None:
+    def _run(self, sources: Sequence[TritonSource], addresses: Sequence[Address]) -> None:
         if sources[0].workspace:
             addresses = [*addresses, (self.device.allocate(sources[0].workspace), 0)]
         for source in sources:
             self._kernel(source, addresses)()
 
-    def _kernel(self, source: Source, addresses: Sequence[Address]) -> Callable[[], None]:
+    def _kernel(self, source: TritonSource, addresses: Sequence[Address]) -> Callable[[], None]:
         sizes, compiler, numbers = self.launch.sizes, self.device.compiler, _numbers(addresses)
         if compiler is None:
             interpreted = building.function(source.text)[source.programs,]
@@ -68,7 +68,7 @@ class Launcher:
             self._kernels[key] = compiler(source, numbers, sizes)[source.programs, 1, 1]
         return partial(self._kernels[key], *numbers, *sizes, *source.counts)
 
-    def _choose(self, addresses: Sequence[Address]) -> Sequence[Source]:
+    def _choose(self, addresses: Sequence[Address]) -> Sequence[TritonSource]:
         first = 0
         if len(self.choices) > 1 and self.launch.work >= TUNED_FROM and self.device.can_time():
             # Sizes within a factor of two share a verdict.

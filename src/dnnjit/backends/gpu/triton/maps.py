@@ -1,7 +1,7 @@
 """A `MapKernel` as tiles of rows by columns."""
 
 from dnnjit.backends.gpu.kernels import COLUMN, ROW, Launch, MapKernel, expressions_of, free_variables
-from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
+from dnnjit.backends.gpu.triton.source import TileConfig, TritonSource, TritonTarget, power_of_two
 from dnnjit.backends.gpu.triton.writer import Writer
 from dnnjit.core.dtypes import S64
 from dnnjit.core.view import ceil_div
@@ -28,7 +28,7 @@ def _tile(launch: Launch, kernel: MapKernel, folds: list[Expr]) -> TileConfig:
     return TileConfig(elements // width, width)
 
 
-def map_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
+def map_choices(launch: Launch, target: TritonTarget) -> list[list[TritonSource]]:
     kernel, (_, rows, columns) = launch.kernel, launch.grid
     assert isinstance(kernel, MapKernel)
     free = free_variables(expressions_of(kernel))
@@ -58,4 +58,4 @@ def map_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
                 w.line(BARRIER)  # every warp has read what belongs to the row before one of them writes it
         for line in last:
             w.line(line)
-    return [[Source(w.text(["across"]), ceil_div(rows, tile.rows) * across, (across,), tile)]]
+    return [[TritonSource(w.text(["across"]), ceil_div(rows, tile.rows) * across, (across,), tile)]]

@@ -13,7 +13,7 @@ from dnnjit.backends.gpu.indexing import ZERO
 from dnnjit.backends.gpu.kernels import BATCH, COLUMN, ROW, GemmKernel, K, Launch
 from dnnjit.backends.gpu.triton import dots, patterns
 from dnnjit.backends.gpu.triton.dots import LEAST_EXTENT
-from dnnjit.backends.gpu.triton.source import Source, TileConfig, TritonTarget, power_of_two
+from dnnjit.backends.gpu.triton.source import TileConfig, TritonSource, TritonTarget, power_of_two
 from dnnjit.backends.gpu.triton.spelling import TYPES
 from dnnjit.backends.gpu.triton.writer import Symbol, Writer
 from dnnjit.core.dtypes import F32, S32, S64
@@ -70,7 +70,7 @@ class GemmTiling:
         ]
         return list(dict.fromkeys(map(target.fitted, fitted)))
 
-    def sources(self, target: TritonTarget, tile: TileConfig) -> list[Source]:
+    def sources(self, target: TritonTarget, tile: TileConfig) -> list[TritonSource]:
         batches, rows, columns = self.launch.grid
         counts = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns), self.pieces
         programs, names = batches * counts[0] * counts[1], ("down", "across", "pieces")
@@ -82,7 +82,7 @@ class GemmTiling:
             else:
                 first.line(f"tl.store({self._partial(tile, 'piece')}, {sums})")
         if self.pieces == 1:
-            return [Source(first.text(names), programs, counts, tile)]
+            return [TritonSource(first.text(names), programs, counts, tile)]
         second = Writer(self.launch, target)
         with self._tile(second, tile, is_split=False) as (row, column):
             sums = second.filled(0, self.kernel.accumulator, (tile.rows, tile.columns))
@@ -91,8 +91,8 @@ class GemmTiling:
             self._finish(second, sums, row, column)
         nbytes = programs * self.pieces * tile.rows * tile.columns * self.kernel.accumulator.size
         return [
-            Source(first.text(names, True), programs * self.pieces, counts, tile, nbytes),
-            Source(second.text(names, True), programs, counts, tile._replace(stages=1), nbytes),
+            TritonSource(first.text(names, True), programs * self.pieces, counts, tile, nbytes),
+            TritonSource(second.text(names, True), programs, counts, tile._replace(stages=1), nbytes),
         ]
 
     @contextmanager
@@ -150,7 +150,7 @@ class GemmTiling:
             w.store(self.kernel.stores)
 
 
-def product_choices(launch: Launch, target: TritonTarget) -> list[list[Source]]:
+def product_choices(launch: Launch, target: TritonTarget) -> list[list[TritonSource]]:
     blocking = GemmTiling.of(launch)
     return [blocking.sources(target, tile) for tile in blocking.tiles(target)]
 

@@ -47,7 +47,7 @@ class TritonTarget:
         return tile._replace(stages=min(tile.stages, AMD_STAGES)) if self.backend == "hip" else tile
 
 
-class Source(NamedTuple):
+class TritonSource(NamedTuple):
     """A module whose function `kernel` takes the launch's buffers, perhaps a workspace, its sizes, and the `counts`."""
 
     text: str
