@@ -149,7 +149,7 @@ def test_a_modification_may_read_integers(queries):
 
         def lower(self, t, output):
             *given, segments = self.operands
-            return scores.attend(t, output, scores.Problem.of(t, *given), None, partial(hide, segments))
+            return scores.attend(t, output, scores.AttentionProblem.of(t, *given), None, partial(hide, segments))
 
     def hide(segments, score):
         return select(load_integer(segments) > 2**40, score, -np.inf)

@@ -5,13 +5,17 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzzing import seeds
 from support.checks import assert_equal, same_on_any_threads
 
 import dnnjit as dj
+from dnnjit.compiler.context import Context
 from dnnjit.compiler.passes import tiling
+from dnnjit.compiler.passes.flow import Step, map_views
 from dnnjit.compiler.passes.indexing import carried
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
+from dnnjit.ir.epilogue import Epilogue
 
 TOLERANCE = 2e-5  # of the largest value, through a few layers in f32
 
@@ -102,6 +106,37 @@ def test_constants_fold_once_and_are_packed():
         for t in graph._traces.values()
     ]
     assert folded[0] == folded[1]
+
+
+@pytest.mark.parametrize("call", seeds.FORWARD + seeds.backward_calls(), ids=lambda call: call.function.__name__)
+def test_a_form_names_every_view_that_it_holds(monkeypatch, call):
+    steps, make = [], Step.of
+    monkeypatch.setattr(Step, "of", lambda *arguments: steps.append(make(*arguments)) or steps[-1])
+    monkeypatch.setattr(Context, "bind", lambda *_: 1 / 0)
+    with dj.config(cache_capacity=0), pytest.raises(ZeroDivisionError):
+        call.function(*call.arguments, **call.options)
+    for step in steps:
+        held = set()
+        map_views(step.form, lambda view, held=held: held.add(view.buffer) or view)
+        assert {buffer for buffer in held if buffer.nbytes} <= step.reads | step.writes | unstored(step.form)
+
+
+def unstored(form):
+    """Attention's operands are expressions, whose outputs only give their shapes."""
+    parts = [*vars(form).values(), *vars(form.scores).values()] if hasattr(form, "scores") else []
+    return {view.buffer for part in parts if isinstance(part, Epilogue) for view in part.outputs}
+
+
+def test_a_folded_step_has_its_tables():
+    x = np.float32(np.random.default_rng(0).standard_normal((1, 4, 5, 5)))
+    packed, want = dj.pack(x), dj.resample(x, 9, "linear")
+    assert_equal(dj.compile(lambda z: z + dj.resample(packed, 9, "linear"))(want), 2 * want)
+    pooled = dj.backward.pool(x, want, "avg_include_padding", 5, stride=1)
+    graph = dj.compile(lambda z: z + dj.backward.pool(packed, want, "avg_include_padding", 5, stride=1))
+    assert_equal(graph(pooled), 2 * pooled)
+    out = dj.Quantized(np.zeros(want.shape, np.int8), np.zeros((), np.float32), dynamic=True)
+    dj.resample(packed, 9, "linear", out=out)
+    np.testing.assert_allclose(out.scale, abs(want).max() / 127, rtol=1e-6)
 
 
 def test_folding_tells_constants_apart():

@@ -58,7 +58,8 @@ def _check_move(lanes, source_type, result_type):
         schedule = (context := Context.current()).schedule()
         schedule.launch(Tails(*lanes, *map(Ref.exact, views)), 1, 0)
         linked = context.bind(schedule).link([view.buffer for view in views], {})
-    linked.run([source, result])
+    # U16 is a pair of bytes, whose order a big-endian emulator must not change.
+    linked.run([x.view(np.uint8) if view.dtype is U16 else x for x, view in zip((source, result), views)])
     want = np.full(result.nbytes, POISON, np.uint8).view(result.dtype).reshape(result.shape)
     for count in range(1, schedule.lanes(lanes.compute_type) + 1):
         want[count - 1, PITCH // 3 :][:count] = source[-count:].astype(np.float64).astype(result.dtype)

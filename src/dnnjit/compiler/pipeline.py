@@ -36,12 +36,12 @@ class Lowered:
     folded: list[Use]
 
     def link(
-        self, passed: Sequence[Buffer], scratchpad: View | None = None, fixed: Mapping[Buffer, np.ndarray] = {}
+        self, passed: Sequence[Buffer], scratchpad: View | None = None, resident: Mapping[Buffer, np.ndarray] = {}
     ) -> Program:
-        """A call gives the addresses of the `passed` buffers. The program holds the others: constants, and `fixed`."""
+        """A call gives the addresses of the `passed` buffers. The program holds its constants and `resident`."""
         given = set(passed)
         held = {buffer: array for buffer, array in self.constants.items() if buffer not in given}
-        return self.bound.link(passed, {**held, **fixed}, self.context.flush_subnormals, scratchpad)
+        return self.bound.link(passed, {**held, **resident}, self.context.flush_subnormals, scratchpad)
 
     def workspace(self, graph: OpGraph) -> int:
         return self.bound.workspace({*graph.external, *self.constants})
@@ -74,8 +74,8 @@ class Pipeline:
         return Optimized(steps, embedded, made)
 
     def lowered(self, overlaps: Overlaps, context: Context) -> Lowered:
-        if self.latest is None or self.latest.overlaps != overlaps:
-            graph, context = self.graph, replace(context, by_name=len(self.graph.nodes) > 1)
+        graph, context = self.graph, replace(context, by_name=len(self.graph.nodes) > 1)
+        if self.latest is None or (self.latest.overlaps, self.latest.context) != (overlaps, context):
             steps, constants, made = self.optimized(overlaps, context)
             planned = context.schedule([step.form for step in steps])
             planned.general, planned.steady, planned.preferred = self.general, self.steady, self.preferred

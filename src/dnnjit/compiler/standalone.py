@@ -100,10 +100,8 @@ class _Portable(Bound):
         """No address of this process may be among the words, so the embedded arrays get slots after the others."""
         used = self.lifetimes
         constants = {buffer: array for buffer, array in embedded.items() if buffer in used}
-        linked, buffers = (
-            super().link([*passed, *constants], {}, flush, scratchpad),
-            dict(enumerate([*passed, *constants])),
-        )
+        linked = super().link([*passed, *constants], {}, flush, scratchpad)
+        buffers = dict(enumerate([*passed, *constants]))
         most = max((len(arguments) for _, arguments in self.calls), default=0)
         parts = linked.words, linked.kernels, tuple(constants.values()), linked.message
         return Standalone(*parts, self.context, buffers, len(passed), most)

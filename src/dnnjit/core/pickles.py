@@ -72,10 +72,8 @@ def _old_plan(op: Any, *operands: object, impl: str = "", **options: Any) -> obj
     """The gradient through post-ops had a function of its own, which took the inner operation's arguments too."""
     if op is not None:
         return _maker("plan")(op, *operands, impl=impl, **options)
-    own, inner = (
-        {name: options.pop(name) for name in ("chain", "kept", "use_dst", "arrays_too")},
-        options.pop("pullback"),
-    )
+    own = {name: options.pop(name) for name in ("chain", "kept", "use_dst", "arrays_too")}
+    inner = options.pop("pullback")
     inner = inner and inner.op(None, *operands[2:], **options)
     return _maker("Primitive")("backward", (*operands[:2], inner), own, impl)
 

@@ -11,7 +11,7 @@ from dnnjit.core.errors import InvalidArguments, Unimplemented
 from dnnjit.expr import functions
 from dnnjit.expr.activations import activation, parameters, scaled
 from dnnjit.expr.functions import exp, exp_nonpositive, log, logistic
-from dnnjit.expr.node import Expr, Like, X, apply, lift, number, substitute, walk
+from dnnjit.expr.node import COMPARISON_OPS, Expr, Like, X, apply, lift, number, substitute, walk
 from dnnjit.expr.primitives import at_most, clamp, equal, fma, rint, select, sqrt
 
 FLAT = 800.0  # e^-this is 0 in f64
@@ -171,7 +171,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Like, ...]]] = {
     **{name: lambda f, x: (slope(f.op, x),) for name in ("abs", "tanh", "logistic", "mish", "gelu_erf", "gelu_tanh")},
 }
 # These are flat between their jumps.
-_STEPS = ("rint", "floor", "ceil", "trunc", "to_real", "bits", "lt", "le", "eq", "ne", "and", "or", "xor", "not")
+_STEPS = ("rint", "floor", "ceil", "trunc", "to_real", "bits", *COMPARISON_OPS, "and", "or", "xor", "not")
 
 
 def derivative(formula: Expr, variable: Expr) -> Expr:

@@ -23,6 +23,9 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Like], Expr]:
     return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
 
 
+COMPARISON_OPS = ("lt", "le", "eq", "ne")
+
+
 class Expr:
     """A formula of array elements. `==` compares formulas; `equal(a, b)` compares their values."""
 

@@ -6,6 +6,7 @@ from dnnjit.core.dtypes import F32, DType
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.node import Expr
 from dnnjit.ir.epilogue import NOWHERE, RESULT, Epilogue
+from dnnjit.ir.families import ReadsItsViews
 
 LOG_SUM = Expr("log_sum")  # as the value of an epilogue's last output: the logarithm of the softmax's denominator
 RUN_UNIT = 16  # no vector of floats is longer, so none spans two runs of columns
@@ -22,7 +23,7 @@ def changes(epilogue: Epilogue) -> bool:
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(ReadsItsViews):
     """The weights that each query gives the keys: dropout(softmax(modify(q @ k.T))), over the keys that it sees.
 
     The outer axes end with the heads of k and v, and each of those serves a `group` of query heads. Every field that is
@@ -41,11 +42,6 @@ class Scores:
     length: View | None  # (*outer), in place of the number of keys
 
     @property
-    def operands(self) -> tuple[View, ...]:
-        epilogues = (self.q, self.k, self.v, self.modify, self.dropout)
-        return *(view for epilogue in epilogues for view in epilogue.inputs), *([self.length] if self.length else [])
-
-    @property
     def allowed(self) -> tuple[int, int, str]:
         """The least and the greatest length, and the message about any other."""
         keys = self.k.shape[-2]
@@ -53,7 +49,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(ReadsItsViews):
     """RESULT = weights @ v, or 0 for a query whose scores are all -inf, then the epilogue."""
 
     scores: Scores
@@ -61,10 +57,6 @@ class Attention:
     compute_type: DType
     keeps_nan: bool = False  # whether such a query gives NaN instead, as a softmax on its own does
     has_voids: bool = False  # whether its weights are zeros, as are those of a query with the largest number as a score
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.scores.operands
 
 
 @dataclass(frozen=True)

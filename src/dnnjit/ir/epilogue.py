@@ -8,7 +8,7 @@ from math import inf
 
 from dnnjit.core.dtypes import S64
 from dnnjit.core.view import Buffer, Shape, View
-from dnnjit.expr.node import Expr, apply, rewrite, substitute
+from dnnjit.expr.node import Expr, apply, rewrite
 
 Store = tuple[View, Expr]
 
@@ -109,6 +109,10 @@ class Epilogue:
 
         return list(zip(self.outputs, rewrite(self.values, resolve)))
 
+    def rewritten(self, rule: Callable[[Expr], Expr | None]) -> Epilogue:
+        """The rule sees the values as `stores` gives them."""
+        return Epilogue.of(self.shape, rewrite_stores(self.stores(), rule))
+
 
 def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
     """Every view with axes `start` to `stop` as one, if all of them allow it."""
@@ -116,11 +120,16 @@ def merged(views: Sequence[View], start: int, stop: int) -> list[View] | None:
     return result if len(result) == len(views) else None
 
 
+def rewrite_stores(stores: Sequence[Store], rule: Callable[[Expr], Expr | None]) -> list[Store]:
+    """Each value, rewritten by the rule."""
+    return list(zip([view for view, _ in stores], rewrite([value for _, value in stores], rule)))
+
+
 def stores_with(epilogue: Epilogue, value: Expr) -> list[Store]:
     """An epilogue's stores, with `value` in place of RESULT."""
-    return [(view, substitute(formula, RESULT, value)) for view, formula in epilogue.stores()]
+    return rewrite_stores(epilogue.stores(), {RESULT: value}.get)
 
 
-def with_result(epilogue: Epilogue, value: Expr) -> Epilogue:
-    """An epilogue that computes `value` itself in place of RESULT."""
-    return Epilogue.of(epilogue.shape, stores_with(epilogue, value))
+def with_result(epilogue: Epilogue, value: Expr, leaf: Expr = RESULT) -> Epilogue:
+    """An epilogue that computes `value` itself in place of RESULT, or of another leaf."""
+    return epilogue.rewritten({leaf: value}.get)

@@ -1,5 +1,6 @@
 """The kernel families as descriptions over views. Each ends in an `Epilogue`, and computes in its `compute_type`."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -20,11 +21,21 @@ class Form(Protocol):
 
 
 class ReadsItsViews:
-    """For a form whose operands are those of its fields that hold a view."""
+    """For a form that reads every view in its fields, at any depth, and writes only through its epilogue."""
 
     @property
     def operands(self) -> tuple[View, ...]:
-        return tuple(value for value in vars(self).values() if isinstance(value, View))
+        return tuple(_views_in(value for name, value in vars(self).items() if name != "epilogue"))
+
+
+def _views_in(items: Iterable[object]) -> Iterator[View]:
+    for item in items:
+        if isinstance(item, View):
+            yield item
+        elif isinstance(item, Epilogue):
+            yield from item.inputs
+        elif isinstance(item, tuple | ReadsItsViews):
+            yield from _views_in(item if isinstance(item, tuple) else vars(item).values())
 
 
 def inputs_of(form: Form) -> tuple[View, ...]:
@@ -57,7 +68,7 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Contraction(ReadsItsViews):
     """RESULT[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], then the epilogue.
 
     With `scales`, b stands for (b - zero point) * scale, where each of their rows serves an equal run
@@ -72,10 +83,6 @@ class Contraction:
     ends: View | None = None
     dot: Dot | None = None  # set by a planner, once a and b are packed in VNNI groups for it
     run: int = 0  # the values of k that share a scale, where the last run is shorter
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return self.a, self.b, *self.scales, *([self.ends] if self.ends else [])
 
 
 def ends_message(rows: int) -> str:
@@ -110,14 +117,10 @@ class SparseViews:
 
 
 @dataclass(frozen=True)
-class SparseProduct:
+class SparseProduct(ReadsItsViews):
     """RESULT[m, n] = sum over a's stored elements of a[m, k] * b[k, n], then the epilogue."""
 
     a: Compressed
     b: View
     epilogue: Epilogue
     compute_type: DType
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        return *self.a, self.b

@@ -7,9 +7,9 @@ more sums over the same terms, which the epilogue names and the planner supplies
 """
 
 from dnnjit.core.dtypes import DType
-from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.node import Expr, walk
 from dnnjit.expr.primitives import as_f64, narrow
-from dnnjit.ir.epilogue import RESULT, Epilogue
+from dnnjit.ir.epilogue import RESULT, Epilogue, with_result
 
 EXACT = as_f64(RESULT)
 # In f64. Terms that a window's padding meets do not count, so K, the number of TERMS, varies in a convolution.
@@ -29,14 +29,8 @@ def mentions(epilogue: Epilogue, leaf: Expr) -> bool:
     return leaf in walk(epilogue.values)
 
 
-def with_leaf(epilogue: Epilogue, leaf: Expr, value: Expr) -> Epilogue:
-    stores = epilogue.stores()
-    values = rewrite([formula for _, formula in stores], lambda node: value if node is leaf else None)
-    return Epilogue.of(epilogue.shape, [(view, formula) for (view, _), formula in zip(stores, values)])
-
-
 def with_sum(epilogue: Epilogue, exact: Expr, rounded: Expr | None = None) -> Epilogue:
     """With `exact`, an f64, in place of the sum. `rounded` is a cheaper way to its nearest float."""
     nearest = narrow(exact) if rounded is None else rounded
-    epilogue, widened = with_leaf(epilogue, RESULT, nearest), as_f64(nearest)
-    return with_leaf(epilogue, widened, exact)
+    epilogue, widened = with_result(epilogue, nearest), as_f64(nearest)
+    return with_result(epilogue, exact, widened)

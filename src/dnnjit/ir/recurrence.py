@@ -1,14 +1,14 @@
 """Products that feed one another through time."""
 
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import product
 from typing import NamedTuple
 
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
-from dnnjit.expr.node import Expr, lift, rewrite
+from dnnjit.expr.node import Expr, lift
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
-from dnnjit.ir.families import Contraction, Form, Nest
+from dnnjit.ir.families import Contraction, Form, Nest, ReadsItsViews
 
 
 def gate_result(gate: int) -> Expr:
@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Stage(ReadsItsViews):
     """gate_result(g)[t, n, j] is the sum of the terms. Then comes the epilogue, whose shape is (T, N, units)."""
 
     terms: tuple[Term, ...]
@@ -33,7 +33,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class Recurrence(ReadsItsViews):
     """For each t in order, each stage in order.
 
     A stage may read whatever earlier ones wrote in the same row n. Rows are independent of one another.
@@ -70,12 +70,5 @@ class Recurrence:
                 totals = [total + part for total, part in zip(totals, parts)] or parts
             results = {gate_result(gate): total for gate, total in enumerate(totals or [lift(0.0)] * gates)}
             now = replace(stage.epilogue, views=tuple(view.at(0, t) for view in stage.epilogue.views))
-            views, values = zip(*now.stores())
-            stores = list(zip(views, rewrite(values, results.get)))
-            forms.append(Nest(Epilogue.of(views[0].shape, stores), self.compute_type))
+            forms.append(Nest(now.rewritten(results.get), self.compute_type))
         return forms
-
-    @property
-    def operands(self) -> tuple[View, ...]:
-        read = [view for stage in self.stages for view in chain(*stage.terms, stage.epilogue.inputs)]
-        return *read, *([self.lengths] if self.lengths else [])

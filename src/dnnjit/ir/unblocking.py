@@ -21,7 +21,7 @@ from dnnjit.ir.epilogue import RESULT, Epilogue, load, merged
 from dnnjit.ir.families import Form, Nest, inputs_of
 from dnnjit.ir.indexed import Indexed
 from dnnjit.ir.nibbles import without_nibbles
-from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil, Window
+from dnnjit.ir.windows import ChannelSums, Convolution, Interpolation, Stencil
 
 LONGEST_REACH = 16  # of a window across the channels, whose every tap is written out
 
@@ -167,7 +167,7 @@ def _windowed(
 def _across_channels(form: Stencil, direct: Collection[Buffer], constant: Constant) -> Rewritten | None:
     """LRN's window, which has the axes (image, channel, pixel)."""
     shape, (window, *others), reach = next(iter(direct)).blocked.desc.shape, form.windows, form.windows[0].before
-    is_centred = window == Window(2 * reach + 1, before=reach) and reach <= LONGEST_REACH
+    is_centred = window.is_centred and reach <= LONGEST_REACH
     if others or not is_centred or form.kind not in ("sum", "squares") or len(shape) < 3:
         return None
     if not form.x.shape == form.epilogue.shape == (*shape[:2], prod(shape[2:])):

@@ -24,6 +24,11 @@ class Window(NamedTuple):
         """The inputs from the first to the last that so many neighbouring outputs read."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    @property
+    def is_centred(self) -> bool:
+        """Whether each output reads its own position and as many neighbours on either side."""
+        return self == Window(2 * self.before + 1, before=self.before)
+
     def is_padded(self, inputs: int, outputs: int) -> bool:
         return self.before > 0 or self.span(outputs) - self.before > inputs
 

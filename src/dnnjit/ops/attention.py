@@ -18,7 +18,7 @@ from dnnjit.ops.movement import Reorder
 from dnnjit.ops.operands import Array, Dropout, Operand, Trace
 from dnnjit.ops.options import as_flag
 from dnnjit.ops.output import Output
-from dnnjit.ops.scores import Modification, Problem, attend, log_sums, masking, reshaping
+from dnnjit.ops.scores import AttentionProblem, Modification, attend, log_sums, masking, reshaping
 
 __all__ = ["attention"]
 
@@ -29,7 +29,9 @@ def _unless_empty(log_sum: View) -> Expr:
     return select(equal(load(log_sum), -inf), 0.0, load(log_sum))
 
 
-def _refined(t: Trace, problem: Problem, scores: Scores, modify: Modification, log_sum: View) -> tuple[Scores, View]:
+def _refined(
+    t: Trace, problem: AttentionProblem, scores: Scores, modify: Modification, log_sum: View
+) -> tuple[Scores, View]:
     """Scores less their log-sum-exp, and the log-sum-exp of those: what its rounding lost.
 
     A row that a mask lowers by 1e9 has a log-sum-exp that no longer tells its weights. This second pass over the keys
@@ -101,18 +103,10 @@ class Attend(_Attending, Fusing):
     return_stats: bool = False
 
     def lower(self, t: Trace, output: Output) -> Results:
-        problem = Problem.of(t, self.q, self.k, self.v)
+        problem = AttentionProblem.of(t, self.q, self.k, self.v)
         modify = masking(t, problem, self.mask, reshaping(self.softcap, self.score))
-        return attend(
-            t,
-            output,
-            problem,
-            self.scale,
-            modify,
-            self.causal,
-            self.key_length,
-            as_flag("return_stats", self.return_stats),
-        )
+        return_stats = as_flag("return_stats", self.return_stats)
+        return attend(t, output, problem, self.scale, modify, self.causal, self.key_length, return_stats)
 
     @property
     def dropout_of_result(self) -> None:
@@ -120,15 +114,14 @@ class Attend(_Attending, Fusing):
 
     def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
         y, log_sum = run(self.replace(return_stats=True))
-        if (
-            drop := self.dropout
-        ):  # the draws are made again, and by then the caller may have moved on to the next step's
+        # The draws are made again, and by then the caller may have moved on to the next step's.
+        if drop := self.dropout:
             seed, offset = (n if isinstance(n, Number | None) else run(Reorder(n)) for n in (drop.seed, drop.offset))
             drop = replace(drop, seed=seed, offset=offset)
         return (y, log_sum) if self.return_stats else y, self.pullback(wanted, y=y, log_sum=log_sum, dropout=drop)
 
 
-class AttendBackward(_Attending, Backward):
+class AttentionBackward(_Attending, Backward):
     """(dq, dk, dv), from the `y` and `log_sum` that `attention(..., return_stats=True)` gave for the same options.
 
     With weights P and dS = P * (dy @ v.T - sum(y * dy)): dv = P.T @ dy, dk = scale dS.T @ q and dq = scale dS @ k.
@@ -154,7 +147,7 @@ class AttendBackward(_Attending, Backward):
     wrt: Names = None
 
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
-        problem, reshape = Problem.of(t, self.q, self.k, self.v), reshaping(self.softcap, self.score)
+        problem, reshape = AttentionProblem.of(t, self.q, self.k, self.v), reshaping(self.softcap, self.score)
         rows, compute_type, (keys, value_width) = problem.rows, problem.compute_type, problem.v.shape[-2:]
         scale, modify = problem.scale(t, self.scale), masking(t, problem, self.mask, reshape)
         scores, _ = problem.scores(t, scale, modify, self.causal, self.key_length, self.dropout)
@@ -173,10 +166,8 @@ class AttendBackward(_Attending, Backward):
         if self.mask is not None and operands["mask"].dtype is not BOOL:
             scores, log_sum = _refined(t, problem, scores, modify, log_sum)
             shapes |= {"mask": (*rows, keys)} if "mask" in outputs else {}
-        sums, offset = (
-            {name: View.dense(shape, compute_type) for name, shape in shapes.items()},
-            View.dense(rows, compute_type),
-        )
+        sums = {name: View.dense(shape, compute_type) for name, shape in shapes.items()}
+        offset = View.dense(rows, compute_type)
         store_sum(t, Output(), offset.insert(-1), y.value * dy.value, dy.shape)
         log_sum, offset = (problem.grouped(view.insert(-1)).at(-1, 0) for view in (log_sum, offset))
         slope = problem.by_query(keys, derivative(reshape(RESULT), RESULT))

@@ -129,10 +129,8 @@ class Op(_Fields):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._arguments, cls._function = (
-            tuple(name for name in cls.annotations if name not in ("out", cls.written)),
-            None,
-        )
+        cls._arguments = tuple(name for name in cls.annotations if name not in ("out", cls.written))
+        cls._function = None
         if "name" in vars(cls):
             KINDS.setdefault(cls.name, cls)
 

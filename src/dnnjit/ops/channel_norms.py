@@ -95,11 +95,9 @@ def _normalize(op: "BatchNorm | GroupNorm", t: Trace, output: Output, groups: in
 
     if (given[0] is None) != (given[1] is None):
         raise InvalidArguments("give both mean and variance, or neither")
-    scale, shift, source = (
-        parameter("scale", op.scale),
-        parameter("shift", op.shift),
-        grouped(t.viewed(x, compute_type)),
-    )
+    scale = parameter("scale", op.scale)
+    shift = parameter("shift", op.shift)
+    source = grouped(t.viewed(x, compute_type))
     view = output.view(x.shape, float_or_f32(x.dtype), x.order)
     epilogue = output.epilogue(t, RESULT, view).map(grouped)
     saved = [View.dense(rows, float_precision(x.dtype)) for _ in range(2 * as_flag("return_stats", op.return_stats))]

@@ -88,7 +88,7 @@ def contract(
 
 
 def _product(t: Trace, epilogue: Epilogue, left: View, right: View, compute_type: DType) -> None:
-    """left @ right, summed over the batch axes that the body lacks or has once. Those join the depth."""
+    """left @ right, summed over the batch axes that the epilogue lacks or has once. Those join K."""
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     summed, rank = broadcast_axes(epilogue.shape[:-2], batch), len(batch)
     kept = [axis for axis in range(rank) if axis not in summed]

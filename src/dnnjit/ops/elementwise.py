@@ -148,10 +148,8 @@ class Binary(Fusing):
             t.operand("a", self.a, any_type=_is_long(self.a)),
             t.operand("b", self.b, any_type=_is_long(self.b)),
         ]
-        algorithm, are_whole = (
-            one_of("algorithm", self.algorithm, {**ON_REALS, **ON_INTEGERS}),
-            is_whole(self.a) and is_whole(self.b),
-        )
+        algorithm = one_of("algorithm", self.algorithm, {**ON_REALS, **ON_INTEGERS})
+        are_whole = is_whole(self.a) and is_whole(self.b)
         if algorithm not in ON_REALS and not are_whole:
             raise InvalidArguments(
                 f"{algorithm} works on the bits of integers and booleans; cast a and b to such a type"

@@ -70,10 +70,8 @@ class _Selection:
         return view
 
     def read(self, t: Trace, table: View, epilogue: Epilogue) -> None:
-        source, steps = (
-            self.origin(table).broadcast(epilogue.shape),
-            (table.strides[self.axis], *[0] * len(epilogue.views)),
-        )
+        source = self.origin(table).broadcast(epilogue.shape)
+        steps = (table.strides[self.axis], *[0] * len(epilogue.views))
         compute_type = precision(table.dtype, *(view.dtype for view in epilogue.views))
         t.add(
             Indexed(
@@ -261,10 +259,8 @@ class Scatter(Op):
         values = self.values
         if table.dtype in (S32, S64) and isinstance(values, Integral):
             values = integers(t, "values", int(values))
-        values, selection = (
-            t.operand("values", values, any_type=True),
-            _Selection.of(t, table.shape, self.indices, self.axis, self.along),
-        )
+        values = t.operand("values", values, any_type=True)
+        selection = _Selection.of(t, table.shape, self.indices, self.axis, self.along)
         fitted(values, selection.shape)
         view = output.view(table.shape, table.dtype, copied_type=table.dtype)
         terms, accumulate = t.viewed(values, values.dtype or F64), as_flag("accumulate", self.accumulate)

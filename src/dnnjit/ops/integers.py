@@ -92,10 +92,10 @@ def centred_sum(total: Expr, of_a: Expr | None, of_b: Expr | None, sums: tuple[E
     return total
 
 
-def scaled_sum(a: Factor, b: Factor, depth: int | Expr = TERMS) -> Expr:
-    """The product of two placed factors, from the sum of `depth` products of their values."""
+def scaled_sum(a: Factor, b: Factor, k_size: int | Expr = TERMS) -> Expr:
+    """The product of two placed factors, from the sum of `k_size` products of their values."""
     of_a, of_b = (None if side.zero_point is None else as_f64(side.zero_point) for side in (a, b))
-    exact = centred_sum(EXACT, of_a, of_b, (SUM_OF_A if a.sums is None else as_f64(a.sums), SUM_OF_B), depth)
+    exact = centred_sum(EXACT, of_a, of_b, (SUM_OF_A if a.sums is None else as_f64(a.sums), SUM_OF_B), k_size)
     value = RESULT if exact is EXACT else narrow(exact)
     for scale in (a.scale, b.scale):
         value = value if scale is None else value * scale

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from dnnjit.core.dtypes import F64, S64
 from dnnjit.core.view import View
-from dnnjit.expr.node import Expr, lift, rewrite
+from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.primitives import to_real
-from dnnjit.ir.epilogue import load, load_integer, reduced
+from dnnjit.ir.epilogue import load, load_integer, reduced, rewrite_stores
 from dnnjit.ops.arithmetic import exactly, is_whole, unwrapped
 from dnnjit.ops.operands import Trace
 from dnnjit.ops.output import Output
@@ -34,8 +34,7 @@ def long_product(
         whole: reduced("integer_sum", load_integer(a) * load_integer(b)),
         real: reduced("sum", load(a) * load(b)),
     }
-    if not (depth := b.shape[-2]):
+    if not (k_size := b.shape[-2]):
         sums = {whole: exactly(t, "0", 0), real: lift(0.0)}
-    views, values = zip(*epilogue.stores())
-    shape = (*epilogue.shape[:-2], max(depth, 1), epilogue.shape[-1])
-    t.map(shape, list(zip(views, rewrite(values, sums.get))), F64, (len(shape) - 2,))
+    shape = (*epilogue.shape[:-2], max(k_size, 1), epilogue.shape[-1])
+    t.map(shape, rewrite_stores(epilogue.stores(), sums.get), F64, (len(shape) - 2,))

@@ -103,11 +103,9 @@ class LrnBackward(_Lrn, Backward):
         x = t.operand("x", self.x)
         (size, across, terms), dy = lrn_options(x, self.size, self.algorithm), incoming(t, self.dy, x.shape)
         view, compute_type = place(output, x), precision(x.dtype, dy.dtype)
-        source, scale, beta = (
-            t.viewed(x, compute_type),
-            as_real("alpha", self.alpha) / terms,
-            as_real("beta", self.beta),
-        )
+        source = t.viewed(x, compute_type)
+        scale = as_real("alpha", self.alpha) / terms
+        beta = as_real("beta", self.beta)
         rank = len(x.shape)  # the temporaries lie as the stencil's lanes want them
         own, shares = (
             View.dense(x.shape, compute_type, None if across else channels_last_order(rank)) for _ in range(2)

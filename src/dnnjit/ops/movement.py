@@ -150,12 +150,10 @@ class ConcatBackward(Backward):
 
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
         dy = incoming(t, self.dy, Concat(self.arrays, self.axis).infer().shape)
-        whole, axis, start, views = (
-            t.viewed(dy, precision(dy.dtype)),
-            as_axis(self.axis, len(dy.shape)),
-            0,
-            list[View](),
-        )
+        whole = t.viewed(dy, precision(dy.dtype))
+        axis = as_axis(self.axis, len(dy.shape))
+        start = 0
+        views = list[View]()
         for part in (t.operand("a part", array) for array in self.arrays):
             value = load(whole.slice(axis, start, part.shape[axis]))
             views += store_sums(t, Output() if views else output, [(part, value)], part.shape)

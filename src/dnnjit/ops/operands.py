@@ -275,9 +275,13 @@ def broadcast_shape(*named: tuple[str, Shape]) -> Shape:
     return tuple(result)
 
 
+def broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1]))
+
+
 def fitted(operand: Operand, shape: Shape) -> Expr:
     """The value of an operand that must broadcast to `shape` without enlarging it."""
-    if len(operand.shape) > len(shape) or any(n not in (1, m) for n, m in zip(operand.shape[::-1], shape[::-1])):
+    if not broadcasts_to(operand.shape, shape):
         raise InvalidArguments(f"{operand.name} has shape {operand.shape}, which does not broadcast to {shape}")
     return operand.value
 
@@ -292,12 +296,12 @@ def result_type(*operands: Operand) -> DType:
 
 
 def precision(*dtypes: DType | None) -> DType:
-    """The narrowest real that holds every one of the types exactly."""
+    """The narrowest compute type that holds every one of the types exactly."""
     return F64 if F64 in dtypes or S32 in dtypes or S64 in dtypes else F32
 
 
 def float_precision(*dtypes: DType | None) -> DType:
-    """The narrowest real that holds the floats among the types. Integers have no say."""
+    """The narrowest compute type that holds the floats among the types. Integers have no say."""
     return F64 if F64 in dtypes else F32
 
 

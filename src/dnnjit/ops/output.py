@@ -10,7 +10,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.memory import check_addressable, check_size
 from dnnjit.core.view import Shape, View
 from dnnjit.expr.activations import ACTIVATIONS, activation
-from dnnjit.expr.node import Expr, X, number, rewrite, substitute, walk
+from dnnjit.expr.node import COMPARISON_OPS, Expr, X, number, rewrite, substitute, walk
 from dnnjit.expr.primitives import equal, maximum, minimum, not_equal, select, to_real
 from dnnjit.ir.blocked import logical_view, memory_of
 from dnnjit.ir.epilogue import Epilogue, Store, load
@@ -38,7 +38,7 @@ BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "eq": lambda a, b: to_real(equal(a, b)),
     "ne": lambda a, b: to_real(not_equal(a, b)),
 }
-_CONDITIONS = ("lt", "le", "eq", "ne", "and", "or", "xor", "not")
+_CONDITIONS = (*COMPARISON_OPS, "and", "or", "xor", "not")
 _NOT_FOR_USERS = ("shl", "shr")
 
 

@@ -14,7 +14,7 @@ from dnnjit.ops.operands import Array, Trace, precision
 from dnnjit.ops.options import as_axis, as_flag, as_integer
 from dnnjit.ops.output import Output
 from dnnjit.ops.tensors import fill, plain_view
-from dnnjit.ops.windows import Padding
+from dnnjit.ops.windows import Padding, as_pairs
 
 __all__ = ["cumsum", "pad"]
 
@@ -22,11 +22,7 @@ PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 def pairs_of(padding: Padding, rank: int) -> list[tuple[int, int]]:
-    items = padding if isinstance(padding, list | tuple) else [padding] * rank
-    pairs = [item if isinstance(item, list | tuple) else (item, item) for item in items]
-    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
-        raise InvalidArguments(f"padding needs one number, or a number or a pair for each of x's {rank} dimensions")
-    return [(as_integer("padding", before), as_integer("padding", after)) for before, after in pairs]
+    return [(as_integer("padding", before), as_integer("padding", after)) for before, after in as_pairs(padding, rank)]
 
 
 def _reversed(view: View, axis: int) -> View:

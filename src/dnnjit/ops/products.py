@@ -30,9 +30,9 @@ from dnnjit.ops.output import Output
 __all__ = ["gemm", "inner_product", "matmul"]
 
 
-def _sums_fit_f64(a: DType, b: DType, depth: int) -> bool:
+def _sums_fit_f64(a: DType, b: DType, k_size: int) -> bool:
     """Whether f64 holds every partial sum of so many products of two integer types."""
-    return max(depth, 1) * max(map(abs, a.limits)) * max(map(abs, b.limits)) <= 2 << F64.mantissa
+    return max(k_size, 1) * max(map(abs, a.limits)) * max(map(abs, b.limits)) <= 2 << F64.mantissa
 
 
 def _sparse_matmul(t: Trace, output: Output, a: Any, b: Any, bias: object) -> View:
@@ -104,8 +104,8 @@ class Matmul(Fusing):
             if not operand.shape:
                 raise InvalidArguments(f"{operand.name} is a scalar; use binary(a, b, 'mul')")
         row, column = len(a.shape) == 1, len(b.shape) == 1
-        if a.shape[-1] != (depth := b.shape[0 if column else -2]):
-            raise InvalidArguments(f"a {a.shape} has {a.shape[-1]} columns, but b {b.shape} has {depth} rows")
+        if a.shape[-1] != (k_size := b.shape[0 if column else -2]):
+            raise InvalidArguments(f"a {a.shape} has {a.shape[-1]} columns, but b {b.shape} has {k_size} rows")
         batch = broadcast_shape(("the batches of a", a.shape[:-2]), ("b", b.shape[:-2]))
         shape = batch + a.shape[-2:-1] + (() if column else b.shape[-1:])
 
@@ -118,7 +118,7 @@ class Matmul(Fusing):
 
         has_long_bias = are_whole and isinstance(self.bias, View) and self.bias.dtype is S64
         value = RESULT if self.bias is None else RESULT + fitted(t.operand("bias", self.bias, has_long_bias), shape)
-        if are_whole and a.view and b.view and (has_long_bias or not _sums_fit_f64(a.view.dtype, b.view.dtype, depth)):
+        if are_whole and a.view and b.view and (has_long_bias or not _sums_fit_f64(a.view.dtype, b.view.dtype, k_size)):
             dtype = S64 if S64 in (a.dtype, b.dtype) else S32
             view = output.view(shape, dtype, order_of_product(a, shape), copied_type=S64)
             long_product(t, output, *matrices(a.view, b.view), self.bias, view, as_matrix)
@@ -163,7 +163,7 @@ class MatmulBackward(Fusing, Backward):
         return (*unread_factors(self.wrt, "a", "b"), "bias")
 
 
-class _Gemm(Fusing):
+class _BlasGemm(Fusing):
     a: Array
     b: Array
     c: Array = None
@@ -174,7 +174,7 @@ class _Gemm(Fusing):
     trans_b: bool = False
 
 
-class Gemm(_Gemm):
+class BlasGemm(_BlasGemm):
     """alpha * op(a) @ op(b) + beta * c. `c` is not read where `beta` is 0, and is written only if it is also `out`.
 
     >>> import numpy as np, dnnjit as dj
@@ -187,19 +187,17 @@ class Gemm(_Gemm):
     differentiable = ("a", "b", "c")
 
     def lower(self, t: Trace, output: Output) -> View:
-        a, b, alpha, beta = (
-            t.operand("a", self.a),
-            t.operand("b", self.b),
-            as_real("alpha", self.alpha),
-            as_real("beta", self.beta),
-        )
+        a = t.operand("a", self.a)
+        b = t.operand("b", self.b)
+        alpha = as_real("alpha", self.alpha)
+        beta = as_real("beta", self.beta)
         trans_a, trans_b = as_flag("trans_a", self.trans_a), as_flag("trans_b", self.trans_b)
         for operand in (a, b):
             if len(operand.shape) != 2:
                 raise InvalidArguments(f"{operand.name} has shape {operand.shape}; use a matrix, or matmul for batches")
-        (m, depth), (rows, n) = a.shape[:: -1 if trans_a else 1], b.shape[:: -1 if trans_b else 1]
-        if depth != rows:
-            raise InvalidArguments(f"op(a) is {m} x {depth}, but op(b) is {rows} x {n}; the inner sizes must be equal")
+        (m, k_size), (rows, n) = a.shape[:: -1 if trans_a else 1], b.shape[:: -1 if trans_b else 1]
+        if k_size != rows:
+            raise InvalidArguments(f"op(a) is {m} x {k_size}, but op(b) is {rows} x {n}; the inner sizes must be equal")
         if beta and self.c is None:
             raise InvalidArguments(f"beta is {beta}, but there is no c to scale")
         value = RESULT if alpha == 1 else RESULT * number(alpha)
@@ -219,7 +217,7 @@ class Gemm(_Gemm):
         )
 
 
-class GemmBackward(_Gemm, Backward):
+class BlasGemmBackward(_BlasGemm, Backward):
     """(da, db, dc) for alpha * op(a) @ op(b) + beta * c.
 
     >>> import numpy as np, dnnjit as dj
@@ -228,13 +226,13 @@ class GemmBackward(_Gemm, Backward):
     (array([[2., 4.]], dtype=float32),)
     """
 
-    forward = Gemm
+    forward = BlasGemm
 
     _: KW_ONLY
     wrt: Names = None
 
     def lower(self, t: Trace, output: Output) -> tuple[View, ...]:
-        dy = incoming(t, self.dy, Gemm.of(vars(self)).infer().shape)
+        dy = incoming(t, self.dy, BlasGemm.of(vars(self)).infer().shape)
         as_matrices = [
             (lambda view: view.mT) if flag else (lambda view: view) for flag in (self.trans_a, self.trans_b, False)
         ]
@@ -307,10 +305,7 @@ class InnerProductBackward(Fusing, Backward):
         dy = incoming(t, self.dy, InnerProduct(self.x, self.w, self.bias).infer().shape)
         x, w = t.operand("x", self.x), t.operand("w", self.w)
         compute_type, rank = float_precision(x.dtype, w.dtype, dy.dtype), len(x.shape)
-        order = [
-            0,
-            *(axis for axis in w.order if axis),
-        ]  # the weights are the larger, so x and its gradient follow them
+        order = [0, *(axis for axis in w.order if axis)]  # the weights are the larger, so x and dx follow them
 
         def gradient(output: Output, own: Operand, left: View, other: Operand) -> View:
             view, right = place(output, own), t.joined(t.viewed(other, compute_type).permute(order), 1, rank)
@@ -339,5 +334,5 @@ class InnerProductBackward(Fusing, Backward):
 
 
 matmul = function(Matmul)
-gemm = function(Gemm)
+gemm = function(BlasGemm)
 inner_product = function(InnerProduct)

@@ -45,10 +45,8 @@ def _value(x: Expr, algorithm: str, count: int, copies: int, p: float, eps: floa
 
 def _result(output: Output, x: Operand, axes: Shape, keepdims: bool, dtype: DType) -> View:
     kept = [a for a in range(len(x.shape)) if as_flag("keepdims", keepdims) or a not in axes]
-    shape, order = (
-        tuple(1 if a in axes else x.shape[a] for a in kept),
-        tuple(kept.index(a) for a in x.order if a in kept),
-    )
+    shape = tuple(1 if a in axes else x.shape[a] for a in kept)
+    order = tuple(kept.index(a) for a in x.order if a in kept)
     return output.view(shape, dtype, order, copied_type=S64)
 
 

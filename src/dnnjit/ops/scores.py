@@ -22,7 +22,7 @@ ALIGNMENTS = ("top_left", "bottom_right")
 
 
 @dataclass(frozen=True)
-class Problem:
+class AttentionProblem:
     """Checked operands. Arrays of two dimensions count as one head."""
 
     q: Operand
@@ -32,7 +32,7 @@ class Problem:
     group: int
 
     @staticmethod
-    def of(t: Trace, *given: object) -> "Problem":
+    def of(t: Trace, *given: object) -> "AttentionProblem":
         q, k, v = operands = [t.operand(name, operand) for name, operand in zip("qkv", given)]
         for operand in operands:
             if len(operand.shape) < 2 or not (operand.dtype and operand.dtype.is_float):
@@ -46,7 +46,7 @@ class Problem:
         heads = q.shape[-3] if q.shape[:-2] and q.shape[-3] != 1 else shared
         if heads % shared if shared else heads:
             raise InvalidArguments(f"q has {heads} heads, but k and v have {shared}; use a multiple of theirs")
-        return Problem(q, k, v, (*batch_shape, shared), heads // shared if shared else 1)
+        return AttentionProblem(q, k, v, (*batch_shape, shared), heads // shared if shared else 1)
 
     @property
     def rows(self) -> Shape:
@@ -134,7 +134,7 @@ def reshaping(softcap: float | None, score: object) -> Modification:
     return reshape
 
 
-def masking(t: Trace, problem: Problem, given: object, before: Modification) -> Modification:
+def masking(t: Trace, problem: AttentionProblem, given: object, before: Modification) -> Modification:
     if given is None:
         return before
     mask = t.operand("mask", given)
@@ -146,7 +146,7 @@ def masking(t: Trace, problem: Problem, given: object, before: Modification) -> 
     return lambda score: before(score) + value
 
 
-def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
+def log_sums(t: Trace, problem: AttentionProblem, scores: Scores) -> View:
     """Each query's log-sum-exp alone, from a pass over one column of zeros."""
     unused, log_sum = (View.dense((*problem.rows, 1), problem.compute_type) for _ in range(2))
     epilogue = Epilogue.of(unused.shape, [(unused, RESULT), (log_sum, LOG_SUM)]).map(problem.grouped)
@@ -158,7 +158,7 @@ def log_sums(t: Trace, problem: Problem, scores: Scores) -> View:
 def attend(
     t: Trace,
     output: Output,
-    problem: Problem,
+    problem: AttentionProblem,
     scale: object,
     modify: Modification,
     causal: object = False,
@@ -169,10 +169,8 @@ def attend(
     scores, masks = problem.scores(t, problem.scale(t, scale), modify, causal, key_length, output.dropout)
     shape = (*problem.rows, problem.v.shape[-1])
     view = output.view(shape, problem.dtype, order_like(problem.q, len(shape)))
-    stores, log_sum = (
-        replace(output, dropout=None).stores(t, RESULT, view),
-        View.dense(problem.rows, problem.compute_type),
-    )
+    stores = replace(output, dropout=None).stores(t, RESULT, view)
+    log_sum = View.dense(problem.rows, problem.compute_type)
     if return_stats and not shape[-1]:
         return view, log_sums(t, problem, scores)
     epilogue = Epilogue.of(shape, [*stores, (log_sum.insert(-1), LOG_SUM)] if return_stats else stores)

@@ -54,10 +54,8 @@ class Softmax(_Softmax):
         if self.logarithm:
             # The largest term is 1. Summing the rest apart keeps the digits of a result near 0: a confident prediction.
             is_top = equal(shifted, 0)
-            rest, tops = (
-                reduced("sum", select(is_top, 0, exp_nonpositive(shifted))),
-                reduced("sum", select(is_top, 1, 0)),
-            )
+            rest = reduced("sum", select(is_top, 0, exp_nonpositive(shifted)))
+            tops = reduced("sum", select(is_top, 1, 0))
             value = shifted - log1p(rest + (tops - 1))
         else:
             power = kept(exp_nonpositive(shifted))

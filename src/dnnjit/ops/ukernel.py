@@ -65,13 +65,13 @@ def _place(name: str, given: object, matrix: Matrix, may_be_block: bool = True) 
 
 def _sums_along_k(t: Trace, form: BatchReduce, side: int) -> Expr:
     """The sums of A's rows (side 0) or of B's columns (1) over the batch: a product with ones, which stay in place."""
-    (m, depth), n = form.a.shape, form.b.shape[1]
+    (m, k_size), n = form.a.shape, form.b.shape[1]
     offsets = View.dense(form.offsets.shape, S64)
     t.add(Nest.copy(form.offsets.at(1, side), offsets.at(1, side)))
     t.map(offsets.shape[:1], [(offsets.at(1, 1 - side), lift(0.0))], F64)
     sums, other = View.dense((1, n) if side else (m, 1), form.compute_type), (form.b, form.a)[side]
-    ones = t.constant(np.ones(depth, other.dtype.numpy)).restride((depth,), (other.dtype.size,))
-    a, b = (ones.insert(0), form.b) if side else (form.a, ones.split(0, depth, 1))
+    ones = t.constant(np.ones(k_size, other.dtype.numpy)).restride((k_size,), (other.dtype.size,))
+    a, b = (ones.insert(0), form.b) if side else (form.a, ones.split(0, k_size, 1))
     epilogue = Epilogue.of(sums.shape, [(sums, RESULT)])
     t.add(replace(form, a=a, b=b, offsets=offsets, epilogue=epilogue, pack32=form.pack32 and side == 1))
     return load(sums)
@@ -150,15 +150,15 @@ class PackPanels(Op):
     def lower(self, t: Trace, output: Output) -> View:
         source = _place("b", self.b, Matrix(*self.stored))
         source = source.mT if self.transposed else source
-        (depth, columns), (count, groups, width, shared) = source.shape, self.packed
+        (k_size, columns), (count, groups, width, shared) = source.shape, self.packed
         panels = _place("out", output.out, Matrix(count * groups, width * shared, width * shared, self.dtype))
         panels = panels.split(1, width, shared).split(0, count, groups)
         for padding in (
             panels.at(0, count - 1).slice(1, columns - (count - 1) * width, -columns % width),
-            panels.at(1, groups - 1).slice(2, depth - (groups - 1) * shared, -depth % shared),
+            panels.at(1, groups - 1).slice(2, k_size - (groups - 1) * shared, -k_size % shared),
         ):
             t.map(padding.shape, [(padding, lift(0.0))], F32)
-        for (panel, several, wide), (group, many, deep) in product(pieces(columns, width), pieces(depth, shared)):
+        for (panel, several, wide), (group, many, deep) in product(pieces(columns, width), pieces(k_size, shared)):
             box = source.slice(1, panel * width, several * wide).slice(0, group * shared, many * deep)
             box = box.split(1, several, wide).split(0, many, deep).permute([2, 0, 3, 1])
             t.add(

@@ -39,18 +39,21 @@ def per_axis(name: str, given: object, rank: int, least: int = 1) -> Shape:
     return tuple(_bounded(name, item, least) for item in for_each_axis(name, given, rank))
 
 
+def as_pairs(padding: object, rank: int) -> list[Sequence[object]]:
+    """(before, after) for each axis. One number stands for both."""
+    pairs = [x if isinstance(x, list | tuple) else (x, x) for x in for_each_axis("padding", padding, rank)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise InvalidArguments(f"padding is {describe(padding)} with an entry that is no (before, after) pair")
+    return [*pairs]
+
+
 def read_padding(given: object, totals: Sequence[int]) -> Pads:
     """`totals` is what "same" adds along each axis. The odd one goes after, as in PyTorch and TensorFlow."""
     if isinstance(given, str):
         if given not in ("same", "valid"):
             raise InvalidArguments(f"padding is {given!r}; use numbers, (before, after) pairs, 'same' or 'valid'")
         return [(total // 2, total - total // 2) if given == "same" else (0, 0) for total in totals]
-    pairs = [
-        item if isinstance(item, list | tuple) else (item, item)
-        for item in for_each_axis("padding", given, len(totals))
-    ]
-    if any(len(pair) != 2 for pair in pairs):
-        raise InvalidArguments(f"padding is {describe(given)} with an entry that is no (before, after) pair")
+    pairs = as_pairs(given, len(totals))
     return [(_bounded("padding", before, None), _bounded("padding", after, None)) for before, after in pairs]
 
 

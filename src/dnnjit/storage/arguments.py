@@ -110,8 +110,12 @@ class Arguments:
 
     @property
     def memory(self) -> list[Any]:
-        """The arrays among the arguments, apart from those of `Packed` weights."""
-        return [source[1] for source in self.sources if not isinstance(source, Use)]
+        return memory_of(self.sources)
+
+
+def memory_of(sources: list[Source]) -> list[np.ndarray]:
+    """The arrays, apart from those of `Packed` weights."""
+    return [source[1] for source in sources if not isinstance(source, Use)]
 
 
 def view_of_array(array: Array) -> tuple[View, np.ndarray]:

@@ -7,11 +7,10 @@ from math import isfinite
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import S8, S16, U8, DType
 from dnnjit.core.view import View
-from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.node import COMPARISON_OPS, Expr, walk
 from dnnjit.ir.epilogue import RESULT, Epilogue
 
 Range = tuple[float, float]
-_CONDITIONS = ("lt", "le", "eq", "ne")
 
 
 def _range(epilogue: Epilogue, node: Expr, args: Sequence[Range]) -> Range | None:
@@ -30,10 +29,10 @@ def _range(epilogue: Epilogue, node: Expr, args: Sequence[Range]) -> Range | Non
             ends = [-end for end in args[0]]
         case "select":
             ends = [*args[1], *args[2]]
-        case "to_real" if node.args[0].op in _CONDITIONS:
+        case "to_real" if node.args[0].op in COMPARISON_OPS:
             ends = [0, 1]
         case _:
-            return (0, 1) if node.op in _CONDITIONS else None
+            return (0, 1) if node.op in COMPARISON_OPS else None
     return min(ends), max(ends)
 
 

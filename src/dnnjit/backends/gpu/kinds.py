@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Mapping
 
 from dnnjit.core.dtypes import BOOL, F32, F64, S32, S64, DType
-from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.node import COMPARISON_OPS, Expr, walk
 
 Kinds = Mapping[Expr, DType]  # BOOL, S32, S64, F32 or F64
 
 SAME_WIDTH = {F32: S32, F64: S64, S32: F32, S64: F64}  # the type that has the same bits
 _FIXED = {
-    **dict.fromkeys(("lt", "le", "eq", "ne", "true"), BOOL),
+    **dict.fromkeys((*COMPARISON_OPS, "true"), BOOL),
     **dict.fromkeys(("index", "size", "integer", "widen", "whole_element"), S64),
     "as_f32": F32,
     "as_f64": F64,

@@ -10,7 +10,7 @@ from typing import Any
 
 from dnnjit.compiler.passes.flow import Flow, Step, in_buffer
 from dnnjit.compiler.passes.indexing import all_carried, carried, is_anchor
-from dnnjit.compiler.passes.merging import is_map, reduced_axes, substituted
+from dnnjit.compiler.passes.merging import is_map, reduced_axes, substituted, value_at
 from dnnjit.compiler.passes.roundings import read_back
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View
@@ -131,27 +131,26 @@ def _modification(first: Contraction, softmax: Nest, weights: View) -> tuple[Epi
     places = {view for view in views if view.buffer is stored.buffer}
     if len(places) != 1 or (place := places.pop()).dtype is not stored.dtype:
         return None
-    if (inputs := all_carried(first.epilogue.inputs, stored, place)) is None:
+    if (product := value_at(first.epilogue, place)) is None:
         return None
-    ((_, value),) = replace(first.epilogue, views=(place, *inputs)).stores()
-    known = {place: read_back(value, stored.dtype, first.compute_type)}
+    known = {place: read_back(product, stored.dtype, first.compute_type)}
     stores = substituted(replace(epilogue, views=tuple(views)).stores(), frozenset([stored.buffer]), known)
     return None if stores is None else (expression(weights.shape, stores[0][1]), place)
 
 
 def _factors(first: Contraction, place: View) -> tuple[View, View] | None:
     """q and k, with the batch axes of `place`, which must keep the product's rows and columns apart."""
-    stored, depth = first.epilogue.outputs[0], first.a.shape[-1]
+    stored, k_size = first.epilogue.outputs[0], first.a.shape[-1]
     rows = first.a.at(-1, 0).insert(-1).broadcast(stored.shape)
     columns = first.b.at(-2, 0).insert(-2).broadcast(stored.shape)
     sides = list(zip(all_carried((rows, columns), stored, place) or (), (first.a.strides[-1], first.b.strides[-2])))
 
-    def with_depth(view: View, step: int) -> View:
-        return view.restride((*view.shape, depth), (*view.strides, step))
+    def with_k_size(view: View, step: int) -> View:
+        return view.restride((*view.shape, k_size), (*view.strides, step))
 
     for (q, q_step), (k, k_step) in permutations(sides, 2):  # the scores may have been computed transposed
         if not q.strides[-1] and not k.strides[-2]:
-            return with_depth(q.at(-1, 0), q_step), with_depth(k.at(-2, 0), k_step)
+            return with_k_size(q.at(-1, 0), q_step), with_k_size(k.at(-2, 0), k_step)
     return None
 
 
@@ -181,12 +180,11 @@ def _source(flow: Flow, view: View, last: int, through_copies: bool = False) -> 
         return stored
     if any(number <= each <= last for source in epilogue.inputs for each in flow.writers(source.buffer)):
         return stored
-    if (views := all_carried(epilogue.inputs, anchor, view)) is None:
+    if (value := value_at(epilogue, view)) is None or (
+        found := read_back(value, view.dtype, form.compute_type)
+    ) is None:
         return stored
-    ((_, value),) = replace(epilogue, views=(view, *views)).stores()
-    return (
-        stored if (found := read_back(value, view.dtype, form.compute_type)) is None else expression(view.shape, found)
-    )
+    return expression(view.shape, found)
 
 
 def _shared_heads(flow: Flow, k: View, v: View, last: int) -> tuple[int, Epilogue, Epilogue]:

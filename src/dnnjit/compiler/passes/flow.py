@@ -55,7 +55,7 @@ def map_views(item: object, change: Callable[[View], View]) -> Any:
 
 
 def has_epilogue(form: Form) -> bool:
-    """Whether the form evaluates its body once at every index, so that any formula and any views may stand there."""
+    """Whether the form evaluates its epilogue once at every index, so that it may hold any expression and views."""
     if isinstance(form, Contraction):
         return form.ends is None
     if isinstance(form, Indexed):

@@ -16,23 +16,23 @@ from dnnjit.compiler.passes.roundings import read_back
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import Buffer, Shape, View
 from dnnjit.expr.functions import FUNCTIONS
-from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.ir.epilogue import LEAVES, Epilogue, Store, kept
+from dnnjit.expr.node import Expr, walk
+from dnnjit.ir.epilogue import LEAVES, Epilogue, Store, kept, rewrite_stores
 from dnnjit.ir.families import Contraction, Form, Nest
 
-# Beyond these a body has more streams than the prefetchers follow, or is slow to compile. They also bound the work
+# Beyond these an epilogue has more streams than the prefetchers follow, or is slow to compile. They also bound the work
 # of each fusion, and so keep the passes linear.
 MOST_VIEWS, MOST_OUTPUTS, MOST_NODES, MOST_FUNCTIONS = 12, 4, 96, 4
 
 
 @lru_cache(maxsize=4096)
 def _operators(values: tuple[Expr, ...]) -> tuple[str, ...]:
-    """Only for a body's own values. Those of its `stores` name views, whose constants this would keep alive."""
+    """Only for an epilogue's own values. Those of its `stores` name views, whose constants this would keep alive."""
     return tuple(node.op for node in walk(values) if node.op != "rounded")  # so that the types do not limit fusion
 
 
 def reduced_axes(form: Form) -> Shape | None:
-    """None where the form has no reduction in its body."""
+    """None where the form has no reduction in its epilogue."""
     return form.reduced if isinstance(form, Nest) and "reduce" in _operators(form.epilogue.values) else None
 
 
@@ -57,8 +57,16 @@ def substituted(
             missing.append(node)
         return values.get(node.payload)
 
-    formulas = rewrite([value for _, value in stores], rule)
-    return None if missing else [(view, formula) for (view, _), formula in zip(stores, formulas)]
+    rewritten = rewrite_stores(stores, rule)
+    return None if missing else rewritten
+
+
+def value_at(epilogue: Epilogue, place: View) -> Expr | None:
+    """The value that an epilogue of one output has stored where `place` views that output, at `place`'s indices."""
+    if (inputs := all_carried(epilogue.inputs, epilogue.outputs[0], place)) is None:
+        return None
+    ((_, value),) = replace(epilogue, views=(place, *inputs)).stores()
+    return value
 
 
 def _is_allowed(flow: Flow, form: Form) -> bool:
@@ -98,9 +106,8 @@ def _inlined(flow: Flow, producer: Nest, consumer: Form) -> Any:
         consumer = replace(consumer, epilogue=consumer.epilogue.map(lambda view: view.broadcast(view.shape)))
     values: dict[View, Expr | None] = {}
     for place in (view for view in consumer.epilogue.inputs if view.buffer is anchor.buffer):
-        if place.dtype is not anchor.dtype or (views := all_carried(inputs, anchor, place)) is None:
+        if place.dtype is not anchor.dtype or (value := value_at(producer.epilogue, place)) is None:
             return None
-        ((_, value),) = replace(producer.epilogue, views=(place, *views)).stores()
         values[place] = _passed_on(flow, value, place, producer.compute_type, consumer)
     stores = substituted(consumer.epilogue.stores(), frozenset([anchor.buffer]), values)
     return stores and with_epilogue(consumer, Epilogue.of(consumer.epilogue.shape, stores))
@@ -135,7 +142,7 @@ def inline_maps(flow: Flow) -> None:
 
 
 def _aligned(producer: Form, consumer: Nest) -> Epilogue | None:
-    """The consumer's body at the producer's indices."""
+    """The consumer's epilogue at the producer's indices."""
     epilogue, outputs = consumer.epilogue, {view.buffer: view for view in producer.epilogue.outputs}
     reads = [(view, outputs[view.buffer]) for view in epilogue.inputs if view.buffer in outputs]
     axes = reduced_axes(consumer)

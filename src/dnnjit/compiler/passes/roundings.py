@@ -1,10 +1,8 @@
 """What a step would have read back from memory, where fusion hands it the value in a register instead."""
 
 from dnnjit.core.dtypes import BOOL, DType
-from dnnjit.expr.node import Expr, walk
+from dnnjit.expr.node import COMPARISON_OPS, Expr, walk
 from dnnjit.expr.primitives import narrow, not_equal, rounded, to_real
-
-_TESTS = ("lt", "le", "eq", "ne")
 
 
 def _is_held(value: Expr, dtype: DType) -> bool:
@@ -24,7 +22,7 @@ def _is_held(value: Expr, dtype: DType) -> bool:
 
 
 def _is_test(value: Expr) -> bool:
-    return value.op == "to_real" and value.args[0].op in _TESTS
+    return value.op == "to_real" and value.args[0].op in COMPARISON_OPS
 
 
 def read_back(value: Expr, dtype: DType, compute_type: DType, is_conversion: bool = False) -> Expr | None:

@@ -18,7 +18,7 @@ from dnnjit.core import settings
 from dnnjit.core.dtypes import U8
 from dnnjit.core.errors import InvalidArguments
 from dnnjit.core.view import Buffer, View
-from dnnjit.frontends.eager.invocation import Callee, Invocation, OpInvocation, Plan, Report, allocator
+from dnnjit.frontends.eager.invocation import Callee, Invocation, OpInvocation, Plan, PlanReport, allocator
 from dnnjit.ir.blocked import physical
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.operands import Array
@@ -99,7 +99,7 @@ def _is_relaxed(graph: OpGraph) -> bool:
 @dataclass(frozen=True)
 class _DevicePlan:
     plan: _Compiled
-    report: Report
+    report: PlanReport
     as_tensor: bool
     given: Sequence[Array]  # the operands' memory, where it lies
     memory: Sequence[DeviceArray]  # and on the device
@@ -175,7 +175,7 @@ def plan(callee: Callee, call: Invocation, walk: Arguments) -> Plan:
                 del plans[next(iter(plans))]
     assert found is not None
     slots = [number for number, source in enumerate(call.sources) if not isinstance(source, Use)]
-    report, written = Report(found.program.impl, is_new, (), device), [slots[number] for number in call.written]
+    report, written = PlanReport(found.program.impl, is_new, (), device), [slots[number] for number in call.written]
     return _DevicePlan(found, report, call.gives_tensors(found.fresh), given, memory, written)
 
 

@@ -22,7 +22,16 @@ from dnnjit.compiler.context import Context
 from dnnjit.compiler.program import Program
 from dnnjit.core import settings, system
 from dnnjit.core.errors import InvalidArguments, named_errors
-from dnnjit.frontends.eager.invocation import Callee, Plan, Recorded, Report, allocator, finished, invocation, taken_out
+from dnnjit.frontends.eager.invocation import (
+    Callee,
+    Plan,
+    PlanReport,
+    Recorded,
+    allocator,
+    finished,
+    invocation,
+    taken_out,
+)
 from dnnjit.ir.blocked import physical
 from dnnjit.jit.llvm import LOCK
 from dnnjit.ops.base import Op, Outputs, router, written_arrays
@@ -170,7 +179,7 @@ class _HostPlan:
     inputs: list[np.ndarray]  # the arrays that the program takes before the fresh results
     allocators: list[Callable[[], Array]]
     several: bool
-    report: Report
+    report: PlanReport
 
     def run(self) -> list[Array]:
         (walk := Arguments()).convert(fresh := [allocate() for allocate in self.allocators])
@@ -206,7 +215,7 @@ def _plan(callee: Callee, outputs: Array, arguments: Sequence[Array]) -> Plan:
         if key:
             _remember(key, MemoEntry(words[8:], program.words, (*allocators,), call.several, taker, kept, refuse))
         _trim()
-    report = Report(lowered.bound.schedule.impl, is_new, lowered.bound.schedule.refused)
+    report = PlanReport(lowered.bound.schedule.impl, is_new, lowered.bound.schedule.refused)
     return _HostPlan(program, [array for _, array in passed], allocators, call.several, report)
 
 

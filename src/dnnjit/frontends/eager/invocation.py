@@ -20,7 +20,7 @@ from dnnjit.ir.blocked import physical
 from dnnjit.ops.base import Op, split_outputs, written_arrays
 from dnnjit.ops.operands import Array, Quantized
 from dnnjit.storage import arrays
-from dnnjit.storage.arguments import Arguments, Source, view_of_array
+from dnnjit.storage.arguments import Arguments, Source, memory_of, view_of_array
 from dnnjit.storage.memory import Memory
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _folded = Folded()  # for all single operations
 
 
-class Report(NamedTuple):
+class PlanReport(NamedTuple):
     """What the verbose log says of a plan."""
 
     impl: str
@@ -112,7 +112,7 @@ class Invocation(ABC):
 
     @property
     def memory(self) -> list[np.ndarray]:
-        return [source[1] for source in self.sources if not isinstance(source, Use)]
+        return memory_of(self.sources)
 
     @cached_property
     def overlaps(self) -> Overlaps:
@@ -210,7 +210,7 @@ class Plan(Protocol):
     def several(self) -> bool: ...
 
     @property
-    def report(self) -> Report: ...
+    def report(self) -> PlanReport: ...
 
     def run(self) -> list[Array]:
         """Gives the fresh results."""

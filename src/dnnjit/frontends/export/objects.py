@@ -88,10 +88,8 @@ def export(
         function = model.function if isinstance(model, Compiled) else model
         recording, names, examples = _recorded(function, operands, keywords, _is_desc if is_planned else _is_operand)
         with llvm.LOCK:
-            callee, slots = (
-                recording.callee(name, Folded(), getattr(model, "fuse", True)),
-                [*examples, *recording.captured],
-            )
+            callee = recording.callee(name, Folded(), getattr(model, "fuse", True))
+            slots = [*examples, *recording.captured]
             arrays, program = callee.checked(slots), callee.lowered(slots, context).link(recording.external)
             assert isinstance(program, Standalone)
             parameters = _parameters(recording, names)

@@ -19,7 +19,7 @@ from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.frontends.common.weights import as_weight_scheme
 from dnnjit.frontends.pytorch import aliasing, seeds
 from dnnjit.frontends.pytorch import nodes as kinds
-from dnnjit.frontends.pytorch.freezing import Snapshot, Snapshots
+from dnnjit.frontends.pytorch.freezing import Snapshots, WeightSample
 from dnnjit.frontends.pytorch.nodes import example
 from dnnjit.frontends.pytorch.regions import GraphState, assembled
 from dnnjit.frontends.pytorch.reports import GRAPHS, Fallback, GraphReport
@@ -137,7 +137,7 @@ def _lowered(kind: str, graph: torch.fx.Graph, options: Options, visible: int, a
     run, report.regions = assembled(work, [*inputs, *draws], outputs, refused, context)
     report.operators, report.seconds = len(operators), time.perf_counter() - start
     GRAPHS.append(report)
-    is_frozen, snapshots, constants = [node in context.frozen for node in inputs], Snapshots(), Snapshot()
+    is_frozen, snapshots, constants = [node in context.frozen for node in inputs], Snapshots(), WeightSample()
     drawers = [partial(seeds.draw, *node.args) for node in draws]
 
     def call(arguments: list[object]) -> object:

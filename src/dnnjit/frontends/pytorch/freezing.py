@@ -83,7 +83,7 @@ def _digest(array: np.ndarray) -> int:
     return hash((data[:whole].view(np.uint64).reshape(-1, _PIECE).sum(1).tobytes(), data[whole:].tobytes()))
 
 
-class Snapshot:
+class WeightSample:
     """The packed copies of some weights and of the graph's own constants, and all that is folded from them."""
 
     def __init__(self, weights: Sequence[torch.Tensor] = (), on_free: Callable[[object], object] | None = None) -> None:
@@ -129,16 +129,16 @@ class Snapshot:
         self._digests[place] = digest
 
 
-_LIVE: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+_LIVE: weakref.WeakSet[WeightSample] = weakref.WeakSet()
 
 
 class Snapshots:
     """One graph may serve many modules of one shape, so it has a snapshot for each set of addresses."""
 
     def __init__(self) -> None:
-        self._by_address: dict[tuple[int, ...], Snapshot] = {}
+        self._by_address: dict[tuple[int, ...], WeightSample] = {}
 
-    def of(self, weights: Sequence[torch.Tensor]) -> Snapshot:
+    def of(self, weights: Sequence[torch.Tensor]) -> WeightSample:
         addresses, known = tuple(map(address, weights)), self._by_address
         snapshot = known.get(addresses)
         if snapshot is None or not snapshot.stands_for(weights):
@@ -149,5 +149,5 @@ class Snapshots:
                 if alive := owner():
                     alive._by_address.pop(addresses, None)
 
-            snapshot = known[addresses] = Snapshot(weights, forget)
+            snapshot = known[addresses] = WeightSample(weights, forget)
         return snapshot

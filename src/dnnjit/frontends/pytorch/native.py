@@ -52,6 +52,6 @@ def planned(recording: Recording, tensors: Sequence[torch.Tensor], folded: Folde
         callee, slots = recording.callee("torch", folded, general=general), [*tensors, *recording.captured]
         captured = dict(list(zip(recording.external, callee.checked(slots)))[len(tensors) :])
         passed = [buffer for buffer in recording.external if buffer not in captured]
-        program = callee.lowered(slots, Context.current()).link(passed, fixed=captured)
+        program = callee.lowered(slots, Context.current()).link(passed, resident=captured)
         state = _torch_threads(threads) if is_default or settings.current().runtime == "openmp" else 0
     return Native(program, [allocator(view, as_tensor=True) for view in recording.fresh], state)

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from dnnjit.core import settings
 from dnnjit.core.errors import Error
 from dnnjit.frontends.pytorch import nodes as kinds
-from dnnjit.frontends.pytorch.freezing import Snapshot
+from dnnjit.frontends.pytorch.freezing import WeightSample
 from dnnjit.frontends.pytorch.growth import Growth, Symbols, dependents
 from dnnjit.frontends.pytorch.native import planned
 from dnnjit.frontends.pytorch.nodes import example, is_free
@@ -88,7 +88,7 @@ def _stages(nodes: Sequence[Node], refused: Collection[Node]) -> list[list[Node]
 def assembled(
     nodes: Sequence[Node], inputs: Sequence[Node], outputs: object, refused: Mapping[Node, str], context: GraphState
 ) -> tuple[Runner, int]:
-    """A function from a `Snapshot` and the inputs to the outputs, and its number of regions. No node is free."""
+    """A function from a `WeightSample` and the inputs to the outputs, and its number of regions. No node is free."""
     graph, root, regions = torch.fx.Graph(), torch.nn.Module(), 0
     snapshot = graph.placeholder("snapshot")
     given = {node: graph.placeholder(node.name) for node in inputs}
@@ -130,7 +130,7 @@ def assembled(
 def _as_function(region: "Region") -> Callable[..., object]:
     """FX names what it calls by module and function."""
 
-    def native_region(snapshot: Snapshot, *arguments: object) -> Sequence[object]:
+    def native_region(snapshot: WeightSample, *arguments: object) -> Sequence[object]:
         return region.call(snapshot, arguments)
 
     return native_region
@@ -155,13 +155,13 @@ class Region:
         frozen = [node for node in tensors if node in context.frozen]
         self.inputs = [*live, *frozen, *(node for node in inputs if not torch.is_tensor(example(node)))]
         self._live, self._tensors = len(live), len(tensors)
-        self._plans: WeakKeyDictionary[Snapshot, dict[Hashable, list[Plan]]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[WeightSample, dict[Hashable, list[Plan]]] = WeakKeyDictionary()
         self._misses: Counter[Hashable] = Counter()
         self._planned = 0
         self._growth = Growth(self.inputs, context.frozen)
         self._cuts: dict[Symbols, Runner | None] = {}
 
-    def call(self, snapshot: Snapshot, arguments: tuple[object, ...]) -> Sequence[object]:
+    def call(self, snapshot: WeightSample, arguments: tuple[object, ...]) -> Sequence[object]:
         """A program has its frozen weights built in, so it ends with their snapshot."""
         live, now = arguments[: self._live], settings.current()
         machine = torch.get_num_threads(), now.max_isa, now.flush_subnormals, current_device()
@@ -224,7 +224,7 @@ class Region:
     def _without(self, refused: Mapping[Node, str]) -> tuple[Runner, int]:
         return assembled(self.nodes, self.inputs, self.exports, refused, self.context)
 
-    def _quantized(self, snapshot: Snapshot, frozen: Mapping[Node, torch.Tensor]) -> dict[Node, Quantized]:
+    def _quantized(self, snapshot: WeightSample, frozen: Mapping[Node, torch.Tensor]) -> dict[Node, Quantized]:
         found, scheme = {}, self.context.weights
         for factor in [node.args[_WEIGHTS[name_of(node)]] for node in self.nodes if name_of(node) in _WEIGHTS]:
             source, is_transposed = weight_source(factor)
@@ -232,7 +232,7 @@ class Region:
                 found[factor] = snapshot.quantized(frozen[source], is_transposed, scheme)
         return found
 
-    def _plan(self, snapshot: Snapshot, arguments: Sequence[object], general: bool) -> tuple[Runner, bool]:
+    def _plan(self, snapshot: WeightSample, arguments: Sequence[object], general: bool) -> tuple[Runner, bool]:
         """The function for arguments like these, and whether it is one native call."""
         context, values = self.context, dict(zip(self.inputs, arguments))
         frozen = {node: values.pop(node) for node in self.inputs[self._live : self._tensors]}

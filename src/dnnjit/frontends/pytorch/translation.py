@@ -13,7 +13,7 @@ from dnnjit.core.errors import Error
 from dnnjit.core.view import Buffer, View
 from dnnjit.frontends.eager import dispatch
 from dnnjit.frontends.pytorch.conversions import typed
-from dnnjit.frontends.pytorch.freezing import Snapshot
+from dnnjit.frontends.pytorch.freezing import WeightSample
 from dnnjit.frontends.pytorch.nodes import WRITE, example, expected_order
 from dnnjit.frontends.pytorch.table import DEFERRED, RULES, name_of
 from dnnjit.frontends.tracing.values import Tracer
@@ -44,7 +44,7 @@ class Translation:
 
     def __init__(
         self, values: dict[Node, Any], frozen: Mapping[Node, torch.Tensor],
-        quantized: Mapping[Node, Quantized], snapshot: Snapshot
+        quantized: Mapping[Node, Quantized], snapshot: WeightSample
     ) -> None:  # fmt: skip
         self.node: Node = None
         self._values, self._frozen, self._quantized, self._snapshot = values, frozen, quantized, snapshot

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from dnnjit.core.errors import InvalidArguments, shown
 from dnnjit.core.view import MAX_RANK, Shape, View
+from dnnjit.ops.operands import broadcasts_to
 from dnnjit.ops.options import as_axis, as_integer
 
 
@@ -51,8 +52,7 @@ def permuted(view: View, axes: Shape) -> View:
 
 
 def broadcast(view: View, shape: Shape) -> View:
-    fits = len(shape) >= view.rank and all(n in (1, m) for n, m in zip(view.shape[::-1], shape[::-1]))
-    if not fits or min(shape, default=0) < 0:
+    if not broadcasts_to(view.shape, shape) or min(shape, default=0) < 0:
         raise InvalidArguments(f"{view.shape} does not broadcast to {shape}: each dimension must be equal, or 1")
     return view.broadcast(shape)
 

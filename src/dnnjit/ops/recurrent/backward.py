@@ -22,7 +22,7 @@ from dnnjit.ops.options import describe
 from dnnjit.ops.output import Output
 from dnnjit.ops.recurrent import cells
 from dnnjit.ops.recurrent.cells import Part
-from dnnjit.ops.recurrent.forward import Recurrent, Rnn
+from dnnjit.ops.recurrent.forward import RecurrentOp, Rnn
 from dnnjit.ops.recurrent.network import (
     OPERANDS,
     Network,
@@ -46,7 +46,7 @@ class _Incoming(Backward):
     workspace: Array
 
 
-class RnnBackward(Recurrent, Fusing, _Incoming):
+class RnnBackward(RecurrentOp, Fusing, _Incoming):
     """The gradients of sum(dy * y) + sum(dh * h) + sum(dc * c), for (y, h, c) = `dnnjit.rnn` of the same arguments.
 
     `workspace` is what `return_workspace=True` gave, and is left as it is. `dy`, `dh` and `dc` may be None for zeros.
@@ -124,10 +124,8 @@ class RnnBackward(Recurrent, Fusing, _Incoming):
     def public(self, result: tuple[Array, ...]) -> tuple[Array, ...]:
         if not self.add_to:
             return result
-        fresh, names = (
-            iter(result),
-            gradients.wanted(self.wrt, [name for name in OPERANDS if self.get(name) is not None]),
-        )
+        fresh = iter(result)
+        names = gradients.wanted(self.wrt, [name for name in OPERANDS if self.get(name) is not None])
         return tuple(self.add_to[name] if name in self.add_to else next(fresh) for name in names)
 
 

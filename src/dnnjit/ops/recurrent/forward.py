@@ -34,7 +34,7 @@ Weights = tuple[View, Expr | None]  # values, and the scale of their columns, in
 __all__ = ["rnn"]
 
 
-class Recurrent(Typed):
+class RecurrentOp(Typed):
     x: Array
     w_layer: Array
     w_iter: Array
@@ -59,7 +59,7 @@ class Recurrent(Typed):
         )
 
 
-class Rnn(Recurrent):
+class Rnn(RecurrentOp):
     """h[t] = cell(x[t] @ w_layer + bias, h[t - 1] @ w_iter), through every layer. Gives (y, h, c).
 
     `x` is (steps, batch, channels), the weights are (layers, directions, in, gates, out), and the states are

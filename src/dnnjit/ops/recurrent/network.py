@@ -7,9 +7,9 @@ from math import prod
 from dnnjit.core.dtypes import F64, DType
 from dnnjit.core.errors import InvalidArguments, one_of
 from dnnjit.core.view import Shape, View, round_up
-from dnnjit.expr.node import Expr, lift, rewrite
+from dnnjit.expr.node import Expr, lift
 from dnnjit.expr.primitives import select, to_real
-from dnnjit.ir.epilogue import Epilogue, Store, load, position
+from dnnjit.ir.epilogue import Epilogue, Store, load, position, rewrite_stores
 from dnnjit.ir.recurrence import Stage, Term
 from dnnjit.ops.operands import Operand, Trace, float_precision
 from dnnjit.ops.options import as_real
@@ -257,10 +257,7 @@ def step_inputs(t: Trace, net: Network, live: Expr | None) -> Callable[[Track], 
 
 def stage(terms: Sequence[Term], stores: Sequence[Store], inputs: Mapping[Expr, Expr], is_reversed: bool) -> Stage:
     """With `inputs` in place of the cell's variables, and the steps in the order in which they run."""
-    values = rewrite([value for _, value in stores], inputs.get)
-    epilogue = Epilogue.of(
-        (*terms[0].a.shape[:2], terms[0].b.shape[2]), [(view, value) for (view, _), value in zip(stores, values)]
-    )
+    epilogue = Epilogue.of((*terms[0].a.shape[:2], terms[0].b.shape[2]), rewrite_stores(stores, inputs.get))
 
     def ordered(view: View) -> View:
         return view.slice(0, view.shape[0] - 1, view.shape[0], -1) if is_reversed else view

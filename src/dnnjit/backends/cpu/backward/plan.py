@@ -14,7 +14,7 @@ from dnnjit.backends.cpu.contraction.panels import panel_width
 from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.runs import RowTiles, Run
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size
+from dnnjit.backends.cpu.windows.cache_blocks import ImageCut, Source, packed_input, packed_size
 from dnnjit.backends.cpu.windows.locality import LOCAL_ERROR, map_room
 from dnnjit.backends.cpu.windows.plan_winograd import NO_TILE, ONLY_DIRECT, ONLY_WINOGRAD, possible_tiles
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Transform, expected_error
@@ -165,7 +165,7 @@ class _Sharing:
         self,
         form: WeightGradient,
         sums: View,
-        cut: Partition,
+        cut: ImageCut,
         fetched: Sequence[int],
         pixel_bytes: int,
         padding: float | None,
@@ -215,10 +215,10 @@ def _plan_direct(schedule: Schedule, form: WeightGradient, sums: View, verdicts:
     compute_type, windows, inputs = form.compute_type, form.windows, form.x.shape[-1]
     lanes, half, units = schedule.lanes(compute_type), schedule.model.l2.size // 2, form.dy.shape[1:-1]
 
-    def input_bytes(cut: Partition, channels: int) -> int:
+    def input_bytes(cut: ImageCut, channels: int) -> int:
         return packed_input(cut.sizes, windows, channels, compute_type).buffer.nbytes
 
-    def fits(cut: Partition) -> bool:
+    def fits(cut: ImageCut) -> bool:
         pixels = prod(cut.sizes)
         return pixels <= BLOCK_PIXELS and (input_bytes(cut, min(inputs, lanes)) <= half or pixels == 1)
 
@@ -352,7 +352,7 @@ def _plan_review(schedule: Schedule, form: WeightGradient, sums: View, noise: Vi
     (groups, *taps, inputs, outputs), compute_type = form.epilogue.shape, form.compute_type
     lanes = schedule.lanes(compute_type)
     *rows, length = units = form.dy.shape[1:-1]
-    cut = Partition(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
+    cut = ImageCut(units, (*rows, ceil_div(length, REVIEW_PIXELS)))
     width = panel_width(schedule.target, lanes, outputs)
     verdicts = View.dense([groups, ceil_div(outputs, width)], S64)
     cycles = 2 * groups * cut.sizes[-1] * prod(taps) * (inputs + outputs) / lanes

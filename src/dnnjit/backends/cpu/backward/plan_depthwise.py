@@ -6,7 +6,7 @@ from dnnjit.backends.cpu.backward.depthwise import DepthwiseWeights
 from dnnjit.backends.cpu.backward.slices import cut_for, join_slices, slice_count, sliced_blocks
 from dnnjit.backends.cpu.epilogues import Ref
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size
+from dnnjit.backends.cpu.windows.cache_blocks import ImageCut, Source, packed_input, packed_size
 from dnnjit.backends.cpu.windows.plan_stencil import groups_share_vectors, in_blocks
 from dnnjit.backends.cpu.windows.rows import row_segments
 from dnnjit.core.view import View, ceil_div, even_length, pieces, round_up
@@ -43,14 +43,14 @@ def plan_depthwise(schedule: Schedule, form: WeightGradient) -> bool:
     packs_x = packs_x or reads_padding
     channel_block = min(channels, PACKED_LINES * LINE // compute_type.size) if packs_x or packs_dy else channels
 
-    def packed_inputs(cut: Partition, size: int) -> tuple[View | None, View | None]:
+    def packed_inputs(cut: ImageCut, size: int) -> tuple[View | None, View | None]:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * tile]
         return (
             packed_input(sizes, windows, size * inputs // outputs, compute_type) if packs_x else None,
             packed_input(sizes, points, size, compute_type) if packs_dy else None,
         )
 
-    def fits(cut: Partition) -> bool:
+    def fits(cut: ImageCut) -> bool:
         return sum(map(packed_size, packed_inputs(cut, channel_block))) <= target.model.l2.size // 2
 
     pixels, units = prod(dy.shape[:-1]), [*dy.shape[:-2], ceil_div(row, tile)]

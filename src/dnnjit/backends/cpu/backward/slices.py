@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from dnnjit.backends.cpu.schedule import Schedule
-from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, ImageCut, whole
 from dnnjit.core.view import View
 from dnnjit.ir.adjoints import WeightGradient
 from dnnjit.ir.epilogue import load, with_result
@@ -29,16 +29,14 @@ def slice_count(form: WeightGradient, terms: int, least: int, groups: int = 1) -
     return 1 << max(most, 1).bit_length() - 1
 
 
-def cut_for(
-    units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[Partition], bool]
-) -> Partition:
+def cut_for(units: Sequence[int], lengths: Sequence[float], slices: int, fits: Callable[[ImageCut], bool]) -> ImageCut:
     """A partition into cache blocks that fit, and that give each slice a near-equal share."""
     return whole(units).until(
         lengths, lambda cut: fits(cut) and cut.count >= slices and cut.imbalance(slices) <= SLICE_IMBALANCE
     )
 
 
-def sliced_blocks(cut: Partition, slices: int) -> CacheBlocks:
+def sliced_blocks(cut: ImageCut, slices: int) -> CacheBlocks:
     return CacheBlocks(
         units=tuple(map(runtime, cut.units)),
         parts=tuple(map(runtime, cut.parts)),

@@ -24,9 +24,8 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import E4M3, F32, S16
 from dnnjit.core.view import View, ceil_div, even_length, round_up
 from dnnjit.core.vnni import VnniGroup, in_elements, in_vnni_groups, is_as, vnni_group
-from dnnjit.ir.epilogue import RESULT, Epilogue, load
+from dnnjit.ir.epilogue import RESULT, Epilogue, load, with_result
 from dnnjit.ir.families import Contraction, Nest
-from dnnjit.ir.integers import with_leaf
 from dnnjit.jit.specs import constant, runtime, specialized
 from dnnjit.machine.model import LINE, odd_lines
 
@@ -138,7 +137,7 @@ def _source_of_b(schedule: Schedule, form: Contraction, b: View, tiles: int) -> 
 
 def _keeping_nans(schedule: Schedule, epilogue: Epilogue, b: View) -> Epilogue:
     """The quick decoding of e4m3 reads NaN as a number. Zero times each column's sum puts it back."""
-    return with_leaf(epilogue, RESULT, RESULT + load(summed(schedule, b, range(b.rank - 2, b.rank - 1))) * 0)
+    return with_result(epilogue, RESULT + load(summed(schedule, b, range(b.rank - 2, b.rank - 1))) * 0)
 
 
 def _blocking(schedule: Schedule, form: Contraction, tiling: _Tiling, source: str, run: int) -> Blocking:

@@ -8,12 +8,12 @@ from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.core.dtypes import F32, F64, S32, DType
 from dnnjit.core.view import View, round_up
 from dnnjit.core.vnni import LANE_BITS, in_vnni_groups, value_offset
-from dnnjit.expr.node import Expr, rewrite, walk
+from dnnjit.expr.node import Expr, walk
 from dnnjit.expr.primitives import as_f64, bits, to_integer, to_real
 from dnnjit.ir.dots import PLAIN, Dot
 from dnnjit.ir.epilogue import RESULT, Epilogue, load, load_integer, with_result
 from dnnjit.ir.families import Nest
-from dnnjit.ir.integers import is_byte, magnitude, mentions, with_leaf, with_sum
+from dnnjit.ir.integers import is_byte, magnitude, mentions, with_sum
 
 EXACT_IN_F32, EXACT_IN_S32 = 1 << 24, (1 << 31) - 1
 _EXACT_STEPS = ("result", "load", "const", "add", "sub", "lt", "select")
@@ -145,7 +145,7 @@ def in_f64(epilogue: Epilogue, total: Expr) -> Epilogue | None:
             return as_f64(node if node.payload.dtype.is_float else load_integer(node.payload))
         return as_f64(total) if node is RESULT else None
 
-    return Epilogue.of(epilogue.shape, list(zip(epilogue.outputs, rewrite([value for _, value in stores], widened))))
+    return epilogue.rewritten(widened)
 
 
 def with_integer_sums(
@@ -166,4 +166,4 @@ def with_integer_sums(
 
 def with_sums(epilogue: Epilogue, leaf: Expr, sums: Callable[[], View]) -> Epilogue:
     """The epilogue with `leaf`, an operand's sum for zero points, read from memory. It is computed only if used."""
-    return with_leaf(epilogue, leaf, as_f64(load(sums()))) if mentions(epilogue, leaf) else epilogue
+    return with_result(epilogue, as_f64(load(sums())), leaf) if mentions(epilogue, leaf) else epilogue

@@ -9,8 +9,8 @@ from dnnjit.backends.cpu.nest.passes import depths, ride_along
 from dnnjit.core.dtypes import S64, DType
 from dnnjit.core.view import View, ceil_div, pieces
 from dnnjit.expr.functions import FUNCTIONS
-from dnnjit.expr.node import Expr, rewrite, walk
-from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, NOWHERE, Epilogue, load, load_integer, reduced
+from dnnjit.expr.node import COMPARISON_OPS, Expr, walk
+from dnnjit.ir.epilogue import INTEGER_REDUCTIONS, NOWHERE, Epilogue, load, load_integer, reduced, rewrite_stores
 from dnnjit.ir.families import Nest
 
 # Elements of a row: the first hides the cost of starting one, and the second makes it a stream for the prefetcher.
@@ -18,8 +18,21 @@ WIDE_ROW, STREAM_ROW = 192, 1024
 MOST_SLABS = 64
 LEAST_REPEATS, LEAST_HOISTED = 32, 4096  # a value is hoisted if it repeats this often, in a map of this many elements
 
-_CONDITIONS, _COSTLY = {"lt", "le", "eq", "ne"}, {"div", "sqrt", *FUNCTIONS}
-_ON_REALS = {"const", "number", "add", "sub", "mul", "neg", "abs", "fma", "select", "rounded", *_CONDITIONS, *_COSTLY}
+_COSTLY = {"div", "sqrt", *FUNCTIONS}
+_ON_REALS = {
+    "const",
+    "number",
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "fma",
+    "select",
+    "rounded",
+    *COMPARISON_OPS,
+    *_COSTLY,
+}
 
 
 def rows_together(epilogue: Epilogue, lanes: int) -> int:
@@ -66,7 +79,7 @@ def invariants_first(epilogue: Epilogue, compute_type: DType) -> list[Nest]:
     tops = [arg for node in nodes if node not in repeated for arg in node.args if arg in repeated]
     nests, found = [], dict[Expr, Expr]()
     for top in dict.fromkeys(tops) if size >= LEAST_HOISTED else ():
-        if top.op not in _CONDITIONS and any(node.op in _COSTLY for node in walk([top])):
+        if top.op not in COMPARISON_OPS and any(node.op in _COSTLY for node in walk([top])):
             shape = tuple(n if axis in moves[top] else 1 for axis, n in enumerate(epilogue.shape))
             own = Epilogue.of(epilogue.shape, [(once := View.dense(shape, compute_type), top)])
             nests.append(Nest(own.map(lambda view, shape=shape: view.restride(shape, view.strides)), compute_type))  # type: ignore[misc]
@@ -147,7 +160,7 @@ def _in_two_stages(
     yield Nest(Epilogue.of(parts_shape, joins), compute_type, tuple(axes))
 
     found: dict[Expr, Expr] = {node: _reloaded(total) for node, total in zip(first, totals)}
-    remaining = list(zip([view for view, _ in stores], rewrite([value for _, value in stores], found.get)))
+    remaining = rewrite_stores(stores, found.get)
     if any(node.op == "reduce" for node in walk(value for _, value in remaining)):
         yield Nest(Epilogue.of(shape, remaining), compute_type, tuple(axes))
         return

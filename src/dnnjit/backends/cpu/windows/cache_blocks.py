@@ -59,7 +59,7 @@ class CacheBlocks(Spec):
 
 
 @dataclass(frozen=True)
-class Partition:
+class ImageCut:
     """`CacheBlocks` while a planner chooses them, in plain integers."""
 
     units: tuple[int, ...]
@@ -74,12 +74,12 @@ class Partition:
     def count(self) -> int:
         return prod(self.parts)
 
-    def divided(self, axis: int, parts: int) -> "Partition":
+    def divided(self, axis: int, parts: int) -> "ImageCut":
         changed = list(self.parts)
         changed[axis] = min(parts, self.units[axis])
-        return Partition(self.units, tuple(changed))
+        return ImageCut(self.units, tuple(changed))
 
-    def finer(self, lengths: Sequence[float]) -> "Partition | None":
+    def finer(self, lengths: Sequence[float]) -> "ImageCut | None":
         """The next finer partition: fewer images first, then a shorter longest side.
 
         A unit is `lengths` pixels long.
@@ -91,7 +91,7 @@ class Partition:
         axis = axes[0] and max(axes, key=lambda a: sizes[a] * lengths[a] / (ROW_PREFERENCE if a == last else 1))
         return self.divided(axis, ceil_div(self.units[axis], max(1, min(sizes[axis] - 1, sizes[axis] * 7 // 8))))
 
-    def until(self, lengths: Sequence[float], done: Callable[["Partition"], bool]) -> "Partition":
+    def until(self, lengths: Sequence[float], done: Callable[["ImageCut"], bool]) -> "ImageCut":
         cut = self
         while not done(cut) and (finer := cut.finer(lengths)):
             cut = finer
@@ -103,7 +103,7 @@ class Partition:
         largest = prod(self.sizes) * self.count / prod(self.units)
         return float(team * (ceil_div(count, team) - 1 + largest) / count)
 
-    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "Partition":
+    def shared(self, schedule: Schedule, lengths: Sequence[float], cycles: float, repeats: int = 1) -> "ImageCut":
         """A partition that is fine enough to keep the team evenly busy."""
         team, wanted = schedule.team(cycles), schedule.tasks(cycles, prod(self.units) * repeats)
         return self.until(
@@ -126,8 +126,8 @@ class Partition:
         return spec, tasks
 
 
-def whole(units: Sequence[int]) -> Partition:
-    return Partition(tuple(units), (1,) * len(units))
+def whole(units: Sequence[int]) -> ImageCut:
+    return ImageCut(tuple(units), (1,) * len(units))
 
 
 def packed_input(sizes: Sequence[int], windows: Sequence[Window], channels: int, compute_type: DType) -> View:

@@ -13,7 +13,7 @@ from dnnjit.backends.cpu.runs import RowTiles, Run, is_, share
 from dnnjit.backends.cpu.schedule import Schedule, varies
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.borders import convolve_inside, when_undefined
-from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, Source, packed_input, packed_size, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, ImageCut, Source, packed_input, packed_size, whole
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div, round_up
 from dnnjit.core.vnni import VnniGroup, is_as
@@ -180,22 +180,22 @@ def reads_in_place(form: Convolution) -> bool:
 
 def balanced(
     schedule: Schedule,
-    cut: Partition,
+    cut: ImageCut,
     lengths: Sequence[int],
     cycles: float,
     groups: int,
     columns: int,
     costs: Sequence[float],
-) -> tuple[Partition, int]:
+) -> tuple[ImageCut, int]:
     """A partition no coarser than `cut`, and the shares of the output channels, with which the team finishes first.
 
     `costs` are the extra cycles of one more cache block, which reads all weights again, and of one more share, which
     packs all input again.
     """
-    team, best = schedule.team(cycles), list[tuple[float, int, Partition, int]]()
+    team, best = schedule.team(cycles), list[tuple[float, int, ImageCut, int]]()
     if team == 1:
         return cut, 1
-    finer: Partition | None = cut
+    finer: ImageCut | None = cut
     while finer and (not best or finer.count * groups <= 8 * team):
         for shares in {1, *(min(columns, n) for n in (2, 4, team, 2 * team, 4 * team))}:
             total = cycles + finer.count * costs[0] + shares * costs[1]
@@ -216,7 +216,7 @@ def plan_direct(schedule: Schedule, form: Convolution) -> None:
     tiles, columns = ceil_div(outputs[-1], most), ceil_div(channels, width)
     height, group_bytes = ceil_div(outputs[-1], tiles), k_size * width * compute_type.size
 
-    def packed(cut: Partition) -> View:
+    def packed(cut: ImageCut) -> View:
         *sizes, across = cut.sizes
         return packed_input([*sizes, across * height], windows, form.x.shape[-1], compute_type)
 

@@ -21,7 +21,7 @@ from dnnjit.expr.primitives import as_f64
 from dnnjit.ir.dots import Dot
 from dnnjit.ir.epilogue import Epilogue, merged, with_result
 from dnnjit.ir.families import Contraction, Nest
-from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions, with_leaf
+from dnnjit.ir.integers import SUM_OF_A, SUM_OF_B, TERMS, is_byte, magnitude, mentions
 from dnnjit.ir.windows import Convolution, Stencil
 
 SHORT_ROW = 12  # a row of more pixels than this fills its tiles well
@@ -31,7 +31,7 @@ def plan_convolution(schedule: Schedule, form: Convolution) -> None:
     if not form.x.size or not form.w.size:
         epilogue = form.epilogue
         for leaf in (SUM_OF_A, SUM_OF_B, TERMS):
-            epilogue = with_leaf(epilogue, leaf, as_f64(lift(0.0)))
+            epilogue = with_result(epilogue, as_f64(lift(0.0)), leaf)
         schedule.add(Nest(with_result(epilogue, lift(0.0)), form.compute_type))
         return
     form = _without_unit_axes(form)
@@ -148,5 +148,5 @@ def _as_product(schedule: Schedule, form: Convolution, dot: Dot | None) -> Contr
     b = w.insert(1).broadcast((*x.shape[:2], *w.shape[1:]))
     epilogue = replace(form.epilogue, views=tuple(views))
     if mentions(epilogue, TERMS):
-        epilogue = with_leaf(epilogue, TERMS, as_f64(number(terms(form))))
+        epilogue = with_result(epilogue, as_f64(number(terms(form))), TERMS)
     return Contraction(rows, b, epilogue, form.compute_type)

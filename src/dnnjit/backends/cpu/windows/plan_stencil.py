@@ -8,7 +8,7 @@ from dnnjit.backends.cpu.contraction.panels import Panels
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.narrowing import picking_type
 from dnnjit.backends.cpu.schedule import Schedule, varies
-from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size, whole
+from dnnjit.backends.cpu.windows.cache_blocks import ImageCut, Source, packed_input, packed_size, whole
 from dnnjit.backends.cpu.windows.dilation import by_phases, too_dilated, window_bytes
 from dnnjit.backends.cpu.windows.rows import LONGEST_UNROLLED, row_segments
 from dnnjit.backends.cpu.windows.stencil import StencilKernel, identity
@@ -67,7 +67,7 @@ def plan_stencil(schedule: Schedule, form: Stencil) -> None:
 def _along_lanes(schedule: Schedule, form: Stencil) -> ChannelSums | None:
     """A centred window along the axis that is contiguous, as LRN has on channels-last images."""
     (window, *others), views = form.windows, [form.x, *form.epilogue.views]
-    is_centred = window == Window(2 * window.before + 1, before=window.before) and form.x.shape == form.epilogue.shape
+    is_centred = window.is_centred and form.x.shape == form.epilogue.shape
     if others or form.has_blocks or form.kind not in ("sum", "squares") or not is_centred:
         return None
     lanes, channels = schedule.lanes(form.compute_type), form.x.shape[1]
@@ -135,7 +135,7 @@ def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
     segments, reads_padding = row_segments(last, x.shape[-2], outputs[-1], tile, general)
     padding, packs_input = identity(form.kind) if reads_padding else None, packs_input or reads_padding
 
-    def packed(cut: Partition) -> View:
+    def packed(cut: ImageCut) -> View:
         return packed_input([*cut.sizes[:-1], cut.sizes[-1] * tile], windows, x.shape[-1], compute_type)
 
     terms = prod(w.taps for w in windows) * inputs
@@ -145,7 +145,7 @@ def _launch(schedule: Schedule, form: Stencil, packs_input: bool) -> None:
     cut = whole([*outputs[:-1], ceil_div(outputs[-1], tile)])
     lengths = [1, *(w.stride for w in windows[:-1]), tile * last.stride * (1 if packs_input else 1e-3)]
     if packs_input:
-        least = 4 * packed(Partition(cut.units, cut.units)).buffer.nbytes
+        least = 4 * packed(ImageCut(cut.units, cut.units)).buffer.nbytes
         cut = cut.until(lengths, lambda c: packed(c).buffer.nbytes <= max(target.model.l2.size // 4, least))
     cut = cut.shared(schedule, lengths, cycles, channel_blocks)
     blocks, tasks = cut.blocks(schedule, cycles, channel_blocks)

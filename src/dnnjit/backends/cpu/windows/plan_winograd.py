@@ -10,7 +10,7 @@ from dnnjit.backends.cpu.contraction.panels import Panels, panel_width
 from dnnjit.backends.cpu.epilogues import BoundEpilogue, Ref, epilogue_cycles
 from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule, varies
-from dnnjit.backends.cpu.windows.cache_blocks import Partition, Source, packed_input, packed_size, whole
+from dnnjit.backends.cpu.windows.cache_blocks import ImageCut, Source, packed_input, packed_size, whole
 from dnnjit.backends.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, packing_cycles
 from dnnjit.backends.cpu.windows.locality import map_room
 from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, MOST_PRODUCTS, Transform, expected_error, transform
@@ -194,6 +194,6 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
     schedule.launch(spec, tasks, choice.cycles, tiles_at + points * (point_step + product_step), choice.name, general)
 
 
-def _packed_input(cut: Partition, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
+def _packed_input(cut: ImageCut, sizes: list[int], form: Convolution, pixel_bytes: int) -> View:
     outputs = [n * size for n, size in zip(cut.sizes, sizes)]
     return packed_input(outputs, form.windows, pixel_bytes // form.compute_type.size, form.compute_type)

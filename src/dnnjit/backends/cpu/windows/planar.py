@@ -13,7 +13,7 @@ from dnnjit.backends.cpu.runs import Run
 from dnnjit.backends.cpu.schedule import Schedule
 from dnnjit.backends.cpu.vectors import Vectors
 from dnnjit.backends.cpu.windows.borders import convolve_planes_inside, when_undefined
-from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, Partition, Source, packed_input, packed_size, whole
+from dnnjit.backends.cpu.windows.cache_blocks import CacheBlocks, ImageCut, Source, packed_input, packed_size, whole
 from dnnjit.backends.cpu.windows.direct import COPY_CYCLES, SHORT_RUN, STORE_CYCLES, flat_panels, unrolled_taps
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
@@ -93,7 +93,7 @@ def plan_planar(schedule: Schedule, form: Convolution, cycles: float) -> None:
     vectors = min(ceil_div(outputs[-1], lanes), target.tile[1] * (1 if channels > 3 else 2))
     width, windows = vectors * lanes, (Window(form.x.shape[-1]), *form.windows)
 
-    def packed(cut: Partition) -> View:
+    def packed(cut: ImageCut) -> View:
         sizes = [*cut.sizes[:-1], cut.sizes[-1] * width]
         *shape, row, _ = packed_input(sizes, windows, 1, compute_type).shape
         plane = odd_lines(prod(shape[2:]) * row * compute_type.size)

@@ -20,8 +20,8 @@ from dnnjit.ops.operands import Array
 from dnnjit.ops.options import as_axes
 from dnnjit.ops.output import STOCHASTIC
 from dnnjit.ops.pooling import Pool
-from dnnjit.ops.products import Gemm, InnerProduct, Matmul
-from dnnjit.ops.recurrent.forward import Recurrent
+from dnnjit.ops.products import BlasGemm, InnerProduct, Matmul
+from dnnjit.ops.recurrent.forward import RecurrentOp
 from dnnjit.ops.recurrent.network import OPERANDS
 from dnnjit.ops.reduction import Reduce
 from dnnjit.ops.resampling import Resample
@@ -124,8 +124,8 @@ def _grouped_matmul(line: Line, op: GroupedMatmul) -> None:
     line.dst, line.problem = replace(line.dst, encoding="grouped"), f"{dims(a.shape)}:{dims(b.shape)}"
 
 
-@_describes(Gemm, "matmul")
-def _gemm(line: Line, op: Gemm) -> None:
+@_describes(BlasGemm, "matmul")
+def _gemm(line: Line, op: BlasGemm) -> None:
     sides = (op.a, op.trans_a), (op.b, op.trans_b)
     _product(line, *(Tensor.of(x).map(lambda view: view.mT) if flip else Tensor.of(x) for x, flip in sides))
     line.first_post_ops = [("linear", op.alpha)] * (op.alpha != 1) + [("add", op.c)] * bool(op.beta)
@@ -269,10 +269,8 @@ def _reduce(line: Line, op: Reduce) -> None:
             view = view.insert(position)
         return view
 
-    line.axes, line.auxiliary = (
-        with_reduced_axes,
-        f"alg:reduction_{op.algorithm} p:{float(op.p):g} eps:{float(op.eps):g}",
-    )
+    line.axes = with_reduced_axes
+    line.auxiliary = f"alg:reduction_{op.algorithm} p:{float(op.p):g} eps:{float(op.eps):g}"
     line.problem = f"{dims(x.shape)}:{dims(line.fit(line.dst).shape)}"
 
 
@@ -301,8 +299,8 @@ def _transform(line: Line, op: PackPanels) -> None:
     _unary(line, "src", source, propagation="undef")
 
 
-@_describes(Recurrent, "rnn")
-def _rnn(line: Line, op: Recurrent) -> None:
+@_describes(RecurrentOp, "rnn")
+def _rnn(line: Line, op: RecurrentOp) -> None:
     line.propagation = "backward" if isinstance(op, Backward) else TRAINING if op.get("return_workspace") else INFERENCE
     line.take(**dict(zip(RNN_ROLES, map(op.get, OPERANDS))))
     found = {role: tensor.shape for role, tensor in line.inputs}

@@ -28,7 +28,7 @@ class _PoolSkippingNan(Pool):
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowAttributes:
     """The attributes that convolutions and poolings share."""
 
     kernel_shape: Ints
@@ -38,8 +38,10 @@ class Window:
     auto_pad: str = "NOTSET"
 
     @staticmethod
-    def of_filters(w: Factor, attributes: dict[str, Any]) -> "Window":
-        return Window(w.shape[2:], **{name: value for name, value in attributes.items() if name != "kernel_shape"})
+    def of_filters(w: Factor, attributes: dict[str, Any]) -> "WindowAttributes":
+        return WindowAttributes(
+            w.shape[2:], **{name: value for name, value in attributes.items() if name != "kernel_shape"}
+        )
 
     def axes(self, x: Factor) -> list[tuple[int, int, int]]:
         """For each spatial axis: its size, the stride, and the kernel's span."""
@@ -65,7 +67,7 @@ class Window:
 
 
 def convolved(x: Factor, w: Factor, bias: Maybe, dtype: DTypeLike, group: int = 1, **window: Any) -> Tracer:
-    options = Window.of_filters(w, window).options(x)
+    options = WindowAttributes.of_filters(w, window).options(x)
     return dj.conv(x, w, bias, groups=group, out_dtype=dtype, **options)
 
 
@@ -92,7 +94,7 @@ def conv_transpose(
     node: NodeInfo, x: Tracer, w: Tracer, bias: Maybe = None,
     *, group: int = 1, output_padding: Ints | None = None, output_shape: Ints | None = None, **attributes: Any,
 ) -> Tracer:  # fmt: skip
-    window = Window.of_filters(w, attributes)
+    window = WindowAttributes.of_filters(w, attributes)
     options, axes = window.options(x), window.axes(x)
     extra, padding = output_padding or [0] * len(axes), options.pop("padding")
     if output_shape or window.auto_pad.startswith("SAME"):
@@ -103,7 +105,7 @@ def conv_transpose(
     return dj.deconv(x, w, bias, padding=padding, output_padding=extra, groups=group, **options)
 
 
-def _pooling_options(x: Tracer, ceil_mode: int, window: Window) -> dict[str, Any]:
+def _pooling_options(x: Tracer, ceil_mode: int, window: WindowAttributes) -> dict[str, Any]:
     """ONNX Runtime pads for SAME as if there were no dilation, and lets an axis's only window overhang it."""
     padding, axes = replace(window, dilations=None).options(x, is_pooling=True)["padding"], window.axes(x)
     rooms = [n + sum(pair) - span for (n, _, span), pair in zip(axes, padding)]
@@ -113,7 +115,7 @@ def _pooling_options(x: Tracer, ceil_mode: int, window: Window) -> dict[str, Any
     return window.options(x) | {"kernel": window.kernel_shape, "padding": padding, "ceil_mode": bool(ceil_mode)}
 
 
-def whole_window_means(x: Tracer, ceil_mode: int, window: Window) -> Tracer:
+def whole_window_means(x: Tracer, ceil_mode: int, window: WindowAttributes) -> Tracer:
     """Each sum divided by the kernel's size, also where `ceil_mode` lets a window overhang the padding."""
     options = _pooling_options(x, ceil_mode, window)
     slid = (options[name] for name in ("stride", "padding", "dilation", "ceil_mode"))
@@ -123,15 +125,15 @@ def whole_window_means(x: Tracer, ceil_mode: int, window: Window) -> Tracer:
     return dj.pool(x, "avg_include_padding", **options)
 
 
-def _max_pooled(x: Tracer, ceil_mode: int, window: Window, indices: bool = False) -> Array:
+def _max_pooled(x: Tracer, ceil_mode: int, window: WindowAttributes, indices: bool = False) -> Array:
     return dj.pool(x, "max", **_pooling_options(x, ceil_mode, window), return_indices=indices)
 
 
-def _max_skipping_nan(x: Tracer, ceil_mode: int, window: Window, post_ops: PostOps = None) -> Tracer:
+def _max_skipping_nan(x: Tracer, ceil_mode: int, window: WindowAttributes, post_ops: PostOps = None) -> Tracer:
     return _PoolSkippingNan(x, "max", post_ops=post_ops, **_pooling_options(x, ceil_mode, window))()
 
 
-def _first_taps(x: Tracer, ceil_mode: int, window: Window) -> tuple[Tracer, Tracer]:
+def _first_taps(x: Tracer, ceil_mode: int, window: WindowAttributes) -> tuple[Tracer, Tracer]:
     """Each window's first element, and its position in the image."""
     (batch, channels, *image), equals = x.shape, dj.full((1, 1, *x.shape[2:]), 0.0, out_dtype="f32")
     places = _max_pooled(equals, ceil_mode, window, indices=True)[1]
@@ -144,7 +146,7 @@ def max_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, storage_order: in
 
     Its other one starts from a window's first element, so that a NaN wins there, and only there.
     """
-    window = Window(**attributes)
+    window = WindowAttributes(**attributes)
     if node.outputs == 1 and not is_float(x):
         return _max_pooled(x, ceil_mode, window)
     if node.outputs == 1 and x.dtype != np.float64 and not storage_order and max(window.dilations or [1]) == 1:
@@ -167,7 +169,7 @@ def max_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, storage_order: in
 @rule("AveragePool")
 def average_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Tracer:
     """Elements that a negative padding crops are left out of the mean, even where a window overhangs them."""
-    options = _pooling_options(x, ceil_mode, Window(**window))
+    options = _pooling_options(x, ceil_mode, WindowAttributes(**window))
     kept = [slice(n + min(after, 0)) for n, (_, after) in zip(x.shape[2:], options["padding"])]
     options["padding"] = [(before, max(after, 0)) for before, after in options["padding"]]
     return dj.pool(x[(..., *kept)], "avg_include_padding" if count_include_pad else "avg_exclude_padding", **options)
@@ -176,7 +178,7 @@ def average_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, count_include
 @rule("LpPool")
 @in_f32
 def lp_pool(node: NodeInfo, x: Tracer, *, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Tracer:
-    window = Window(**attributes)
+    window = WindowAttributes(**attributes)
     return (whole_window_means(abs(x) ** p, ceil_mode, window) * prod(window.kernel_shape)) ** (1 / p)
 
 

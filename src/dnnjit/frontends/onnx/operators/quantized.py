@@ -163,7 +163,7 @@ def _linear_unary(operator: str) -> Callable[..., Tracer]:
         attributes = {"axis": -1} | attributes if operator == "Softmax" else attributes
         source = _dequantized(node, x, x_scale, x_zero)
         if operator == "AveragePool" and attributes.pop("count_include_pad", 0):
-            y = images.whole_window_means(source, attributes.pop("ceil_mode", 0), images.Window(**attributes))
+            y = images.whole_window_means(source, attributes.pop("ceil_mode", 0), images.WindowAttributes(**attributes))
         else:
             y = RULES[operator].function(node.at_opset(opset), source, **attributes)
         return _requantized(node, y, scale, zero, x)
