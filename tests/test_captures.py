@@ -1,11 +1,12 @@
 """A compiled function follows what it captures: its results are those of the plain function, whatever changes."""
 
+import array
 import gc
 import random
 import threading
 import types
 import weakref
-from collections import deque, namedtuple
+from collections import ChainMap, UserDict, UserList, deque, namedtuple
 from dataclasses import dataclass
 from functools import partial, wraps
 
@@ -190,6 +191,27 @@ def test_a_replaced_wrapper_is_seen(wrap):
     for seed in range(3):
         w = wrap(whole(seed))
         assert_equal(graph(X), X @ whole(seed))
+
+
+@pytest.mark.parametrize("kind", [UserDict, ChainMap, weakref.WeakValueDictionary, types.MappingProxyType])
+def test_the_items_of_the_standard_mappings_are_seen(kind):
+    ones, threes = np.ones(2, np.float32), np.full(2, 3, np.float32)
+    state = kind(items := {"w": ones})
+    graph = dj.compile(lambda x: x * (state["w"] + 1))
+    assert_equal(graph(threes), 2 * threes)
+    ones[0] = 2
+    assert_equal(graph(threes), np.float32([9, 6]))
+    (items if kind is types.MappingProxyType else state)["w"] = threes
+    assert_equal(graph(threes), 4 * threes)
+
+
+@pytest.mark.parametrize("kind", [UserList, bytearray, partial(array.array, "f")])
+def test_the_items_of_the_standard_sequences_are_seen(kind):
+    state, x = kind([1]), np.ones(2, np.float32)
+    graph = dj.compile(lambda x: x * state[0])
+    assert_equal(graph(x), x)
+    state[0] = 3
+    assert_equal(graph(x), 3 * x)
 
 
 def test_replaced_functions_primitives_and_flags_are_seen():

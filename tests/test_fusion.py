@@ -1,5 +1,6 @@
 """A fused graph gives what its operations give one by one, and what float64 gives, in few steps."""
 
+import gc
 import math
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from dnnjit.compiler.passes.flow import Step, map_views
 from dnnjit.compiler.passes.indexing import carried
 from dnnjit.core.dtypes import U8
 from dnnjit.core.view import Buffer, View
+from dnnjit.frontends.eager import invocation
 from dnnjit.ir.epilogue import Epilogue
 
 TOLERANCE = 2e-5  # of the largest value, through a few layers in f32
@@ -137,6 +139,26 @@ def test_a_folded_step_has_its_tables():
     out = dj.Quantized(np.zeros(want.shape, np.int8), np.zeros((), np.float32), dynamic=True)
     dj.resample(packed, 9, "linear", out=out)
     np.testing.assert_allclose(out.scale, abs(want).max() / 127, rtol=1e-6)
+
+
+def test_folded_constants_follow_the_settings(isa):
+    ones, zeros, tiny = np.ones((2, 4, 3), np.float32), np.zeros(4, np.float32), np.full(4, 1e-39, np.float32)
+    packed = {"mean": dj.pack(zeros), "variance": dj.pack(tiny)}
+    for flush in (False, True, False):
+        with dj.config(flush_subnormals=flush):
+            assert_equal(dj.batch_norm(ones, **packed, eps=0), dj.batch_norm(ones, mean=zeros, variance=tiny, eps=0))
+
+
+def test_a_plain_call_keeps_widened_weights_only_for_a_convolution():
+    def kept(call, x, values, scales):
+        gc.collect()
+        before, w = set(invocation._folded._values), dj.pack(dj.Quantized(np.ones(values, np.int8), scales))
+        call(np.ones(x, np.float32), w)
+        return len(set(invocation._folded._values) - before)
+
+    scale = np.ones((), np.float32)
+    assert kept(dj.conv, (1, 128, 4, 4), (128, 128, 3, 3), scale) == 1
+    assert kept(lambda x, w: dj.backward.matmul(x, x, w, wrt="a"), (2, 512), (512, 512), scale) == 0
 
 
 def test_folding_tells_constants_apart():

@@ -133,6 +133,19 @@ print(dj.cache_info().compiles)
     assert run_python(code).strip() == compiles
 
 
+def test_a_cache_blob_has_the_kernels_that_prepare_the_weights(tmp_path):
+    code = f"""
+import numpy as np, pathlib, dnnjit as dj
+dj.config(cache_dir=False)
+blob, w = pathlib.Path({str(tmp_path / "blob")!r}), dj.Quantized(np.ones((8, 8, 3, 3), np.int8), np.float32([[[[2]]]]))
+given = blob.read_bytes() if blob.exists() else None
+blob.write_bytes(dj.plan(dj.conv, dj.Desc((1, 8, 5, 5), "f32"), dj.pack(w), cache_blob=given).cache_blob())
+print(dj.cache_info().compiles)
+"""
+    assert int(run_python(code)) > 0
+    assert int(run_python(code)) == 0
+
+
 def test_the_default_engine_is_the_cpu():
     assert dj.Stream().engine == dj.Engine("cpu")
     with pytest.raises(dj.InvalidArguments, match="opencl"):

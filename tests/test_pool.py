@@ -99,6 +99,24 @@ def test_workers_start_on_demand_and_go_to_sleep():
     assert run_python(code, DNNJIT_NUM_THREADS=4) == "3"
 
 
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_constants_do_not_keep_the_rounding_mode_of_their_first_use(algorithm):
+    libm, x, w, statistic = ctypes.CDLL(None), normal(1, 32, 12, 12), normal(32, 32, 3, 3), abs(normal(32))
+
+    def layer():
+        filters, mean, variance = map(dj.pack, (w, statistic, statistic))
+        return lambda: dj.batch_norm(dj.conv(x, filters, algorithm=algorithm), mean=mean, variance=variance)
+
+    used, fresh = layer(), layer()
+    assert libm.fesetround(UPWARD) == 0
+    try:
+        used()
+        assert libm.fegetround() == UPWARD
+    finally:
+        libm.fesetround(0)
+    assert_equal(used(), fresh())
+
+
 def test_workers_round_as_the_caller_does(isa):
     libm, ones = ctypes.CDLL(None), np.ones(LONG, np.float32)
 

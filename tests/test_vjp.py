@@ -214,3 +214,9 @@ def test_dropout_as_an_attribute():
     gain = torch.tensor(mask / 0.75)
     check(dj.matmul, lambda a, b: (a @ b * gain).tanh(), A, B, dropout=dropout, post_ops=["tanh"])
     check(dj.softmax, lambda x: x.softmax(-1) * gain, OTHER, dropout=dj.Dropout(0.25, 1))
+
+
+@pytest.mark.parametrize(("op", "flag"), [(dj.layer_norm, "return_stats"), (dj.safe_softmax, "return_stats")])
+def test_a_flag_is_checked_before_a_rule_reads_it(op, flag):
+    with pytest.raises(dj.InvalidArguments, match=flag):
+        dj.vjp(op, np.ones((2, 3), np.float32), **{flag: np.ones(3)})

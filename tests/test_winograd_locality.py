@@ -145,3 +145,14 @@ def test_the_choices_do_not_follow_the_threads():
     dy[:, 70] = 0
     dy[0, 70, 0, 0] = 1
     same_on_any_threads(lambda: check_weight_gradient(dy, x, size, options))
+
+
+@pytest.mark.parametrize(("taps", "channels", "filters", "side"), [(3, 64, 33, 16), (5, 64, 16, 18), (3, 256, 64, 14)])
+def test_one_loud_channel_keeps_the_global_bound(taps, channels, filters, side):
+    for seed in range(25, 40):
+        rng = np.random.default_rng(seed)
+        x, w = (rng.standard_normal(s, "f4") for s in ((2, channels, side, side), (filters, channels, taps, taps)))
+        x[:, 0] *= 100
+        windows = np.lib.stride_tricks.sliding_window_view(wide(x), (taps, taps), (2, 3))
+        want = np.einsum("nchwij,ocij->nohw", windows, wide(w), optimize=True)
+        assert abs(dj.conv(x, dj.pack(w)) - want).max() < 2e-5 * abs(want).max()

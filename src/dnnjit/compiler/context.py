@@ -1,7 +1,7 @@
 """The machine that a program is planned for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,7 @@ class Context:
     threads: int
     flush_subnormals: bool = False
     by_name: bool = False  # whether to look on the disk by a kernel's spec, before writing its IR; that pays for many
+    kernels_used: dict[kernels.Loaded, None] | None = field(default=None, compare=False)  # where to note them
 
     @staticmethod
     def current() -> "Context":
@@ -57,9 +58,11 @@ class Context:
         find = partial(kernels.kernel_for, target=planned.target, by_name=self.by_name)
         is_long = [launch.task_cycles > signals.LONG_TASK_CYCLES for launch in planned.launches]
         calls = [find(x.spec, general=x.general, safepoints=polls) for x, polls in zip(planned.launches, is_long)]
+        if self.kernels_used is not None:
+            self.kernels_used.update(dict.fromkeys(kernel for kernel, _ in calls))
         return Bound(planned, calls)
 
-    def run(self, forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
-        """Plans forms and runs them once, now."""
+    def run(self, forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray], flush: bool = False) -> None:
+        """Plans forms and runs them once, now, to make constants."""
         (planned := self.schedule(forms)).add(*forms)
-        self.bind(planned).link(list(arrays), {}).run(list(arrays.values()))
+        replace(self.bind(planned), makes_constants=True).link(list(arrays), {}, flush).run(list(arrays.values()))

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,10 +15,10 @@ from dnnjit.core.placement import lifetimes_of, placed
 from dnnjit.core.view import Buffer, View, round_up
 from dnnjit.ir.epilogue import NOWHERE
 from dnnjit.jit.specs import Argument
-from dnnjit.machine.control import flush_bits
+from dnnjit.machine.control import default_mode, flush_bits
 from dnnjit.machine.model import LINE
 from dnnjit.runtime import pool, signals
-from dnnjit.runtime.execute import FIRST_SLOT, WORKSPACE_SLOT, ZERO_SLOT, Header, StepHeader
+from dnnjit.runtime.execute import FIRST_SLOT, OWN_MODE, WORKSPACE_SLOT, ZERO_SLOT, Header, StepHeader
 from dnnjit.runtime.native import runtime
 
 LONG_CYCLES = 30_000  # a shorter call keeps the GIL: getting it back could take longer than the work
@@ -50,6 +50,8 @@ class Bound:
 
     schedule: Schedule
     calls: list[tuple[kernels.Loaded, list[Argument]]]
+    # A constant outlives its call, so it is made in the default floating-point mode, whatever the caller has set.
+    makes_constants: bool = field(default=False, kw_only=True)
 
     @property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
@@ -102,6 +104,7 @@ class Bound:
                 body += slot, offset + argument.value
         is_long = sum(launch.cycles for launch in launches) >= LONG_CYCLES
         mode = flush_bits(self.schedule.target) if flush else 0
+        mode |= OWN_MODE | default_mode(self.schedule.target) if self.makes_constants else 0
         words = [*Header(len(launches), workspace, home, arena, stride, mode, is_long), *body]
         loaded = tuple(kernel for kernel, _ in self.calls)
         return Program(struct.pack(f"{len(words)}q", *words), loaded, tuple(embedded.values()), self.schedule.message)

@@ -60,9 +60,9 @@ class ExportContext(Context):
     def trusts(self, dot: Dot) -> bool:
         return True
 
-    def run(self, forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray]) -> None:
+    def run(self, forms: Sequence[Form], arrays: Mapping[Buffer, np.ndarray], flush: bool = False) -> None:
         """As on the target, so that an export's constants do not depend on this machine."""
-        Context(host.simulated(self.target), thread_count()).run(forms, arrays)
+        Context(host.simulated(self.target), thread_count()).run(forms, arrays, flush)
 
     def lay_out(self, source: View, layout: Layout) -> View:
         laid = super().lay_out(source, layout)

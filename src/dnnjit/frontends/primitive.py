@@ -180,7 +180,7 @@ class Primitive:
     def __init__(
         self, kind: type[Op] | str, operands: Sequence[Array], options: dict[str, Array], impl: str = ""
     ) -> None:
-        kind = KINDS[kind] if isinstance(kind, str) else kind
+        kind = KINDS[kind] if isinstance(kind, str) else kind if isinstance(kind, type) else op_of(kind)
         self._recipe, self._preferred = (kind, tuple(operands), options), impl
         op, holes, positional = _with_holes(kind, operands, options)
         self.name, self._op, out, self._written = op.label, op, options.get("out"), options.get(kind.written or "")
@@ -235,13 +235,15 @@ class Primitive:
             with suppress(*([Error] if shapes or turn < len(sizes) else [])):  # not every size suits every operation
                 op = self._template.bound(outputs, arguments)
                 pipeline = pipeline_of(op, walked.sources, memory_in([outputs, arguments[0]]))
-                views, context = as_tuple(pipeline.graph.nodes[0].result), Context.current()
+                views, context = (
+                    as_tuple(pipeline.graph.nodes[0].result),
+                    replace(Context.current(), kernels_used=self._kernels),
+                )
                 if program := _on_device(pipeline, walked):
                     bound = context.bind(context.schedule())
                 else:
                     bound = (lowered := pipeline.lowered(Overlaps(), context)).bound
                     self._scratchpad = max(self._scratchpad, lowered.workspace(pipeline.graph))
-                self._kernels |= {kernel: None for kernel, _ in bound.calls}
                 steps += len(bound.calls)
                 if not shapes:
                     self._example, self._program, self._results = bound, program, [_desc_of(view) for view in views]

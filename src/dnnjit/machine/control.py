@@ -52,6 +52,11 @@ def keeping_mode(k: Kernel, target: Target) -> Iterator[None]:
     ensure_mode(k, target, own)
 
 
+def default_mode(target: Target) -> int:
+    """Rounding to nearest, with subnormals and no traps."""
+    return {"x86_64": 0x1F80, "aarch64": 0, "s390x": 0}.get(target.architecture, 1)
+
+
 def flush_bits(target: Target) -> int:
     """The mode's bits that turn subnormal inputs and results to zero, where the CPU has such."""
     return {"x86_64": 0x8040, "aarch64": 1 << 24}.get(target.architecture, 0)

@@ -25,6 +25,8 @@ IDLE_CALLS = 256
 LARGEST_KEPT = 2 << 30  # a larger one is freed after its call
 _PREFIX = 128  # of a workspace, holding its size and its number of idle calls
 
+OWN_MODE = 1 << 32  # above every bit of a floating-point mode
+
 
 class Header(NamedTuple):
     steps: Int
@@ -32,7 +34,7 @@ class Header(NamedTuple):
     scratch_slot: Int  # the workspace's, or that of the user's scratchpad
     scratch: Int  # where scratch starts in it
     scratch_stride: Int
-    mode: Int  # bits to set in the floating-point mode
+    mode: Int  # bits to set in the floating-point mode; with OWN_MODE among them, the caller's bits are cleared
     is_long: Int  # whether to release the GIL
 
 
@@ -129,7 +131,7 @@ def _define_run(module: Module, target: Target) -> None:
     callers_mode = k.var(0)
     with k.when(header.mode.ne(0)):
         callers_mode.value = get_mode(k, target)
-        set_mode(k, target, callers_mode.value | header.mode)
+        set_mode(k, target, k.select(header.mode < OWN_MODE, callers_mode.value, 0) | header.mode % OWN_MODE)
 
     def share(step: StepHeader, write_arguments: Callable[[Value], None]) -> Value:
         # While another Python thread has the pool, this one works alone.

@@ -17,6 +17,7 @@ from dnnjit.ops.arguments import as_tuple
 from dnnjit.ops.base import Backward, Op, Run
 from dnnjit.ops.convolution import Conv, is_depthwise, split_at_depthwise
 from dnnjit.ops.operands import Array, Quantized, precision
+from dnnjit.ops.options import as_flag
 from dnnjit.ops.output import post_op_list
 from dnnjit.ops.post_ops import differentiated
 from dnnjit.storage import arrays
@@ -73,6 +74,8 @@ def checked(
     try:
         op = kind(*operands, **options)
         names, dtype = asked(op, len(operands), wrt), op.get("out_dtype")
+        for flag in (name for name, annotation in op.annotations.items() if annotation is bool):
+            as_flag(flag, op.get(flag))  # a rule may read it before any call has checked it
         if isinstance(op.out, Quantized) or (hasattr(op.out, "dtype") and not float_type(op.out)):
             raise Unimplemented("out is quantized or has an integer type, so it has no gradient; use a float type")
         if dtype is not None and not as_dtype(dtype, "out_dtype").is_float:

@@ -26,7 +26,7 @@ from dnnjit.storage.memory import Memory
 if TYPE_CHECKING:
     from dnnjit.backends.gpu.device import Device
 
-_folded = Folded()  # for all single operations
+_folded = Folded(widens=False)  # for all single operations
 
 
 class PlanReport(NamedTuple):

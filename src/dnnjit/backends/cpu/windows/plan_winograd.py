@@ -13,7 +13,7 @@ from dnnjit.backends.cpu.schedule import Schedule, varies
 from dnnjit.backends.cpu.windows.cache_blocks import ImageCut, Source, packed_input, packed_size, whole
 from dnnjit.backends.cpu.windows.direct import TRANSPOSE_CYCLES, balanced, flat_panels, packing_cycles
 from dnnjit.backends.cpu.windows.locality import map_room
-from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, MOST_PRODUCTS, Transform, expected_error, transform
+from dnnjit.backends.cpu.windows.toom_cook import CHANNEL_ERROR_BOUND, MOST_PRODUCTS, Transform, chain_of, transform
 from dnnjit.backends.cpu.windows.winograd import Transformed, Winograd
 from dnnjit.core.dtypes import F32
 from dnnjit.core.view import View, ceil_div, even_length, round_up
@@ -34,7 +34,7 @@ OUTPUT_CYCLES, TILE_CYCLES = 3, 20  # Beside the output transform: for each vect
 HALO_SLOWDOWN = 1.3  # Of packing the input, since small cache blocks overlap much.
 FMA_SLOWDOWN, ONE_VECTOR_SLOWDOWN = 1.08, 1.4  # Against peak FMA throughput: of a tile, and of one a vector wide.
 BLOCK_SLACK = 1.2  # A cache block may exceed its ideal size by this factor, so that the image divides evenly.
-SAVE_CYCLES = 2  # For each vector of products.
+SAVE_CYCLES, ADD_CYCLES = 2, 1  # For each vector of products, and for each further piece of its sum.
 EXPOSED_FETCH = 0.15  # The share of fetching the weights that the products do not hide.
 EXPOSED_REFETCH = 0.5  # The same for one more cache block, where the weights outgrow L2.
 IDLE_ROWS_CYCLES = 1 / 16  # For each weight: what a cache block loses to its last, low tile of rows.
@@ -82,6 +82,12 @@ def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Trans
     return float(pixels * (ceil_div(k_size, lanes) + 1) + panels * rows)
 
 
+def _chain(form: Convolution, transforms: tuple[Transform, ...]) -> int:
+    """Only sums in f32 need pieces."""
+    k_size = form.x.shape[-1]
+    return chain_of(transforms, k_size)[0] if form.compute_type is F32 and not form.dot else k_size
+
+
 def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> Choice:
     (groups, images, *outputs, channels), k_size = form.epilogue.shape, form.x.shape[-1]
     lanes, model, size = schedule.lanes(form.compute_type), schedule.model, form.compute_type.size
@@ -104,7 +110,10 @@ def _estimate(schedule: Schedule, form: Convolution, transforms: tuple[Transform
     weight_bytes = points * k_size * vectors * lanes * size
     blocks = max(1, tiles / _block_tiles(model, points * k_size * size, weight_bytes))
     fma = model.fma_cycles * (FMA_SLOWDOWN if vectors > 1 else ONE_VECTOR_SLOWDOWN)
-    multiply = max(tiles, model.fma_latency) * points * vectors * (k_size * fma + SAVE_CYCLES)
+    pieces = ceil_div(k_size, _chain(form, transforms))
+    multiply = (
+        max(tiles, model.fma_latency) * points * vectors * (k_size * fma + SAVE_CYCLES + ADD_CYCLES * (pieces - 1))
+    )
     traffic = blocks * weight_bytes if groups * weight_bytes > model.l2.size else 0
     products = model.roofline(multiply, traffic, groups * weight_bytes, EXPOSED_FETCH)
     cycles = inward + groups * (products + tiles * vectors * outward)
@@ -125,7 +134,7 @@ def best_winograd(schedule: Schedule, form: Convolution) -> Choice | str:
     if form.dot:
         tiles = [transforms for transforms in tiles if all(t.is_exact for t in transforms)]
     elif form.compute_type is F32:
-        tiles = [transforms for transforms in tiles if expected_error(transforms, form.x.shape[-1]) <= ERROR_BOUND]
+        tiles = [transforms for transforms in tiles if chain_of(transforms, form.x.shape[-1])[1] <= CHANNEL_ERROR_BOUND]
     choices = [_estimate(schedule, form, transforms) for transforms in tiles]
     return min(choices, key=lambda choice: choice.cycles) if choices else NO_TILE
 
@@ -180,6 +189,7 @@ def plan_winograd(schedule: Schedule, form: Convolution, choice: Choice) -> None
         width=panel,
         groups=Run.of(channels, panel, constant),
         channels=channels,
+        chain=_chain(form, transforms),
         sizes_at=runtime(sizes_at),
         tiles_at=runtime(tiles_at),
         products_at=runtime(tiles_at + points * point_step),

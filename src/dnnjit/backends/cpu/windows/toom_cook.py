@@ -12,6 +12,7 @@ from itertools import pairwise
 from math import hypot, prod
 
 from dnnjit.backends.cpu.vectors import Vectors
+from dnnjit.core.view import even_length
 from dnnjit.jit.values import Type, Value
 
 Matrix = tuple[tuple[Fraction, ...], ...]
@@ -23,6 +24,9 @@ _PAIRS = {1: (), 2: (), 3: (), 4: ("1",), 5: ("3/4",), 6: ("5/8", "3/2"), 7: ("1
 _ALONE = {3: "1", 5: "2", 7: "9/4"}
 MOST_PRODUCTS = max(_PAIRS)
 ERROR_BOUND = 1e-5  # half of what is promised, relative to the largest output: the model is a mean, and data vary
+# Where one channel is far louder than the rest, a convolution's largest error is up to 3.5 times the model's.
+CHANNEL_ERROR_BOUND = 5.5e-6
+CHAINS = (64, 32, 16)  # Channels are summed in pieces of at most so many: an addition rounds at the sum's size so far.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,13 @@ def expected_error(transforms: Sequence[Transform], chain: float) -> float:
     A `chain` of additions rounds, and the last transform magnifies it.
     """
     return float(2**-24 * 0.45 * (chain + 24) ** 0.5 * prod(t.growth for t in transforms))
+
+
+def chain_of(transforms: Sequence[Transform], channels: int) -> tuple[int, float]:
+    """The longest pieces of a sum over channels that keep the bound, or else the shortest; and their error."""
+    chains = [int(even_length(channels, most)) for most in CHAINS]
+    errors = [(chain, expected_error(transforms, chain + (channels - 1) // chain)) for chain in chains]
+    return next((each for each in errors if each[1] <= CHANNEL_ERROR_BOUND), errors[-1])
 
 
 def _unit(index: int, length: int) -> list[Fraction]:

@@ -21,7 +21,7 @@ from dnnjit.backends.cpu.windows.borders import convolve_inside, when_undefined
 from dnnjit.backends.cpu.windows.cache_blocks import CacheBlock, CacheBlocks, RowPrefetcher, Source
 from dnnjit.backends.cpu.windows.direct import convolve_row
 from dnnjit.backends.cpu.windows.locality import GAINS, TileGuard, is_transformed, magnitude_map, map_magnitudes
-from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Matrix, Transform, expected_error
+from dnnjit.backends.cpu.windows.toom_cook import ERROR_BOUND, Matrix, Transform, chain_of
 from dnnjit.core.dtypes import DType
 from dnnjit.core.view import View, ceil_div
 from dnnjit.ir.dots import Dot
@@ -61,7 +61,7 @@ class Transformed:
         """f64 is held to the same multiple of its epsilon as f32."""
         plain, transformed, limits = self.parts(source, laid)
         matrices = tuple(t.whole_filters if self.is_integer else t.filters for t in self.transforms)
-        error = 0 if self.is_integer else min(expected_error(self.transforms, plain.shape[-2]), ERROR_BOUND)
+        error = 0 if self.is_integer else min(chain_of(self.transforms, plain.shape[-2])[1], ERROR_BOUND)
         epilogue = Epilogue((transformed,), (RESULT,))
         return [FilterTransform(source, plain, limits, matrices, epilogue, laid.dtype, error)]
 
@@ -143,6 +143,7 @@ class Winograd(Spec):
     width: int  # output channels of a group, which is one panel
     groups: Run
     channels: int
+    chain: int  # so many input channels are summed in registers, before they join the total
     sizes_at: Int  # offsets in scratch
     tiles_at: Int
     products_at: Int
@@ -234,7 +235,7 @@ class Winograd(Spec):
         """One group's products, at every point. The last tile of rows may run past `count`, into spare room."""
         k, k_size, row_bytes = v.k, self.source.channels, self.width * v.itemsize
         lines = panel_lines(v, weights, self.width, self.width, group, self.width)
-        row_tiles = ceil_div(count, self.height)
+        row_tiles, chain = ceil_div(count, self.height), self.chain
         tall = k.max(count - row_tiles * (self.height - 1), 0)
         step = k.min(ceil_div(lines.step, row_tiles), LINE // 2)
         for point in k.loop(prod(t.products for t in self.transforms)):
@@ -244,11 +245,18 @@ class Winograd(Spec):
                 start = tiles + point * self.point_step + row * self.tile_step
                 for prefetcher in prefetchers:
                     prefetcher.step()
-                tile = Tile(v, height, len(b.starts), self.instruction)
-                prefetch = Prefetch(b.starts[0] + max(k_size, 64) * b.step + number * step * k_size, step)
+                later = b.starts[0] + max(k_size, 64) * b.step + number * step * k_size
                 a = Lines([start + i * self.tile_step for i in range(height)], v.itemsize, v.compute_type)
-                tile.multiply(a, b, k_size, [prefetch])
-                tile.save(products + point * self.product_step + row * row_bytes, row_bytes)
+                place = products + point * self.product_step + row * row_bytes
+                for top in k.loop(0, k_size, chain) if chain < k_size else [0]:
+                    tile = Tile(v, height, len(b.starts), self.instruction)
+                    length = k.min(chain, k_size - top) if k_size % chain else chain
+                    prefetch = Prefetch(later + top * step, step)
+                    tile.multiply(a.moved(top * a.step), b.moved(top * b.step), length, [prefetch])
+                    with k.when(top > 0):
+                        for total, address in tile.places(place, row_bytes):
+                            total.value += v.load(address)
+                    tile.save(place, row_bytes)
 
     def _direct_rows(self, v: Vectors, guard: TileGuard, x: Ref, weights: Lines, position: Sequence[Int]) -> DirectRows:
         """Sums those rows of a tile directly that its guard asks for."""

@@ -1,11 +1,14 @@
 """The places that a function can reach: cells, globals, defaults, attributes and items, also of what it calls."""
 
-from collections import deque
+import gc
+import weakref
+from array import array
+from collections import ChainMap, UserDict, UserList, UserString, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,8 @@ MANY_ITEMS = 16  # a longer list or dict of plain values is compared in one piec
 NUMPY_ARRAYS = (np.ndarray, np.memmap)
 PLAIN = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, Enum)
 ABSENT = object()
+# Python's own code reads the items of these from their attributes, and its code is not surveyed.
+_WRAPPED_CONTAINERS = (UserDict, UserList, UserString, ChainMap, weakref.WeakValueDictionary, weakref.WeakKeyDictionary)
 _NEVER_CALLED = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__", "__str__", "__del__")
 
 
@@ -86,6 +91,12 @@ class Survey:
         elif issubclass(kind, list | dict | deque | tuple | set | frozenset):
             self._container(value, use)
             self._members(kind)
+        elif issubclass(kind, bytearray | array):
+            self.tables |= {id(value): value} if use else {}
+        elif kind is MappingProxyType:
+            self._waiting.append((gc.get_referents(value)[0], use))
+        elif issubclass(kind, weakref.ref):
+            self._follow(weakref.ref.__call__(value))
         elif kind is FunctionType:
             self._function(value)
         elif kind in (MethodType, BuiltinMethodType):
@@ -144,7 +155,8 @@ class Survey:
             return self._follow(attributes.get("function"))  # that of a graph
         self._follow(attributes.get("__wrapped__"))
         is_open = kind.__module__ in ("types", "argparse") or not is_library(kind.__module__)
-        otherwise = WHOLE if kind in (Quantized, Dropout) or (is_open and ANY_ATTRIBUTE in self.uses) else None
+        is_container = issubclass(kind, (Quantized, Dropout, *_WRAPPED_CONTAINERS))
+        otherwise = WHOLE if is_container or (is_open and ANY_ATTRIBUTE in self.uses) else None
         if is_open:
             self.sized[id(attributes)] = attributes
         for name, entry in list(attributes.items()):
