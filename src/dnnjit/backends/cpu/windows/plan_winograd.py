@@ -74,12 +74,16 @@ def _block_tiles(model: MachineModel, tile_bytes: int, weight_bytes: int) -> int
 
 
 def _guard_cycles(schedule: Schedule, form: Convolution, transforms: tuple[Transform, ...]) -> float:
-    """For one tile. Pixels of a few channels differ much in magnitude, so that most tiles are checked row by row."""
+    """For one tile. Pixels of a few channels differ much in magnitude, so that most tiles are checked row by row.
+
+    About one row in K then fails, and is summed directly.
+    """
     k_size, channels, lanes = form.x.shape[-1], form.epilogue.shape[-1], schedule.lanes(form.compute_type)
     pixels = prod(t.size * w.stride for t, w in zip(transforms, form.windows))
     rows = prod(t.size for t in transforms[:-1]) * prod(w.taps for w in form.windows) * (k_size < FEW_CHANNELS)
     panels = ceil_div(channels, panel_width(schedule.target, lanes, channels))
-    return float(pixels * (ceil_div(k_size, lanes) + 1) + panels * rows)
+    direct = rows * transforms[-1].size * ceil_div(channels, lanes) * schedule.model.fma_cycles
+    return float(pixels * (ceil_div(k_size, lanes) + 1) + panels * rows + direct)
 
 
 def _chain(form: Convolution, transforms: tuple[Transform, ...]) -> int:
