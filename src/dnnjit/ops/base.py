@@ -102,7 +102,7 @@ class _Fields:
 
     def get(self, name: str | None) -> Array:
         """A field, or None where this operation has none of that name."""
-        return vars(self).get(name or "")
+        return self.__dict__.get(name or "")
 
 
 class Op(_Fields):
@@ -196,7 +196,7 @@ class Op(_Fields):
 
     @property
     def outputs(self) -> Array:
-        other = self.get(self.written)
+        other = self.written and self.__dict__[self.written]
         return self.out if other is None else Outputs((self.out, other))
 
     @property

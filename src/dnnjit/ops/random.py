@@ -61,7 +61,7 @@ class Drop(Fusing):
         return [self.seed, self.offset]
 
     def prepared(self) -> Self:
-        return self.map(_read_at_run_time, ("seed", "offset"))
+        return self.replace(seed=_read_at_run_time(self.seed), offset=_read_at_run_time(self.offset))
 
     def vjp(self, wanted: tuple[str, ...], run: Run) -> tuple[Array, Backward]:
         y, mask = run(self.replace(return_mask=True))

@@ -74,8 +74,9 @@ def checked(
     try:
         op = kind(*operands, **options)
         names, dtype = asked(op, len(operands), wrt), op.get("out_dtype")
-        for flag in (name for name, annotation in op.annotations.items() if annotation is bool):
-            as_flag(flag, op.get(flag))  # a rule may read it before any call has checked it
+        for name, given in options.items():
+            if op.annotations[name] is bool:
+                as_flag(name, given)  # a rule may read it before any call has checked it
         if isinstance(op.out, Quantized) or (hasattr(op.out, "dtype") and not float_type(op.out)):
             raise Unimplemented("out is quantized or has an integer type, so it has no gradient; use a float type")
         if dtype is not None and not as_dtype(dtype, "out_dtype").is_float:

@@ -18,7 +18,7 @@ from dnnjit.storage.arguments import overlap, view_of_array
 from dnnjit.storage.memory import Memory
 
 SMALL_BYTES = 1 << 16  # one thread copies an array up to this size
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def is_mutable(given: object) -> bool:
@@ -55,11 +55,18 @@ def kept(given: object) -> Callable[[], Any]:
 
 def kept_operands(pullback: Backward) -> Callable[[], Backward]:
     """As `kept`, but what the pullback does not read is not copied."""
-    nested = {name: kept_operands(inner) for name, inner in vars(pullback).items() if isinstance(inner, Backward)}
-    unread = {name: rebuilt(pullback.get(name), lambda x: x) for name in pullback.unread}  # a list may yet change
-    read = {name: x for name, x in vars(pullback).items() if type(x) not in _PLAIN and name not in unread | nested}
-    values = kept(list(read.values()))
-    return lambda: pullback.replace(**unread, **dict(zip(read, values())), **{name: f() for name, f in nested.items()})
+    fields, unread, later = dict(vars(pullback)), pullback.unread, dict[str, Callable[[], object]]()
+    is_eager = dispatch.recorder() is None
+    for name, given in fields.items():
+        if type(given) in _PLAIN:
+            continue
+        if is_eager and type(given) is np.ndarray:
+            fields[name] = given if name in unread else copied(given)
+        elif name in unread:
+            fields[name] = rebuilt(given, lambda x: x)  # a list may yet change
+        else:
+            later[name] = kept_operands(given) if isinstance(given, Backward) else kept(given)
+    return lambda: pullback.of(fields | {name: value() for name, value in later.items()})
 
 
 def spared(op: Op) -> Op:
