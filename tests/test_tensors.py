@@ -247,7 +247,7 @@ def test_verbose_knows_these_operations(capsys):
         (lambda: dj.arange(0, 1e300), "too large"),
         (lambda: dj.full((-1,), 0), "0 or more"),
         (lambda: dj.pad(normal(0), 3, "reflect"), "no elements for reflect"),
-        (lambda: dj.pad(normal(3), [1, 1]), "each of x's 1 dimensions"),
+        (lambda: dj.pad(normal(3), [1, 1]), "each of 1 dimensions"),
         (lambda: dj.pad(normal(3), -2), "cuts more"),
         (lambda: dj.argmax(normal(0)), "no elements"),
     ],

@@ -99,4 +99,4 @@ def _plan_decode(schedule: Schedule, form: Attention) -> None:
         rows=runtime(count * rows),
         tasks=runtime(tasks),
     )
-    schedule.launch(join, tasks, cycles, partial.shape[-1] * compute_type.size)
+    schedule.launch(join, tasks, cycles, partial.shape[-1] * compute_type.size, "attention_decode")
