@@ -16,6 +16,17 @@ WORK = """
 """
 
 
+def test_plans_count_new_signatures_and_not_calls():
+    code = """
+        graph = dj.compile(lambda x: dj.softmax(x) + 1)
+        for function in (dj.softmax, graph):
+            for rows in (3, 3, 4, 3):
+                function(np.ones((rows, 5), np.float32))
+                print(dj.cache_info().plans)
+    """
+    assert run_python(code).split() == list("11223344")
+
+
 def compiles(**variables):
     return int(run_python(WORK, **variables))
 

@@ -2,6 +2,7 @@
 
 import doctest
 import threading
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -85,7 +86,7 @@ def test_after_generate_new_offsets_and_buffers_compile_nothing():
     for order in ([(0, 0), (1, 1)], [(2, 3), (0, 2)]):
         offsets[...] = pairs(a, b, order)
         np.testing.assert_array_equal(kernel.execute(a, b, offsets, c), summed(a, b, order))
-    assert dj.cache_info() == before
+    assert replace(dj.cache_info(), plans=before.plans) == before
 
 
 @pytest.mark.parametrize("pair", [(-4, 0), (0, -4), (28, 0), (0, 52), (2, 0), (2**63 - 4, 0), (0, -(2**63))])

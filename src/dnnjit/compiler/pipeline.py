@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,8 @@ class Lowered:
 class Pipeline:
     """A graph, and how to compile it. The caller of each method holds `llvm.LOCK`."""
 
+    plans: ClassVar[int] = 0  # how many programs this process has planned, for any back end
+
     graph: OpGraph
     folded: Folded | None  # keeps the results of the steps that read only constants; without it, they run each time
     fuse: bool = False  # across its operations, which needs `folded`
@@ -60,6 +62,7 @@ class Pipeline:
     latest: Lowered | None = field(default=None, init=False)
 
     def optimized(self, overlaps: Overlaps, context: Context) -> Optimized:
+        Pipeline.plans += 1
         graph, (steps, embedded) = self.graph, self.graph.steps(overlaps)
         given, aliases, made = {view.buffer for view in graph.slots}, graph.aliases(overlaps), list[Use]()
         written = {buffer for step in steps for buffer in step.writes}

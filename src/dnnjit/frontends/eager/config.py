@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dnnjit.compiler import kernels
+from dnnjit.compiler.pipeline import Pipeline
 from dnnjit.core import settings
 from dnnjit.core.errors import named_errors
 from dnnjit.core.settings import Settings
@@ -114,6 +115,7 @@ class CacheInfo:
     disk_hits: int
     kernels: int  # loaded now
     capacity: int
+    plans: int = 0  # programs that this process has planned
 
 
 def cache_info() -> CacheInfo:
@@ -123,4 +125,4 @@ def cache_info() -> CacheInfo:
     >>> dj.cache_info().kernels <= dj.cache_info().capacity
     True
     """
-    return CacheInfo(disk.compiles, disk.hits, kernels.count(), settings.current().cache_capacity)
+    return CacheInfo(disk.compiles, disk.hits, kernels.count(), settings.current().cache_capacity, Pipeline.plans)
